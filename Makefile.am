@@ -1,0 +1,85 @@
+ACLOCAL_AMFLAGS = -I m4
+
+INCLUDE_FLAGS = -I$(srcdir)/include -I$(srcdir)/src
+AM_CPPFLAGS = -D_GNU_SOURCE -include config.h $(INCLUDE_FLAGS) $(FABRIC_CFLAGS) $(CUDA_CFLAGS) \
+	$(MPI_CFLAGS) $(CRITERION_CFLAGS) -DKERNELS_IMAGE='"$(KERNELS)"'
+# No fused multiply-add: CPU ranks, GPU ranks and the reference must round alike.
+AM_CFLAGS = -std=gnu11 -pthread -ffp-contract=off -ftree-vectorize \
+	-Wall -Wextra -Wshadow -Wstrict-prototypes -Wmissing-prototypes
+AM_NVCCFLAGS = $(NVCC_ARCH) --threads 2
+if WERROR
+AM_CFLAGS += -Werror
+AM_NVCCFLAGS += -Werror all-warnings
+endif
+
+# ---- The library ----
+
+include_HEADERS = include/ferry.h include/ferry_mpi.h
+pkgconfig_DATA = ferry.pc
+lib_LTLIBRARIES = libferry.la
+
+STEPS = src/layout.h src/steps/batch.h src/steps/call.h src/steps/combine.h src/steps/count.h \
+	src/steps/crew.h src/steps/dispatch.h src/steps/pack.h src/steps/plan.h src/steps/pull.h \
+	src/steps/stream.h src/steps/sum.h
+KERNEL_FILES = src/gpu/kernels.cu src/gpu/lanes.cuh src/gpu/launch.h src/gpu/rows.cuh
+KERNELS = kernels.fatbin
+
+libferry_la_SOURCES = $(STEPS) \
+	src/core/args.c src/core/args.h src/core/calls.c src/core/clock.h src/core/device.h \
+	src/core/error.c src/core/error.h src/core/fault.c src/core/geometry.c src/core/group.c \
+	src/core/group.h src/core/hello.c src/core/hello.h src/core/nodes.c src/core/nodes.h \
+	src/core/route.c src/core/settings.c src/core/settings.h src/core/share.c src/core/share.h \
+	src/core/window.c src/cpu/cpu.c src/cpu/lanes.h src/cpu/rows.h \
+	src/fabric/fabric.c src/fabric/fabric.h src/fabric/provider.c src/fabric/provider.h \
+	src/proxy/proxy.c src/proxy/proxy.h
+libferry_la_CFLAGS = $(AM_CFLAGS) -fvisibility=hidden
+libferry_la_LIBADD = $(FABRIC_LIBS) -ldl
+libferry_la_LDFLAGS = -version-info $(FERRY_ABI) -Wl,--version-script=$(srcdir)/src/libferry.map
+EXTRA_libferry_la_DEPENDENCIES = src/libferry.map
+
+if HAVE_CUDA
+libferry_la_SOURCES += src/gpu/driver.c src/gpu/driver.h src/gpu/gpu.c
+else
+libferry_la_SOURCES += src/gpu/absent.c
+endif
+
+nvcc_verbose = $(nvcc_verbose_@AM_V@)
+nvcc_verbose_ = $(nvcc_verbose_@AM_DEFAULT_V@)
+nvcc_verbose_0 = @echo "  NVCC    " $@;
+
+# gpu.c embeds the compiled kernels, so the library needs neither CUDA's runtime nor C++'s.
+KERNELS_USER = src/gpu/libferry_la-gpu.lo
+$(KERNELS_USER): $(KERNELS)
+$(KERNELS): $(KERNEL_FILES) $(STEPS) include/ferry.h Makefile
+	$(nvcc_verbose)$(NVCC) -fatbin $(INCLUDE_FLAGS) $(AM_NVCCFLAGS) $(NVCCFLAGS) \
+		-o $@ $(srcdir)/src/gpu/kernels.cu
+CLEANFILES = $(KERNELS)
+
+# ---- The reference and ferry_perf ----
+
+noinst_LTLIBRARIES = libcheck.la
+libcheck_la_SOURCES = check/exchange.c check/exchange.h check/expect.c check/job.c check/job.h \
+	check/reference.c check/reference.h check/stream.c check/stream.h \
+	perf/table.c perf/table.h perf/trace.c perf/trace.h
+libcheck_la_LIBADD = $(CUDART_LIBS) -lm
+
+if HAVE_MPI
+bin_PROGRAMS = ferry_perf
+ferry_perf_SOURCES = perf/ferry_perf.c perf/measure.c perf/measure.h perf/options.c \
+	perf/options.h perf/report.c
+ferry_perf_LDADD = libcheck.la libferry.la $(MPI_LIBS)
+endif
+
+# ---- Tests ----
+
+TESTS =
+if HAVE_CRITERION
+check_PROGRAMS = ferry_test
+TESTS += ferry_test
+ferry_test_SOURCES = test/errors.c test/graphs.c test/groups.c test/numbers.c test/random.c \
+	test/reuse.c test/shapes.c test/team.c test/team.h test/trace.c test/trip.c test/trip.h \
+	test/wire.c
+ferry_test_LDADD = libcheck.la libferry.la $(CRITERION_LIBS)
+endif
+
+EXTRA_DIST = $(KERNEL_FILES) src/libferry.map LICENSE

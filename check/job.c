@@ -1,0 +1,55 @@
+/* SPDX-License-Identifier: MIT */
+#include "check/job.h"
+#include <stdio.h>
+#include <stdlib.h>
+
+void *host_alloc(size_t bytes)
+{
+	void *at = calloc(1, bytes ? bytes : 1);
+
+	if (!at) {
+		fprintf(stderr, "cannot allocate %zu bytes of host memory for this shape\n", bytes);
+		exit(EXIT_FAILURE);
+	}
+	return at;
+}
+
+void job_alloc(struct job *job, const uint32_t *tokens)
+{
+	size_t slots;
+
+	job->node_of = host_alloc(sizeof(uint32_t) * job->ranks);
+	job->first = host_alloc(sizeof(uint32_t) * (job->ranks + 1));
+	for (uint32_t rank = 0; rank < job->ranks; rank++)
+		job->first[rank + 1] = job->first[rank] + tokens[rank];
+	slots = job_slots(job, job->ranks, 0);
+	job->ids = host_alloc(slots * sizeof(*job->ids));
+	job->weights = host_alloc(slots * sizeof(*job->weights));
+	for (size_t at = 0; at < slots; at++) {
+		job->ids[at] = -1;
+		job->weights[at] = 1;
+	}
+}
+
+void job_free(struct job *job)
+{
+	free(job->node_of);
+	free(job->first);
+	free(job->ids);
+	free(job->weights);
+}
+
+void job_route_evenly(struct job *job, uint64_t seed)
+{
+	for (size_t at = 0; at < job_slots(job, job->ranks, 0); at++) {
+		bool taken = true;
+
+		while (taken) {
+			job->ids[at] = random_below(&seed, job->experts);
+			taken = false;
+			for (size_t back = 1; job->topk <= job->experts && back <= at % job->topk; back++)
+				taken |= job->ids[at - back] == job->ids[at];
+		}
+		job->weights[at] = (float)(1 + random_below(&seed, 0xffffff)) * 0x1p-24F;
+	}
+}

@@ -1,0 +1,71 @@
+/* SPDX-License-Identifier: MIT */
+/*
+ * A job is one dispatch and combine on all ranks. Its tokens follow from a seed, so any process can
+ * work out what any rank must get. The code in check/ serves the tests and ferry_perf, shares
+ * nothing with the library but ferry.h, and exits when memory runs out.
+ */
+#ifndef FERRY_CHECK_JOB_H
+#define FERRY_CHECK_JOB_H
+
+#include <ferry.h>
+#include <stdbool.h>
+
+struct job {
+	uint32_t ranks, experts, topk, hidden, max_tokens;
+	uint32_t *node_of; /* [ranks] */
+	uint32_t *first;   /* [ranks + 1] where each rank's tokens start in the next two */
+	int64_t *ids;	   /* [tokens][topk] */
+	float *weights;
+
+	uint64_t seed;
+	bool plain; /* values are integers from 1 to 7, and experts return them as they are */
+	void (*edit)(uint32_t rank, uint32_t token, uint16_t *row); /* optional; changes a token */
+
+	/* As in ferry.h. */
+	uint32_t format, scale_count, scale_bytes, layout, align, stride, id_bytes;
+	uint32_t biases;
+	bool zero_pad, weighted, late_weights, grads;
+
+	uint32_t spare_rows; /* beyond those needed */
+	uint32_t gap_bytes;  /* between rows; even */
+	bool column_scales;  /* column-major, within each section if there is a stride */
+	bool bare;	     /* ask for no ids or weights */
+};
+
+/* Gives a job with ranks, experts and topk its arrays: one node, ids -1 and weights 1. */
+void job_alloc(struct job *job, const uint32_t *tokens);
+void job_free(struct job *job);
+
+/* Distinct experts for each token, all equally likely, with weights in (0, 1). */
+void job_route_evenly(struct job *job, uint64_t seed);
+
+static inline uint32_t job_tokens(const struct job *job, uint32_t rank)
+{
+	return job->first[rank + 1] - job->first[rank];
+}
+
+/* Where a token's slots start in `ids` and `weights`. */
+static inline size_t job_slots(const struct job *job, uint32_t rank, uint32_t token)
+{
+	return ((size_t)job->first[rank] + token) * job->topk;
+}
+
+/* SplitMix64. */
+static inline uint64_t random_next(uint64_t *state)
+{
+	uint64_t z = *state += 0x9e3779b97f4a7c15;
+
+	z = (z ^ z >> 30) * 0xbf58476d1ce4e5b9;
+	z = (z ^ z >> 27) * 0x94d049bb133111eb;
+	return z ^ z >> 31;
+}
+
+static inline uint32_t random_below(uint64_t *state, uint32_t n)
+{
+	return (uint32_t)((random_next(state) >> 32) * n >> 32);
+}
+
+/* Zeroed host memory, or exit. */
+void *host_alloc(size_t bytes);
+
+#endif

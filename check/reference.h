@@ -1,0 +1,51 @@
+/* SPDX-License-Identifier: MIT */
+/* What ferry.h promises, worked out for one token at a time in one process. */
+#ifndef FERRY_CHECK_REFERENCE_H
+#define FERRY_CHECK_REFERENCE_H
+
+#include "check/job.h"
+
+/* One token, at each stage of its trip. */
+struct token {
+	const struct job *job;
+	uint32_t rank, index;
+	const int64_t *ids;
+	const float *weights;
+	void *x;		  /* as it is sent */
+	uint8_t *payload, *scales; /* as it arrives */
+	float *values;		  /* what those stand for */
+	float *sums[3];		  /* for a rank, a node and the token */
+	uint16_t *answer;
+};
+
+float bf16_value(uint16_t bits);
+uint16_t bf16_nearest(float value);
+float e4m3_value(uint8_t code);
+uint8_t e4m3_nearest(float value);
+
+uint32_t reference_first_expert(const struct job *job, uint32_t rank);
+uint32_t reference_owner(const struct job *job, int64_t id); /* UINT32_MAX for -1 */
+
+/* The sizes of a token as it is sent and as it arrives, and its scales as it arrives. */
+size_t reference_x_bytes(const struct job *job);
+size_t reference_payload_bytes(const struct job *job);
+uint32_t reference_scale_count(const struct job *job);
+uint32_t reference_scale_bytes(const struct job *job);
+
+/* The pairs of a token of this rank and another node that wants it. */
+size_t reference_remote_copies(const struct job *job, uint32_t rank);
+
+void token_open(struct token *t, const struct job *job);
+void token_close(struct token *t);
+
+/* Becomes the given token of a rank. */
+void token_load(struct token *t, uint32_t rank, uint32_t index);
+
+/* The row that comes back for a slot: from its expert, or from its rank if rows are per rank. */
+const uint16_t *token_answer(struct token *t, uint32_t slot);
+
+float token_grad(const struct token *t, uint32_t slot);
+void token_bias(const struct token *t, uint32_t nth, uint16_t *row);
+void token_combine(struct token *t, uint16_t *row);
+
+#endif

@@ -1,0 +1,29 @@
+AC_PREREQ([2.69])
+AC_INIT([ferry], [0.1.0])
+AC_CONFIG_SRCDIR([include/ferry.h])
+AC_CONFIG_AUX_DIR([build-aux])
+AC_CONFIG_MACRO_DIRS([m4])
+AC_CONFIG_HEADERS([config.h])
+AM_INIT_AUTOMAKE([foreign subdir-objects serial-tests tar-ustar -Wall])
+AM_SILENT_RULES([yes])
+
+dnl libtool's current:revision:age. It follows the interface, not the release.
+AC_SUBST([FERRY_ABI], [0:0:0])
+
+AC_PROG_CC
+AM_PROG_AR
+LT_INIT
+PKG_PROG_PKG_CONFIG
+PKG_INSTALLDIR
+
+PKG_CHECK_MODULES([FABRIC], [libfabric >= 1.11])
+FERRY_CUDA
+FERRY_OPTIONAL([MPI], [mpi], [ompi-c], [ferry_perf and the example])
+FERRY_OPTIONAL([CRITERION], [criterion], [criterion], [the unit tests])
+
+AC_ARG_ENABLE([werror], [AS_HELP_STRING([--enable-werror], [treat warnings as errors])])
+AM_CONDITIONAL([WERROR], [test "$enable_werror" = yes])
+
+AC_CONFIG_FILES([Makefile ferry.pc])
+AC_OUTPUT
+AC_MSG_NOTICE([GPU ranks: $have_cuda; ferry_perf: $have_mpi; unit tests: $have_criterion])

@@ -1,0 +1,231 @@
+/* SPDX-License-Identifier: MIT */
+#include "core/args.h"
+#include "core/error.h"
+#include <inttypes.h>
+
+struct pointer {
+	const char *name;
+	const void *at;
+	uint32_t align;
+	bool needed;
+};
+
+#define POINTERS_CHECK(list) pointers_check(list, sizeof(list) / sizeof(*(list)))
+
+static int pointers_check(const struct pointer *p, size_t n)
+{
+	for (; n--; p++) {
+		if (p->needed && !p->at)
+			return error_set(EINVAL, "%s is NULL", p->name);
+		if ((uintptr_t)p->at % p->align)
+			return error_set(EINVAL, "%s is not aligned to %u bytes", p->name, p->align);
+	}
+	return 0;
+}
+
+static int basics_check(uint32_t flags, uint32_t known, uint32_t hidden, const char *call)
+{
+	if (flags & ~known)
+		return error_set(EINVAL, "flags has %#x, which a %s does not take", flags & ~known, call);
+	return hidden ? 0 : error_set(EINVAL, "hidden is 0");
+}
+
+static int rows_describe(struct call *k, struct array *a, const char *name, const void *rows,
+			 uint64_t step, uint64_t bytes, uint32_t element_bytes)
+{
+	a->rows = (char *)rows;
+	a->row_step = step ? step : bytes;
+	if (a->row_step < bytes || a->row_step % element_bytes)
+		return error_set(EINVAL,
+				 "%s_stride_bytes is %" PRIu64 ", but rows have %" PRIu64
+				 " bytes, in elements of %u",
+				 name, step, bytes, element_bytes);
+	if (((uintptr_t)rows | a->row_step | bytes) % 16)
+		k->aligned = false;
+	return 0;
+}
+
+static int scales_describe(const struct call *k, struct array *a, const char *name,
+			   const void *scales, struct ferry_strides s, bool sections)
+{
+	if (s.section && !sections)
+		return error_set(EINVAL, "%s.section is only for the output of a route with a stride",
+				 name);
+	if (!s.row && !s.column)
+		s = (struct ferry_strides){k->scale_count, 1, s.section};
+	a->scales = (char *)scales;
+	a->scale_row_step = s.row * k->scale_bytes;
+	a->scale_column_step = s.column * k->scale_bytes;
+	a->scale_section_step = s.section * k->scale_bytes;
+	return 0;
+}
+
+static int format_describe(struct call *k, const struct ferry_dispatch *a)
+{
+	uint64_t blocks = DIV_UP((uint64_t)a->hidden, FP8_BLOCK);
+
+	if (a->format > FERRY_FP8_UE8M0)
+		return error_set(EINVAL, "format is %u, which is no enum ferry_format", a->format);
+	if (a->scale_bytes == 3 || a->scale_bytes > 4)
+		return error_set(EINVAL, "scale_bytes is %u: expected 1, 2 or 4", a->scale_bytes);
+	if (a->format >= FERRY_FP8 && (a->scale_count || a->scales || a->scale_bytes % 4))
+		return error_set(EINVAL, "scales are given, but an FP8 format makes its own: "
+					 "send rows that are quantised already as FERRY_BYTES");
+	if (a->scales && !a->scale_count)
+		return error_set(EINVAL, "scales are given, but scale_count is 0");
+	k->scale_bytes = a->scale_bytes ? a->scale_bytes : 4;
+	k->scale_count = a->scale_count;
+	if (a->format >= FERRY_FP8)
+		k->scale_count = (uint32_t)(a->format == FERRY_FP8_UE8M0 ? DIV_UP(blocks, 4) : blocks);
+	k->shape[SHAPE_FORMAT] = a->format;
+	k->shape[SHAPE_HIDDEN] = a->hidden;
+	k->shape[SHAPE_SCALE_COUNT] = k->scale_count;
+	k->shape[SHAPE_SCALE_BYTES] = k->scale_bytes;
+	return 0;
+}
+
+static int dispatch_arrays(struct call *k, const struct ferry_dispatch *a)
+{
+	uint32_t in = a->format == FERRY_BYTES ? 1 : 2, out = a->format == FERRY_BF16 ? 2 : 1;
+	bool sends = k->route.tokens, receives = k->route.rows;
+	const struct pointer pointers[] = {
+		{"ids", a->ids, k->route.id_bytes, sends && k->fresh},
+		{"weights", a->weights, 4, false},
+		{"x", a->x, in, sends},
+		{"scales", a->scales, k->scale_bytes, sends && a->scale_count},
+		{"out", a->out, out, receives},
+		{"out_scales", a->out_scales, k->scale_bytes, receives && k->scale_count},
+		{"out_ids", a->out_ids, k->route.id_bytes, false},
+		{"out_weights", a->out_weights, 4, false},
+		{"out_sources", a->out_sources, 4, false},
+	};
+	int err = POINTERS_CHECK(pointers);
+
+	if (!err && a->ids && !k->fresh)
+		err = error_set(EINVAL, "ids are given without FERRY_NEW_ROUTE: a kept route has its own");
+	if (!err)
+		err = rows_describe(k, &k->in, "x", a->x, a->x_stride_bytes, (uint64_t)a->hidden * in, in);
+	if (!err)
+		err = rows_describe(k, &k->out, "out", a->out, a->out_stride_bytes,
+				    (uint64_t)a->hidden * out, out);
+	if (!err)
+		err = scales_describe(k, &k->in, "scale_strides", a->scales, a->scale_strides, false);
+	if (!err)
+		err = scales_describe(k, &k->out, "out_scale_strides", a->out_scales,
+				      a->out_scale_strides, k->route.stride);
+	return err;
+}
+
+static int args_finish(const struct ferry_group *g, struct call *k, uint64_t payload_bytes,
+		       uint32_t sms)
+{
+	int err = geometry_cut(g, k, payload_bytes);
+
+	if (!err)
+		geometry_spread(g, k, sms);
+	return err;
+}
+
+int args_route(const struct ferry_group *g, const struct ferry_route *route, const void *ids,
+	       struct call *k)
+{
+	int err;
+
+	*k = (struct call){.shape[SHAPE_KIND] = CALL_ROUTE, .fresh = true, .ids = ids};
+	err = route_describe(g, route, k);
+	if (!err)
+		err = pointers_check(&(struct pointer){"ids", ids, k->route.id_bytes, k->route.tokens}, 1);
+	return err ? err : args_finish(g, k, 0, 0);
+}
+
+int args_dispatch(const struct ferry_group *g, const struct ferry_route *route,
+		  const struct ferry_dispatch *args, struct call *k)
+{
+	struct ferry_dispatch a;
+	int err = settings_copy(&a, sizeof(a), args, "ferry_dispatch");
+
+	if (err)
+		return err;
+	*k = (struct call){
+		.shape[SHAPE_KIND] = a.flags & FERRY_NEW_ROUTE ? CALL_ROUTE_AND_DISPATCH : CALL_DISPATCH,
+		.flags = a.flags,
+		.fresh = a.flags & FERRY_NEW_ROUTE,
+		.moves = true,
+		.aligned = true,
+		.ids = a.ids,
+		.weights = a.weights,
+		.out_ids = a.out_ids,
+		.out_weights = a.out_weights,
+		.out_sources = a.out_sources,
+	};
+	err = basics_check(a.flags, FERRY_NEW_ROUTE | FERRY_ZERO_PAD, a.hidden, "dispatch");
+	if (!err)
+		err = route_describe(g, route, k);
+	if (!err)
+		err = format_describe(k, &a);
+	if (!err)
+		err = dispatch_arrays(k, &a);
+	return err ? err : args_finish(g, k, (uint64_t)a.hidden << (a.format == FERRY_BF16), a.sms);
+}
+
+static int combine_arrays(struct call *k, const struct ferry_combine *a)
+{
+	bool homes = k->route.tokens, holds = k->route.rows;
+	bool grads = a->flags & FERRY_GRADS, weights = a->flags & FERRY_NEW_WEIGHTS;
+	const struct pointer pointers[] = {
+		{"x", a->x, 2, holds},
+		{"bias[0]", a->bias[0], 2, false},
+		{"bias[1]", a->bias[1], 2, false},
+		{"grads", a->grads, 4, holds && grads},
+		{"weights", a->weights, 4, homes && weights},
+		{"out", a->out, 2, homes},
+		{"out_grads", a->out_grads, 4, homes && grads},
+	};
+	uint64_t bytes = 2 * (uint64_t)a->hidden;
+	int err = POINTERS_CHECK(pointers);
+
+	if (!err && !grads && (a->grads || a->out_grads))
+		err = error_set(EINVAL, "grads or out_grads is given without FERRY_GRADS");
+	if (!err && !weights && a->weights)
+		err = error_set(EINVAL, "weights are given without FERRY_NEW_WEIGHTS");
+	if (!err && weights && !(a->flags & FERRY_WEIGHTED))
+		err = error_set(EINVAL, "FERRY_NEW_WEIGHTS is given without FERRY_WEIGHTED");
+	k->aligned = ((uintptr_t)a->bias[0] | (uintptr_t)a->bias[1]) % 16 == 0;
+	if (!err)
+		err = rows_describe(k, &k->in, "x", a->x, a->x_stride_bytes, bytes, 2);
+	if (!err)
+		err = rows_describe(k, &k->out, "out", a->out, a->out_stride_bytes, bytes, 2);
+	return err;
+}
+
+int args_combine(const struct ferry_group *g, const struct ferry_route *route,
+		 const struct ferry_combine *args, struct call *k, struct call *weights)
+{
+	struct ferry_combine a;
+	int err = settings_copy(&a, sizeof(a), args, "ferry_combine");
+
+	if (err)
+		return err;
+	*k = (struct call){.shape[SHAPE_KIND] = CALL_WEIGHTS, .moves = true, .weights = a.weights};
+	err = basics_check(a.flags, FERRY_WEIGHTED | FERRY_GRADS | FERRY_NEW_WEIGHTS, a.hidden,
+			   "combine");
+	if (!err)
+		err = route_describe(g, route, k);
+	/* New weights travel as a dispatch of empty rows. A lone rank reads them where they are. */
+	if (!err && a.flags & FERRY_NEW_WEIGHTS && g->view.ranks > 1) {
+		*weights = *k;
+		k->weights = NULL;
+		err = args_finish(g, weights, 0, a.sms);
+	}
+	k->shape[SHAPE_KIND] = CALL_COMBINE;
+	k->shape[SHAPE_HIDDEN] = a.hidden;
+	k->shape[SHAPE_GRADS] = !!(a.flags & FERRY_GRADS);
+	k->flags = a.flags;
+	k->bias[0] = a.bias[0];
+	k->bias[1] = a.bias[1];
+	k->grads = a.grads;
+	k->out_weights = a.out_grads;
+	if (!err)
+		err = combine_arrays(k, &a);
+	return err ? err : args_finish(g, k, 2 * (uint64_t)a.hidden, a.sms);
+}

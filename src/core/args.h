@@ -1,0 +1,17 @@
+/* SPDX-License-Identifier: MIT */
+/* Checks a transfer's arguments, and turns them into a call for the steps. */
+#ifndef FERRY_CORE_ARGS_H
+#define FERRY_CORE_ARGS_H
+
+#include "core/group.h"
+
+int args_route(const struct ferry_group *g, const struct ferry_route *route, const void *ids,
+	       struct call *call);
+int args_dispatch(const struct ferry_group *g, const struct ferry_route *route,
+		  const struct ferry_dispatch *args, struct call *call);
+
+/* `weights` becomes the call that must run first, if there is one; otherwise it is left alone. */
+int args_combine(const struct ferry_group *g, const struct ferry_route *route,
+		 const struct ferry_combine *args, struct call *call, struct call *weights);
+
+#endif

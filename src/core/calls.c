@@ -1,0 +1,157 @@
+/* SPDX-License-Identifier: MIT */
+/* The collective calls: each takes a channel, and launches one half or both. */
+#include "core/args.h"
+#include "core/error.h"
+#include <string.h>
+
+static int launch(struct ferry_group *g, struct call *k, uint32_t halves, void *stream)
+{
+	int err;
+
+	k->halves = halves;
+	err = g->device->ops->launch(g->device, k, stream);
+	/* A CPU rank has finished by now. A GPU's failure shows at the next call. */
+	return err || g->device->id != FERRY_DEVICE_CPU ? err : fault_check(g);
+}
+
+/*
+ * A combine prefers channel 1 and the rest channel 0, so that a layer's calls never wait for each
+ * other's credits. Taking channels in turn would not do: a graph would freeze the choice.
+ */
+static int channel_choose(const struct ferry_group *g, struct call *k)
+{
+	k->channel = k->shape[SHAPE_KIND] == CALL_COMBINE;
+	if (g->open_id[k->channel])
+		k->channel ^= 1;
+	if (g->open_id[k->channel])
+		return error_set(EBUSY, "two calls are open, which is the limit: complete one first");
+	if (g->open_id[!k->channel] && g->open[!k->channel].route.head == k->route.head &&
+	    (k->fresh || g->open[!k->channel].fresh))
+		return error_set(EBUSY, "an open call has this route: complete it first");
+	return 0;
+}
+
+/* With the lock held. `first` is an optional call that runs whole, on the same channel. */
+static int call_start(struct ferry_group *g, struct call *k, struct call *first, void *stream,
+		      uint32_t *id)
+{
+	int err = fault_check(g);
+
+	if (!err)
+		err = channel_choose(g, k);
+	if (!err)
+		err = route_check_contents(g, k);
+	if (!err && first) {
+		first->channel = k->channel;
+		err = launch(g, first, HALF_SEND | HALF_COMPLETE, stream);
+	}
+	if (!err)
+		err = launch(g, k, id ? HALF_SEND : HALF_SEND | HALF_COMPLETE, stream);
+	if (!err && id) {
+		g->calls_opened = g->calls_opened % UINT32_MAX + 1;
+		g->open[k->channel] = *k;
+		*id = g->open_id[k->channel] = g->calls_opened;
+	}
+	return err;
+}
+
+static int call_run(struct ferry_group *g, struct call *k, struct call *first, void *stream,
+		    uint32_t *id)
+{
+	int err;
+
+	pthread_mutex_lock(&g->lock);
+	err = call_start(g, k, first, stream, id);
+	pthread_mutex_unlock(&g->lock);
+	return err;
+}
+
+static int route_count(struct ferry_group *g, struct call *k, struct ferry_counts *counts,
+		       void *stream)
+{
+	const struct view *v = &g->view;
+	const int32_t *got = (int32_t *)(group_far(g) + v->far_layout.counts_at);
+	int err = g->device->ops->wait(g->device, stream, true);
+
+	k->host_counts = (int32_t *)(v->far + ((const char *)got - g->far));
+	if (!err)
+		err = call_start(g, k, NULL, stream, NULL);
+	if (!err)
+		err = g->device->ops->wait(g->device, stream, false);
+	if (!err)
+		err = fault_check(g);
+	if (err)
+		return err;
+	counts->rows = (uint32_t)got[0];
+	if (counts->rank_tokens)
+		memcpy(counts->rank_tokens, got + 1, sizeof(*got) * v->ranks);
+	if (counts->expert_rows)
+		memcpy(counts->expert_rows, got + 1 + v->ranks, sizeof(*got) * k->route.local_experts);
+	return 0;
+}
+
+int ferry_route(struct ferry_group *g, const struct ferry_route *route, const void *ids,
+		struct ferry_counts *counts, void *stream)
+{
+	struct ferry_counts checked;
+	struct call k;
+	int err = args_route(g, route, ids, &k);
+
+	if (!err && counts)
+		err = settings_copy(&checked, sizeof(checked), counts, "ferry_counts");
+	if (err || !counts)
+		return err ? err : call_run(g, &k, NULL, stream, NULL);
+	pthread_mutex_lock(&g->lock);
+	err = route_count(g, &k, counts, stream);
+	pthread_mutex_unlock(&g->lock);
+	return err;
+}
+
+int ferry_dispatch(struct ferry_group *g, const struct ferry_route *route,
+		   const struct ferry_dispatch *args, void *stream, uint32_t *call)
+{
+	struct call k;
+	int err = args_dispatch(g, route, args, &k);
+
+	return err ? err : call_run(g, &k, NULL, stream, call);
+}
+
+int ferry_combine(struct ferry_group *g, const struct ferry_route *route,
+		  const struct ferry_combine *args, void *stream, uint32_t *call)
+{
+	struct call k, weights = {.moves = false};
+	int err = args_combine(g, route, args, &k, &weights);
+
+	return err ? err : call_run(g, &k, weights.moves ? &weights : NULL, stream, call);
+}
+
+int ferry_complete(struct ferry_group *g, uint32_t call, void *stream)
+{
+	uint32_t channel;
+	int err;
+
+	if (!g)
+		return error_set(EINVAL, "the group is NULL");
+	pthread_mutex_lock(&g->lock);
+	channel = g->open_id[1] == call;
+	err = fault_check(g);
+	if (!err && (!call || g->open_id[channel] != call))
+		err = error_set(EINVAL, "call %u is not open", call);
+	if (!err)
+		err = launch(g, &g->open[channel], HALF_COMPLETE, stream);
+	if (!err)
+		g->open_id[channel] = 0;
+	pthread_mutex_unlock(&g->lock);
+	return err;
+}
+
+int ferry_barrier(struct ferry_group *g, void *stream)
+{
+	struct call k = {.shape[SHAPE_KIND] = CALL_BARRIER, .slots = ROUNDS, .chunk_tokens = 1};
+
+	if (!g)
+		return error_set(EINVAL, "the group is NULL");
+	k.view = g->view;
+	geometry_spread(g, &k, 1);
+	return call_run(g, &k, NULL, stream, NULL);
+}

@@ -1,0 +1,37 @@
+/* SPDX-License-Identifier: MIT */
+/* What runs a rank's steps and holds its near window: a GPU, or threads on host memory. */
+#ifndef FERRY_CORE_DEVICE_H
+#define FERRY_CORE_DEVICE_H
+
+#include "steps/call.h"
+
+struct device {
+	const struct device_ops *ops;
+	int32_t id; /* FERRY_DEVICE_CPU or FERRY_DEVICE_GPU(n) */
+	uint32_t sms, crews_per_sm;
+	uint64_t granule_bytes; /* a near window is a multiple of this */
+	char uuid[16];
+};
+
+struct device_ops {
+	/* Reserves addresses for the node's near windows, and makes this rank's as a file. */
+	int (*create)(struct device *d, uint64_t bytes, uint32_t locals, char **base, int *fd);
+	/* Maps a rank's near window into its place. The caller still owns the file. */
+	int (*attach)(struct device *d, char *at, int fd);
+	/* Makes host memory reachable by the steps, at *seen. */
+	int (*pin)(struct device *d, char *host, uint64_t bytes, char **seen);
+	int (*upload)(struct device *d, void *to, const void *from, size_t bytes);
+	int (*launch)(struct device *d, const struct call *call, void *stream);
+	/* Waits for a stream, or refuses if it is being captured. With `dry` it only checks that. */
+	int (*wait)(struct device *d, void *stream, bool dry);
+	/* Waits for everything that was launched. */
+	void (*drain)(struct device *d);
+	void (*close)(struct device *d);
+};
+
+int cpu_open(uint32_t threads, struct device **out);
+
+/* `id` may be FERRY_DEVICE_AUTO. Returns -ENODEV if there is no GPU at all. */
+int gpu_open(int32_t id, struct device **out);
+
+#endif

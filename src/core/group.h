@@ -1,0 +1,73 @@
+/* SPDX-License-Identifier: MIT */
+/* A group, as the files of core/ share it. */
+#ifndef FERRY_CORE_GROUP_H
+#define FERRY_CORE_GROUP_H
+
+#include "core/device.h"
+#include "core/nodes.h"
+#include "core/settings.h"
+#include "core/share.h"
+#include <pthread.h>
+
+struct ferry_group {
+	struct ferry_opts opts;
+	char provider[PROVIDER_BYTES];
+	struct device *device;
+	struct fabric *fabric; /* these two are NULL with one node */
+	struct proxy *proxy;
+
+	struct view view;
+	struct nodes nodes;
+	uint32_t sms;
+	uint32_t key;	    /* of the node layout: a route is good in any group with the same */
+	uint64_t tables_at; /* in the near window */
+	char *far;	    /* the node's far windows, at the host's addresses */
+
+	pthread_mutex_t lock; /* one call at a time; guards the rest */
+	uint32_t calls_opened;
+	uint32_t open_id[CHANNELS]; /* or 0 */
+	struct call open[CHANNELS];
+};
+
+static inline char *group_far(const struct ferry_group *g)
+{
+	return g->far + g->view.local * g->view.far_layout.bytes;
+}
+
+/* FNV-1a over words. It tells honest mistakes apart, and no more. */
+static inline uint32_t key_add(uint32_t key, uint32_t word)
+{
+	key = (key ^ word) * 16777619;
+	return key ^ key >> 15;
+}
+
+/* Hands out consecutive, aligned pieces of a region: returns the offset of the next `bytes`. */
+static inline uint64_t carve(uint64_t *end, uint64_t bytes)
+{
+	uint64_t at = *end;
+
+	*end += ROUND_UP(bytes, LINE_BYTES);
+	return at;
+}
+
+/* window.c: lays out the rank's windows, then makes them, then shares them with its node. */
+int window_plan(struct ferry_group *g);
+int window_create(struct ferry_group *g, int fds[SHARE_FILES]);
+int window_attach(struct ferry_group *g, uint32_t local, const int fds[SHARE_FILES]);
+int window_finish(struct ferry_group *g);
+
+/* route.c: checks a route's shape, and a description that it turns into the steps' form. */
+int route_check_shape(uint32_t tokens, uint32_t experts, uint32_t topk);
+int route_describe(const struct ferry_group *g, const struct ferry_route *from, struct call *call);
+int route_check_contents(const struct ferry_group *g, const struct call *call);
+
+/* geometry.c: cuts a call's rows into chunks, and spreads the work over the crews. */
+int geometry_cut(const struct ferry_group *g, struct call *call, uint64_t payload_bytes);
+void geometry_spread(const struct ferry_group *g, struct call *call, uint32_t sms);
+
+/* fault.c */
+int fault_check(const struct ferry_group *g);
+int fault_bad_id(uint32_t token, int64_t id, uint32_t experts);
+int fault_bad_route(enum fault_code code);
+
+#endif

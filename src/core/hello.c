@@ -1,0 +1,126 @@
+/* SPDX-License-Identifier: MIT */
+#include "core/hello.h"
+#include "core/error.h"
+#include <inttypes.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+static const char *const setting_names[HELLO_SETTINGS] = {
+	"ranks",      "device (1 for a GPU)", "FERRY_WINDOW_BYTES", "FERRY_RANKS_PER_NODE",
+	"max_tokens", "hidden",		      "experts",	    "topk",
+};
+
+/* Ranks can share memory if they have one kernel, and one network namespace to pass it through. */
+static void machine_name(char *name, size_t bytes)
+{
+	FILE *file = fopen("/proc/sys/kernel/random/boot_id", "re");
+	char boot[40] = "", host[65] = "";
+	struct stat network = {0};
+
+	if (file && !fgets(boot, sizeof(boot), file))
+		boot[0] = 0;
+	if (file)
+		fclose(file);
+	gethostname(host, sizeof(host) - 1);
+	stat("/proc/self/ns/net", &network);
+	snprintf(name, bytes, "%s %s %ju", host, boot, (uintmax_t)network.st_ino);
+}
+
+void hello_fill(const struct ferry_group *g, struct hello *mine)
+{
+	const struct ferry_opts *o = &g->opts;
+	const uint64_t settings[HELLO_SETTINGS] = {
+		o->ranks,      g->device->id != FERRY_DEVICE_CPU,
+		o->window_bytes, o->ranks_per_node,
+		o->max_tokens, o->hidden,
+		o->experts,    o->topk,
+	};
+
+	snprintf(mine->version, sizeof(mine->version), "%s", ferry_version());
+	memcpy(mine->provider, g->provider, sizeof(mine->provider));
+	memcpy(mine->settings, settings, sizeof(settings));
+	mine->rank = o->rank;
+	mine->node = o->node;
+	machine_name(mine->machine, sizeof(mine->machine));
+	memcpy(mine->gpu, g->device->uuid, sizeof(mine->gpu));
+}
+
+static int hello_compare(const struct hello *first, const struct hello *h, uint32_t rank)
+{
+	if (h->rank != rank)
+		return error_set(EINVAL, "the all-gather put rank %u in place %u", h->rank, rank);
+	if (memcmp(h->version, first->version, sizeof(h->version)) != 0)
+		return error_set(EINVAL, "rank %u runs ferry %.16s, but rank 0 runs %.16s", rank,
+				 h->version, first->version);
+	if (memcmp(h->provider, first->provider, sizeof(h->provider)) != 0)
+		return error_set(EINVAL, "FERRY_PROVIDER is '%.32s' on rank %u, but '%.32s' on rank 0",
+				 h->provider, rank, first->provider);
+	for (int i = 0; i < HELLO_SETTINGS; i++)
+		if (h->settings[i] != first->settings[i])
+			return error_set(EINVAL,
+					 "%s is %" PRIu64 " on rank %u, but %" PRIu64 " on rank 0",
+					 setting_names[i], h->settings[i], rank, first->settings[i]);
+	return 0;
+}
+
+static bool same_machine(const struct hello *a, const struct hello *b)
+{
+	return !memcmp(a->machine, b->machine, sizeof(a->machine));
+}
+
+static void nodes_assign(struct ferry_group *g, const struct hello *all)
+{
+	uint32_t each = g->opts.ranks_per_node ? g->opts.ranks_per_node : FERRY_MAX_RANKS;
+	uint16_t nodes = 0;
+
+	for (uint32_t rank = 0; rank < g->opts.ranks; rank++) {
+		uint32_t earlier = 0, latest = 0;
+
+		for (uint32_t other = 0; other < rank; other++) {
+			if (all[other].node == all[rank].node && same_machine(&all[other], &all[rank])) {
+				earlier++;
+				latest = other;
+			}
+		}
+		g->nodes.places[rank].node = earlier % each ? g->nodes.places[latest].node : nodes++;
+		g->key = key_add(g->key + 1, g->nodes.places[rank].node);
+	}
+	g->key = key_add(g->key, g->opts.rank);
+}
+
+/* Ranks wait for each other, so all that share a GPU must fit on it at once. */
+static int sms_assign(struct ferry_group *g, const struct hello *all)
+{
+	uint32_t sharing = 1;
+
+	for (uint32_t rank = 0; g->device->id != FERRY_DEVICE_CPU && rank < g->opts.ranks; rank++)
+		sharing += rank != g->opts.rank &&
+			   !memcmp(all[rank].gpu, g->device->uuid, sizeof(all->gpu));
+	if (sharing > g->device->sms)
+		return error_set(EINVAL, "%u ranks share a GPU of %u SMs, and each needs one", sharing,
+				 g->device->sms);
+	g->sms = MIN(g->device->sms / sharing, g->opts.sms ? g->opts.sms : UINT32_MAX);
+	return 0;
+}
+
+int hello_read(struct ferry_group *g, const struct hello *all)
+{
+	for (uint32_t rank = 0; rank < g->opts.ranks; rank++) {
+		int err = hello_compare(all, &all[rank], rank);
+
+		if (err)
+			return err;
+	}
+	nodes_assign(g, all);
+	return sms_assign(g, all);
+}
+
+bool hello_one_machine(const struct hello *all, uint32_t ranks)
+{
+	for (uint32_t rank = 1; rank < ranks; rank++)
+		if (!same_machine(all, &all[rank]))
+			return false;
+	return true;
+}

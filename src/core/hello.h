@@ -1,0 +1,29 @@
+/* SPDX-License-Identifier: MIT */
+/* What ranks tell each other first: where they run, and the settings that must be the same. */
+#ifndef FERRY_CORE_HELLO_H
+#define FERRY_CORE_HELLO_H
+
+#include "core/group.h"
+
+enum {
+	HELLO_SETTINGS = 8
+};
+
+struct hello {
+	char version[16];
+	char provider[PROVIDER_BYTES];
+	uint64_t settings[HELLO_SETTINGS];
+	uint32_t rank, node;
+	char machine[128];
+	char gpu[16];
+	struct share_address share;
+};
+
+void hello_fill(const struct ferry_group *g, struct hello *mine);
+
+/* Checks that all ranks agree, then gives each its node, and this one its share of SMs. */
+int hello_read(struct ferry_group *g, const struct hello *all);
+
+bool hello_one_machine(const struct hello *all, uint32_t ranks);
+
+#endif

@@ -1,0 +1,96 @@
+/* SPDX-License-Identifier: MIT */
+#include "core/nodes.h"
+#include "core/error.h"
+#include <stdlib.h>
+#include <string.h>
+
+static uint16_t landing_of(const struct nodes *n, uint32_t rank, uint32_t node)
+{
+	return n->members[n->node_at[node].first + n->local_of[rank] % n->node_at[node].size];
+}
+
+/* A link carries one rank's tokens to its landing rank and their sums back, or those of both. */
+static bool linked(const struct nodes *n, uint32_t a, uint32_t b)
+{
+	uint32_t node_a = n->places[a].node, node_b = n->places[b].node;
+
+	return node_a != node_b && (landing_of(n, a, node_b) == b || landing_of(n, b, node_a) == a);
+}
+
+/* A rank numbers its links in the order of its peers. */
+static uint16_t links_before(const struct nodes *n, uint32_t rank, uint32_t peer)
+{
+	uint16_t links = 0;
+
+	for (uint32_t other = 0; other < peer; other++)
+		links += linked(n, rank, other);
+	return links;
+}
+
+static void members_list(struct nodes *n, struct view *v)
+{
+	for (uint32_t rank = 0; rank < v->ranks; rank++) {
+		v->nodes = MAX(v->nodes, n->places[rank].node + 1U);
+		n->local_of[rank] = n->node_at[n->places[rank].node].size++;
+		n->most_locals = MAX(n->most_locals, n->local_of[rank] + 1U);
+	}
+	for (uint32_t node = 1; node < v->nodes; node++)
+		n->node_at[node].first = n->node_at[node - 1].first + n->node_at[node - 1].size;
+	for (uint32_t rank = 0; rank < v->ranks; rank++)
+		n->members[n->node_at[n->places[rank].node].first + n->local_of[rank]] =
+			(uint16_t)rank;
+	v->node = n->places[v->rank].node;
+	v->local = n->local_of[v->rank];
+	v->locals = n->node_at[v->node].size;
+}
+
+static void links_list(struct nodes *n, struct view *v)
+{
+	for (uint32_t rank = 0; rank < v->ranks; rank++) {
+		uint32_t landing = landing_of(n, rank, v->node), links = links_before(n, rank, v->ranks);
+
+		n->most_links = MAX(n->most_links, links);
+		n->places[rank].landing = n->local_of[landing];
+		n->places[rank].link = links_before(n, landing, rank);
+		if (linked(n, v->rank, rank)) {
+			n->peers[v->links] = (uint16_t)rank;
+			n->back_links[v->links++] = links_before(n, rank, v->rank);
+		}
+	}
+	for (uint32_t node = 0; node < v->nodes; node++) {
+		n->node_at[node].landing = landing_of(n, v->rank, node);
+		n->node_at[node].link = links_before(n, v->rank, n->node_at[node].landing);
+	}
+}
+
+/* Remote sources come first, so that their sums reach the wire early. */
+static int served_list(struct nodes *n, struct view *v)
+{
+	uint16_t landed[FERRY_MAX_RANKS] = {0};
+
+	v->turns = 1;
+	for (uint32_t rank = 0; rank < v->ranks; rank++) {
+		landed[n->places[rank].landing] += n->places[rank].node != v->node;
+		v->turns = MAX(v->turns, landed[n->places[rank].landing] + 1U);
+	}
+	v->landed = landed[v->local];
+	n->served = malloc(sizeof(*n->served) * v->locals * v->turns);
+	if (!n->served)
+		return error_memory();
+	memset(n->served, 0xff, sizeof(*n->served) * v->locals * v->turns); /* NOBODY */
+	memset(landed, 0, sizeof(landed));
+	for (uint32_t rank = 0; rank < v->ranks; rank++) {
+		struct place p = n->places[rank];
+
+		n->served[p.landing * v->turns +
+			  (p.node == v->node ? v->turns - 1 : landed[p.landing]++)] = (uint16_t)rank;
+	}
+	return 0;
+}
+
+int nodes_derive(struct nodes *n, struct view *v)
+{
+	members_list(n, v);
+	links_list(n, v);
+	return served_list(n, v);
+}

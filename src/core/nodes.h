@@ -1,0 +1,26 @@
+/* SPDX-License-Identifier: MIT */
+/* Which ranks form a node, who lands whose tokens, and so who has a link with whom. */
+#ifndef FERRY_CORE_NODES_H
+#define FERRY_CORE_NODES_H
+
+#include "steps/call.h"
+
+/* The host's copy of the tables in struct view, and what follows from all ranks' tables. */
+struct nodes {
+	uint32_t most_locals, most_links;
+	uint16_t local_of[FERRY_MAX_RANKS];
+	struct place places[FERRY_MAX_RANKS];
+	struct node node_at[FERRY_MAX_RANKS];
+	uint16_t members[FERRY_MAX_RANKS];
+	uint16_t peers[FERRY_MAX_RANKS];
+	uint16_t back_links[FERRY_MAX_RANKS]; /* [links] this rank's link at each peer */
+	uint16_t *served;
+};
+
+/*
+ * Takes the view's rank and ranks, and each rank's node in places[].node, numbered in order of first
+ * appearance. Fills the rest, and the view's other counts. The caller frees `served`.
+ */
+int nodes_derive(struct nodes *n, struct view *v);
+
+#endif

@@ -1,0 +1,160 @@
+/* SPDX-License-Identifier: MIT */
+/* A route's description: what is valid, and where things lie in its two parts. */
+#include "core/error.h"
+#include "core/group.h"
+
+int route_check_shape(uint32_t tokens, uint32_t experts, uint32_t topk)
+{
+	if (tokens > FERRY_MAX_TOKENS)
+		return error_set(EINVAL, "%u tokens: the limit is %d", tokens, FERRY_MAX_TOKENS);
+	if (!experts || experts > FERRY_MAX_EXPERTS)
+		return error_set(EINVAL, "experts is %u: the limits are 1 and %d", experts,
+				 FERRY_MAX_EXPERTS);
+	if (!topk || topk > FERRY_MAX_TOPK)
+		return error_set(EINVAL, "topk is %u: the limits are 1 and %d", topk, FERRY_MAX_TOPK);
+	return 0;
+}
+
+static int route_check(const struct ferry_route *d)
+{
+	if (d->max_tokens && d->tokens > d->max_tokens)
+		return error_set(EINVAL, "tokens is %u, but max_tokens is %u", d->tokens, d->max_tokens);
+	if (d->id_bytes && d->id_bytes != 4 && d->id_bytes != 8)
+		return error_set(EINVAL, "id_bytes is %u: expected 4 or 8", d->id_bytes);
+	if (d->layout > FERRY_PER_EXPERT)
+		return error_set(EINVAL, "layout is %u: expected FERRY_PER_RANK or FERRY_PER_EXPERT",
+				 d->layout);
+	if (d->stride && d->align > 1)
+		return error_set(EINVAL, "align and stride are both set: sections are packed or not");
+	if (MAX(d->rows, MAX(d->align, d->stride)) > INT32_MAX)
+		return error_set(EINVAL, "the limit of rows, align and stride is %d", INT32_MAX);
+	return route_check_shape(MAX(d->tokens, d->max_tokens), d->experts, d->topk);
+}
+
+static void route_derive(const struct ferry_group *g, const struct ferry_route *d, struct route *r)
+{
+	uint32_t ranks = g->view.ranks, key = g->key;
+
+	*r = (struct route){
+		.tokens = d->tokens,
+		.experts = d->experts,
+		.topk = d->topk,
+		.id_bytes = d->id_bytes ? d->id_bytes : 8,
+		.per_expert = d->layout == FERRY_PER_EXPERT,
+		.align = MAX(d->align, 1),
+		.stride = d->stride,
+		.rows = d->rows,
+		.share = d->experts / ranks,
+		.extra = d->experts % ranks,
+		.span = route_span(d->topk),
+		.out_rank_tokens = d->rank_tokens,
+		.out_expert_rows = d->expert_rows,
+		.out_source_rows = d->source_rows,
+		.out_starts = d->starts,
+	};
+	r->first_expert = route_first_expert(r, g->view.rank);
+	r->local_experts = route_first_expert(r, g->view.rank + 1) - r->first_expert;
+	r->sections = r->per_expert ? r->local_experts : ranks;
+	r->entries = (uint32_t)MIN(r->rows, d->max_tokens ? (uint64_t)ranks * d->max_tokens : r->rows);
+	r->tile_tokens = r->span * MAX(DIV_UP(r->tokens, r->span * MAX_TILES), 1);
+	r->tiles = DIV_UP(r->tokens, r->tile_tokens);
+	key = key_add(key_add(key_add(key, r->tokens), r->experts), r->topk);
+	r->key = key_add(key_add(key_add(key, r->per_expert), r->align), r->stride);
+}
+
+/* The address of the next `bytes` of a part. Integers, since ferry_route_bytes() has no part. */
+static void *part_take(void *part, uint64_t *end, uint64_t bytes)
+{
+	return (void *)((uintptr_t)part + carve(end, bytes)); /* NOLINT(performance-no-int-to-ptr) */
+}
+
+/* No size falls as tokens or rows rise, so parts that were sized for more will do. */
+static void route_place(const struct view *v, const struct ferry_route *d, struct route *r,
+			uint64_t *send, uint64_t *recv)
+{
+	uint64_t spans = DIV_UP(r->tokens, r->span), ranks = v->ranks, columns = 1 + r->local_experts;
+
+	*send = *recv = 0;
+	r->head = part_take(d->send_part, send, sizeof(*r->head));
+	r->source_tokens = part_take(d->send_part, send, 4 * ranks);
+	r->counts = part_take(d->send_part, send, 4 * ranks * columns);
+	r->before = part_take(d->send_part, send, 4 * (ranks + 1) * columns);
+	r->starts = part_take(d->send_part, send, 4 * ((uint64_t)r->sections + 1));
+	r->tally = part_take(d->send_part, send, 4 * MIN(spans, MAX_TILES) * (ranks + r->experts));
+	r->masks = part_take(d->send_part, send, 4 * spans * v->nodes);
+	r->picks = part_take(d->send_part, send, sizeof(struct pick) * r->tokens * r->topk);
+	r->entry_tokens = part_take(d->recv_part, recv, sizeof(uint32_t) * r->entries);
+	r->cells = part_take(d->recv_part, recv, sizeof(struct cell) * r->entries * r->topk);
+}
+
+static int route_read(const struct ferry_group *g, const struct ferry_route *from,
+		      struct ferry_route *d, struct route *r, uint64_t bytes[2])
+{
+	int err = g ? settings_copy(d, sizeof(*d), from, "ferry_route")
+		    : error_set(EINVAL, "the group is NULL");
+
+	if (!err)
+		err = route_check(d);
+	if (!err) {
+		route_derive(g, d, r);
+		route_place(&g->view, d, r, &bytes[0], &bytes[1]);
+	}
+	return err;
+}
+
+int ferry_route_bytes(struct ferry_group *group, const struct ferry_route *route, size_t *send_bytes,
+		      size_t *recv_bytes)
+{
+	struct ferry_route d;
+	struct route r;
+	uint64_t bytes[2];
+	int err = route_read(group, route, &d, &r, bytes);
+
+	if (!err && send_bytes)
+		*send_bytes = bytes[0];
+	if (!err && recv_bytes)
+		*recv_bytes = bytes[1];
+	return err;
+}
+
+int route_describe(const struct ferry_group *g, const struct ferry_route *from, struct call *call)
+{
+	const struct route *r = &call->route;
+	struct ferry_route d;
+	uint64_t bytes[2];
+	int err = route_read(g, from, &d, &call->route, bytes);
+
+	if (err)
+		return err;
+	call->view = g->view;
+	call->shape[SHAPE_MAX_TOKENS] = d.max_tokens;
+	call->shape[SHAPE_EXPERTS] = d.experts;
+	call->shape[SHAPE_TOPK] = d.topk;
+	if (!d.send_part || (uintptr_t)d.send_part % 16)
+		return error_set(EINVAL, "send_part is NULL or not aligned to 16 bytes");
+	if (call->moves && bytes[1] && (!d.recv_part || (uintptr_t)d.recv_part % 16))
+		return error_set(EINVAL, "recv_part is NULL or not aligned to 16 bytes");
+	if (((uintptr_t)d.rank_tokens | (uintptr_t)d.expert_rows | (uintptr_t)d.source_rows |
+	     (uintptr_t)d.starts) % 4)
+		return error_set(EINVAL, "one of the route's counts is not aligned to 4 bytes");
+	if ((uint64_t)r->sections * r->stride > (call->moves ? r->rows : INT32_MAX))
+		return error_set(EINVAL, "rows is %u, too few for %u sections at a stride of %u",
+				 r->rows, r->sections, r->stride);
+	return 0;
+}
+
+/* A CPU rank's host can read the ids and the route, and so can refuse what a GPU must fail on. */
+int route_check_contents(const struct ferry_group *g, const struct call *call)
+{
+	const struct route *r = &call->route;
+
+	if (g->device->id != FERRY_DEVICE_CPU)
+		return 0;
+	for (size_t at = 0; call->fresh && at < (size_t)r->tokens * r->topk; at++) {
+		int64_t id = route_id(r, call->ids, at);
+
+		if (id < -1 || id >= r->experts)
+			return fault_bad_id((uint32_t)(at / r->topk), id, r->experts);
+	}
+	return route_fault(call) ? fault_bad_route(route_fault(call)) : 0;
+}

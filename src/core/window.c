@@ -1,0 +1,133 @@
+/* SPDX-License-Identifier: MIT */
+/* A rank's two windows: the near one in its own memory, and the far one that the fabric reaches. */
+#include "core/error.h"
+#include "core/group.h"
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+
+enum {
+	MIN_BOX_BYTES = 4 << 10,
+	MAX_BOX_BYTES = 16 << 20, /* MAX_SLOTS chunks of the usual size */
+	PAGE_BYTES = 64 << 10,	  /* the largest that aarch64 uses */
+	GPU_PAGE_BYTES = 2 << 20,
+};
+
+/* Places the view's tables from `at`, and copies them into `image` if there is one. */
+static uint64_t tables_place(struct ferry_group *g, char *window, char *image)
+{
+	struct view *v = &g->view;
+	const struct nodes *n = &g->nodes;
+	const struct {
+		const void *from;
+		size_t bytes, room;
+	} tables[] = {
+		{n->places, v->ranks * sizeof(struct place), 0},
+		{n->node_at, v->nodes * sizeof(struct node), 0},
+		{n->members, v->ranks * sizeof(uint16_t), 0},
+		{n->peers, v->links * sizeof(uint16_t), n->most_links * sizeof(uint16_t)},
+		{n->served, sizeof(uint16_t) * v->locals * v->turns,
+		 sizeof(uint16_t) * n->most_locals * (n->most_links + 1)},
+	};
+	uint64_t at[5], end = g->tables_at;
+
+	for (int i = 0; i < 5; i++) {
+		at[i] = carve(&end, MAX(tables[i].bytes, tables[i].room));
+		if (image)
+			memcpy(image + at[i], tables[i].from, tables[i].bytes);
+	}
+	if (image) {
+		v->places = (struct place *)(window + at[0]);
+		v->node_at = (struct node *)(window + at[1]);
+		v->members = (uint16_t *)(window + at[2]);
+		v->neighbours = v->members + n->node_at[v->node].first;
+		v->peers = (uint16_t *)(window + at[3]);
+		v->served = (uint16_t *)(window + at[4]);
+	}
+	return end;
+}
+
+/* All ranks size everything for the largest node and the most links, and so get one layout. */
+int window_plan(struct ferry_group *g)
+{
+	struct view *v = &g->view;
+	struct far_layout *far = &v->far_layout;
+	uint64_t locals = g->nodes.most_locals, links = g->nodes.most_links, ring = 1;
+	uint64_t near_boxes = CHANNELS * locals, far_boxes = links * CHANNELS * 2, end = 0;
+	uint64_t budget = g->opts.window_bytes, fixed, least;
+
+	while (ring < links * CHANNELS * (MAX_SLOTS + 1))
+		ring *= 2;
+	far->ring_mask = (uint32_t)ring - 1;
+	carve(&end, sizeof(struct mail));
+	far->flags_at = carve(&end, links * CHANNELS * sizeof(struct flags));
+	far->ring_at = carve(&end, ring * sizeof(struct desc));
+	far->counts_at = carve(&end, 4 * (1 + v->ranks + DIV_UP((uint64_t)FERRY_MAX_EXPERTS, v->ranks)));
+	far->boxes_at = end;
+
+	end = 0;
+	carve(&end, sizeof(struct control));
+	v->neighbours_at = carve(&end, near_boxes * sizeof(struct neighbour));
+	v->ready_at = carve(&end, sizeof(struct flags) * v->ranks * CHANNELS);
+	g->tables_at = end;
+	v->boxes_at = tables_place(g, NULL, NULL);
+
+	/* A GPU rounds up to whole pages. Leave room for that, unless the budget is only a few. */
+	fixed = far->boxes_at + v->boxes_at + 2 * (uint64_t)PAGE_BYTES;
+	least = fixed + (near_boxes + far_boxes) * MIN_BOX_BYTES;
+	if (budget < least)
+		return error_set(ENOBUFS,
+				 "a window of %" PRIu64 " bytes is too small for these nodes: set "
+				 "FERRY_WINDOW_BYTES to %" PRIu64 " or more",
+				 budget, least);
+	if (budget - least > 4 * (uint64_t)GPU_PAGE_BYTES)
+		fixed += GPU_PAGE_BYTES;
+	far->box_bytes = (uint32_t)MIN((budget - fixed) / (near_boxes + far_boxes), MAX_BOX_BYTES) /
+			 MIN_WRITE_BYTES * MIN_WRITE_BYTES;
+	far->bytes = ROUND_UP(far->boxes_at + far_boxes * far->box_bytes, PAGE_BYTES);
+	v->near_bytes = ROUND_UP(v->boxes_at + near_boxes * far->box_bytes,
+				 MAX(g->device->granule_bytes, PAGE_BYTES));
+	return 0;
+}
+
+int window_create(struct ferry_group *g, int fds[SHARE_FILES])
+{
+	struct view *v = &g->view;
+	int err = g->device->ops->create(g->device, v->near_bytes, v->locals, &v->near, &fds[0]);
+
+	if (!err)
+		err = share_create(v->far_layout.bytes, v->locals, &g->far, &fds[1]);
+	if (err)
+		error_text("no window of %" PRIu64 " bytes: %s", v->near_bytes + v->far_layout.bytes,
+			   ferry_last_error());
+	return err;
+}
+
+int window_attach(struct ferry_group *g, uint32_t local, const int fds[SHARE_FILES])
+{
+	const struct view *v = &g->view;
+	int err;
+
+	if (local >= v->locals)
+		return error_set(EPROTO, "got the window of rank %u in a node of %u", local, v->locals);
+	err = g->device->ops->attach(g->device, v->near + local * v->near_bytes, fds[0]);
+	if (!err)
+		err = share_attach(g->far + local * v->far_layout.bytes, v->far_layout.bytes, fds[1]);
+	return err;
+}
+
+int window_finish(struct ferry_group *g)
+{
+	struct view *v = &g->view;
+	char *window = v->near + v->local * v->near_bytes, *image = calloc(1, v->boxes_at);
+	int err;
+
+	if (!image)
+		return error_memory();
+	tables_place(g, window, image);
+	err = g->device->ops->upload(g->device, window, image, v->boxes_at);
+	free(image);
+	if (!err)
+		err = g->device->ops->pin(g->device, g->far, v->locals * v->far_layout.bytes, &v->far);
+	return err;
+}

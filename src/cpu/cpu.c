@@ -1,0 +1,147 @@
+/* SPDX-License-Identifier: MIT */
+/* A CPU rank: the steps, compiled for threads. The caller is one crew, and helpers are the rest. */
+#include "cpu/rows.h"
+
+#include "core/device.h"
+#include "core/error.h"
+#include "core/share.h"
+#include "steps/combine.h"
+#include "steps/dispatch.h"
+#include <pthread.h>
+#include <semaphore.h>
+#include <stdlib.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+enum {
+	MAX_THREADS = 256
+};
+
+struct cpu {
+	struct device device;
+	char *near;
+	uint64_t window_bytes;
+	uint32_t locals, helpers;
+	const struct call *call; /* NULL tells the helpers to leave */
+	sem_t begin, end;
+	pthread_t threads[MAX_THREADS];
+};
+
+static void crew_run(const struct call *call)
+{
+	struct desk desk;
+
+	if (call->shape[SHAPE_KIND] == CALL_COMBINE)
+		combine_run(call, &desk);
+	else
+		dispatch_run(call, &desk);
+}
+
+static void *helper_run(void *arg)
+{
+	struct cpu *c = arg;
+
+	while (!TEMP_FAILURE_RETRY(sem_wait(&c->begin)) && c->call) {
+		crew_run(c->call);
+		sem_post(&c->end);
+	}
+	return NULL;
+}
+
+static int cpu_launch(struct device *d, const struct call *call, void *stream)
+{
+	struct cpu *c = (struct cpu *)d;
+
+	(void)stream;
+	c->call = call;
+	for (uint32_t i = 1; i < call->crews; i++)
+		sem_post(&c->begin);
+	crew_run(call);
+	/* This needs no deadline of its own: each of a helper's waits has one. */
+	for (uint32_t i = 1; i < call->crews; i++)
+		TEMP_FAILURE_RETRY(sem_wait(&c->end));
+	return 0;
+}
+
+static int cpu_create(struct device *d, uint64_t bytes, uint32_t locals, char **base, int *fd)
+{
+	struct cpu *c = (struct cpu *)d;
+	int err = share_create(bytes, locals, &c->near, fd);
+
+	c->window_bytes = bytes;
+	c->locals = locals;
+	*base = c->near;
+	return err;
+}
+
+static int cpu_attach(struct device *d, char *at, int fd)
+{
+	return share_attach(at, ((struct cpu *)d)->window_bytes, fd);
+}
+
+static int cpu_pin(struct device *d, char *host, uint64_t bytes, char **seen)
+{
+	(void)d, (void)bytes;
+	*seen = host;
+	return 0;
+}
+
+static int cpu_upload(struct device *d, void *to, const void *from, size_t bytes)
+{
+	(void)d;
+	memcpy(to, from, bytes);
+	return 0;
+}
+
+/* A launch returns when its work is done, so there is never anything to wait for. */
+static int cpu_wait(struct device *d, void *stream, bool dry)
+{
+	(void)d, (void)stream, (void)dry;
+	return 0;
+}
+
+static void cpu_drain(struct device *d)
+{
+	(void)d;
+}
+
+static void cpu_close(struct device *d)
+{
+	struct cpu *c = (struct cpu *)d;
+
+	c->call = NULL;
+	for (uint32_t i = 0; i < c->helpers; i++)
+		sem_post(&c->begin);
+	for (uint32_t i = 0; i < c->helpers; i++)
+		pthread_join(c->threads[i], NULL);
+	sem_destroy(&c->begin);
+	sem_destroy(&c->end);
+	if (c->near)
+		munmap(c->near, c->window_bytes * c->locals);
+	free(c);
+}
+
+int cpu_open(uint32_t threads, struct device **out)
+{
+	static const struct device_ops ops = {
+		cpu_create, cpu_attach, cpu_pin, cpu_upload, cpu_launch, cpu_wait, cpu_drain, cpu_close,
+	};
+	struct cpu *c = calloc(1, sizeof(*c));
+
+	if (!c)
+		return error_memory();
+	c->device = (struct device){.ops = &ops, .id = FERRY_DEVICE_CPU, .crews_per_sm = 1};
+	c->device.sms = MIN(MAX(threads, 1), MAX_THREADS);
+	sem_init(&c->begin, 0, 0);
+	sem_init(&c->end, 0, 0);
+	for (; c->helpers + 1 < c->device.sms; c->helpers++) {
+		int err = pthread_create(&c->threads[c->helpers], NULL, helper_run, c);
+
+		if (err) {
+			cpu_close(&c->device);
+			return error_set(err, "cannot start %u threads: %s", threads, strerror(err));
+		}
+	}
+	*out = &c->device;
+	return 0;
+}

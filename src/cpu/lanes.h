@@ -1,0 +1,111 @@
+/* SPDX-License-Identifier: MIT */
+/* The steps' vocabulary on a CPU: a crew is one thread, with one lane. */
+#ifndef FERRY_CPU_LANES_H
+#define FERRY_CPU_LANES_H
+
+#include "core/clock.h"
+#include "layout.h"
+#include <string.h>
+
+#define RARE static __attribute__((noinline))
+#define UNROLL
+
+enum {
+	LANES = 1,
+	SPINS_PER_CHECK = 8,
+};
+
+STEP uint32_t lane(void)
+{
+	return 0;
+}
+
+STEP void crew_sync(void)
+{
+}
+
+/* A barrier that counts the lanes for which `yes` holds. */
+STEP uint32_t crew_count(bool yes)
+{
+	return yes;
+}
+
+/* Between the lanes of one crew. The first two return the old value. */
+STEP uint32_t lanes_add(uint32_t *at, uint32_t n)
+{
+	return (*at += n) - n;
+}
+
+STEP uint32_t lanes_or(uint32_t *at, uint32_t bits)
+{
+	uint32_t old = *at;
+
+	*at |= bits;
+	return old;
+}
+
+STEP void lanes_max(uint32_t *at, uint32_t n)
+{
+	*at = MAX(*at, n);
+}
+
+/* Between the crews of one rank: acquires and releases, and returns the old value. */
+STEP uint64_t counter_add(uint64_t *counter, uint64_t n)
+{
+	return __atomic_fetch_add(counter, n, __ATOMIC_ACQ_REL);
+}
+
+/* The same, for a number that vouches for nothing. */
+STEP uint64_t counter_next(uint64_t *counter)
+{
+	return __atomic_fetch_add(counter, 1, __ATOMIC_RELAXED);
+}
+
+/* Between ranks, and with the proxy. */
+STEP uint64_t flag_get(const uint64_t *flag)
+{
+	return __atomic_load_n(flag, __ATOMIC_ACQUIRE);
+}
+
+STEP void flag_set(uint64_t *flag, uint64_t value)
+{
+	__atomic_store_n(flag, value, __ATOMIC_RELEASE);
+}
+
+STEP void lane_idle(uint32_t spins)
+{
+	clock_idle(spins);
+}
+
+STEP uint32_t bit_count(uint32_t bits)
+{
+	return (uint32_t)__builtin_popcount(bits);
+}
+
+STEP uint32_t lowest_bit(uint32_t bits)
+{
+	return (uint32_t)__builtin_ctz(bits);
+}
+
+STEP uint32_t highest_bit(uint32_t bits)
+{
+	return 31 - (uint32_t)__builtin_clz(bits);
+}
+
+STEP uint32_t bits_of(float value)
+{
+	uint32_t bits;
+
+	memcpy(&bits, &value, sizeof(bits));
+	return bits;
+}
+
+STEP float float_of(uint32_t bits)
+{
+	float value;
+
+	memcpy(&value, &bits, sizeof(value));
+	return value;
+}
+
+#endif

@@ -1,0 +1,119 @@
+/* SPDX-License-Identifier: MIT */
+/* The row operations of steps/batch.h on a CPU. They give the same bits as a GPU's. */
+#ifndef FERRY_CPU_ROWS_H
+#define FERRY_CPU_ROWS_H
+
+#include "cpu/lanes.h"
+#include "steps/batch.h"
+
+enum {
+	SUM_COLUMNS = 512
+};
+
+STEP float bf16_load(uint16_t bits)
+{
+	return float_of((uint32_t)bits << 16);
+}
+
+/* To nearest, ties to even. Every NaN becomes the one that a GPU gives. */
+STEP uint16_t bf16_round(float value)
+{
+	uint32_t bits = bits_of(value);
+
+	if ((bits & 0x7fffffff) > 0x7f800000)
+		return 0x7fff;
+	return (uint16_t)((bits + 0x7fff + (bits >> 16 & 1)) >> 16);
+}
+
+/* The same for E4M3, which saturates at 448. */
+STEP uint8_t e4m3_round(float value)
+{
+	uint32_t sign = bits_of(value) >> 24 & 0x80, size = bits_of(value) & 0x7fffffff;
+	uint32_t normal = ((size + 0x7ffff + (size >> 20 & 1)) >> 20) - ((127 - 7) << 3);
+	/* Floats from 2^14 up are 2^-9 apart, as E4M3's subnormals are, so the adder rounds. */
+	uint32_t subnormal = bits_of(float_of(size) + 0x1p14F) & 0xf;
+	uint32_t code = size < bits_of(0x1p-6F) ? subnormal : MIN(normal, 0x7eU);
+
+	return (uint8_t)(size > 0x7f800000 ? 0x7f : sign | code);
+}
+
+STEP void rows_clear(char *at, uint32_t bytes)
+{
+	if (bytes)
+		memset(at, 0, bytes);
+}
+
+STEP void rows_move(const struct batch *b, uint32_t n, uint32_t bytes, bool aligned)
+{
+	(void)aligned;
+	for (uint32_t i = 0; bytes && i < n; i++)
+		for (uint32_t j = 0; j < b->count[i]; j++)
+			memcpy(b->many[i * b->width + j], b->one[i], bytes);
+}
+
+STEP float block_quantise(uint8_t *to, const uint16_t *from, uint32_t n, uint32_t format)
+{
+	uint16_t largest = 0;
+	struct fp8_scale s;
+
+	/* Magnitudes sort as integers do. A NaN is left out, so that it spoils only itself. */
+	for (uint32_t i = 0; i < n; i++) {
+		uint16_t size = from[i] & 0x7fff;
+
+		size = size > 0x7f80 ? 0 : size;
+		largest = MAX(largest, size);
+	}
+	s = fp8_scale_for(bf16_load(largest), format);
+	for (uint32_t i = 0; i < n; i++)
+		to[i] = e4m3_round(bf16_load(from[i]) * s.factor);
+	return s.scale;
+}
+
+STEP void rows_quantise(const struct batch *b, uint32_t n, uint32_t hidden, uint32_t format,
+			bool aligned)
+{
+	(void)aligned;
+	for (uint32_t i = 0; i < n; i++) {
+		for (uint32_t block = 0; b->count[i] && block < fp8_blocks(hidden, format); block++) {
+			uint32_t at = MIN(block * FP8_BLOCK, hidden);
+			uint32_t columns = MIN(hidden - at, (uint32_t)FP8_BLOCK);
+			uint8_t codes[FP8_BLOCK];
+			float scale = block_quantise(codes, (uint16_t *)b->one[i] + at, columns, format);
+
+			for (uint32_t j = i * b->width; j < i * b->width + b->count[i]; j++) {
+				memcpy(b->many[j] + at, codes, columns);
+				fp8_scale_store(b->many_scales[j], block, columns ? scale : 0, format);
+			}
+		}
+	}
+}
+
+STEP void columns_sum(const struct batch *b, uint32_t row, uint32_t at, uint32_t n)
+{
+	float total[SUM_COLUMNS], inner[SUM_COLUMNS];
+
+	for (uint32_t i = 0; i < n; i++)
+		total[i] = inner[i] = 0;
+	for (uint32_t j = row * b->width; j < row * b->width + b->count[row]; j++) {
+		const uint16_t *term = (uint16_t *)b->many[j] + at;
+		float *sum = b->role[j] == TERM_PLAIN ? total : inner, weight = b->weight[j];
+
+		for (uint32_t i = 0; i < n; i++)
+			sum[i] += weight * bf16_load(term[i]);
+		if (b->role[j] == TERM_CLOSE)
+			for (uint32_t i = 0; i < n; i++)
+				total[i] += bf16_load(bf16_round(inner[i]));
+	}
+	for (uint32_t i = 0; i < n; i++)
+		((uint16_t *)b->one[row] + at)[i] = bf16_round(total[i]);
+}
+
+STEP void rows_sum(const struct batch *b, uint32_t n, uint32_t bytes, bool aligned)
+{
+	(void)aligned;
+	for (uint32_t i = 0; i < n; i++)
+		for (uint32_t at = 0; b->one[i] && at < bytes / 2; at += SUM_COLUMNS)
+			columns_sum(b, i, at, MIN(bytes / 2 - at, (uint32_t)SUM_COLUMNS));
+}
+
+#endif

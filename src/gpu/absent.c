@@ -1,0 +1,10 @@
+/* SPDX-License-Identifier: MIT */
+/* Takes the place of gpu.c in a build without CUDA. */
+#include "core/device.h"
+#include "core/error.h"
+
+int gpu_open(int32_t id, struct device **out)
+{
+	(void)id, (void)out;
+	return error_set(ENODEV, "no GPU: this ferry was built without CUDA");
+}

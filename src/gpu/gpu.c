@@ -1,0 +1,245 @@
+/* SPDX-License-Identifier: MIT */
+/* A GPU rank: its kernels, and windows that a node shares by reference-counted handles. */
+#include "core/device.h"
+#include "core/error.h"
+#include "gpu/driver.h"
+#include "gpu/launch.h"
+#include <stdlib.h>
+#include <string.h>
+
+#define HANDLE_TYPE CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR
+
+/* kernels.cu, as nvcc compiled it. */
+__asm__(".pushsection .rodata\n.balign 16\nkernels_image: .incbin \"" KERNELS_IMAGE "\"\n.popsection");
+extern const char kernels_image[] __attribute__((visibility("hidden")));
+
+struct gpu {
+	struct device device;
+	CUdevice handle;
+	CUcontext context; /* the primary one, which CUDA's runtime uses too */
+	CUmodule module;
+	CUfunction dispatch, combine;
+	CUmemAllocationProp memory;
+	CUdeviceptr near;
+	uint64_t window_bytes;
+	uint32_t locals;
+	char *pinned;
+};
+
+/* Any thread may call, so each operation makes the context current, and restores the caller's. */
+static struct gpu *enter(struct device *d)
+{
+	driver.cuCtxPushCurrent(((struct gpu *)d)->context);
+	return (struct gpu *)d;
+}
+
+static int leave(CUresult result, const char *what)
+{
+	CUcontext ours;
+
+	driver.cuCtxPopCurrent(&ours);
+	return driver_check(result, what);
+}
+
+static char *pointer_of(CUdeviceptr address)
+{
+	return (char *)address; /* NOLINT(performance-no-int-to-ptr) */
+}
+
+static int gpu_create(struct device *d, uint64_t bytes, uint32_t locals, char **base, int *fd)
+{
+	struct gpu *g = enter(d);
+	CUmemGenericAllocationHandle memory;
+	CUresult r = driver.cuMemAddressReserve(&g->near, bytes * locals, 0, 0, 0);
+
+	g->window_bytes = bytes;
+	g->locals = locals;
+	*base = pointer_of(g->near);
+	if (!r)
+		r = driver.cuMemCreate(&memory, bytes, &g->memory, 0);
+	if (!r) {
+		r = driver.cuMemExportToShareableHandle(fd, memory, HANDLE_TYPE, 0);
+		driver.cuMemRelease(memory);
+	}
+	return leave(r, "allocate GPU memory to share");
+}
+
+static int gpu_attach(struct device *d, char *at, int fd)
+{
+	struct gpu *g = enter(d);
+	const CUmemAccessDesc access = {g->memory.location, CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
+	CUmemGenericAllocationHandle memory;
+	CUresult r = driver.cuMemImportFromShareableHandle(&memory, pointer_of((CUdeviceptr)fd),
+							   HANDLE_TYPE);
+
+	if (!r) {
+		r = driver.cuMemMap((CUdeviceptr)at, g->window_bytes, 0, memory, 0);
+		driver.cuMemRelease(memory);
+	}
+	if (!r)
+		r = driver.cuMemSetAccess((CUdeviceptr)at, g->window_bytes, &access, 1);
+	return leave(r, "map a GPU window of this node (GPUs without peer access need "
+			"FERRY_RANKS_PER_NODE=1)");
+}
+
+static int gpu_pin(struct device *d, char *host, uint64_t bytes, char **seen)
+{
+	struct gpu *g = enter(d);
+	CUdeviceptr address = 0;
+	CUresult r = driver.cuMemHostRegister(host, bytes, CU_MEMHOSTREGISTER_DEVICEMAP);
+
+	if (!r) {
+		g->pinned = host;
+		r = driver.cuMemHostGetDevicePointer(&address, host, 0);
+	}
+	*seen = pointer_of(address);
+	return leave(r, "pin the node's host windows");
+}
+
+static int gpu_upload(struct device *d, void *to, const void *from, size_t bytes)
+{
+	CUresult r;
+
+	enter(d);
+	r = driver.cuMemcpyHtoD((CUdeviceptr)to, from, bytes);
+	return leave(r ? r : driver.cuStreamSynchronize(NULL), "fill the GPU window");
+}
+
+static int gpu_launch(struct device *d, const struct call *call, void *stream)
+{
+	struct gpu *g = enter(d);
+	CUfunction kernel = call->shape[SHAPE_KIND] == CALL_COMBINE ? g->combine : g->dispatch;
+	void *args[] = {(void *)call};
+
+	return leave(driver.cuLaunchKernel(kernel, call->sms, 1, 1, LANES, call->crews / call->sms, 1,
+					   0, stream, args, NULL),
+		     "launch a kernel");
+}
+
+static int gpu_wait(struct device *d, void *stream, bool dry)
+{
+	CUstreamCaptureStatus capture = CU_STREAM_CAPTURE_STATUS_NONE;
+	int err;
+
+	enter(d);
+	err = leave(dry ? driver.cuStreamIsCapturing(stream, &capture)
+			: driver.cuStreamSynchronize(stream),
+		    "wait for the stream");
+	if (!err && capture != CU_STREAM_CAPTURE_STATUS_NONE)
+		err = error_set(EINVAL, "counts cannot reach the host inside a stream capture: pass "
+					"none, and size the outputs for the worst case");
+	return err;
+}
+
+static void gpu_drain(struct device *d)
+{
+	enter(d);
+	driver.cuCtxSynchronize();
+	leave(CUDA_SUCCESS, NULL);
+}
+
+static void gpu_close(struct device *d)
+{
+	struct gpu *g = enter(d);
+
+	if (g->pinned)
+		driver.cuMemHostUnregister(g->pinned);
+	for (uint32_t i = 0; g->near && i < g->locals; i++)
+		driver.cuMemUnmap(g->near + i * g->window_bytes, g->window_bytes);
+	if (g->near)
+		driver.cuMemAddressFree(g->near, g->window_bytes * g->locals);
+	if (g->module)
+		driver.cuModuleUnload(g->module);
+	leave(CUDA_SUCCESS, NULL);
+	driver.cuDevicePrimaryCtxRelease(g->handle);
+	free(g);
+}
+
+/* No call tells whether a thread is capturing, but an allocation is refused if it is. */
+static int capture_check(struct gpu *g)
+{
+	CUdeviceptr probe;
+	CUresult r;
+
+	enter(&g->device);
+	r = driver.cuMemAlloc(&probe, 1);
+	if (!r)
+		r = driver.cuMemFree(probe);
+	return leave(r, r == CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED
+				? "create a group inside a stream capture"
+				: "allocate GPU memory");
+}
+
+/* Loading a kernel at its first launch could wait for kernels that wait for that launch. */
+static int kernels_load(struct gpu *g)
+{
+	CUresult r;
+
+	enter(&g->device);
+	r = driver.cuModuleLoadData(&g->module, kernels_image);
+	if (!r)
+		r = driver.cuModuleGetFunction(&g->dispatch, g->module, "ferry_dispatch_kernel");
+	if (!r)
+		r = driver.cuModuleGetFunction(&g->combine, g->module, "ferry_combine_kernel");
+	return leave(r, "load the kernels (configure's --with-cuda-arch lists the GPUs they suit)");
+}
+
+static int gpu_describe(struct gpu *g, int ordinal)
+{
+	size_t granule = 0;
+	CUuuid uuid = {{0}};
+	int sms = 0;
+	CUresult r = driver.cuDeviceGet(&g->handle, ordinal);
+
+	if (r == CUDA_ERROR_INVALID_DEVICE)
+		return error_set(EINVAL, "there is no GPU %d", ordinal);
+	g->memory.type = CU_MEM_ALLOCATION_TYPE_PINNED;
+	g->memory.requestedHandleTypes = HANDLE_TYPE;
+	g->memory.location = (CUmemLocation){CU_MEM_LOCATION_TYPE_DEVICE, ordinal};
+	if (!r)
+		r = driver.cuDeviceGetUuid(&uuid, g->handle);
+	if (!r)
+		r = driver.cuDeviceGetAttribute(&sms, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, g->handle);
+	if (!r)
+		r = driver.cuMemGetAllocationGranularity(&granule, &g->memory,
+							 CU_MEM_ALLOC_GRANULARITY_MINIMUM);
+	if (!r)
+		r = driver.cuDevicePrimaryCtxRetain(&g->context, g->handle);
+	g->device.id = FERRY_DEVICE_GPU(ordinal);
+	g->device.sms = (uint32_t)sms;
+	g->device.crews_per_sm = CREWS_PER_SM;
+	g->device.granule_bytes = granule;
+	memcpy(g->device.uuid, uuid.bytes, sizeof(uuid.bytes));
+	return driver_check(r, "open the GPU");
+}
+
+int gpu_open(int32_t id, struct device **out)
+{
+	static const struct device_ops ops = {
+		gpu_create, gpu_attach, gpu_pin, gpu_upload, gpu_launch, gpu_wait, gpu_drain, gpu_close,
+	};
+	int err = driver_load(), ordinal = id - FERRY_DEVICE_GPU(0);
+	struct gpu *g;
+
+	if (err)
+		return err;
+	if (id == FERRY_DEVICE_AUTO && driver.cuCtxGetDevice(&ordinal))
+		ordinal = 0;
+	g = calloc(1, sizeof(*g));
+	if (!g)
+		return error_memory();
+	g->device.ops = &ops;
+	err = gpu_describe(g, ordinal);
+	if (err) {
+		free(g);
+		return err;
+	}
+	err = capture_check(g);
+	if (!err)
+		err = kernels_load(g);
+	if (err)
+		gpu_close(&g->device);
+	else
+		*out = &g->device;
+	return err;
+}

@@ -1,0 +1,20 @@
+/* SPDX-License-Identifier: MIT */
+/* The steps, compiled for GPUs. */
+#include "gpu/rows.cuh"
+
+#include "steps/combine.h"
+#include "steps/dispatch.h"
+
+#define KERNEL extern "C" __global__ void __launch_bounds__(LANES *CREWS_PER_SM, 1)
+
+static __shared__ struct desk desks[CREWS_PER_SM];
+
+KERNEL ferry_dispatch_kernel(const __grid_constant__ struct call call)
+{
+	dispatch_run(&call, &desks[threadIdx.y]);
+}
+
+KERNEL ferry_combine_kernel(const __grid_constant__ struct call call)
+{
+	combine_run(&call, &desks[threadIdx.y]);
+}

@@ -1,0 +1,120 @@
+/* SPDX-License-Identifier: MIT */
+/* The steps' vocabulary on a GPU, as cpu/lanes.h describes it. A crew is one row of a block. */
+#ifndef FERRY_GPU_LANES_CUH
+#define FERRY_GPU_LANES_CUH
+
+#include "gpu/launch.h"
+#include "layout.h"
+
+#define RARE static __device__ __noinline__
+#define UNROLL _Pragma("unroll")
+
+enum {
+	SPINS_PER_CHECK = 1024, /* a check reads host memory */
+};
+
+STEP uint32_t lane(void)
+{
+	return threadIdx.x;
+}
+
+STEP void crew_sync(void)
+{
+	asm volatile("barrier.sync %0, %1;" ::"r"(threadIdx.y), "n"(LANES) : "memory");
+}
+
+STEP uint32_t crew_count(bool yes)
+{
+	uint32_t n;
+
+	asm volatile("{ .reg .pred p; setp.ne.u32 p, %3, 0; barrier.red.popc.u32 %0, %1, %2, p; }"
+		     : "=r"(n)
+		     : "r"(threadIdx.y), "n"(LANES), "r"((uint32_t)yes)
+		     : "memory");
+	return n;
+}
+
+STEP uint32_t lanes_add(uint32_t *at, uint32_t n)
+{
+	return atomicAdd(at, n);
+}
+
+STEP uint32_t lanes_or(uint32_t *at, uint32_t bits)
+{
+	return atomicOr(at, bits);
+}
+
+STEP void lanes_max(uint32_t *at, uint32_t n)
+{
+	atomicMax(at, n);
+}
+
+STEP uint64_t counter_add(uint64_t *counter, uint64_t n)
+{
+	uint64_t old;
+
+	asm volatile("atom.acq_rel.gpu.global.add.u64 %0, [%1], %2;"
+		     : "=l"(old)
+		     : "l"(counter), "l"(n)
+		     : "memory");
+	return old;
+}
+
+STEP uint64_t counter_next(uint64_t *counter)
+{
+	return atomicAdd((unsigned long long *)counter, 1);
+}
+
+STEP uint64_t flag_get(const uint64_t *flag)
+{
+	uint64_t value;
+
+	asm volatile("ld.acquire.sys.global.u64 %0, [%1];" : "=l"(value) : "l"(flag) : "memory");
+	return value;
+}
+
+STEP void flag_set(uint64_t *flag, uint64_t value)
+{
+	asm volatile("st.release.sys.global.u64 [%0], %1;" ::"l"(flag), "l"(value) : "memory");
+}
+
+STEP uint64_t clock_ns(void)
+{
+	uint64_t now;
+
+	asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
+	return now;
+}
+
+STEP void lane_idle(uint32_t spins)
+{
+	if (spins > 64)
+		__nanosleep(200);
+}
+
+STEP uint32_t bit_count(uint32_t bits)
+{
+	return __popc(bits);
+}
+
+STEP uint32_t lowest_bit(uint32_t bits)
+{
+	return __ffs(bits) - 1;
+}
+
+STEP uint32_t highest_bit(uint32_t bits)
+{
+	return 31 - __clz(bits);
+}
+
+STEP uint32_t bits_of(float value)
+{
+	return __float_as_uint(value);
+}
+
+STEP float float_of(uint32_t bits)
+{
+	return __uint_as_float(bits);
+}
+
+#endif

@@ -1,0 +1,131 @@
+/* SPDX-License-Identifier: MIT */
+/* The host memory where the steps and the proxy meet. Valid as C and as CUDA. */
+#ifndef FERRY_LAYOUT_H
+#define FERRY_LAYOUT_H
+
+#include <assert.h>
+#include <stdalign.h>
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __CUDACC__
+#define STEP static __device__ __forceinline__
+#else
+#define STEP static inline
+#endif
+
+#define MIN(a, b) ((a) < (b) ? (a) : (b))
+#define MAX(a, b) ((a) > (b) ? (a) : (b))
+#define DIV_UP(a, b) (((a) + (b)-1) / (b))
+#define ROUND_UP(a, b) (DIV_UP(a, b) * (b))
+
+enum {
+	LINE_BYTES = 128,
+	CHANNELS = 2,
+	MAX_SLOTS = 128, /* chunks that a box can hold */
+	FLAG_HEADER = MAX_SLOTS,
+	FLAG_CREDIT,
+	MIN_WRITE_BYTES = 256, /* cxi copies smaller writes through the CPU */
+};
+
+/*
+ * What has arrived on one stream: a flag for each slot, the header and the credit. A flag holds a
+ * count of its channel's rounds. That never wraps, so flags only rise and nothing is cleared.
+ */
+struct flags {
+	alignas(LINE_BYTES) uint64_t flag[FLAG_CREDIT + 1];
+};
+
+/*
+ * A tag names the flag that a write raises, and the low bits of its new value. `peer` is the link
+ * in a descriptor; the proxy puts its own rank there and sends the tag as the immediate.
+ */
+enum {
+	TAG_PEER_BITS = 11,
+	TAG_CHANNEL_SHIFT = 11,
+	TAG_FLAG_SHIFT = 12,
+	TAG_ROUND_SHIFT = 20,
+};
+
+STEP uint32_t tag_make(uint32_t peer, uint32_t channel, uint32_t flag, uint64_t round)
+{
+	return peer | channel << TAG_CHANNEL_SHIFT | flag << TAG_FLAG_SHIFT |
+	       (uint32_t)round << TAG_ROUND_SHIFT;
+}
+
+/* Asks for one write, from an outbox to the same offset of the peer's inbox. */
+struct desc {
+	uint32_t offset, bytes;
+	uint64_t seal; /* written last: (position in the ring + 1) << 32 | tag */
+};
+
+enum fault_code {
+	FAULT_NONE,
+	FAULT_ABORTED, /* the host failed first, and knows why */
+	FAULT_WAIT_HEADER, /* the waits name the rank in `who` */
+	FAULT_WAIT_ROWS,
+	FAULT_WAIT_SUMS,
+	FAULT_WAIT_ROOM,
+	FAULT_WAIT_SELF,
+	FAULT_ID,	/* token `who` has id `got`, and there are `want` experts */
+	FAULT_SHAPE,	/* rank `who` has `got` in shape field `field`, not `want` */
+	FAULT_ROWS,	/* `got` rows are needed, and `want` fit */
+	FAULT_STRIDE,	/* a section has `got` rows, and the stride is `want` */
+	FAULT_ROUTE,	/* the send part was not made as described */
+	FAULT_UNFILLED, /* the receive part was not filled as described */
+	FAULT_GARBLED,	/* rank `who` sent something out of range */
+};
+
+struct fault {
+	uint64_t code; /* written last */
+	uint32_t who, field;
+	int64_t got, want;
+};
+
+/* The start of a rank's host window. A line has one writer. */
+struct mail {
+	/* By the steps: the rounds that this rank has consumed. The node's proxies read it. */
+	alignas(LINE_BYTES) uint64_t progress[CHANNELS];
+	alignas(LINE_BYTES) struct fault fault;
+	/* By the host: end every wait. */
+	alignas(LINE_BYTES) uint64_t abort;
+	/* A credit is only an immediate. The write that carries it goes from `blank` to `sink`. */
+	uint64_t blank;
+	alignas(LINE_BYTES) uint64_t sink;
+};
+
+/* Where things are in a host window: the same on every rank of a group. */
+struct far_layout {
+	uint64_t bytes;
+	uint64_t flags_at;  /* struct flags [link][channel] */
+	uint64_t ring_at;   /* struct desc [ring_mask + 1] */
+	uint64_t counts_at; /* the counts of ferry_route(), for the host */
+	uint64_t boxes_at;  /* [link][channel][outbox, inbox] */
+	uint32_t box_bytes;
+	uint32_t ring_mask;
+};
+
+enum box_side {
+	OUTBOX,
+	INBOX,
+};
+
+STEP uint64_t far_box_at(const struct far_layout *far, uint32_t link, uint32_t channel,
+			 enum box_side side)
+{
+	return far->boxes_at + (((uint64_t)link * CHANNELS + channel) * 2 + side) * far->box_bytes;
+}
+
+STEP uint64_t *far_flag(const struct far_layout *far, char *window, uint32_t link, uint32_t channel,
+			uint32_t flag)
+{
+	return &((struct flags *)(window + far->flags_at))[link * CHANNELS + channel].flag[flag];
+}
+
+static_assert(sizeof(struct desc) == 16, "a descriptor is 16 bytes");
+static_assert(sizeof(struct flags) == 1152, "C and CUDA agree on the flags");
+static_assert(sizeof(struct mail) == 512, "C and CUDA agree on the mail");
+static_assert(FLAG_CREDIT < 1 << (TAG_ROUND_SHIFT - TAG_FLAG_SHIFT), "a tag can name any flag");
+
+#endif

@@ -1,0 +1,72 @@
+/* SPDX-License-Identifier: MIT */
+/*
+ * A batch of rows, as the steps hand it to the row operations. Each device defines these, and all
+ * lanes of a crew call them together:
+ *
+ *   rows_move(b, n, bytes, aligned)            copy `one` to each of `many`
+ *   rows_quantise(b, n, hidden, format, aligned)  the same as FP8, with scales to `many_scales`
+ *   rows_sum(b, n, bytes, aligned)             add up `many` into `one`, unless that is NULL
+ *   rows_clear(at, bytes)
+ */
+#ifndef FERRY_STEPS_BATCH_H
+#define FERRY_STEPS_BATCH_H
+
+#include "steps/call.h"
+
+/* A sum has two levels, so that a rank can add its own rows where they lie. */
+enum term_role {
+	TERM_PLAIN, /* add it to the total */
+	TERM_INNER, /* add it, times its weight, to the inner sum */
+	TERM_CLOSE, /* the same, then round the inner sum to BF16 and add that to the total */
+};
+
+/* Row i has count[i] partners, from index i * width. */
+struct batch {
+	uint32_t width;
+	uint32_t count[MAX_SPAN];
+	char *one[MAX_SPAN], *one_scales[MAX_SPAN];
+	char *many[BATCH_TERMS], *many_scales[BATCH_TERMS];
+	float weight[BATCH_TERMS];
+	uint8_t role[BATCH_TERMS];
+};
+
+struct fp8_scale {
+	float factor; /* applied to the values */
+	float scale;  /* stored; undoes the factor */
+};
+
+/* The scale of a block. An infinity counts as the largest BF16, and so saturates. */
+STEP struct fp8_scale fp8_scale_for(float largest, uint32_t format)
+{
+	float bounded = MIN(MAX(largest, 1e-4F), 0x1.fep127F);
+	struct fp8_scale s;
+
+	s.scale = bounded * (1.0F / 448);
+	if (format == FERRY_FP8) {
+		s.factor = 448 / bounded;
+	} else {
+		uint32_t power = (bits_of(s.scale) + 0x7fffff) & 0x7f800000;
+
+		s.scale = float_of(power);
+		s.factor = float_of(0x7f000000 - power);
+	}
+	return s;
+}
+
+STEP void fp8_scale_store(char *scales, uint32_t block, float scale, uint32_t format)
+{
+	if (format == FERRY_FP8_UE8M0)
+		((uint8_t *)scales)[block] = (uint8_t)(bits_of(scale) >> 23);
+	else
+		((float *)scales)[block] = scale;
+}
+
+/* Scales to write for a row: UE8M0 fills its last word with zeros. */
+STEP uint32_t fp8_blocks(uint32_t hidden, uint32_t format)
+{
+	uint32_t blocks = DIV_UP(hidden, FP8_BLOCK);
+
+	return format == FERRY_FP8_UE8M0 ? ROUND_UP(blocks, 4) : blocks;
+}
+
+#endif

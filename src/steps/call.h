@@ -1,0 +1,251 @@
+/* SPDX-License-Identifier: MIT */
+/* What the host gives the steps: the group's memory, the route's parts and one call's arguments. */
+#ifndef FERRY_STEPS_CALL_H
+#define FERRY_STEPS_CALL_H
+
+#include "layout.h"
+#include <ferry.h>
+
+enum {
+	ROUNDS = 4,		 /* rounds that a box holds */
+	MAX_SPAN = 32,		 /* tokens that one mask covers; no chunk has more */
+	MAX_TILES = 32,		 /* token ranges that are counted side by side */
+	BATCH_TERMS = 320,	 /* rows that one batch can name: span * (topk + 2 biases) */
+	CHUNK_HEAD_BYTES = 128,	 /* masks, ahead of a chunk's rows */
+	FP8_BLOCK = 128,	 /* columns that share a scale */
+	NOBODY = UINT16_MAX,
+};
+
+/* ---- The near window: the rank's own memory, mapped by its node ---- */
+
+/* A channel's state. It advances on the device, so that graphs can replay a call. */
+struct channel {
+	alignas(LINE_BYTES) uint64_t round; /* rounds of all earlier calls */
+	uint64_t turn;			    /* turns of the staging rings in all earlier calls */
+	alignas(LINE_BYTES) uint64_t ticket;
+	alignas(LINE_BYTES) uint64_t counted; /* tiles */
+	alignas(LINE_BYTES) uint64_t planned; /* 1 + the most tokens of any rank */
+	alignas(LINE_BYTES) uint64_t consumed[ROUNDS];
+	uint64_t parts[MAX_SLOTS]; /* finished parts of the chunk in each slot */
+	uint64_t freed[MAX_SLOTS]; /* the last turn summed out of each staging slot */
+};
+
+struct control {
+	struct channel channel[CHANNELS];
+	alignas(LINE_BYTES) uint64_t posted; /* descriptors */
+	alignas(LINE_BYTES) uint64_t failed;
+};
+
+/* What a rank keeps about one rank of its node, itself included. */
+struct neighbour {
+	alignas(LINE_BYTES) uint64_t progress; /* by the neighbour: rounds it has consumed */
+	uint64_t staged[MAX_SLOTS];	       /* by the neighbour: the turn in each slot here */
+	alignas(LINE_BYTES) uint64_t parts[MAX_SLOTS]; /* of what this rank stages there */
+};
+
+/* A rank, seen from this node. */
+struct place {
+	uint16_t node;
+	uint16_t landing; /* the local rank that its tokens reach first */
+	uint16_t link;	  /* its link at that rank, if it is on another node */
+	uint16_t unused;
+};
+
+struct node {
+	uint16_t first, size; /* its ranks are members[first] and on */
+	uint16_t link;	      /* to this rank's landing rank there */
+	uint16_t landing;     /* that rank */
+};
+
+/* The group, seen from one rank. `local` numbers the ranks of its node. */
+struct view {
+	uint32_t rank, ranks, node, nodes, local, locals, links;
+	uint32_t landed; /* remote ranks that land here */
+	uint32_t turns;	 /* 1 + the most that land on any rank of the node */
+	uint64_t timeout_ns;
+
+	char *near, *far; /* the node's windows, side by side */
+	uint64_t near_bytes;
+	uint64_t neighbours_at; /* struct neighbour [local][channel] */
+	uint64_t ready_at;	/* struct flags [rank][channel]: what this node can pull */
+	uint64_t boxes_at;	/* [local][channel]: its staging ring here, or the rank's own box */
+	struct far_layout far_layout;
+
+	const struct place *places; /* [ranks] */
+	const struct node *node_at; /* [nodes] */
+	const uint16_t *members;    /* [ranks] by node */
+	const uint16_t *neighbours; /* [locals] the members of this node */
+	const uint16_t *served;	    /* [locals][turns] who lands on each: remote ranks, then itself */
+	const uint16_t *peers;	    /* [links] ranks */
+};
+
+/* ---- Routes ---- */
+
+/* A slot's expert, and its token's position among the source's rows for that rank and expert. */
+enum {
+	SEAT_NONE = 0x7fff,
+	SEAT_RANK_SHIFT = 15,
+	SEAT_EXPERT_SHIFT = 37,
+};
+
+/* One slot of an own token. The positions in `seat` count from the start of its tile. */
+struct pick {
+	alignas(16) uint64_t seat;
+	float weight;
+	uint16_t rank, node;
+};
+
+/* One slot of a received token. */
+struct cell {
+	alignas(8) int32_t row; /* -1 if it is another rank's */
+	float weight;
+};
+
+struct route_head {
+	uint32_t key;	      /* of the description that it was made with */
+	uint32_t id;	      /* the same on all ranks, for one making */
+	uint32_t most_tokens; /* of any rank */
+	uint32_t filled;      /* 1 + the rows of the last dispatch, or 0 */
+	uint64_t rows, largest_section;
+};
+
+struct route {
+	uint32_t key, tokens, experts, topk, id_bytes, per_expert, align, stride, rows;
+	uint32_t share, extra;		      /* experts / ranks, and the remainder */
+	uint32_t first_expert, local_experts; /* this rank's */
+	uint32_t sections;
+	uint32_t entries; /* tokens that the receive part holds */
+	uint32_t span, tile_tokens, tiles;
+
+	/* The send part. A column is a source's tokens for this rank, or rows for one expert. */
+	struct route_head *head;
+	uint32_t *source_tokens; /* [ranks] */
+	uint32_t *counts;	 /* [ranks][columns] */
+	uint32_t *before;	 /* [ranks + 1][columns] the sum over earlier sources */
+	uint32_t *starts;	 /* [sections + 1] */
+	uint32_t *tally;	 /* [tiles][ranks + experts] */
+	uint32_t *masks;	 /* [spans][nodes] the tokens that go to each node */
+	struct pick *picks;	 /* [tokens][topk] */
+
+	/* The receive part: an entry for each token, by source and then token. */
+	uint32_t *entry_tokens;
+	struct cell *cells; /* [entries][topk] */
+
+	int32_t *out_rank_tokens, *out_expert_rows, *out_source_rows, *out_starts;
+};
+
+/* ---- Calls ---- */
+
+enum call_kind {
+	CALL_BARRIER,
+	CALL_ROUTE,
+	CALL_DISPATCH,
+	CALL_ROUTE_AND_DISPATCH,
+	CALL_WEIGHTS,
+	CALL_COMBINE,
+};
+
+enum call_half {
+	HALF_SEND = 1,
+	HALF_COMPLETE = 2,
+};
+
+/* What all ranks must agree on. */
+enum shape_field {
+	SHAPE_KIND,
+	SHAPE_MAX_TOKENS,
+	SHAPE_EXPERTS,
+	SHAPE_TOPK,
+	SHAPE_FORMAT,
+	SHAPE_HIDDEN,
+	SHAPE_SCALE_COUNT,
+	SHAPE_SCALE_BYTES,
+	SHAPE_GRADS,
+	SHAPE_ROUTE, /* the route's id, which only the device knows */
+	SHAPE_FIELDS,
+};
+
+/* Opens a box. A new route's counts follow: [the node's ranks][1 + the most local experts]. */
+struct header {
+	alignas(64) uint32_t shape[SHAPE_FIELDS];
+	uint32_t tokens;
+};
+
+/* Rows and their scales in the caller's memory. Steps are in bytes. */
+struct array {
+	char *rows, *scales;
+	uint64_t row_step, scale_row_step, scale_column_step, scale_section_step;
+};
+
+struct call {
+	struct view view;
+	struct route route;
+	uint32_t shape[SHAPE_FIELDS];
+	uint32_t flags, channel, halves;
+	uint32_t fresh; /* the call makes the route */
+	uint32_t moves; /* it has rows to send, or weights */
+
+	/* A row in a box is its payload, then seats, weights and scales, or gradients. */
+	uint32_t payload_bytes, scale_count, scale_bytes;
+	uint32_t tail_at, scales_at, row_bytes;
+	uint32_t aligned; /* the caller's rows start and end on 16-byte boundaries */
+
+	/* A box is a header, then slots. These follow from the shape, so all ranks agree. */
+	uint32_t header_bytes, slot_bytes, slots, chunk_tokens;
+
+	/* How this rank spreads the work. Each chunk is cut into parts, by token. */
+	uint32_t sms, crews, send_parts, recv_parts, lag, fills;
+
+	const void *ids;
+	const float *weights, *grads;
+	const char *bias[2];
+	struct array in, out;
+	void *out_ids;
+	float *out_weights; /* a combine's are gradients */
+	int32_t *out_sources;
+	int32_t *host_counts; /* rows needed, tokens by rank, rows by expert */
+};
+
+static_assert(FERRY_MAX_EXPERTS <= SEAT_NONE &&
+		      FERRY_MAX_TOKENS <= 1 << (SEAT_EXPERT_SHIFT - SEAT_RANK_SHIFT) &&
+		      (uint64_t)FERRY_MAX_TOKENS * FERRY_MAX_TOPK <= 1 << (64 - SEAT_EXPERT_SHIFT),
+	      "a seat holds any slot");
+static_assert(FERRY_MAX_RANKS <= 1 << TAG_PEER_BITS, "a tag can name any rank");
+static_assert(MAX_SPAN * sizeof(uint32_t) <= CHUNK_HEAD_BYTES, "a head holds a mask a token");
+
+/* The first expert of a rank; also valid for one past the last rank. */
+STEP uint32_t route_first_expert(const struct route *r, uint32_t rank)
+{
+	return rank * r->share + MIN(rank, r->extra);
+}
+
+/* Tokens that are counted together: as many as a batch has room for. */
+STEP uint32_t route_span(uint32_t topk)
+{
+	uint32_t span = MAX_SPAN;
+
+	while (span * (topk + 2) > BATCH_TERMS)
+		span /= 2;
+	return span;
+}
+
+/* What is wrong with the kept route that a call names, if anything. */
+STEP enum fault_code route_fault(const struct call *k)
+{
+	const struct route *r = &k->route;
+
+	if (!k->moves || k->fresh)
+		return FAULT_NONE;
+	if (r->head->key != r->key)
+		return FAULT_ROUTE;
+	return k->shape[SHAPE_KIND] == CALL_DISPATCH || r->head->filled == r->rows + 1
+		       ? FAULT_NONE
+		       : FAULT_UNFILLED;
+}
+
+STEP int64_t route_id(const struct route *r, const void *ids, size_t at)
+{
+	return r->id_bytes == 4 ? ((const int32_t *)ids)[at] : ((const int64_t *)ids)[at];
+}
+
+#endif

@@ -1,0 +1,268 @@
+/* SPDX-License-Identifier: MIT */
+/* Streams: where a chunk lies, how it is announced, and when its slot may be written again. */
+#ifndef FERRY_STEPS_STREAM_H
+#define FERRY_STEPS_STREAM_H
+
+#include "steps/crew.h"
+
+/* The tokens of one part of a chunk. */
+struct slice {
+	uint32_t token;	 /* the first */
+	uint32_t offset; /* its position in the chunk */
+	uint32_t n;
+};
+
+STEP struct slice slice_of(const struct call *k, uint32_t chunk, uint32_t part, uint32_t parts,
+			   uint32_t tokens)
+{
+	uint32_t each = k->chunk_tokens / parts;
+	struct slice s;
+
+	s.offset = part * each;
+	s.token = chunk * k->chunk_tokens + s.offset;
+	s.n = s.token < tokens ? MIN(each, tokens - s.token) : 0;
+	return s;
+}
+
+STEP uint32_t round_chunks(const struct call *k)
+{
+	return k->slots / ROUNDS;
+}
+
+/* What a chunk's flag rises to. */
+STEP uint64_t stamp_of(const struct crew *c, uint32_t chunk)
+{
+	return c->round + 1 + chunk / round_chunks(c->call);
+}
+
+/* The box that `writer` fills in the window of `local`. */
+STEP char *near_box(const struct call *k, uint32_t local, uint32_t writer)
+{
+	return near_window(&k->view, local) + k->view.boxes_at +
+	       ((uint64_t)writer * CHANNELS + k->channel) * k->view.far_layout.box_bytes;
+}
+
+STEP char *far_box(const struct call *k, uint32_t local, uint32_t link, enum box_side side)
+{
+	return far_window(&k->view, local) +
+	       far_box_at(&k->view.far_layout, link, k->channel, side);
+}
+
+/* This rank's end of its stream with a node. Its own node's needs no second box. */
+STEP char *node_box(const struct call *k, uint32_t node, enum box_side side)
+{
+	const struct view *v = &k->view;
+
+	return node == v->node ? near_box(k, v->local, v->local)
+			       : far_box(k, v->local, v->node_at[node].link, side);
+}
+
+/* Where a rank's header and tokens arrive on this node. */
+STEP char *source_box(const struct call *k, uint32_t source)
+{
+	struct place p = k->view.places[source];
+
+	return p.node == k->view.node ? near_box(k, p.landing, p.landing)
+				      : far_box(k, p.landing, p.link, INBOX);
+}
+
+STEP uint32_t slot_at(const struct call *k, uint32_t slot)
+{
+	return k->header_bytes + slot * k->slot_bytes;
+}
+
+STEP uint32_t row_at(const struct call *k, uint32_t slot, uint32_t row)
+{
+	return slot_at(k, slot) + CHUNK_HEAD_BYTES + row * k->row_bytes;
+}
+
+/* What `local` keeps about `other`. */
+STEP struct neighbour *neighbour_of(const struct call *k, uint32_t local, uint32_t other)
+{
+	return (struct neighbour *)(near_window(&k->view, local) + k->view.neighbours_at) +
+	       other * CHANNELS + k->channel;
+}
+
+STEP uint64_t *ready_flag(const struct call *k, uint32_t local, uint32_t source, uint32_t flag)
+{
+	struct flags *ready = (struct flags *)(near_window(&k->view, local) + k->view.ready_at);
+
+	return &ready[source * CHANNELS + k->channel].flag[flag];
+}
+
+STEP uint64_t *link_flag(const struct call *k, uint32_t link, uint32_t flag)
+{
+	return far_flag(&k->view.far_layout, far_window(&k->view, k->view.local), link, k->channel,
+			flag);
+}
+
+/* After a barrier: tells the node that a source's slot is ready. Pairs with wait_for(). */
+STEP void announce(const struct call *k, uint32_t source, uint32_t flag, uint64_t stamp)
+{
+	each_lane (local, k->view.locals)
+		flag_set(ready_flag(k, local, source, flag), stamp);
+}
+
+/*
+ * Any one lane, after a barrier: asks the proxy for a write. The ring cannot overflow: it has room
+ * for every slot of every outbox, and a slot is credited only after its descriptor was taken.
+ */
+STEP void post(const struct call *k, uint32_t link, uint32_t flag, uint64_t stamp, uint32_t offset,
+	       uint32_t bytes)
+{
+	const struct view *v = &k->view;
+	uint64_t at = counter_next(&control_of(v, v->local)->posted);
+	struct desc *d = (struct desc *)(far_window(v, v->local) + v->far_layout.ring_at) +
+			 (at & v->far_layout.ring_mask);
+
+	d->offset = offset;
+	d->bytes = MAX(bytes, (uint32_t)MIN_WRITE_BYTES);
+	/* Pairs with the acquire in ring_peek(): the descriptor and its rows are complete. */
+	flag_set(&d->seal, (at + 1) << 32 | tag_make(link, k->channel, flag, stamp));
+}
+
+/* Passes a remote rank's flag on to the node: only the owning GPU sees a NIC's writes in order. */
+STEP bool relay(const struct crew *c, uint32_t source, uint32_t flag, uint64_t stamp)
+{
+	const struct call *k = c->call;
+
+	if (!crew_wait(c, link_flag(k, k->view.places[source].link, flag), stamp,
+		       flag == FLAG_HEADER ? FAULT_WAIT_HEADER : FAULT_WAIT_ROWS, source))
+		return false;
+	announce(k, source, flag, stamp);
+	return true;
+}
+
+/* Waits until all who share a box with this rank have consumed what last used a chunk's slot. */
+STEP bool await_room(struct crew *c, uint32_t chunk)
+{
+	const struct call *k = c->call;
+	const struct view *v = &k->view;
+	uint64_t want = chunk < k->slots ? c->round : stamp_of(c, chunk) - ROUNDS;
+	bool ok = true;
+
+	if (c->room >= want)
+		return true;
+	each_lane (i, v->locals + v->links) {
+		bool near = i < v->locals;
+
+		ok = ok && wait_for(c,
+				    near ? &neighbour_of(k, v->local, i)->progress
+					 : link_flag(k, i - v->locals, FLAG_CREDIT),
+				    want, FAULT_WAIT_ROOM,
+				    near ? v->neighbours[i]
+					 : v->peers[i - v->locals]);
+	}
+	c->room = want;
+	return crew_all(ok);
+}
+
+/*
+ * After a barrier: tells the node, and through its proxies the peers, how many rounds this rank has
+ * consumed. Its own copy comes last, because the next report waits on it and must not overtake.
+ */
+STEP void report_progress(const struct call *k, uint64_t rounds)
+{
+	const struct view *v = &k->view;
+
+	each_lane (i, v->locals) {
+		if (i != v->local)
+			flag_set(&neighbour_of(k, i, v->local)->progress, rounds);
+		else if (v->links)
+			flag_set(&((struct mail *)far_window(v, i))->progress[k->channel], rounds);
+	}
+	crew_sync();
+	if (!lane())
+		flag_set(&neighbour_of(k, v->local, v->local)->progress, rounds);
+}
+
+/* Whether a later chunk of this call needs the slot of this one. */
+STEP bool slot_is_reused(const struct crew *c, uint32_t chunk)
+{
+	return chunk - chunk % round_chunks(c->call) + c->call->slots < c->chunks;
+}
+
+/* Counts an item that has read all it needs of a chunk. */
+STEP bool consume(struct crew *c, uint32_t chunk)
+{
+	if (!slot_is_reused(c, chunk))
+		return true;
+	/* An item with nothing to read could otherwise count towards the round ROUNDS back. */
+	if (!await_room(c, chunk))
+		return false;
+	crew_sync();
+	if (!lane())
+		counter_add(&c->channel->consumed[chunk / round_chunks(c->call) % ROUNDS], 1);
+	return true;
+}
+
+/*
+ * The item of each step that reports finished rounds, in order, where every step has `readers`
+ * consuming items. It runs half a round late, so that it seldom has to wait for them.
+ */
+STEP bool acknowledge(const struct crew *c, uint32_t step, uint32_t readers)
+{
+	const struct call *k = c->call;
+	const uint64_t *progress = &neighbour_of(k, k->view.local, k->view.local)->progress;
+	uint32_t each = round_chunks(k), chunk = step - each / 2, round = chunk / each;
+	uint64_t *consumed = &c->channel->consumed[round % ROUNDS];
+
+	if (step < each / 2 || (chunk + 1) % each || !slot_is_reused(c, chunk))
+		return true;
+	if (round && !crew_wait(c, progress, c->round + round, FAULT_WAIT_SELF, 0))
+		return false;
+	if (!crew_wait(c, consumed, (uint64_t)each * readers, FAULT_WAIT_SELF, 0))
+		return false;
+	if (!lane())
+		*consumed = 0;
+	crew_sync();
+	report_progress(k, c->round + round + 1);
+	return true;
+}
+
+/* Sets a crew up. False if the group has failed, or if a kept route is not what was described. */
+STEP bool crew_begin(struct crew *c, const struct call *k, struct desk *desk)
+{
+	struct control *control = control_of(&k->view, k->view.local);
+	const struct route *r = &k->route;
+	enum fault_code fault = route_fault(k);
+
+	c->call = k;
+	c->desk = desk;
+	c->channel = &control->channel[k->channel];
+	c->round = c->channel->round;
+	c->turn = c->channel->turn;
+	c->room = 0;
+	c->counted = !k->fresh || !r->tiles;
+	c->planned = false;
+	c->chunks = k->moves && !k->fresh ? DIV_UP(r->head->most_tokens, k->chunk_tokens) : 0;
+	if (fault)
+		return fail(&k->view, fault, 0, 0, 0, 0);
+	return crew_all(lane() || !flag_get(&control->failed));
+}
+
+/*
+ * For a crew whose ticket is `past` beyond the list. Each crew takes one such ticket, so the holder
+ * of the last knows that all items are done, and readies the channel for the next launch.
+ */
+STEP void crew_end(const struct crew *c, uint64_t past, uint32_t streamed_chunks, uint64_t turns)
+{
+	const struct call *k = c->call;
+	uint64_t rounds = c->round + MAX(DIV_UP(streamed_chunks, round_chunks(k)), 1U);
+
+	if (past + 1 != k->crews)
+		return;
+	if (!lane())
+		c->channel->ticket = 0;
+	if (!(k->halves & HALF_COMPLETE))
+		return;
+	if (!lane()) {
+		c->channel->counted = 0;
+		c->channel->planned = 0;
+		c->channel->round = rounds;
+		c->channel->turn = c->turn + turns;
+	}
+	report_progress(k, rounds);
+}
+
+#endif

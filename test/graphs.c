@@ -1,0 +1,128 @@
+/* SPDX-License-Identifier: MIT */
+/* Streams and CUDA graphs. */
+#include "test/trip.h"
+#include <errno.h>
+
+static void needs_a_gpu(void)
+{
+	if (!team_on_gpu())
+		cr_skip_test("needs a GPU");
+}
+
+TestSuite(graphs, .init = needs_a_gpu, .timeout = 240);
+
+static void *graph_of(struct rank *r, struct trip *t, bool dispatch, bool combine)
+{
+	void *graph;
+	uint32_t call;
+
+	stream_capture(r->stream);
+	if (dispatch && t->routing == ROUTE_FIRST) {
+		REFUSED(r, exchange_dispatch(&t->x, ROUTE_FIRST, NULL), EINVAL, "inside a stream capture");
+		OK(r, ferry_route(r->group, &t->x.route, t->x.dispatch.ids, NULL, r->stream));
+		OK(r, exchange_dispatch(&t->x, ROUTE_KEPT, NULL));
+	} else if (dispatch) {
+		DISPATCH(r, t, &call);
+		OK(r, ferry_complete(r->group, call, r->stream));
+	}
+	if (combine)
+		COMBINE(r, t, NULL);
+	graph = stream_capture_end(r->stream);
+	CHECK(r, graph, "the capture was spoilt");
+	stream_wait(r->stream);
+	rank_meet(r);
+	return graph;
+}
+
+static void graphs_replay(struct rank *r, enum mode mode, bool apart)
+{
+	static const int order[] = {2, 0, 3, 0, 1}; /* trip 3 is the eager one */
+	struct trip t[4];
+	void *graphs[3][2];
+
+	for (uint32_t i = 0; i < 4; i++) {
+		trip_plan(r, &t[i], mode, (struct shape){.tokens = 1 << i});
+		t[i].job.spare_rows = 32;
+		trip_open(r, &t[i]);
+	}
+	for (int i = 0; i < 3; i++) {
+		graphs[i][0] = graph_of(r, &t[i], true, !apart);
+		graphs[i][1] = apart ? graph_of(r, &t[i], false, true) : NULL;
+	}
+	for (size_t step = 0; step < 3 * LENGTH(order); step++) {
+		int i = order[step % LENGTH(order)];
+
+		job_route_evenly(&t[i].job, step);
+		trip_renew(&t[i]);
+		if (i == 3) {
+			trip_run(r, &t[i]);
+			continue;
+		}
+		stream_replay(r->stream, graphs[i][0]);
+		if (apart)
+			stream_replay(r->stream, graphs[i][1]);
+		trip_check(r, &t[i]);
+	}
+	for (int i = 0; i < 3; i++)
+		for (int j = 0; j <= apart; j++)
+			stream_graph_free(graphs[i][j]);
+	for (int i = 0; i < 4; i++)
+		trip_close(r, &t[i]);
+}
+
+static void graphs_share(struct rank *r)
+{
+	each_mode (m) {
+		graphs_replay(r, m, false);
+		graphs_replay(r, m, true);
+	}
+}
+
+Test(graphs, of_three_sizes_share_a_group_with_eager_steps)
+{
+	team_run((struct team){0}, graphs_share);
+}
+
+static void first_call_captured(struct rank *r)
+{
+	struct ferry_opts opts = rank_opts(r);
+
+	stream_capture(r->stream);
+	REFUSED(r, ferry_group_create(&opts, &r->group), EIO, "inside a stream capture");
+	stream_capture_end(r->stream);
+	rank_meet(r);
+	each_mode (m) {
+		ferry_group_destroy(r->group);
+		OK(r, ferry_group_create(&opts, &r->group));
+		graphs_replay(r, m, false);
+	}
+}
+
+Test(graphs, capture_the_first_call_but_not_create)
+{
+	team_run((struct team){.no_group = true}, first_call_captured);
+}
+
+static void output_filled_just_before(struct rank *r)
+{
+	each_mode (m) {
+		struct trip t;
+		uint32_t call;
+
+		trip_plan(r, &t, m, (struct shape){0});
+		trip_open(r, &t);
+		for (int step = 0; step < 1000; step++) {
+			DISPATCH(r, &t, NULL);
+			stream_fill(r->stream, t.x.combine.out, 0xff, sizeof(uint16_t) * 8 * 256); /* NaN */
+			COMBINE(r, &t, &call);
+			OK(r, ferry_complete(r->group, call, r->stream));
+			COMBINED(r, &t);
+		}
+		trip_close(r, &t);
+	}
+}
+
+Test(graphs, a_combine_follows_what_its_stream_wrote_to_the_output)
+{
+	team_run((struct team){0}, output_filled_just_before);
+}

@@ -1,0 +1,147 @@
+/* SPDX-License-Identifier: MIT */
+/* Create and destroy: options, variables, and failing on all ranks alike. */
+#include "test/trip.h"
+#include <dirent.h>
+#include <errno.h>
+#include <stdlib.h>
+#include <string.h>
+
+TestSuite(groups, .timeout = 120);
+
+/* Creates with one option changed on rank 2, or on all ranks. */
+#define BAD_CREATE(everyone, field, value, code, words)                                            \
+	do {                                                                                       \
+		struct ferry_opts bad = opts;                                                      \
+                                                                                                   \
+		if ((everyone) || r->id == 2)                                                      \
+			bad.field = (value);                                                       \
+		REFUSED(r, ferry_group_create(&bad, &r->group), code, words);                      \
+	} while (0)
+
+static void create_and_run(struct rank *r, const struct ferry_opts *opts)
+{
+	struct trip t;
+
+	OK(r, ferry_group_create(opts, &r->group));
+	trip_plan(r, &t, DECODE, (struct shape){0});
+	trip_once(r, &t);
+}
+
+static void options_differ(struct rank *r)
+{
+	struct ferry_opts opts = rank_opts(r);
+
+	opts.max_tokens = 8, opts.hidden = 256, opts.experts = 8, opts.topk = 2;
+	BAD_CREATE(false, max_tokens, 16, EINVAL, "max_tokens is 16 on rank 2, but 8 on rank 0");
+	BAD_CREATE(false, hidden, 512, EINVAL, "hidden is 512 on rank 2");
+	BAD_CREATE(false, experts, 16, EINVAL, "experts is 16 on rank 2");
+	BAD_CREATE(false, topk, 4, EINVAL, "topk is 4 on rank 2");
+	BAD_CREATE(false, window_bytes, 1 << 24, EINVAL, "FERRY_WINDOW_BYTES is 16777216 on rank 2");
+	BAD_CREATE(false, provider, "shm", EINVAL, "FERRY_PROVIDER is 'shm' on rank 2");
+	create_and_run(r, &opts);
+}
+
+Test(groups, create_fails_on_all_ranks_if_one_differs_and_names_the_field)
+{
+	team_run((struct team){.no_group = true}, options_differ);
+}
+
+static int broken_allgather(const void *mine, void *all, size_t bytes, void *context)
+{
+	(void)mine, (void)all, (void)bytes, (void)context;
+	return 17;
+}
+
+static void options_bad(struct rank *r)
+{
+	struct ferry_opts opts = rank_opts(r);
+
+	BAD_CREATE(false, device, -2, EINVAL, "rank 2: device is -2");
+	BAD_CREATE(true, size, 4, EINVAL, "ferry_opts.size is 4");
+	BAD_CREATE(true, rank, 4, EINVAL, "rank 4 of 4");
+	BAD_CREATE(true, allgather, NULL, EINVAL, "allgather is NULL");
+	BAD_CREATE(true, allgather, broken_allgather, ECOMM, "all-gather failed with 17");
+	BAD_CREATE(true, window_bytes, 1000, ENOBUFS, "set FERRY_WINDOW_BYTES to");
+	BAD_CREATE(true, hidden, 1 << 24, EMSGSIZE, "rows of 33554432 bytes");
+	BAD_CREATE(true, topk, 33, EINVAL, "topk is 33");
+	BAD_CREATE(true, provider, "carrier-pigeon", ENODEV, " tcp");
+	create_and_run(r, &opts);
+}
+
+Test(groups, a_bad_option_fails_create_and_a_retry_works)
+{
+	team_run((struct team){.no_group = true}, options_bad);
+}
+
+static void variables_decide(struct rank *r)
+{
+	struct ferry_stats stats = {.size = sizeof(stats)};
+	struct ferry_opts opts = rank_opts(r);
+
+	opts.provider = NULL;
+	opts.ranks_per_node = opts.timeout_ms = 0;
+	opts.device = r->stream || !stream_gpus() ? FERRY_DEVICE_AUTO : opts.device;
+	if (r->team->arg) {
+		REFUSED(r, ferry_group_create(&opts, &r->group), EINVAL, r->team->arg);
+		return;
+	}
+	create_and_run(r, &opts);
+	OK(r, ferry_group_stats(r->group, &stats));
+	CHECK(r, !strcmp(stats.provider, "shm"), stats.provider);
+	CHECK(r, stats.nodes == 2 && stats.node == r->id / 3, "nodes of three");
+	CHECK(r, stats.window_bytes > 15 << 20 && stats.window_bytes <= 18 << 20, "the window");
+	CHECK(r, (stats.device == FERRY_DEVICE_CPU) == !r->stream, "the default device");
+}
+
+Test(groups, variables_fill_the_options_that_are_zero)
+{
+	setenv("FERRY_PROVIDER", " SHM ", 1);
+	setenv("FERRY_RANKS_PER_NODE", "3", 1);
+	setenv("FERRY_WINDOW_BYTES", "18m", 1);
+	team_run((struct team){.per_node = 3, .no_group = true}, variables_decide);
+}
+
+Test(groups, a_bad_variable_is_named)
+{
+	static const char *const values[] = {"soon", "0", "-5", "1.5", "5K", "99999999999999999999"};
+
+	for (size_t i = 0; i < LENGTH(values); i++) {
+		setenv("FERRY_TIMEOUT_MS", values[i], 1);
+		team_run((struct team){.no_group = true, .arg = "FERRY_TIMEOUT_MS="}, variables_decide);
+	}
+}
+
+static int entries(const char *path)
+{
+	DIR *folder = opendir(path);
+	int n = 0;
+
+	cr_assert(folder);
+	while (readdir(folder))
+		n++;
+	closedir(folder);
+	return n;
+}
+
+static void one_life(struct rank *r)
+{
+	struct ferry_opts opts = rank_opts(r);
+
+	create_and_run(r, &opts);
+}
+
+Test(groups, destroy_leaves_no_thread_and_no_file)
+{
+	const struct team team = {.no_group = true, .sms = 2};
+	int files, threads;
+
+	team_run(team, one_life); /* libfabric and CUDA keep what they open first */
+	rank_sleep_ms(100);
+	files = entries("/proc/self/fd");
+	threads = entries("/proc/self/task");
+	for (int i = 0; i < 5; i++)
+		team_run(team, one_life);
+	rank_sleep_ms(100); /* a joined thread is listed a moment longer */
+	cr_assert_leq(entries("/proc/self/fd"), files);
+	cr_assert_leq(entries("/proc/self/task"), threads);
+}

@@ -1,0 +1,169 @@
+/* SPDX-License-Identifier: MIT */
+#include "test/team.h"
+#include <pthread.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/resource.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+enum {
+	MAX_RANKS = 65,
+	NOTE_BYTES = 1024,
+	/* Only tests of deadlines should reach one, however busy the machine is. */
+	TIMEOUT_MS = 20000,
+};
+
+/* Shared by all ranks, even if they are processes. */
+struct board {
+	uint32_t arrivals, failed;
+	char failure[1024];
+	char notes[MAX_RANKS][NOTE_BYTES];
+};
+
+bool team_on_gpu(void)
+{
+	const char *device = getenv("TEST_DEVICE");
+
+	return device && !strcmp(device, "gpu");
+}
+
+static _Noreturn void rank_leave(const struct rank *r)
+{
+	if (r->team->processes)
+		_exit(0);
+	pthread_exit(NULL);
+}
+
+void rank_fail(struct rank *r, const char *file, int line, const char *what, const char *detail)
+{
+	if (!__atomic_exchange_n(&r->board->failed, 1, __ATOMIC_ACQ_REL))
+		snprintf(r->board->failure, sizeof(r->board->failure), "%s:%d: rank %u of %u%s: %s: %s",
+			 file, line, r->id, r->ranks, r->note, what, detail);
+	rank_leave(r);
+}
+
+void rank_refused(struct rank *r, const char *file, int line, int err, int code, const char *words)
+{
+	char what[256];
+
+	snprintf(what, sizeof(what), "expected %d and '%s', got %d", -code, words, err);
+	if (err != -code || !strstr(ferry_last_error(), words))
+		rank_fail(r, file, line, what, err ? ferry_last_error() : "success");
+}
+
+void rank_sleep_ms(uint32_t ms)
+{
+	usleep(ms * 1000);
+}
+
+void rank_meet(struct rank *r)
+{
+	uint32_t turn = __atomic_fetch_add(&r->board->arrivals, 1, __ATOMIC_ACQ_REL) / r->ranks;
+
+	while (__atomic_load_n(&r->board->arrivals, __ATOMIC_ACQUIRE) / r->ranks == turn) {
+		if (__atomic_load_n(&r->board->failed, __ATOMIC_RELAXED))
+			rank_leave(r);
+		usleep(20 * r->ranks);
+	}
+}
+
+void rank_gather(struct rank *r, const void *mine, void *all, size_t bytes)
+{
+	CHECK(r, bytes <= NOTE_BYTES, "the board is too small");
+	memcpy(r->board->notes[r->id], mine, bytes);
+	rank_meet(r);
+	for (uint32_t i = 0; i < r->ranks; i++)
+		memcpy((char *)all + i * bytes, r->board->notes[i], bytes);
+	rank_meet(r);
+}
+
+static int allgather(const void *mine, void *all, size_t bytes, void *r)
+{
+	rank_gather(r, mine, all, bytes);
+	return 0;
+}
+
+struct ferry_opts rank_opts(struct rank *r)
+{
+	const struct team *t = r->team;
+
+	return (struct ferry_opts){
+		.size = sizeof(struct ferry_opts),
+		.rank = r->id,
+		.ranks = r->ranks,
+		.device = r->stream ? FERRY_DEVICE_GPU(0) : FERRY_DEVICE_CPU,
+		.allgather = allgather,
+		.context = r,
+		.provider = t->provider ? t->provider : "tcp",
+		.window_bytes = t->window_bytes,
+		.timeout_ms = t->timeout_ms ? t->timeout_ms : TIMEOUT_MS,
+		.ranks_per_node = t->nodes ? MAX_RANKS : (t->per_node ? t->per_node : 2),
+		.node = t->nodes ? t->nodes[r->id] : 0,
+		.sms = t->sms,
+	};
+}
+
+static void *rank_run(void *arg)
+{
+	struct rank *r = arg;
+	struct ferry_opts opts;
+
+	r->stream = team_on_gpu() ? stream_open(0) : NULL;
+	opts = rank_opts(r);
+	if (!r->team->no_group)
+		OK(r, ferry_group_create(&opts, &r->group));
+	r->body(r);
+	stream_wait(r->stream);
+	rank_meet(r);
+	ferry_group_destroy(r->group);
+	stream_close(r->stream);
+	return NULL;
+}
+
+static void process_prepare(void)
+{
+	struct rlimit files;
+
+	/* Many ranks in one process need many sockets, and on a GPU a hardware queue each. */
+	getrlimit(RLIMIT_NOFILE, &files);
+	files.rlim_cur = files.rlim_max;
+	setrlimit(RLIMIT_NOFILE, &files);
+	setenv("CUDA_DEVICE_MAX_CONNECTIONS", "32", 0);
+	setenv("FI_OFI_RXM_BUFFER_SIZE", "1024", 0);
+}
+
+void team_run(struct team team, void (*body)(struct rank *r))
+{
+	struct board *board =
+		mmap(NULL, sizeof(*board), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+	uint32_t n = team.ranks ? team.ranks : 4;
+	struct rank ranks[MAX_RANKS];
+	pthread_t threads[MAX_RANKS];
+	pid_t children[MAX_RANKS];
+
+	cr_assert(board != MAP_FAILED && n <= MAX_RANKS);
+	process_prepare();
+	for (uint32_t i = 0; i < n; i++) {
+		ranks[i] = (struct rank){.id = i, .ranks = n, .team = &team, .board = board, .body = body};
+		if (!team.processes) {
+			cr_assert_eq(pthread_create(&threads[i], NULL, rank_run, &ranks[i]), 0);
+		} else if (!(children[i] = fork())) {
+			rank_run(&ranks[i]);
+			_exit(0);
+		}
+	}
+	for (uint32_t i = 0; i < n; i++) {
+		int status = -1;
+
+		if (team.processes)
+			waitpid(children[i], &status, 0);
+		else
+			status = pthread_join(threads[i], NULL);
+		cr_assert_eq(status, 0, "rank %u ended with status %#x", i, status);
+	}
+	cr_assert(!board->failed, "%s", board->failure);
+	munmap(board, sizeof(*board));
+}

@@ -1,0 +1,55 @@
+/* SPDX-License-Identifier: MIT */
+/*
+ * Runs a test's body once for each rank, as threads or as processes. The ranks are CPU ranks, or
+ * share GPU 0 if TEST_DEVICE=gpu.
+ */
+#ifndef FERRY_TEST_TEAM_H
+#define FERRY_TEST_TEAM_H
+
+#include "check/exchange.h"
+#include <criterion/criterion.h>
+
+#define LENGTH(array) (sizeof(array) / sizeof(*(array)))
+
+/* Zero gives 4 ranks, in nodes of 2, over tcp. */
+struct team {
+	uint32_t ranks, per_node;
+	const uint32_t *nodes; /* [ranks] labels, instead of `per_node` */
+	const char *provider;
+	uint64_t window_bytes;
+	uint32_t timeout_ms, sms;
+	bool processes;
+	bool no_group; /* the body creates its own */
+	const void *arg;
+};
+
+struct rank {
+	uint32_t id, ranks;
+	const struct team *team;
+	struct board *board;
+	struct ferry_group *group;
+	struct stream *stream;
+	void (*body)(struct rank *r);
+	char note[96]; /* goes into the message of a failure */
+};
+
+bool team_on_gpu(void);
+void team_run(struct team team, void (*body)(struct rank *r));
+
+struct ferry_opts rank_opts(struct rank *r);
+void rank_gather(struct rank *r, const void *mine, void *all, size_t bytes);
+void rank_meet(struct rank *r);
+void rank_sleep_ms(uint32_t ms);
+
+/* Criterion's assertions are for the test's own thread. These fail the test from any rank. */
+_Noreturn void rank_fail(struct rank *r, const char *file, int line, const char *what,
+			 const char *detail);
+void rank_refused(struct rank *r, const char *file, int line, int err, int code, const char *words);
+
+#define CHECK(r, holds, detail) ((holds) ? (void)0 : rank_fail(r, __FILE__, __LINE__, #holds, detail))
+#define OK(r, call) CHECK(r, (call) == 0, ferry_last_error())
+
+/* The call returns -code, and its message has these words. */
+#define REFUSED(r, call, code, words) rank_refused(r, __FILE__, __LINE__, call, code, words)
+
+#endif

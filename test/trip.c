@@ -1,0 +1,101 @@
+/* SPDX-License-Identifier: MIT */
+#include "test/trip.h"
+#include <stdlib.h>
+
+void trip_plan(struct rank *r, struct trip *t, enum mode mode, struct shape shape)
+{
+	uint32_t tokens[FERRY_MAX_RANKS];
+	struct job *job = &t->job;
+
+	*t = (struct trip){.routing = mode == DECODE ? ROUTE_FUSED : ROUTE_FIRST};
+	job->ranks = r->ranks;
+	job->hidden = shape.hidden ? shape.hidden : 256;
+	job->experts = shape.experts ? shape.experts : 8;
+	job->topk = shape.topk ? shape.topk : 2;
+	job->plain = true;
+	for (uint32_t i = 0; i < r->ranks; i++)
+		tokens[i] = shape.each ? shape.each[i] : (shape.tokens ? shape.tokens : 8);
+	job_alloc(job, tokens);
+	for (size_t at = 0; at < job_slots(job, job->ranks, 0); at++)
+		job->ids[at] = (int64_t)((at / job->topk + at % job->topk) % job->experts);
+	for (uint32_t i = 0; i < r->ranks; i++)
+		job->node_of[i] = r->team->nodes ? r->team->nodes[i] : i / rank_opts(r).ranks_per_node;
+	if (mode == DECODE) {
+		job->layout = FERRY_PER_EXPERT;
+		job->stride = job->first[job->ranks] ? job->first[job->ranks] : 1;
+		job->weighted = true;
+	}
+}
+
+void trip_choose(struct trip *t, int64_t id0, int64_t id1)
+{
+	for (size_t at = 0; at < job_slots(&t->job, t->job.ranks, 0); at++)
+		t->job.ids[at] = at % 2 ? id1 : id0;
+}
+
+void trip_open(struct rank *r, struct trip *t)
+{
+	OK(r, exchange_open(&t->x, &t->job, r->id, r->group, r->stream));
+	rank_meet(r);
+}
+
+void trip_close(struct rank *r, struct trip *t)
+{
+	exchange_close(&t->x);
+	job_free(&t->job);
+	rank_meet(r);
+}
+
+void trip_renew(struct trip *t)
+{
+	t->job.seed++;
+	exchange_load(&t->x);
+}
+
+void *trip_read(struct trip *t, enum buffer_id id)
+{
+	const struct buffer *b = &t->x.buffers[id];
+	void *copy = host_alloc(b->rows * b->row_bytes);
+
+	stream_copy(t->x.stream, copy, b->at, b->rows * b->row_bytes);
+	return copy;
+}
+
+const char *trip_problem(struct trip *t)
+{
+	return ferry_group_error(t->x.group) || !t->x.problem[0] ? ferry_last_error() : t->x.problem;
+}
+
+void trip_check(struct rank *r, struct trip *t)
+{
+	DISPATCHED(r, t);
+	COMBINED(r, t);
+	OK(r, ferry_group_error(t->x.group));
+}
+
+void trip_run(struct rank *r, struct trip *t)
+{
+	DISPATCH(r, t, NULL);
+	/* Threads can outnumber a GPU's queues, where a second kernel would block another's first. */
+	if (r->ranks > 8)
+		stream_wait(r->stream);
+	COMBINE(r, t, NULL);
+	trip_check(r, t);
+}
+
+void trip_once(struct rank *r, struct trip *t)
+{
+	trip_open(r, t);
+	trip_run(r, t);
+	trip_close(r, t);
+}
+
+void trip_check_gain(struct rank *r, struct trip *t, float gain)
+{
+	uint16_t *x = trip_read(t, IN_X), *sums = trip_read(t, OUT_SUMS);
+
+	for (size_t i = 0; i < (size_t)t->x.route.tokens * t->job.hidden; i++)
+		CHECK(r, bf16_value(sums[i]) == gain * bf16_value(x[i]), trip_problem(t));
+	free(x);
+	free(sums);
+}
