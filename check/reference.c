@@ -143,7 +143,8 @@ static void block_quantise(struct token *t, uint32_t block)
 	int power;
 
 	for (uint32_t i = first; i < end; i++)
-		largest = fmaxf(largest, fabsf(bf16_value(x[i])));
+		if (fabsf(bf16_value(x[i])) > largest)
+			largest = fabsf(bf16_value(x[i]));
 	largest = fminf(largest, bf16_value(0x7f7f));
 	scale = largest * (1.0F / 448);
 	factor = 448 / largest;

@@ -55,7 +55,12 @@ STEP uint64_t counter_add(uint64_t *counter, uint64_t n)
 	return __atomic_fetch_add(counter, n, __ATOMIC_ACQ_REL);
 }
 
-/* The same, for a number that vouches for nothing. */
+STEP void counter_set(uint64_t *counter, uint64_t value)
+{
+	__atomic_store_n(counter, value, __ATOMIC_RELEASE);
+}
+
+/* For a number that vouches for nothing. */
 STEP uint64_t counter_next(uint64_t *counter)
 {
 	return __atomic_fetch_add(counter, 1, __ATOMIC_RELAXED);

@@ -60,6 +60,11 @@ STEP uint64_t counter_add(uint64_t *counter, uint64_t n)
 	return old;
 }
 
+STEP void counter_set(uint64_t *counter, uint64_t value)
+{
+	asm volatile("st.release.gpu.global.u64 [%0], %1;" ::"l"(counter), "l"(value) : "memory");
+}
+
 STEP uint64_t counter_next(uint64_t *counter)
 {
 	return atomicAdd((unsigned long long *)counter, 1);

@@ -13,6 +13,7 @@ enum {
 	BATCH_TERMS = 320,	 /* rows that one batch can name: span * (topk + 2 biases) */
 	CHUNK_HEAD_BYTES = 128,	 /* masks, ahead of a chunk's rows */
 	FP8_BLOCK = 128,	 /* columns that share a scale */
+	PLANNED_STEP = 2 * FERRY_MAX_TOKENS,
 	NOBODY = UINT16_MAX,
 };
 
@@ -24,7 +25,7 @@ struct channel {
 	uint64_t turn;			    /* turns of the staging rings in all earlier calls */
 	alignas(LINE_BYTES) uint64_t ticket;
 	alignas(LINE_BYTES) uint64_t counted; /* tiles */
-	alignas(LINE_BYTES) uint64_t planned; /* 1 + the most tokens of any rank */
+	alignas(LINE_BYTES) uint64_t planned; /* (round + 1) * PLANNED_STEP + the most tokens of a rank */
 	alignas(LINE_BYTES) uint64_t consumed[ROUNDS];
 	uint64_t parts[MAX_SLOTS]; /* finished parts of the chunk in each slot */
 	uint64_t freed[MAX_SLOTS]; /* the last turn summed out of each staging slot */

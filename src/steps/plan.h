@@ -237,7 +237,9 @@ STEP bool plan(const struct crew *c)
 	if (!lane()) {
 		if (k->moves && head.filled != r->rows + 1)
 			r->head->filled = r->rows + 1;
-		counter_add(&c->channel->planned, 1 + (k->moves ? head.most_tokens : 0));
+		/* A stamp, never cleared: a crew may still be looking when another ends the call. */
+		counter_set(&c->channel->planned,
+			    (c->round + 1) * PLANNED_STEP + (k->moves ? head.most_tokens : 0));
 	}
 	return true;
 }
@@ -247,10 +249,10 @@ STEP bool await_plan(struct crew *c)
 	if (c->planned)
 		return true;
 	if (!lane())
-		c->desk->value = wait_for(c, &c->channel->planned, 1, FAULT_WAIT_SELF, 0);
+		c->desk->value = wait_for(c, &c->channel->planned, (c->round + 1) * PLANNED_STEP, FAULT_WAIT_SELF, 0);
 	crew_sync();
 	c->planned = c->desk->value != 0;
-	c->chunks = DIV_UP((uint32_t)c->desk->value - 1, c->call->chunk_tokens);
+	c->chunks = DIV_UP((uint32_t)(c->desk->value % PLANNED_STEP), c->call->chunk_tokens);
 	crew_sync();
 	return c->planned;
 }

@@ -258,7 +258,6 @@ STEP void crew_end(const struct crew *c, uint64_t past, uint32_t streamed_chunks
 		return;
 	if (!lane()) {
 		c->channel->counted = 0;
-		c->channel->planned = 0;
 		c->channel->round = rounds;
 		c->channel->turn = c->turn + turns;
 	}
