@@ -130,7 +130,6 @@ static void rank_absent(struct rank *r)
 		REFUSED(r, ferry_barrier(r->group, r->stream), ETIMEDOUT,
 			r->id == 2 || dispatches ? "for rank" : "for rank 3 to make this call");
 	}
-	rank_meet(r);
 	trip_close(r, &t);
 }
 
@@ -153,7 +152,6 @@ static void shapes_differ(struct rank *r)
 	t.job.max_tokens = 8 << more[0];
 	trip_open(r, &t);
 	REFUSED(r, outcome(r, exchange_dispatch(&t.x, ROUTE_FUSED, NULL)), EINVAL, shape_fields[field]);
-	rank_meet(r);
 	trip_close(r, &t);
 }
 
@@ -174,7 +172,6 @@ static void routes_differ(struct rank *r)
 	}
 	REFUSED(r, outcome(r, exchange_combine(&t[r->id / 2].x, NULL)), EINVAL,
 		"passed routes from different calls");
-	rank_meet(r);
 	for (int i = 0; i < 2; i++)
 		trip_close(r, &t[i]);
 }

@@ -63,6 +63,7 @@ static void graphs_replay(struct rank *r, enum mode mode, bool apart)
 			stream_replay(r->stream, graphs[i][1]);
 		trip_check(r, &t[i]);
 	}
+	rank_meet(r);
 	for (int i = 0; i < 3; i++)
 		for (int j = 0; j <= apart; j++)
 			stream_graph_free(graphs[i][j]);

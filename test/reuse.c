@@ -247,6 +247,7 @@ static void backward_pass(struct rank *r)
 
 			trip_renew(&t[i]);
 			stream_fill(r->stream, x->buffers[IN_IDS].at, 0x7f, 16 * sizeof(int64_t));
+			rank_meet(r);
 			part_move(r, &x->route.send_part, x->send_bytes);
 			part_move(r, &x->route.recv_part, x->recv_bytes);
 			rank_meet(r);

@@ -35,12 +35,14 @@ void trip_choose(struct trip *t, int64_t id0, int64_t id1)
 
 void trip_open(struct rank *r, struct trip *t)
 {
+	rank_meet(r);
 	OK(r, exchange_open(&t->x, &t->job, r->id, r->group, r->stream));
 	rank_meet(r);
 }
 
 void trip_close(struct rank *r, struct trip *t)
 {
+	rank_meet(r);
 	exchange_close(&t->x);
 	job_free(&t->job);
 	rank_meet(r);

@@ -221,8 +221,9 @@ int args_combine(const struct ferry_group *g, const struct ferry_route *route,
 	k->shape[SHAPE_HIDDEN] = a.hidden;
 	k->shape[SHAPE_GRADS] = !!(a.flags & FERRY_GRADS);
 	k->flags = a.flags;
-	k->bias[0] = a.bias[0];
-	k->bias[1] = a.bias[1];
+	for (int i = 0; i < 2; i++)
+		if (a.bias[i])
+			k->bias[k->biases++] = a.bias[i];
 	k->grads = a.grads;
 	k->out_weights = a.out_grads;
 	if (!err)

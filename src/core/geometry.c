@@ -6,7 +6,8 @@
 
 enum {
 	CHUNK_BYTES = 160 << 10,    /* the most that a write should carry, on average */
-	WANTED_SLOTS = 4 * ROUNDS,  /* below this, smaller chunks keep a stream fuller */
+	WANTED_SLOTS = MAX_SLOTS / 2, /* with fewer, crews run into each other */
+	FEWEST_SLOTS = 2 * ROUNDS,
 	SECTOR_BYTES = 32,
 };
 
@@ -30,7 +31,7 @@ int geometry_cut(const struct ferry_group *g, struct call *k, uint64_t payload_b
 	uint64_t topk = k->route.topk, box = g->view.far_layout.box_bytes;
 	uint64_t counts = g->nodes.most_locals * (1 + DIV_UP((uint64_t)k->route.experts, g->view.ranks));
 	uint64_t header = ROUND_UP(sizeof(struct header) + 4 * counts, MIN_WRITE_BYTES);
-	uint64_t tail = ROUND_UP(payload_bytes, 16), scales, row, needed;
+	uint64_t tail = ROUND_UP(payload_bytes, 16), scales, row, needed, wanted;
 	uint32_t tokens = route_span(k->route.topk);
 	double share = node_share(g->view.nodes, k->route.topk);
 
@@ -46,8 +47,10 @@ int geometry_cut(const struct ferry_group *g, struct call *k, uint64_t payload_b
 				 " bytes a stream, and this window has %" PRIu64
 				 ": FERRY_WINDOW_BYTES raises that, up to a limit of 16 MiB",
 				 payload_bytes, k->route.experts, needed, box);
-	while (tokens > 1 && (share * (double)(row * tokens) > CHUNK_BYTES ||
-			      header + WANTED_SLOTS * slot_bytes(row, tokens) > box))
+	/* Without a wire, large chunks only save fences. With one, small chunks only add writes. */
+	wanted = g->view.nodes > 1 ? FEWEST_SLOTS : WANTED_SLOTS;
+	while (tokens > 1 && ((g->view.nodes > 1 && share * (double)(row * tokens) > CHUNK_BYTES) ||
+			      header + wanted * slot_bytes(row, tokens) > box))
 		tokens /= 2;
 	k->payload_bytes = (uint32_t)payload_bytes;
 	k->tail_at = (uint32_t)tail;
@@ -80,7 +83,9 @@ void geometry_spread(const struct ferry_group *g, struct call *k, uint32_t sms)
 	k->sms = sms ? MIN(sms, g->sms) : g->sms;
 	if (!k->moves)
 		k->sms = MIN(k->sms, k->route.tiles + 1);
-	k->crews = k->sms * g->device->crews_per_sm;
+	/* Few chunks want wide crews, which finish an item soonest. Many want their waits to overlap. */
+	for (k->crews = k->sms; k->crews < MIN(k->sms * g->device->crews_per_sm, 4 * chunks * v->ranks);)
+		k->crews *= 2;
 	if (k->shape[SHAPE_KIND] != CALL_COMBINE) {
 		k->send_parts = parts_for(k, chunks);
 		k->recv_parts = parts_for(k, chunks * v->ranks);

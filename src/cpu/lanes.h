@@ -9,9 +9,11 @@
 
 #define RARE static __attribute__((noinline))
 #define UNROLL
+#define ROLLED
 
 enum {
 	LANES = 1,
+	MAX_LANES = 1,
 	SPINS_PER_CHECK = 8,
 };
 

@@ -94,13 +94,15 @@ STEP void columns_sum(const struct batch *b, uint32_t row, uint32_t at, uint32_t
 
 	for (uint32_t i = 0; i < n; i++)
 		total[i] = inner[i] = 0;
-	for (uint32_t j = row * b->width; j < row * b->width + b->count[row]; j++) {
-		const uint16_t *term = (uint16_t *)b->many[j] + at;
-		float *sum = b->role[j] == TERM_PLAIN ? total : inner, weight = b->weight[j];
+	for (uint32_t j = 0; j < b->count[row]; j++) {
+		const uint16_t *term = (uint16_t *)b->many[row * b->width + j] + at;
+		uint32_t nth = j - b->inner_first[row];
+		float *sum = nth < b->inner_count[row] ? inner : total;
+		float weight = b->weight[row * b->width + j];
 
 		for (uint32_t i = 0; i < n; i++)
 			sum[i] += weight * bf16_load(term[i]);
-		if (b->role[j] == TERM_CLOSE)
+		if (sum == inner && nth + 1 == b->inner_count[row])
 			for (uint32_t i = 0; i < n; i++)
 				total[i] += bf16_load(bf16_round(inner[i]));
 	}

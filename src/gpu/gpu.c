@@ -109,9 +109,10 @@ static int gpu_launch(struct device *d, const struct call *call, void *stream)
 {
 	struct gpu *g = enter(d);
 	CUfunction kernel = call->shape[SHAPE_KIND] == CALL_COMBINE ? g->combine : g->dispatch;
+	uint32_t crews = call->crews / call->sms;
 	void *args[] = {(void *)call};
 
-	return leave(driver.cuLaunchKernel(kernel, call->sms, 1, 1, LANES, call->crews / call->sms, 1,
+	return leave(driver.cuLaunchKernel(kernel, call->sms, 1, 1, MAX_LANES / crews, crews, 1,
 					   0, stream, args, NULL),
 		     "launch a kernel");
 }

@@ -5,7 +5,7 @@
 #include "steps/combine.h"
 #include "steps/dispatch.h"
 
-#define KERNEL extern "C" __global__ void __launch_bounds__(LANES *CREWS_PER_SM, 1)
+#define KERNEL extern "C" __global__ void __launch_bounds__(MAX_LANES, 1)
 
 static __shared__ struct desk desks[CREWS_PER_SM];
 

@@ -7,7 +7,10 @@
 #include "layout.h"
 
 #define RARE static __device__ __noinline__
+#define LANES blockDim.x
 #define UNROLL _Pragma("unroll")
+/* A small call runs each instruction about once, so its time follows the size of its code. */
+#define ROLLED _Pragma("unroll 1")
 
 enum {
 	SPINS_PER_CHECK = 1024, /* a check reads host memory */
@@ -20,16 +23,16 @@ STEP uint32_t lane(void)
 
 STEP void crew_sync(void)
 {
-	asm volatile("barrier.sync %0, %1;" ::"r"(threadIdx.y), "n"(LANES) : "memory");
+	asm volatile("bar.sync %0, %1;" ::"r"(threadIdx.y), "r"(LANES) : "memory");
 }
 
 STEP uint32_t crew_count(bool yes)
 {
 	uint32_t n;
 
-	asm volatile("{ .reg .pred p; setp.ne.u32 p, %3, 0; barrier.red.popc.u32 %0, %1, %2, p; }"
+	asm volatile("{ .reg .pred p; setp.ne.u32 p, %3, 0; bar.red.popc.u32 %0, %1, %2, p; }"
 		     : "=r"(n)
-		     : "r"(threadIdx.y), "n"(LANES), "r"((uint32_t)yes)
+		     : "r"(threadIdx.y), "r"(LANES), "r"((uint32_t)yes)
 		     : "memory");
 	return n;
 }

@@ -3,10 +3,10 @@
 #ifndef FERRY_GPU_LAUNCH_H
 #define FERRY_GPU_LAUNCH_H
 
-/* A full block takes all of an SM's registers, so a budget of SMs is a number of blocks. */
-#ifndef LANES
-#define LANES 128
-#define CREWS_PER_SM 4
-#endif
+/* A block takes all of an SM's registers, so a budget of SMs is a number of blocks. */
+enum {
+	MAX_LANES = 512, /* of a block, which is one crew or is split among several */
+	CREWS_PER_SM = 4,
+};
 
 #endif

@@ -11,15 +11,13 @@
 #include <cuda_bf16.h>
 #include <cuda_fp8.h>
 
-#ifndef MOVE_VECS
-#define MOVE_VECS 14
-#define QUANTISE_VECS 4
-#define SUM_LOADS 16
-#endif
+#define WARPS (LANES / WARP)
 
 enum {
 	WARP = 32,
-	WARPS = LANES / WARP,
+	MOVE_VECS = 14,
+	QUANTISE_VECS = 4,
+	SUM_LOADS = 16,
 	VEC_BYTES = 16,
 	WARP_BYTES = WARP * VEC_BYTES,
 };
@@ -28,7 +26,7 @@ RARE uint4 vec_load_ragged(const char *at, uint32_t bytes)
 {
 	uint64_t low = 0, high = 0;
 
-	for (uint32_t i = 0; i < MIN(bytes, (uint32_t)VEC_BYTES); i++)
+	each_in (i, 0, MIN(bytes, (uint32_t)VEC_BYTES))
 		(i < 8 ? low : high) |= (uint64_t)(uint8_t)at[i] << i % 8 * 8;
 	return make_uint4(low, low >> 32, high, high >> 32);
 }
@@ -37,7 +35,7 @@ RARE void vec_store_ragged(char *at, uint32_t bytes, uint4 v)
 {
 	uint64_t low = v.x | (uint64_t)v.y << 32, high = v.z | (uint64_t)v.w << 32;
 
-	for (uint32_t i = 0; i < MIN(bytes, (uint32_t)VEC_BYTES); i++)
+	each_in (i, 0, MIN(bytes, (uint32_t)VEC_BYTES))
 		at[i] = (char)((i < 8 ? low : high) >> i % 8 * 8);
 }
 
@@ -83,15 +81,17 @@ STEP void rows_clear(char *at, uint32_t bytes)
 {
 	bool aligned = ((uintptr_t)at | bytes) % VEC_BYTES == 0;
 
+	ROLLED
 	for (uint32_t offset = lane() * VEC_BYTES; offset < bytes; offset += LANES * VEC_BYTES)
 		vec_store(at, offset, bytes, aligned, make_uint4(0, 0, 0, 0));
 }
 
-/* `vecs` and `aligned` are constants at each call, here and below: every case is its own loop. */
+/* `vecs` is a constant at each call, here and below. Short pieces spread a few rows over all warps. */
 STEP void move_pieces(const struct batch *b, uint32_t n, uint32_t bytes, uint32_t vecs, bool aligned)
 {
 	uint32_t pieces = DIV_UP(bytes, vecs * WARP_BYTES);
 
+	ROLLED
 	for (uint32_t p = lane() / WARP; p < n * pieces; p += WARPS) {
 		uint32_t i = p / pieces, count = b->count[i];
 		uint32_t at = p % pieces * vecs * WARP_BYTES + lane() % WARP * VEC_BYTES;
@@ -103,8 +103,7 @@ STEP void move_pieces(const struct batch *b, uint32_t n, uint32_t bytes, uint32_
 		UNROLL
 		for (uint32_t u = 0; u < vecs; u++)
 			v[u] = vec_load(from, at + u * WARP_BYTES, bytes, aligned);
-		_Pragma("unroll 1")
-		for (uint32_t j = 0; j < count; j++) {
+		each_in (j, 0, count) {
 			char *to = b->many[i * b->width + j];
 
 			UNROLL
@@ -116,10 +115,10 @@ STEP void move_pieces(const struct batch *b, uint32_t n, uint32_t bytes, uint32_
 
 RARE void rows_move(const struct batch *b, uint32_t n, uint32_t bytes, bool aligned)
 {
-	if (aligned)
+	if (aligned && n * bytes > 2 * LANES * VEC_BYTES)
 		move_pieces(b, n, bytes, MOVE_VECS, true);
 	else
-		move_pieces(b, n, bytes, 1, false);
+		move_pieces(b, n, bytes, 1, aligned);
 }
 
 /* The largest magnitude in a block, of which each of eight lanes holds 16 values. NaNs lose. */
@@ -150,6 +149,7 @@ STEP void quantise_pieces(const struct batch *b, uint32_t n, uint32_t hidden, ui
 {
 	uint32_t pieces = DIV_UP(hidden, vecs * WARP_BYTES), blocks = fp8_blocks(hidden, format);
 
+	ROLLED
 	for (uint32_t p = lane() / WARP; p < n * pieces; p += WARPS) {
 		uint32_t i = p / pieces, count = b->count[i];
 		uint32_t at = p % pieces * vecs * WARP_BYTES + lane() % WARP * VEC_BYTES;
@@ -174,8 +174,7 @@ STEP void quantise_pieces(const struct batch *b, uint32_t n, uint32_t hidden, ui
 				quad_quantise(low[u], 0, s.factor), quad_quantise(low[u], 4, s.factor),
 				quad_quantise(high[u], 0, s.factor), quad_quantise(high[u], 4, s.factor));
 		}
-		_Pragma("unroll 1")
-		for (uint32_t j = i * b->width; j < i * b->width + count; j++) {
+		each_in (j, i * b->width, i * b->width + count) {
 			char *to = b->many[j], *scales = b->many_scales[j];
 
 			UNROLL
@@ -193,63 +192,84 @@ STEP void quantise_pieces(const struct batch *b, uint32_t n, uint32_t hidden, ui
 RARE void rows_quantise(const struct batch *b, uint32_t n, uint32_t hidden, uint32_t format,
 			bool aligned)
 {
-	if (aligned)
+	if (aligned && n * hidden > 2 * LANES * VEC_BYTES)
 		quantise_pieces(b, n, hidden, format, QUANTISE_VECS, true);
 	else
-		quantise_pieces(b, n, hidden, format, 1, false);
+		quantise_pieces(b, n, hidden, format, 1, aligned);
 }
 
-/* Adds one term to a vector's two sums. The product is rounded before the sum, as on a CPU. */
-STEP void vec_add(float *total, float *inner, uint4 v, uint32_t role, float weight)
+/* The product is rounded before the sum, as on a CPU. */
+STEP void vec_add(float *sum, uint4 v, float weight)
 {
-	if (role != TERM_PLAIN) {
-		UNROLL
-		for (uint32_t i = 0; i < 8; i++)
-			inner[i] = __fadd_rn(inner[i], __fmul_rn(weight, vec_value(v, i)));
-		if (role == TERM_INNER)
-			return;
-		v = vec_round(inner);
-	}
 	UNROLL
 	for (uint32_t i = 0; i < 8; i++)
-		total[i] += vec_value(v, i);
+		sum[i] = __fadd_rn(sum[i], __fmul_rn(weight, vec_value(v, i)));
 }
 
-/* Sums `vecs` vectors a lane of row i, from `at`, with the loads of `terms` terms in flight. */
-STEP void sum_piece(const struct batch *b, uint32_t i, uint32_t at, uint32_t bytes, uint32_t vecs,
-		    uint32_t terms, bool aligned)
+/* Adds terms first..end to `vecs` vectors a lane, from `at`, with `terms` of them in flight. */
+STEP void terms_add(const struct batch *b, uint32_t first, uint32_t end, float sum[][8], uint32_t at,
+		    uint32_t bytes, uint32_t vecs, uint32_t terms, bool aligned)
 {
-	float total[2][8] = {}, inner[2][8] = {};
-	uint32_t end = i * b->width + b->count[i];
-
-	_Pragma("unroll 1")
-	for (uint32_t first = i * b->width; first < end; first += terms) {
+	ROLLED
+	for (; first < end; first += terms) {
 		uint4 v[SUM_LOADS];
 
 		UNROLL
 		for (uint32_t t = 0; t < terms; t++) {
+			const char *from = b->many[MIN(first + t, end - 1)];
+
 			UNROLL
 			for (uint32_t u = 0; u < vecs; u++)
-				if (first + t < end)
-					v[t * vecs + u] = vec_load(b->many[first + t],
-								   at + u * WARP_BYTES, bytes, aligned);
+				v[t * vecs + u] = vec_load(from, at + u * WARP_BYTES,
+							   first + t < end ? bytes : 0, aligned);
 		}
 		UNROLL
-		for (uint32_t t = 0; t < terms; t++) {
+		for (uint32_t t = 0; t < terms && first + t < end; t++) {
 			UNROLL
 			for (uint32_t u = 0; u < vecs; u++)
-				if (first + t < end)
-					vec_add(total[u], inner[u], v[t * vecs + u], b->role[first + t],
-						b->weight[first + t]);
+				vec_add(sum[u], v[t * vecs + u], b->weight[first + t]);
 		}
+	}
+}
+
+/* Sums a piece of row i in three runs of terms: before the inner ones, those, and the rest. */
+STEP void sum_piece(const struct batch *b, uint32_t i, uint32_t at, uint32_t bytes, uint32_t vecs,
+		    uint32_t terms, bool aligned)
+{
+	uint32_t first = i * b->width, last = first + b->count[i];
+	uint32_t inner = first + b->inner_first[i], outer = inner + b->inner_count[i];
+	float sum[2][8] = {}, kept[2][8];
+
+	if (inner == outer)
+		inner = outer = last;
+	ROLLED
+	while (first < last) {
+		bool nested = first == inner;
+		uint32_t end = first < inner ? inner : (nested ? outer : last);
+
+		UNROLL
+		for (uint32_t u = 0; u < 8 * vecs; u++) {
+			kept[u / 8][u % 8] = sum[u / 8][u % 8];
+			sum[u / 8][u % 8] = nested ? 0 : sum[u / 8][u % 8];
+		}
+		terms_add(b, first, end, sum, at, bytes, vecs, terms, aligned);
+		UNROLL
+		for (uint32_t u = 0; nested && u < vecs; u++) {
+			uint4 rounded = vec_round(sum[u]);
+
+			UNROLL
+			for (uint32_t j = 0; j < 8; j++)
+				sum[u][j] = kept[u][j] + vec_value(rounded, j);
+		}
+		first = end;
 	}
 	UNROLL
 	for (uint32_t u = 0; u < vecs; u++)
-		vec_store(b->one[i], at + u * WARP_BYTES, bytes, aligned, vec_round(total[u]));
+		vec_store(b->one[i], at + u * WARP_BYTES, bytes, aligned, vec_round(sum[u]));
 }
 
 /*
- * The same for a row of `terms` terms at most. They are all in flight at once, so one vector's sums
+ * The same for a row of `terms` terms at most, none inner. They are all in flight at once, so one vector's sums
  * at a time need registers, and a piece can be long.
  */
 STEP void sum_short_piece(const struct batch *b, uint32_t i, uint32_t at, uint32_t bytes,
@@ -272,16 +292,9 @@ STEP void sum_short_piece(const struct batch *b, uint32_t i, uint32_t at, uint32
 
 		UNROLL
 		for (uint32_t t = 0; t < terms; t++)
-			vec_add(total, NULL, v[t * vecs + u], TERM_PLAIN, 1);
+			vec_add(total, v[t * vecs + u], 1);
 		vec_store(b->one[i], at + u * WARP_BYTES, bytes, true, vec_round(total));
 	}
-}
-
-STEP bool terms_are_plain(const struct batch *b, uint32_t i)
-{
-	uint32_t j = lane() % WARP;
-
-	return !__any_sync(~0U, j < b->count[i] && b->role[i * b->width + j] != TERM_PLAIN);
 }
 
 RARE void rows_sum(const struct batch *b, uint32_t n, uint32_t bytes, bool aligned)
@@ -289,11 +302,12 @@ RARE void rows_sum(const struct batch *b, uint32_t n, uint32_t bytes, bool align
 	uint32_t offset = lane() % WARP * VEC_BYTES, p = lane() / WARP;
 
 	/* Pieces are dealt to the warps in turn, through all rows, though their lengths differ. */
-	for (uint32_t i = 0; i < n; i++) {
+	each_in (i, 0, n) {
 		uint32_t count = b->count[i], pieces;
-		bool few = aligned && count <= 4 && terms_are_plain(b, i);
+		bool few = aligned && count <= 4 && !b->inner_count[i];
 		uint32_t vecs = few ? (count <= 1 ? 14 : (count == 2 ? 7 : 4)) : (aligned ? 2 : 1);
 
+		ROLLED
 		for (pieces = b->one[i] ? DIV_UP(bytes, vecs * WARP_BYTES) : 0; p < pieces; p += WARPS) {
 			uint32_t at = p * vecs * WARP_BYTES + offset;
 

@@ -13,21 +13,20 @@
 
 #include "steps/call.h"
 
-/* A sum has two levels, so that a rank can add its own rows where they lie. */
-enum term_role {
-	TERM_PLAIN, /* add it to the total */
-	TERM_INNER, /* add it, times its weight, to the inner sum */
-	TERM_CLOSE, /* the same, then round the inner sum to BF16 and add that to the total */
-};
+#define each_in(i, first, end) ROLLED for (uint32_t i = (first); (i) < (end); (i)++)
 
-/* Row i has count[i] partners, from index i * width. */
+/*
+ * Row i has count[i] partners, from index i * width. A sum may have one run of inner terms, which are
+ * weighted, added up and rounded to BF16 on their own: so a rank can add its rows where they lie.
+ * Other terms have the weight 1.
+ */
 struct batch {
 	uint32_t width;
 	uint32_t count[MAX_SPAN];
+	uint8_t inner_first[MAX_SPAN], inner_count[MAX_SPAN];
 	char *one[MAX_SPAN], *one_scales[MAX_SPAN];
 	char *many[BATCH_TERMS], *many_scales[BATCH_TERMS];
 	float weight[BATCH_TERMS];
-	uint8_t role[BATCH_TERMS];
 };
 
 struct fp8_scale {

@@ -200,6 +200,7 @@ struct call {
 	const void *ids;
 	const float *weights, *grads;
 	const char *bias[2];
+	uint32_t biases;
 	struct array in, out;
 	void *out_ids;
 	float *out_weights; /* a combine's are gradients */

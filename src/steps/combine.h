@@ -135,8 +135,8 @@ STEP bool node_sum(struct crew *c, uint64_t number, uint32_t part)
 		post(k, link, slot, stamp_of(c, t.chunk), row_at(k, slot, 0),
 		     bit_count(c->desk->mask) * k->row_bytes);
 	else if (streams && !remote)
-		flag_set(ready_flag(k, v->local, v->rank, slot), stamp_of(c, t.chunk));
-	flag_set(&c->channel->freed[t.slot], t.stamp);
+		counter_set(ready_flag(k, v->local, v->rank, slot), stamp_of(c, t.chunk));
+	near_set(k, &c->channel->freed[t.slot], t.stamp);
 	return true;
 }
 
@@ -156,7 +156,7 @@ STEP bool home(const struct crew *c, uint32_t chunk, uint32_t part)
 		const struct pick *picks = k->route.picks + (size_t)(s.token + p / topk) * topk;
 		uint32_t node = picks[p % topk].node, i = s.offset + p / topk, slots = 0;
 
-		for (uint32_t other = 0; other < topk; other++)
+		each_in (other, 0, topk)
 			slots |= (uint32_t)(picks[other].node == node) << other;
 		if (node != NOBODY && highest_bit(slots) == p % topk)
 			terms_part(c, i, slots,

@@ -5,11 +5,15 @@
 
 #include "steps/crew.h"
 
+enum {
+	TALLIES_IN_FLIGHT = 4
+};
+
 STEP uint32_t expert_owner(const struct route *r, uint32_t expert)
 {
 	uint32_t wide = r->extra * (r->share + 1);
 
-	return expert < wide ? expert / (r->share + 1) : r->extra + (expert - wide) / r->share;
+	return (expert < wide ? expert : expert - r->extra) / (r->share + (expert < wide));
 }
 
 /* Reads a span's ids, and marks the tokens of each rank and of each bucket of experts. */
@@ -46,10 +50,11 @@ STEP uint32_t span_earlier(const struct desk *d, uint32_t p, uint32_t topk)
 	uint32_t expert = d->count.expert[p], earlier = 0;
 	uint32_t tokens = d->count.bucket_tokens[expert % EXPERT_BUCKETS];
 
+	ROLLED
 	for (tokens &= bits_below(p / topk + 1); tokens; tokens &= tokens - 1) {
 		uint32_t first = lowest_bit(tokens) * topk;
 
-		for (uint32_t q = first; q < MIN(first + topk, p); q++)
+		each_in (q, first, MIN(first + topk, p))
 			earlier += d->count.expert[q] == expert;
 	}
 	return earlier;
@@ -135,10 +140,15 @@ STEP bool await_counts(struct crew *c)
 /* One lane: a bin's count over the first `tiles` tiles. Ranks' bins come before experts'. */
 STEP uint32_t tally_of(const struct call *k, uint32_t bin, uint32_t tiles)
 {
-	uint32_t sum = 0;
+	uint32_t bins = k->view.ranks + k->route.experts, sum = 0;
 
-	for (uint32_t tile = 0; tile < tiles; tile++)
-		sum += k->route.tally[tile * (k->view.ranks + k->route.experts) + bin];
+	ROLLED
+	for (uint32_t first = 0; first < tiles; first += TALLIES_IN_FLIGHT) {
+		UNROLL
+		for (uint32_t u = 0; u < TALLIES_IN_FLIGHT; u++)
+			if (first + u < tiles)
+				sum += k->route.tally[(first + u) * bins + bin];
+	}
 	return sum;
 }
 

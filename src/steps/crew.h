@@ -11,7 +11,7 @@
 
 #include "steps/batch.h"
 
-#define each_lane(i, n) for (uint32_t i = lane(); (i) < (n); (i) += LANES)
+#define each_lane(i, n) ROLLED for (uint32_t i = lane(); (i) < (n); (i) += LANES)
 
 enum {
 	EXPERT_BUCKETS = 256
@@ -27,7 +27,7 @@ struct desk {
 			uint32_t bucket_tokens[EXPERT_BUCKETS];
 			uint16_t expert[BATCH_TERMS];
 		} count;
-		uint64_t partial[LANES];
+		uint64_t partial[MAX_LANES];
 		struct {
 			struct batch batch;
 			union {

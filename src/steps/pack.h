@@ -26,33 +26,40 @@ STEP void scale_store(char *at, uint32_t bytes, uint32_t scale)
 		*(uint8_t *)at = (uint8_t)scale;
 }
 
+/* `at_once` is a constant at each call: how many loads a lane issues before it stores. */
+STEP void scales_move_by(const struct batch *b, uint32_t n, uint32_t count, uint32_t bytes,
+			 uint64_t from_step, uint64_t to_step, uint32_t at_once)
+{
+	ROLLED
+	for (uint32_t base = lane(); base < n * count; base += LANES * at_once) {
+		uint32_t scale[SCALES_IN_FLIGHT] = {0};
+
+		UNROLL
+		for (uint32_t u = 0; u < at_once; u++) {
+			uint32_t p = base + u * LANES, i = p / count;
+
+			if (i < n && b->count[i])
+				scale[u] = scale_load(b->one_scales[i] + p % count * from_step, bytes);
+		}
+		UNROLL
+		for (uint32_t u = 0; u < at_once; u++) {
+			uint32_t p = base + u * LANES, i = p / count;
+
+			each_in (j, 0, i < n ? b->count[i] : 0)
+				scale_store(b->many_scales[i * b->width + j] + p % count * to_step, bytes,
+					    scale[u]);
+		}
+	}
+}
+
 /* Copies the scales of a batch's n rows, between arrays with the given column steps. */
 STEP void scales_move(const struct call *k, const struct batch *b, uint32_t n, uint64_t from_step,
 		      uint64_t to_step)
 {
-	uint32_t all = n * k->scale_count;
-
-	for (uint32_t base = lane(); base < all; base += LANES * SCALES_IN_FLIGHT) {
-		uint32_t scale[SCALES_IN_FLIGHT] = {0};
-
-		UNROLL
-		for (uint32_t u = 0; u < SCALES_IN_FLIGHT; u++) {
-			uint32_t p = base + u * LANES, i = p / k->scale_count;
-
-			if (p < all && b->count[i])
-				scale[u] = scale_load(b->one_scales[i] + p % k->scale_count * from_step,
-						      k->scale_bytes);
-		}
-		UNROLL
-		for (uint32_t u = 0; u < SCALES_IN_FLIGHT; u++) {
-			uint32_t p = base + u * LANES, i = p / k->scale_count;
-
-			for (uint32_t j = 0; p < all && j < b->count[i]; j++)
-				scale_store(b->many_scales[i * b->width + j] +
-						    p % k->scale_count * to_step,
-					    k->scale_bytes, scale[u]);
-		}
-	}
+	if (k->scale_bytes == 4 && n * k->scale_count > LANES)
+		scales_move_by(b, n, k->scale_count, 4, from_step, to_step, SCALES_IN_FLIGHT);
+	else
+		scales_move_by(b, n, k->scale_count, k->scale_bytes, from_step, to_step, 1);
 }
 
 /* A row's seats follow its payload, and its weights follow those. */
@@ -120,7 +127,7 @@ STEP void pack_rows(const struct crew *c, uint32_t n)
 	uint32_t topk = k->route.topk;
 
 	each_lane (p, n * topk) {
-		for (uint32_t j = 0; j < b->count[p / topk]; j++) {
+		each_in (j, 0, b->count[p / topk]) {
 			char *row = b->many[p / topk * b->width + j];
 
 			row_seats(k, row)[p % topk] = c->desk->rows.seat[p];

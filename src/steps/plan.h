@@ -77,15 +77,17 @@ STEP bool agree(const struct crew *c, const uint16_t *sources, uint32_t n)
 	if (!crew_all(ok))
 		return false;
 	each_lane (i, n) {
-		struct header h = *(const struct header *)source_box(k, sources[i]);
+		const struct header *h = (const struct header *)source_box(k, sources[i]);
+		uint32_t differ = (uint32_t)(h->tokens > FERRY_MAX_TOKENS) << SHAPE_FIELDS, field;
 
 		UNROLL
-		for (uint32_t field = 0; field < SHAPE_FIELDS; field++)
-			if (ok && h.shape[field] != shape_field(c, field))
-				ok = fail(&k->view, FAULT_SHAPE, sources[i], field, h.shape[field],
-					  shape_field(c, field));
-		if (ok && h.tokens > FERRY_MAX_TOKENS)
-			ok = fail(&k->view, FAULT_GARBLED, sources[i], 0, 0, 0);
+		for (field = 0; field < SHAPE_FIELDS; field++)
+			differ |= (uint32_t)(h->shape[field] != shape_field(c, field)) << field;
+		if (!differ)
+			continue;
+		field = lowest_bit(differ) % SHAPE_FIELDS;
+		ok = fail(&k->view, differ == 1U << SHAPE_FIELDS ? FAULT_GARBLED : FAULT_SHAPE,
+			  sources[i], field, h->shape[field], shape_field(c, field));
 	}
 	return crew_all(ok);
 }
@@ -152,8 +154,9 @@ STEP uint32_t section_rows(const struct call *k, uint32_t section)
 STEP uint64_t section_room(const struct call *k, uint32_t section)
 {
 	const struct route *r = &k->route;
+	uint32_t rows = section_rows(k, section), over = rows % r->align;
 
-	return r->stride ? r->stride : ROUND_UP((uint64_t)section_rows(k, section), r->align);
+	return r->stride ? r->stride : (uint64_t)rows + (over ? r->align - over : 0);
 }
 
 /* Lays the sections end to end. Each lane takes a run of them. */
@@ -165,16 +168,16 @@ STEP void plan_place(const struct crew *c)
 	uint32_t first = MIN(lane() * run, r->sections), end = MIN(first + run, r->sections);
 	uint64_t row = 0;
 
-	for (uint32_t i = first; i < end; i++) {
+	each_in (i, first, end) {
 		row += section_room(k, i);
 		lanes_max(&c->desk->largest_section, section_rows(k, i));
 	}
 	c->desk->partial[lane()] = row;
 	crew_sync();
 	row = (uint64_t)first * r->stride;
-	for (uint32_t i = 0; !r->stride && i * run < first; i++)
+	each_in (i, 0, r->stride ? 0 : MIN(lane(), r->sections))
 		row += c->desk->partial[i];
-	for (uint32_t i = first; i < end + (lane() == LANES - 1); i++) {
+	each_in (i, first, end + (lane() == LANES - 1)) {
 		r->starts[i] = (uint32_t)row;
 		if (r->out_starts)
 			r->out_starts[i] = (int32_t)row;

@@ -159,16 +159,18 @@ STEP void fill(const struct call *k, uint32_t nth)
 {
 	const struct route *r = &k->route;
 
+	ROLLED
 	for (uint32_t section = nth; section <= r->sections; section += k->fills) {
 		bool spare = section == r->sections;
 		uint32_t first = r->starts[section] + (spare ? 0 : section_rows(k, section));
 		uint32_t end = spare ? r->rows : r->starts[section + 1];
 
+		ROLLED
 		for (size_t at = (size_t)first * row_slots(r) + lane();
 		     k->out_ids && at < (size_t)end * row_slots(r); at += LANES)
 			out_id_store(k, at, -1);
 		if (k->flags & FERRY_ZERO_PAD && !spare)
-			for (uint32_t row = first; row < end; row++)
+			each_in (row, first, end)
 				pad_row(k, row);
 	}
 }

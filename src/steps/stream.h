@@ -96,11 +96,20 @@ STEP uint64_t *link_flag(const struct call *k, uint32_t link, uint32_t flag)
 			flag);
 }
 
+/* Raises a flag that only this node reads. A rank with no neighbour is spared the wider fence. */
+STEP void near_set(const struct call *k, uint64_t *flag, uint64_t value)
+{
+	if (k->view.locals > 1)
+		flag_set(flag, value);
+	else
+		counter_set(flag, value);
+}
+
 /* After a barrier: tells the node that a source's slot is ready. Pairs with wait_for(). */
 STEP void announce(const struct call *k, uint32_t source, uint32_t flag, uint64_t stamp)
 {
 	each_lane (local, k->view.locals)
-		flag_set(ready_flag(k, local, source, flag), stamp);
+		near_set(k, ready_flag(k, local, source, flag), stamp);
 }
 
 /*
@@ -141,11 +150,14 @@ STEP bool await_room(struct crew *c, uint32_t chunk)
 	uint64_t want = chunk < k->slots ? c->round : stamp_of(c, chunk) - ROUNDS;
 	bool ok = true;
 
-	if (c->room >= want)
+	if (c->room >= want || (v->ranks == 1 && want == c->round))
 		return true;
 	each_lane (i, v->locals + v->links) {
 		bool near = i < v->locals;
 
+		/* This rank's earlier calls ended before this one began. */
+		if (i == v->local && want == c->round)
+			continue;
 		ok = ok && wait_for(c,
 				    near ? &neighbour_of(k, v->local, i)->progress
 					 : link_flag(k, i - v->locals, FLAG_CREDIT),
@@ -157,10 +169,7 @@ STEP bool await_room(struct crew *c, uint32_t chunk)
 	return crew_all(ok);
 }
 
-/*
- * After a barrier: tells the node, and through its proxies the peers, how many rounds this rank has
- * consumed. Its own copy comes last, because the next report waits on it and must not overtake.
- */
+/* After a barrier: tells the neighbours, and by the proxies the peers, the rounds consumed here. */
 STEP void report_progress(const struct call *k, uint64_t rounds)
 {
 	const struct view *v = &k->view;
@@ -171,9 +180,6 @@ STEP void report_progress(const struct call *k, uint64_t rounds)
 		else if (v->links)
 			flag_set(&((struct mail *)far_window(v, i))->progress[k->channel], rounds);
 	}
-	crew_sync();
-	if (!lane())
-		flag_set(&neighbour_of(k, v->local, v->local)->progress, rounds);
 }
 
 /* Whether a later chunk of this call needs the slot of this one. */
@@ -203,7 +209,7 @@ STEP bool consume(struct crew *c, uint32_t chunk)
 STEP bool acknowledge(const struct crew *c, uint32_t step, uint32_t readers)
 {
 	const struct call *k = c->call;
-	const uint64_t *progress = &neighbour_of(k, k->view.local, k->view.local)->progress;
+	uint64_t *progress = &neighbour_of(k, k->view.local, k->view.local)->progress;
 	uint32_t each = round_chunks(k), chunk = step - each / 2, round = chunk / each;
 	uint64_t *consumed = &c->channel->consumed[round % ROUNDS];
 
@@ -217,6 +223,10 @@ STEP bool acknowledge(const struct crew *c, uint32_t step, uint32_t readers)
 		*consumed = 0;
 	crew_sync();
 	report_progress(k, c->round + round + 1);
+	/* This rank's own copy comes last: the next report waits for it, and so cannot overtake. */
+	crew_sync();
+	if (!lane())
+		counter_set(progress, c->round + round + 1);
 	return true;
 }
 

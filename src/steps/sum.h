@@ -79,59 +79,61 @@ STEP void terms_part(const struct crew *c, uint32_t i, uint32_t slots, char *par
 
 	lanes_or(&d->rows.last_slots[i], 1U << highest_bit(slots));
 	lanes_or(&d->mask, 1U << i);
+	ROLLED
 	for (; slots; slots &= slots - 1)
 		slot_parts(d)[i * c->call->route.topk + lowest_bit(slots)] = part;
 }
 
-STEP uint32_t term_add(struct batch *b, uint32_t at, const char *row, float weight,
-		       enum term_role role)
+/* Whether own rows need a sum of their own. Slots that share a row add it once, unless weighted. */
+STEP bool own_are_inner(const struct call *k, uint32_t own)
 {
-	b->many[at] = (char *)row;
-	b->weight[at] = weight;
-	b->role[at] = (uint8_t)role;
-	return at + 1;
+	return k->flags & FERRY_WEIGHTED || (k->route.per_expert && bit_count(own) > 1);
 }
 
-STEP uint32_t terms_add_own(const struct crew *c, uint32_t i, uint32_t at)
-{
-	const struct call *k = c->call;
-	uint32_t slots = c->desk->rows.own_slots[i];
-	bool weighted = k->flags & FERRY_WEIGHTED;
-	/* Slots that share a row add it once, unless each has a weight to apply. */
-	bool plain = !weighted && (!k->route.per_expert || bit_count(slots) == 1);
-
-	while (slots) {
-		struct cell cell = c->desk->rows.cell[i * k->route.topk + lowest_bit(slots)];
-
-		slots = plain ? 0 : slots & (slots - 1);
-		at = term_add(&c->desk->rows.batch, at, k->in.rows + cell.row * k->in.row_step,
-			      weighted ? cell.weight : 1,
-			      plain ? TERM_PLAIN : (slots ? TERM_INNER : TERM_CLOSE));
-	}
-	return at;
-}
-
-/* One lane: makes row n of the batch the sum for the slice's token n. Biases go first, at home. */
-STEP void terms_order(const struct crew *c, struct slice s, uint32_t n, bool home)
+/*
+ * Makes each token of a slice a row of the batch, with its terms in order: biases at home, then
+ * parts by their last slots. Own rows stand together, where the last of them belongs.
+ */
+STEP void terms_order(const struct crew *c, struct slice s, bool home)
 {
 	const struct call *k = c->call;
 	struct desk *d = c->desk;
 	struct batch *b = &d->rows.batch;
-	uint32_t i = s.offset + n, at = n * b->width;
-	uint32_t own = d->rows.own_slots[i], own_last = own ? 1U << highest_bit(own) : 0;
+	uint32_t topk = k->route.topk, biases = home ? k->biases : 0;
 
-	for (uint32_t j = 0; home && j < 2; j++)
-		if (k->bias[j])
-			at = term_add(b, at, k->bias[j] + (size_t)(s.token + n) * k->payload_bytes, 1,
-				      TERM_PLAIN);
-	for (uint32_t lasts = d->rows.last_slots[i] | own_last; lasts; lasts &= lasts - 1) {
-		uint32_t slot = lowest_bit(lasts);
+	each_lane (p, s.n * b->width) {
+		uint32_t n = p / b->width, slot = p % b->width, i = s.offset + n, at;
+		uint32_t own = d->rows.own_slots[i], parts = d->rows.last_slots[i];
+		uint32_t own_last = own ? highest_bit(own) : 0, own_at;
+		bool inner = own_are_inner(k, own);
+		const char *row;
+		float weight = 1;
 
-		at = 1U << slot == own_last
-			     ? terms_add_own(c, i, at)
-			     : term_add(b, at, slot_parts(d)[i * k->route.topk + slot], 1, TERM_PLAIN);
+		own = inner ? own : own & 1U << own_last;
+		own_at = biases + bit_count(parts & bits_below(own_last));
+		if (!slot) {
+			b->count[n] = biases + bit_count(parts | own);
+			b->inner_first[n] = (uint8_t)own_at;
+			b->inner_count[n] = (uint8_t)(inner ? bit_count(own) : 0);
+		}
+		if (slot >= topk ? slot - topk >= biases : !((parts | own) >> slot & 1))
+			continue;
+		if (slot >= topk) {
+			at = slot - topk;
+			row = k->bias[at] + (size_t)(s.token + n) * k->payload_bytes;
+		} else if (own >> slot & 1) {
+			struct cell cell = d->rows.cell[i * topk + slot];
+
+			at = own_at + bit_count(own & bits_below(slot));
+			row = k->in.rows + cell.row * k->in.row_step;
+			weight = k->flags & FERRY_WEIGHTED ? cell.weight : 1;
+		} else {
+			at = biases + bit_count((parts & bits_below(slot)) | (slot > own_last ? own : 0));
+			row = slot_parts(d)[i * topk + slot];
+		}
+		b->many[n * b->width + at] = (char *)row;
+		b->weight[n * b->width + at] = weight;
 	}
-	b->count[n] = at - n * b->width;
 }
 
 /* Each slot's gradient comes from the rank that holds its expert, and follows the row. */
@@ -180,8 +182,8 @@ STEP void terms_sum(const struct crew *c, struct slice s, enum target target, ch
 			b->one[n] = k->out.rows + (s.token + n) * k->out.row_step;
 		else
 			b->one[n] = mask >> i & 1 ? rows + (size_t)row * k->row_bytes : NULL;
-		terms_order(c, s, n, target == TO_HOME);
 	}
+	terms_order(c, s, target == TO_HOME);
 	crew_sync();
 	if (k->flags & FERRY_GRADS)
 		grads_move(c, s, target == TO_HOME);
