@@ -55,6 +55,13 @@ $(KERNELS): $(KERNEL_FILES) $(STEPS) include/ferry.h Makefile
 		-o $@ $(srcdir)/src/gpu/kernels.cu
 CLEANFILES = $(KERNELS)
 
+# An archive shows even hidden names to the program. As one object, it can make them local.
+install-exec-hook:
+	archive="$(DESTDIR)$(libdir)/libferry.a"; test ! -f "$$archive" || { \
+		$(LD) -r --whole-archive "$$archive" -o "$$archive.o" && \
+		$(OBJCOPY) --localize-hidden "$$archive.o" && rm "$$archive" && \
+		$(AR) rcs "$$archive" "$$archive.o" && rm "$$archive.o"; }
+
 # ---- The reference and ferry_perf ----
 
 noinst_LTLIBRARIES = libcheck.la
@@ -82,4 +89,19 @@ ferry_test_SOURCES = test/errors.c test/graphs.c test/groups.c test/numbers.c te
 ferry_test_LDADD = libcheck.la libferry.la $(CRITERION_LIBS)
 endif
 
-EXTRA_DIST = $(KERNEL_FILES) src/libferry.map LICENSE
+if HAVE_MPI
+TESTS += test/perf.sh
+installcheck-local:
+	$(srcdir)/test/installed.sh $(libdir)
+endif
+
+AM_DISTCHECK_CONFIGURE_FLAGS = --without-cuda --enable-werror
+
+.PHONY: lint-flags
+lint-flags:
+	@echo $(DEFS) $(DEFAULT_INCLUDES) $(AM_CPPFLAGS) $(AM_CFLAGS)
+
+dist_doc_DATA = LICENSE README.md docs/design.md docs/install.md docs/performance.md docs/usage.md \
+	examples/moe_layer.c
+EXTRA_DIST = $(KERNEL_FILES) src/libferry.map README .clang-format .clang-tidy scripts \
+	test/installed.sh test/perf.sh

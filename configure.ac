@@ -12,7 +12,9 @@ AC_SUBST([FERRY_ABI], [0:0:0])
 
 AC_PROG_CC
 AM_PROG_AR
-LT_INIT
+dnl Frameworks link the static library into shared ones.
+LT_INIT([pic-only])
+AC_CHECK_TOOL([OBJCOPY], [objcopy], [false])
 PKG_PROG_PKG_CONFIG
 PKG_INSTALLDIR
 

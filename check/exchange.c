@@ -74,7 +74,8 @@ static int route_open(struct exchange *x)
 		.rows = x->starts[x->sections] + job->spare_rows,
 		.rank_tokens = buffer_open(x, OUT_RANK_TOKENS, job->ranks, 4),
 		.expert_rows = buffer_open(x, OUT_EXPERT_ROWS, x->local_experts, 4),
-		.source_rows = buffer_open(x, OUT_SOURCE_ROWS, x->local_experts, 4 * (size_t)job->ranks),
+		.source_rows =
+			buffer_open(x, OUT_SOURCE_ROWS, x->local_experts, 4 * (size_t)job->ranks),
 		.starts = buffer_open(x, OUT_STARTS, x->sections + 1, 4),
 	};
 	err = ferry_route_bytes(x->group, &x->route, &x->send_bytes, &x->recv_bytes);
@@ -93,7 +94,8 @@ static size_t row_slots(const struct job *job)
 static void dispatch_open(struct exchange *x)
 {
 	const struct job *job = x->job;
-	size_t tokens = x->route.tokens, rows = x->route.rows, id_bytes = job->id_bytes == 4 ? 4 : 8;
+	size_t tokens = x->route.tokens, rows = x->route.rows,
+	       id_bytes = job->id_bytes == 4 ? 4 : 8;
 	size_t scales = reference_scale_count(job), scale_bytes = reference_scale_bytes(job);
 	size_t x_bytes = reference_x_bytes(job) + job->gap_bytes, listed = job->bare ? 0 : rows;
 	size_t out_bytes = reference_payload_bytes(job) + job->gap_bytes;
@@ -127,7 +129,8 @@ static void dispatch_open(struct exchange *x)
 static void combine_open(struct exchange *x)
 {
 	const struct job *job = x->job;
-	size_t tokens = x->route.tokens, rows = x->route.rows, slot_bytes = sizeof(float) * job->topk;
+	size_t tokens = x->route.tokens, rows = x->route.rows,
+	       slot_bytes = sizeof(float) * job->topk;
 	size_t dense = 2 * (size_t)job->hidden, bytes = dense + job->gap_bytes;
 
 	x->combine = (struct ferry_combine){
@@ -139,8 +142,10 @@ static void combine_open(struct exchange *x)
 		.x_stride_bytes = job->gap_bytes ? bytes : 0,
 		.bias = {buffer_open(x, IN_BIAS_0, job->biases > 0 ? tokens : 0, dense),
 			 buffer_open(x, IN_BIAS_1, job->biases > 1 ? tokens : 0, dense)},
-		.grads = buffer_open(x, IN_GRADS, job->grads ? rows : 0, sizeof(float) * row_slots(job)),
-		.weights = buffer_open(x, IN_LATE_WEIGHTS, job->late_weights ? tokens : 0, slot_bytes),
+		.grads = buffer_open(x, IN_GRADS, job->grads ? rows : 0,
+				     sizeof(float) * row_slots(job)),
+		.weights =
+			buffer_open(x, IN_LATE_WEIGHTS, job->late_weights ? tokens : 0, slot_bytes),
 		.out = buffer_open(x, OUT_SUMS, tokens, bytes),
 		.out_stride_bytes = job->gap_bytes ? bytes : 0,
 		.out_grads = buffer_open(x, OUT_GRADS, job->grads ? tokens : 0, slot_bytes),
@@ -217,10 +222,11 @@ static int route_first(struct exchange *x)
 	route.rows = 0;
 	route.recv_part = NULL;
 	err = ferry_route(x->group, &route, x->dispatch.ids, &counts, x->stream);
-	if (!err &&
-	    (counts.rows != x->starts[x->sections] ||
-	     memcmp(rank_tokens, x->buffers[OUT_RANK_TOKENS].want, 4 * (size_t)x->job->ranks) != 0 ||
-	     memcmp(expert_rows, x->buffers[OUT_EXPERT_ROWS].want, 4 * (size_t)x->local_experts) != 0)) {
+	if (!err && (counts.rows != x->starts[x->sections] ||
+		     memcmp(rank_tokens, x->buffers[OUT_RANK_TOKENS].want,
+			    4 * (size_t)x->job->ranks) != 0 ||
+		     memcmp(expert_rows, x->buffers[OUT_EXPERT_ROWS].want,
+			    4 * (size_t)x->local_experts) != 0)) {
 		snprintf(x->problem, sizeof(x->problem), "the counts on the host are wrong");
 		err = -EBADMSG;
 	}
@@ -256,8 +262,9 @@ static size_t range_check(struct exchange *x, enum buffer_id id, struct range r)
 	for (size_t i = memcmp(got, want, r.bytes) ? 0 : r.bytes; i < r.bytes; i++) {
 		if (got[i] != want[i] && !x->problem[0])
 			snprintf(x->problem, sizeof(x->problem),
-				 "%s has %#04x, not %#04x, in byte %zu of row %zu", output_names[id],
-				 got[i], want[i], (r.at + i) % b->row_bytes, (r.at + i) / b->row_bytes);
+				 "%s has %#04x, not %#04x, in byte %zu of row %zu",
+				 output_names[id], got[i], want[i], (r.at + i) % b->row_bytes,
+				 (r.at + i) / b->row_bytes);
 		wrong += got[i] != want[i];
 	}
 	if (x->stream)

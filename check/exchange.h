@@ -7,7 +7,7 @@
 #include "check/stream.h"
 
 enum buffer_id {
-	/* Inputs. The experts' answers are among them, so a round trip needs no work on the host. */
+	/* Inputs. With the experts' answers among them, a round trip needs no host work. */
 	IN_IDS,
 	IN_WEIGHTS,
 	IN_LATE_WEIGHTS,

@@ -47,8 +47,8 @@ static void want_scales(const struct exchange *x, enum buffer_id id, struct ferr
 	size_t at = s.section ? row / x->job->stride * s.section + row % x->job->stride : row;
 
 	for (size_t i = 0; i < count; i++)
-		want_put(x, id, 0, s.column ? at + i * s.column : row * count + i, scales + i * bytes,
-			 bytes);
+		want_put(x, id, 0, s.column ? at + i * s.column : row * count + i,
+			 scales + i * bytes, bytes);
 }
 
 void expect_sections(struct exchange *x)
@@ -62,7 +62,8 @@ void expect_sections(struct exchange *x)
 			bool any = false;
 
 			for (uint32_t slot = 0; slot < job->topk; slot++) {
-				int64_t id = local_id(x, job->ids[job_slots(job, source, token) + slot]);
+				int64_t id =
+					local_id(x, job->ids[job_slots(job, source, token) + slot]);
 
 				if (id >= 0 && (per_expert(x) || !any))
 					x->section_rows[per_expert(x) ? id : source]++;
@@ -71,9 +72,9 @@ void expect_sections(struct exchange *x)
 		}
 	}
 	for (uint32_t i = 0; i < x->sections; i++)
-		x->starts[i + 1] = x->starts[i] + (job->stride ? job->stride
-							       : (x->section_rows[i] + align - 1) /
-									 align * align);
+		x->starts[i + 1] = x->starts[i] +
+				   (job->stride ? job->stride
+						: (x->section_rows[i] + align - 1) / align * align);
 }
 
 /* With late weights the dispatch carries others, which the combine must not use. */
@@ -151,7 +152,8 @@ static void expect_padding(const struct exchange *x)
 				    4 * (size_t)(reference_scale_count(x->job) + x->job->topk));
 
 	for (uint32_t i = 0; i < x->sections; i++) {
-		for (size_t row = x->starts[i] + x->section_rows[i]; row < x->starts[i + 1]; row++) {
+		for (size_t row = x->starts[i] + x->section_rows[i]; row < x->starts[i + 1];
+		     row++) {
 			want_put(x, OUT_ROWS, row, 0, zeros, reference_payload_bytes(x->job));
 			want_scales(x, OUT_SCALES, x->dispatch.out_scale_strides, row, zeros);
 			want_put(x, OUT_WEIGHTS, row, 0, zeros, x->buffers[OUT_WEIGHTS].row_bytes);
@@ -167,7 +169,8 @@ void expect_buffers(struct exchange *x)
 
 	for (enum buffer_id id = OUT_RANK_TOKENS; id <= OUT_SOURCE_ROWS; id++)
 		memset(want_at(x, id, 0), 0, x->buffers[id].rows * x->buffers[id].row_bytes);
-	memset(want_at(x, OUT_IDS, 0), 0xff, x->buffers[OUT_IDS].rows * x->buffers[OUT_IDS].row_bytes);
+	memset(want_at(x, OUT_IDS, 0), 0xff,
+	       x->buffers[OUT_IDS].rows * x->buffers[OUT_IDS].row_bytes);
 	memcpy(want_at(x, OUT_STARTS, 0), x->starts, (x->sections + 1) * sizeof(*x->starts));
 	if (x->job->zero_pad)
 		expect_padding(x);

@@ -47,7 +47,8 @@ void job_route_evenly(struct job *job, uint64_t seed)
 		while (taken) {
 			job->ids[at] = random_below(&seed, job->experts);
 			taken = false;
-			for (size_t back = 1; job->topk <= job->experts && back <= at % job->topk; back++)
+			for (size_t back = 1; job->topk <= job->experts && back <= at % job->topk;
+			     back++)
 				taken |= job->ids[at - back] == job->ids[at];
 		}
 		job->weights[at] = (float)(1 + random_below(&seed, 0xffffff)) * 0x1p-24F;

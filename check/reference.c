@@ -138,7 +138,8 @@ static void token_values(const struct token *t, uint32_t purpose, uint16_t *row)
 static void block_quantise(struct token *t, uint32_t block)
 {
 	const uint16_t *x = t->x;
-	uint32_t first = block * 128, end = first + 128 < t->job->hidden ? first + 128 : t->job->hidden;
+	uint32_t first = block * 128,
+		 end = first + 128 < t->job->hidden ? first + 128 : t->job->hidden;
 	float largest = 1e-4F, scale, factor;
 	int power;
 
@@ -279,7 +280,8 @@ void token_combine(struct token *t, uint16_t *row)
 		if (!slot_is_last(t, last, 1))
 			continue;
 		for (uint32_t slot = 0; slot <= last; slot++)
-			if (slot_part(t, slot, 1) == slot_part(t, last, 1) && slot_is_last(t, slot, 0))
+			if (slot_part(t, slot, 1) == slot_part(t, last, 1) &&
+			    slot_is_last(t, slot, 0))
 				rank_sum(t, slot, t->sums[several ? 1 : 2]);
 		if (several)
 			sum_carry(t, t->sums[1], t->sums[2]);
@@ -296,7 +298,8 @@ size_t reference_remote_copies(const struct job *job, uint32_t rank)
 	for (uint32_t index = 0; index < job_tokens(job, rank); index++) {
 		t.ids = job->ids + job_slots(job, rank, index);
 		for (uint32_t slot = 0; slot < job->topk; slot++)
-			copies += slot_is_last(&t, slot, 1) && slot_part(&t, slot, 1) != job->node_of[rank];
+			copies += slot_is_last(&t, slot, 1) &&
+				  slot_part(&t, slot, 1) != job->node_of[rank];
 	}
 	return copies;
 }

@@ -11,10 +11,10 @@ struct token {
 	uint32_t rank, index;
 	const int64_t *ids;
 	const float *weights;
-	void *x;		  /* as it is sent */
+	void *x;		   /* as it is sent */
 	uint8_t *payload, *scales; /* as it arrives */
-	float *values;		  /* what those stand for */
-	float *sums[3];		  /* for a rank, a node and the token */
+	float *values;		   /* what those stand for */
+	float *sums[3];		   /* for a rank, a node and the token */
 	uint16_t *answer;
 };
 

@@ -176,7 +176,7 @@ enum ferry_format {
 /* Steps between scales, in scales. All zero is row-major. */
 struct ferry_strides {
 	uint64_t row, column;
-	uint64_t section; /* optional, with the route's `stride`: `row` then counts within a section */
+	uint64_t section; /* optional, with a route's stride; `row` is then within a section */
 };
 
 enum ferry_flag {
@@ -184,7 +184,8 @@ enum ferry_flag {
 	FERRY_ZERO_PAD = 2,  /* dispatch: clear the rows, scales and weights that `align` adds */
 	FERRY_WEIGHTED = 4,  /* combine: multiply each slot's row by its weight */
 	FERRY_GRADS = 8,     /* combine: also return one float for each slot */
-	FERRY_NEW_WEIGHTS = 16, /* combine: first replace the route's weights, by a small exchange */
+	FERRY_NEW_WEIGHTS =
+		16, /* combine: first replace the route's weights, by a small exchange */
 };
 
 /* `format`, `hidden` and the scales' count and width are the same on all ranks. */
@@ -198,10 +199,10 @@ struct ferry_dispatch {
 	uint32_t sms;	      /* lowers the group's budget for this call */
 	uint32_t reserved;
 
-	const void *ids;      /* [tokens][topk], with FERRY_NEW_ROUTE */
-	const float *weights; /* [tokens][topk], optional; the route keeps them, at first 1 */
-	const void *x;	      /* [tokens][hidden] */
-	const void *scales;   /* [tokens][scale_count] */
+	const void *ids;	 /* [tokens][topk], with FERRY_NEW_ROUTE */
+	const float *weights;	 /* [tokens][topk], optional; the route keeps them, at first 1 */
+	const void *x;		 /* [tokens][hidden] */
+	const void *scales;	 /* [tokens][scale_count] */
 	uint64_t x_stride_bytes; /* between rows; dense by default */
 	struct ferry_strides scale_strides;
 
@@ -222,9 +223,10 @@ struct ferry_dispatch {
 
 /*
  * Sums are FP32. A rank adds its rows of a token in slot order and rounds to BF16. With several
- * nodes, a node adds its ranks' sums and rounds. The token's rank adds the biases, then those parts,
- * and rounds. Parts are added in the order of their last slots, so the bits depend on the token and
- * the node layout alone. `hidden`, FERRY_GRADS and FERRY_NEW_WEIGHTS are the same on all ranks.
+ * nodes, a node adds its ranks' sums and rounds. The token's rank adds the biases, then those
+ * parts, and rounds. Parts are added in the order of their last slots, so the bits depend on the
+ * token and the node layout alone. `hidden`, FERRY_GRADS and FERRY_NEW_WEIGHTS are the same on all
+ * ranks.
  */
 struct ferry_combine {
 	uint32_t size;
@@ -234,8 +236,8 @@ struct ferry_combine {
 
 	const void *x; /* BF16 [rows][hidden], in the places where the dispatch put the tokens */
 	uint64_t x_stride_bytes;
-	const void *bias[2]; /* BF16 [tokens][hidden], dense, optional */
-	const float *grads;  /* with FERRY_GRADS: shaped like out_weights of the dispatch */
+	const void *bias[2];  /* BF16 [tokens][hidden], dense, optional */
+	const float *grads;   /* with FERRY_GRADS: shaped like out_weights of the dispatch */
 	const float *weights; /* with FERRY_NEW_WEIGHTS: [tokens][topk] */
 
 	void *out; /* BF16 [tokens][hidden] */

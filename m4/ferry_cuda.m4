@@ -12,8 +12,11 @@ AS_CASE([$with_cuda],
 	[no], [NVCC=],
 	[yes|''], [AC_PATH_PROG([NVCC], [nvcc], [], [$PATH:${CUDA_HOME:-/usr/local/cuda}/bin])],
 	[AC_PATH_PROG([NVCC], [nvcc], [], [$with_cuda/bin])])
+dnl 11.8 brought sm_90 and the FP8 header.
+AS_IF([test -n "$NVCC" && ! "$NVCC" --list-gpu-arch | grep -q compute_90],
+      [AC_MSG_WARN([$NVCC is older than CUDA 11.8]); NVCC=])
 AS_IF([test -z "$NVCC" && test "${with_cuda:-no}" != no],
-      [AC_MSG_ERROR([cannot find nvcc; give the toolkit's folder as --with-cuda=DIR])])
+      [AC_MSG_ERROR([cannot find nvcc 11.8 or later; give the toolkit's folder as --with-cuda=DIR])])
 
 have_cuda=no
 AS_IF([test -n "$NVCC"], [

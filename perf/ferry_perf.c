@@ -103,11 +103,13 @@ static int run(const struct options *o, const struct trace *t, struct ferry_grou
 	int status = EXIT_USAGE;
 
 	job_make(&job, o, t, group);
-	if (!refused(exchange_open(&x, &job, (uint32_t)rank, group, stream) ? ferry_last_error() : NULL)) {
+	if (!refused(exchange_open(&x, &job, (uint32_t)rank, group, stream) ? ferry_last_error()
+									    : NULL)) {
 		measure(o, &x, &result);
 		if (!rank)
 			report(o, &x, &result);
-		status = result.wrong[DISPATCH] + result.wrong[COMBINE] > 0 ? EXIT_FAILURE : EXIT_SUCCESS;
+		status = result.wrong[DISPATCH] + result.wrong[COMBINE] > 0 ? EXIT_FAILURE
+									    : EXIT_SUCCESS;
 	}
 	exchange_close(&x);
 	job_free(&job);
@@ -123,7 +125,8 @@ static const char *options_problem(const struct options *o, const struct trace *
 		return "--graph needs a GPU, and these are CPU ranks";
 	if (!t->tokens && t->topk > t->experts)
 		return "--topk is larger than --experts";
-	if ((uint64_t)o->tokens * (uint64_t)ranks * (o->decode ? t->experts / (uint32_t)ranks + 1 : 1) >
+	if ((uint64_t)o->tokens * (uint64_t)ranks *
+		    (o->decode ? t->experts / (uint32_t)ranks + 1 : 1) >
 	    INT32_MAX)
 		return "--tokens is too large: a rank can receive 2147483647 rows at most";
 	return NULL;
@@ -145,7 +148,8 @@ static int set_up(const struct options *o, struct trace *t)
 		return EXIT_USAGE;
 	if (opts.device != FERRY_DEVICE_CPU)
 		stream = stream_open(opts.device - FERRY_DEVICE_GPU(0));
-	if (!refused(ferry_group_create_mpi(MPI_COMM_WORLD, &opts, &group) ? ferry_last_error() : NULL))
+	if (!refused(ferry_group_create_mpi(MPI_COMM_WORLD, &opts, &group) ? ferry_last_error()
+									   : NULL))
 		status = run(o, t, group, stream);
 	ferry_group_destroy(group);
 	stream_close(stream);

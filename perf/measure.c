@@ -24,7 +24,8 @@ static void must(const struct exchange *x, int err)
 static void phase_run(const struct options *o, struct exchange *x, enum phase phase)
 {
 	if (phase != COMBINE)
-		must(x, exchange_dispatch(x, o->decode || o->graph ? ROUTE_FUSED : ROUTE_FIRST, NULL));
+		must(x,
+		     exchange_dispatch(x, o->decode || o->graph ? ROUTE_FUSED : ROUTE_FIRST, NULL));
 	if (phase != DISPATCH)
 		must(x, exchange_combine(x, NULL));
 }
@@ -57,7 +58,8 @@ static void outputs_check(struct exchange *x, struct result *r)
 
 static int by_value(const void *a, const void *b)
 {
-	return (*(const double *)a > *(const double *)b) - (*(const double *)a < *(const double *)b);
+	return (*(const double *)a > *(const double *)b) -
+	       (*(const double *)a < *(const double *)b);
 }
 
 /* The median of n intervals, each `length` marks long, one every `step` marks. */
@@ -135,8 +137,9 @@ static void time_all(const struct options *o, struct exchange *x, struct result 
 static void rows_count(const struct exchange *x, struct result *r)
 {
 	const struct job *job = x->job;
-	const double row_bytes[] = {
-		(double)reference_payload_bytes(job) + 4.0 * reference_scale_count(job), 2.0 * job->hidden};
+	const double row_bytes[] = {(double)reference_payload_bytes(job) +
+					    4.0 * reference_scale_count(job),
+				    2.0 * job->hidden};
 	double rows = 0, remote = (double)reference_remote_copies(job, x->rank);
 
 	for (uint32_t i = 0; i < x->sections; i++)

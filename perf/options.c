@@ -41,13 +41,20 @@ static const char help[] =
 	"The exit status is 0 if all is correct, 1 if not or if a call fails, and 2 for bad input.\n";
 
 static const struct option flags[] = {
-	{"device", required_argument, NULL, 'd'},  {"tokens", required_argument, NULL, 't'},
-	{"hidden", required_argument, NULL, 'H'},  {"experts", required_argument, NULL, 'e'},
-	{"topk", required_argument, NULL, 'k'},	   {"fp8", no_argument, NULL, '8'},
-	{"mode", required_argument, NULL, 'm'},	   {"sms", required_argument, NULL, 's'},
-	{"graph", no_argument, NULL, 'g'},	   {"iters", required_argument, NULL, 'i'},
-	{"routes", required_argument, NULL, 'r'},  {"json", no_argument, NULL, 'j'},
-	{"help", no_argument, NULL, 'h'},	   {"version", no_argument, NULL, 'V'},
+	{"device", required_argument, NULL, 'd'},
+	{"tokens", required_argument, NULL, 't'},
+	{"hidden", required_argument, NULL, 'H'},
+	{"experts", required_argument, NULL, 'e'},
+	{"topk", required_argument, NULL, 'k'},
+	{"fp8", no_argument, NULL, '8'},
+	{"mode", required_argument, NULL, 'm'},
+	{"sms", required_argument, NULL, 's'},
+	{"graph", no_argument, NULL, 'g'},
+	{"iters", required_argument, NULL, 'i'},
+	{"routes", required_argument, NULL, 'r'},
+	{"json", no_argument, NULL, 'j'},
+	{"help", no_argument, NULL, 'h'},
+	{"version", no_argument, NULL, 'V'},
 	{NULL, 0, NULL, 0},
 };
 
@@ -60,8 +67,8 @@ static int number_read(const char *flag, uint32_t least, uint32_t most, uint32_t
 	if (isdigit((unsigned char)*optarg) && !*end && value >= least && value <= most)
 		return OPTIONS_RUN;
 	if (speak)
-		fprintf(stderr, "ferry_perf: --%s is '%s': expected a whole number from %u to %u\n", flag,
-			optarg, least, most);
+		fprintf(stderr, "ferry_perf: --%s is '%s': expected a whole number from %u to %u\n",
+			flag, optarg, least, most);
 	return EXIT_USAGE;
 }
 
@@ -72,7 +79,8 @@ static int word_read(const char *flag, const char *one, const char *other, const
 	if (!strcmp(optarg, one) || !strcmp(optarg, other))
 		return OPTIONS_RUN;
 	if (speak)
-		fprintf(stderr, "ferry_perf: --%s is '%s': expected %s or %s\n", flag, optarg, one, other);
+		fprintf(stderr, "ferry_perf: --%s is '%s': expected %s or %s\n", flag, optarg, one,
+			other);
 	return EXIT_USAGE;
 }
 

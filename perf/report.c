@@ -13,19 +13,20 @@ static void json_string(const char *key, const char *text)
 {
 	printf(", \"%s\": \"", key);
 	for (; *text; text++)
-		printf(*text == '"' || *text == '\\' || (unsigned char)*text < ' ' ? "\\u%04x" : "%c",
+		printf(*text == '"' || *text == '\\' || (unsigned char)*text < ' ' ? "\\u%04x"
+										   : "%c",
 		       *text);
 	putchar('"');
 }
 
 static void json_phases(const char *key, const double *values)
 {
-	printf(", \"%s\": %.0f, \"dispatch_%s\": %.0f, \"combine_%s\": %.0f", key, both(values), key,
-	       values[DISPATCH], key, values[COMBINE]);
+	printf(", \"%s\": %.0f, \"dispatch_%s\": %.0f, \"combine_%s\": %.0f", key, both(values),
+	       key, values[DISPATCH], key, values[COMBINE]);
 }
 
-static void report_json(const struct options *o, const struct job *job,
-			const struct ferry_stats *s, const struct result *r)
+static void report_json(const struct options *o, const struct job *job, const struct ferry_stats *s,
+			const struct result *r)
 {
 	printf("{\"correct\": %s", both(r->wrong) > 0 ? "false" : "true");
 	json_string("device", s->device == FERRY_DEVICE_CPU ? "cpu" : "gpu");
@@ -52,14 +53,16 @@ static void report_table(const struct options *o, const struct job *job,
 	printf("# ferry %s  ranks %u  nodes %u  device %s  %s %u  provider %s  window %.1f MiB\n",
 	       ferry_version(), job->ranks, s->nodes, cpu ? "cpu" : "gpu", cpu ? "threads" : "SMs",
 	       s->sms, s->provider, (double)s->window_bytes / (1 << 20));
-	printf("# %s  experts %u  topk %u  iters %u  graph %s\n#\n", o->decode ? "decode" : "prefill",
-	       job->experts, job->topk, o->iters, o->graph ? "yes" : "no");
+	printf("# %s  experts %u  topk %u  iters %u  graph %s\n#\n",
+	       o->decode ? "decode" : "prefill", job->experts, job->topk, o->iters,
+	       o->graph ? "yes" : "no");
 	printf("# %8s %8s %8s %6s %11s %8s %12s %12s %7s %7s\n", "call", "tokens", "hidden", "type",
 	       "time", "algbw", "wire", "least wire", "writes", "#wrong");
-	printf("# %8s %8s %8s %6s %11s %8s %12s %12s\n", "", "", "", "", "(us)", "(GB/s)", "(B)", "(B)");
+	printf("# %8s %8s %8s %6s %11s %8s %12s %12s\n", "", "", "", "", "(us)", "(GB/s)", "(B)",
+	       "(B)");
 	for (enum phase p = DISPATCH; p <= COMBINE; p++)
-		printf("  %8s %8u %8u %6s %11.1f %8.2f %12.0f %12.0f %7.0f %7.0f\n", names[p], o->tokens,
-		       job->hidden, o->fp8 && p == DISPATCH ? "fp8" : "bf16", r->us[p],
+		printf("  %8s %8u %8u %6s %11.1f %8.2f %12.0f %12.0f %7.0f %7.0f\n", names[p],
+		       o->tokens, job->hidden, o->fp8 && p == DISPATCH ? "fp8" : "bf16", r->us[p],
 		       r->us[p] > 0 ? r->row_bytes[p] / r->us[p] / 1e3 : 0, r->wire_bytes[p],
 		       r->least_wire_bytes[p], r->writes[p], r->wrong[p]);
 	printf("#\n# Round trip  : %.1f us\n# Wrong bytes : %.0f %s\n", r->us[ROUND_TRIP],

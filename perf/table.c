@@ -113,7 +113,8 @@ static const char *cell_take(const char *at, char separator, char cell[CELL_BYTE
 				cell[n++] = ' ';
 		} else {
 			/* Too long a cell must not pass for the number that it starts with. */
-			cell[n < CELL_BYTES - 1 ? n : n - 1] = (char)(n < CELL_BYTES - 1 ? *at : '?');
+			cell[n < CELL_BYTES - 1 ? n : n - 1] =
+				(char)(n < CELL_BYTES - 1 ? *at : '?');
 			kept = n += n < CELL_BYTES - 1;
 		}
 	}

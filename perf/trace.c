@@ -40,7 +40,8 @@ __attribute__((format(printf, 2, 3))) static bool refuse(struct reader *r, const
 			*c = '?';
 	if (r->line_number)
 		snprintf(line, sizeof(line), ", line %zu", r->line_number);
-	snprintf(r->trace->problem, sizeof(r->trace->problem), "%.200s%s: %s", r->path, line, cause);
+	snprintf(r->trace->problem, sizeof(r->trace->problem), "%.200s%s: %s", r->path, line,
+		 cause);
 	return false;
 }
 
@@ -54,7 +55,8 @@ static enum column_kind column_kind(const char *name)
 	/* e0, id_0, w0 */
 	if (!strpbrk(name, "0123456789") || strcspn(name, "0123456789") > 3)
 		return COLUMN_OTHER;
-	return strchr("wW", *name) ? COLUMN_WEIGHT : (strchr("eEiI", *name) ? COLUMN_ID : COLUMN_OTHER);
+	return strchr("wW", *name) ? COLUMN_WEIGHT
+				   : (strchr("eEiI", *name) ? COLUMN_ID : COLUMN_OTHER);
 }
 
 static long column_number(const char *name)
@@ -74,8 +76,9 @@ static bool columns_by_name(struct reader *r)
 
 		if (kind == COLUMN_OTHER)
 			continue;
-		for (at = r->count[kind]++; at && column_number(names.text[r->column[kind][at - 1]]) >
-							  column_number(names.text[i]);
+		for (at = r->count[kind]++;
+		     at && column_number(names.text[r->column[kind][at - 1]]) >
+				   column_number(names.text[i]);
 		     at--)
 			r->column[kind][at] = r->column[kind][at - 1];
 		r->column[kind][at] = i;
@@ -95,8 +98,9 @@ static bool columns_by_place(struct reader *r)
 	for (uint32_t i = first + n / 2; i < r->columns; i++)
 		fractions |= strpbrk(r->cells.text[i], ".,eE") != NULL;
 	if (!topk && !fractions)
-		return refuse(r, "cannot tell which of %u whole numbers are weights: add a header or "
-				 "give --topk",
+		return refuse(r,
+			      "cannot tell which of %u whole numbers are weights: add a header or "
+			      "give --topk",
 			      n);
 	topk = topk ? topk : n / 2;
 	if (n != topk && n != 2 * topk)
@@ -119,7 +123,8 @@ static bool columns_find(struct reader *r)
 		return false;
 	topk = r->count[COLUMN_ID];
 	if (r->count[COLUMN_WEIGHT] && r->count[COLUMN_WEIGHT] != topk)
-		return refuse(r, "the header names %u ids but %u weights", topk, r->count[COLUMN_WEIGHT]);
+		return refuse(r, "the header names %u ids but %u weights", topk,
+			      r->count[COLUMN_WEIGHT]);
 	if (topk > FERRY_MAX_TOPK)
 		return refuse(r, "%u ids a token: the limit is %d", topk, FERRY_MAX_TOPK);
 	if (r->trace->topk && r->trace->topk != topk)
@@ -140,7 +145,8 @@ static bool slot_read(struct reader *r, uint32_t slot)
 		return refuse(r, "the id '%s' in column %u is not a whole number", text,
 			      r->column[COLUMN_ID][slot] + 1);
 	if (id < -1 || id >= experts)
-		return refuse(r, "the id %s is out of range: with %u experts%s, ids go from -1 to %u",
+		return refuse(r,
+			      "the id %s is out of range: with %u experts%s, ids go from -1 to %u",
 			      text, experts, t->experts ? "" : " at most", experts - 1);
 	text = r->count[COLUMN_WEIGHT] ? r->cells.text[r->column[COLUMN_WEIGHT][slot]] : "1";
 	if (!table_number(text, &weight) || (id >= 0 && !(fabs(weight) <= FLT_MAX)))
@@ -159,7 +165,8 @@ static bool token_read(struct reader *r)
 	if (r->cells.n != r->columns)
 		return refuse(r, "%u columns, but the first token has %u", r->cells.n, r->columns);
 	if (t->tokens == r->room) {
-		int64_t *ids = reallocarray(t->ids, (r->room = 2 * r->room + 64) * t->topk, sizeof(*ids));
+		int64_t *ids =
+			reallocarray(t->ids, (r->room = 2 * r->room + 64) * t->topk, sizeof(*ids));
 		float *weights = reallocarray(t->weights, r->room * t->topk, sizeof(*weights));
 
 		t->ids = ids ? ids : t->ids;

@@ -62,7 +62,7 @@ struct desc {
 
 enum fault_code {
 	FAULT_NONE,
-	FAULT_ABORTED, /* the host failed first, and knows why */
+	FAULT_ABORTED,	   /* the host failed first, and knows why */
 	FAULT_WAIT_HEADER, /* the waits name the rank in `who` */
 	FAULT_WAIT_ROWS,
 	FAULT_WAIT_SUMS,

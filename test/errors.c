@@ -32,8 +32,10 @@ static void bad_routes(struct rank *r, struct trip *t)
 	BAD_DISPATCH(route, align, 4, "align and stride are both set");
 	BAD_DISPATCH(route, rows, 63, "too few for 2 sections at a stride of 32");
 	BAD_DISPATCH(route, send_part, NULL, "send_part is NULL");
-	BAD_DISPATCH(route, recv_part, (char *)t->x.route.recv_part + 8, "recv_part is NULL or not");
-	REFUSED(r, ferry_route(r->group, &t->x.route, NULL, NULL, r->stream), EINVAL, "ids is NULL");
+	BAD_DISPATCH(route, recv_part, (char *)t->x.route.recv_part + 8,
+		     "recv_part is NULL or not");
+	REFUSED(r, ferry_route(r->group, &t->x.route, NULL, NULL, r->stream), EINVAL,
+		"ids is NULL");
 	REFUSED(r, ferry_route(NULL, &t->x.route, NULL, NULL, r->stream), EINVAL, "group is NULL");
 	REFUSED(r, ferry_route_bytes(r->group, NULL, NULL, NULL), EINVAL, "ferry_route is NULL");
 }
@@ -126,7 +128,8 @@ static void rank_absent(struct rank *r)
 				     : exchange_dispatch(&t.x, ROUTE_FUSED, NULL);
 
 		/* Rank 3 lands rank 1's traffic, so its neighbour may blame either. */
-		REFUSED(r, outcome(r, err), ETIMEDOUT, "waited 1500 ms (FERRY_TIMEOUT_MS) for rank");
+		REFUSED(r, outcome(r, err), ETIMEDOUT,
+			"waited 1500 ms (FERRY_TIMEOUT_MS) for rank");
 		REFUSED(r, ferry_barrier(r->group, r->stream), ETIMEDOUT,
 			r->id == 2 || dispatches ? "for rank" : "for rank 3 to make this call");
 	}
@@ -148,10 +151,12 @@ static void shapes_differ(struct rank *r)
 	struct trip t;
 
 	more[field] = r->id == 2;
-	trip_plan(r, &t, DECODE, (struct shape){8, 256 << more[1], 8 << more[2], 2 << more[3], NULL});
+	trip_plan(r, &t, DECODE,
+		  (struct shape){8, 256 << more[1], 8 << more[2], 2 << more[3], NULL});
 	t.job.max_tokens = 8 << more[0];
 	trip_open(r, &t);
-	REFUSED(r, outcome(r, exchange_dispatch(&t.x, ROUTE_FUSED, NULL)), EINVAL, shape_fields[field]);
+	REFUSED(r, outcome(r, exchange_dispatch(&t.x, ROUTE_FUSED, NULL)), EINVAL,
+		shape_fields[field]);
 	trip_close(r, &t);
 }
 

@@ -18,7 +18,8 @@ static void *graph_of(struct rank *r, struct trip *t, bool dispatch, bool combin
 
 	stream_capture(r->stream);
 	if (dispatch && t->routing == ROUTE_FIRST) {
-		REFUSED(r, exchange_dispatch(&t->x, ROUTE_FIRST, NULL), EINVAL, "inside a stream capture");
+		REFUSED(r, exchange_dispatch(&t->x, ROUTE_FIRST, NULL), EINVAL,
+			"inside a stream capture");
 		OK(r, ferry_route(r->group, &t->x.route, t->x.dispatch.ids, NULL, r->stream));
 		OK(r, exchange_dispatch(&t->x, ROUTE_KEPT, NULL));
 	} else if (dispatch) {
@@ -114,7 +115,8 @@ static void output_filled_just_before(struct rank *r)
 		trip_open(r, &t);
 		for (int step = 0; step < 1000; step++) {
 			DISPATCH(r, &t, NULL);
-			stream_fill(r->stream, t.x.combine.out, 0xff, sizeof(uint16_t) * 8 * 256); /* NaN */
+			stream_fill(r->stream, t.x.combine.out, 0xff,
+				    sizeof(uint16_t) * 8 * 256); /* NaN */
 			COMBINE(r, &t, &call);
 			OK(r, ferry_complete(r->group, call, r->stream));
 			COMBINED(r, &t);

@@ -36,7 +36,8 @@ static void options_differ(struct rank *r)
 	BAD_CREATE(false, hidden, 512, EINVAL, "hidden is 512 on rank 2");
 	BAD_CREATE(false, experts, 16, EINVAL, "experts is 16 on rank 2");
 	BAD_CREATE(false, topk, 4, EINVAL, "topk is 4 on rank 2");
-	BAD_CREATE(false, window_bytes, 1 << 24, EINVAL, "FERRY_WINDOW_BYTES is 16777216 on rank 2");
+	BAD_CREATE(false, window_bytes, 1 << 24, EINVAL,
+		   "FERRY_WINDOW_BYTES is 16777216 on rank 2");
 	BAD_CREATE(false, provider, "shm", EINVAL, "FERRY_PROVIDER is 'shm' on rank 2");
 	create_and_run(r, &opts);
 }
@@ -103,11 +104,13 @@ Test(groups, variables_fill_the_options_that_are_zero)
 
 Test(groups, a_bad_variable_is_named)
 {
-	static const char *const values[] = {"soon", "0", "-5", "1.5", "5K", "99999999999999999999"};
+	static const char *const values[] = {"soon", "0",  "-5",
+					     "1.5",  "5K", "99999999999999999999"};
 
 	for (size_t i = 0; i < LENGTH(values); i++) {
 		setenv("FERRY_TIMEOUT_MS", values[i], 1);
-		team_run((struct team){.no_group = true, .arg = "FERRY_TIMEOUT_MS="}, variables_decide);
+		team_run((struct team){.no_group = true, .arg = "FERRY_TIMEOUT_MS="},
+			 variables_decide);
 	}
 }
 

@@ -34,7 +34,8 @@ static void one_wrong_byte(struct rank *r)
 	COMBINE(r, &t, NULL);
 	stream_fill(r->stream, (char *)t.x.dispatch.out + 513, 0, 1);
 	stream_fill(r->stream, (char *)t.x.combine.out + 1, 0, 1);
-	CHECK(r, exchange_check_dispatch(&t.x) == 1 && exchange_check_combine(&t.x) == 1, t.x.problem);
+	CHECK(r, exchange_check_dispatch(&t.x) == 1 && exchange_check_combine(&t.x) == 1,
+	      t.x.problem);
 	CHECK(r, strstr(t.x.problem, "byte 1 of row 1"), t.x.problem);
 	CHECK(r, exchange_check_combine(&t.x) > 0, "a check must not pass on an old result");
 	trip_close(r, &t);
@@ -161,7 +162,8 @@ static uint16_t *edited_run(struct rank *r, enum mode mode, uint32_t format,
 		float scale = format == FERRY_FP8_UE8M0 ? ldexpf(1, scales[4 * row + block] - 127)
 							: ((float *)scales)[2 * row + block];
 
-		CHECK(r, sources[2 * row + 1] || (!rows[at] && isnormal(scale)), "a token of zeros");
+		CHECK(r, sources[2 * row + 1] || (!rows[at] && isnormal(scale)),
+		      "a token of zeros");
 	}
 	free(rows), free(scales), free(sources);
 	trip_check(r, &t);
@@ -192,7 +194,7 @@ Test(numbers, fp8_survives_a_token_of_zeros_and_confines_a_nan)
 
 static void every_value(uint32_t rank, uint32_t token, uint16_t *row)
 {
-	/* Rank 0 has all BF16 values in order; rank 1 has them mixed, within 16 binades of a block. */
+	/* Rank 0 has all BF16 values in order. Rank 1 mixes them, 16 binades to a block. */
 	for (uint32_t i = 0; i < 1024; i++) {
 		uint32_t n = token * 1024 + i;
 

@@ -142,7 +142,8 @@ static void seeds_run(const char *provider, uint64_t parity)
 		uint64_t state = ~seed;
 		uint32_t nodes[MOST_RANKS], ranks = 1 + random_below(&state, MOST_RANKS);
 		uint32_t labels = 1 + random_below(&state, ranks);
-		struct team team = {.ranks = ranks, .nodes = nodes, .provider = provider, .arg = &seed};
+		struct team team = {
+			.ranks = ranks, .nodes = nodes, .provider = provider, .arg = &seed};
 
 		for (uint32_t i = 0; i < ranks; i++)
 			nodes[i] = random_below(&state, labels);

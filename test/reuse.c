@@ -159,12 +159,14 @@ static void two_open(struct rank *r)
 		}
 		DISPATCH(r, &t[0], &a);
 		DISPATCH(r, &t[1], &b);
-		REFUSED(r, exchange_dispatch(&t[2].x, t[2].routing, &c), EBUSY, "two calls are open");
+		REFUSED(r, exchange_dispatch(&t[2].x, t[2].routing, &c), EBUSY,
+			"two calls are open");
 		REFUSED(r, ferry_barrier(r->group, r->stream), EBUSY, "two calls are open");
 		OK(r, ferry_complete(r->group, a, r->stream));
 		REFUSED(r, ferry_complete(r->group, a, r->stream), EINVAL, "is not open");
 		if (m == DECODE)
-			REFUSED(r, exchange_combine(&t[1].x, NULL), EBUSY, "an open call has this route");
+			REFUSED(r, exchange_combine(&t[1].x, NULL), EBUSY,
+				"an open call has this route");
 		OK(r, ferry_complete(r->group, b, r->stream));
 		COMBINE(r, &t[0], &a);
 		DISPATCH(r, &t[2], &c);

@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: MIT */
-/* Empty, uneven and skewed batches; odd ids; sizes and node layouts that peers were not built for. */
+/* Empty, uneven and skewed batches; odd ids, sizes and node layouts. */
 #include "test/trip.h"
 #include <math.h>
 #include <stdlib.h>
@@ -49,8 +49,8 @@ Test(shapes, batches_differ_by_rank_and_step_without_padding)
 }
 
 /* Every token has the same two ids and weights. Checks the result, and the counts, directly. */
-static void pair_run(struct rank *r, struct shape shape, const int64_t ids[2], const float weights[2],
-		     float gain)
+static void pair_run(struct rank *r, struct shape shape, const int64_t ids[2],
+		     const float weights[2], float gain)
 {
 	each_mode (m) {
 		struct trip t;
@@ -67,9 +67,11 @@ static void pair_run(struct rank *r, struct shape shape, const int64_t ids[2], c
 		trip_check_gain(r, &t, gain);
 		rows = trip_read(&t, OUT_EXPERT_ROWS);
 		for (uint32_t i = 0; i < t.x.local_experts; i++) {
-			int32_t slots = (ids[0] == t.x.first_expert + i) + (ids[1] == t.x.first_expert + i);
+			int32_t slots =
+				(ids[0] == t.x.first_expert + i) + (ids[1] == t.x.first_expert + i);
 
-			CHECK(r, rows[i] == slots * (int32_t)t.job.first[r->ranks], "an expert's rows");
+			CHECK(r, rows[i] == slots * (int32_t)t.job.first[r->ranks],
+			      "an expert's rows");
 		}
 		free(rows);
 		trip_check(r, &t);
@@ -102,7 +104,8 @@ static void one_expert(struct rank *r)
 	static const uint32_t tokens[] = {255, 256, 257, 8192};
 
 	for (size_t i = 0; i < LENGTH(tokens); i++)
-		pair_run(r, (struct shape){.tokens = tokens[i]}, (int64_t[]){7, -1}, (float[]){1, 1}, 1);
+		pair_run(r, (struct shape){.tokens = tokens[i]}, (int64_t[]){7, -1},
+			 (float[]){1, 1}, 1);
 }
 
 Test(shapes, all_tokens_go_to_one_expert)

@@ -40,8 +40,9 @@ static _Noreturn void rank_leave(const struct rank *r)
 void rank_fail(struct rank *r, const char *file, int line, const char *what, const char *detail)
 {
 	if (!__atomic_exchange_n(&r->board->failed, 1, __ATOMIC_ACQ_REL))
-		snprintf(r->board->failure, sizeof(r->board->failure), "%s:%d: rank %u of %u%s: %s: %s",
-			 file, line, r->id, r->ranks, r->note, what, detail);
+		snprintf(r->board->failure, sizeof(r->board->failure),
+			 "%s:%d: rank %u of %u%s: %s: %s", file, line, r->id, r->ranks, r->note,
+			 what, detail);
 	rank_leave(r);
 }
 
@@ -137,17 +138,18 @@ static void process_prepare(void)
 
 void team_run(struct team team, void (*body)(struct rank *r))
 {
-	struct board *board =
-		mmap(NULL, sizeof(*board), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+	struct board *board = mmap(NULL, sizeof(*board), PROT_READ | PROT_WRITE,
+				   MAP_SHARED | MAP_ANONYMOUS, -1, 0);
 	uint32_t n = team.ranks ? team.ranks : 4;
 	struct rank ranks[MAX_RANKS];
-	pthread_t threads[MAX_RANKS];
-	pid_t children[MAX_RANKS];
+	pthread_t threads[MAX_RANKS] = {0};
+	pid_t children[MAX_RANKS] = {0};
 
 	cr_assert(board != MAP_FAILED && n <= MAX_RANKS);
 	process_prepare();
 	for (uint32_t i = 0; i < n; i++) {
-		ranks[i] = (struct rank){.id = i, .ranks = n, .team = &team, .board = board, .body = body};
+		ranks[i] = (struct rank){
+			.id = i, .ranks = n, .team = &team, .board = board, .body = body};
 		if (!team.processes) {
 			cr_assert_eq(pthread_create(&threads[i], NULL, rank_run, &ranks[i]), 0);
 		} else if (!(children[i] = fork())) {

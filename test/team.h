@@ -46,7 +46,8 @@ _Noreturn void rank_fail(struct rank *r, const char *file, int line, const char 
 			 const char *detail);
 void rank_refused(struct rank *r, const char *file, int line, int err, int code, const char *words);
 
-#define CHECK(r, holds, detail) ((holds) ? (void)0 : rank_fail(r, __FILE__, __LINE__, #holds, detail))
+#define CHECK(r, holds, detail)                                                                    \
+	((holds) ? (void)0 : rank_fail(r, __FILE__, __LINE__, #holds, detail))
 #define OK(r, call) CHECK(r, (call) == 0, ferry_last_error())
 
 /* The call returns -code, and its message has these words. */

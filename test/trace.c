@@ -40,8 +40,7 @@ Test(trace, reads_the_same_tokens_however_they_were_saved)
 	static const char *const texts[] = {
 		"expert0,expert1,weight0,weight1\n5,12,0.75,0.25\n0,-1,1,0\n",
 		"5,12,0.75,0.25\n0,-1,1,0",
-		"\xef\xbb\xbf"
-		"5,12,0.75,0.25\r\n0,-1,1,0\r\n",
+		"\357\273\2775,12,0.75,0.25\r\n0,-1,1,0\r\n",
 		"5,12,0.75,0.25\r0,-1,1,0\r",
 		"sep=;\nexpert0;expert1;weight0;weight1\n5;12;0,75;0,25\n0;-1;1;0\n",
 		"5\t12\t0.75\t0.25\t\n0\t-1\t1\t0\t\n",
@@ -79,15 +78,18 @@ Test(trace, names_the_line_and_the_cause)
 		{"", "no tokens"},
 		{"expert0,weight0\n", "no tokens"},
 		{"1,2,0.5,0.5\n\n1,2,0.5\n", "line 3: 3 columns, but the first token has 4"},
-		{"1,x,0.5,0.5\n1,2,0.5,0.5\n", "line 1: the id 'x' in column 2 is not a whole number"},
+		{"1,x,0.5,0.5\n1,2,0.5,0.5\n",
+		 "line 1: the id 'x' in column 2 is not a whole number"},
 		{"1,2.5,0.5,0.5\n", "line 1: the id '2.5'"},
 		{"1,,0.5,0.5\n", "line 1: the id ''"},
-		{"1,2,0.5,0.5\r\n1,64,0.5,0.5\r\n", "line 2: the id 64 is out of range: with 64 experts"},
+		{"1,2,0.5,0.5\r\n1,64,0.5,0.5\r\n",
+		 "line 2: the id 64 is out of range: with 64 experts"},
 		{"1,-2,0.5,0.5\n", "line 1: the id -2 is out of range"},
 		{"1,2,0.5,nan\n", "line 1: the weight 'nan' in column 4 is not a finite number"},
 		{"1,2,3,0.5,0.5\n", "line 1: 5 columns: expected 2 ids"},
 		{"1,2,1,1\n", "line 1: cannot tell which"},
-		{"expert0,expert1,weight0\n1,2,0.5\n", "line 2: the header names 2 ids but 1 weights"},
+		{"expert0,expert1,weight0\n1,2,0.5\n",
+		 "line 2: the header names 2 ids but 1 weights"},
 	};
 
 	for (size_t i = 0; i < LENGTH(cases); i++) {

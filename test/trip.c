@@ -19,7 +19,8 @@ void trip_plan(struct rank *r, struct trip *t, enum mode mode, struct shape shap
 	for (size_t at = 0; at < job_slots(job, job->ranks, 0); at++)
 		job->ids[at] = (int64_t)((at / job->topk + at % job->topk) % job->experts);
 	for (uint32_t i = 0; i < r->ranks; i++)
-		job->node_of[i] = r->team->nodes ? r->team->nodes[i] : i / rank_opts(r).ranks_per_node;
+		job->node_of[i] =
+			r->team->nodes ? r->team->nodes[i] : i / rank_opts(r).ranks_per_node;
 	if (mode == DECODE) {
 		job->layout = FERRY_PER_EXPERT;
 		job->stride = job->first[job->ranks] ? job->first[job->ranks] : 1;
@@ -65,7 +66,8 @@ void *trip_read(struct trip *t, enum buffer_id id)
 
 const char *trip_problem(struct trip *t)
 {
-	return ferry_group_error(t->x.group) || !t->x.problem[0] ? ferry_last_error() : t->x.problem;
+	return ferry_group_error(t->x.group) || !t->x.problem[0] ? ferry_last_error()
+								 : t->x.problem;
 }
 
 void trip_check(struct rank *r, struct trip *t)
@@ -78,7 +80,7 @@ void trip_check(struct rank *r, struct trip *t)
 void trip_run(struct rank *r, struct trip *t)
 {
 	DISPATCH(r, t, NULL);
-	/* Threads can outnumber a GPU's queues, where a second kernel would block another's first. */
+	/* Threads can outnumber a GPU's queues, and a second kernel block another's first. */
 	if (r->ranks > 8)
 		stream_wait(r->stream);
 	COMBINE(r, t, NULL);

@@ -25,7 +25,7 @@ struct trip {
 	enum routing routing;
 };
 
-/* Slot k of the job's n-th token picks expert n + k, with weight 1. Change the job, then open it. */
+/* Slot k of the n-th token picks expert n + k, with weight 1. Change the job, then open it. */
 void trip_plan(struct rank *r, struct trip *t, enum mode mode, struct shape shape);
 void trip_choose(struct trip *t, int64_t id0, int64_t id1); /* for every token; top-2 only */
 
@@ -38,7 +38,8 @@ void trip_renew(struct trip *t); /* new values, in the same places */
 /* An output, on the host. The caller frees it. */
 void *trip_read(struct trip *t, enum buffer_id id);
 
-#define DISPATCH(r, t, call) CHECK(r, !exchange_dispatch(&(t)->x, (t)->routing, call), trip_problem(t))
+#define DISPATCH(r, t, call)                                                                       \
+	CHECK(r, !exchange_dispatch(&(t)->x, (t)->routing, call), trip_problem(t))
 #define COMBINE(r, t, call) OK(r, exchange_combine(&(t)->x, call))
 #define DISPATCHED(r, t) CHECK(r, !exchange_check_dispatch(&(t)->x), trip_problem(t))
 #define COMBINED(r, t) CHECK(r, !exchange_check_combine(&(t)->x), trip_problem(t))

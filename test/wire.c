@@ -54,11 +54,14 @@ static void load_count(struct rank *r)
 	trip_check(r, &t);
 	copies = (double)reference_remote_copies(&t.job, r->id);
 	bytes_check(r, (double)dispatched.wire_bytes,
-		    copies * ((double)reference_payload_bytes(&t.job) + 4.0 * reference_scale_count(&t.job)));
-	bytes_check(r, (double)(combined.wire_bytes - dispatched.wire_bytes), copies * 2 * t.job.hidden);
+		    copies * ((double)reference_payload_bytes(&t.job) +
+			      4.0 * reference_scale_count(&t.job)));
+	bytes_check(r, (double)(combined.wire_bytes - dispatched.wire_bytes),
+		    copies * 2 * t.job.hidden);
 	CHECK(r, !load->most_writes || dispatched.writes <= load->most_writes, "too many writes");
 	CHECK(r, combined.window_bytes <= 256 << 20, "the window is too large");
-	CHECK(r, !load->outgrows_window || dispatched.wire_bytes > combined.window_bytes, "no rounds");
+	CHECK(r, !load->outgrows_window || dispatched.wire_bytes > combined.window_bytes,
+	      "no rounds");
 	trip_close(r, &t);
 }
 

@@ -18,7 +18,8 @@ static int pointers_check(const struct pointer *p, size_t n)
 		if (p->needed && !p->at)
 			return error_set(EINVAL, "%s is NULL", p->name);
 		if ((uintptr_t)p->at % p->align)
-			return error_set(EINVAL, "%s is not aligned to %u bytes", p->name, p->align);
+			return error_set(EINVAL, "%s is not aligned to %u bytes", p->name,
+					 p->align);
 	}
 	return 0;
 }
@@ -26,7 +27,8 @@ static int pointers_check(const struct pointer *p, size_t n)
 static int basics_check(uint32_t flags, uint32_t known, uint32_t hidden, const char *call)
 {
 	if (flags & ~known)
-		return error_set(EINVAL, "flags has %#x, which a %s does not take", flags & ~known, call);
+		return error_set(EINVAL, "flags has %#x, which a %s does not take", flags & ~known,
+				 call);
 	return hidden ? 0 : error_set(EINVAL, "hidden is 0");
 }
 
@@ -49,8 +51,8 @@ static int scales_describe(const struct call *k, struct array *a, const char *na
 			   const void *scales, struct ferry_strides s, bool sections)
 {
 	if (s.section && !sections)
-		return error_set(EINVAL, "%s.section is only for the output of a route with a stride",
-				 name);
+		return error_set(
+			EINVAL, "%s.section is only for the output of a route with a stride", name);
 	if (!s.row && !s.column)
 		s = (struct ferry_strides){k->scale_count, 1, s.section};
 	a->scales = (char *)scales;
@@ -76,7 +78,8 @@ static int format_describe(struct call *k, const struct ferry_dispatch *a)
 	k->scale_bytes = a->scale_bytes ? a->scale_bytes : 4;
 	k->scale_count = a->scale_count;
 	if (a->format >= FERRY_FP8)
-		k->scale_count = (uint32_t)(a->format == FERRY_FP8_UE8M0 ? DIV_UP(blocks, 4) : blocks);
+		k->scale_count =
+			(uint32_t)(a->format == FERRY_FP8_UE8M0 ? DIV_UP(blocks, 4) : blocks);
 	k->shape[SHAPE_FORMAT] = a->format;
 	k->shape[SHAPE_HIDDEN] = a->hidden;
 	k->shape[SHAPE_SCALE_COUNT] = k->scale_count;
@@ -102,14 +105,17 @@ static int dispatch_arrays(struct call *k, const struct ferry_dispatch *a)
 	int err = POINTERS_CHECK(pointers);
 
 	if (!err && a->ids && !k->fresh)
-		err = error_set(EINVAL, "ids are given without FERRY_NEW_ROUTE: a kept route has its own");
+		err = error_set(EINVAL,
+				"ids are given without FERRY_NEW_ROUTE: a kept route has its own");
 	if (!err)
-		err = rows_describe(k, &k->in, "x", a->x, a->x_stride_bytes, (uint64_t)a->hidden * in, in);
+		err = rows_describe(k, &k->in, "x", a->x, a->x_stride_bytes,
+				    (uint64_t)a->hidden * in, in);
 	if (!err)
 		err = rows_describe(k, &k->out, "out", a->out, a->out_stride_bytes,
 				    (uint64_t)a->hidden * out, out);
 	if (!err)
-		err = scales_describe(k, &k->in, "scale_strides", a->scales, a->scale_strides, false);
+		err = scales_describe(k, &k->in, "scale_strides", a->scales, a->scale_strides,
+				      false);
 	if (!err)
 		err = scales_describe(k, &k->out, "out_scale_strides", a->out_scales,
 				      a->out_scale_strides, k->route.stride);
@@ -126,6 +132,14 @@ static int args_finish(const struct ferry_group *g, struct call *k, uint64_t pay
 	return err;
 }
 
+int args_barrier(const struct ferry_group *g, struct call *k)
+{
+	if (!g)
+		return error_set(EINVAL, "the group is NULL");
+	*k = (struct call){.view = g->view, .shape[SHAPE_KIND] = CALL_BARRIER};
+	return args_finish(g, k, 0, 1);
+}
+
 int args_route(const struct ferry_group *g, const struct ferry_route *route, const void *ids,
 	       struct call *k)
 {
@@ -134,7 +148,8 @@ int args_route(const struct ferry_group *g, const struct ferry_route *route, con
 	*k = (struct call){.shape[SHAPE_KIND] = CALL_ROUTE, .fresh = true, .ids = ids};
 	err = route_describe(g, route, k);
 	if (!err)
-		err = pointers_check(&(struct pointer){"ids", ids, k->route.id_bytes, k->route.tokens}, 1);
+		err = pointers_check(
+			&(struct pointer){"ids", ids, k->route.id_bytes, k->route.tokens}, 1);
 	return err ? err : args_finish(g, k, 0, 0);
 }
 
@@ -147,7 +162,8 @@ int args_dispatch(const struct ferry_group *g, const struct ferry_route *route,
 	if (err)
 		return err;
 	*k = (struct call){
-		.shape[SHAPE_KIND] = a.flags & FERRY_NEW_ROUTE ? CALL_ROUTE_AND_DISPATCH : CALL_DISPATCH,
+		.shape[SHAPE_KIND] =
+			a.flags & FERRY_NEW_ROUTE ? CALL_ROUTE_AND_DISPATCH : CALL_DISPATCH,
 		.flags = a.flags,
 		.fresh = a.flags & FERRY_NEW_ROUTE,
 		.moves = true,

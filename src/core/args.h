@@ -5,6 +5,7 @@
 
 #include "core/group.h"
 
+int args_barrier(const struct ferry_group *g, struct call *call);
 int args_route(const struct ferry_group *g, const struct ferry_route *route, const void *ids,
 	       struct call *call);
 int args_dispatch(const struct ferry_group *g, const struct ferry_route *route,

@@ -24,7 +24,8 @@ static int channel_choose(const struct ferry_group *g, struct call *k)
 	if (g->open_id[k->channel])
 		k->channel ^= 1;
 	if (g->open_id[k->channel])
-		return error_set(EBUSY, "two calls are open, which is the limit: complete one first");
+		return error_set(EBUSY,
+				 "two calls are open, which is the limit: complete one first");
 	if (g->open_id[!k->channel] && g->open[!k->channel].route.head == k->route.head &&
 	    (k->fresh || g->open[!k->channel].fresh))
 		return error_set(EBUSY, "an open call has this route: complete it first");
@@ -86,7 +87,8 @@ static int route_count(struct ferry_group *g, struct call *k, struct ferry_count
 	if (counts->rank_tokens)
 		memcpy(counts->rank_tokens, got + 1, sizeof(*got) * v->ranks);
 	if (counts->expert_rows)
-		memcpy(counts->expert_rows, got + 1 + v->ranks, sizeof(*got) * k->route.local_experts);
+		memcpy(counts->expert_rows, got + 1 + v->ranks,
+		       sizeof(*got) * k->route.local_experts);
 	return 0;
 }
 
@@ -147,11 +149,8 @@ int ferry_complete(struct ferry_group *g, uint32_t call, void *stream)
 
 int ferry_barrier(struct ferry_group *g, void *stream)
 {
-	struct call k = {.shape[SHAPE_KIND] = CALL_BARRIER, .slots = ROUNDS, .chunk_tokens = 1};
+	struct call k;
+	int err = args_barrier(g, &k);
 
-	if (!g)
-		return error_set(EINVAL, "the group is NULL");
-	k.view = g->view;
-	geometry_spread(g, &k, 1);
-	return call_run(g, &k, NULL, stream, NULL);
+	return err ? err : call_run(g, &k, NULL, stream, NULL);
 }

@@ -22,7 +22,7 @@ struct device_ops {
 	int (*pin)(struct device *d, char *host, uint64_t bytes, char **seen);
 	int (*upload)(struct device *d, void *to, const void *from, size_t bytes);
 	int (*launch)(struct device *d, const struct call *call, void *stream);
-	/* Waits for a stream, or refuses if it is being captured. With `dry` it only checks that. */
+	/* Waits for a stream. With `dry`, only refuses one that is being captured. */
 	int (*wait)(struct device *d, void *stream, bool dry);
 	/* Waits for everything that was launched. */
 	void (*drain)(struct device *d);

@@ -26,17 +26,15 @@ static const char *const kind_names[] = {
 };
 
 static const char *const awaited[] = {
-	[FAULT_WAIT_HEADER] = "make this call",
-	[FAULT_WAIT_ROWS] = "send its tokens",
-	[FAULT_WAIT_SUMS] = "send its sums",
-	[FAULT_WAIT_ROOM] = "take what it was sent",
+	[FAULT_WAIT_HEADER] = "make this call",	   [FAULT_WAIT_ROWS] = "send its tokens",
+	[FAULT_WAIT_SUMS] = "send its sums",	   [FAULT_WAIT_ROOM] = "take what it was sent",
 	[FAULT_WAIT_SELF] = "finish its own work",
 };
 
 int fault_bad_id(uint32_t token, int64_t id, uint32_t experts)
 {
-	return error_set(EINVAL, "token %u has expert id %" PRId64 ": ids go from -1 to %u", token, id,
-			 experts - 1);
+	return error_set(EINVAL, "token %u has expert id %" PRId64 ": ids go from -1 to %u", token,
+			 id, experts - 1);
 }
 
 int fault_bad_route(enum fault_code code)
@@ -82,7 +80,8 @@ int fault_check(const struct ferry_group *g)
 		return shape_describe(f, rank);
 	case FAULT_ROWS:
 	case FAULT_STRIDE:
-		return error_set(EOVERFLOW, "rank %u needs %" PRId64 " rows%s is %" PRId64, rank, f->got,
+		return error_set(EOVERFLOW, "rank %u needs %" PRId64 " rows%s is %" PRId64, rank,
+				 f->got,
 				 code == FAULT_ROWS ? ", but the route's `rows`"
 						    : " in one section, but the route's `stride`",
 				 f->want);

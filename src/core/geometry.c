@@ -5,7 +5,7 @@
 #include <inttypes.h>
 
 enum {
-	CHUNK_BYTES = 160 << 10,    /* the most that a write should carry, on average */
+	CHUNK_BYTES = 160 << 10,      /* the most that a write should carry, on average */
 	WANTED_SLOTS = MAX_SLOTS / 2, /* with fewer, crews run into each other */
 	FEWEST_SLOTS = 2 * ROUNDS,
 	SECTOR_BYTES = 32,
@@ -29,7 +29,8 @@ static double node_share(uint32_t nodes, uint32_t topk)
 int geometry_cut(const struct ferry_group *g, struct call *k, uint64_t payload_bytes)
 {
 	uint64_t topk = k->route.topk, box = g->view.far_layout.box_bytes;
-	uint64_t counts = g->nodes.most_locals * (1 + DIV_UP((uint64_t)k->route.experts, g->view.ranks));
+	uint64_t counts =
+		g->nodes.most_locals * (1 + DIV_UP((uint64_t)k->route.experts, g->view.ranks));
 	uint64_t header = ROUND_UP(sizeof(struct header) + 4 * counts, MIN_WRITE_BYTES);
 	uint64_t tail = ROUND_UP(payload_bytes, 16), scales, row, needed, wanted;
 	uint32_t tokens = route_span(k->route.topk);
@@ -59,7 +60,8 @@ int geometry_cut(const struct ferry_group *g, struct call *k, uint64_t payload_b
 	k->header_bytes = (uint32_t)header;
 	k->chunk_tokens = tokens;
 	k->slot_bytes = (uint32_t)slot_bytes(row, tokens);
-	k->slots = (uint32_t)MIN((box - header) / k->slot_bytes, MAX_SLOTS) / ROUNDS * ROUNDS;
+	k->round_chunks = (uint32_t)MIN((box - header) / k->slot_bytes, MAX_SLOTS) / ROUNDS;
+	k->slots = k->round_chunks * ROUNDS;
 	return 0;
 }
 
@@ -76,28 +78,32 @@ static uint32_t parts_for(const struct call *k, uint64_t items)
 void geometry_spread(const struct ferry_group *g, struct call *k, uint32_t sms)
 {
 	const struct view *v = &g->view;
-	uint32_t tokens = k->route.tokens ? k->route.tokens : k->shape[SHAPE_MAX_TOKENS];
+	uint32_t crews = 1, tokens = k->route.tokens ? k->route.tokens : k->shape[SHAPE_MAX_TOKENS];
 	/* A rank that cannot tell how much is coming prepares for much. */
 	uint64_t chunks = MIN(tokens ? DIV_UP(tokens, k->chunk_tokens) : UINT32_MAX, k->slots / 2);
 
 	k->sms = sms ? MIN(sms, g->sms) : g->sms;
 	if (!k->moves)
 		k->sms = MIN(k->sms, k->route.tiles + 1);
-	/* Few chunks want wide crews, which finish an item soonest. Many want their waits to overlap. */
-	for (k->crews = k->sms; k->crews < MIN(k->sms * g->device->crews_per_sm, 4 * chunks * v->ranks);)
-		k->crews *= 2;
+	/* Wide crews end a few items soonest. Narrow ones overlap the waits of many. */
+	while (crews < g->device->crews_per_sm && (uint64_t)k->sms * crews < 4 * chunks * v->ranks)
+		crews *= 2;
+	k->crews = k->sms * crews;
 	if (k->shape[SHAPE_KIND] != CALL_COMBINE) {
 		k->send_parts = parts_for(k, chunks);
 		k->recv_parts = parts_for(k, chunks * v->ranks);
-		k->fills = k->out_ids || k->flags & FERRY_ZERO_PAD ? MIN(k->route.sections + 1, k->crews) : 0;
+		k->fills = k->out_ids || k->flags & FERRY_ZERO_PAD
+				   ? MIN(k->route.sections + 1, k->crews)
+				   : 0;
 		return;
 	}
 	k->send_parts = parts_for(k, MIN(chunks * v->turns, k->slots / 2) * v->locals);
 	k->recv_parts = parts_for(k, chunks);
 	/*
-	 * A node's sum trails its stages by the turns that the crews have in hand, so that it seldom
-	 * waits. It must stay within the staging ring, and ahead of the sum at home.
+	 * A node's sum trails its stages by the turns that the crews have in hand, so that it
+	 * seldom waits. It must stay within the staging ring, and ahead of the sum at home.
 	 */
 	k->lag = v->locals > 1 ? DIV_UP(k->crews, v->locals * k->send_parts) : 0;
-	k->lag = (uint32_t)MIN(MIN(k->lag, chunks * v->turns), k->slots / (v->nodes > 1 ? ROUNDS : 2));
+	k->lag = (uint32_t)MIN(MIN(k->lag, chunks * v->turns),
+			       k->slots / (v->nodes > 1 ? ROUNDS : 2));
 }

@@ -51,7 +51,8 @@ static int outcome_share(struct boot *b, int err)
 		const struct outcome *theirs = &b->outcomes[rank];
 
 		/* An error that the last rank has too is nobody's in particular. */
-		if (theirs->err && !rank && !memcmp(theirs, &b->outcomes[o->ranks - 1], sizeof(mine)))
+		if (theirs->err && !rank &&
+		    !memcmp(theirs, &b->outcomes[o->ranks - 1], sizeof(mine)))
 			error_text("%.*s", ERROR_BYTES, theirs->text);
 		else if (theirs->err)
 			error_text("rank %u: %.*s", rank, ERROR_BYTES, theirs->text);
@@ -127,7 +128,8 @@ static int stage_share(struct boot *b)
 
 	for (uint32_t i = 1; i < v->locals; i++) {
 		const struct hello *to = &b->hellos[neighbours[(v->local + i) % v->locals]];
-		int fds[SHARE_FILES], err = share_send(&to->share, v->local, b->fds, g->opts.timeout_ms);
+		int fds[SHARE_FILES],
+			err = share_send(&to->share, v->local, b->fds, g->opts.timeout_ms);
 		uint32_t local;
 
 		if (!err)
@@ -216,8 +218,8 @@ int ferry_group_create(const struct ferry_opts *opts, struct ferry_group **group
 	if (!group || !o.allgather)
 		return error_set(EINVAL, "%s is NULL", group ? "allgather" : "the group's address");
 	if (o.rank >= o.ranks || o.ranks > FERRY_MAX_RANKS)
-		return error_set(EINVAL, "rank %u of %u: ranks count from 0, and the limit is %d", o.rank,
-				 o.ranks, FERRY_MAX_RANKS);
+		return error_set(EINVAL, "rank %u of %u: ranks count from 0, and the limit is %d",
+				 o.rank, o.ranks, FERRY_MAX_RANKS);
 	g = calloc(1, sizeof(*g));
 	if (!g)
 		return error_memory();

@@ -8,8 +8,14 @@
 #include <unistd.h>
 
 static const char *const setting_names[HELLO_SETTINGS] = {
-	"ranks",      "device (1 for a GPU)", "FERRY_WINDOW_BYTES", "FERRY_RANKS_PER_NODE",
-	"max_tokens", "hidden",		      "experts",	    "topk",
+	"ranks",
+	"device (1 for a GPU)",
+	"FERRY_WINDOW_BYTES",
+	"FERRY_RANKS_PER_NODE",
+	"max_tokens",
+	"hidden",
+	"experts",
+	"topk",
 };
 
 /* Ranks can share memory if they have one kernel, and one network namespace to pass it through. */
@@ -32,10 +38,10 @@ void hello_fill(const struct ferry_group *g, struct hello *mine)
 {
 	const struct ferry_opts *o = &g->opts;
 	const uint64_t settings[HELLO_SETTINGS] = {
-		o->ranks,      g->device->id != FERRY_DEVICE_CPU,
+		o->ranks,	 g->device->id != FERRY_DEVICE_CPU,
 		o->window_bytes, o->ranks_per_node,
-		o->max_tokens, o->hidden,
-		o->experts,    o->topk,
+		o->max_tokens,	 o->hidden,
+		o->experts,	 o->topk,
 	};
 
 	snprintf(mine->version, sizeof(mine->version), "%s", ferry_version());
@@ -55,13 +61,14 @@ static int hello_compare(const struct hello *first, const struct hello *h, uint3
 		return error_set(EINVAL, "rank %u runs ferry %.16s, but rank 0 runs %.16s", rank,
 				 h->version, first->version);
 	if (memcmp(h->provider, first->provider, sizeof(h->provider)) != 0)
-		return error_set(EINVAL, "FERRY_PROVIDER is '%.32s' on rank %u, but '%.32s' on rank 0",
+		return error_set(EINVAL,
+				 "FERRY_PROVIDER is '%.32s' on rank %u, but '%.32s' on rank 0",
 				 h->provider, rank, first->provider);
 	for (int i = 0; i < HELLO_SETTINGS; i++)
 		if (h->settings[i] != first->settings[i])
-			return error_set(EINVAL,
-					 "%s is %" PRIu64 " on rank %u, but %" PRIu64 " on rank 0",
-					 setting_names[i], h->settings[i], rank, first->settings[i]);
+			return error_set(
+				EINVAL, "%s is %" PRIu64 " on rank %u, but %" PRIu64 " on rank 0",
+				setting_names[i], h->settings[i], rank, first->settings[i]);
 	return 0;
 }
 
@@ -79,12 +86,14 @@ static void nodes_assign(struct ferry_group *g, const struct hello *all)
 		uint32_t earlier = 0, latest = 0;
 
 		for (uint32_t other = 0; other < rank; other++) {
-			if (all[other].node == all[rank].node && same_machine(&all[other], &all[rank])) {
+			if (all[other].node == all[rank].node &&
+			    same_machine(&all[other], &all[rank])) {
 				earlier++;
 				latest = other;
 			}
 		}
-		g->nodes.places[rank].node = earlier % each ? g->nodes.places[latest].node : nodes++;
+		g->nodes.places[rank].node =
+			earlier % each ? g->nodes.places[latest].node : nodes++;
 		g->key = key_add(g->key + 1, g->nodes.places[rank].node);
 	}
 	g->key = key_add(g->key, g->opts.rank);
@@ -99,8 +108,8 @@ static int sms_assign(struct ferry_group *g, const struct hello *all)
 		sharing += rank != g->opts.rank &&
 			   !memcmp(all[rank].gpu, g->device->uuid, sizeof(all->gpu));
 	if (sharing > g->device->sms)
-		return error_set(EINVAL, "%u ranks share a GPU of %u SMs, and each needs one", sharing,
-				 g->device->sms);
+		return error_set(EINVAL, "%u ranks share a GPU of %u SMs, and each needs one",
+				 sharing, g->device->sms);
 	g->sms = MIN(g->device->sms / sharing, g->opts.sms ? g->opts.sms : UINT32_MAX);
 	return 0;
 }

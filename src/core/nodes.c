@@ -47,7 +47,8 @@ static void members_list(struct nodes *n, struct view *v)
 static void links_list(struct nodes *n, struct view *v)
 {
 	for (uint32_t rank = 0; rank < v->ranks; rank++) {
-		uint32_t landing = landing_of(n, rank, v->node), links = links_before(n, rank, v->ranks);
+		uint32_t landing = landing_of(n, rank, v->node),
+			 links = links_before(n, rank, v->ranks);
 
 		n->most_links = MAX(n->most_links, links);
 		n->places[rank].landing = n->local_of[landing];
@@ -83,7 +84,8 @@ static int served_list(struct nodes *n, struct view *v)
 		struct place p = n->places[rank];
 
 		n->served[p.landing * v->turns +
-			  (p.node == v->node ? v->turns - 1 : landed[p.landing]++)] = (uint16_t)rank;
+			  (p.node == v->node ? v->turns - 1 : landed[p.landing]++)] =
+			(uint16_t)rank;
 	}
 	return 0;
 }

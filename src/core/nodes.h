@@ -18,8 +18,8 @@ struct nodes {
 };
 
 /*
- * Takes the view's rank and ranks, and each rank's node in places[].node, numbered in order of first
- * appearance. Fills the rest, and the view's other counts. The caller frees `served`.
+ * Takes the view's rank and ranks, and each rank's node in places[].node, numbered in order of
+ * first appearance. Fills the rest, and the view's other counts. The caller frees `served`.
  */
 int nodes_derive(struct nodes *n, struct view *v);
 

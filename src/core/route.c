@@ -11,21 +11,25 @@ int route_check_shape(uint32_t tokens, uint32_t experts, uint32_t topk)
 		return error_set(EINVAL, "experts is %u: the limits are 1 and %d", experts,
 				 FERRY_MAX_EXPERTS);
 	if (!topk || topk > FERRY_MAX_TOPK)
-		return error_set(EINVAL, "topk is %u: the limits are 1 and %d", topk, FERRY_MAX_TOPK);
+		return error_set(EINVAL, "topk is %u: the limits are 1 and %d", topk,
+				 FERRY_MAX_TOPK);
 	return 0;
 }
 
 static int route_check(const struct ferry_route *d)
 {
 	if (d->max_tokens && d->tokens > d->max_tokens)
-		return error_set(EINVAL, "tokens is %u, but max_tokens is %u", d->tokens, d->max_tokens);
+		return error_set(EINVAL, "tokens is %u, but max_tokens is %u", d->tokens,
+				 d->max_tokens);
 	if (d->id_bytes && d->id_bytes != 4 && d->id_bytes != 8)
 		return error_set(EINVAL, "id_bytes is %u: expected 4 or 8", d->id_bytes);
 	if (d->layout > FERRY_PER_EXPERT)
-		return error_set(EINVAL, "layout is %u: expected FERRY_PER_RANK or FERRY_PER_EXPERT",
+		return error_set(EINVAL,
+				 "layout is %u: expected FERRY_PER_RANK or FERRY_PER_EXPERT",
 				 d->layout);
 	if (d->stride && d->align > 1)
-		return error_set(EINVAL, "align and stride are both set: sections are packed or not");
+		return error_set(EINVAL,
+				 "align and stride are both set: sections are packed or not");
 	if (MAX(d->rows, MAX(d->align, d->stride)) > INT32_MAX)
 		return error_set(EINVAL, "the limit of rows, align and stride is %d", INT32_MAX);
 	return route_check_shape(MAX(d->tokens, d->max_tokens), d->experts, d->topk);
@@ -55,7 +59,8 @@ static void route_derive(const struct ferry_group *g, const struct ferry_route *
 	r->first_expert = route_first_expert(r, g->view.rank);
 	r->local_experts = route_first_expert(r, g->view.rank + 1) - r->first_expert;
 	r->sections = r->per_expert ? r->local_experts : ranks;
-	r->entries = (uint32_t)MIN(r->rows, d->max_tokens ? (uint64_t)ranks * d->max_tokens : r->rows);
+	r->entries =
+		(uint32_t)MIN(r->rows, d->max_tokens ? (uint64_t)ranks * d->max_tokens : r->rows);
 	r->tile_tokens = r->span * MAX(DIV_UP(r->tokens, r->span * MAX_TILES), 1);
 	r->tiles = DIV_UP(r->tokens, r->tile_tokens);
 	key = key_add(key_add(key_add(key, r->tokens), r->experts), r->topk);
@@ -65,14 +70,16 @@ static void route_derive(const struct ferry_group *g, const struct ferry_route *
 /* The address of the next `bytes` of a part. Integers, since ferry_route_bytes() has no part. */
 static void *part_take(void *part, uint64_t *end, uint64_t bytes)
 {
-	return (void *)((uintptr_t)part + carve(end, bytes)); /* NOLINT(performance-no-int-to-ptr) */
+	/* NOLINTNEXTLINE(performance-no-int-to-ptr) */
+	return (void *)((uintptr_t)part + carve(end, bytes));
 }
 
 /* No size falls as tokens or rows rise, so parts that were sized for more will do. */
 static void route_place(const struct view *v, const struct ferry_route *d, struct route *r,
 			uint64_t *send, uint64_t *recv)
 {
-	uint64_t spans = DIV_UP(r->tokens, r->span), ranks = v->ranks, columns = 1 + r->local_experts;
+	uint64_t spans = DIV_UP(r->tokens, r->span), ranks = v->ranks,
+		 columns = 1 + r->local_experts;
 
 	*send = *recv = 0;
 	r->head = part_take(d->send_part, send, sizeof(*r->head));
@@ -102,8 +109,8 @@ static int route_read(const struct ferry_group *g, const struct ferry_route *fro
 	return err;
 }
 
-int ferry_route_bytes(struct ferry_group *group, const struct ferry_route *route, size_t *send_bytes,
-		      size_t *recv_bytes)
+int ferry_route_bytes(struct ferry_group *group, const struct ferry_route *route,
+		      size_t *send_bytes, size_t *recv_bytes)
 {
 	struct ferry_route d;
 	struct route r;
@@ -135,7 +142,8 @@ int route_describe(const struct ferry_group *g, const struct ferry_route *from, 
 	if (call->moves && bytes[1] && (!d.recv_part || (uintptr_t)d.recv_part % 16))
 		return error_set(EINVAL, "recv_part is NULL or not aligned to 16 bytes");
 	if (((uintptr_t)d.rank_tokens | (uintptr_t)d.expert_rows | (uintptr_t)d.source_rows |
-	     (uintptr_t)d.starts) % 4)
+	     (uintptr_t)d.starts) %
+	    4)
 		return error_set(EINVAL, "one of the route's counts is not aligned to 4 bytes");
 	if ((uint64_t)r->sections * r->stride > (call->moves ? r->rows : INT32_MAX))
 		return error_set(EINVAL, "rows is %u, too few for %u sections at a stride of %u",

@@ -20,12 +20,13 @@ int settings_copy(void *to, size_t bytes, const void *from, const char *name)
 		return error_set(EINVAL, "the struct %s is NULL", name);
 	size = *(const uint32_t *)from;
 	if (size < bytes || size > MAX_STRUCT_BYTES)
-		return error_set(EINVAL, "%s.size is %u: set it to sizeof(struct %s), %zu", name, size,
-				 name, bytes);
+		return error_set(EINVAL, "%s.size is %u: set it to sizeof(struct %s), %zu", name,
+				 size, name, bytes);
 	for (size_t i = bytes; i < size; i++)
 		if (((const char *)from)[i])
-			return error_set(EINVAL, "struct %s sets a field that ferry %s does not have",
-					 name, ferry_version());
+			return error_set(EINVAL,
+					 "struct %s sets a field that ferry %s does not have", name,
+					 ferry_version());
 	memcpy(to, from, bytes);
 	return 0;
 }
@@ -51,10 +52,10 @@ static int number_fill(const char *name, const char *suffixes, uint64_t most, ui
 	suffix = *end ? strchr(suffixes, toupper((unsigned char)*end)) : NULL;
 	if (suffix)
 		shift = 10 * (unsigned)(suffix - suffixes + 1);
-	if (!isdigit((unsigned char)*skip_spaces(text)) || *skip_spaces(end + !!suffix) || !number ||
-	    number > most >> shift)
-		return error_set(EINVAL, "%s=%s: expected a whole number from 1 to %" PRIu64 "%s", name,
-				 text, most, *suffixes ? ", which may end in K, M or G" : "");
+	if (!isdigit((unsigned char)*skip_spaces(text)) || *skip_spaces(end + !!suffix) ||
+	    !number || number > most >> shift)
+		return error_set(EINVAL, "%s=%s: expected a whole number from 1 to %" PRIu64 "%s",
+				 name, text, most, *suffixes ? ", which may end in K, M or G" : "");
 	*value = number << shift;
 	return 0;
 }
@@ -81,7 +82,8 @@ int settings_fill(struct ferry_opts *opts, char provider[PROVIDER_BYTES])
 	int err = provider_fill(opts->provider, provider);
 
 	if (!err)
-		err = number_fill("FERRY_WINDOW_BYTES", "KMG", UINT64_C(1) << 40, &opts->window_bytes);
+		err = number_fill("FERRY_WINDOW_BYTES", "KMG", UINT64_C(1) << 40,
+				  &opts->window_bytes);
 	if (!err)
 		err = number_fill("FERRY_TIMEOUT_MS", "", UINT32_MAX, &timeout_ms);
 	if (!err)

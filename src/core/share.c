@@ -74,8 +74,10 @@ static bool files_pass(int sock, bool send, uint32_t *local, int fds[SHARE_FILES
 	const size_t bytes = SHARE_FILES * sizeof(int);
 	alignas(struct cmsghdr) char room[CMSG_SPACE(SHARE_FILES * sizeof(int))] = {0};
 	struct iovec body = {local, sizeof(*local)};
-	struct msghdr message = {
-		.msg_iov = &body, .msg_iovlen = 1, .msg_control = room, .msg_controllen = sizeof(room)};
+	struct msghdr message = {.msg_iov = &body,
+				 .msg_iovlen = 1,
+				 .msg_control = room,
+				 .msg_controllen = sizeof(room)};
 	struct cmsghdr *files = (struct cmsghdr *)room;
 	ssize_t got;
 
@@ -122,7 +124,8 @@ int share_receive(int listener, uint32_t *local, int fds[SHARE_FILES], uint32_t 
 
 		if (sock < 0 && errno != EAGAIN && errno != EINTR)
 			return error_system("accept a rank of this node");
-		if (ours && !(socket_limit(sock, timeout_ms) && files_pass(sock, false, local, fds)))
+		if (ours &&
+		    !(socket_limit(sock, timeout_ms) && files_pass(sock, false, local, fds)))
 			err = error_system("take a window from a rank of this node");
 		if (sock >= 0)
 			close(sock);

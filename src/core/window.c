@@ -62,7 +62,8 @@ int window_plan(struct ferry_group *g)
 	carve(&end, sizeof(struct mail));
 	far->flags_at = carve(&end, links * CHANNELS * sizeof(struct flags));
 	far->ring_at = carve(&end, ring * sizeof(struct desc));
-	far->counts_at = carve(&end, 4 * (1 + v->ranks + DIV_UP((uint64_t)FERRY_MAX_EXPERTS, v->ranks)));
+	far->counts_at =
+		carve(&end, 4 * (1 + v->ranks + DIV_UP((uint64_t)FERRY_MAX_EXPERTS, v->ranks)));
 	far->boxes_at = end;
 
 	end = 0;
@@ -98,8 +99,8 @@ int window_create(struct ferry_group *g, int fds[SHARE_FILES])
 	if (!err)
 		err = share_create(v->far_layout.bytes, v->locals, &g->far, &fds[1]);
 	if (err)
-		error_text("no window of %" PRIu64 " bytes: %s", v->near_bytes + v->far_layout.bytes,
-			   ferry_last_error());
+		error_text("no window of %" PRIu64 " bytes: %s",
+			   v->near_bytes + v->far_layout.bytes, ferry_last_error());
 	return err;
 }
 
@@ -109,10 +110,12 @@ int window_attach(struct ferry_group *g, uint32_t local, const int fds[SHARE_FIL
 	int err;
 
 	if (local >= v->locals)
-		return error_set(EPROTO, "got the window of rank %u in a node of %u", local, v->locals);
+		return error_set(EPROTO, "got the window of rank %u in a node of %u", local,
+				 v->locals);
 	err = g->device->ops->attach(g->device, v->near + local * v->near_bytes, fds[0]);
 	if (!err)
-		err = share_attach(g->far + local * v->far_layout.bytes, v->far_layout.bytes, fds[1]);
+		err = share_attach(g->far + local * v->far_layout.bytes, v->far_layout.bytes,
+				   fds[1]);
 	return err;
 }
 
@@ -128,6 +131,7 @@ int window_finish(struct ferry_group *g)
 	err = g->device->ops->upload(g->device, window, image, v->boxes_at);
 	free(image);
 	if (!err)
-		err = g->device->ops->pin(g->device, g->far, v->locals * v->far_layout.bytes, &v->far);
+		err = g->device->ops->pin(g->device, g->far, v->locals * v->far_layout.bytes,
+					  &v->far);
 	return err;
 }

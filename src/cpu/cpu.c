@@ -124,7 +124,8 @@ static void cpu_close(struct device *d)
 int cpu_open(uint32_t threads, struct device **out)
 {
 	static const struct device_ops ops = {
-		cpu_create, cpu_attach, cpu_pin, cpu_upload, cpu_launch, cpu_wait, cpu_drain, cpu_close,
+		cpu_create, cpu_attach, cpu_pin,   cpu_upload,
+		cpu_launch, cpu_wait,	cpu_drain, cpu_close,
 	};
 	struct cpu *c = calloc(1, sizeof(*c));
 
@@ -139,7 +140,8 @@ int cpu_open(uint32_t threads, struct device **out)
 
 		if (err) {
 			cpu_close(&c->device);
-			return error_set(err, "cannot start %u threads: %s", threads, strerror(err));
+			return error_set(err, "cannot start %u threads: %s", threads,
+					 strerror(err));
 		}
 	}
 	*out = &c->device;

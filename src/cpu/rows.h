@@ -74,15 +74,18 @@ STEP void rows_quantise(const struct batch *b, uint32_t n, uint32_t hidden, uint
 {
 	(void)aligned;
 	for (uint32_t i = 0; i < n; i++) {
-		for (uint32_t block = 0; b->count[i] && block < fp8_blocks(hidden, format); block++) {
+		for (uint32_t block = 0; b->count[i] && block < fp8_blocks(hidden, format);
+		     block++) {
 			uint32_t at = MIN(block * FP8_BLOCK, hidden);
 			uint32_t columns = MIN(hidden - at, (uint32_t)FP8_BLOCK);
 			uint8_t codes[FP8_BLOCK];
-			float scale = block_quantise(codes, (uint16_t *)b->one[i] + at, columns, format);
+			float scale =
+				block_quantise(codes, (uint16_t *)b->one[i] + at, columns, format);
 
 			for (uint32_t j = i * b->width; j < i * b->width + b->count[i]; j++) {
 				memcpy(b->many[j] + at, codes, columns);
-				fp8_scale_store(b->many_scales[j], block, columns ? scale : 0, format);
+				fp8_scale_store(b->many_scales[j], block, columns ? scale : 0,
+						format);
 			}
 		}
 	}

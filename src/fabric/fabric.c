@@ -48,7 +48,8 @@ static int check(const struct fabric *f, int result, const char *what)
 {
 	if (!result)
 		return 0;
-	return error_set(EIO, "provider %s cannot %s: %s", f->provider, what, fi_strerror(abs(result)));
+	return error_set(EIO, "provider %s cannot %s: %s", f->provider, what,
+			 fi_strerror(abs(result)));
 }
 
 static int endpoint_open(struct fabric *f)
@@ -68,7 +69,8 @@ static int endpoint_open(struct fabric *f)
 	if (!err)
 		err = check(f, fi_ep_bind(f->ep, &f->av->fid, 0), "bind the address vector");
 	if (!err)
-		err = check(f, fi_ep_bind(f->ep, &f->cq->fid, FI_TRANSMIT | FI_RECV), "bind the queue");
+		err = check(f, fi_ep_bind(f->ep, &f->cq->fid, FI_TRANSMIT | FI_RECV),
+			    "bind the queue");
 	return err ? err : check(f, fi_enable(f->ep), "enable the endpoint");
 }
 
@@ -139,8 +141,9 @@ int fabric_connect(struct fabric *f, const struct fabric_address *all, const uin
 		t->key = peer->key;
 		t->base = peer->base;
 		if (memcmp(peer->provider, f->provider, sizeof(f->provider)) != 0)
-			err = error_set(EINVAL, "chose provider %s, but rank %u chose %.32s: set "
-						"FERRY_PROVIDER",
+			err = error_set(EINVAL,
+					"chose provider %s, but rank %u chose %.32s: set "
+					"FERRY_PROVIDER",
 					f->provider, peers[link], peer->provider);
 		else if (fi_av_insert(f->av, peer->name, 1, &t->address, 0, NULL) != 1)
 			err = error_set(EHOSTUNREACH, "provider %s refuses the address of rank %u",
@@ -174,9 +177,9 @@ void fabric_close(struct fabric *f)
 
 static int write_failed(const struct fabric *f, uint32_t link, int code, const char *detail)
 {
-	return error_set(EIO, "a write to rank %u failed on %s (provider %s): %s%s%s", f->peers[link],
-			 f->info->domain_attr->name, f->provider, fi_strerror(code), detail ? ": " : "",
-			 detail ? detail : "");
+	return error_set(EIO, "a write to rank %u failed on %s (provider %s): %s%s%s",
+			 f->peers[link], f->info->domain_attr->name, f->provider, fi_strerror(code),
+			 detail ? ": " : "", detail ? detail : "");
 }
 
 int fabric_write(struct fabric *f, const struct fabric_write *w)

@@ -40,7 +40,7 @@ void fabric_close(struct fabric *f);
 /* One thread at a time for the rest. A write returns -EAGAIN until a poll has made room. */
 int fabric_write(struct fabric *f, const struct fabric_write *write);
 
-/* Drives the provider, and collects immediates. Returns the completions of any kind, or an error. */
+/* Drives the provider and collects immediates. Returns all completions, or an error. */
 int fabric_poll(struct fabric *f, uint32_t immediates[FABRIC_BATCH], uint32_t *n);
 
 /* Writes that have not completed: all, or only the vital ones. */

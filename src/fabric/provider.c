@@ -27,8 +27,8 @@ static struct fi_info *provider_query(const char *name, bool loopback)
 	hints->domain_attr->cq_data_size = sizeof(uint32_t);
 	hints->domain_attr->threading = FI_THREAD_DOMAIN;
 	hints->fabric_attr->prov_name = name ? strdup(name) : NULL;
-	if (fi_getinfo(FI_VERSION(FI_MAJOR_VERSION, FI_MINOR_VERSION), bound ? "127.0.0.1" : NULL, NULL,
-		       bound ? FI_SOURCE : 0, hints, &info))
+	if (fi_getinfo(FI_VERSION(FI_MAJOR_VERSION, FI_MINOR_VERSION), bound ? "127.0.0.1" : NULL,
+		       NULL, bound ? FI_SOURCE : 0, hints, &info))
 		info = NULL;
 	fi_freeinfo(hints);
 	return info;
@@ -50,7 +50,8 @@ static int provider_missing(const char *wanted)
 	}
 	fi_freeinfo(all);
 	found[strlen(found) - 1] = 0;
-	return error_set(ENODEV, "libfabric has no usable provider '%s' (FERRY_PROVIDER); it has:%s",
+	return error_set(ENODEV,
+			 "libfabric has no usable provider '%s' (FERRY_PROVIDER); it has:%s",
 			 wanted, *found ? found : " none");
 }
 

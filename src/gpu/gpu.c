@@ -10,7 +10,8 @@
 #define HANDLE_TYPE CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR
 
 /* kernels.cu, as nvcc compiled it. */
-__asm__(".pushsection .rodata\n.balign 16\nkernels_image: .incbin \"" KERNELS_IMAGE "\"\n.popsection");
+__asm__(".pushsection .rodata\n.balign 16\nkernels_image: .incbin \"" KERNELS_IMAGE
+	"\"\n.popsection");
 extern const char kernels_image[] __attribute__((visibility("hidden")));
 
 struct gpu {
@@ -112,8 +113,8 @@ static int gpu_launch(struct device *d, const struct call *call, void *stream)
 	uint32_t crews = call->crews / call->sms;
 	void *args[] = {(void *)call};
 
-	return leave(driver.cuLaunchKernel(kernel, call->sms, 1, 1, MAX_LANES / crews, crews, 1,
-					   0, stream, args, NULL),
+	return leave(driver.cuLaunchKernel(kernel, call->sms, 1, 1, MAX_LANES / crews, crews, 1, 0,
+					   stream, args, NULL),
 		     "launch a kernel");
 }
 
@@ -127,8 +128,9 @@ static int gpu_wait(struct device *d, void *stream, bool dry)
 			: driver.cuStreamSynchronize(stream),
 		    "wait for the stream");
 	if (!err && capture != CU_STREAM_CAPTURE_STATUS_NONE)
-		err = error_set(EINVAL, "counts cannot reach the host inside a stream capture: pass "
-					"none, and size the outputs for the worst case");
+		err = error_set(EINVAL,
+				"counts cannot reach the host inside a stream capture: pass "
+				"none, and size the outputs for the worst case");
 	return err;
 }
 
@@ -200,7 +202,8 @@ static int gpu_describe(struct gpu *g, int ordinal)
 	if (!r)
 		r = driver.cuDeviceGetUuid(&uuid, g->handle);
 	if (!r)
-		r = driver.cuDeviceGetAttribute(&sms, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, g->handle);
+		r = driver.cuDeviceGetAttribute(&sms, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT,
+						g->handle);
 	if (!r)
 		r = driver.cuMemGetAllocationGranularity(&granule, &g->memory,
 							 CU_MEM_ALLOC_GRANULARITY_MINIMUM);
@@ -217,7 +220,8 @@ static int gpu_describe(struct gpu *g, int ordinal)
 int gpu_open(int32_t id, struct device **out)
 {
 	static const struct device_ops ops = {
-		gpu_create, gpu_attach, gpu_pin, gpu_upload, gpu_launch, gpu_wait, gpu_drain, gpu_close,
+		gpu_create, gpu_attach, gpu_pin,   gpu_upload,
+		gpu_launch, gpu_wait,	gpu_drain, gpu_close,
 	};
 	int err = driver_load(), ordinal = id - FERRY_DEVICE_GPU(0);
 	struct gpu *g;

@@ -1,7 +1,8 @@
 /* SPDX-License-Identifier: MIT */
 /*
  * The row operations of steps/batch.h on a GPU. Rows are cut into pieces, and a warp takes a piece
- * at a time. It issues all of the piece's loads before it uses one: an SM needs some 75 KB in flight.
+ * at a time. It issues all of the piece's loads before it uses one: an SM needs some 75 KB in
+ * flight.
  */
 #ifndef FERRY_GPU_ROWS_CUH
 #define FERRY_GPU_ROWS_CUH
@@ -86,8 +87,9 @@ STEP void rows_clear(char *at, uint32_t bytes)
 		vec_store(at, offset, bytes, aligned, make_uint4(0, 0, 0, 0));
 }
 
-/* `vecs` is a constant at each call, here and below. Short pieces spread a few rows over all warps. */
-STEP void move_pieces(const struct batch *b, uint32_t n, uint32_t bytes, uint32_t vecs, bool aligned)
+/* `vecs` is a constant at each call, here and below. Short pieces spread few rows widely. */
+STEP void move_pieces(const struct batch *b, uint32_t n, uint32_t bytes, uint32_t vecs,
+		      bool aligned)
 {
 	uint32_t pieces = DIV_UP(bytes, vecs * WARP_BYTES);
 
@@ -128,7 +130,8 @@ STEP float block_largest(uint4 low, uint4 high)
 
 	UNROLL
 	for (uint32_t i = 0; i < 8; i++)
-		largest = fmaxf(largest, fmaxf(fabsf(vec_value(low, i)), fabsf(vec_value(high, i))));
+		largest =
+			fmaxf(largest, fmaxf(fabsf(vec_value(low, i)), fabsf(vec_value(high, i))));
 	UNROLL
 	for (uint32_t other = 1; other < 8; other *= 2)
 		largest = fmaxf(largest, __shfl_xor_sync(~0U, largest, other));
@@ -170,9 +173,10 @@ STEP void quantise_pieces(const struct batch *b, uint32_t n, uint32_t hidden, ui
 			struct fp8_scale s = fp8_scale_for(block_largest(low[u], high[u]), format);
 
 			scale[u] = at + u * WARP_BYTES < hidden ? s.scale : 0;
-			codes[u] = make_uint4(
-				quad_quantise(low[u], 0, s.factor), quad_quantise(low[u], 4, s.factor),
-				quad_quantise(high[u], 0, s.factor), quad_quantise(high[u], 4, s.factor));
+			codes[u] = make_uint4(quad_quantise(low[u], 0, s.factor),
+					      quad_quantise(low[u], 4, s.factor),
+					      quad_quantise(high[u], 0, s.factor),
+					      quad_quantise(high[u], 4, s.factor));
 		}
 		each_in (j, i * b->width, i * b->width + count) {
 			char *to = b->many[j], *scales = b->many_scales[j];
@@ -183,7 +187,8 @@ STEP void quantise_pieces(const struct batch *b, uint32_t n, uint32_t hidden, ui
 
 				vec_store(to, column, hidden, aligned, codes[u]);
 				if (column % FP8_BLOCK == 0 && column / FP8_BLOCK < blocks)
-					fp8_scale_store(scales, column / FP8_BLOCK, scale[u], format);
+					fp8_scale_store(scales, column / FP8_BLOCK, scale[u],
+							format);
 			}
 		}
 	}
@@ -207,8 +212,8 @@ STEP void vec_add(float *sum, uint4 v, float weight)
 }
 
 /* Adds terms first..end to `vecs` vectors a lane, from `at`, with `terms` of them in flight. */
-STEP void terms_add(const struct batch *b, uint32_t first, uint32_t end, float sum[][8], uint32_t at,
-		    uint32_t bytes, uint32_t vecs, uint32_t terms, bool aligned)
+STEP void terms_add(const struct batch *b, uint32_t first, uint32_t end, float sum[][8],
+		    uint32_t at, uint32_t bytes, uint32_t vecs, uint32_t terms, bool aligned)
 {
 	ROLLED
 	for (; first < end; first += terms) {
@@ -269,8 +274,8 @@ STEP void sum_piece(const struct batch *b, uint32_t i, uint32_t at, uint32_t byt
 }
 
 /*
- * The same for a row of `terms` terms at most, none inner. They are all in flight at once, so one vector's sums
- * at a time need registers, and a piece can be long.
+ * The same for a row of `terms` terms at most, none inner. They are all in flight at once, so one
+ * vector's sums at a time need registers, and a piece can be long.
  */
 STEP void sum_short_piece(const struct batch *b, uint32_t i, uint32_t at, uint32_t bytes,
 			  uint32_t vecs, uint32_t terms)
@@ -284,7 +289,8 @@ STEP void sum_short_piece(const struct batch *b, uint32_t i, uint32_t at, uint32
 
 		UNROLL
 		for (uint32_t u = 0; u < vecs; u++)
-			v[t * vecs + u] = vec_load(from, at + u * WARP_BYTES, t < count ? bytes : 0, true);
+			v[t * vecs + u] =
+				vec_load(from, at + u * WARP_BYTES, t < count ? bytes : 0, true);
 	}
 	UNROLL
 	for (uint32_t u = 0; u < vecs; u++) {
@@ -308,7 +314,8 @@ RARE void rows_sum(const struct batch *b, uint32_t n, uint32_t bytes, bool align
 		uint32_t vecs = few ? (count <= 1 ? 14 : (count == 2 ? 7 : 4)) : (aligned ? 2 : 1);
 
 		ROLLED
-		for (pieces = b->one[i] ? DIV_UP(bytes, vecs * WARP_BYTES) : 0; p < pieces; p += WARPS) {
+		for (pieces = b->one[i] ? DIV_UP(bytes, vecs * WARP_BYTES) : 0; p < pieces;
+		     p += WARPS) {
 			uint32_t at = p * vecs * WARP_BYTES + offset;
 
 			if (vecs == 14)

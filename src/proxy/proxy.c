@@ -29,9 +29,9 @@ struct proxy {
 	pthread_t thread;
 
 	/* The thread's own. */
-	uint64_t head;		     /* descriptors taken */
-	uint64_t refused_since_ns;   /* for the one at the head, or 0 */
-	uint64_t credited[CHANNELS]; /* what every link has been sent, or NO_CREDIT */
+	uint64_t head;			     /* descriptors taken */
+	uint64_t refused_since_ns;	     /* for the one at the head, or 0 */
+	uint64_t credited[CHANNELS];	     /* what every link has been sent, or NO_CREDIT */
 	uint16_t link_of[TAG_PEER_MASK + 1]; /* 1 + a rank's link, or 0 */
 
 	/* Written by the thread and read by others, but for `closing_ns`. */
@@ -58,10 +58,12 @@ static int proxy_write(struct proxy *p, struct fabric_write w, bool counted)
 static const struct desc *ring_peek(const struct proxy *p)
 {
 	const struct far_layout *far = &p->o.layout;
-	const struct desc *d = (struct desc *)(p->window + far->ring_at) + (p->head & far->ring_mask);
+	const struct desc *d =
+		(struct desc *)(p->window + far->ring_at) + (p->head & far->ring_mask);
 
 	/* Pairs with the release in post(): the descriptor and its rows are complete. */
-	return __atomic_load_n(&d->seal, __ATOMIC_ACQUIRE) >> 32 == (uint32_t)(p->head + 1) ? d : NULL;
+	return __atomic_load_n(&d->seal, __ATOMIC_ACQUIRE) >> 32 == (uint32_t)(p->head + 1) ? d
+											    : NULL;
 }
 
 /* A provider may refuse writes to a dead peer for ever, and never say why. */
@@ -71,7 +73,8 @@ static int proxy_refused(struct proxy *p, uint32_t link)
 		p->refused_since_ns = clock_ns();
 	if (clock_ns() - p->refused_since_ns < p->o.timeout_ms * NS_PER_MS)
 		return 0;
-	return error_set(ETIMEDOUT, "provider %s took no write to rank %u for %u ms (FERRY_TIMEOUT_MS)",
+	return error_set(ETIMEDOUT,
+			 "provider %s took no write to rank %u for %u ms (FERRY_TIMEOUT_MS)",
 			 fabric_provider(p->o.fabric), p->o.peers[link], p->o.timeout_ms);
 }
 
@@ -88,7 +91,8 @@ static int proxy_send(struct proxy *p)
 			.link = link,
 			.immediate = tag,
 			.from = far_box_at(&p->o.layout, link, channel, OUTBOX) + d->offset,
-			.to = far_box_at(&p->o.layout, p->o.back_links[link], channel, INBOX) + d->offset,
+			.to = far_box_at(&p->o.layout, p->o.back_links[link], channel, INBOX) +
+			      d->offset,
 			.bytes = d->bytes,
 			.vital = true,
 		};
@@ -151,11 +155,11 @@ static int proxy_credit(struct proxy *p, uint32_t channel)
 /* No peer is more than a few rounds from this rank, so a tag's low bits say which it means. */
 static int proxy_raise(struct proxy *p, uint32_t tag)
 {
-	uint32_t link = p->link_of[tag & TAG_PEER_MASK] - 1U, channel = tag >> TAG_CHANNEL_SHIFT & 1;
+	uint32_t link = p->link_of[tag & TAG_PEER_MASK] - 1U,
+		 channel = tag >> TAG_CHANNEL_SHIFT & 1;
 	uint32_t index = (uint8_t)(tag >> TAG_FLAG_SHIFT);
 	uint64_t near = progress_of(p, p->o.local, channel), *flag;
-	int32_t ahead = (int32_t)(tag - ((uint32_t)near << TAG_ROUND_SHIFT)) >>
-			TAG_ROUND_SHIFT;
+	int32_t ahead = (int32_t)(tag - ((uint32_t)near << TAG_ROUND_SHIFT)) >> TAG_ROUND_SHIFT;
 	int64_t round = (int64_t)near + ahead;
 
 	if (link >= p->o.links || index > FLAG_CREDIT)
@@ -273,10 +277,11 @@ static int proxy_greet(const struct proxy *p)
 			if (err)
 				return err;
 			if (clock_ns() > deadline_ns)
-				return error_set(ETIMEDOUT,
-						 "heard nothing from rank %u over provider %s in %u ms",
-						 p->o.peers[link], fabric_provider(p->o.fabric),
-						 p->o.timeout_ms);
+				return error_set(
+					ETIMEDOUT,
+					"heard nothing from rank %u over provider %s in %u ms",
+					p->o.peers[link], fabric_provider(p->o.fabric),
+					p->o.timeout_ms);
 			clock_idle(++polls);
 		}
 	}
@@ -308,7 +313,8 @@ int proxy_open(const struct proxy_opts *opts, struct proxy **out)
 	p->mail = (struct mail *)p->window;
 	for (uint32_t i = 0; i < opts->links * CHANNELS; i++) {
 		p->link_of[opts->peers[i / CHANNELS]] = (uint16_t)(i / CHANNELS + 1);
-		p->links[i / CHANNELS].credited[i % CHANNELS] = p->credited[i % CHANNELS] = NO_CREDIT;
+		p->links[i / CHANNELS].credited[i % CHANNELS] = p->credited[i % CHANNELS] =
+			NO_CREDIT;
 	}
 	err = proxy_start(p);
 	if (err) {

@@ -13,12 +13,14 @@
 
 #include "steps/call.h"
 
-#define each_in(i, first, end) ROLLED for (uint32_t i = (first); (i) < (end); (i)++)
+#define each_in(i, first, end)                                                                     \
+	ROLLED                                                                                     \
+	for (uint32_t i = (first); (i) < (end); (i)++)
 
 /*
- * Row i has count[i] partners, from index i * width. A sum may have one run of inner terms, which are
- * weighted, added up and rounded to BF16 on their own: so a rank can add its rows where they lie.
- * Other terms have the weight 1.
+ * Row i has count[i] partners, from index i * width. A sum may have one run of inner terms, which
+ * are weighted, added up and rounded to BF16 on their own: so a rank can add its rows where they
+ * lie. Other terms have the weight 1.
  */
 struct batch {
 	uint32_t width;

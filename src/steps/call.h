@@ -7,12 +7,12 @@
 #include <ferry.h>
 
 enum {
-	ROUNDS = 4,		 /* rounds that a box holds */
-	MAX_SPAN = 32,		 /* tokens that one mask covers; no chunk has more */
-	MAX_TILES = 32,		 /* token ranges that are counted side by side */
-	BATCH_TERMS = 320,	 /* rows that one batch can name: span * (topk + 2 biases) */
-	CHUNK_HEAD_BYTES = 128,	 /* masks, ahead of a chunk's rows */
-	FP8_BLOCK = 128,	 /* columns that share a scale */
+	ROUNDS = 4,		/* rounds that a box holds */
+	MAX_SPAN = 32,		/* tokens that one mask covers; no chunk has more */
+	MAX_TILES = 32,		/* token ranges that are counted side by side */
+	BATCH_TERMS = 320,	/* rows that one batch can name: span * (topk + 2 biases) */
+	CHUNK_HEAD_BYTES = 128, /* masks, ahead of a chunk's rows */
+	FP8_BLOCK = 128,	/* columns that share a scale */
 	PLANNED_STEP = 2 * FERRY_MAX_TOKENS,
 	NOBODY = UINT16_MAX,
 };
@@ -25,7 +25,8 @@ struct channel {
 	uint64_t turn;			    /* turns of the staging rings in all earlier calls */
 	alignas(LINE_BYTES) uint64_t ticket;
 	alignas(LINE_BYTES) uint64_t counted; /* tiles */
-	alignas(LINE_BYTES) uint64_t planned; /* (round + 1) * PLANNED_STEP + the most tokens of a rank */
+	alignas(LINE_BYTES)
+		uint64_t planned; /* (round + 1) * PLANNED_STEP + the most tokens of a rank */
 	alignas(LINE_BYTES) uint64_t consumed[ROUNDS];
 	uint64_t parts[MAX_SLOTS]; /* finished parts of the chunk in each slot */
 	uint64_t freed[MAX_SLOTS]; /* the last turn summed out of each staging slot */
@@ -76,8 +77,8 @@ struct view {
 	const struct node *node_at; /* [nodes] */
 	const uint16_t *members;    /* [ranks] by node */
 	const uint16_t *neighbours; /* [locals] the members of this node */
-	const uint16_t *served;	    /* [locals][turns] who lands on each: remote ranks, then itself */
-	const uint16_t *peers;	    /* [links] ranks */
+	const uint16_t *served; /* [locals][turns] who lands on each: remote ranks, then itself */
+	const uint16_t *peers;	/* [links] ranks */
 };
 
 /* ---- Routes ---- */
@@ -192,7 +193,7 @@ struct call {
 	uint32_t aligned; /* the caller's rows start and end on 16-byte boundaries */
 
 	/* A box is a header, then slots. These follow from the shape, so all ranks agree. */
-	uint32_t header_bytes, slot_bytes, slots, chunk_tokens;
+	uint32_t header_bytes, slot_bytes, slots, chunk_tokens, round_chunks;
 
 	/* How this rank spreads the work. Each chunk is cut into parts, by token. */
 	uint32_t sms, crews, send_parts, recv_parts, lag, fills;

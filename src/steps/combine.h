@@ -3,8 +3,8 @@
  * Combine: a sum for each rank, staged at the landing rank; a sum for each node, sent home; and the
  * sum at home. With one node the last two are the same.
  *
- * A turn is one chunk of the n-th source that each rank of the node lands. As in a dispatch, an item
- * waits only for items that come earlier in this order:
+ * A turn is one chunk of the n-th source that each rank of the node lands. As in a dispatch, an
+ * item waits only for items that come earlier in this order:
  *
  *   produce(t)  stage(t) at each neighbour; node_sum(t - lag)
  *   send        headers; check the node's; produce the turns whose chunks fit the boxes
@@ -31,7 +31,7 @@ STEP struct turn turn_of(const struct crew *c, uint64_t number, uint32_t landing
 	t.stamp = c->turn + number + 1;
 	t.chunk = (uint32_t)(number / k->view.turns);
 	t.slot = (uint32_t)(number % k->slots);
-	t.source = k->view.served[landing * k->view.turns + number % k->view.turns];
+	t.source = k->view.served[landing * k->view.turns + (uint32_t)(number % k->view.turns)];
 	if (t.source != NOBODY && t.chunk * k->chunk_tokens >= k->route.source_tokens[t.source])
 		t.source = NOBODY;
 	return t;
@@ -75,7 +75,8 @@ STEP bool stage(struct crew *c, uint64_t number, uint32_t landing, uint32_t part
 		((uint32_t *)(ring + slot_at(k, t.slot)))[s.offset + i] =
 			c->desk->rows.own_slots[s.offset + i];
 	terms_sum(c, s, TO_STAGE, ring + row_at(k, t.slot, 0));
-	if (crew_finishes(&neighbour_of(k, local, landing)->parts[t.slot], k->send_parts) && !lane())
+	if (crew_finishes(&neighbour_of(k, local, landing)->parts[t.slot], k->send_parts) &&
+	    !lane())
 		flag_set(&neighbour_of(k, landing, local)->staged[t.slot], t.stamp);
 	return true;
 }
@@ -88,8 +89,8 @@ STEP bool terms_staged(const struct crew *c, struct turn t)
 	bool ok = true;
 
 	each_lane (g, v->locals)
-		ok = ok && (g == v->local
-				    ? slot_is_freed(c, t, g)
+		ok = ok &&
+		     (g == v->local ? slot_is_freed(c, t, g)
 				    : wait_for(c, &neighbour_of(k, v->local, g)->staged[t.slot],
 					       t.stamp, FAULT_WAIT_SUMS, v->neighbours[g]));
 	if (!crew_all(ok))

@@ -11,7 +11,9 @@
 
 #include "steps/batch.h"
 
-#define each_lane(i, n) ROLLED for (uint32_t i = lane(); (i) < (n); (i) += LANES)
+#define each_lane(i, n)                                                                            \
+	ROLLED                                                                                     \
+	for (uint32_t i = lane(); (i) < (n); (i) += LANES)
 
 enum {
 	EXPERT_BUCKETS = 256

@@ -39,15 +39,16 @@ STEP void scales_move_by(const struct batch *b, uint32_t n, uint32_t count, uint
 			uint32_t p = base + u * LANES, i = p / count;
 
 			if (i < n && b->count[i])
-				scale[u] = scale_load(b->one_scales[i] + p % count * from_step, bytes);
+				scale[u] =
+					scale_load(b->one_scales[i] + p % count * from_step, bytes);
 		}
 		UNROLL
 		for (uint32_t u = 0; u < at_once; u++) {
 			uint32_t p = base + u * LANES, i = p / count;
 
 			each_in (j, 0, i < n ? b->count[i] : 0)
-				scale_store(b->many_scales[i * b->width + j] + p % count * to_step, bytes,
-					    scale[u]);
+				scale_store(b->many_scales[i * b->width + j] + p % count * to_step,
+					    bytes, scale[u]);
 		}
 	}
 }
@@ -170,7 +171,8 @@ STEP bool pack(struct crew *c, uint32_t chunk, uint32_t part)
 	each_lane (node, v->nodes)
 		if (node != v->node)
 			post(k, v->node_at[node].link, slot, stamp_of(c, chunk), slot_at(k, slot),
-			     CHUNK_HEAD_BYTES + bit_count(chunk_mask(k, chunk, node)) * k->row_bytes);
+			     CHUNK_HEAD_BYTES +
+				     bit_count(chunk_mask(k, chunk, node)) * k->row_bytes);
 	announce(k, v->rank, slot, stamp_of(c, chunk));
 	return true;
 }

@@ -102,7 +102,8 @@ STEP void plan_collect(const struct crew *c)
 	each_lane (p, ranks * columns) {
 		uint32_t source = p / columns, column = p % columns;
 		const struct header *h = (const struct header *)source_box(k, source);
-		uint32_t n = ((const uint32_t *)(h + 1))[k->view.local * header_columns(r) + column];
+		uint32_t n =
+			((const uint32_t *)(h + 1))[k->view.local * header_columns(r) + column];
 
 		r->counts[p] = n;
 		if (column) {
@@ -148,7 +149,7 @@ STEP uint32_t section_rows(const struct call *k, uint32_t section)
 	uint32_t columns = 1 + r->local_experts;
 
 	return r->per_expert ? r->before[k->view.ranks * columns + 1 + section]
-			     : r->counts[section * columns];
+			     : r->counts[(size_t)section * columns];
 }
 
 STEP uint64_t section_room(const struct call *k, uint32_t section)
@@ -240,7 +241,7 @@ STEP bool plan(const struct crew *c)
 	if (!lane()) {
 		if (k->moves && head.filled != r->rows + 1)
 			r->head->filled = r->rows + 1;
-		/* A stamp, never cleared: a crew may still be looking when another ends the call. */
+		/* Never cleared: a crew may still be looking when another ends the call. */
 		counter_set(&c->channel->planned,
 			    (c->round + 1) * PLANNED_STEP + (k->moves ? head.most_tokens : 0));
 	}
@@ -252,7 +253,8 @@ STEP bool await_plan(struct crew *c)
 	if (c->planned)
 		return true;
 	if (!lane())
-		c->desk->value = wait_for(c, &c->channel->planned, (c->round + 1) * PLANNED_STEP, FAULT_WAIT_SELF, 0);
+		c->desk->value = wait_for(c, &c->channel->planned, (c->round + 1) * PLANNED_STEP,
+					  FAULT_WAIT_SELF, 0);
 	crew_sync();
 	c->planned = c->desk->value != 0;
 	c->chunks = DIV_UP((uint32_t)(c->desk->value % PLANNED_STEP), c->call->chunk_tokens);

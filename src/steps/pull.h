@@ -149,7 +149,8 @@ STEP void pad_row(const struct call *k, uint32_t row)
 {
 	rows_clear(k->out.rows + row * k->out.row_step, k->payload_bytes);
 	each_lane (i, k->scale_count)
-		scale_store(out_scales_of(k, row) + i * k->out.scale_column_step, k->scale_bytes, 0);
+		scale_store(out_scales_of(k, row) + i * k->out.scale_column_step, k->scale_bytes,
+			    0);
 	each_lane (i, k->out_weights ? row_slots(&k->route) : 0)
 		k->out_weights[(size_t)row * row_slots(&k->route) + i] = 0;
 }

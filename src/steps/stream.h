@@ -24,15 +24,10 @@ STEP struct slice slice_of(const struct call *k, uint32_t chunk, uint32_t part, 
 	return s;
 }
 
-STEP uint32_t round_chunks(const struct call *k)
-{
-	return k->slots / ROUNDS;
-}
-
 /* What a chunk's flag rises to. */
 STEP uint64_t stamp_of(const struct crew *c, uint32_t chunk)
 {
-	return c->round + 1 + chunk / round_chunks(c->call);
+	return c->round + 1 + chunk / c->call->round_chunks;
 }
 
 /* The box that `writer` fills in the window of `local`. */
@@ -80,7 +75,7 @@ STEP uint32_t row_at(const struct call *k, uint32_t slot, uint32_t row)
 STEP struct neighbour *neighbour_of(const struct call *k, uint32_t local, uint32_t other)
 {
 	return (struct neighbour *)(near_window(&k->view, local) + k->view.neighbours_at) +
-	       other * CHANNELS + k->channel;
+	       (other * CHANNELS + k->channel);
 }
 
 STEP uint64_t *ready_flag(const struct call *k, uint32_t local, uint32_t source, uint32_t flag)
@@ -162,8 +157,7 @@ STEP bool await_room(struct crew *c, uint32_t chunk)
 				    near ? &neighbour_of(k, v->local, i)->progress
 					 : link_flag(k, i - v->locals, FLAG_CREDIT),
 				    want, FAULT_WAIT_ROOM,
-				    near ? v->neighbours[i]
-					 : v->peers[i - v->locals]);
+				    near ? v->neighbours[i] : v->peers[i - v->locals]);
 	}
 	c->room = want;
 	return crew_all(ok);
@@ -185,7 +179,7 @@ STEP void report_progress(const struct call *k, uint64_t rounds)
 /* Whether a later chunk of this call needs the slot of this one. */
 STEP bool slot_is_reused(const struct crew *c, uint32_t chunk)
 {
-	return chunk - chunk % round_chunks(c->call) + c->call->slots < c->chunks;
+	return chunk - chunk % c->call->round_chunks + c->call->slots < c->chunks;
 }
 
 /* Counts an item that has read all it needs of a chunk. */
@@ -198,7 +192,7 @@ STEP bool consume(struct crew *c, uint32_t chunk)
 		return false;
 	crew_sync();
 	if (!lane())
-		counter_add(&c->channel->consumed[chunk / round_chunks(c->call) % ROUNDS], 1);
+		counter_add(&c->channel->consumed[chunk / c->call->round_chunks % ROUNDS], 1);
 	return true;
 }
 
@@ -210,7 +204,7 @@ STEP bool acknowledge(const struct crew *c, uint32_t step, uint32_t readers)
 {
 	const struct call *k = c->call;
 	uint64_t *progress = &neighbour_of(k, k->view.local, k->view.local)->progress;
-	uint32_t each = round_chunks(k), chunk = step - each / 2, round = chunk / each;
+	uint32_t each = k->round_chunks, chunk = step - each / 2, round = chunk / each;
 	uint64_t *consumed = &c->channel->consumed[round % ROUNDS];
 
 	if (step < each / 2 || (chunk + 1) % each || !slot_is_reused(c, chunk))
@@ -258,7 +252,7 @@ STEP bool crew_begin(struct crew *c, const struct call *k, struct desk *desk)
 STEP void crew_end(const struct crew *c, uint64_t past, uint32_t streamed_chunks, uint64_t turns)
 {
 	const struct call *k = c->call;
-	uint64_t rounds = c->round + MAX(DIV_UP(streamed_chunks, round_chunks(k)), 1U);
+	uint64_t rounds = c->round + MAX(DIV_UP(streamed_chunks, k->round_chunks), 1U);
 
 	if (past + 1 != k->crews)
 		return;

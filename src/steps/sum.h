@@ -54,7 +54,8 @@ STEP void terms_own(const struct crew *c, uint32_t source, uint32_t chunk)
 	if (token >= sent)
 		return;
 	/* No more entries come before the chunk than tokens do, and the same holds after it. */
-	first = token_search(r->entry_tokens + base, n - MIN(n, sent - token), MIN(n, token), token);
+	first = token_search(r->entry_tokens + base, n - MIN(n, sent - token), MIN(n, token),
+			     token);
 	each_lane (p, MIN(n - first, k->chunk_tokens) * r->topk) {
 		size_t entry = (size_t)base + first + p / r->topk;
 		uint32_t i = r->entry_tokens[entry] - token, slot = p % r->topk;
@@ -128,7 +129,8 @@ STEP void terms_order(const struct crew *c, struct slice s, bool home)
 			row = k->in.rows + cell.row * k->in.row_step;
 			weight = k->flags & FERRY_WEIGHTED ? cell.weight : 1;
 		} else {
-			at = biases + bit_count((parts & bits_below(slot)) | (slot > own_last ? own : 0));
+			at = biases +
+			     bit_count((parts & bits_below(slot)) | (slot > own_last ? own : 0));
 			row = slot_parts(d)[i * topk + slot];
 		}
 		b->many[n * b->width + at] = (char *)row;

@@ -1,0 +1,48 @@
+# shellcheck shell=bash
+# What the other scripts share. Sourcing it moves to the top of the checkout.
+set -euo pipefail
+cd "$(dirname "${BASH_SOURCE[0]}")/.."
+
+# Installs those of these Debian packages that are missing.
+install_missing() {
+	local package missing=() as_root=()
+
+	if ! command -v dpkg-query >/dev/null; then
+		echo "This is not Debian or Ubuntu: make sure that you have the likes of $*" >&2
+		return
+	fi
+	for package; do
+		[[ $(dpkg-query -Wf '${db:Status-Status}' "$package" 2>/dev/null) == installed ]] ||
+			missing+=("$package")
+	done
+	((${#missing[@]})) || return 0
+	((EUID == 0)) || as_root=(sudo)
+	echo "Installing ${missing[*]}" >&2
+	"${as_root[@]}" apt-get -qq update
+	"${as_root[@]}" env DEBIAN_FRONTEND=noninteractive \
+		apt-get -qq install --no-install-recommends "${missing[@]}" >/dev/null
+}
+
+has_gpu() {
+	[[ $(nvidia-smi -L 2>/dev/null) == GPU* ]]
+}
+
+builds_for_gpus() {
+	grep -q 'define HAVE_CUDA 1' build/config.h
+}
+
+# Builds in build/, configured with these arguments. Does only what is out of date.
+build() {
+	install_missing gcc libc6-dev make autoconf automake libtool pkg-config libfabric-dev \
+		libopenmpi-dev openmpi-bin
+	if has_gpu && ! PATH=$PATH:${CUDA_HOME:-/usr/local/cuda}/bin command -v nvcc >/dev/null; then
+		install_missing nvidia-cuda-toolkit ||
+			echo "There is a GPU but no CUDA toolkit: building for CPU ranks alone" >&2
+	fi
+	[[ -x configure ]] || autoreconf --install
+	mkdir -p build
+	if [[ ! -f build/Makefile || $(cat build/arguments 2>/dev/null) != "$*" ]]; then
+		(cd build && ../configure --quiet "$@" && echo "$*" >arguments)
+	fi
+	make -s -C build -j"$(nproc)"
+}
