@@ -18,7 +18,7 @@ AC_CHECK_TOOL([OBJCOPY], [objcopy], [false])
 PKG_PROG_PKG_CONFIG
 PKG_INSTALLDIR
 
-PKG_CHECK_MODULES([FABRIC], [libfabric >= 1.11])
+PKG_CHECK_MODULES([FABRIC], [libfabric >= 1.14])
 FERRY_CUDA
 FERRY_OPTIONAL([MPI], [mpi], [ompi-c], [ferry_perf and the example])
 FERRY_OPTIONAL([CRITERION], [criterion], [criterion], [the unit tests])

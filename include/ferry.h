@@ -181,7 +181,7 @@ struct ferry_strides {
 
 enum ferry_flag {
 	FERRY_NEW_ROUTE = 1, /* dispatch: make the route from `ids` in the same kernel */
-	FERRY_ZERO_PAD = 2,  /* dispatch: clear the rows, scales and weights that `align` adds */
+	FERRY_ZERO_PAD = 2,  /* dispatch: clear the rows, scales and weights that pad a section */
 	FERRY_WEIGHTED = 4,  /* combine: multiply each slot's row by its weight */
 	FERRY_GRADS = 8,     /* combine: also return one float for each slot */
 	FERRY_NEW_WEIGHTS =

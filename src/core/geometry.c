@@ -80,7 +80,8 @@ void geometry_spread(const struct ferry_group *g, struct call *k, uint32_t sms)
 	const struct view *v = &g->view;
 	uint32_t crews = 1, tokens = k->route.tokens ? k->route.tokens : k->shape[SHAPE_MAX_TOKENS];
 	/* A rank that cannot tell how much is coming prepares for much. */
-	uint64_t chunks = MIN(tokens ? DIV_UP(tokens, k->chunk_tokens) : UINT32_MAX, k->slots / 2);
+	uint64_t all = tokens ? DIV_UP(tokens, k->chunk_tokens) : UINT32_MAX;
+	uint64_t chunks = MIN(all, k->slots / 2); /* in hand at once */
 
 	k->sms = sms ? MIN(sms, g->sms) : g->sms;
 	if (!k->moves)
@@ -97,7 +98,8 @@ void geometry_spread(const struct ferry_group *g, struct call *k, uint32_t sms)
 				   : 0;
 		return;
 	}
-	k->send_parts = parts_for(k, MIN(chunks * v->turns, k->slots / 2) * v->locals);
+	/* A small call ends with its node sums, which must then fill the crews by themselves. */
+	k->send_parts = parts_for(k, MIN(all * v->turns, (uint64_t)k->slots / 2 * v->locals));
 	k->recv_parts = parts_for(k, chunks);
 	/*
 	 * A node's sum trails its stages by the turns that the crews have in hand, so that it

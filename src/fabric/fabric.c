@@ -41,7 +41,7 @@ struct fabric {
 	struct op *free_ops, ops[MAX_PENDING];
 };
 
-/* Ranks may be threads, and shm keeps unguarded lists of a process's endpoints. */
+/* Ranks may be threads, and providers keep state for the whole process: set up one at a time. */
 static pthread_mutex_t setup_lock = PTHREAD_MUTEX_INITIALIZER;
 
 static int check(const struct fabric *f, int result, const char *what)
@@ -237,7 +237,7 @@ int fabric_poll(struct fabric *f, uint32_t immediates[FABRIC_BATCH], uint32_t *n
 		return poll_error(f);
 	if (got < 0)
 		return got == -FI_EAGAIN ? 0 : check(f, got, "read its completions");
-	/* Some providers leave the immediate's flag on the sender's own completion too. */
+	/* An arrival has no context of ours. This rank's own writes complete with FI_WRITE. */
 	for (int i = 0; i < got; i++) {
 		if (entries[i].flags & FI_REMOTE_CQ_DATA && !(entries[i].flags & FI_WRITE))
 			immediates[(*n)++] = (uint32_t)entries[i].data;

@@ -1,8 +1,7 @@
 /* SPDX-License-Identifier: MIT */
 /*
- * The row operations of steps/batch.h on a GPU. Rows are cut into pieces, and a warp takes a piece
- * at a time. It issues all of the piece's loads before it uses one: an SM needs some 75 KB in
- * flight.
+ * The row operations of steps/batch.h on a GPU. A warp takes a piece of a row at a time, and issues
+ * all of its loads before it uses one: pulling over NVLink needs some 75 KB in flight on an SM.
  */
 #ifndef FERRY_GPU_ROWS_CUH
 #define FERRY_GPU_ROWS_CUH
