@@ -44,6 +44,7 @@ static void bad_transfers(struct rank *r, struct trip *t)
 {
 	BAD_DISPATCH(dispatch, size, 8, "ferry_dispatch.size is 8");
 	BAD_DISPATCH(dispatch, flags, FERRY_GRADS, "which a dispatch does not take");
+	BAD_DISPATCH(dispatch, reserved, 1, "zero the struct first");
 	BAD_DISPATCH(dispatch, format, 9, "format is 9");
 	BAD_DISPATCH(dispatch, format, FERRY_FP8, "out_scales is NULL");
 	BAD_DISPATCH(dispatch, hidden, 0, "hidden is 0");

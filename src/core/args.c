@@ -66,6 +66,8 @@ static int format_describe(struct call *k, const struct ferry_dispatch *a)
 {
 	uint64_t blocks = DIV_UP((uint64_t)a->hidden, FP8_BLOCK);
 
+	if (a->reserved)
+		return error_set(EINVAL, "reserved is %u: zero the struct first", a->reserved);
 	if (a->format > FERRY_FP8_UE8M0)
 		return error_set(EINVAL, "format is %u, which is no enum ferry_format", a->format);
 	if (a->scale_bytes == 3 || a->scale_bytes > 4)

@@ -1,6 +1,7 @@
 /* SPDX-License-Identifier: MIT */
 #include "core/settings.h"
 #include "core/error.h"
+#include <assert.h>
 #include <ctype.h>
 #include <inttypes.h>
 #include <stdlib.h>
@@ -11,6 +12,12 @@ enum {
 	DEFAULT_TIMEOUT_MS = 100000,
 	MAX_STRUCT_BYTES = 4096,
 };
+
+/* These sizes are released. When a struct grows, its old size must still be taken, with zeros. */
+static_assert(sizeof(struct ferry_opts) == 80 && sizeof(struct ferry_stats) == 56 &&
+		      sizeof(struct ferry_route) == 88 && sizeof(struct ferry_counts) == 24 &&
+		      sizeof(struct ferry_dispatch) == 168 && sizeof(struct ferry_combine) == 88,
+	      "a public struct has changed");
 
 int settings_copy(void *to, size_t bytes, const void *from, const char *name)
 {
