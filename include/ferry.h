@@ -180,12 +180,11 @@ struct ferry_strides {
 };
 
 enum ferry_flag {
-	FERRY_NEW_ROUTE = 1, /* dispatch: make the route from `ids` in the same kernel */
-	FERRY_ZERO_PAD = 2,  /* dispatch: clear the rows, scales and weights that pad a section */
-	FERRY_WEIGHTED = 4,  /* combine: multiply each slot's row by its weight */
-	FERRY_GRADS = 8,     /* combine: also return one float for each slot */
-	FERRY_NEW_WEIGHTS =
-		16, /* combine: first replace the route's weights, by a small exchange */
+	FERRY_NEW_ROUTE = 1,	/* dispatch: make the route from `ids` in the same kernel */
+	FERRY_ZERO_PAD = 2,	/* dispatch: clear a section's padding: rows, scales and weights */
+	FERRY_WEIGHTED = 4,	/* combine: multiply each slot's row by its weight */
+	FERRY_GRADS = 8,	/* combine: also return one float for each slot */
+	FERRY_NEW_WEIGHTS = 16, /* combine: first send `weights`, to replace the route's */
 };
 
 /* `format`, `hidden` and the scales' count and width are the same on all ranks. */
@@ -225,8 +224,9 @@ struct ferry_dispatch {
  * Sums are FP32. A rank adds its rows of a token in slot order and rounds to BF16. With several
  * nodes, a node adds its ranks' sums and rounds. The token's rank adds the biases, then those
  * parts, and rounds. Parts are added in the order of their last slots, so the bits depend on the
- * token and the node layout alone. `hidden`, FERRY_GRADS and FERRY_NEW_WEIGHTS are the same on all
- * ranks.
+ * token and the node layout alone.
+ *
+ * `hidden`, FERRY_GRADS and FERRY_NEW_WEIGHTS are the same on all ranks.
  */
 struct ferry_combine {
 	uint32_t size;
