@@ -104,4 +104,4 @@ lint-flags:
 dist_doc_DATA = LICENSE README.md docs/design.md docs/install.md docs/performance.md docs/usage.md \
 	examples/moe_layer.c
 EXTRA_DIST = $(KERNEL_FILES) src/libferry.map README .clang-format .clang-tidy scripts \
-	test/installed.sh test/perf.sh
+	test/installed.sh test/perf.sh test/spoil.c

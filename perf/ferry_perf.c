@@ -5,6 +5,7 @@
 #include <ferry_mpi.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <unistd.h>
 
 static int rank, ranks;
 
@@ -129,6 +130,9 @@ static const char *options_problem(const struct options *o, const struct trace *
 		    (o->decode ? t->experts / (uint32_t)ranks + 1 : 1) >
 	    INT32_MAX)
 		return "--tokens is too large: a rank can receive 2147483647 rows at most";
+	if (4.0 * o->tokens * o->hidden > (double)sysconf(_SC_PHYS_PAGES) * getpagesize())
+		return "--tokens and --hidden are too large: the tokens and their sums, which the "
+		       "check keeps on the host, exceed this machine's memory";
 	return NULL;
 }
 

@@ -2,10 +2,12 @@
 # ferry_perf as users run it: ranks that are processes, its JSON, its table and its refusals.
 set -euo pipefail
 
-launch=$(dirname "$0")/../scripts/launch
+top=$(dirname "$0")/..
+launch=$top/scripts/launch
 perf=(./ferry_perf --device "${TEST_DEVICE:-cpu}" --iters 2)
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
+trap 'echo "perf.sh: line $LINENO failed" >&2' ERR
 export FERRY_RANKS_PER_NODE=2 FERRY_TIMEOUT_MS=20000
 
 # Runs 4 ranks. The first argument is a Python condition on the JSON's fields.
@@ -48,10 +50,21 @@ holds "correct and (experts, topk) == (8, 2) and dispatch_least_wire_bytes == 12
 "$launch" 2 "${perf[@]}" --hidden 64 | grep -E '^# Wrong bytes +: 0 OK$' >/dev/null
 ./ferry_perf --help | grep -e --routes >/dev/null
 
+if [[ -f .libs/libferry.so ]]; then
+	cc -shared -fPIC -D_GNU_SOURCE -I"$top/include" "$top/test/spoil.c" -ldl -o "$scratch/spoil.so"
+	status=0
+	"$launch" 2 env LD_PRELOAD="$scratch/spoil.so" ./ferry_perf --device cpu --hidden 64 --json \
+		>"$scratch/out" 2>"$scratch/error" || status=$?
+	((status == 1))
+	grep -qF '"correct": false' "$scratch/out"
+	grep -qF "in byte 126 of row 127" "$scratch/error"
+fi
+
 refuses 2 "a b.csv, line 5: the id 7 is out of range" --routes "$scratch/a b.csv" --experts 4
 refuses 2 "No such file" --routes "$scratch/none"
 refuses 2 "--topk is '33'" --topk 33
 refuses 2 "--tokens is '12x'" --tokens 12x
+refuses 2 "exceed this machine's memory" --tokens 4000000 --hidden 1000000
 refuses 2 "needs a GPU" --device cpu --graph
 FERRY_RANKS_PER_NODE=1 FERRY_PROVIDER=nonesuch refuses 1 "no usable provider 'nonesuch'"
 echo "ferry_perf passed."
