@@ -1,8 +1,8 @@
 ACLOCAL_AMFLAGS = -I m4
 
 INCLUDE_FLAGS = -I$(srcdir)/include -I$(srcdir)/src
-AM_CPPFLAGS = -D_GNU_SOURCE -include config.h $(INCLUDE_FLAGS) $(FABRIC_CFLAGS) $(CUDA_CFLAGS) \
-	$(MPI_CFLAGS) $(CRITERION_CFLAGS) -DKERNELS_IMAGE='"$(KERNELS)"'
+AM_CPPFLAGS = -D_GNU_SOURCE -include config.h $(INCLUDE_FLAGS) $(FABRIC_CFLAGS) $(HWLOC_CFLAGS) \
+	$(CUDA_CFLAGS) $(MPI_CFLAGS) $(CRITERION_CFLAGS) -DKERNELS_IMAGE='"$(KERNELS)"'
 # No fused multiply-add: CPU ranks, GPU ranks and the reference must round alike.
 AM_CFLAGS = -std=gnu11 -pthread -ffp-contract=off -ftree-vectorize \
 	-Wall -Wextra -Wshadow -Wstrict-prototypes -Wmissing-prototypes
@@ -24,23 +24,32 @@ STEPS = src/layout.h src/steps/batch.h src/steps/call.h src/steps/combine.h src/
 KERNEL_FILES = src/gpu/kernels.cu src/gpu/lanes.cuh src/gpu/launch.h src/gpu/rows.cuh
 KERNELS = kernels.fatbin
 
-libferry_la_SOURCES = $(STEPS) \
+# ferry_info reaches inside, so the code is a library of its own first.
+noinst_LTLIBRARIES = libinner.la
+libinner_la_SOURCES = $(STEPS) \
 	src/core/args.c src/core/args.h src/core/calls.c src/core/clock.h src/core/device.h \
 	src/core/error.c src/core/error.h src/core/fault.c src/core/geometry.c src/core/group.c \
-	src/core/group.h src/core/hello.c src/core/hello.h src/core/nodes.c src/core/nodes.h \
+	src/core/group.h src/core/hello.c src/core/hello.h src/core/key.h src/core/log.c \
+	src/core/log.h src/core/names.c src/core/names.h src/core/nodes.c src/core/nodes.h \
 	src/core/route.c src/core/settings.c src/core/settings.h src/core/share.c src/core/share.h \
-	src/core/window.c src/cpu/cpu.c src/cpu/lanes.h src/cpu/rows.h \
-	src/fabric/fabric.c src/fabric/fabric.h src/fabric/provider.c src/fabric/provider.h \
-	src/proxy/proxy.c src/proxy/proxy.h
-libferry_la_CFLAGS = $(AM_CFLAGS) -fvisibility=hidden
-libferry_la_LIBADD = $(FABRIC_LIBS) -ldl
+	src/core/sized.c src/core/sized.h src/core/window.c src/core/wire.c src/core/wire.h \
+	src/cpu/cpu.c src/cpu/lanes.h src/cpu/rows.h \
+	src/fabric/endpoint.c src/fabric/endpoint.h src/fabric/fabric.h src/fabric/library.c \
+	src/fabric/library.h src/fabric/provider.c src/fabric/provider.h src/fabric/rules.c \
+	src/fabric/rules.h src/fabric/traffic.c \
+	src/proxy/proxy.c src/proxy/proxy.h src/topo/topo.c src/topo/topo.h
+libinner_la_CFLAGS = $(AM_CFLAGS) -fvisibility=hidden
+libinner_la_LIBADD = $(HWLOC_LIBS) -ldl
+
+libferry_la_SOURCES =
+libferry_la_LIBADD = libinner.la
 libferry_la_LDFLAGS = -version-info $(FERRY_ABI) -Wl,--version-script=$(srcdir)/src/libferry.map
 EXTRA_libferry_la_DEPENDENCIES = src/libferry.map
 
 if HAVE_CUDA
-libferry_la_SOURCES += src/gpu/driver.c src/gpu/driver.h src/gpu/gpu.c
+libinner_la_SOURCES += src/gpu/driver.c src/gpu/driver.h src/gpu/gpu.c
 else
-libferry_la_SOURCES += src/gpu/absent.c
+libinner_la_SOURCES += src/gpu/absent.c
 endif
 
 nvcc_verbose = $(nvcc_verbose_@AM_V@)
@@ -48,7 +57,7 @@ nvcc_verbose_ = $(nvcc_verbose_@AM_DEFAULT_V@)
 nvcc_verbose_0 = @echo "  NVCC    " $@;
 
 # gpu.c embeds the compiled kernels, so the library needs neither CUDA's runtime nor C++'s.
-KERNELS_USER = src/gpu/libferry_la-gpu.lo
+KERNELS_USER = src/gpu/libinner_la-gpu.lo
 $(KERNELS_USER): $(KERNELS)
 $(KERNELS): $(KERNEL_FILES) $(STEPS) include/ferry.h Makefile
 	$(nvcc_verbose)$(NVCC) -fatbin $(INCLUDE_FLAGS) $(AM_NVCCFLAGS) $(NVCCFLAGS) \
@@ -62,16 +71,22 @@ install-exec-hook:
 		$(OBJCOPY) --localize-hidden "$$archive.o" && rm "$$archive" && \
 		$(AR) rcs "$$archive" "$$archive.o" && rm "$$archive.o"; }
 
-# ---- The reference and ferry_perf ----
+# ---- The reference and the tools ----
 
-noinst_LTLIBRARIES = libcheck.la
+noinst_LTLIBRARIES += libcheck.la
 libcheck_la_SOURCES = check/exchange.c check/exchange.h check/expect.c check/job.c check/job.h \
 	check/reference.c check/reference.h check/stream.c check/stream.h \
 	perf/table.c perf/table.h perf/trace.c perf/trace.h
 libcheck_la_LIBADD = $(CUDART_LIBS) -lm
 
+bin_PROGRAMS = ferry_info
+ferry_info_SOURCES = src/tools/crowd.c src/tools/crowd.h src/tools/ferry_info.c src/tools/info.h \
+	src/tools/print.c src/tools/print.h src/tools/raw.c src/tools/selftest.c src/tools/steps.c \
+	src/tools/survey.c src/tools/trial.h
+ferry_info_LDADD = libcheck.la libinner.la $(MPI_LIBS)
+
 if HAVE_MPI
-bin_PROGRAMS = ferry_perf
+bin_PROGRAMS += ferry_perf
 ferry_perf_SOURCES = perf/ferry_perf.c perf/measure.c perf/measure.h perf/options.c \
 	perf/options.h perf/report.c
 ferry_perf_LDADD = libcheck.la libferry.la $(MPI_LIBS)
@@ -79,14 +94,25 @@ endif
 
 # ---- Tests ----
 
-TESTS =
+TESTS = test/info.py
+
+# libfabric loads whatever is named lib*-fi.so. The -rpath makes libtool build it shared.
+check_LTLIBRARIES = libstandin-fi.la
+libstandin_fi_la_SOURCES = test/standin/carrier.c test/standin/domain.c test/standin/endpoint.c \
+	test/standin/gpu.c test/standin/network.c test/standin/plan.h test/standin/post.c \
+	test/standin/provider.c test/standin/standin.h
+libstandin_fi_la_CFLAGS = $(AM_CFLAGS) -fvisibility=hidden
+libstandin_fi_la_LIBADD = $(FABRIC_LIBS) -ldl
+libstandin_fi_la_LDFLAGS = -module -shared -avoid-version -rpath $(libdir)
+
 if HAVE_CRITERION
 check_PROGRAMS = ferry_test
 TESTS += ferry_test
-ferry_test_SOURCES = test/errors.c test/graphs.c test/groups.c test/numbers.c test/random.c \
-	test/reuse.c test/shapes.c test/team.c test/team.h test/trace.c test/trip.c test/trip.h \
-	test/wire.c
-ferry_test_LDADD = libcheck.la libferry.la $(CRITERION_LIBS)
+ferry_test_SOURCES = test/errors.c test/gpudirect.c test/graphs.c test/groups.c test/hostile.c \
+	test/numbers.c test/posing.c test/posing.h test/providers.c test/random.c test/reuse.c \
+	test/settings.c test/shapes.c test/team.c test/team.h test/threads.c test/trace.c \
+	test/trip.c test/trip.h test/wire.c
+ferry_test_LDADD = libcheck.la libferry.la $(CRITERION_LIBS) -ldl
 endif
 
 if HAVE_MPI
@@ -101,7 +127,10 @@ AM_DISTCHECK_CONFIGURE_FLAGS = --without-cuda --enable-werror
 lint-flags:
 	@echo $(DEFS) $(DEFAULT_INCLUDES) $(AM_CPPFLAGS) $(AM_CFLAGS)
 
-dist_doc_DATA = LICENSE README.md docs/design.md docs/install.md docs/performance.md docs/usage.md \
-	examples/moe_layer.c
-EXTRA_DIST = $(KERNEL_FILES) src/libferry.map README .clang-format .clang-tidy scripts \
-	test/installed.sh test/perf.sh test/spoil.c
+dist_doc_DATA = LICENSE README.md docs/design.md docs/efa.md docs/install.md docs/performance.md \
+	docs/providers.md docs/slingshot.md docs/troubleshooting.md docs/usage.md docs/variables.md \
+	examples/efa.sbatch examples/moe_layer.c examples/slingshot.sbatch
+EXTRA_DIST = $(KERNEL_FILES) src/libferry.map README .clang-format .clang-tidy ruff.toml scripts \
+	test/aarch64.sh test/hosts.sh test/info.py test/installed.sh test/machines.py \
+	test/mutants.sh test/perf.sh test/protocol.sh test/providers.sh test/races.sh test/roce.sh \
+	test/spoil.c

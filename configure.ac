@@ -18,9 +18,11 @@ AC_CHECK_TOOL([OBJCOPY], [objcopy], [false])
 PKG_PROG_PKG_CONFIG
 PKG_INSTALLDIR
 
+dnl Only the headers are needed: the library is found at run time.
 PKG_CHECK_MODULES([FABRIC], [libfabric >= 1.14])
+PKG_CHECK_MODULES([HWLOC], [hwloc >= 2.1])
 FERRY_CUDA
-FERRY_OPTIONAL([MPI], [mpi], [ompi-c], [ferry_perf and the example])
+FERRY_OPTIONAL([MPI], [mpi], [ompi-c], [ferry_perf, and the self-test between processes])
 FERRY_OPTIONAL([CRITERION], [criterion], [criterion], [the unit tests])
 
 AC_ARG_ENABLE([werror], [AS_HELP_STRING([--enable-werror], [treat warnings as errors])])

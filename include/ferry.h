@@ -59,7 +59,7 @@ struct ferry_opts {
 	ferry_allgather_fn *allgather; /* called during create only */
 	void *context;
 
-	/* Where these are zero, the variable beside each decides. */
+	/* Where these are zero, the variable beside each decides. ferry_info --env lists all. */
 	const char *provider;	 /* FERRY_PROVIDER: a libfabric provider */
 	uint64_t window_bytes;	 /* FERRY_WINDOW_BYTES: the rank's memory budget; 256 MiB */
 	uint32_t timeout_ms;	 /* FERRY_TIMEOUT_MS: the deadline of each wait; 100 s */
@@ -99,6 +99,10 @@ struct ferry_stats {
 	const char *provider; /* lives as long as the group; "none" with one node */
 	uint64_t window_bytes;
 	uint64_t wire_bytes, writes; /* what this rank has given to libfabric since create */
+	const char *nics;	     /* this rank's, parted by commas; lives as long as the group */
+	const char *signal;	     /* "immediate" or "message", as FERRY_SIGNAL; or "none" */
+	uint32_t gpudirect;	     /* 1 if the NICs read and write GPU memory */
+	uint32_t flush;		     /* 1 if the proxy reads back before it announces a write */
 };
 
 /* Local; never blocks. */

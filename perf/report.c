@@ -31,6 +31,9 @@ static void report_json(const struct options *o, const struct job *job, const st
 	printf("{\"correct\": %s", both(r->wrong) > 0 ? "false" : "true");
 	json_string("device", s->device == FERRY_DEVICE_CPU ? "cpu" : "gpu");
 	json_string("provider", s->provider);
+	json_string("nics", s->nics);
+	json_string("signal", s->signal);
+	printf(", \"gpudirect\": %s", s->gpudirect ? "true" : "false");
 	json_string("mode", o->decode ? "decode" : "prefill");
 	printf(", \"ranks\": %u, \"nodes\": %u, \"sms\": %u, \"tokens\": %u, \"hidden\": %u, "
 	       "\"experts\": %u, \"topk\": %u, \"fp8\": %s, \"graph\": %s, \"iters\": %u",
@@ -53,6 +56,9 @@ static void report_table(const struct options *o, const struct job *job,
 	printf("# ferry %s  ranks %u  nodes %u  device %s  %s %u  provider %s  window %.1f MiB\n",
 	       ferry_version(), job->ranks, s->nodes, cpu ? "cpu" : "gpu", cpu ? "threads" : "SMs",
 	       s->sms, s->provider, (double)s->window_bytes / (1 << 20));
+	if (s->nodes > 1)
+		printf("# rank 0's NICs %s  signal %s  GPUDirect %s\n", s->nics, s->signal,
+		       s->gpudirect ? "yes" : "no");
 	printf("# %s  experts %u  topk %u  iters %u  graph %s\n#\n",
 	       o->decode ? "decode" : "prefill", job->experts, job->topk, o->iters,
 	       o->graph ? "yes" : "no");

@@ -2,6 +2,7 @@
 # What the other scripts share. Sourcing it moves to the top of the checkout.
 set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
+top=$PWD
 
 # Installs those of these Debian packages that are missing.
 install_missing() {
@@ -23,18 +24,28 @@ install_missing() {
 		apt-get -qq install --no-install-recommends "${missing[@]}" >/dev/null
 }
 
+# Installs these from PyPI into build/venv, and puts its programs on the path.
+pip_install() {
+	if [[ ! -x $top/build/venv/bin/pip ]]; then
+		python3 -c 'import ensurepip' 2>/dev/null || install_missing python3-venv
+		python3 -m venv "$top/build/venv"
+	fi
+	"$top/build/venv/bin/pip" install --quiet --disable-pip-version-check "$@"
+	PATH=$top/build/venv/bin:$PATH
+}
+
 has_gpu() {
 	[[ $(nvidia-smi -L 2>/dev/null) == GPU* ]]
 }
 
 builds_for_gpus() {
-	grep -q 'define HAVE_CUDA 1' build/config.h
+	grep -q 'define HAVE_CUDA 1' "$top/build/config.h"
 }
 
 # Builds in build/, configured with these arguments. Does only what is out of date.
 build() {
 	install_missing gcc libc6-dev make autoconf automake libtool pkg-config libfabric-dev \
-		libopenmpi-dev openmpi-bin
+		libhwloc-dev libopenmpi-dev openmpi-bin
 	if has_gpu && ! PATH=$PATH:${CUDA_HOME:-/usr/local/cuda}/bin command -v nvcc >/dev/null; then
 		install_missing nvidia-cuda-toolkit ||
 			echo "There is a GPU but no CUDA toolkit: building for CPU ranks alone" >&2

@@ -23,6 +23,7 @@
 enum {
 	LINE_BYTES = 128,
 	CHANNELS = 2,
+	MAX_RAILS = 4,	 /* NICs of a rank */
 	MAX_SLOTS = 128, /* chunks that a box can hold */
 	FLAG_HEADER = MAX_SLOTS,
 	FLAG_CREDIT,
@@ -38,19 +39,19 @@ struct flags {
 };
 
 /*
- * A tag names the flag that a write raises, and the low bits of its new value. `peer` is the link
- * in a descriptor; the proxy puts its own rank there and sends the tag as the immediate.
+ * A tag names the flag that a write raises, and the low bits of its new value. `link` is the
+ * sender's in a descriptor, and the receiver's when the tag arrives.
  */
 enum {
-	TAG_PEER_BITS = 11,
+	TAG_LINK_BITS = 11,
 	TAG_CHANNEL_SHIFT = 11,
 	TAG_FLAG_SHIFT = 12,
 	TAG_ROUND_SHIFT = 20,
 };
 
-STEP uint32_t tag_make(uint32_t peer, uint32_t channel, uint32_t flag, uint64_t round)
+STEP uint32_t tag_make(uint32_t link, uint32_t channel, uint32_t flag, uint64_t round)
 {
-	return peer | channel << TAG_CHANNEL_SHIFT | flag << TAG_FLAG_SHIFT |
+	return link | channel << TAG_CHANNEL_SHIFT | flag << TAG_FLAG_SHIFT |
 	       (uint32_t)round << TAG_ROUND_SHIFT;
 }
 
@@ -90,20 +91,16 @@ struct mail {
 	alignas(LINE_BYTES) struct fault fault;
 	/* By the host: end every wait. */
 	alignas(LINE_BYTES) uint64_t abort;
-	/* A credit is only an immediate. The write that carries it goes from `blank` to `sink`. */
-	uint64_t blank;
-	alignas(LINE_BYTES) uint64_t sink;
 };
 
 /* Where things are in a host window: the same on every rank of a group. */
 struct far_layout {
 	uint64_t bytes;
 	uint64_t flags_at;  /* struct flags [link][channel] */
-	uint64_t ring_at;   /* struct desc [ring_mask + 1] */
+	uint64_t ring_at;   /* struct desc [rails][ring_mask + 1] */
 	uint64_t counts_at; /* the counts of ferry_route(), for the host */
-	uint64_t boxes_at;  /* [link][channel][outbox, inbox] */
 	uint32_t box_bytes;
-	uint32_t ring_mask;
+	uint32_t ring_mask, rails;
 };
 
 enum box_side {
@@ -111,10 +108,17 @@ enum box_side {
 	INBOX,
 };
 
+/* Where a box is among those of the links: [link][channel][outbox, inbox]. */
 STEP uint64_t far_box_at(const struct far_layout *far, uint32_t link, uint32_t channel,
 			 enum box_side side)
 {
-	return far->boxes_at + (((uint64_t)link * CHANNELS + channel) * 2 + side) * far->box_bytes;
+	return (((uint64_t)link * CHANNELS + channel) * 2 + side) * far->box_bytes;
+}
+
+STEP struct desc *far_desc(const struct far_layout *far, char *window, uint32_t rail, uint64_t at)
+{
+	return (struct desc *)(window + far->ring_at) +
+	       (rail * (far->ring_mask + 1) + ((uint32_t)at & far->ring_mask));
 }
 
 STEP uint64_t *far_flag(const struct far_layout *far, char *window, uint32_t link, uint32_t channel,
@@ -125,7 +129,7 @@ STEP uint64_t *far_flag(const struct far_layout *far, char *window, uint32_t lin
 
 static_assert(sizeof(struct desc) == 16, "a descriptor is 16 bytes");
 static_assert(sizeof(struct flags) == 1152, "C and CUDA agree on the flags");
-static_assert(sizeof(struct mail) == 512, "C and CUDA agree on the mail");
+static_assert(sizeof(struct mail) == 384, "C and CUDA agree on the mail");
 static_assert(FLAG_CREDIT < 1 << (TAG_ROUND_SHIFT - TAG_FLAG_SHIFT), "a tag can name any flag");
 
 #endif

@@ -33,7 +33,7 @@ static void bad_routes(struct rank *r, struct trip *t)
 	BAD_DISPATCH(route, rows, 63, "too few for 2 sections at a stride of 32");
 	BAD_DISPATCH(route, send_part, NULL, "send_part is NULL");
 	BAD_DISPATCH(route, recv_part, (char *)t->x.route.recv_part + 8,
-		     "recv_part is NULL or not");
+		     "recv_part is not aligned");
 	REFUSED(r, ferry_route(r->group, &t->x.route, NULL, NULL, r->stream), EINVAL,
 		"ids is NULL");
 	REFUSED(r, ferry_route(NULL, &t->x.route, NULL, NULL, r->stream), EINVAL, "group is NULL");

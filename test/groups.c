@@ -20,11 +20,8 @@ TestSuite(groups, .timeout = 120);
 
 static void create_and_run(struct rank *r, const struct ferry_opts *opts)
 {
-	struct trip t;
-
 	OK(r, ferry_group_create(opts, &r->group));
-	trip_plan(r, &t, DECODE, (struct shape){0});
-	trip_once(r, &t);
+	trip_default(r);
 }
 
 static void options_differ(struct rank *r)
@@ -38,7 +35,7 @@ static void options_differ(struct rank *r)
 	BAD_CREATE(false, topk, 4, EINVAL, "topk is 4 on rank 2");
 	BAD_CREATE(false, window_bytes, 1 << 24, EINVAL,
 		   "FERRY_WINDOW_BYTES is 16777216 on rank 2");
-	BAD_CREATE(false, provider, "shm", EINVAL, "FERRY_PROVIDER is 'shm' on rank 2");
+	BAD_CREATE(false, provider, "shm", EINVAL, "FERRY_PROVIDER is shm on rank 2");
 	create_and_run(r, &opts);
 }
 

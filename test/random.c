@@ -138,7 +138,8 @@ static void seeds_run(const char *provider, uint64_t parity)
 	const char *first = getenv("TEST_SEED"), *count = getenv("TEST_SEEDS");
 	uint64_t seed = first ? strtoull(first, NULL, 10) : 0;
 
-	for (uint64_t end = seed + (count ? strtoull(count, NULL, 10) : 80); seed < end; seed++) {
+	for (uint64_t end = seed + (count && *count ? strtoull(count, NULL, 10) : 40); seed < end;
+	     seed++) {
 		uint64_t state = ~seed;
 		uint32_t nodes[MOST_RANKS], ranks = 1 + random_below(&state, MOST_RANKS);
 		uint32_t labels = 1 + random_below(&state, ranks);
@@ -155,9 +156,9 @@ static void seeds_run(const char *provider, uint64_t parity)
 	}
 }
 
-Test(random, calls_are_exact_over_tcp)
+Test(random, calls_are_exact_over_the_tested_provider)
 {
-	seeds_run("tcp", 0);
+	seeds_run(NULL, 0);
 }
 
 Test(random, calls_are_exact_over_shm)

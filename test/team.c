@@ -1,5 +1,6 @@
 /* SPDX-License-Identifier: MIT */
 #include "test/team.h"
+#include <fcntl.h>
 #include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -28,6 +29,13 @@ bool team_on_gpu(void)
 	const char *device = getenv("TEST_DEVICE");
 
 	return device && !strcmp(device, "gpu");
+}
+
+const char *team_provider(void)
+{
+	const char *provider = getenv("TEST_PROVIDER");
+
+	return provider ? provider : "tcp";
 }
 
 static _Noreturn void rank_leave(const struct rank *r)
@@ -98,13 +106,34 @@ struct ferry_opts rank_opts(struct rank *r)
 		.device = r->stream ? FERRY_DEVICE_GPU(0) : FERRY_DEVICE_CPU,
 		.allgather = allgather,
 		.context = r,
-		.provider = t->provider ? t->provider : "tcp",
+		.provider = t->provider ? t->provider : team_provider(),
 		.window_bytes = t->window_bytes,
-		.timeout_ms = t->timeout_ms ? t->timeout_ms : TIMEOUT_MS,
+		.timeout_ms =
+			t->timeout_ms || getenv("FERRY_TIMEOUT_MS") ? t->timeout_ms : TIMEOUT_MS,
 		.ranks_per_node = t->nodes ? MAX_RANKS : (t->per_node ? t->per_node : 2),
 		.node = t->nodes ? t->nodes[r->id] : 0,
 		.sms = t->sms,
 	};
+}
+
+struct ferry_stats rank_stats(struct rank *r)
+{
+	struct ferry_stats stats = {.size = sizeof(stats)};
+
+	OK(r, ferry_group_stats(r->group, &stats));
+	return stats;
+}
+
+static void host_enter(struct rank *r, const char *hosts)
+{
+	struct ferry_opts opts = rank_opts(r);
+	char path[256];
+	int host;
+
+	snprintf(path, sizeof(path), "%s/%u", hosts, (opts.node + r->id / opts.ranks_per_node) % 2);
+	host = open(path, O_RDONLY | O_CLOEXEC);
+	CHECK(r, host >= 0 && !setns(host, CLONE_NEWNET), path);
+	close(host);
 }
 
 static void *rank_run(void *arg)
@@ -112,6 +141,8 @@ static void *rank_run(void *arg)
 	struct rank *r = arg;
 	struct ferry_opts opts;
 
+	if (getenv("TEST_HOSTS"))
+		host_enter(r, getenv("TEST_HOSTS"));
 	r->stream = team_on_gpu() ? stream_open(0) : NULL;
 	opts = rank_opts(r);
 	if (!r->team->no_group)
@@ -168,4 +199,57 @@ void team_run(struct team team, void (*body)(struct rank *r))
 	}
 	cr_assert(!board->failed, "%s", board->failure);
 	munmap(board, sizeof(*board));
+}
+
+struct refusal {
+	int code;
+	const char *words;
+};
+
+static void create_refused(struct rank *r)
+{
+	const struct refusal *refusal = r->team->arg;
+	struct ferry_opts opts = rank_opts(r);
+
+	REFUSED(r, ferry_group_create(&opts, &r->group), refusal->code, refusal->words);
+}
+
+void team_refused(struct team team, int code, const char *words)
+{
+	team.no_group = true;
+	team.arg = &(struct refusal){code, words};
+	team_run(team, create_refused);
+}
+
+void settings_clear(void)
+{
+	for (char **entry = environ; *entry;) {
+		char name[256];
+
+		snprintf(name, sizeof(name), "%.*s", (int)strcspn(*entry, "="), *entry);
+		entry = !strncmp(name, "FERRY_", 6) && !unsetenv(name) ? environ : entry + 1;
+	}
+	unsetenv("TEST_PROVIDER");
+}
+
+void log_capture(void)
+{
+	char path[32];
+
+	snprintf(path, sizeof(path), "/proc/self/fd/%d", memfd_create("log", 0));
+	setenv("FERRY_DEBUG_FILE", path, 1);
+}
+
+int log_count(const char *words)
+{
+	const char *path = getenv("FERRY_DEBUG_FILE");
+	FILE *log = path ? fopen(path, "re") : NULL;
+	char line[2048];
+	int n = 0;
+
+	cr_assert(log);
+	while (fgets(line, sizeof(line), log))
+		n += !!strstr(line, words);
+	fclose(log);
+	return n;
 }

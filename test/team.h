@@ -1,7 +1,8 @@
 /* SPDX-License-Identifier: MIT */
 /*
  * Runs a test's body once for each rank, as threads or as processes. The ranks are CPU ranks, or
- * share GPU 0 if TEST_DEVICE=gpu.
+ * share GPU 0 if TEST_DEVICE=gpu. TEST_HOSTS may name a folder of network namespaces, 0 and 1,
+ * which the nodes then take in turn.
  */
 #ifndef FERRY_TEST_TEAM_H
 #define FERRY_TEST_TEAM_H
@@ -11,7 +12,7 @@
 
 #define LENGTH(array) (sizeof(array) / sizeof(*(array)))
 
-/* Zero gives 4 ranks, in nodes of 2, over tcp. */
+/* Zero gives 4 ranks, in nodes of 2, over TEST_PROVIDER or else tcp. */
 struct team {
 	uint32_t ranks, per_node;
 	const uint32_t *nodes; /* [ranks] labels, instead of `per_node` */
@@ -34,9 +35,21 @@ struct rank {
 };
 
 bool team_on_gpu(void);
+const char *team_provider(void);
 void team_run(struct team team, void (*body)(struct rank *r));
 
+/* Create fails on every rank, with -code and these words. */
+void team_refused(struct team team, int code, const char *words);
+
+/* Drops the FERRY_ variables and the provider that the tests were started with. */
+void settings_clear(void);
+
+/* Sends ferry's log to a file, and counts its lines that have these words. */
+void log_capture(void);
+int log_count(const char *words);
+
 struct ferry_opts rank_opts(struct rank *r);
+struct ferry_stats rank_stats(struct rank *r);
 void rank_gather(struct rank *r, const void *mine, void *all, size_t bytes);
 void rank_meet(struct rank *r);
 void rank_sleep_ms(uint32_t ms);

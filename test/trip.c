@@ -94,6 +94,16 @@ void trip_once(struct rank *r, struct trip *t)
 	trip_close(r, t);
 }
 
+void trip_default(struct rank *r)
+{
+	each_mode (mode) {
+		struct trip t;
+
+		trip_plan(r, &t, mode, (struct shape){0});
+		trip_once(r, &t);
+	}
+}
+
 void trip_check_gain(struct rank *r, struct trip *t, float gain)
 {
 	uint16_t *x = trip_read(t, IN_X), *sums = trip_read(t, OUT_SUMS);

@@ -48,6 +48,7 @@ const char *trip_problem(struct trip *t);
 void trip_check(struct rank *r, struct trip *t); /* both outputs, and the group's error */
 void trip_run(struct rank *r, struct trip *t);	 /* dispatch, combine and check */
 void trip_once(struct rank *r, struct trip *t);	 /* open, run and close */
+void trip_default(struct rank *r);		 /* the default shape, once in each mode */
 
 /* The combine's result is `gain` times the tokens, without asking the reference. Before a check. */
 void trip_check_gain(struct rank *r, struct trip *t, float gain);

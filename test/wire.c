@@ -14,12 +14,12 @@ struct load {
 /* A credit leaves after its call has ended. A barrier would add writes, so wait for a lull. */
 static struct ferry_stats stats_settled(struct rank *r)
 {
-	struct ferry_stats stats = {.size = sizeof(stats)};
+	struct ferry_stats stats;
 
 	stream_wait(r->stream);
 	rank_meet(r);
 	rank_sleep_ms(100);
-	OK(r, ferry_group_stats(r->group, &stats));
+	stats = rank_stats(r);
 	rank_meet(r);
 	return stats;
 }

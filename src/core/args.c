@@ -1,6 +1,7 @@
 /* SPDX-License-Identifier: MIT */
 #include "core/args.h"
 #include "core/error.h"
+#include "core/sized.h"
 #include <inttypes.h>
 
 struct pointer {
@@ -10,9 +11,9 @@ struct pointer {
 	bool needed;
 };
 
-#define POINTERS_CHECK(list) pointers_check(list, sizeof(list) / sizeof(*(list)))
+#define POINTERS_CHECK(g, list) pointers_check(g, list, sizeof(list) / sizeof(*(list)))
 
-static int pointers_check(const struct pointer *p, size_t n)
+static int pointers_check(const struct ferry_group *g, const struct pointer *p, size_t n)
 {
 	for (; n--; p++) {
 		if (p->needed && !p->at)
@@ -20,6 +21,12 @@ static int pointers_check(const struct pointer *p, size_t n)
 		if ((uintptr_t)p->at % p->align)
 			return error_set(EINVAL, "%s is not aligned to %u bytes", p->name,
 					 p->align);
+		if (g->settings.number[SET_CHECK_POINTERS] && p->at &&
+		    !g->device->ops->reaches(g->device, p->at))
+			return error_set(
+				EINVAL, "%s is %p, which is not in memory that this rank's %s",
+				p->name, p->at,
+				g->device->id == FERRY_DEVICE_CPU ? "CPUs reach" : "GPU reaches");
 	}
 	return 0;
 }
@@ -89,7 +96,8 @@ static int format_describe(struct call *k, const struct ferry_dispatch *a)
 	return 0;
 }
 
-static int dispatch_arrays(struct call *k, const struct ferry_dispatch *a)
+static int dispatch_arrays(const struct ferry_group *g, struct call *k,
+			   const struct ferry_dispatch *a)
 {
 	uint32_t in = a->format == FERRY_BYTES ? 1 : 2, out = a->format == FERRY_BF16 ? 2 : 1;
 	bool sends = k->route.tokens, receives = k->route.rows;
@@ -104,7 +112,7 @@ static int dispatch_arrays(struct call *k, const struct ferry_dispatch *a)
 		{"out_weights", a->out_weights, 4, false},
 		{"out_sources", a->out_sources, 4, false},
 	};
-	int err = POINTERS_CHECK(pointers);
+	int err = POINTERS_CHECK(g, pointers);
 
 	if (!err && a->ids && !k->fresh)
 		err = error_set(EINVAL,
@@ -127,8 +135,20 @@ static int dispatch_arrays(struct call *k, const struct ferry_dispatch *a)
 static int args_finish(const struct ferry_group *g, struct call *k, uint64_t payload_bytes,
 		       uint32_t sms)
 {
-	int err = geometry_cut(g, k, payload_bytes);
+	const struct route *r = &k->route;
+	const struct pointer pointers[] = {
+		{"send_part", r->head, 16, k->shape[SHAPE_KIND] != CALL_BARRIER},
+		{"recv_part", k->moves && r->entries ? r->entry_tokens : NULL, 16,
+		 k->moves && r->entries},
+		{"rank_tokens", r->out_rank_tokens, 4, false},
+		{"expert_rows", r->out_expert_rows, 4, false},
+		{"source_rows", r->out_source_rows, 4, false},
+		{"starts", r->out_starts, 4, false},
+	};
+	int err = POINTERS_CHECK(g, pointers);
 
+	if (!err)
+		err = geometry_cut(g, k, payload_bytes);
 	if (!err)
 		geometry_spread(g, k, sms);
 	return err;
@@ -151,7 +171,7 @@ int args_route(const struct ferry_group *g, const struct ferry_route *route, con
 	err = route_describe(g, route, k);
 	if (!err)
 		err = pointers_check(
-			&(struct pointer){"ids", ids, k->route.id_bytes, k->route.tokens}, 1);
+			g, &(struct pointer){"ids", ids, k->route.id_bytes, k->route.tokens}, 1);
 	return err ? err : args_finish(g, k, 0, 0);
 }
 
@@ -159,7 +179,7 @@ int args_dispatch(const struct ferry_group *g, const struct ferry_route *route,
 		  const struct ferry_dispatch *args, struct call *k)
 {
 	struct ferry_dispatch a;
-	int err = settings_copy(&a, sizeof(a), args, "ferry_dispatch");
+	int err = sized_copy(&a, sizeof(a), args, "ferry_dispatch");
 
 	if (err)
 		return err;
@@ -182,11 +202,12 @@ int args_dispatch(const struct ferry_group *g, const struct ferry_route *route,
 	if (!err)
 		err = format_describe(k, &a);
 	if (!err)
-		err = dispatch_arrays(k, &a);
+		err = dispatch_arrays(g, k, &a);
 	return err ? err : args_finish(g, k, (uint64_t)a.hidden << (a.format == FERRY_BF16), a.sms);
 }
 
-static int combine_arrays(struct call *k, const struct ferry_combine *a)
+static int combine_arrays(const struct ferry_group *g, struct call *k,
+			  const struct ferry_combine *a)
 {
 	bool homes = k->route.tokens, holds = k->route.rows;
 	bool grads = a->flags & FERRY_GRADS, weights = a->flags & FERRY_NEW_WEIGHTS;
@@ -200,7 +221,7 @@ static int combine_arrays(struct call *k, const struct ferry_combine *a)
 		{"out_grads", a->out_grads, 4, homes && grads},
 	};
 	uint64_t bytes = 2 * (uint64_t)a->hidden;
-	int err = POINTERS_CHECK(pointers);
+	int err = POINTERS_CHECK(g, pointers);
 
 	if (!err && !grads && (a->grads || a->out_grads))
 		err = error_set(EINVAL, "grads or out_grads is given without FERRY_GRADS");
@@ -220,7 +241,7 @@ int args_combine(const struct ferry_group *g, const struct ferry_route *route,
 		 const struct ferry_combine *args, struct call *k, struct call *weights)
 {
 	struct ferry_combine a;
-	int err = settings_copy(&a, sizeof(a), args, "ferry_combine");
+	int err = sized_copy(&a, sizeof(a), args, "ferry_combine");
 
 	if (err)
 		return err;
@@ -245,6 +266,6 @@ int args_combine(const struct ferry_group *g, const struct ferry_route *route,
 	k->grads = a.grads;
 	k->out_weights = a.out_grads;
 	if (!err)
-		err = combine_arrays(k, &a);
+		err = combine_arrays(g, k, &a);
 	return err ? err : args_finish(g, k, 2 * (uint64_t)a.hidden, a.sms);
 }

@@ -2,6 +2,7 @@
 /* The collective calls: each takes a channel, and launches one half or both. */
 #include "core/args.h"
 #include "core/error.h"
+#include "core/sized.h"
 #include <string.h>
 
 static int launch(struct ferry_group *g, struct call *k, uint32_t halves, void *stream)
@@ -9,6 +10,11 @@ static int launch(struct ferry_group *g, struct call *k, uint32_t halves, void *
 	int err;
 
 	k->halves = halves;
+	log_line(&g->log, LOG_TRACE, LOG_CALL, "%s%s: %u tokens, hidden %u, channel %u, %u SMs",
+		 halves == HALF_COMPLETE ? "the end of "
+					 : (halves == HALF_SEND ? "the start of " : ""),
+		 call_kind_names[k->shape[SHAPE_KIND]], k->route.tokens, k->shape[SHAPE_HIDDEN],
+		 k->channel, k->sms);
 	err = g->device->ops->launch(g->device, k, stream);
 	/* A CPU rank has finished by now. A GPU's failure shows at the next call. */
 	return err || g->device->id != FERRY_DEVICE_CPU ? err : fault_check(g);
@@ -100,7 +106,7 @@ int ferry_route(struct ferry_group *g, const struct ferry_route *route, const vo
 	int err = args_route(g, route, ids, &k);
 
 	if (!err && counts)
-		err = settings_copy(&checked, sizeof(checked), counts, "ferry_counts");
+		err = sized_copy(&checked, sizeof(checked), counts, "ferry_counts");
 	if (err || !counts)
 		return err ? err : call_run(g, &k, NULL, stream, NULL);
 	pthread_mutex_lock(&g->lock);

@@ -17,15 +17,18 @@ static inline uint64_t clock_ns(void)
 	return (uint64_t)now.tv_sec * 1000 * NS_PER_MS + (uint64_t)now.tv_nsec;
 }
 
-/* For the n-th fruitless poll in a row: yields, since ranks may outnumber cores, then sleeps. */
+/*
+ * For the n-th fruitless poll in a row: yields, since ranks may outnumber cores, then sleeps. Naps
+ * grow to 1 ms over half a second, so a thread oversleeps by a small share of the time it was idle.
+ */
 static inline void clock_idle(uint64_t polls)
 {
-	const struct timespec nap = {.tv_nsec = 100000};
+	const uint64_t yields = 2000, us = polls < yields + 980 ? polls - yields + 20 : 1000;
 
-	if (polls < 2000)
+	if (polls < yields)
 		sched_yield();
 	else
-		nanosleep(&nap, NULL);
+		nanosleep(&(struct timespec){.tv_nsec = (long)us * 1000}, NULL);
 }
 
 #endif

@@ -11,6 +11,9 @@ struct device {
 	uint32_t sms, crews_per_sm;
 	uint64_t granule_bytes; /* a near window is a multiple of this */
 	char uuid[16];
+	char bus_id[16]; /* as in 0000:c1:00.0; empty for CPUs */
+	bool unordered;	 /* a running kernel may see a NIC's writes out of order */
+	bool coherent;	 /* it reaches the CPU by another link than PCIe */
 };
 
 struct device_ops {
@@ -21,6 +24,14 @@ struct device_ops {
 	/* Makes host memory reachable by the steps, at *seen. */
 	int (*pin)(struct device *d, char *host, uint64_t bytes, char **seen);
 	int (*upload)(struct device *d, void *to, const void *from, size_t bytes);
+	/*
+	 * libfabric calls CUDA to register memory, so these two keep the context current between
+	 * them. The first returns the given memory as a dmabuf, for the caller to close, or -1.
+	 */
+	int (*lend)(struct device *d, char *at, uint64_t bytes);
+	void (*lent)(struct device *d);
+	/* Whether the steps can use this address. */
+	bool (*reaches)(struct device *d, const void *at);
 	int (*launch)(struct device *d, const struct call *call, void *stream);
 	/* Waits for a stream. With `dry`, only refuses one that is being captured. */
 	int (*wait)(struct device *d, void *stream, bool dry);

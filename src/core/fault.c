@@ -16,7 +16,7 @@ static const char *const shape_names[SHAPE_FIELDS] = {
 	[SHAPE_GRADS] = "FERRY_GRADS",
 };
 
-static const char *const kind_names[] = {
+const char *const call_kind_names[] = {
 	[CALL_BARRIER] = "a barrier",
 	[CALL_ROUTE] = "a route",
 	[CALL_DISPATCH] = "a dispatch on a kept route",
@@ -52,8 +52,9 @@ static int shape_describe(const struct fault *f, uint32_t rank)
 				 f->who, rank);
 	if (f->field == SHAPE_KIND)
 		return error_set(EINVAL, "rank %u called %s, but rank %u called %s", f->who,
-				 f->got <= CALL_COMBINE ? kind_names[f->got] : "something unknown",
-				 rank, kind_names[f->want]);
+				 f->got <= CALL_COMBINE ? call_kind_names[f->got]
+							: "something unknown",
+				 rank, call_kind_names[f->want]);
 	return error_set(EINVAL, "%s is %" PRId64 " on rank %u, but %" PRId64 " on rank %u",
 			 shape_names[f->field], f->got, f->who, f->want, rank);
 }

@@ -3,25 +3,26 @@
 #include "core/clock.h"
 #include "core/error.h"
 #include "core/hello.h"
-#include "fabric/fabric.h"
+#include "core/sized.h"
 #include "proxy/proxy.h"
+#include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
+/* The first thing that ranks gather, so it is the same in every release. */
 struct outcome {
+	char version[16];
 	int32_t err;
 	char text[ERROR_BYTES];
 };
 
-/* What only create needs. The arrays have an element for each rank. */
+/* What only create needs. */
 struct boot {
 	struct ferry_group *group;
-	struct outcome *outcomes;
-	struct hello hello, *hellos;
-	struct fabric_address address, *addresses;
+	struct hello hello, *hellos; /* [ranks] */
 	int listener, fds[SHARE_FILES];
 };
 
@@ -30,34 +31,41 @@ const char *ferry_version(void)
 	return PACKAGE_VERSION;
 }
 
-static int gather(const struct ferry_opts *o, const void *mine, void *all, size_t bytes)
+/* A rank that cannot take part has no way to tell the others, which is what ECOMM means. */
+int group_gather(const struct ferry_group *g, const void *mine, size_t bytes, void **all)
 {
-	int err = o->allgather(mine, all, bytes, o->context);
+	int err;
 
+	*all = calloc(g->opts.ranks, bytes);
+	if (!*all)
+		return error_set(ECOMM, "out of host memory for an all-gather");
+	err = g->opts.allgather(mine, *all, bytes, g->opts.context);
 	return err ? error_set(ECOMM, "the caller's all-gather failed with %d", err) : 0;
 }
 
 /* Gives every rank the error of the lowest rank that has one. */
-static int outcome_share(struct boot *b, int err)
+static int outcome_share(const struct ferry_group *g, int err)
 {
-	const struct ferry_opts *o = &b->group->opts;
-	struct outcome mine = {.err = err};
+	struct outcome mine = {PACKAGE_VERSION, .err = err}, *all = NULL;
 
 	if (err == -ECOMM)
 		return err;
 	snprintf(mine.text, sizeof(mine.text), "%s", err ? ferry_last_error() : "");
-	err = gather(o, &mine, b->outcomes, sizeof(mine));
-	for (uint32_t rank = 0; !err && rank < o->ranks; rank++) {
-		const struct outcome *theirs = &b->outcomes[rank];
+	err = group_gather(g, &mine, sizeof(mine), (void **)&all);
+	for (uint32_t rank = 0; !err && rank < g->opts.ranks; rank++) {
+		const struct outcome *theirs = &all[rank];
 
-		/* An error that the last rank has too is nobody's in particular. */
-		if (theirs->err && !rank &&
-		    !memcmp(theirs, &b->outcomes[o->ranks - 1], sizeof(mine)))
-			error_text("%.*s", ERROR_BYTES, theirs->text);
-		else if (theirs->err)
-			error_text("rank %u: %.*s", rank, ERROR_BYTES, theirs->text);
 		err = theirs->err;
+		if (memcmp(theirs->version, all->version, sizeof(all->version)) != 0)
+			err = error_set(EINVAL, "rank %u runs ferry %.16s, but rank 0 runs %.16s",
+					rank, theirs->version, all->version);
+		/* An error that the last rank has too is nobody's in particular. */
+		else if (err && !rank && !memcmp(theirs, &all[g->opts.ranks - 1], sizeof(mine)))
+			error_text("%.*s", ERROR_BYTES, theirs->text);
+		else if (err)
+			error_text("rank %u: %.*s", rank, ERROR_BYTES, theirs->text);
 	}
+	free(all);
 	return err;
 }
 
@@ -65,8 +73,10 @@ static int stage_device(struct boot *b)
 {
 	struct ferry_group *g = b->group;
 	int32_t id = g->opts.device;
-	int err = settings_fill(&g->opts, g->provider);
+	int err = log_open(&g->log, &g->settings, g->opts.rank);
 
+	if (!err)
+		settings_report(&g->settings, &g->log);
 	if (!err && id < FERRY_DEVICE_CPU)
 		err = error_set(EINVAL, "device is %d: use one of the FERRY_DEVICE_ values", id);
 	if (!err && id != FERRY_DEVICE_CPU)
@@ -78,6 +88,21 @@ static int stage_device(struct boot *b)
 	if (!err)
 		hello_fill(g, &b->hello);
 	return err;
+}
+
+static int stage_nodes(struct boot *b)
+{
+	struct ferry_group *g = b->group;
+	int err = group_gather(g, &b->hello, sizeof(b->hello), (void **)&b->hellos);
+
+	g->view.rank = g->opts.rank;
+	g->view.ranks = g->opts.ranks;
+	g->view.timeout_ns = g->opts.timeout_ms * NS_PER_MS;
+	if (!err)
+		err = hello_read(g, b->hellos);
+	if (!err)
+		err = nodes_derive(&g->nodes, &g->view);
+	return err || g->view.nodes == 1 ? err : wire_survey(g);
 }
 
 /* Refuses now what the first call of the expected shape would refuse. */
@@ -95,15 +120,8 @@ static int expected_shape_check(const struct ferry_group *g)
 static int stage_windows(struct boot *b)
 {
 	struct ferry_group *g = b->group;
-	int err = gather(&g->opts, &b->hello, b->hellos, sizeof(b->hello));
+	int err = g->view.nodes == 1 ? 0 : wire_choose(g);
 
-	g->view.rank = g->opts.rank;
-	g->view.ranks = g->opts.ranks;
-	g->view.timeout_ns = g->opts.timeout_ms * NS_PER_MS;
-	if (!err)
-		err = hello_read(g, b->hellos);
-	if (!err)
-		err = nodes_derive(&g->nodes, &g->view);
 	if (!err)
 		err = window_plan(g);
 	if (!err)
@@ -142,76 +160,77 @@ static int stage_share(struct boot *b)
 	return unmapped ? unmapped : window_finish(g);
 }
 
-static int stage_fabric(struct boot *b)
+/* `err` is this rank's failure so far, which the others must hear of too. */
+static int boot_run(struct ferry_group *g, int err, bool proxied)
 {
-	struct ferry_group *g = b->group;
-
-	if (g->view.nodes == 1)
-		return 0;
-	return fabric_open(g->provider, hello_one_machine(b->hellos, g->view.ranks), group_far(g),
-			   g->view.far_layout.bytes, &b->address, &g->fabric);
-}
-
-/* A stage of its own: efa refuses a write from a rank that the target does not know yet. */
-static int stage_peers(struct boot *b)
-{
-	struct ferry_group *g = b->group;
-	int err = g->fabric ? gather(&g->opts, &b->address, b->addresses, sizeof(b->address)) : 0;
-
-	if (!err && g->fabric)
-		err = fabric_connect(g->fabric, b->addresses, g->nodes.peers, g->view.links);
-	return err;
-}
-
-static int stage_proxy(struct boot *b)
-{
-	struct ferry_group *g = b->group;
-	const struct view *v = &g->view;
-	const struct proxy_opts opts = {
-		.fabric = g->fabric,
-		.layout = v->far_layout,
-		.windows = g->far,
-		.rank = v->rank,
-		.local = v->local,
-		.locals = v->locals,
-		.links = v->links,
-		.peers = g->nodes.peers,
-		.back_links = g->nodes.back_links,
-		.timeout_ms = g->opts.timeout_ms,
-	};
-
-	return g->fabric ? proxy_open(&opts, &g->proxy) : 0;
-}
-
-static int boot_run(struct ferry_group *g)
-{
-	static int (*const stages[])(struct boot *) = {
-		stage_device, stage_windows, stage_share, stage_fabric, stage_peers, stage_proxy,
-	};
+	static int (*const stages[])(struct boot *) = {stage_device, stage_nodes, stage_windows,
+						       stage_share};
+	/* Greeting is a stage of its own: efa refuses a rank that the target does not know yet. */
+	static int (*const wire_stages[])(struct ferry_group *) = {wire_open, wire_connect,
+								   wire_greet, wire_start};
 	struct boot b = {.group = g, .listener = -1, .fds = {-1, -1}};
-	int err = 0;
 
-	b.outcomes = calloc(g->opts.ranks, sizeof(*b.outcomes));
-	b.hellos = calloc(g->opts.ranks, sizeof(*b.hellos));
-	b.addresses = calloc(g->opts.ranks, sizeof(*b.addresses));
-	if (!b.outcomes || !b.hellos || !b.addresses)
-		err = error_memory();
+	err = outcome_share(g, err);
 	for (size_t i = 0; !err && i < sizeof(stages) / sizeof(*stages); i++)
-		err = outcome_share(&b, stages[i](&b));
+		err = outcome_share(g, stages[i](&b));
 	files_close(b.fds);
 	if (b.listener >= 0)
 		close(b.listener);
-	free(b.outcomes);
 	free(b.hellos);
-	free(b.addresses);
+	for (size_t i = 0;
+	     g->wire.rails && i < sizeof(wire_stages) / sizeof(*wire_stages) - !proxied; i++)
+		err = err ? err : outcome_share(g, wire_stages[i](g));
+	return err;
+}
+
+static int group_try(const struct ferry_opts *o, const struct settings *s, int err, bool proxied,
+		     struct ferry_group **out)
+{
+	struct ferry_group *g = calloc(1, sizeof(*g));
+
+	if (!g)
+		return error_memory();
+	g->opts = *o;
+	g->opts.timeout_ms = (uint32_t)s->number[SET_TIMEOUT_MS];
+	g->settings = *s;
+	pthread_mutex_init(&g->lock, NULL);
+	err = boot_run(g, err, proxied);
+	if (err == -ENODIRECT && s->number[SET_GDR] == CHOICE_ON)
+		err = error_set(ENODEV, "FERRY_GDR is on, but %s", ferry_last_error());
+	else if (err == -ENODIRECT && !o->rank)
+		log_warn(&g->log,
+			 "no GPUDirect, so rows between nodes pass through host memory: %s; "
+			 "FERRY_GDR=off silences this",
+			 ferry_last_error());
+	if (err) {
+		log_info(&g->log, LOG_INIT, "create stopped: %s", ferry_last_error());
+		ferry_group_destroy(g);
+		return err;
+	}
+	log_info(&g->log, LOG_INIT,
+		 "rank %u of %u is on node %u of %u, on %s%s, with a window of %" PRIu64 " bytes",
+		 o->rank, o->ranks, g->view.node, g->view.nodes,
+		 *g->device->bus_id ? "GPU " : "CPUs", g->device->bus_id,
+		 g->view.near_bytes + g->view.far_layout.bytes);
+	*out = g;
+	return 0;
+}
+
+/* Only a registration can prove GPUDirect, and by then the windows are made: so start again. */
+int group_open(const struct ferry_opts *o, struct settings *s, int err, bool proxied,
+	       struct ferry_group **out)
+{
+	err = group_try(o, s, err, proxied, out);
+	if (err == -ENODIRECT)
+		err = group_try(o, s, settings_put(s, SET_GDR, "off"), proxied, out);
 	return err;
 }
 
 int ferry_group_create(const struct ferry_opts *opts, struct ferry_group **group)
 {
+	struct settings s = {0};
 	struct ferry_opts o;
-	struct ferry_group *g;
-	int err = settings_copy(&o, sizeof(o), opts, "ferry_opts");
+	int err = sized_copy(&o, sizeof(o), opts, "ferry_opts");
 
 	if (err)
 		return err;
@@ -220,17 +239,7 @@ int ferry_group_create(const struct ferry_opts *opts, struct ferry_group **group
 	if (o.rank >= o.ranks || o.ranks > FERRY_MAX_RANKS)
 		return error_set(EINVAL, "rank %u of %u: ranks count from 0, and the limit is %d",
 				 o.rank, o.ranks, FERRY_MAX_RANKS);
-	g = calloc(1, sizeof(*g));
-	if (!g)
-		return error_memory();
-	g->opts = o;
-	pthread_mutex_init(&g->lock, NULL);
-	err = boot_run(g);
-	if (err)
-		ferry_group_destroy(g);
-	else
-		*group = g;
-	return err;
+	return group_open(&o, &s, settings_read(&s, &o), true, group);
 }
 
 void ferry_group_destroy(struct ferry_group *g)
@@ -240,30 +249,41 @@ void ferry_group_destroy(struct ferry_group *g)
 	if (g->view.far)
 		g->device->ops->drain(g->device);
 	proxy_close(g->proxy);
-	fabric_close(g->fabric);
-	if (g->device)
+	if (g->device) {
+		g->device->ops->lend(g->device, NULL, 0);
+		wire_close(&g->wire);
+		g->device->ops->lent(g->device);
 		g->device->ops->close(g->device);
+	}
 	if (g->far)
 		munmap(g->far, g->view.locals * g->view.far_layout.bytes);
 	pthread_mutex_destroy(&g->lock);
+	log_close(&g->log);
 	free(g->nodes.served);
 	free(g);
 }
 
 int ferry_group_stats(struct ferry_group *g, struct ferry_stats *stats)
 {
-	if (!g || !stats || stats->size < sizeof(*stats))
+	struct ferry_stats all;
+
+	if (!g || !stats || stats->size < offsetof(struct ferry_stats, nics))
 		return error_set(EINVAL, "stats need a group, and a struct with its size set");
-	*stats = (struct ferry_stats){
+	all = (struct ferry_stats){
 		.size = stats->size,
 		.device = g->device->id,
 		.node = g->view.node,
 		.nodes = g->view.nodes,
 		.sms = g->sms,
-		.provider = g->fabric ? fabric_provider(g->fabric) : "none",
+		.provider = g->wire.rails ? g->wire.provider.name : "none",
 		.window_bytes = g->view.near_bytes + g->view.far_layout.bytes,
+		.nics = g->wire.nics,
+		.signal = g->wire.rails ? (g->wire.immediates ? "immediate" : "message") : "none",
+		.gpudirect = g->wire.direct && g->device->id != FERRY_DEVICE_CPU,
+		.flush = g->wire.flush,
 	};
-	if (g->proxy)
-		proxy_count(g->proxy, &stats->wire_bytes, &stats->writes);
+	for (uint32_t i = 0; i < g->wire.rails; i++)
+		fabric_count(g->wire.fabrics[i], &all.wire_bytes, &all.writes);
+	memcpy(stats, &all, MIN(stats->size, sizeof(all)));
 	return 0;
 }

@@ -4,24 +4,29 @@
 #define FERRY_CORE_GROUP_H
 
 #include "core/device.h"
+#include "core/key.h"
+#include "core/log.h"
 #include "core/nodes.h"
-#include "core/settings.h"
 #include "core/share.h"
+#include "core/wire.h"
 #include <pthread.h>
 
 struct ferry_group {
-	struct ferry_opts opts;
-	char provider[PROVIDER_BYTES];
+	struct ferry_opts opts; /* of those that have a variable, only the timeout is filled in */
+	struct settings settings;
+	struct log log;
 	struct device *device;
-	struct fabric *fabric; /* these two are NULL with one node */
-	struct proxy *proxy;
+	struct wire wire;
+	struct proxy *proxy; /* NULL with one node */
 
 	struct view view;
 	struct nodes nodes;
+	uint32_t machine, machines; /* this rank's is named by its first rank */
 	uint32_t sms;
 	uint32_t key;	    /* of the node layout: a route is good in any group with the same */
 	uint64_t tables_at; /* in the near window */
-	char *far;	    /* the node's far windows, at the host's addresses */
+	uint64_t boxes_at, boxes_bytes; /* of the links, in the near window or the far one */
+	char *far;			/* the node's far windows, at the host's addresses */
 
 	pthread_mutex_t lock; /* one call at a time; guards the rest */
 	uint32_t calls_opened;
@@ -34,11 +39,11 @@ static inline char *group_far(const struct ferry_group *g)
 	return g->far + g->view.local * g->view.far_layout.bytes;
 }
 
-/* FNV-1a over words. It tells honest mistakes apart, and no more. */
-static inline uint32_t key_add(uint32_t key, uint32_t word)
+/* This rank's outboxes and inboxes, at the addresses that the fabric is given. */
+static inline char *group_boxes(const struct ferry_group *g)
 {
-	key = (key ^ word) * 16777619;
-	return key ^ key >> 15;
+	return g->boxes_at +
+	       (g->wire.direct ? g->view.near + g->view.local * g->view.near_bytes : group_far(g));
 }
 
 /* Hands out consecutive, aligned pieces of a region: returns the offset of the next `bytes`. */
@@ -49,6 +54,14 @@ static inline uint64_t carve(uint64_t *end, uint64_t bytes)
 	*end += ROUND_UP(bytes, LINE_BYTES);
 	return at;
 }
+
+/*
+ * group.c: create, for a caller that has read the settings and got `err`. Without `proxied`, the
+ * rails are connected and left to the caller. A gather allocates *all, even if it fails.
+ */
+int group_open(const struct ferry_opts *opts, struct settings *s, int err, bool proxied,
+	       struct ferry_group **out);
+int group_gather(const struct ferry_group *g, const void *mine, size_t bytes, void **all);
 
 /* window.c: lays out the rank's windows, then makes them, then shares them with its node. */
 int window_plan(struct ferry_group *g);
@@ -66,6 +79,7 @@ int geometry_cut(const struct ferry_group *g, struct call *call, uint64_t payloa
 void geometry_spread(const struct ferry_group *g, struct call *call, uint32_t sms);
 
 /* fault.c */
+extern const char *const call_kind_names[];
 int fault_check(const struct ferry_group *g);
 int fault_bad_id(uint32_t token, int64_t id, uint32_t experts);
 int fault_bad_route(enum fault_code code);

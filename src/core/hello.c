@@ -7,15 +7,8 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-static const char *const setting_names[HELLO_SETTINGS] = {
-	"ranks",
-	"device (1 for a GPU)",
-	"FERRY_WINDOW_BYTES",
-	"FERRY_RANKS_PER_NODE",
-	"max_tokens",
-	"hidden",
-	"experts",
-	"topk",
+static const char *const number_names[HELLO_NUMBERS] = {
+	"ranks", "device (1 for a GPU)", "max_tokens", "hidden", "experts", "topk",
 };
 
 /* Ranks can share memory if they have one kernel, and one network namespace to pass it through. */
@@ -30,23 +23,21 @@ static void machine_name(char *name, size_t bytes)
 	if (file)
 		fclose(file);
 	gethostname(host, sizeof(host) - 1);
-	stat("/proc/self/ns/net", &network);
+	stat("/proc/thread-self/ns/net", &network);
 	snprintf(name, bytes, "%s %s %ju", host, boot, (uintmax_t)network.st_ino);
 }
 
 void hello_fill(const struct ferry_group *g, struct hello *mine)
 {
 	const struct ferry_opts *o = &g->opts;
-	const uint64_t settings[HELLO_SETTINGS] = {
-		o->ranks,	 g->device->id != FERRY_DEVICE_CPU,
-		o->window_bytes, o->ranks_per_node,
-		o->max_tokens,	 o->hidden,
-		o->experts,	 o->topk,
+	const uint64_t numbers[HELLO_NUMBERS] = {
+		o->ranks, g->device->id != FERRY_DEVICE_CPU, o->max_tokens, o->hidden, o->experts,
+		o->topk,
 	};
 
-	snprintf(mine->version, sizeof(mine->version), "%s", ferry_version());
-	memcpy(mine->provider, g->provider, sizeof(mine->provider));
-	memcpy(mine->settings, settings, sizeof(settings));
+	for (int i = 0; i < COMMON_SETTINGS; i++)
+		memcpy(mine->settings[i], g->settings.text[i], strlen(g->settings.text[i]));
+	memcpy(mine->numbers, numbers, sizeof(numbers));
 	mine->rank = o->rank;
 	mine->node = o->node;
 	machine_name(mine->machine, sizeof(mine->machine));
@@ -57,18 +48,17 @@ static int hello_compare(const struct hello *first, const struct hello *h, uint3
 {
 	if (h->rank != rank)
 		return error_set(EINVAL, "the all-gather put rank %u in place %u", h->rank, rank);
-	if (memcmp(h->version, first->version, sizeof(h->version)) != 0)
-		return error_set(EINVAL, "rank %u runs ferry %.16s, but rank 0 runs %.16s", rank,
-				 h->version, first->version);
-	if (memcmp(h->provider, first->provider, sizeof(h->provider)) != 0)
-		return error_set(EINVAL,
-				 "FERRY_PROVIDER is '%.32s' on rank %u, but '%.32s' on rank 0",
-				 h->provider, rank, first->provider);
-	for (int i = 0; i < HELLO_SETTINGS; i++)
-		if (h->settings[i] != first->settings[i])
-			return error_set(
-				EINVAL, "%s is %" PRIu64 " on rank %u, but %" PRIu64 " on rank 0",
-				setting_names[i], h->settings[i], rank, first->settings[i]);
+	for (int i = 0; i < COMMON_SETTINGS; i++)
+		if (memcmp(h->settings[i], first->settings[i], WORD_BYTES) != 0)
+			return error_set(EINVAL, "%s is %.32s on rank %u, but %.32s on rank 0",
+					 setting_table[i].name,
+					 *h->settings[i] ? h->settings[i] : "unset", rank,
+					 *first->settings[i] ? first->settings[i] : "unset");
+	for (int i = 0; i < HELLO_NUMBERS; i++)
+		if (h->numbers[i] != first->numbers[i])
+			return error_set(EINVAL,
+					 "%s is %" PRIu64 " on rank %u, but %" PRIu64 " on rank 0",
+					 number_names[i], h->numbers[i], rank, first->numbers[i]);
 	return 0;
 }
 
@@ -79,19 +69,24 @@ static bool same_machine(const struct hello *a, const struct hello *b)
 
 static void nodes_assign(struct ferry_group *g, const struct hello *all)
 {
-	uint32_t each = g->opts.ranks_per_node ? g->opts.ranks_per_node : FERRY_MAX_RANKS;
+	const uint64_t *set = g->settings.number;
+	uint64_t each = set[SET_RANKS_PER_NODE] ? set[SET_RANKS_PER_NODE] : FERRY_MAX_RANKS;
 	uint16_t nodes = 0;
 
 	for (uint32_t rank = 0; rank < g->opts.ranks; rank++) {
-		uint32_t earlier = 0, latest = 0;
+		uint32_t earlier = 0, latest = 0, machine = rank;
 
 		for (uint32_t other = 0; other < rank; other++) {
-			if (all[other].node == all[rank].node &&
-			    same_machine(&all[other], &all[rank])) {
+			if (!same_machine(&all[other], &all[rank]))
+				continue;
+			machine = MIN(machine, other);
+			if (all[other].node == all[rank].node && !set[SET_P2P_DISABLE]) {
 				earlier++;
 				latest = other;
 			}
 		}
+		g->machines += machine == rank;
+		g->machine = rank == g->opts.rank ? machine : g->machine;
 		g->nodes.places[rank].node =
 			earlier % each ? g->nodes.places[latest].node : nodes++;
 		g->key = key_add(g->key + 1, g->nodes.places[rank].node);
@@ -124,12 +119,4 @@ int hello_read(struct ferry_group *g, const struct hello *all)
 	}
 	nodes_assign(g, all);
 	return sms_assign(g, all);
-}
-
-bool hello_one_machine(const struct hello *all, uint32_t ranks)
-{
-	for (uint32_t rank = 1; rank < ranks; rank++)
-		if (!same_machine(all, &all[rank]))
-			return false;
-	return true;
 }

@@ -6,13 +6,12 @@
 #include "core/group.h"
 
 enum {
-	HELLO_SETTINGS = 8
+	HELLO_NUMBERS = 6
 };
 
 struct hello {
-	char version[16];
-	char provider[PROVIDER_BYTES];
-	uint64_t settings[HELLO_SETTINGS];
+	char settings[COMMON_SETTINGS][WORD_BYTES];
+	uint64_t numbers[HELLO_NUMBERS];
 	uint32_t rank, node;
 	char machine[128];
 	char gpu[16];
@@ -21,9 +20,7 @@ struct hello {
 
 void hello_fill(const struct ferry_group *g, struct hello *mine);
 
-/* Checks that all ranks agree, then gives each its node, and this one its share of SMs. */
+/* Checks that all ranks agree, then gives each its node, and this one its machine and SMs. */
 int hello_read(struct ferry_group *g, const struct hello *all);
-
-bool hello_one_machine(const struct hello *all, uint32_t ranks);
 
 #endif

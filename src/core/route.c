@@ -2,6 +2,7 @@
 /* A route's description: what is valid, and where things lie in its two parts. */
 #include "core/error.h"
 #include "core/group.h"
+#include "core/sized.h"
 
 int route_check_shape(uint32_t tokens, uint32_t experts, uint32_t topk)
 {
@@ -97,7 +98,7 @@ static void route_place(const struct view *v, const struct ferry_route *d, struc
 static int route_read(const struct ferry_group *g, const struct ferry_route *from,
 		      struct ferry_route *d, struct route *r, uint64_t bytes[2])
 {
-	int err = g ? settings_copy(d, sizeof(*d), from, "ferry_route")
+	int err = g ? sized_copy(d, sizeof(*d), from, "ferry_route")
 		    : error_set(EINVAL, "the group is NULL");
 
 	if (!err)
@@ -137,14 +138,6 @@ int route_describe(const struct ferry_group *g, const struct ferry_route *from, 
 	call->shape[SHAPE_MAX_TOKENS] = d.max_tokens;
 	call->shape[SHAPE_EXPERTS] = d.experts;
 	call->shape[SHAPE_TOPK] = d.topk;
-	if (!d.send_part || (uintptr_t)d.send_part % 16)
-		return error_set(EINVAL, "send_part is NULL or not aligned to 16 bytes");
-	if (call->moves && bytes[1] && (!d.recv_part || (uintptr_t)d.recv_part % 16))
-		return error_set(EINVAL, "recv_part is NULL or not aligned to 16 bytes");
-	if (((uintptr_t)d.rank_tokens | (uintptr_t)d.expert_rows | (uintptr_t)d.source_rows |
-	     (uintptr_t)d.starts) %
-	    4)
-		return error_set(EINVAL, "one of the route's counts is not aligned to 4 bytes");
 	if ((uint64_t)r->sections * r->stride > (call->moves ? r->rows : INT32_MAX))
 		return error_set(EINVAL, "rows is %u, too few for %u sections at a stride of %u",
 				 r->rows, r->sections, r->stride);

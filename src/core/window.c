@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: MIT */
-/* A rank's two windows: the near one in its own memory, and the far one that the fabric reaches. */
+/* A rank's two windows: the near one in its own memory, and the far one that its proxy reads. */
 #include "core/error.h"
 #include "core/group.h"
 #include <inttypes.h>
@@ -54,17 +54,18 @@ int window_plan(struct ferry_group *g)
 	struct far_layout *far = &v->far_layout;
 	uint64_t locals = g->nodes.most_locals, links = g->nodes.most_links, ring = 1;
 	uint64_t near_boxes = CHANNELS * locals, far_boxes = links * CHANNELS * 2, end = 0;
-	uint64_t budget = g->opts.window_bytes, fixed, least;
+	uint64_t budget = g->settings.number[SET_WINDOW_BYTES], far_end, fixed, least;
 
 	while (ring < links * CHANNELS * (MAX_SLOTS + 1))
 		ring *= 2;
 	far->ring_mask = (uint32_t)ring - 1;
+	far->rails = g->wire.rails;
 	carve(&end, sizeof(struct mail));
 	far->flags_at = carve(&end, links * CHANNELS * sizeof(struct flags));
-	far->ring_at = carve(&end, ring * sizeof(struct desc));
+	far->ring_at = carve(&end, far->rails * ring * sizeof(struct desc));
 	far->counts_at =
 		carve(&end, 4 * (1 + v->ranks + DIV_UP((uint64_t)FERRY_MAX_EXPERTS, v->ranks)));
-	far->boxes_at = end;
+	far_end = ROUND_UP(end, PAGE_BYTES);
 
 	end = 0;
 	carve(&end, sizeof(struct control));
@@ -74,7 +75,7 @@ int window_plan(struct ferry_group *g)
 	v->boxes_at = tables_place(g, NULL, NULL);
 
 	/* A GPU rounds up to whole pages. Leave room for that, unless the budget is only a few. */
-	fixed = far->boxes_at + v->boxes_at + 2 * (uint64_t)PAGE_BYTES;
+	fixed = far_end + v->boxes_at + 2 * (uint64_t)PAGE_BYTES;
 	least = fixed + (near_boxes + far_boxes) * MIN_BOX_BYTES;
 	if (budget < least)
 		return error_set(ENOBUFS,
@@ -85,8 +86,13 @@ int window_plan(struct ferry_group *g)
 		fixed += GPU_PAGE_BYTES;
 	far->box_bytes = (uint32_t)MIN((budget - fixed) / (near_boxes + far_boxes), MAX_BOX_BYTES) /
 			 MIN_WRITE_BYTES * MIN_WRITE_BYTES;
-	far->bytes = ROUND_UP(far->boxes_at + far_boxes * far->box_bytes, PAGE_BYTES);
-	v->near_bytes = ROUND_UP(v->boxes_at + near_boxes * far->box_bytes,
+	/* The links' boxes are registered, so they have whole pages of one window or the other. */
+	end = ROUND_UP(v->boxes_at + near_boxes * far->box_bytes, PAGE_BYTES);
+	g->boxes_bytes =
+		links ? ROUND_UP(far_boxes * far->box_bytes + sizeof(uint32_t), PAGE_BYTES) : 0;
+	g->boxes_at = g->wire.direct ? end : far_end;
+	far->bytes = far_end + (g->wire.direct ? 0 : g->boxes_bytes);
+	v->near_bytes = ROUND_UP(end + (g->wire.direct ? g->boxes_bytes : 0),
 				 MAX(g->device->granule_bytes, PAGE_BYTES));
 	return 0;
 }
@@ -133,5 +139,9 @@ int window_finish(struct ferry_group *g)
 	if (!err)
 		err = g->device->ops->pin(g->device, g->far, v->locals * v->far_layout.bytes,
 					  &v->far);
-	return err;
+	if (err)
+		return err;
+	v->link_boxes = (g->wire.direct ? v->near : v->far) + g->boxes_at;
+	v->link_boxes_step = g->wire.direct ? v->near_bytes : v->far_layout.bytes;
+	return 0;
 }

@@ -11,6 +11,7 @@
 #include <semaphore.h>
 #include <stdlib.h>
 #include <sys/mman.h>
+#include <sys/uio.h>
 #include <unistd.h>
 
 enum {
@@ -100,9 +101,25 @@ static int cpu_wait(struct device *d, void *stream, bool dry)
 	return 0;
 }
 
-static void cpu_drain(struct device *d)
+static void cpu_nothing(struct device *d)
 {
 	(void)d;
+}
+
+static int cpu_lend(struct device *d, char *at, uint64_t bytes)
+{
+	(void)d, (void)at, (void)bytes;
+	return -1;
+}
+
+/* The kernel reads the byte for us, and fails where we would fault: on a GPU's memory too. */
+static bool cpu_reaches(struct device *d, const void *at)
+{
+	char byte;
+	const struct iovec to = {&byte, 1}, from = {(void *)at, 1};
+
+	(void)d;
+	return process_vm_readv(getpid(), &to, 1, &from, 1, 0) == 1 || errno != EFAULT;
 }
 
 static void cpu_close(struct device *d)
@@ -124,8 +141,8 @@ static void cpu_close(struct device *d)
 int cpu_open(uint32_t threads, struct device **out)
 {
 	static const struct device_ops ops = {
-		cpu_create, cpu_attach, cpu_pin,   cpu_upload,
-		cpu_launch, cpu_wait,	cpu_drain, cpu_close,
+		cpu_create,  cpu_attach, cpu_pin,  cpu_upload,	cpu_lend,  cpu_nothing,
+		cpu_reaches, cpu_launch, cpu_wait, cpu_nothing, cpu_close,
 	};
 	struct cpu *c = calloc(1, sizeof(*c));
 

@@ -1,49 +1,72 @@
 /* SPDX-License-Identifier: MIT */
-/* One libfabric endpoint and one region: writes with an immediate, in no particular order. */
+/*
+ * One endpoint on one NIC, and one region that peers write to. A write carries a tag, which the
+ * peer gets once the write is in place. Nothing is ordered.
+ */
 #ifndef FERRY_FABRIC_FABRIC_H
 #define FERRY_FABRIC_FABRIC_H
 
-#include <stdbool.h>
-#include <stddef.h>
-#include <stdint.h>
+#include "fabric/provider.h"
 
 enum {
-	FABRIC_BATCH = 32 /* immediates that one poll can return */
+	FABRIC_BATCH = 32,     /* tags that one poll can return */
+	FABRIC_LINK_BITS = 11, /* a tag's low bits: the link that it leaves or arrives by */
 };
 
 struct fabric;
 
+struct fabric_opts {
+	const struct provider *provider; /* must outlive the fabric, as must the NIC */
+	const struct nic *nic;
+	char *region; /* whole pages; a flush reads the last word, so leave that alone */
+	uint64_t bytes, largest_write;
+	int gpu;	 /* the ordinal of the GPU that holds the region, or -1 */
+	int dmabuf;	 /* the region as a file, or -1 */
+	bool flush;	 /* a write counts as placed only after a read from the region */
+	bool immediates; /* use them, if the provider has them */
+	uint32_t timeout_ms;
+};
+
 struct fabric_address {
-	char provider[32];
 	char name[256];
 	uint64_t key, base;
+	uint32_t immediates;   /* how many it can hold unread; 0 if it has none */
+	uint32_t claimed_bits; /* of an immediate, by the provider's word */
 };
 
-struct fabric_write {
-	uint32_t link;
-	uint32_t immediate;
-	uint64_t from, to, bytes; /* offsets in the two regions */
-	bool vital;		  /* otherwise its failure is ignored */
+/* What all ranks have agreed on. The arrays must outlive the fabric. */
+struct fabric_peers {
+	const struct fabric_address *all; /* [ranks]; read during the call only */
+	uint32_t rank, links;
+	const uint16_t *peers;	    /* [links] ranks */
+	const uint16_t *back_links; /* [links] this rank's link at each peer */
+	uint32_t most_links;	    /* of any rank */
+	uint32_t immediates;	    /* the fewest of any rank, or 0 to send messages instead */
 };
 
-/* An empty `provider` takes the best there is. With `loopback`, tcp stays on this machine. */
-int fabric_open(const char *provider, bool loopback, char *region, uint64_t bytes,
-		struct fabric_address *address, struct fabric **out);
-
-/* Makes link i lead to all[peers[i]]. `peers` must outlive the fabric. */
-int fabric_connect(struct fabric *f, const struct fabric_address *all, const uint16_t *peers,
-		   uint32_t links);
-
-const char *fabric_provider(const struct fabric *f);
+/* With a GPU, its context must be current. A failure that is the GPU's is -ENODIRECT. */
+int fabric_open(const struct fabric_opts *opts, struct fabric_address *address,
+		struct fabric **out);
+int fabric_connect(struct fabric *f, const struct fabric_peers *peers);
 void fabric_close(struct fabric *f);
 
-/* One thread at a time for the rest. A write returns -EAGAIN until a poll has made room. */
-int fabric_write(struct fabric *f, const struct fabric_write *write);
+/* One thread at a time for the rest. After connect, poll until no rank is awaited: -1. */
+int fabric_awaited(const struct fabric *f);
 
-/* Drives the provider and collects immediates. Returns all completions, or an error. */
-int fabric_poll(struct fabric *f, uint32_t immediates[FABRIC_BATCH], uint32_t *n);
+/*
+ * These return -EAGAIN until a poll has made room. A signal is a tag without a write. It leaves
+ * with the next poll, and its failure is ignored: the peer may have finished and gone.
+ */
+int fabric_write(struct fabric *f, uint32_t tag, uint64_t from, uint64_t to, uint64_t bytes);
+int fabric_signal(struct fabric *f, uint32_t tag);
 
-/* Writes that have not completed: all, or only the vital ones. */
-uint32_t fabric_pending(const struct fabric *f, bool vital);
+/* Drives the provider and collects tags. Returns how much it did, or an error. */
+int fabric_poll(struct fabric *f, uint32_t tags[FABRIC_BATCH], uint32_t *n);
+
+/* Whether a write or its tag has yet to leave; with `signals`, whether anything has. */
+bool fabric_busy(const struct fabric *f, bool signals);
+
+/* Any thread: adds what has been given to the provider since the greetings. */
+void fabric_count(const struct fabric *f, uint64_t *bytes, uint64_t *writes);
 
 #endif

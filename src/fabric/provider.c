@@ -1,75 +1,228 @@
 /* SPDX-License-Identifier: MIT */
 #include "fabric/provider.h"
 #include "core/error.h"
+#include "core/names.h"
+#include "fabric/library.h"
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 
-void provider_name(const struct fi_info *info, char *name, size_t bytes)
-{
-	const char *layers = info->fabric_attr->prov_name;
+struct query {
+	const char *provider; /* or NULL for all */
+	const char *source;   /* an address of this machine, or NULL */
+	uint32_t address_format;
+	bool immediates, gpu;
+};
 
-	snprintf(name, bytes, "%.*s", (int)strcspn(layers, ";"), layers);
-}
-
-/* One set of hints suits every provider; the caller obeys the modes that come back. */
-static struct fi_info *provider_query(const char *name, bool loopback)
+/*
+ * One set of hints suits every provider; the endpoint obeys the modes that come back. It offers no
+ * FI_RX_CQ_DATA, so efa-direct shows only where an immediate takes no posted receive.
+ */
+static struct fi_info *query_run(struct query q)
 {
-	struct fi_info *hints = fi_allocinfo(), *info = NULL;
-	bool bound = loopback && name && !strncmp(name, "tcp", 3);
+	struct fi_info *hints = library.fi_dupinfo(NULL), *infos = NULL;
 
 	if (!hints)
 		return NULL;
-	hints->caps = FI_MSG | FI_RMA | FI_WRITE | FI_REMOTE_WRITE;
+	hints->caps = FI_MSG | FI_RMA | (q.gpu ? FI_HMEM : 0);
 	hints->mode = FI_CONTEXT | FI_CONTEXT2;
+	hints->addr_format = q.address_format;
 	hints->ep_attr->type = FI_EP_RDM;
-	hints->domain_attr->mr_mode =
-		FI_MR_LOCAL | FI_MR_VIRT_ADDR | FI_MR_ALLOCATED | FI_MR_PROV_KEY | FI_MR_ENDPOINT;
-	hints->domain_attr->cq_data_size = sizeof(uint32_t);
+	hints->domain_attr->mr_mode = FI_MR_LOCAL | FI_MR_VIRT_ADDR | FI_MR_ALLOCATED |
+				      FI_MR_PROV_KEY | FI_MR_ENDPOINT | (q.gpu ? FI_MR_HMEM : 0);
+	hints->domain_attr->cq_data_size = q.immediates ? sizeof(uint32_t) : 0;
 	hints->domain_attr->threading = FI_THREAD_DOMAIN;
-	hints->fabric_attr->prov_name = name ? strdup(name) : NULL;
-	if (fi_getinfo(FI_VERSION(FI_MAJOR_VERSION, FI_MINOR_VERSION), bound ? "127.0.0.1" : NULL,
-		       NULL, bound ? FI_SOURCE : 0, hints, &info))
-		info = NULL;
-	fi_freeinfo(hints);
-	return info;
+	hints->domain_attr->control_progress = FI_PROGRESS_MANUAL;
+	hints->domain_attr->data_progress = FI_PROGRESS_MANUAL;
+	hints->fabric_attr->prov_name = q.provider ? strdup(q.provider) : NULL;
+	if (library.fi_getinfo(library.api, q.source, NULL, q.source ? FI_SOURCE : 0, hints,
+			       &infos))
+		infos = NULL;
+	library.fi_freeinfo(hints);
+	return infos;
 }
 
-static int provider_missing(const char *wanted)
+static bool fabric_is_direct(const struct fi_info *info)
 {
-	struct fi_info *all = provider_query(NULL, false);
-	char found[256] = " ";
+	return info->fabric_attr->name && !strcmp(info->fabric_attr->name, "efa-direct");
+}
 
-	for (const struct fi_info *info = all; info; info = info->next) {
-		char name[32], word[36];
-		size_t used = strlen(found);
+static void nic_describe(struct nic *nic, struct fi_info *info)
+{
+	const struct fi_bus_attr *bus = info->nic ? info->nic->bus_attr : NULL;
+	const struct fi_link_attr *link = info->nic ? info->nic->link_attr : NULL;
+	size_t length = strlen(info->domain_attr->name);
 
-		provider_name(info, name, sizeof(name));
-		snprintf(word, sizeof(word), " %s ", name);
-		if (!strstr(found, word))
-			snprintf(found + used, sizeof(found) - used, "%s ", name);
+	/* efa names a domain after its device and the endpoint's type. */
+	if (length > 4 && !strcmp(info->domain_attr->name + length - 4, "-rdm"))
+		length -= 4;
+	*nic = (struct nic){.info = info, .bits_per_s = link ? link->speed : 0};
+	snprintf(nic->name, sizeof(nic->name), "%.*s", (int)length, info->domain_attr->name);
+	if (bus && bus->bus_type == FI_BUS_PCI)
+		snprintf(nic->bus_id, sizeof(nic->bus_id), "%04x:%02x:%02x.%x",
+			 bus->attr.pci.domain_id, bus->attr.pci.bus_id, bus->attr.pci.device_id,
+			 bus->attr.pci.function_id);
+	if (link && link->state == FI_LINK_DOWN)
+		nic->left_out = "its link is down";
+}
+
+/* Interfaces may be on different networks, so tcp takes only one unless the user names some. */
+static const char *nic_filter(const struct provider *p, const struct nic *nic,
+			      const struct settings *s, bool loopback)
+{
+	const char *interfaces = s->text[SET_SOCKET_IFNAME];
+
+	if (!names_match(s->text[SET_NIC], nic->name))
+		return "FERRY_NIC leaves it out";
+	if (!p->rules->sockets)
+		return NULL;
+	if (!names_match(interfaces, nic->name))
+		return "FERRY_SOCKET_IFNAME leaves it out";
+	if ((*interfaces && *interfaces != '^') || (*s->text[SET_NIC] && *s->text[SET_NIC] != '^'))
+		return NULL;
+	if (!loopback && (!strcmp(nic->name, "lo") || names_match("docker,virbr", nic->name)))
+		return "it does not lead to other machines";
+	return p->usable ? "FERRY_SOCKET_IFNAME does not name it" : NULL;
+}
+
+/* A NIC is listed once for each of its addresses and protocols, the best first. */
+static void nics_list(struct provider *p, const struct settings *s, bool loopback)
+{
+	for (struct fi_info *info = p->infos; info && p->nics < MAX_NICS; info = info->next) {
+		struct nic *nic = &p->nic[p->nics], *first = p->nic;
+
+		if (!info->domain_attr->name || fabric_is_direct(info) != p->rules->direct_fabric)
+			continue;
+		nic_describe(nic, info);
+		while (strcmp(first->name, nic->name) != 0)
+			first++;
+		if (first != nic)
+			continue;
+		if (!nic->left_out)
+			nic->left_out = nic_filter(p, nic, s, loopback);
+		p->usable += !nic->left_out;
+		p->nics++;
 	}
-	fi_freeinfo(all);
-	found[strlen(found) - 1] = 0;
-	return error_set(ENODEV,
-			 "libfabric has no usable provider '%s' (FERRY_PROVIDER); it has:%s",
-			 wanted, *found ? found : " none");
 }
 
-int provider_find(const char *name, bool loopback, struct fi_info **info)
+static void provider_list(struct provider *p, const struct settings *s, bool loopback, bool gpu)
 {
-	static const char *const best_first[] = {"cxi", "efa", "verbs;ofi_rxm"};
+	const char *asked = s->text[SET_PROVIDER];
+	struct query q = {
+		.provider = strchr(asked, ';') || !p->rules->query ? asked : p->rules->query,
+		.immediates = s->number[SET_SIGNAL] != SIGNAL_MESSAGE,
+		.gpu = gpu,
+	};
 
-	*info = *name ? provider_query(name, loopback) : NULL;
-	if (*name)
-		return *info ? 0 : provider_missing(name);
-	for (size_t i = 0; !*info && i < sizeof(best_first) / sizeof(*best_first); i++)
-		*info = provider_query(best_first[i], loopback);
-	if (*info)
+	provider_close(p);
+	if (p->rules->sockets) {
+		q.address_format = FI_SOCKADDR_IN;
+		if (loopback && !*s->text[SET_SOCKET_IFNAME] && !*s->text[SET_NIC])
+			q.source = "127.0.0.1";
+	}
+	pthread_mutex_lock(&library_lock);
+	rules_prepare(s);
+	p->infos = query_run(q);
+	nics_list(p, s, loopback);
+	/* Machines with IPv6 alone. */
+	if (p->rules->sockets && !p->usable && !loopback) {
+		provider_close(p);
+		q.address_format = FI_FORMAT_UNSPEC;
+		p->infos = query_run(q);
+		nics_list(p, s, loopback);
+	}
+	pthread_mutex_unlock(&library_lock);
+}
+
+/* As in "cxi: cxi0, cxi1 (its link is down), cxi2 (FERRY_NIC leaves it out)". */
+static void provider_pass_over(struct provider *p)
+{
+	text_add(p->passed_over, sizeof(p->passed_over), "%s%s:%s", *p->passed_over ? "; " : "",
+		 p->name, p->nics ? "" : " not found");
+	for (uint32_t i = 0; i < p->nics; i++) {
+		if (i < 4 || i + 1 == p->nics)
+			text_add(p->passed_over, sizeof(p->passed_over), "%s %s", i ? "," : "",
+				 p->nic[i].name);
+		if (i + 1 == p->nics || (i < 4 && p->nic[i].left_out != p->nic[i + 1].left_out))
+			text_add(p->passed_over, sizeof(p->passed_over), " (%s)",
+				 p->nic[i].left_out);
+	}
+}
+
+static bool provider_try(struct provider *p, const struct rules *rules, const struct settings *s,
+			 bool loopback)
+{
+	const char *name = rules->name ? rules->name : s->text[SET_PROVIDER];
+
+	p->rules = rules;
+	snprintf(p->name, sizeof(p->name), "%.*s", (int)strcspn(name, ";"), name);
+	provider_list(p, s, loopback, false);
+	if (!p->usable)
+		provider_pass_over(p);
+	return p->usable;
+}
+
+int provider_choose(struct provider *p, const struct settings *s, bool loopback)
+{
+	const char *asked = s->text[SET_PROVIDER];
+	const struct rules *rules = rules_table;
+	char names[128];
+	int err = library_load();
+
+	*p = (struct provider){0};
+	if (err)
+		return err;
+	for (; rules->name; rules++)
+		if (rules_admit(rules, asked) && provider_try(p, rules, s, loopback))
+			return 0;
+	if (!p->rules && provider_try(p, rules, s, loopback))
 		return 0;
-	if (!loopback)
-		fputs("ferry: found no RDMA provider, so using tcp, which is slow; "
-		      "FERRY_PROVIDER=tcp silences this\n",
-		      stderr);
-	*info = provider_query("tcp", loopback);
-	return *info ? 0 : provider_missing("tcp");
+	provider_names(names, sizeof(names));
+	return error_set(ENODEV, "libfabric has no usable provider%s%s%s (%s); it has:%s%s",
+			 *asked ? " '" : "", asked, *asked ? "' for FERRY_PROVIDER" : "",
+			 p->passed_over, *names ? names : " none",
+			 getenv("FI_PROVIDER") ? ". FI_PROVIDER is set, and hides others" : "");
+}
+
+int provider_reach_gpu(struct provider *p, const struct settings *s)
+{
+	if (!p->rules->gpudirect)
+		return error_set(ENODIRECT, "provider %s " NO_GPU_NICS, p->name);
+	provider_list(p, s, false, true);
+	if (p->usable)
+		return 0;
+	return error_set(ENODIRECT,
+			 "provider %s offers no FI_HMEM: %s was built without CUDA, or the NIC has "
+			 "no peer access to GPUs",
+			 p->name, library.path);
+}
+
+void provider_close(struct provider *p)
+{
+	if (p->infos)
+		library.fi_freeinfo(p->infos);
+	p->infos = NULL;
+	p->nics = p->usable = 0;
+}
+
+void provider_names(char *names, size_t bytes)
+{
+	struct fi_info *all;
+
+	pthread_mutex_lock(&library_lock);
+	all = query_run((struct query){0});
+	pthread_mutex_unlock(&library_lock);
+	*names = 0;
+	for (const struct fi_info *info = all; info; info = info->next) {
+		const char *layers = info->fabric_attr->prov_name;
+		size_t core = strcspn(layers, ";");
+		const struct fi_info *first = all;
+
+		while (strcspn(first->fabric_attr->prov_name, ";") != core ||
+		       strncmp(first->fabric_attr->prov_name, layers, core) != 0)
+			first = first->next;
+		if (first == info)
+			text_add(names, bytes, " %.*s", (int)core, layers);
+	}
+	library.fi_freeinfo(all);
 }

@@ -15,7 +15,8 @@
 	X(cuMemGetAllocationGranularity) X(cuMemAddressReserve) X(cuMemAddressFree) \
 	X(cuMemCreate) X(cuMemRelease) X(cuMemMap) X(cuMemUnmap) X(cuMemSetAccess) \
 	X(cuMemExportToShareableHandle) X(cuMemImportFromShareableHandle) \
-	X(cuMemHostRegister) X(cuMemHostUnregister) X(cuMemHostGetDevicePointer)
+	X(cuMemHostRegister) X(cuMemHostUnregister) X(cuMemHostGetDevicePointer) \
+	X(cuMemGetHandleForAddressRange) X(cuPointerGetAttribute)
 /* clang-format on */
 
 struct driver {

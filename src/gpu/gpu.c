@@ -4,6 +4,7 @@
 #include "core/error.h"
 #include "gpu/driver.h"
 #include "gpu/launch.h"
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -106,6 +107,33 @@ static int gpu_upload(struct device *d, void *to, const void *from, size_t bytes
 	return leave(r ? r : driver.cuStreamSynchronize(NULL), "fill the GPU window");
 }
 
+static int gpu_lend(struct device *d, char *at, uint64_t bytes)
+{
+	int fd = -1;
+
+	enter(d);
+	if (!bytes || driver.cuMemGetHandleForAddressRange(&fd, (CUdeviceptr)at, bytes,
+							   CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD, 0))
+		return -1;
+	return fd;
+}
+
+static void gpu_lent(struct device *d)
+{
+	(void)d;
+	leave(CUDA_SUCCESS, NULL);
+}
+
+static bool gpu_reaches(struct device *d, const void *at)
+{
+	CUdeviceptr seen = 0;
+
+	enter(d);
+	driver.cuPointerGetAttribute(&seen, CU_POINTER_ATTRIBUTE_DEVICE_POINTER, (CUdeviceptr)at);
+	leave(CUDA_SUCCESS, NULL);
+	return seen == (CUdeviceptr)at;
+}
+
 static int gpu_launch(struct device *d, const struct call *call, void *stream)
 {
 	struct gpu *g = enter(d);
@@ -187,6 +215,30 @@ static int kernels_load(struct gpu *g)
 	return leave(r, "load the kernels (configure's --with-cuda-arch lists the GPUs they suit)");
 }
 
+/* 0 for an attribute that the driver does not know. */
+static int attribute_of(const struct gpu *g, CUdevice_attribute attribute)
+{
+	int value = 0;
+
+	return driver.cuDeviceGetAttribute(&value, attribute, g->handle) ? 0 : value;
+}
+
+static void gpu_describe_bus(struct gpu *g)
+{
+	struct device *d = &g->device;
+
+	snprintf(d->bus_id, sizeof(d->bus_id), "%04x:%02x:%02x.0",
+		 attribute_of(g, CU_DEVICE_ATTRIBUTE_PCI_DOMAIN_ID) & 0xffff,
+		 attribute_of(g, CU_DEVICE_ATTRIBUTE_PCI_BUS_ID) & 0xff,
+		 attribute_of(g, CU_DEVICE_ATTRIBUTE_PCI_DEVICE_ID) & 0xff);
+	d->unordered = attribute_of(g, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) < 9 ||
+		       attribute_of(g, CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WRITES_ORDERING) <
+			       CU_GPU_DIRECT_RDMA_WRITES_ORDERING_OWNER;
+	d->coherent = attribute_of(g, CU_DEVICE_ATTRIBUTE_HOST_NATIVE_ATOMIC_SUPPORTED);
+	g->memory.allocFlags.gpuDirectRDMACapable =
+		attribute_of(g, CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED) != 0;
+}
+
 static int gpu_describe(struct gpu *g, int ordinal)
 {
 	size_t granule = 0;
@@ -199,6 +251,8 @@ static int gpu_describe(struct gpu *g, int ordinal)
 	g->memory.type = CU_MEM_ALLOCATION_TYPE_PINNED;
 	g->memory.requestedHandleTypes = HANDLE_TYPE;
 	g->memory.location = (CUmemLocation){CU_MEM_LOCATION_TYPE_DEVICE, ordinal};
+	if (!r)
+		gpu_describe_bus(g);
 	if (!r)
 		r = driver.cuDeviceGetUuid(&uuid, g->handle);
 	if (!r)
@@ -220,8 +274,8 @@ static int gpu_describe(struct gpu *g, int ordinal)
 int gpu_open(int32_t id, struct device **out)
 {
 	static const struct device_ops ops = {
-		gpu_create, gpu_attach, gpu_pin,   gpu_upload,
-		gpu_launch, gpu_wait,	gpu_drain, gpu_close,
+		gpu_create,  gpu_attach, gpu_pin,  gpu_upload, gpu_lend,  gpu_lent,
+		gpu_reaches, gpu_launch, gpu_wait, gpu_drain,  gpu_close,
 	};
 	int err = driver_load(), ordinal = id - FERRY_DEVICE_GPU(0);
 	struct gpu *g;

@@ -3,104 +3,85 @@
 #include "core/clock.h"
 #include "core/error.h"
 #include "fabric/fabric.h"
-#include <ferry.h>
 #include <pthread.h>
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 
-#define NO_CREDIT UINT64_MAX
-#define TAG_PEER_MASK ((1U << TAG_PEER_BITS) - 1)
+#define TAG_LINK_MASK ((1U << TAG_LINK_BITS) - 1)
+
+static_assert((int)TAG_LINK_BITS == (int)FABRIC_LINK_BITS, "a descriptor's tag is the fabric's");
 
 enum {
 	/* How long close waits for credits. A peer that has left without destroy sends none. */
 	LINGER_MS = 2000,
 };
 
-struct link {
-	uint64_t credited[CHANNELS]; /* the last credit sent, or NO_CREDIT */
-	bool heard;
+/* A thread's own, but for `err` and `error`. */
+struct rail {
+	alignas(LINE_BYTES) struct proxy *proxy;
+	struct fabric *fabric;
+	uint32_t index;
+	pthread_t thread;
+	uint64_t head;		   /* descriptors taken */
+	uint64_t refused_since_ns; /* for the one at the head, or 0 */
+	int err;
+	char error[ERROR_BYTES];
 };
 
 struct proxy {
 	struct proxy_opts o;
 	char *window;
 	struct mail *mail;
-	pthread_t thread;
+	uint32_t started;
+	uint64_t closing_ns;
+	bool settled; /* by the first rail: no rows are on their way in either direction */
+	struct rail rails[MAX_RAILS];
 
-	/* The thread's own. */
-	uint64_t head;			     /* descriptors taken */
-	uint64_t refused_since_ns;	     /* for the one at the head, or 0 */
-	uint64_t credited[CHANNELS];	     /* what every link has been sent, or NO_CREDIT */
-	uint16_t link_of[TAG_PEER_MASK + 1]; /* 1 + a rank's link, or 0 */
-
-	/* Written by the thread and read by others, but for `closing_ns`. */
-	uint64_t closing_ns, bytes, writes;
-	int err;
-	char error[ERROR_BYTES];
-	struct link links[];
+	/* The first rail sends all credits, so each flag has one writer at a time. */
+	uint64_t all_credited[CHANNELS], credited[][CHANNELS];
 };
 
-static int proxy_write(struct proxy *p, struct fabric_write w, bool counted)
+static const struct desc *ring_peek(const struct rail *r)
 {
-	int err;
-
-	w.immediate = (w.immediate & ~TAG_PEER_MASK) | p->o.rank;
-	err = fabric_write(p->o.fabric, &w);
-	if (!err && counted) {
-		/* Relaxed: statistics vouch for nothing. */
-		__atomic_store_n(&p->bytes, p->bytes + w.bytes, __ATOMIC_RELAXED);
-		__atomic_store_n(&p->writes, p->writes + 1, __ATOMIC_RELAXED);
-	}
-	return err;
-}
-
-static const struct desc *ring_peek(const struct proxy *p)
-{
-	const struct far_layout *far = &p->o.layout;
-	const struct desc *d =
-		(struct desc *)(p->window + far->ring_at) + (p->head & far->ring_mask);
+	const struct desc *d = far_desc(&r->proxy->o.layout, r->proxy->window, r->index, r->head);
 
 	/* Pairs with the release in post(): the descriptor and its rows are complete. */
-	return __atomic_load_n(&d->seal, __ATOMIC_ACQUIRE) >> 32 == (uint32_t)(p->head + 1) ? d
+	return __atomic_load_n(&d->seal, __ATOMIC_ACQUIRE) >> 32 == (uint32_t)(r->head + 1) ? d
 											    : NULL;
 }
 
 /* A provider may refuse writes to a dead peer for ever, and never say why. */
-static int proxy_refused(struct proxy *p, uint32_t link)
+static int rail_refused(struct rail *r, uint32_t link)
 {
-	if (!p->refused_since_ns)
-		p->refused_since_ns = clock_ns();
-	if (clock_ns() - p->refused_since_ns < p->o.timeout_ms * NS_PER_MS)
+	const struct proxy_opts *o = &r->proxy->o;
+
+	if (!r->refused_since_ns)
+		r->refused_since_ns = clock_ns();
+	if (clock_ns() - r->refused_since_ns < o->timeout_ms * NS_PER_MS)
 		return 0;
-	return error_set(ETIMEDOUT,
-			 "provider %s took no write to rank %u for %u ms (FERRY_TIMEOUT_MS)",
-			 fabric_provider(p->o.fabric), p->o.peers[link], p->o.timeout_ms);
+	return error_set(ETIMEDOUT, "%s took no write to rank %u for %u ms (FERRY_TIMEOUT_MS)",
+			 o->rails[r->index].nic, o->peers[link], o->timeout_ms);
 }
 
 /* This and the other pollers return how much they did, or an error. */
-static int proxy_send(struct proxy *p)
+static int rail_send(struct rail *r)
 {
+	const struct proxy_opts *o = &r->proxy->o;
 	const struct desc *d;
 	int sent = 0;
 
-	for (; sent < FABRIC_BATCH && (d = ring_peek(p)); sent++, p->head++) {
-		uint32_t tag = (uint32_t)d->seal, link = tag & TAG_PEER_MASK;
+	for (; sent < FABRIC_BATCH && (d = ring_peek(r)); sent++, r->head++) {
+		uint32_t tag = (uint32_t)d->seal, link = tag & TAG_LINK_MASK;
 		uint32_t channel = tag >> TAG_CHANNEL_SHIFT & 1;
-		const struct fabric_write w = {
-			.link = link,
-			.immediate = tag,
-			.from = far_box_at(&p->o.layout, link, channel, OUTBOX) + d->offset,
-			.to = far_box_at(&p->o.layout, p->o.back_links[link], channel, INBOX) +
-			      d->offset,
-			.bytes = d->bytes,
-			.vital = true,
-		};
-		int err = proxy_write(p, w, true);
+		uint64_t from = far_box_at(&o->layout, link, channel, OUTBOX);
+		uint64_t to = far_box_at(&o->layout, o->back_links[link], channel, INBOX);
+		int err = fabric_write(r->fabric, tag, from + d->offset, to + d->offset, d->bytes);
 
 		if (err)
-			return err == -EAGAIN ? proxy_refused(p, link) : err;
-		p->refused_since_ns = 0;
+			return err == -EAGAIN ? rail_refused(r, link) : err;
+		r->refused_since_ns = 0;
 	}
 	return sent;
 }
@@ -115,8 +96,8 @@ static uint64_t progress_of(const struct proxy *p, uint32_t local, uint32_t chan
 
 /*
  * Tells the peers how many rounds the whole node has consumed. A kernel could not: it may be gone
- * before its neighbours finish. Credit 0 is the greeting. Later ones may fail, as a peer that has
- * made its last call may leave; if it has not, its own deadline will pass.
+ * before its neighbours finish. A credit may be lost if its peer has made its last call and left;
+ * if that peer has not, its own deadline will pass.
  */
 static int proxy_credit(struct proxy *p, uint32_t channel)
 {
@@ -129,71 +110,50 @@ static int proxy_credit(struct proxy *p, uint32_t channel)
 
 		rounds = MIN(rounds, progress);
 	}
-	for (uint32_t link = 0; rounds != p->credited[channel] && link < p->o.links; link++) {
-		const struct fabric_write w = {
-			.link = link,
-			.immediate = tag_make(0, channel, FLAG_CREDIT, rounds),
-			.from = offsetof(struct mail, blank),
-			.to = offsetof(struct mail, sink),
-			.bytes = sizeof(p->mail->sink),
-			.vital = !rounds,
-		};
-		uint64_t *credited = &p->links[link].credited[channel];
-		int err = *credited == rounds ? 0 : proxy_write(p, w, rounds);
-
-		if (err && err != -EAGAIN)
-			return err;
-		sent += !err && *credited != rounds;
-		refused |= err;
-		*credited = err ? *credited : rounds;
+	for (uint32_t link = 0; rounds != p->all_credited[channel] && link < p->o.links; link++) {
+		if (p->credited[link][channel] == rounds)
+			continue;
+		if (fabric_signal(p->rails->fabric, tag_make(link, channel, FLAG_CREDIT, rounds))) {
+			refused = true;
+		} else {
+			p->credited[link][channel] = rounds;
+			sent++;
+		}
 	}
 	if (!refused)
-		p->credited[channel] = rounds;
+		p->all_credited[channel] = rounds;
 	return sent;
 }
 
 /* No peer is more than a few rounds from this rank, so a tag's low bits say which it means. */
 static int proxy_raise(struct proxy *p, uint32_t tag)
 {
-	uint32_t link = p->link_of[tag & TAG_PEER_MASK] - 1U,
-		 channel = tag >> TAG_CHANNEL_SHIFT & 1;
-	uint32_t index = (uint8_t)(tag >> TAG_FLAG_SHIFT);
+	uint32_t channel = tag >> TAG_CHANNEL_SHIFT & 1, index = (uint8_t)(tag >> TAG_FLAG_SHIFT);
 	uint64_t near = progress_of(p, p->o.local, channel), *flag;
 	int32_t ahead = (int32_t)(tag - ((uint32_t)near << TAG_ROUND_SHIFT)) >> TAG_ROUND_SHIFT;
 	int64_t round = (int64_t)near + ahead;
 
-	if (link >= p->o.links || index > FLAG_CREDIT)
-		return error_set(EPROTO, "got the immediate %#x, which no peer should send", tag);
-	flag = far_flag(&p->o.layout, p->window, link, channel, index);
+	if (index > FLAG_CREDIT)
+		return error_set(EPROTO, "rank %u sent the tag %#x, which no peer should send",
+				 p->o.peers[tag & TAG_LINK_MASK], tag);
+	flag = far_flag(&p->o.layout, p->window, tag & TAG_LINK_MASK, channel, index);
 	/* Credits may overtake each other. Pairs with wait_for(): the write has been placed. */
-	if (round > (int64_t)*flag)
+	if (round > (int64_t)__atomic_load_n(flag, __ATOMIC_RELAXED))
 		__atomic_store_n(flag, (uint64_t)round, __ATOMIC_RELEASE);
-	__atomic_store_n(&p->links[link].heard, true, __ATOMIC_RELAXED);
 	return 0;
 }
 
-static int proxy_receive(struct proxy *p)
+static int rail_poll(struct rail *r)
 {
-	uint32_t tags[FABRIC_BATCH], n;
-	int done = fabric_poll(p->o.fabric, tags, &n);
+	uint32_t tags[FABRIC_BATCH], n = 0;
+	int done = rail_send(r), all = done;
 
-	for (uint32_t i = 0; i < n; i++) {
-		int err = proxy_raise(p, tags[i]);
-
-		if (err)
-			return err;
-	}
-	return done;
-}
-
-static int proxy_poll(struct proxy *p)
-{
-	int done = proxy_send(p), all = done;
-
-	for (uint32_t channel = 0; done >= 0 && channel < CHANNELS; channel++)
-		all += done = proxy_credit(p, channel);
+	for (uint32_t channel = 0; !r->index && channel < CHANNELS; channel++)
+		all += proxy_credit(r->proxy, channel);
 	if (done >= 0)
-		all += done = proxy_receive(p);
+		all += done = fabric_poll(r->fabric, tags, &n);
+	for (uint32_t i = 0; done >= 0 && i < n; i++)
+		done = proxy_raise(r->proxy, tags[i]);
 	return done < 0 ? done : all;
 }
 
@@ -209,119 +169,106 @@ static bool credits_settled(const struct proxy *p)
 		uint32_t link = i / CHANNELS, channel = i % CHANNELS;
 		uint64_t rounds = progress_of(p, p->o.local, channel);
 
-		if (p->links[link].credited[channel] < rounds ||
+		if (p->credited[link][channel] < rounds ||
 		    *far_flag(&p->o.layout, p->window, link, channel, FLAG_CREDIT) < rounds)
 			return false;
 	}
-	return !fabric_pending(p->o.fabric, false);
+	return true;
 }
 
-static bool proxy_may_leave(const struct proxy *p)
+static bool rail_may_leave(const struct rail *r)
 {
+	struct proxy *p = r->proxy;
+	/* Pairs with the release in proxy_close(): the rank's last call has ended. */
 	uint64_t closing_ns = __atomic_load_n(&p->closing_ns, __ATOMIC_ACQUIRE), waited_ms;
 	bool drained;
 
 	if (!closing_ns)
 		return false;
 	waited_ms = (clock_ns() - closing_ns) / NS_PER_MS;
-	drained = !ring_peek(p) && !fabric_pending(p->o.fabric, true);
+	drained = !ring_peek(r) && !fabric_busy(r->fabric, false);
+	/* Relaxed: the other rails only leave on it. */
+	if (!r->index && credits_settled(p))
+		__atomic_store_n(&p->settled, true, __ATOMIC_RELAXED);
 	if (waited_ms < MIN(p->o.timeout_ms, LINGER_MS))
-		return drained && credits_settled(p);
+		return drained && __atomic_load_n(&p->settled, __ATOMIC_RELAXED) &&
+		       !fabric_busy(r->fabric, true);
 	return drained || steps_failed(p) || waited_ms >= p->o.timeout_ms;
 }
 
-static void *proxy_run(void *arg)
+static void *rail_run(void *arg)
 {
-	struct proxy *p = arg;
+	struct rail *r = arg;
 	uint64_t idle = 0;
 	int done = 0;
 
-	pthread_setname_np(pthread_self(), "ferry-proxy");
-	while (done >= 0 && !proxy_may_leave(p)) {
-		done = proxy_poll(p);
+	while (done >= 0 && !rail_may_leave(r)) {
+		done = rail_poll(r);
 		idle = done ? 0 : idle + 1;
 		if (idle)
 			clock_idle(idle);
 	}
-	if (done < 0 && !steps_failed(p)) {
-		snprintf(p->error, sizeof(p->error), "%s", ferry_last_error());
+	if (done < 0 && !steps_failed(r->proxy)) {
+		snprintf(r->error, sizeof(r->error), "%s", ferry_last_error());
 		/* Pairs with the acquire in proxy_error(), also for steps that see the abort. */
-		__atomic_store_n(&p->err, done, __ATOMIC_RELEASE);
-		__atomic_store_n(&p->mail->abort, 1, __ATOMIC_RELEASE);
+		__atomic_store_n(&r->err, done, __ATOMIC_RELEASE);
+		__atomic_store_n(&r->proxy->mail->abort, 1, __ATOMIC_RELEASE);
 	}
 	return NULL;
 }
 
 int proxy_error(const struct proxy *p)
 {
-	int err = __atomic_load_n(&p->err, __ATOMIC_ACQUIRE);
+	for (const struct rail *r = p->rails; r < p->rails + p->started; r++) {
+		int err = __atomic_load_n(&r->err, __ATOMIC_ACQUIRE);
 
-	return err ? error_set(-err, "rank %u: %s", p->o.rank, p->error) : 0;
-}
-
-void proxy_count(const struct proxy *p, uint64_t *bytes, uint64_t *writes)
-{
-	*bytes = __atomic_load_n(&p->bytes, __ATOMIC_RELAXED);
-	*writes = __atomic_load_n(&p->writes, __ATOMIC_RELAXED);
-}
-
-/* Connections take tens of milliseconds, or never come up: both belong in create. */
-static int proxy_greet(const struct proxy *p)
-{
-	uint64_t deadline_ns = clock_ns() + p->o.timeout_ms * NS_PER_MS, polls = 0;
-
-	for (uint32_t link = 0; link < p->o.links; link++) {
-		while (!__atomic_load_n(&p->links[link].heard, __ATOMIC_RELAXED)) {
-			int err = proxy_error(p);
-
-			if (err)
-				return err;
-			if (clock_ns() > deadline_ns)
-				return error_set(
-					ETIMEDOUT,
-					"heard nothing from rank %u over provider %s in %u ms",
-					p->o.peers[link], fabric_provider(p->o.fabric),
-					p->o.timeout_ms);
-			clock_idle(++polls);
-		}
+		if (err)
+			return error_set(-err, "rank %u: %s", p->o.rank, r->error);
 	}
 	return 0;
 }
 
-/* The program's signals are for the program's threads. */
-static int proxy_start(struct proxy *p)
+static int rail_start(struct rail *r, const cpu_set_t *cpus)
 {
+	pthread_attr_t attr;
 	sigset_t all, callers;
 	int err;
 
+	pthread_attr_init(&attr);
+	pthread_attr_setaffinity_np(&attr, sizeof(*cpus), cpus);
+	/* The program's signals are for the program's threads. */
 	sigfillset(&all);
 	pthread_sigmask(SIG_SETMASK, &all, &callers);
-	err = errno = pthread_create(&p->thread, NULL, proxy_run, p);
+	err = errno = pthread_create(&r->thread, &attr, rail_run, r);
 	pthread_sigmask(SIG_SETMASK, &callers, NULL);
-	return err ? error_system("start the proxy thread") : 0;
+	pthread_attr_destroy(&attr);
+	if (err == EINVAL)
+		return error_set(EINVAL, "FERRY_PROXY_CPUS names CPUs that this job may not use");
+	if (err)
+		return error_system("start a proxy thread");
+	pthread_setname_np(r->thread, "ferry-proxy");
+	return 0;
 }
 
 int proxy_open(const struct proxy_opts *opts, struct proxy **out)
 {
-	struct proxy *p = calloc(1, sizeof(*p) + opts->links * sizeof(struct link));
-	int err;
+	size_t bytes = ROUND_UP(sizeof(struct proxy) + sizeof(uint64_t) * CHANNELS * opts->links,
+				LINE_BYTES);
+	struct proxy *p = aligned_alloc(LINE_BYTES, bytes);
+	int err = 0;
 
 	if (!p)
 		return error_memory();
+	memset(p, 0, bytes);
 	p->o = *opts;
 	p->window = opts->windows + opts->local * opts->layout.bytes;
 	p->mail = (struct mail *)p->window;
-	for (uint32_t i = 0; i < opts->links * CHANNELS; i++) {
-		p->link_of[opts->peers[i / CHANNELS]] = (uint16_t)(i / CHANNELS + 1);
-		p->links[i / CHANNELS].credited[i % CHANNELS] = p->credited[i % CHANNELS] =
-			NO_CREDIT;
+	for (uint32_t i = 0; !err && i < opts->layout.rails; i++) {
+		p->rails[i] =
+			(struct rail){.proxy = p, .fabric = opts->rails[i].fabric, .index = i};
+		err = rail_start(&p->rails[i], &opts->rails[i].cpus);
+		p->started += !err;
 	}
-	err = proxy_start(p);
-	if (err) {
-		free(p);
-		return err;
-	}
-	err = proxy_greet(p);
 	if (err)
 		proxy_close(p);
 	else
@@ -334,6 +281,7 @@ void proxy_close(struct proxy *p)
 	if (!p)
 		return;
 	__atomic_store_n(&p->closing_ns, clock_ns(), __ATOMIC_RELEASE);
-	pthread_join(p->thread, NULL);
+	for (uint32_t i = 0; i < p->started; i++)
+		pthread_join(p->rails[i].thread, NULL);
 	free(p);
 }

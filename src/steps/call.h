@@ -34,7 +34,7 @@ struct channel {
 
 struct control {
 	struct channel channel[CHANNELS];
-	alignas(LINE_BYTES) uint64_t posted; /* descriptors */
+	alignas(LINE_BYTES) uint64_t posted[MAX_RAILS]; /* descriptors */
 	alignas(LINE_BYTES) uint64_t failed;
 };
 
@@ -72,6 +72,9 @@ struct view {
 	uint64_t ready_at;	/* struct flags [rank][channel]: what this node can pull */
 	uint64_t boxes_at;	/* [local][channel]: its staging ring here, or the rank's own box */
 	struct far_layout far_layout;
+	char *link_boxes; /* the first rank's: in its near window with GPUDirect, else its far one
+			   */
+	uint64_t link_boxes_step;
 
 	const struct place *places; /* [ranks] */
 	const struct node *node_at; /* [nodes] */
@@ -213,7 +216,7 @@ static_assert(FERRY_MAX_EXPERTS <= SEAT_NONE &&
 		      FERRY_MAX_TOKENS <= 1 << (SEAT_EXPERT_SHIFT - SEAT_RANK_SHIFT) &&
 		      (uint64_t)FERRY_MAX_TOKENS * FERRY_MAX_TOPK <= 1 << (64 - SEAT_EXPERT_SHIFT),
 	      "a seat holds any slot");
-static_assert(FERRY_MAX_RANKS <= 1 << TAG_PEER_BITS, "a tag can name any rank");
+static_assert(FERRY_MAX_RANKS <= 1 << TAG_LINK_BITS, "a tag can name any link");
 static_assert(MAX_SPAN * sizeof(uint32_t) <= CHUNK_HEAD_BYTES, "a head holds a mask a token");
 
 /* The first expert of a rank; also valid for one past the last rank. */

@@ -39,7 +39,7 @@ STEP char *near_box(const struct call *k, uint32_t local, uint32_t writer)
 
 STEP char *far_box(const struct call *k, uint32_t local, uint32_t link, enum box_side side)
 {
-	return far_window(&k->view, local) +
+	return k->view.link_boxes + local * k->view.link_boxes_step +
 	       far_box_at(&k->view.far_layout, link, k->channel, side);
 }
 
@@ -108,16 +108,17 @@ STEP void announce(const struct call *k, uint32_t source, uint32_t flag, uint64_
 }
 
 /*
- * Any one lane, after a barrier: asks the proxy for a write. The ring cannot overflow: it has room
+ * Any one lane, after a barrier: asks a proxy for a write. A ring cannot overflow: it has room
  * for every slot of every outbox, and a slot is credited only after its descriptor was taken.
  */
 STEP void post(const struct call *k, uint32_t link, uint32_t flag, uint64_t stamp, uint32_t offset,
 	       uint32_t bytes)
 {
 	const struct view *v = &k->view;
-	uint64_t at = counter_next(&control_of(v, v->local)->posted);
-	struct desc *d = (struct desc *)(far_window(v, v->local) + v->far_layout.ring_at) +
-			 (at & v->far_layout.ring_mask);
+	/* A stream's chunks take the rails in turn. Streams and calls start on different ones. */
+	uint32_t rail = (flag + link + v->node + (uint32_t)stamp) % v->far_layout.rails;
+	uint64_t at = counter_next(&control_of(v, v->local)->posted[rail]);
+	struct desc *d = far_desc(&v->far_layout, far_window(v, v->local), rail, at);
 
 	d->offset = offset;
 	d->bytes = MAX(bytes, (uint32_t)MIN_WRITE_BYTES);

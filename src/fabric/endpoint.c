@@ -1,0 +1,340 @@
+/* SPDX-License-Identifier: MIT */
+/* Opens, connects and closes a fabric, in the modes that its provider asks for. */
+#include "fabric/endpoint.h"
+#include "core/clock.h"
+#include "core/error.h"
+#include "layout.h"
+#include <inttypes.h>
+#include <rdma/fi_cm.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+
+/* What libfabric added after the oldest headers that ferry builds with. */
+#define MR_DMABUF (UINT64_C(1) << 40)
+enum {
+	OPT_CUDA_API_PERMITTED = 10,
+	OPT_SHARED_MEMORY_PERMITTED = 11,
+};
+
+struct dmabuf {
+	int fd;
+	uint64_t offset;
+	size_t bytes;
+	void *base;
+};
+
+/* The start of cxi's struct fi_cxi_dom_ops, whose header is installed only with that provider. */
+struct cassini_ops {
+	void (*others[2])(void);
+	int (*enable_hybrid_mr_desc)(struct fid *domain, bool enable);
+};
+
+#define OPS_BYTES (sizeof(struct op) * (MAX_SENDS + MAX_RECEIVES))
+
+int fabric_check(const struct fabric *f, ssize_t result, const char *what, const char *cure)
+{
+	if (!result)
+		return 0;
+	return error_set(EIO, "provider %s cannot %s on %s: %s%s%s", f->o.provider->name, what,
+			 f->o.nic->name, library.fi_strerror((int)labs(result)), cure ? "; " : "",
+			 cure ? cure : "");
+}
+
+static int domain_open(struct fabric *f)
+{
+	const struct rules *rules = f->o.provider->rules;
+	struct fi_info *info = f->o.nic->info;
+	struct cassini_ops *cassini;
+	int err = fabric_check(f, library.fi_fabric(info->fabric_attr, &f->fabric, NULL),
+			       "open its fabric", NULL);
+
+	if (!err)
+		err = fabric_check(f, fi_domain(f->fabric, info, &f->domain, NULL), "open a domain",
+				   rules->domain_cure);
+	/* Otherwise each write searches the MR cache, and registers its source on a miss. */
+	if (!err && rules->cassini &&
+	    !fi_open_ops(&f->domain->fid, "dom_ops_v3", 0, (void **)&cassini, NULL))
+		cassini->enable_hybrid_mr_desc(&f->domain->fid, true);
+	return err;
+}
+
+static int option_forbid(struct fabric *f, int option)
+{
+	const bool permitted = false;
+	int result = fi_setopt(&f->ep->fid, FI_OPT_ENDPOINT, option, &permitted, sizeof(permitted));
+
+	/* A libfabric too old for an option does not do what it forbids. */
+	return result == -FI_ENOPROTOOPT ? 0 : result;
+}
+
+/*
+ * A provider's CUDA copy would wait for a kernel that waits for the provider. cxi may refuse to
+ * promise none, but copies only messages and tiny writes, and ferry keeps those off the GPU.
+ */
+static int options_set(struct fabric *f)
+{
+	bool copies = f->o.provider->rules->copies;
+	int result = f->o.gpu >= 0 ? option_forbid(f, OPT_CUDA_API_PERMITTED) : 0;
+
+	if (copies && fabric_check(f, result, "reach GPU memory without CUDA calls",
+				   "the NIC has no peer access to the GPU"))
+		return -ENODIRECT;
+	return fabric_check(f, copies ? option_forbid(f, OPT_SHARED_MEMORY_PERMITTED) : 0,
+			    "turn its shared memory off", NULL);
+}
+
+static int endpoint_open(struct fabric *f)
+{
+	struct fi_av_attr av = {.type = FI_AV_UNSPEC};
+	struct fi_cq_attr cq = {.size = MAX_SENDS + MAX_RECEIVES + MAX_UNREAD,
+				.format = FI_CQ_FORMAT_DATA};
+	int result = fi_av_open(f->domain, &av, &f->av, NULL), err;
+
+	if (!result)
+		result = fi_cq_open(f->domain, &cq, &f->cq, NULL);
+	if (!result)
+		result = fi_endpoint(f->domain, f->o.nic->info, &f->ep, NULL);
+	if (!result)
+		result = fi_ep_bind(f->ep, &f->av->fid, 0);
+	if (!result)
+		result = fi_ep_bind(f->ep, &f->cq->fid, FI_TRANSMIT | FI_RECV);
+	err = fabric_check(f, result, "open an endpoint", NULL);
+	if (!err)
+		err = options_set(f);
+	return err ? err
+		   : fabric_check(f, fi_enable(f->ep), "enable the endpoint",
+				  f->o.provider->rules->enable_cure);
+}
+
+/* Returns libfabric's result. `gpu` and `dmabuf` are as in struct fabric_opts. */
+static int memory_register(struct fabric *f, struct iovec memory, uint64_t access, int gpu,
+			   int dmabuf, struct fid_mr **mr)
+{
+	const struct dmabuf file = {dmabuf, 0, memory.iov_len, memory.iov_base};
+	/* From API 1.20 libfabric reads further than older headers say. */
+	struct {
+		struct fi_mr_attr attr;
+		uint64_t padding[8];
+	} padded = {{.iov_count = 1, .access = access, .requested_key = access}, {0}};
+	int result = -FI_ENOSYS;
+
+	if (gpu >= 0) {
+		padded.attr.iface = FI_HMEM_CUDA;
+		padded.attr.device.cuda = gpu;
+	}
+	padded.attr.mr_iov = (const struct iovec *)&file;
+	if (dmabuf >= 0 && f->o.provider->rules->dmabuf && library.api >= FI_VERSION(1, 20))
+		result = fi_mr_regattr(f->domain, &padded.attr, MR_DMABUF, mr);
+	padded.attr.mr_iov = &memory;
+	if (result)
+		result = fi_mr_regattr(f->domain, &padded.attr, 0, mr);
+	if (result) {
+		*mr = NULL;
+	} else if (f->o.nic->info->domain_attr->mr_mode & FI_MR_ENDPOINT) {
+		result = fi_mr_bind(*mr, &f->ep->fid, 0);
+		result = result ? result : fi_mr_enable(*mr);
+	}
+	return result;
+}
+
+/* The operations hold the notes, so they are registered too: on pages that no child inherits. */
+static int ops_open(struct fabric *f)
+{
+	const struct fi_info *info = f->o.nic->info;
+	void *pages =
+		mmap(NULL, OPS_BYTES, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+
+	if (pages == MAP_FAILED)
+		return error_memory();
+	madvise(pages, OPS_BYTES, MADV_DONTFORK);
+	f->ops = pages;
+	for (size_t i = 0; i < MIN(info->tx_attr->size, MAX_SENDS); i++) {
+		f->ops[i].next = f->free_ops;
+		f->free_ops = &f->ops[i];
+	}
+	for (size_t i = MAX_SENDS; i < MAX_SENDS + MIN(info->rx_attr->size, MAX_RECEIVES); i++) {
+		f->ops[i] = (struct op){.kind = OP_RECEIVE, .next = f->idle_receives};
+		f->idle_receives = &f->ops[i];
+	}
+	return fabric_check(f,
+			    memory_register(f, (struct iovec){pages, OPS_BYTES},
+					    FI_SEND | FI_RECV | FI_READ, -1, -1, &f->ops_mr),
+			    "register host memory", "is ulimit -l unlimited?");
+}
+
+static int region_open(struct fabric *f, struct fabric_address *address)
+{
+	const struct fi_info *info = f->o.nic->info;
+	size_t name_bytes = sizeof(address->name);
+	int result;
+
+	if (info->ep_attr->max_msg_size < f->o.largest_write)
+		return error_set(EMSGSIZE,
+				 "provider %s takes %zu bytes a write, and this window's can have "
+				 "%" PRIu64 ": lower FERRY_WINDOW_BYTES",
+				 f->o.provider->name, info->ep_attr->max_msg_size,
+				 f->o.largest_write);
+	result = memory_register(f, (struct iovec){f->o.region, f->o.bytes},
+				 FI_WRITE | FI_REMOTE_WRITE | FI_REMOTE_READ, f->o.gpu, f->o.dmabuf,
+				 &f->region_mr);
+	if (f->o.gpu >= 0 &&
+	    fabric_check(f, result, "register GPU memory",
+			 "it needs a libfabric built with CUDA, and dmabuf or nvidia-peermem"))
+		return -ENODIRECT;
+	if (result)
+		return fabric_check(f, result, "register the window", "is ulimit -l unlimited?");
+	f->self.key = address->key = fi_mr_key(f->region_mr);
+	if (info->domain_attr->mr_mode & FI_MR_VIRT_ADDR)
+		f->self.base = address->base = (uintptr_t)f->o.region;
+	result = fi_getname(&f->ep->fid, address->name, &name_bytes);
+	if (!result && fi_av_insert(f->av, address->name, 1, &f->self.address, 0, NULL) != 1)
+		result = -FI_EADDRNOTAVAIL;
+	return fabric_check(f, result, "name the endpoint", NULL);
+}
+
+/* Writes to this endpoint, and awaits both ends' entries. Returns libfabric's result. */
+static ssize_t immediate_probe(struct fabric *f)
+{
+	const uint32_t pattern = 0xc3a55a3c;
+	uint64_t deadline_ns = clock_ns() + f->o.timeout_ms * NS_PER_MS, polls = 0;
+	ssize_t posted = -FI_EAGAIN;
+
+	for (int entries = 0; entries < 2; clock_idle(++polls)) {
+		struct fi_cq_data_entry entry;
+		struct failure failure = {0};
+		ssize_t got;
+
+		if (posted == -FI_EAGAIN)
+			posted = fi_writedata(f->ep, f->o.region, MIN_WRITE_BYTES,
+					      fi_mr_desc(f->region_mr), pattern, f->self.address,
+					      f->self.base + MIN_WRITE_BYTES, f->self.key, f->ops);
+		if (posted && posted != -FI_EAGAIN)
+			return posted;
+		got = fi_cq_read(f->cq, &entry, 1);
+		if (got == -FI_EAVAIL && fi_cq_readerr(f->cq, &failure.entry, 0) == 1)
+			return failure.entry.err;
+		if (got == 1 && !(entry.flags & FI_WRITE) && (uint32_t)entry.data != pattern)
+			return FI_ETRUNC;
+		entries += got == 1;
+		if (clock_ns() > deadline_ns)
+			return FI_ETIMEDOUT;
+	}
+	return 0;
+}
+
+/*
+ * cxi claims immediates whether or not it has them. It keeps unread ones in a queue of
+ * FI_UNIVERSE_SIZE entries, beside its own events, and aborts the process if that overflows.
+ */
+static int immediates_count(struct fabric *f, struct fabric_address *address)
+{
+	const char *set = getenv("FI_UNIVERSE_SIZE");
+	unsigned long universe = set && strtoul(set, NULL, 0) ? strtoul(set, NULL, 0) : 1024;
+	ssize_t result;
+
+	address->claimed_bits = 8 * (uint32_t)f->o.nic->info->domain_attr->cq_data_size;
+	address->immediates = f->o.immediates ? MAX_UNREAD : 0;
+	if (!f->o.immediates || !f->o.provider->rules->cassini)
+		return 0;
+	result = immediate_probe(f);
+	address->immediates = result ? 0 : (uint32_t)MIN(universe - universe / 4, MAX_UNREAD);
+	return fabric_check(f, result == -FI_ENOSYS ? 0 : result,
+			    "write to itself with an immediate",
+			    "FERRY_SIGNAL=message does without");
+}
+
+int fabric_open(const struct fabric_opts *opts, struct fabric_address *address, struct fabric **out)
+{
+	struct fabric *f = calloc(1, sizeof(*f));
+	int err;
+
+	if (!f)
+		return error_memory();
+	f->o = *opts;
+	*address = (struct fabric_address){0};
+	pthread_mutex_lock(&library_lock);
+	err = domain_open(f);
+	if (!err)
+		err = endpoint_open(f);
+	if (!err)
+		err = ops_open(f);
+	if (!err)
+		err = region_open(f, address);
+	pthread_mutex_unlock(&library_lock);
+	if (!err)
+		err = immediates_count(f, address);
+	if (err)
+		fabric_close(f);
+	else
+		*out = f;
+	return err;
+}
+
+int fabric_connect(struct fabric *f, const struct fabric_peers *peers)
+{
+	uint32_t unread = peers->immediates ? peers->immediates : MAX_UNREAD;
+	int err = 0;
+
+	f->quota = MIN(unread / peers->most_links, MAX_QUOTA);
+	f->links = calloc(peers->links, sizeof(*f->links));
+	f->due = calloc(peers->links, sizeof(*f->due) * (1 + f->quota));
+	if (!f->links || !f->due)
+		return error_memory();
+	f->peers = *peers;
+	pthread_mutex_lock(&library_lock);
+	for (uint32_t i = 0; !err && i < peers->links; i++) {
+		const struct fabric_address *peer = &peers->all[peers->peers[i]];
+		struct link *link = &f->links[i];
+
+		/* The first note is the greeting, which brings the connection up. */
+		*link = (struct link){
+			.key = peer->key, .base = peer->base, .due = true, .vital = true};
+		link->queue = f->due + peers->links + (size_t)i * f->quota;
+		f->due[f->dues++] = i;
+		if (fi_av_insert(f->av, peer->name, 1, &link->address, 0, NULL) != 1)
+			err = error_set(EHOSTUNREACH,
+					"provider %s refuses the address of rank %u on %s",
+					f->o.provider->name, peers->peers[i], f->o.nic->name);
+	}
+	pthread_mutex_unlock(&library_lock);
+	return err;
+}
+
+static void objects_close(struct fabric *f)
+{
+	/* A region that is bound to the endpoint goes before it. Any other may still be in use. */
+	bool bound = f->o.nic->info->domain_attr->mr_mode & FI_MR_ENDPOINT;
+	void *const objects[] = {bound ? NULL : f->ep,
+				 f->region_mr,
+				 f->ops_mr,
+				 bound ? f->ep : NULL,
+				 f->cq,
+				 f->av,
+				 f->domain,
+				 f->fabric};
+
+	pthread_mutex_lock(&library_lock);
+	for (size_t i = 0; i < sizeof(objects) / sizeof(*objects); i++)
+		if (objects[i])
+			fi_close(objects[i]);
+	pthread_mutex_unlock(&library_lock);
+}
+
+void fabric_close(struct fabric *f)
+{
+	uint64_t began_ns = clock_ns(), polls = 0;
+	uint32_t tags[FABRIC_BATCH], n;
+
+	if (!f)
+		return;
+	while (f->writes && clock_ns() - began_ns < f->o.provider->rules->quiet_ms * NS_PER_MS &&
+	       fabric_poll(f, tags, &n) >= 0)
+		clock_idle(++polls);
+	objects_close(f);
+	if (f->ops)
+		munmap(f->ops, OPS_BYTES);
+	free(f->links);
+	free(f->due);
+	free(f);
+}

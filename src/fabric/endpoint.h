@@ -1,0 +1,86 @@
+/* SPDX-License-Identifier: MIT */
+/* A fabric's state, as endpoint.c sets it up and traffic.c runs it. */
+#ifndef FERRY_FABRIC_ENDPOINT_H
+#define FERRY_FABRIC_ENDPOINT_H
+
+#include "fabric/fabric.h"
+#include "fabric/library.h"
+#include <rdma/fi_rma.h>
+
+enum {
+	MAX_SENDS = 256, /* operations that have not completed */
+	MAX_RECEIVES = 256,
+	MAX_UNREAD = 4096, /* tags on their way to one endpoint, from all its peers */
+	MAX_QUOTA = 512,   /* from one peer */
+	NOTE_TAGS = 6,	   /* so that a note is small enough for efa-direct to inject */
+};
+
+/* The only message. An empty one is a greeting, or just says what has been taken. */
+struct note {
+	uint16_t link, n;
+	uint32_t taken; /* of the tags that came the other way */
+	uint32_t tags[NOTE_TAGS];
+};
+
+enum op_kind {
+	OP_WRITE,
+	OP_NOTE,
+	OP_RECEIVE,
+	OP_FLUSH,
+};
+
+struct op {
+	struct fi_context2 context; /* the provider's, until the operation completes */
+	struct op *next;
+	enum op_kind kind;
+	uint32_t tag; /* of a write; only the link for a note */
+	bool vital;   /* otherwise its failure is ignored */
+	struct note note;
+};
+
+/* The counts of tags run freely. A sender stays within `quota` of what the peer has taken. */
+struct link {
+	fi_addr_t address;
+	uint64_t key, base;
+	uint32_t given, credited; /* tags accepted for the peer; those that it has taken */
+	uint32_t taken, told;	  /* tags from the peer; those that it knows to be taken */
+	uint32_t queued, *queue;  /* [quota] tags that await a note */
+	bool vital;		  /* a note that matters is due */
+	bool due, greeted, heard;
+};
+
+struct fabric {
+	struct fabric_opts o;
+	struct fid_fabric *fabric;
+	struct fid_domain *domain;
+	struct fid_av *av;
+	struct fid_cq *cq;
+	struct fid_ep *ep;
+	struct fid_mr *region_mr, *ops_mr;
+	struct link self;
+
+	struct fabric_peers peers;
+	uint32_t quota;
+	struct link *links;
+	uint32_t dues, *due; /* [links] those that need a note */
+
+	struct op *ops, *free_ops, *idle_receives;
+	uint32_t pending[2]; /* by `vital` */
+
+	/* Tags that have come. In order: given to the caller, safe, being flushed, the rest. */
+	uint32_t given, safe, flushing, arrived, arrivals[MAX_UNREAD];
+	bool flush_pending, flush_proven;
+
+	uint64_t bytes, writes;
+};
+
+/* Returns 0, or reports libfabric's `result` after "cannot `what`". `cure` may be NULL. */
+int fabric_check(const struct fabric *f, ssize_t result, const char *what, const char *cure);
+
+/* From API 1.20 libfabric's entry is longer than older headers say. */
+struct failure {
+	struct fi_cq_err_entry entry;
+	uint64_t padding[4];
+};
+
+#endif

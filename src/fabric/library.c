@@ -1,0 +1,45 @@
+/* SPDX-License-Identifier: MIT */
+#include "fabric/library.h"
+#include "core/error.h"
+#include <dlfcn.h>
+#include <stdio.h>
+
+#define LIBRARY_NAME "libfabric.so.1"
+#define LIBRARY_FIND(name) found = found && (library.name = dlsym(handle, #name));
+
+/* 1.18 lets older EFA devices use RDMA, and 1.20 brings dmabuf. Later ones would grow structs. */
+#define NEWEST_API FI_VERSION(1, 20)
+
+struct library library;
+pthread_mutex_t library_lock = PTHREAD_MUTEX_INITIALIZER;
+static char problem[256];
+
+/* Each symbol's newest version will do: libfabric allocates its structs, and only appends. */
+static void library_find(void)
+{
+	void *handle = dlopen(LIBRARY_NAME, RTLD_NOW | RTLD_GLOBAL);
+	int found = handle != NULL;
+	Dl_info file = {0};
+
+	LIBRARY_CALLS(LIBRARY_FIND)
+	if (!found) {
+		snprintf(problem, sizeof(problem), "%s", dlerror());
+		return;
+	}
+	dladdr((void *)library.fi_version, &file);
+	library.path = file.dli_fname ? file.dli_fname : LIBRARY_NAME;
+	library.api = library.fi_version() < NEWEST_API ? library.fi_version() : NEWEST_API;
+}
+
+int library_load(void)
+{
+	static pthread_once_t once = PTHREAD_ONCE_INIT;
+
+	pthread_once(&once, library_find);
+	if (library.api)
+		return 0;
+	return error_set(ENODEV,
+			 "cannot load " LIBRARY_NAME ", which several nodes need: install "
+			 "libfabric, or add its folder to LD_LIBRARY_PATH (%s)",
+			 problem);
+}

@@ -1,0 +1,41 @@
+/* SPDX-License-Identifier: MIT */
+/* What ferry must know of a provider, and fi_getinfo() does not say. */
+#ifndef FERRY_FABRIC_RULES_H
+#define FERRY_FABRIC_RULES_H
+
+#include "core/settings.h"
+
+struct rules {
+	const char *name;     /* as users give it, and as ferry reports it */
+	const char *family;   /* the name that selects this row and its siblings */
+	const char *query;    /* libfabric's name */
+	const char *hardware; /* a path that exists on machines with its NICs */
+	bool direct_fabric;   /* it is efa's fabric "efa-direct", not the other */
+	bool sockets;	      /* its NICs are network interfaces */
+	bool gpudirect;	      /* its NICs can reach GPU memory */
+	bool dmabuf;	      /* it takes the caller's dmabuf; cxi makes its own from an address */
+	bool copies;	      /* it copies through CUDA or shared memory unless told not to */
+	bool cassini;	      /* cxi: may lack immediates, holds few, and ignores descriptors */
+	uint32_t quiet_ms;    /* closing right after traffic can crash it */
+	const char *domain_cure, *enable_cure; /* what to try if that step fails */
+};
+
+/* The providers that are chosen unasked, best first. A last row without a name serves any other. */
+extern const struct rules rules_table[];
+
+/* A variable of libfabric's that a provider needs. */
+struct need {
+	const char *family, *name, *value, *reason;
+	const char *unless; /* a variable with which it would clash */
+	bool shared;	    /* other providers read it too */
+};
+
+extern const struct need need_table[];
+
+/* Whether FERRY_PROVIDER's text admits a provider. An empty one admits all. */
+bool rules_admit(const struct rules *rules, const char *asked);
+
+/* Sets what the admitted providers need, where the user has not. libfabric reads it only once. */
+void rules_prepare(const struct settings *s);
+
+#endif

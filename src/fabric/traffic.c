@@ -1,0 +1,337 @@
+/* SPDX-License-Identifier: MIT */
+/*
+ * Moves writes and their tags. A tag rides on its write as an immediate, or follows it in a note
+ * once the provider has confirmed delivery. Either way it counts against its link's quota until the
+ * peer says that it has taken it, which bounds what an endpoint can be left holding.
+ */
+#include "core/error.h"
+#include "fabric/endpoint.h"
+#include "layout.h"
+#include <string.h>
+
+#define LINK_MASK ((1U << FABRIC_LINK_BITS) - 1)
+
+static int op_failed(const struct fabric *f, const struct op *op, int code, const char *detail)
+{
+	if (op->kind == OP_RECEIVE || op->kind == OP_FLUSH)
+		return fabric_check(f, code, op->kind == OP_FLUSH ? "flush" : "receive", detail);
+	return error_set(EIO, "a %s to rank %u failed on %s (provider %s): %s%s%s",
+			 op->kind == OP_WRITE ? "write" : "message",
+			 f->peers.peers[op->tag & LINK_MASK], f->o.nic->name, f->o.provider->name,
+			 library.fi_strerror(code), detail ? ": " : "", detail ? detail : "");
+}
+
+/* The next operation, which stays free unless op_posted() says otherwise. NULL if there is none. */
+static struct op *op_prepare(struct fabric *f, enum op_kind kind, uint32_t tag, bool vital)
+{
+	struct op *op = f->free_ops;
+
+	if (op) {
+		op->kind = kind;
+		op->tag = tag;
+		op->vital = vital;
+	}
+	return op;
+}
+
+static int op_posted(struct fabric *f, struct op *op, ssize_t result, uint64_t counted_bytes)
+{
+	if (result == -FI_EAGAIN)
+		return -EAGAIN;
+	if (result)
+		return op->vital ? op_failed(f, op, (int)-result, NULL) : 0;
+	f->free_ops = op->next;
+	f->pending[op->vital]++;
+	/* Relaxed: statistics vouch for nothing. */
+	__atomic_store_n(&f->bytes, f->bytes + counted_bytes, __ATOMIC_RELAXED);
+	__atomic_store_n(&f->writes, f->writes + !!counted_bytes, __ATOMIC_RELAXED);
+	return 0;
+}
+
+static void op_free(struct fabric *f, struct op *op)
+{
+	struct op **list = op->kind == OP_RECEIVE ? &f->idle_receives : &f->free_ops;
+
+	f->pending[op->vital] -= op->kind != OP_RECEIVE;
+	op->next = *list;
+	*list = op;
+}
+
+static void note_due(struct fabric *f, uint32_t link)
+{
+	if (!f->links[link].due)
+		f->due[f->dues++] = link;
+	f->links[link].due = true;
+}
+
+static void tag_queue(struct fabric *f, uint32_t tag, bool vital)
+{
+	struct link *l = &f->links[tag & LINK_MASK];
+
+	l->queue[l->queued++] = tag & ~LINK_MASK;
+	l->vital |= vital;
+	note_due(f, tag & LINK_MASK);
+}
+
+static bool quota_spent(const struct fabric *f, const struct link *l)
+{
+	return l->given - l->credited >= f->quota;
+}
+
+int fabric_write(struct fabric *f, uint32_t tag, uint64_t from, uint64_t to, uint64_t bytes)
+{
+	struct link *l = &f->links[tag & LINK_MASK];
+	struct op *op = quota_spent(f, l) ? NULL : op_prepare(f, OP_WRITE, tag, true);
+	void *desc = fi_mr_desc(f->region_mr);
+	const struct iovec source = {f->o.region + from, bytes};
+	const struct fi_rma_iov target = {l->base + to, bytes, l->key};
+	const struct fi_msg_rma write = {&source, &desc, 1, l->address, &target, 1, op, 0};
+	ssize_t result;
+
+	if (!op)
+		return -EAGAIN;
+	/* cxi refuses an immediate in fi_writemsg(). A plain completion can precede the data. */
+	if (f->peers.immediates)
+		result = fi_writedata(f->ep, source.iov_base, bytes, desc,
+				      (tag & ~LINK_MASK) | f->peers.back_links[tag & LINK_MASK],
+				      l->address, target.addr, l->key, op);
+	else
+		result = fi_writemsg(f->ep, &write, FI_COMPLETION | FI_DELIVERY_COMPLETE);
+	l->given += !result;
+	return op_posted(f, op, result, bytes);
+}
+
+int fabric_signal(struct fabric *f, uint32_t tag)
+{
+	struct link *l = &f->links[tag & LINK_MASK];
+
+	if (quota_spent(f, l))
+		return -EAGAIN;
+	l->given++;
+	tag_queue(f, tag, false);
+	return 0;
+}
+
+static int note_send(struct fabric *f, uint32_t link)
+{
+	struct link *l = &f->links[link];
+	struct op *op = op_prepare(f, OP_NOTE, link, l->vital);
+	uint16_t n = (uint16_t)MIN(l->queued, NOTE_TAGS);
+	void *desc = fi_mr_desc(f->ops_mr);
+	struct iovec body = {NULL, offsetof(struct note, tags) + n * sizeof(uint32_t)};
+	const struct fi_msg message = {&body, &desc, 1, l->address, op, 0};
+	/* Sites make cxi send all but injected messages by rendezvous. */
+	bool inject = body.iov_len <= f->o.nic->info->tx_attr->inject_size;
+	int err;
+
+	if (!op)
+		return -EAGAIN;
+	op->note = (struct note){.link = f->peers.back_links[link], .n = n, .taken = l->taken};
+	memcpy(op->note.tags, l->queue, n * sizeof(uint32_t));
+	body.iov_base = &op->note;
+	err = op_posted(f, op,
+			fi_sendmsg(f->ep, &message, FI_COMPLETION | (inject ? FI_INJECT : 0)),
+			l->greeted ? body.iov_len : 0);
+	if (err)
+		return err;
+	l->queued -= n;
+	memmove(l->queue, l->queue + n, l->queued * sizeof(uint32_t));
+	l->told = l->taken;
+	l->greeted = true;
+	l->due = l->queued;
+	l->vital &= l->due;
+	return 0;
+}
+
+/* This and the other pollers return how much they did, or an error. A refused link blocks none. */
+static int notes_send(struct fabric *f)
+{
+	uint32_t kept = 0;
+	int sent = 0, err = 0;
+
+	for (uint32_t i = 0; i < f->dues; i++) {
+		uint32_t link = f->due[i];
+
+		if (!err || err == -EAGAIN)
+			err = note_send(f, link);
+		sent += !err;
+		if (f->links[link].due)
+			f->due[kept++] = link;
+	}
+	f->dues = kept;
+	return err && err != -EAGAIN ? err : sent;
+}
+
+static int receives_post(struct fabric *f)
+{
+	for (struct op *op; (op = f->idle_receives); f->idle_receives = op->next) {
+		ssize_t result = fi_recv(f->ep, &op->note, sizeof(op->note), fi_mr_desc(f->ops_mr),
+					 FI_ADDR_UNSPEC, op);
+
+		if (result)
+			return result == -FI_EAGAIN ? 0 : op_failed(f, op, (int)-result, NULL);
+	}
+	return 0;
+}
+
+static int garbled(const struct fabric *f)
+{
+	return error_set(EPROTO, "got a tag on %s that no peer should send", f->o.nic->name);
+}
+
+static int tag_arrive(struct fabric *f, uint32_t tag)
+{
+	if ((tag & LINK_MASK) >= f->peers.links || f->arrived - f->given == MAX_UNREAD)
+		return garbled(f);
+	f->arrivals[f->arrived++ % MAX_UNREAD] = tag;
+	return 0;
+}
+
+static int note_read(struct fabric *f, const struct note *note)
+{
+	struct link *l;
+	int err = 0;
+
+	if (note->link >= f->peers.links || note->n > NOTE_TAGS)
+		return garbled(f);
+	l = &f->links[note->link];
+	l->heard = true;
+	/* Notes may overtake each other. */
+	if (note->taken - l->credited <= l->given - l->credited)
+		l->credited = note->taken;
+	for (uint32_t i = 0; !err && i < note->n; i++)
+		err = tag_arrive(f, (note->tags[i] & ~LINK_MASK) | note->link);
+	return err;
+}
+
+static int op_complete(struct fabric *f, struct op *op)
+{
+	op_free(f, op);
+	if (op->kind == OP_WRITE && !f->peers.immediates)
+		tag_queue(f, op->tag, true);
+	if (op->kind == OP_FLUSH) {
+		f->safe = f->flushing;
+		f->flush_pending = false;
+		f->flush_proven = true;
+	}
+	return op->kind == OP_RECEIVE ? note_read(f, &op->note) : 0;
+}
+
+static int failure_read(struct fabric *f)
+{
+	struct failure failure = {0};
+	const struct fi_cq_err_entry *e = &failure.entry;
+	const char *detail = NULL;
+	struct op *op;
+	bool gone;
+
+	if (fi_cq_readerr(f->cq, &failure.entry, 0) != 1)
+		return 0;
+	op = e->op_context;
+	if (e->prov_errno)
+		detail = fi_cq_strerror(f->cq, e->prov_errno, e->err_data, NULL, 0);
+	if ((uintptr_t)op - (uintptr_t)f->ops >= sizeof(*op) * (MAX_SENDS + MAX_RECEIVES))
+		return fabric_check(f, e->err, "receive", detail);
+	op_free(f, op);
+	/* A peer that has finished may leave in the middle of a note. */
+	gone = e->err == FI_ECANCELED || e->err == FI_ENOTCONN;
+	return op->vital || (op->kind == OP_RECEIVE && !gone) ? op_failed(f, op, e->err, detail)
+							      : 1;
+}
+
+static int entries_read(struct fabric *f)
+{
+	struct fi_cq_data_entry entries[FABRIC_BATCH];
+	int got = (int)fi_cq_read(f->cq, entries, FABRIC_BATCH), err = 0;
+
+	if (got == -FI_EAVAIL)
+		return failure_read(f);
+	if (got < 0)
+		return got == -FI_EAGAIN ? 0 : fabric_check(f, got, "read its completions", NULL);
+	/* An arrival has no context of ours. This rank's own writes complete with FI_WRITE. */
+	for (int i = 0; !err && i < got; i++) {
+		if (entries[i].flags & FI_REMOTE_CQ_DATA && !(entries[i].flags & FI_WRITE))
+			err = tag_arrive(f, (uint32_t)entries[i].data);
+		else
+			err = op_complete(f, entries[i].op_context);
+	}
+	return err ? err : got;
+}
+
+/*
+ * A write's entry goes to the host and its data to the GPU, so the entry can be first. A read by
+ * the same NIC cannot pass the data. One covers all that has arrived; the very first is a trial.
+ */
+static int arrivals_flush(struct fabric *f)
+{
+	struct op *op;
+	int err;
+
+	if (!f->o.flush)
+		f->safe = f->arrived;
+	if (!f->o.flush || f->flush_pending || (f->safe == f->arrived && f->flush_proven) ||
+	    !(op = op_prepare(f, OP_FLUSH, 0, true)))
+		return 0;
+	err = op_posted(f, op,
+			fi_read(f->ep, &op->note, sizeof(uint32_t), fi_mr_desc(f->ops_mr),
+				f->self.address, f->self.base + f->o.bytes - sizeof(uint32_t),
+				f->self.key, op),
+			0);
+	f->flushing = f->arrived;
+	f->flush_pending = !err;
+	return err == -EAGAIN ? 0 : err;
+}
+
+static uint32_t arrivals_take(struct fabric *f, uint32_t tags[FABRIC_BATCH])
+{
+	uint32_t n = 0;
+
+	for (; n < FABRIC_BATCH && f->given != f->safe; n++) {
+		uint32_t link = (tags[n] = f->arrivals[f->given++ % MAX_UNREAD]) & LINK_MASK;
+
+		/* Notes that go anyway usually say so sooner. */
+		if (++f->links[link].taken - f->links[link].told >= DIV_UP(f->quota, 2))
+			note_due(f, link);
+	}
+	return n;
+}
+
+int fabric_poll(struct fabric *f, uint32_t tags[FABRIC_BATCH], uint32_t *n)
+{
+	int (*const pollers[])(struct fabric *) = {receives_post, notes_send, entries_read,
+						   arrivals_flush};
+	int all = 0;
+
+	*n = 0;
+	for (size_t i = 0; i < sizeof(pollers) / sizeof(*pollers); i++) {
+		int done = pollers[i](f);
+
+		if (done < 0)
+			return done;
+		all += done;
+	}
+	*n = arrivals_take(f, tags);
+	return all + (int)*n;
+}
+
+bool fabric_busy(const struct fabric *f, bool signals)
+{
+	for (uint32_t i = 0; i < f->dues; i++)
+		if (signals || f->links[f->due[i]].vital)
+			return true;
+	return f->pending[true] || (signals && f->pending[false]);
+}
+
+int fabric_awaited(const struct fabric *f)
+{
+	for (uint32_t link = 0; link < f->peers.links; link++)
+		if (!f->links[link].heard || !f->links[link].greeted)
+			return f->peers.peers[link];
+	return f->pending[true] || (f->o.flush && !f->flush_proven) ? (int)f->peers.rank : -1;
+}
+
+void fabric_count(const struct fabric *f, uint64_t *bytes, uint64_t *writes)
+{
+	*bytes += __atomic_load_n(&f->bytes, __ATOMIC_RELAXED);
+	*writes += __atomic_load_n(&f->writes, __ATOMIC_RELAXED);
+}

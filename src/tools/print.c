@@ -1,0 +1,116 @@
+/* SPDX-License-Identifier: MIT */
+#include "tools/print.h"
+#include <stdarg.h>
+#include <stdio.h>
+
+static struct {
+	bool json, first;
+	int depth, indent;
+	char closers[8];
+	const char *kind; /* of a record that has no field yet */
+} out;
+
+static void key_print(const char *key)
+{
+	if (out.json)
+		printf("%s%s%s%s", out.first ? "" : ", ", key ? "\"" : "", key ? key : "",
+		       key ? "\": " : "");
+	else
+		printf("%*s%s: ", 4 * (out.indent - !!out.kind), "", out.kind ? out.kind : key);
+	out.first = false;
+	out.kind = NULL;
+}
+
+static void bracket_open(const char *key, const char *pair)
+{
+	if (out.json) {
+		key_print(key);
+		putchar(pair[0]);
+	}
+	out.closers[out.depth++] = pair[1];
+	out.first = true;
+}
+
+void print_begin(bool json)
+{
+	out.json = json;
+	out.first = true;
+	bracket_open(NULL, "{}");
+}
+
+void print_list(const char *key)
+{
+	bracket_open(key, "[]");
+}
+
+void print_record(const char *kind)
+{
+	bracket_open(NULL, "{}");
+	out.kind = kind;
+	out.indent++;
+}
+
+void print_close(void)
+{
+	out.indent -= out.closers[--out.depth] == '}';
+	out.first = false;
+	if (out.json)
+		putchar(out.closers[out.depth]);
+}
+
+void print_end(void)
+{
+	while (out.depth)
+		print_close();
+	if (out.json)
+		putchar('\n');
+	fflush(stdout);
+}
+
+/* The length of the well-formed UTF-8 character at `at`, or 0. */
+static int character_bytes(const unsigned char *at)
+{
+	int n = *at < 0x80 ? 1 : (*at < 0xc2 ? 0 : (*at < 0xe0 ? 2 : (*at < 0xf0 ? 3 : 4)));
+	unsigned pair = (unsigned)at[0] << 8 | at[1];
+
+	for (int i = 1; i < n; i++)
+		if (at[i] >> 6 != 2)
+			return 0;
+	if ((pair >= 0xe080 && pair < 0xe0a0) || (pair >= 0xeda0 && pair < 0xee00) ||
+	    (pair >= 0xf080 && pair < 0xf090) || pair >= 0xf490)
+		return 0;
+	return n;
+}
+
+void print_text(const char *key, const char *format, ...)
+{
+	unsigned char text[2048];
+	va_list args;
+
+	va_start(args, format);
+	vsnprintf((char *)text, sizeof(text), format, args);
+	va_end(args);
+	key_print(key);
+	fputs(out.json ? "\"" : "", stdout);
+	for (const unsigned char *at = text; *at;) {
+		int n = character_bytes(at);
+
+		if (!n || *at < ' ' || (out.json && (*at == '"' || *at == '\\')))
+			printf("\\u%04x", *at++);
+		else
+			at += fwrite(at, 1, (size_t)n, stdout) ? n : 1;
+	}
+	putchar(out.json ? '"' : '\n');
+}
+
+void print_number(const char *key, double number)
+{
+	key_print(key);
+	printf("%.15g%s", number, out.json ? "" : "\n");
+}
+
+void print_bool(const char *key, bool yes)
+{
+	key_print(key);
+	fputs(out.json ? (yes ? "true" : "false") : (yes ? "yes\n" : "no\n"), stdout);
+}

@@ -1,0 +1,242 @@
+/* SPDX-License-Identifier: MIT */
+/* Lists the settings, or what a group with a rank on each of this machine's GPUs would choose. */
+#include "core/device.h"
+#include "core/error.h"
+#include "core/wire.h"
+#include "fabric/library.h"
+#include "tools/info.h"
+#include "tools/print.h"
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+enum {
+	MAX_GPUS = 64
+};
+
+struct machine {
+	const struct settings *s;
+	struct provider provider;
+	struct topo *topo;
+	uint32_t gpus;
+	bool described; /* the GPUs come from hwloc, not from CUDA */
+	struct device gpu[MAX_GPUS];
+	struct claim claims[MAX_GPUS];
+};
+
+int survey_variables(const struct settings *s)
+{
+	print_list("variables");
+	for (enum setting_id id = 0; id < SETTINGS; id++) {
+		const struct setting *setting = &setting_table[id];
+
+		print_record("variable");
+		print_text("name", "%s", setting->name);
+		print_text("help", "%s", setting->help);
+		print_text("takes", "%s", setting->expected);
+		print_text("default", "%s", setting->fallback);
+		print_text("value", "%s", s->text[id]);
+		print_bool("same_on_all_ranks", id < COMMON_SETTINGS);
+		print_close();
+	}
+	print_close();
+	print_list("libfabric_variables");
+	for (const struct need *need = need_table; need->name; need++) {
+		print_record("libfabric variable");
+		print_text("name", "%s", need->name);
+		print_text("provider", "%s", need->family);
+		print_text("ferry_sets", "%s", need->value);
+		print_text("for", "%s", need->reason);
+		if (getenv(need->name))
+			print_text("user_set", "%s", getenv(need->name));
+		print_close();
+	}
+	return EXIT_SUCCESS;
+}
+
+static void nic_print(const struct nic *nic, bool verbose)
+{
+	const struct fi_info *info = nic->info;
+	int mode = info->domain_attr->mr_mode;
+
+	print_record("nic");
+	print_text("name", "%s", nic->name);
+	if (*nic->bus_id)
+		print_text("bus_id", "%s", nic->bus_id);
+	if (nic->bits_per_s)
+		print_number("gbit_per_s", (double)nic->bits_per_s / 1e9);
+	print_bool("usable", !nic->left_out);
+	if (nic->left_out)
+		print_text("why", "%s", nic->left_out);
+	if (verbose) {
+		print_text("layers", "%s", info->fabric_attr->prov_name);
+		print_text("fabric", "%s", info->fabric_attr->name);
+		print_text("mr_mode", "[%s%s%s%s%s ]", mode & FI_MR_LOCAL ? " FI_MR_LOCAL" : "",
+			   mode & FI_MR_VIRT_ADDR ? " FI_MR_VIRT_ADDR" : "",
+			   mode & FI_MR_ALLOCATED ? " FI_MR_ALLOCATED" : "",
+			   mode & FI_MR_PROV_KEY ? " FI_MR_PROV_KEY" : "",
+			   mode & FI_MR_ENDPOINT ? " FI_MR_ENDPOINT" : "");
+		print_number("cq_data_size", (double)info->domain_attr->cq_data_size);
+		print_number("tx_size", (double)info->tx_attr->size);
+		print_number("inject_size", (double)info->tx_attr->inject_size);
+		print_number("max_msg_size", (double)info->ep_attr->max_msg_size);
+	}
+	print_close();
+}
+
+/* Opens a NIC, which also shows whether this job may. */
+static int signal_print(const struct machine *m)
+{
+	static alignas(1 << 16) char pages[1 << 16];
+	struct fabric_opts opts = {&m->provider,  m->provider.nic, pages,
+				   sizeof(pages), .gpu = -1,	   .dmabuf = -1};
+	struct fabric_address address;
+	struct fabric *f;
+	int err;
+
+	opts.immediates = m->s->number[SET_SIGNAL] != SIGNAL_MESSAGE;
+	opts.timeout_ms = (uint32_t)m->s->number[SET_TIMEOUT_MS];
+	while (opts.nic->left_out)
+		opts.nic++;
+	err = fabric_open(&opts, &address, &f);
+	if (err)
+		return err;
+	fabric_close(f);
+	if (!address.immediates && m->s->number[SET_SIGNAL] == SIGNAL_IMMEDIATE)
+		return error_set(ENOSYS, "FERRY_SIGNAL is immediate, but there is " NO_IMMEDIATES);
+	print_text("signal", "%s", address.immediates ? "immediate" : "message");
+	if (!address.immediates)
+		print_text("signal_why", "%s",
+			   opts.immediates ? NO_IMMEDIATES : "FERRY_SIGNAL says so");
+	return 0;
+}
+
+static int provider_print(struct machine *m, bool verbose)
+{
+	struct provider *p = &m->provider;
+	int err = provider_choose(p, m->s, false);
+	char names[256];
+
+	/* A machine with no way out still serves nodes within itself. */
+	if (err && library.api)
+		err = provider_choose(p, m->s, true);
+	if (!library.api)
+		return err;
+	provider_names(names, sizeof(names));
+	print_text("libfabric", "%u.%u", FI_MAJOR(library.fi_version()),
+		   FI_MINOR(library.fi_version()));
+	print_text("library", "%s", library.path);
+	print_text("providers", "%s", names + !!*names);
+	if (err)
+		return err;
+	print_text("provider", "%s", p->name);
+	print_text("provider_why", "%s%s%s",
+		   *m->s->text[SET_PROVIDER] ? "it was asked for" : "the best with a usable NIC",
+		   *p->passed_over ? "; " : "", p->passed_over);
+	err = signal_print(m);
+	print_list("nics");
+	for (uint32_t i = 0; i < p->nics; i++)
+		nic_print(&p->nic[i], verbose);
+	print_close();
+	return err;
+}
+
+/* A topology file may describe another machine, so its GPUs and CPUs are taken as it has them. */
+static void gpus_find(struct machine *m)
+{
+	struct device *d;
+	int err = 0;
+
+	while (!*m->s->text[SET_TOPO_FILE] && m->gpus < MAX_GPUS &&
+	       !(err = gpu_open(FERRY_DEVICE_GPU((int32_t)m->gpus), &d))) {
+		m->gpu[m->gpus++] = *d;
+		d->ops->close(d);
+	}
+	if (err && (!m->gpus || err != -EINVAL))
+		print_text("cuda", "%s", ferry_last_error());
+	m->described = !m->gpus;
+	while (m->described && m->gpus < MAX_GPUS &&
+	       topo_gpu(m->topo, m->gpus, m->gpu[m->gpus].bus_id))
+		m->gpus++;
+}
+
+static void rank_print(const struct machine *m, uint32_t rank, uint32_t ranks, uint32_t rails)
+{
+	struct rail_place places[MAX_RAILS];
+
+	topo_deal(m->topo, m->claims, ranks, rank, rails, places);
+	print_record("rank");
+	print_text("on", "%s%s", m->gpus ? "GPU " : "CPUs", m->gpu[rank].bus_id);
+	print_text("nics_are", "%s", topo_nearness(&m->claims[rank]));
+	if (!m->described)
+		print_bool("flush", wire_needs_flush(m->s, &m->gpu[rank], &m->claims[rank]));
+	print_list("rails");
+	for (uint32_t i = 0; i < rails; i++) {
+		char cpus[256];
+
+		topo_cpus_text(&places[i].cpus, cpus, sizeof(cpus));
+		print_record("rail");
+		print_text("nic", "%s", m->provider.nic[places[i].nic].name);
+		print_text("proxy_cpus", "%s", cpus);
+		print_close();
+	}
+	print_close();
+	print_close();
+}
+
+static int pairing_print(struct machine *m)
+{
+	cpu_set_t allowed;
+	uint32_t ranks;
+	int err = topo_open(m->s->text[SET_TOPO_FILE], &m->topo);
+
+	if (!err)
+		err = wire_cpus(m->s, &allowed);
+	if (err)
+		return err;
+	if (*m->s->text[SET_TOPO_FILE] && !*m->s->text[SET_PROXY_CPUS])
+		topo_cpus(m->topo, &allowed);
+	gpus_find(m);
+	ranks = MAX(m->gpus, 1);
+	for (uint32_t rank = 0; rank < ranks; rank++)
+		topo_claim(m->topo, m->gpu[rank].bus_id, &allowed, &m->provider, &m->claims[rank]);
+	print_list("ranks");
+	for (uint32_t rank = 0; rank < ranks; rank++)
+		rank_print(m, rank, ranks, topo_rails(m->claims, ranks, MAX_RAILS));
+	print_close();
+	return 0;
+}
+
+static int gpudirect_print(struct machine *m)
+{
+	bool off = m->s->number[SET_GDR] == CHOICE_OFF;
+	int err = off ? error_set(ENODIRECT, "FERRY_GDR is off")
+		      : provider_reach_gpu(&m->provider, m->s);
+
+	print_bool("gpudirect", !err);
+	print_text("gpudirect_why", "%s",
+		   err ? ferry_last_error() : "the provider offers FI_HMEM; --selftest proves it");
+	return m->gpus && m->s->number[SET_GDR] == CHOICE_ON ? err : 0;
+}
+
+int survey_machine(const struct settings *s, bool verbose)
+{
+	static struct machine m;
+	char problem[ERROR_BYTES] = "";
+	int err;
+
+	m.s = s;
+	print_text("ferry", "%s", ferry_version());
+	err = provider_print(&m, verbose);
+	snprintf(problem, sizeof(problem), "%s", err ? ferry_last_error() : "");
+	/* A NIC that will not open, as on a login node, can still be paired. */
+	if (m.provider.usable)
+		err = pairing_print(&m);
+	if (!err)
+		err = gpudirect_print(&m);
+	if (err || *problem)
+		print_text("problem", "%s", *problem ? problem : ferry_last_error());
+	topo_close(m.topo);
+	provider_close(&m.provider);
+	return err || *problem ? EXIT_FAILURE : EXIT_SUCCESS;
+}

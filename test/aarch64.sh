@@ -1,0 +1,18 @@
+#!/usr/bin/env bash
+# From the build folder: compiles the host code for aarch64, and links the library. libfabric is found
+# at run time and hwloc may be, so this machine's headers are all that it takes.
+set -euo pipefail
+
+top=$(realpath "$(dirname "$0")/..")
+mkdir -p aarch64/headers/hwloc && cd aarch64
+cp -rL "$(pkg-config --variable=includedir libfabric)/rdma" "$(pkg-config --variable=includedir hwloc)"/hwloc{,.h} headers
+cp -rL "/usr/include/$(cc -print-multiarch)/hwloc" headers
+[[ -f Makefile ]] || "$top/configure" --quiet --host=aarch64-linux-gnu --enable-werror --without-mpi \
+	--without-criterion FABRIC_CFLAGS="-isystem $PWD/headers" FABRIC_LIBS=-ldl HWLOC_CFLAGS=' ' \
+	PKG_CONFIG=pkg-config HWLOC_LIBS=-Wl,--unresolved-symbols=ignore-all >/dev/null
+# The kernels are the same for any host.
+[[ ! -f ../kernels.fatbin ]] || cp ../kernels.fatbin .
+mapfile -t tools < <(cd "$top" && printf '%s\n' src/tools/*.c check/*.c | sed 's/\.c$/.o/')
+make -s -j"$(nproc)" -o kernels.fatbin libferry.la "${tools[@]}" >/dev/null
+readelf -h .libs/libferry.so | grep AArch64 >/dev/null
+echo "The host code builds for aarch64."

@@ -1,0 +1,18 @@
+/* SPDX-License-Identifier: MIT */
+/* Puts a test's process on the stand-in provider. Call these before libfabric starts. */
+#ifndef FERRY_TEST_POSING_H
+#define FERRY_TEST_POSING_H
+
+#include "test/standin/plan.h"
+#include "test/trip.h"
+
+/* `fields` are as in STANDIN. Without a pose, that variable's is taken, or else cxi 2.5. */
+void posing_start(const char *pose, const char *fields);
+
+/* The calling rank's own. */
+struct standin_plan *posing_plan(void);
+
+/* As 100 * major + minor. */
+int posing_libfabric(void);
+
+#endif

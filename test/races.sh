@@ -1,0 +1,20 @@
+#!/usr/bin/env bash
+# From the build folder: the ring and the proxy under ThreadSanitizer. Criterion cannot run under
+# it, so the self-test drives them, with its ranks as threads.
+set -euo pipefail
+
+top=$(realpath "$(dirname "$0")/..")
+mkdir -p races && cd races
+[[ -f Makefile ]] || "$top/configure" --quiet --without-cuda --without-mpi --without-criterion \
+	--disable-static CFLAGS='-O2 -g -fsanitize=thread' >/dev/null
+make -s -j"$(nproc)" ferry_info libstandin-fi.la >/dev/null
+
+# The sanitizer needs addresses that a kernel with much randomness may have given away.
+setarch -R true 2>/dev/null && fixed=(setarch -R) || fixed=()
+export TSAN_OPTIONS=halt_on_error=1 FI_PROVIDER_PATH=$PWD/.libs FERRY_WINDOW_BYTES=2M
+selftest() {
+	"${fixed[@]}" ./ferry_info --selftest "$@" >log 2>&1 || { cat log && exit 1; }
+}
+selftest -p tcp
+STANDIN='cxi-1.22 nics=8' FERRY_GDR_FLUSH=on selftest -p cxi
+echo "ThreadSanitizer found nothing."
