@@ -136,7 +136,7 @@ static void combine_open(struct exchange *x)
 	x->combine = (struct ferry_combine){
 		.size = sizeof(x->combine),
 		.flags = (job->weighted ? FERRY_WEIGHTED : 0) | (job->grads ? FERRY_GRADS : 0) |
-			 (job->late_weights ? FERRY_NEW_WEIGHTS : 0),
+			 (job->late_weights ? FERRY_NEW_WEIGHTS : 0) | job->sums,
 		.hidden = job->hidden,
 		.x = buffer_open(x, IN_ANSWERS, rows, bytes),
 		.x_stride_bytes = job->gap_bytes ? bytes : 0,

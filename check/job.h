@@ -24,6 +24,7 @@ struct job {
 	/* As in ferry.h. */
 	uint32_t format, scale_count, scale_bytes, layout, align, stride, id_bytes;
 	uint32_t biases;
+	uint32_t sums; /* 0, FERRY_NO_NODE_SUM or FERRY_SUM_AT_HOME */
 	bool zero_pad, weighted, late_weights, grads;
 
 	uint32_t spare_rows; /* beyond those needed */

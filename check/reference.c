@@ -263,6 +263,33 @@ static void rank_sum(struct token *t, uint32_t last, float *to)
 	sum_carry(t, t->sums[0], to);
 }
 
+static void slots_add(struct token *t, float *to)
+{
+	for (uint32_t slot = 0; slot < t->job->topk; slot++) {
+		if (t->ids[slot] < 0)
+			continue;
+		token_answer(t, slot);
+		for (uint32_t i = 0; i < t->job->hidden; i++)
+			to[i] += (t->job->weighted ? t->weights[slot] : 1) *
+				 bf16_value(t->answer[i]);
+	}
+}
+
+/* Level 1 takes the nodes' sums, and level 0 the ranks'. */
+static void parts_add(struct token *t, int level)
+{
+	for (uint32_t last = 0; last < t->job->topk; last++) {
+		if (!slot_is_last(t, last, level))
+			continue;
+		for (uint32_t slot = 0; slot <= last; slot++)
+			if (slot_part(t, slot, level) == slot_part(t, last, level) &&
+			    slot_is_last(t, slot, 0))
+				rank_sum(t, slot, t->sums[level ? 1 : 2]);
+		if (level)
+			sum_carry(t, t->sums[1], t->sums[2]);
+	}
+}
+
 void token_combine(struct token *t, uint16_t *row)
 {
 	const struct job *job = t->job;
@@ -276,16 +303,10 @@ void token_combine(struct token *t, uint16_t *row)
 		for (uint32_t i = 0; i < job->hidden; i++)
 			t->sums[2][i] += bf16_value(row[i]);
 	}
-	for (uint32_t last = 0; last < job->topk; last++) {
-		if (!slot_is_last(t, last, 1))
-			continue;
-		for (uint32_t slot = 0; slot <= last; slot++)
-			if (slot_part(t, slot, 1) == slot_part(t, last, 1) &&
-			    slot_is_last(t, slot, 0))
-				rank_sum(t, slot, t->sums[several ? 1 : 2]);
-		if (several)
-			sum_carry(t, t->sums[1], t->sums[2]);
-	}
+	if (job->sums == FERRY_SUM_AT_HOME && (job->weighted || job->layout == FERRY_PER_EXPERT))
+		slots_add(t, t->sums[2]);
+	else
+		parts_add(t, several && !job->sums);
 	for (uint32_t i = 0; i < job->hidden; i++)
 		row[i] = bf16_nearest(t->sums[2][i]);
 }

@@ -81,6 +81,9 @@ struct ferry_opts {
  */
 int ferry_group_create(const struct ferry_opts *opts, struct ferry_group **group);
 
+/* Local. The most that a rank of such a group allocates, on any nodes, as the variables stand. */
+int ferry_window_bytes(uint32_t ranks, uint64_t *bytes);
+
 /* Waits for the GPU and for this rank's last writes, then frees the group. Accepts NULL. */
 void ferry_group_destroy(struct ferry_group *group);
 
@@ -184,11 +187,14 @@ struct ferry_strides {
 };
 
 enum ferry_flag {
-	FERRY_NEW_ROUTE = 1,	/* dispatch: make the route from `ids` in the same kernel */
-	FERRY_ZERO_PAD = 2,	/* dispatch: clear a section's padding: rows, scales and weights */
-	FERRY_WEIGHTED = 4,	/* combine: multiply each slot's row by its weight */
-	FERRY_GRADS = 8,	/* combine: also return one float for each slot */
-	FERRY_NEW_WEIGHTS = 16, /* combine: first send `weights`, to replace the route's */
+	FERRY_NEW_ROUTE = 1,	 /* dispatch: make the route from `ids` in the same kernel */
+	FERRY_ZERO_PAD = 2,	 /* dispatch: clear a section's padding: rows, scales and weights */
+	FERRY_WEIGHTED = 4,	 /* combine: multiply each slot's row by its weight */
+	FERRY_GRADS = 8,	 /* combine: also return one float for each slot */
+	FERRY_NEW_WEIGHTS = 16,	 /* combine: first send `weights`, to replace the route's */
+	FERRY_SUM_GRADS = 32,	 /* combine: each is the sum over the ranks that hold the token */
+	FERRY_NO_NODE_SUM = 64,	 /* combine: the ranks' sums go home as they are */
+	FERRY_SUM_AT_HOME = 128, /* combine: so does each slot's row */
 };
 
 /* `format`, `hidden` and the scales' count and width are the same on all ranks. */
@@ -222,6 +228,8 @@ struct ferry_dispatch {
 	void *out_ids;
 	float *out_weights;
 	int32_t *out_sources; /* [rows][2] the source rank and token */
+	int32_t *
+		out_places; /* [tokens received][topk] each slot's row or -1, by source and token */
 };
 
 /*
@@ -230,7 +238,11 @@ struct ferry_dispatch {
  * parts, and rounds. Parts are added in the order of their last slots, so the bits depend on the
  * token and the node layout alone.
  *
- * `hidden`, FERRY_GRADS and FERRY_NEW_WEIGHTS are the same on all ranks.
+ * FERRY_NO_NODE_SUM leaves out the node's sum. FERRY_SUM_AT_HOME leaves out the rank's too: the
+ * token's rank adds the biases and each slot's row, in slot order, and rounds once. Both give the
+ * same bits on any node layout, and send more rows.
+ *
+ * `hidden` and `flags` are the same on all ranks.
  */
 struct ferry_combine {
 	uint32_t size;

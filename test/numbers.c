@@ -218,3 +218,44 @@ Test(numbers, every_bf16_value_is_quantised_and_summed_as_in_the_reference)
 {
 	team_run((struct team){.ranks = 2, .per_node = 1}, all_values);
 }
+
+enum {
+	HOME_TOKENS = 600,
+	HOME_HIDDEN = 1000,
+};
+
+static void summed_at_home(struct rank *r)
+{
+	static const uint32_t topks[] = {1, 6, 32};
+	uint16_t(*first)[HOME_TOKENS * HOME_HIDDEN] = (void *)r->team->arg;
+
+	for (size_t i = 0; i < 2 * LENGTH(topks); i++) {
+		const struct shape shape = {HOME_TOKENS, HOME_HIDDEN, 64, topks[i / 2], NULL};
+		uint16_t *sums;
+		struct trip t;
+
+		trip_plan(r, &t, DECODE, shape);
+		job_route_evenly(&t.job, 5);
+		t.job.sums = i % 2 ? FERRY_SUM_AT_HOME : FERRY_NO_NODE_SUM;
+		t.job.plain = false, t.job.grads = true, t.job.biases = 2, t.job.stride = 0;
+		trip_open(r, &t);
+		DISPATCH(r, &t, NULL);
+		COMBINE(r, &t, NULL);
+		sums = trip_read(&t, OUT_SUMS);
+		if (!r->id && r->team->per_node == 4)
+			memcpy(first[i], sums, sizeof(first[i]));
+		CHECK(r, r->id || !memcmp(first[i], sums, sizeof(first[i])), "the layout shows");
+		free(sums);
+		trip_check(r, &t);
+		trip_close(r, &t);
+	}
+}
+
+Test(numbers, without_node_sums_the_bits_are_the_same_on_any_nodes)
+{
+	static uint16_t first[6][HOME_TOKENS * HOME_HIDDEN];
+
+	for (uint32_t each = 4; each; each--)
+		team_run((struct team){.per_node = each, .window_bytes = 16 << 20, .arg = first},
+			 summed_at_home);
+}

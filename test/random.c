@@ -48,12 +48,18 @@ static void trip_draw(struct rank *r, uint64_t *state, struct trip *t)
 {
 	uint32_t each[MOST_RANKS], most = one_in(state, 3) ? 10 : 700;
 	struct shape shape = {.each = each, .experts = 1 + random_below(state, 300)};
+	uint32_t sums = one_in(state, 3) ? FERRY_NO_NODE_SUM << random_below(state, 2) : 0;
 	struct job *job = &t->job;
 
 	shape.topk = 1 + random_below(state, one_in(state, 4) ? FERRY_MAX_TOPK : 8);
 	shape.hidden = 1 + random_below(state, 600);
 	if (!one_in(state, 3))
 		shape.hidden = (shape.hidden + 15) / 16 * 16;
+	/* Without node sums a token has a row for each slot, and those must fit these windows. */
+	if (sums) {
+		shape.topk = 1 + (shape.topk - 1) % 8;
+		shape.hidden = 1 + (shape.hidden - 1) % 96;
+	}
 	for (uint32_t i = 0; i < r->ranks; i++)
 		each[i] = one_in(state, 5) ? 0 : random_below(state, most + 1);
 	trip_plan(r, t, random_below(state, 2), shape);
@@ -61,6 +67,7 @@ static void trip_draw(struct rank *r, uint64_t *state, struct trip *t)
 	layout_draw(state, job);
 	job->seed = random_next(state);
 	job->plain = false;
+	job->sums = sums;
 	job->max_tokens = one_in(state, 2) ? most : 0;
 	job->format = random_below(state, FERRY_FP8_UE8M0 + 1);
 	if (job->format < FERRY_FP8 && one_in(state, 2)) {

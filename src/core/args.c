@@ -4,6 +4,8 @@
 #include "core/sized.h"
 #include <inttypes.h>
 
+#define SUM_FLAGS (FERRY_NO_NODE_SUM | FERRY_SUM_AT_HOME)
+
 struct pointer {
 	const char *name;
 	const void *at;
@@ -111,6 +113,7 @@ static int dispatch_arrays(const struct ferry_group *g, struct call *k,
 		{"out_ids", a->out_ids, k->route.id_bytes, false},
 		{"out_weights", a->out_weights, 4, false},
 		{"out_sources", a->out_sources, 4, false},
+		{"out_places", a->out_places, 4, false},
 	};
 	int err = POINTERS_CHECK(g, pointers);
 
@@ -179,7 +182,8 @@ int args_dispatch(const struct ferry_group *g, const struct ferry_route *route,
 		  const struct ferry_dispatch *args, struct call *k)
 {
 	struct ferry_dispatch a;
-	int err = sized_copy(&a, sizeof(a), args, "ferry_dispatch");
+	int err = sized_copy_from(&a, sizeof(a), args, offsetof(struct ferry_dispatch, out_places),
+				  "ferry_dispatch");
 
 	if (err)
 		return err;
@@ -195,6 +199,7 @@ int args_dispatch(const struct ferry_group *g, const struct ferry_route *route,
 		.out_ids = a.out_ids,
 		.out_weights = a.out_weights,
 		.out_sources = a.out_sources,
+		.out_places = a.out_places,
 	};
 	err = basics_check(a.flags, FERRY_NEW_ROUTE | FERRY_ZERO_PAD, a.hidden, "dispatch");
 	if (!err)
@@ -229,6 +234,10 @@ static int combine_arrays(const struct ferry_group *g, struct call *k,
 		err = error_set(EINVAL, "weights are given without FERRY_NEW_WEIGHTS");
 	if (!err && weights && !(a->flags & FERRY_WEIGHTED))
 		err = error_set(EINVAL, "FERRY_NEW_WEIGHTS is given without FERRY_WEIGHTED");
+	if (!err && a->flags & FERRY_SUM_GRADS &&
+	    (!grads || k->route.per_expert || a->flags & SUM_FLAGS))
+		err = error_set(EINVAL,
+				"FERRY_SUM_GRADS needs FERRY_GRADS, FERRY_PER_RANK and node sums");
 	k->aligned = ((uintptr_t)a->bias[0] | (uintptr_t)a->bias[1]) % 16 == 0;
 	if (!err)
 		err = rows_describe(k, &k->in, "x", a->x, a->x_stride_bytes, bytes, 2);
@@ -246,8 +255,10 @@ int args_combine(const struct ferry_group *g, const struct ferry_route *route,
 	if (err)
 		return err;
 	*k = (struct call){.shape[SHAPE_KIND] = CALL_WEIGHTS, .moves = true, .weights = a.weights};
-	err = basics_check(a.flags, FERRY_WEIGHTED | FERRY_GRADS | FERRY_NEW_WEIGHTS, a.hidden,
-			   "combine");
+	err = basics_check(a.flags,
+			   FERRY_WEIGHTED | FERRY_GRADS | FERRY_NEW_WEIGHTS | FERRY_SUM_GRADS |
+				   SUM_FLAGS,
+			   a.hidden, "combine");
 	if (!err)
 		err = route_describe(g, route, k);
 	/* New weights travel as a dispatch of empty rows. A lone rank reads them where they are. */
@@ -258,7 +269,11 @@ int args_combine(const struct ferry_group *g, const struct ferry_route *route,
 	}
 	k->shape[SHAPE_KIND] = CALL_COMBINE;
 	k->shape[SHAPE_HIDDEN] = a.hidden;
-	k->shape[SHAPE_GRADS] = !!(a.flags & FERRY_GRADS);
+	k->shape[SHAPE_GRADS] = !!(a.flags & FERRY_GRADS) + !!(a.flags & FERRY_SUM_GRADS);
+	k->shape[SHAPE_SUMS] = a.flags & SUM_FLAGS ? a.flags & (SUM_FLAGS | FERRY_WEIGHTED) : 0;
+	/* Unweighted rows that are per rank have no sum before the node's. */
+	k->apart = a.flags & FERRY_SUM_AT_HOME && (k->route.per_expert || a.flags & FERRY_WEIGHTED);
+	k->forwards = k->apart || (a.flags & SUM_FLAGS && k->view.nodes > 1);
 	k->flags = a.flags;
 	for (int i = 0; i < 2; i++)
 		if (a.bias[i])

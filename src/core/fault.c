@@ -13,7 +13,8 @@ static const char *const shape_names[SHAPE_FIELDS] = {
 	[SHAPE_HIDDEN] = "hidden",
 	[SHAPE_SCALE_COUNT] = "scale_count",
 	[SHAPE_SCALE_BYTES] = "scale_bytes",
-	[SHAPE_GRADS] = "FERRY_GRADS",
+	[SHAPE_GRADS] = "FERRY_GRADS (2 with FERRY_SUM_GRADS)",
+	[SHAPE_SUMS] = "the sum of FERRY_NO_NODE_SUM and FERRY_SUM_AT_HOME, with FERRY_WEIGHTED,",
 };
 
 const char *const call_kind_names[] = {

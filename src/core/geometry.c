@@ -29,29 +29,30 @@ static double node_share(uint32_t nodes, uint32_t topk)
 int geometry_cut(const struct ferry_group *g, struct call *k, uint64_t payload_bytes)
 {
 	uint64_t topk = k->route.topk, box = g->view.far_layout.box_bytes;
-	uint64_t counts =
-		g->nodes.most_locals * (1 + DIV_UP((uint64_t)k->route.experts, g->view.ranks));
+	uint64_t counts = (uint64_t)g->nodes.most_locals * header_columns(&k->route);
 	uint64_t header = ROUND_UP(sizeof(struct header) + 4 * counts, MIN_WRITE_BYTES);
 	uint64_t tail = ROUND_UP(payload_bytes, 16), scales, row, needed, wanted;
-	uint32_t tokens = route_span(k->route.topk);
-	double share = node_share(g->view.nodes, k->route.topk);
+	uint32_t tokens = route_span(k->route.topk), each = k->forwards ? k->route.topk : 1;
+	double share =
+		k->apart ? (double)topk / g->view.nodes : node_share(g->view.nodes, k->route.topk);
 
 	if (k->shape[SHAPE_KIND] == CALL_COMBINE)
 		scales = tail + (k->flags & FERRY_GRADS ? topk * sizeof(float) : 0);
 	else
 		scales = tail + topk * (sizeof(uint64_t) + sizeof(float));
 	row = ROUND_UP(scales + (uint64_t)k->scale_count * k->scale_bytes, SECTOR_BYTES);
-	needed = header + ROUNDS * slot_bytes(row, 1);
+	needed = header + ROUNDS * slot_bytes(row, each);
 	if (needed > box)
 		return error_set(EMSGSIZE,
 				 "rows of %" PRIu64 " bytes and %u experts need %" PRIu64
 				 " bytes a stream, and this window has %" PRIu64
 				 ": FERRY_WINDOW_BYTES raises that, up to a limit of 16 MiB",
-				 payload_bytes, k->route.experts, needed, box);
+				 payload_bytes * each, k->route.experts, needed, box);
 	/* Without a wire, large chunks only save fences. With one, small chunks only add writes. */
 	wanted = g->view.nodes > 1 ? FEWEST_SLOTS : WANTED_SLOTS;
-	while (tokens > 1 && ((g->view.nodes > 1 && share * (double)(row * tokens) > CHUNK_BYTES) ||
-			      header + wanted * slot_bytes(row, tokens) > box))
+	while (tokens > 1 && (tokens * each > MAX_SPAN ||
+			      (g->view.nodes > 1 && share * (double)(row * tokens) > CHUNK_BYTES) ||
+			      header + wanted * slot_bytes(row, tokens * each) > box))
 		tokens /= 2;
 	k->payload_bytes = (uint32_t)payload_bytes;
 	k->tail_at = (uint32_t)tail;
@@ -59,7 +60,8 @@ int geometry_cut(const struct ferry_group *g, struct call *k, uint64_t payload_b
 	k->row_bytes = (uint32_t)row;
 	k->header_bytes = (uint32_t)header;
 	k->chunk_tokens = tokens;
-	k->slot_bytes = (uint32_t)slot_bytes(row, tokens);
+	k->positions = each;
+	k->slot_bytes = (uint32_t)slot_bytes(row, tokens * each);
 	k->round_chunks = (uint32_t)MIN((box - header) / k->slot_bytes, MAX_SLOTS) / ROUNDS;
 	k->slots = k->round_chunks * ROUNDS;
 	return 0;

@@ -112,6 +112,7 @@ static int expected_shape_check(const struct ferry_group *g)
 	int err;
 
 	call.route.experts = MAX(g->opts.experts, 1);
+	call.route.share = DIV_UP(call.route.experts, g->view.ranks);
 	call.route.topk = MAX(g->opts.topk, 1);
 	err = route_check_shape(g->opts.max_tokens, call.route.experts, call.route.topk);
 	return err ? err : geometry_cut(g, &call, 2 * (uint64_t)g->opts.hidden);

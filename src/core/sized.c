@@ -12,17 +12,17 @@ enum {
 /* These sizes are released. When a struct grows, its old size must still be taken, with zeros. */
 static_assert(sizeof(struct ferry_opts) == 80 && sizeof(struct ferry_stats) == 80 &&
 		      sizeof(struct ferry_route) == 88 && sizeof(struct ferry_counts) == 24 &&
-		      sizeof(struct ferry_dispatch) == 168 && sizeof(struct ferry_combine) == 88,
+		      sizeof(struct ferry_dispatch) == 176 && sizeof(struct ferry_combine) == 88,
 	      "a public struct has changed");
 
-int sized_copy(void *to, size_t bytes, const void *from, const char *name)
+int sized_copy_from(void *to, size_t bytes, const void *from, size_t first_bytes, const char *name)
 {
 	uint32_t size;
 
 	if (!from)
 		return error_set(EINVAL, "the struct %s is NULL", name);
 	size = *(const uint32_t *)from;
-	if (size < bytes || size > MAX_STRUCT_BYTES)
+	if (size < first_bytes || size > MAX_STRUCT_BYTES)
 		return error_set(EINVAL, "%s.size is %u: set it to sizeof(struct %s), %zu", name,
 				 size, name, bytes);
 	for (size_t i = bytes; i < size; i++)
@@ -30,6 +30,7 @@ int sized_copy(void *to, size_t bytes, const void *from, const char *name)
 			return error_set(EINVAL,
 					 "struct %s sets a field that ferry %s does not have", name,
 					 ferry_version());
-	memcpy(to, from, bytes);
+	memset(to, 0, bytes);
+	memcpy(to, from, size < bytes ? size : bytes);
 	return 0;
 }

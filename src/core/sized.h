@@ -5,7 +5,13 @@
 
 #include <stddef.h>
 
-/* Copies a caller's struct. A newer caller's extra fields must be zero. */
-int sized_copy(void *to, size_t bytes, const void *from, const char *name);
+/*
+ * Copies a caller's struct. A newer caller's extra fields must be zero, and those that an older one
+ * lacks are; its struct has at least `first_bytes`.
+ */
+int sized_copy_from(void *to, size_t bytes, const void *from, size_t first_bytes, const char *name);
+
+/* For a struct that has never grown. */
+#define sized_copy(to, bytes, from, name) sized_copy_from(to, bytes, from, bytes, name)
 
 #endif

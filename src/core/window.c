@@ -97,6 +97,23 @@ int window_plan(struct ferry_group *g)
 	return 0;
 }
 
+int ferry_window_bytes(uint32_t ranks, uint64_t *bytes)
+{
+	/* Every other rank may be a link. The rest grows with the ranks, and is rounded to pages.
+	 */
+	uint64_t useful = (4 * (uint64_t)ranks - 2) * MAX_BOX_BYTES + ranks * (uint64_t)PAGE_BYTES +
+			  2 * (uint64_t)GPU_PAGE_BYTES;
+	struct settings s;
+	int err = settings_read(&s, NULL);
+
+	if (!err && (!bytes || !ranks || ranks > FERRY_MAX_RANKS))
+		err = error_set(EINVAL, "a window needs 1 to %d ranks, and a place for its size",
+				FERRY_MAX_RANKS);
+	if (!err)
+		*bytes = ROUND_UP(MIN(useful, s.number[SET_WINDOW_BYTES]), GPU_PAGE_BYTES);
+	return err;
+}
+
 int window_create(struct ferry_group *g, int fds[SHARE_FILES])
 {
 	struct view *v = &g->view;

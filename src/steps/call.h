@@ -166,6 +166,7 @@ enum shape_field {
 	SHAPE_SCALE_COUNT,
 	SHAPE_SCALE_BYTES,
 	SHAPE_GRADS,
+	SHAPE_SUMS,
 	SHAPE_ROUTE, /* the route's id, which only the device knows */
 	SHAPE_FIELDS,
 };
@@ -193,7 +194,9 @@ struct call {
 	/* A row in a box is its payload, then seats, weights and scales, or gradients. */
 	uint32_t payload_bytes, scale_count, scale_bytes;
 	uint32_t tail_at, scales_at, row_bytes;
-	uint32_t aligned; /* the caller's rows start and end on 16-byte boundaries */
+	uint32_t forwards, apart; /* see forward.h */
+	uint32_t positions;	  /* rows that a token can have in a slot */
+	uint32_t aligned;	  /* the caller's rows start and end on 16-byte boundaries */
 
 	/* A box is a header, then slots. These follow from the shape, so all ranks agree. */
 	uint32_t header_bytes, slot_bytes, slots, chunk_tokens, round_chunks;
@@ -208,7 +211,7 @@ struct call {
 	struct array in, out;
 	void *out_ids;
 	float *out_weights; /* a combine's are gradients */
-	int32_t *out_sources;
+	int32_t *out_sources, *out_places;
 	int32_t *host_counts; /* rows needed, tokens by rank, rows by expert */
 };
 
@@ -223,6 +226,12 @@ static_assert(MAX_SPAN * sizeof(uint32_t) <= CHUNK_HEAD_BYTES, "a head holds a m
 STEP uint32_t route_first_expert(const struct route *r, uint32_t rank)
 {
 	return rank * r->share + MIN(rank, r->extra);
+}
+
+/* Counts in a header for each rank: its tokens, then the rows of as many experts as any has. */
+STEP uint32_t header_columns(const struct route *r)
+{
+	return 1 + r->share + (r->extra > 0);
 }
 
 /* Tokens that are counted together: as many as a batch has room for. */

@@ -14,8 +14,8 @@
 #ifndef FERRY_STEPS_COMBINE_H
 #define FERRY_STEPS_COMBINE_H
 
+#include "steps/forward.h"
 #include "steps/plan.h"
-#include "steps/sum.h"
 
 struct turn {
 	uint64_t stamp;
@@ -71,10 +71,15 @@ STEP bool stage(struct crew *c, uint64_t number, uint32_t landing, uint32_t part
 		terms_own(c, t.source, t.chunk);
 	if (!crew_all(lane() != LANES - 1 || slot_is_freed(c, t, landing)))
 		return false;
-	each_lane (i, k->chunk_tokens / k->send_parts)
-		((uint32_t *)(ring + slot_at(k, t.slot)))[s.offset + i] =
-			c->desk->rows.own_slots[s.offset + i];
-	terms_sum(c, s, TO_STAGE, ring + row_at(k, t.slot, 0));
+	each_lane (p, k->chunk_tokens / k->send_parts * k->positions) {
+		uint32_t at = s.offset * k->positions + p;
+
+		((uint32_t *)(ring + slot_at(k, t.slot)))[at] =
+			k->forwards ? part_slots(k, c->desk->rows.own_slots[at / k->positions],
+						 at % k->positions)
+				    : c->desk->rows.own_slots[at];
+	}
+	terms_deliver(c, s, TO_STAGE, ring + row_at(k, t.slot, 0));
 	if (crew_finishes(&neighbour_of(k, local, landing)->parts[t.slot], k->send_parts) &&
 	    !lane())
 		flag_set(&neighbour_of(k, landing, local)->staged[t.slot], t.stamp);
@@ -86,6 +91,7 @@ STEP bool terms_staged(const struct crew *c, struct turn t)
 {
 	const struct call *k = c->call;
 	const struct view *v = &k->view;
+	uint32_t each = k->chunk_tokens * k->positions;
 	bool ok = true;
 
 	each_lane (g, v->locals)
@@ -95,14 +101,14 @@ STEP bool terms_staged(const struct crew *c, struct turn t)
 					       t.stamp, FAULT_WAIT_SUMS, v->neighbours[g]));
 	if (!crew_all(ok))
 		return false;
-	each_lane (p, v->locals * k->chunk_tokens) {
-		uint32_t g = p / k->chunk_tokens, i = p % k->chunk_tokens;
+	each_lane (p, v->locals * each) {
+		uint32_t g = p / each, i = p % each;
 		char *ring = near_box(k, v->local, g);
 		uint32_t slots = g == v->local ? 0 : ((uint32_t *)(ring + slot_at(k, t.slot)))[i];
 
 		if (slots & bits_below(k->route.topk))
-			terms_part(c, i, slots & bits_below(k->route.topk),
-				   ring + row_at(k, t.slot, i));
+			terms_part(c, k->forwards ? i / k->positions : i,
+				   slots & bits_below(k->route.topk), ring + row_at(k, t.slot, i));
 	}
 	crew_sync();
 	return true;
@@ -126,7 +132,7 @@ STEP bool node_sum(struct crew *c, uint64_t number, uint32_t part)
 		terms_own(c, t.source, t.chunk);
 	if (!terms_staged(c, t))
 		return false;
-	terms_sum(c, s, streams ? TO_BOX : TO_HOME, box + row_at(k, slot, 0));
+	terms_deliver(c, s, streams ? TO_BOX : TO_HOME, box + row_at(k, slot, 0));
 	if (v->ranks == 1 && c->chunks <= k->slots)
 		return true; /* nobody will ask for the slot */
 	if (!crew_finishes(&c->channel->parts[t.slot], k->send_parts) || lane())
@@ -155,16 +161,17 @@ STEP bool home(const struct crew *c, uint32_t chunk, uint32_t part)
 	terms_reset(c);
 	each_lane (p, s.n * topk) {
 		const struct pick *picks = k->route.picks + (size_t)(s.token + p / topk) * topk;
-		uint32_t node = picks[p % topk].node, i = s.offset + p / topk, slots = 0;
+		uint32_t node = picks[p % topk].node, i = s.offset + p / topk, slots = 0, row;
 
 		each_in (other, 0, topk)
 			slots |= (uint32_t)(picks[other].node == node) << other;
-		if (node != NOBODY && highest_bit(slots) == p % topk)
-			terms_part(c, i, slots,
-				   node_box(k, node, INBOX) +
-					   row_at(k, slot,
-						  bit_count(chunk_mask(k, chunk, node) &
-							    bits_below(i))));
+		if (node != NOBODY && k->forwards)
+			slots = position_slots(k, chunk, i * topk + p % topk);
+		if (node == NOBODY || slots >> p % topk != 1)
+			continue;
+		row = k->forwards ? position_row(k, chunk, i * topk + p % topk)
+				  : bit_count(chunk_mask(k, chunk, node) & bits_below(i));
+		terms_part(c, i, slots, node_box(k, node, INBOX) + row_at(k, slot, row));
 	}
 	each_lane (node, v->nodes) {
 		struct node from = v->node_at[node];
@@ -179,7 +186,7 @@ STEP bool home(const struct crew *c, uint32_t chunk, uint32_t part)
 	}
 	if (!crew_all(ok))
 		return false;
-	terms_sum(c, s, TO_HOME, NULL);
+	terms_deliver(c, s, TO_HOME, NULL);
 	return true;
 }
 

@@ -17,12 +17,6 @@ STEP uint32_t shape_field(const struct crew *c, uint32_t field)
 	return k->moves ? k->route.head->id : 0;
 }
 
-/* Counts in a header for each rank: its tokens, then the rows of as many experts as any has. */
-STEP uint32_t header_columns(const struct route *r)
-{
-	return 1 + r->share + (r->extra > 0);
-}
-
 /* Every call sends one header to each node, even with no tokens. */
 STEP bool send_header(struct crew *c, uint32_t node)
 {

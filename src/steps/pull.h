@@ -91,6 +91,8 @@ STEP void pull_places(const struct crew *c, uint32_t source, struct slice s)
 		if (!slot)
 			r->entry_tokens[d->rows.entry[i]] = s.token + i;
 		r->cells[(size_t)d->rows.entry[i] * r->topk + slot] = cell;
+		if (k->out_places)
+			k->out_places[(size_t)d->rows.entry[i] * r->topk + slot] = cell.row;
 		if (r->per_expert && !mine)
 			continue;
 		row = r->per_expert ? (uint32_t)cell.row : d->rows.row[i];

@@ -138,7 +138,28 @@ STEP void terms_order(const struct crew *c, struct slice s, bool home)
 	}
 }
 
-/* Each slot's gradient comes from the rank that holds its expert, and follows the row. */
+/* One lane: a slot's gradient, from the rank that holds its expert or as the sum of all ranks'. */
+RARE float slot_grad(const struct call *k, struct desk *d, uint32_t i, uint32_t slot)
+{
+	uint32_t topk = k->route.topk, own = d->rows.own_slots[i];
+	char *const *parts = slot_parts(d) + i * topk;
+	bool summed = k->flags & FERRY_SUM_GRADS;
+	float grad = 0;
+
+	if (summed ? own : own >> slot & 1) {
+		size_t row = (size_t)d->rows.cell[i * topk + (summed ? lowest_bit(own) : slot)].row;
+
+		grad = k->grads[k->route.per_expert ? row : row * topk + slot];
+	} else if (!summed && parts[slot]) {
+		grad = ((const float *)(parts[slot] + k->tail_at))[slot];
+	}
+	ROLLED
+	for (uint32_t lasts = summed ? d->rows.last_slots[i] : 0; lasts; lasts &= lasts - 1)
+		grad += ((const float *)(parts[lowest_bit(lasts)] + k->tail_at))[slot];
+	return grad;
+}
+
+/* Gradients follow their row. */
 STEP void grads_move(const struct crew *c, struct slice s, bool home)
 {
 	const struct call *k = c->call;
@@ -146,15 +167,9 @@ STEP void grads_move(const struct crew *c, struct slice s, bool home)
 	uint32_t topk = k->route.topk;
 
 	each_lane (p, s.n * topk) {
-		uint32_t n = p / topk, slot = p % topk, at = s.offset * topk + p;
-		const char *part = slot_parts(d)[at];
-		float grad = part ? ((const float *)(part + k->tail_at))[slot] : 0;
+		uint32_t n = p / topk, slot = p % topk;
+		float grad = slot_grad(k, d, s.offset + n, slot);
 
-		if (d->rows.own_slots[s.offset + n] >> slot & 1) {
-			size_t row = (size_t)d->rows.cell[at].row;
-
-			grad = k->grads[k->route.per_expert ? row : row * topk + slot];
-		}
 		if (home)
 			k->out_weights[(size_t)s.token * topk + p] = grad;
 		else if (d->rows.batch.one[n])
@@ -169,7 +184,7 @@ enum target {
 	TO_HOME,  /* the caller's output */
 };
 
-/* Adds up the terms that were noted for a slice. `rows` is the slot's first, unless at home. */
+/* Adds up a slice's ordered terms. `rows` is the slot's first, unless at home. */
 STEP void terms_sum(const struct crew *c, struct slice s, enum target target, char *rows)
 {
 	const struct call *k = c->call;
@@ -185,7 +200,6 @@ STEP void terms_sum(const struct crew *c, struct slice s, enum target target, ch
 		else
 			b->one[n] = mask >> i & 1 ? rows + (size_t)row * k->row_bytes : NULL;
 	}
-	terms_order(c, s, target == TO_HOME);
 	crew_sync();
 	if (k->flags & FERRY_GRADS)
 		grads_move(c, s, target == TO_HOME);
