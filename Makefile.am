@@ -130,7 +130,7 @@ lint-flags:
 dist_doc_DATA = LICENSE README.md docs/design.md docs/efa.md docs/install.md docs/performance.md \
 	docs/providers.md docs/slingshot.md docs/troubleshooting.md docs/usage.md docs/variables.md \
 	examples/efa.sbatch examples/moe_layer.c examples/slingshot.sbatch
-EXTRA_DIST = $(KERNEL_FILES) src/libferry.map README .clang-format .clang-tidy ruff.toml scripts \
+EXTRA_DIST = $(KERNEL_FILES) src/libferry.map README .clang-format .clang-tidy scripts \
 	test/aarch64.sh test/hosts.sh test/info.py test/installed.sh test/machines.py \
 	test/mutants.sh test/perf.sh test/protocol.sh test/providers.sh test/races.sh test/roce.sh \
 	test/spoil.c

@@ -1,0 +1,1 @@
+"""V1's and V2's buffers."""

@@ -1,0 +1,356 @@
+"""V2's `ElasticBuffer`."""
+
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+import ferry
+from ferry import _checks, _library
+from ferry._bootstrap import ranks_of
+from ferry._transfer import Arrivals, Plan, Shape, worst_rows
+
+from ..utils.event import EventHandle, EventOverlap
+from .base import Base, Event, Rows, rows_of
+from .handles import EPHandle
+
+__all__ = ["EPHandle", "ElasticBuffer", "EventHandle", "EventOverlap"]
+
+#: The SMs of a call that is to overlap others.
+OVERLAP_SMS = 24
+
+
+def _domains(core: ferry.Group) -> tuple[int, int]:
+    """DeepEP's nodes are equal runs of ranks. Any others are reported as one."""
+    each = core.ranks // core.nodes
+    regular = core.node_of == [rank // each for rank in range(core.ranks)]
+    return (core.nodes, each) if regular else (1, core.ranks)
+
+
+def get_physical_domain_size(group: Any) -> tuple[int, int]:
+    """Collective: the nodes, and the ranks of each."""
+    with ferry.Group(group) as core:
+        return _domains(core)
+
+
+def get_logical_domain_size(group: Any, allow_hybrid_mode: bool = True) -> tuple[int, int]:
+    return get_physical_domain_size(group) if allow_hybrid_mode else (1, ranks_of(group))
+
+
+def _absent(name: str) -> Any:
+    def refuse(*_: Any, **__: Any) -> NoReturn:
+        raise NotImplementedError(f"ferry has no ElasticBuffer.{name}: only dispatch and combine")
+
+    return staticmethod(refuse)
+
+
+class ElasticBuffer(Base):
+    """One ferry group. It serves any shape, with rows in one order. Creating it is collective."""
+
+    def __init__(
+        self,
+        group: Any,
+        num_bytes: int | None = None,
+        num_cpu_bytes: int = 0,
+        num_max_tokens_per_rank: int = 0,
+        hidden: int = 0,
+        num_topk: int = 0,
+        use_fp8_dispatch: bool = False,
+        deterministic: bool = False,
+        allow_hybrid_mode: bool = True,
+        allow_multiple_reduction: bool = True,
+        prefer_overlap_with_compute: bool = True,
+        sl_idx: int = 3,
+        num_allocated_qps: int = 0,
+        num_cpu_timeout_secs: int = 300,
+        num_gpu_timeout_secs: int = 100,
+        explicitly_destroy: bool = False,
+    ) -> None:
+        self.group = group
+        self.num_max_tokens_per_rank = _checks.whole(
+            "num_max_tokens_per_rank", num_max_tokens_per_rank
+        )
+        hint = ferry.window_bytes(ranks_of(group))
+        self.num_bytes = (
+            hint if num_bytes is None else _checks.whole("num_bytes", num_bytes, most=1 << 40)
+        )
+        self.deterministic = deterministic
+        self.allow_hybrid_mode = allow_hybrid_mode
+        self.allow_multiple_reduction = allow_multiple_reduction
+        self.prefer_overlap_with_compute = prefer_overlap_with_compute
+        self.explicitly_destroy = explicitly_destroy
+        self.num_allocated_qps = num_allocated_qps or 1
+        timeout_ms = 1000 * _checks.whole(
+            "num_gpu_timeout_secs", num_gpu_timeout_secs, most=4_000_000
+        )
+        super().__init__(group, self.num_bytes, timeout_ms)
+        self.rank_idx, self.num_ranks = self.core.rank, self.core.ranks
+        self.num_rdma_ranks, self.num_nvlink_ranks = self.get_physical_domain_size()
+        self.num_scaleout_ranks, self.num_scaleup_ranks = self.get_logical_domain_size()
+        self.scaleout_rank_idx, self.scaleup_rank_idx = divmod(
+            self.rank_idx, self.num_scaleup_ranks
+        )
+        self._most_sms = self.core.stats().sms
+
+    @staticmethod
+    def get_buffer_size_hint(
+        group: Any,
+        num_max_tokens_per_rank: int,
+        hidden: int,
+        num_topk: int = 0,
+        use_fp8_dispatch: bool = False,
+        allow_hybrid_mode: bool = True,
+        allow_multiple_reduction: bool = True,
+    ) -> int:
+        """ferry's window does not depend on the shape: larger calls run in rounds."""
+        return ferry.window_bytes(ranks_of(group))
+
+    @staticmethod
+    def capture() -> EventHandle:
+        return EventHandle()
+
+    def get_physical_domain_size(self) -> tuple[int, int]:
+        return _domains(self.core)
+
+    def get_logical_domain_size(self) -> tuple[int, int]:
+        return _domains(self.core) if self.allow_hybrid_mode else (1, self.core.ranks)
+
+    def get_theoretical_num_sms(
+        self,
+        num_experts: int,
+        num_topk: int,
+        num_scaleout_topk: int = 0,
+        rdma_gbs: float = 0,
+        nvlink_gbs: float = 0,
+        sm_read_gbs: float = 200,
+        sm_write_gbs: float = 50,
+    ) -> int:
+        return OVERLAP_SMS if self.prefer_overlap_with_compute else max(4, self._most_sms // 2 * 2)
+
+    def get_theoretical_num_qps(self, num_sms: int) -> int:
+        return 1
+
+    def barrier(
+        self, use_comm_stream: bool = True, with_cpu_sync: bool = False, sequential: bool = True
+    ) -> None:
+        self.core.barrier()
+        if with_cpu_sync and self._stream:
+            torch.cuda.synchronize(self._device)
+            self.core.check()
+
+    def _shape(self, ids: Tensor, experts: Any, most: Any, align: Any, expand: bool) -> Shape:
+        self._local_experts("num_experts", experts)
+        most = self.num_max_tokens_per_rank if most is None else most
+        most = _checks.whole("num_max_tokens_per_rank", most, len(ids), _library.MAX_TOKENS)
+        layout = _library.PER_EXPERT if expand else _library.PER_RANK
+        return Shape(
+            len(ids),
+            most,
+            experts,
+            ids.shape[1],
+            ids.element_size(),
+            layout,
+            align if expand else 1,
+        )
+
+    def _arrivals(
+        self, plan: Plan, x: Tensor, scales: Tensor | None, weighted: bool, by_column: bool
+    ) -> Arrivals:
+        rows, shape = plan.rows, plan.shape
+        out = Arrivals(self._empty(x.dtype, rows, x.shape[1]))
+        if scales is not None and by_column:
+            out.scales = self._empty(scales.dtype, scales.shape[1], (rows + 3) // 4 * 4).t()[:rows]
+        elif scales is not None:
+            out.scales = self._empty(scales.dtype, rows, scales.shape[1])
+        slots = (rows,) if shape.layout == _library.PER_EXPERT else (rows, shape.topk)
+        if len(slots) == 2:
+            out.ids = self._empty(torch.int64 if shape.id_bytes == 8 else torch.int32, *slots)
+        if weighted:
+            out.weights = self._empty(torch.float32, *slots)
+        return out
+
+    def dispatch(
+        self,
+        x: Rows,
+        topk_idx: Tensor | None = None,
+        topk_weights: Tensor | None = None,
+        cumulative_local_expert_recv_stats: Tensor | None = None,
+        num_experts: int | None = None,
+        num_max_tokens_per_rank: int | None = None,
+        expert_alignment: int | None = None,
+        num_sms: int = 0,
+        num_qps: int = 0,
+        previous_event: Event = None,
+        previous_event_before_epilogue: Event = None,
+        async_with_compute_stream: bool = False,
+        allocate_on_comm_stream: bool = False,
+        handle: EPHandle | None = None,
+        do_handle_copy: bool = True,
+        do_cpu_sync: bool | None = None,
+        do_expand: bool = False,
+        do_zero_padding: bool = False,
+        use_tma_aligned_col_major_sf: bool = False,
+    ) -> tuple[Rows, Tensor | None, Tensor | None, EPHandle, EventOverlap]:
+        """Returns rows, their local ids (None if expanded) and weights, a handle and an event."""
+        device, stats, plan = self._device, cumulative_local_expert_recv_stats, None
+        align = _checks.whole(
+            "expert_alignment", 1 if expert_alignment is None else expert_alignment, 1
+        )
+        if handle is not None:
+            plan = self._plan_of(handle, EPHandle, "dispatch")
+            if topk_idx is not None or do_cpu_sync:
+                raise ValueError("topk_idx and do_cpu_sync cannot be given with a handle")
+        rows, scales = self._rows(x, plan.shape.tokens if plan else None)
+        ids = handle.topk_idx if handle else self._ids(topk_idx, len(rows))
+        shape = (
+            plan.shape
+            if plan
+            else self._shape(ids, num_experts, num_max_tokens_per_rank, align, do_expand)
+        )
+        _checks.optional(
+            "topk_weights", topk_weights, device, _checks.FLOAT, (shape.tokens, shape.topk)
+        )
+        local = shape.experts // self.num_ranks
+        _checks.optional("cumulative_local_expert_recv_stats", stats, device, _checks.INT, (local,))
+        sms = _checks.whole("num_sms", num_sms) or (
+            handle.num_sms if handle else self.get_theoretical_num_sms(shape.experts, shape.topk)
+        )
+        waits = do_cpu_sync is None or do_cpu_sync
+        when = async_with_compute_stream, previous_event, allocate_on_comm_stream
+
+        with self._call(*when, previous_event_before_epilogue) as call:
+            making = _Making(self, shape, ids, align, waits) if plan is None else None
+            plan = making.plan if making else plan
+            assert plan is not None
+            out = self._arrivals(
+                plan, rows, scales, topk_weights is not None, use_tma_aligned_col_major_sf
+            )
+            if making:
+                out.sources, out.places = making.sources, making.places
+            plan.dispatch(
+                rows,
+                out,
+                scales=scales,
+                ids=ids if making and not waits else None,
+                weights=topk_weights,
+                flags=_library.ZERO_PAD if do_zero_padding else 0,
+                sms=sms,
+            )
+            if making:
+                handle = making.handle(ids.clone() if do_handle_copy else ids, sms, call.overlap)
+            assert handle is not None
+            if stats is not None:
+                stats.add_(handle.num_unaligned_recv_tokens_per_expert)
+            call.tensors += (
+                rows,
+                scales,
+                ids,
+                topk_weights,
+                stats,
+                *out.tensors(),
+                *handle.tensors(),
+            )
+        return rows_of(out.x, out.scales), out.ids, out.weights, handle, call.overlap
+
+    def combine(
+        self,
+        x: Tensor,
+        handle: EPHandle,
+        topk_weights: Tensor | None = None,
+        bias: Tensor | tuple[Tensor, Tensor] | None = None,
+        num_sms: int = 0,
+        num_qps: int = 0,
+        previous_event: Event = None,
+        previous_event_before_epilogue: Event = None,
+        async_with_compute_stream: bool = False,
+        allocate_on_comm_stream: bool = False,
+    ) -> tuple[Tensor, Tensor | None, EventOverlap]:
+        """Adds each token's rows, unweighted. A slot of `topk_weights` comes from its own rank."""
+        plan, device = self._plan_of(handle, EPHandle, "dispatch"), self._device
+        tokens, topk = plan.shape.tokens, plan.shape.topk
+        _checks.tensor("x", x, device, _checks.BF16, (plan.rows, None), "rows")
+        slots = (plan.rows,) if handle.do_expand else (plan.rows, topk)
+        _checks.optional("topk_weights", topk_weights, device, _checks.FLOAT, slots)
+        biases = _checks.biases(bias, device, (tokens, x.shape[1]))
+        sms = _checks.whole("num_sms", num_sms) or handle.num_sms
+        flags = 0 if self.allow_hybrid_mode else _library.NO_NODE_SUM
+        flags = flags if self.allow_multiple_reduction else _library.SUM_AT_HOME
+        when = async_with_compute_stream, previous_event, allocate_on_comm_stream
+        with self._call(*when, previous_event_before_epilogue) as call:
+            out = self._empty(torch.bfloat16, tokens, x.shape[1])
+            back = None if topk_weights is None else self._empty(torch.float32, tokens, topk)
+            plan.combine(
+                x, out, biases=biases, grads=topk_weights, out_grads=back, flags=flags, sms=sms
+            )
+            call.tensors += x, topk_weights, out, back, *biases, *plan.tensors()
+        return out, back, call.overlap
+
+
+class _Making:
+    """A new route, from before its dispatch until it has a handle."""
+
+    def __init__(
+        self, buffer: ElasticBuffer, shape: Shape, ids: Tensor, align: int, waits: bool
+    ) -> None:
+        self.buffer, self.align = buffer, align
+        self.plan = plan = Plan(buffer.core, shape)
+        self.expand = shape.layout == _library.PER_EXPERT
+        self.by_rank, self.by_expert = plan.want("rank_tokens"), plan.want("expert_rows")
+        self.starts = plan.want("starts")
+        if waits:
+            rows, by_rank, by_expert = plan.count(ids)
+            self.tokens, self.counts = sum(by_rank), [self._aligned(n) for n in by_expert]
+            self.expanded = sum(self.counts)
+        else:
+            self.tokens, self.counts = buffer.num_ranks * shape.max_tokens, []
+            self.expanded = worst_rows(
+                buffer.core, shape._replace(layout=_library.PER_EXPERT, align=align)
+            )
+            rows = _checks.whole(
+                "the rows for num_max_tokens_per_rank",
+                self.expanded if self.expand else self.tokens,
+            )
+        plan.hold(rows)
+        self.sources = buffer._empty(torch.int32, rows, 2)
+        self.places = buffer._empty(torch.int32, self.tokens, shape.topk) if self.expand else None
+
+    def _aligned(self, n: Any) -> Any:
+        return n if self.align == 1 else (n + (self.align - 1)) // self.align * self.align
+
+    def handle(self, ids: Tensor, sms: int, overlap: EventOverlap) -> EPHandle:
+        by_rank, shape = self.by_rank, self.plan.shape
+        if self.buffer.num_scaleout_ranks > 1:
+            by_rank = by_rank.view(self.buffer.num_scaleout_ranks, -1).sum(0, dtype=torch.int32)
+        if self.expand:
+            ends = self.starts[:-1] + self.by_expert
+        else:
+            ends = self._aligned(self.by_expert).cumsum(0, dtype=torch.int32)
+        return EPHandle(
+            plan=self.plan,
+            do_expand=self.expand,
+            num_experts=shape.experts,
+            expert_alignment=self.align,
+            num_max_tokens_per_rank=shape.max_tokens,
+            num_sms=sms,
+            topk_idx=ids,
+            num_recv_tokens=self.tokens,
+            num_expanded_tokens=self.expanded,
+            num_recv_tokens_per_expert_list=self.counts,
+            num_unaligned_recv_tokens_per_expert=self.by_expert,
+            psum_num_recv_tokens_per_scaleup_rank=by_rank.cumsum(0, dtype=torch.int32),
+            psum_num_recv_tokens_per_expert=ends,
+            dst_buffer_slot_idx=self.plan.send_part[:0].view(torch.int32),
+            sources=self.sources,
+            places=self.places,
+            overlap=overlap,
+        )
+
+
+_ABSENT = """
+    engram_write engram_fetch get_engram_storage_size_hint
+    pp_set_config pp_send pp_recv get_pp_buffer_size_hint
+    create_agrs_session destroy_agrs_session agrs_new_session agrs_set_config
+    agrs_get_inplace_tensor all_gather get_agrs_num_max_session_bytes get_agrs_buffer_size_hint
+"""
+for _name in _ABSENT.split():
+    setattr(ElasticBuffer, _name, _absent(_name))

@@ -1,0 +1,130 @@
+"""Handles: a ferry route, and what DeepEP's callers may read of it.
+
+What no framework reads is worked out when it is read, so that a call launches nothing for it.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ferry._transfer import Plan
+
+from ..utils.event import EventOverlap
+
+
+def _settle(overlap: EventOverlap) -> None:
+    if overlap.event is not None:
+        overlap.event.current_stream_wait()
+
+
+class _Items(Sequence[Any]):
+    """Reads like V1's tuple."""
+
+    def _item(self, index: int) -> Any:
+        raise NotImplementedError
+
+    def __getitem__(self, index: Any) -> Any:
+        places = range(len(self))[index]
+        return tuple(map(self._item, places)) if isinstance(places, range) else self._item(places)
+
+
+@dataclass(eq=False, repr=False)
+class NormalHandle(_Items):
+    plan: Plan
+    rank_tokens: Tensor
+    sources: Tensor
+    is_token_in_rank: Tensor | None
+    overlap: EventOverlap
+
+    def __len__(self) -> int:
+        return 6 if self.plan.group.nodes == 1 else 10
+
+    def _item(self, index: int) -> Any:
+        group = self.plan.group
+        if index == (4 if group.nodes == 1 else 0):
+            return self.is_token_in_rank
+        _settle(self.overlap)
+        sums = self.rank_tokens.cumsum(0, dtype=torch.int32)
+        if group.nodes > 1:
+            return sums if index == 6 else None
+        if index == 0:
+            matrix = sums.new_full((group.ranks, group.ranks), -1)
+            matrix[:, group.rank] = sums
+            return matrix
+        return self.sources[:, 1] if index == 3 else None
+
+
+@dataclass(eq=False, repr=False)
+class LowLatencyHandle(_Items):
+    plan: Plan
+    source_rows: Tensor
+    sources: Tensor
+    hidden: int
+    overlap: EventOverlap
+
+    def __len__(self) -> int:
+        return 5
+
+    def _item(self, index: int) -> Any:
+        if index >= 2:
+            return (self.plan.shape.max_tokens, self.hidden, self.plan.shape.experts)[index - 2]
+        _settle(self.overlap)
+        if index == 0:
+            return self.sources[..., 1]
+        counts = self.source_rows.long()
+        return (counts.cumsum(1) - counts) << 32 | counts
+
+
+@dataclass(eq=False, repr=False)
+class EPHandle:
+    """V2's. Without the host's wait, the two numbers of tokens are the outputs' bounds."""
+
+    plan: Plan
+    do_expand: bool
+    num_experts: int
+    expert_alignment: int
+    num_max_tokens_per_rank: int
+    num_sms: int
+    topk_idx: Tensor
+    num_recv_tokens: int
+    num_expanded_tokens: int
+    num_recv_tokens_per_expert_list: list[int]
+    num_unaligned_recv_tokens_per_expert: Tensor
+    psum_num_recv_tokens_per_scaleup_rank: Tensor
+    psum_num_recv_tokens_per_expert: Tensor
+    #: Private to DeepEP, and a tensor for callers that move a handle's tensors about.
+    dst_buffer_slot_idx: Tensor
+    sources: Tensor
+    places: Tensor | None
+    overlap: EventOverlap
+    token_metadata_at_forward: None = None
+    channel_linked_list: None = None
+    _metadata: Tensor | None = field(default=None, init=False)
+
+    @property
+    def recv_src_metadata(self) -> Tensor:
+        """For each token: source rank * M + source token; 0; each slot's expanded row, or -1."""
+        if self._metadata is not None:
+            return self._metadata
+        _settle(self.overlap)
+        sources, places = self.sources, self.places
+        if places is None:
+            places = sources.new_full((len(sources), self.plan.shape.topk), -1)
+        elif len(sources):
+            # A spare token's places are undefined.
+            sources = sources[places.amax(1).clamp(0, len(sources) - 1).long()]
+        else:
+            sources = places.new_zeros(len(places), 2)
+        token = sources[:, :1] * self.num_max_tokens_per_rank + sources[:, 1:]
+        return torch.cat([token, torch.zeros_like(token), places], 1)
+
+    @recv_src_metadata.setter
+    def recv_src_metadata(self, metadata: Tensor) -> None:
+        self._metadata = metadata
+
+    def tensors(self) -> list[Tensor | None]:
+        held = [value for value in vars(self).values() if isinstance(value, Tensor)]
+        return [*held, *self.plan.tensors()]

@@ -1,0 +1,94 @@
+"""V1's `Buffer`."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import ferry
+from ferry import _checks
+
+from ..config import Config
+from ..utils.event import EventHandle, EventOverlap
+from .low_latency import LowLatency
+from .normal import Normal
+
+__all__ = ["Buffer", "Config", "EventHandle", "EventOverlap"]
+
+
+class Buffer(Normal, LowLatency):
+    """One ferry group, which serves both modes at any time. Creating it is collective."""
+
+    num_sms: int = 20
+
+    def __init__(
+        self,
+        group: Any,
+        num_nvl_bytes: int = 0,
+        num_rdma_bytes: int = 0,
+        low_latency_mode: bool = False,
+        num_qps_per_rank: int = 24,
+        allow_nvlink_for_low_latency_mode: bool = True,
+        allow_mnnvl: bool = False,
+        use_fabric: bool = False,
+        explicitly_destroy: bool = False,
+        enable_shrink: bool = False,
+        comm: Any = None,
+    ) -> None:
+        if group is None and comm is None:
+            raise ValueError("either group or comm must be given")
+        self.group = comm if group is None else group
+        self.num_nvl_bytes = _checks.whole("num_nvl_bytes", num_nvl_bytes, most=1 << 39)
+        self.num_rdma_bytes = _checks.whole("num_rdma_bytes", num_rdma_bytes, most=1 << 39)
+        self.low_latency_mode = low_latency_mode
+        self.explicitly_destroy = explicitly_destroy
+        self.enable_shrink = enable_shrink
+        super().__init__(self.group, self.num_nvl_bytes + self.num_rdma_bytes)
+        self.rank, self.group_size = self.core.rank, self.core.ranks
+        self._scratch: dict[bool, Tensor] = {}
+
+    @staticmethod
+    def is_sm90_compiled() -> bool:
+        """Callers ask in order to learn whether there is FP8, which ferry has everywhere."""
+        return True
+
+    @staticmethod
+    def set_num_sms(new_num_sms: int) -> None:
+        Buffer.num_sms = _checks.whole("new_num_sms", new_num_sms)
+
+    @staticmethod
+    def capture() -> EventOverlap:
+        return EventOverlap(EventHandle())
+
+    @staticmethod
+    def get_dispatch_config(num_ranks: int) -> Config:
+        return Config(Buffer.num_sms)
+
+    @staticmethod
+    def get_combine_config(num_ranks: int) -> Config:
+        return Config(Buffer.num_sms)
+
+    @staticmethod
+    def get_low_latency_rdma_size_hint(
+        num_max_dispatch_tokens_per_rank: int, hidden: int, num_ranks: int, num_experts: int
+    ) -> int:
+        """ferry's window does not depend on the shape: larger calls run in rounds."""
+        return ferry.window_bytes(num_ranks)
+
+    def get_local_buffer_tensor(
+        self,
+        dtype: torch.dtype,
+        size: torch.Size | None = None,
+        offset: int = 0,
+        use_rdma_buffer: bool = False,
+    ) -> Tensor:
+        """Memory of the size asked for at creation. Not the window, which must not be reset."""
+        if use_rdma_buffer not in self._scratch:
+            asked = self.num_rdma_bytes if use_rdma_buffer else self.num_nvl_bytes
+            self._scratch[use_rdma_buffer] = self._empty(torch.uint8, asked).zero_()
+        scratch = self._scratch[use_rdma_buffer]
+        whole = scratch[: len(scratch) - len(scratch) % dtype.itemsize].view(dtype)
+        rest = whole[_checks.whole("offset", offset, most=len(whole)) :]
+        if size is None:
+            return rest
+        return rest[: _checks.whole("size", torch.Size(size).numel(), most=len(rest))].view(size)

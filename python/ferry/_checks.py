@@ -1,0 +1,85 @@
+"""Checks of arguments. Each error names the argument, as its caller knows it."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+ID_TYPES = (torch.int64, torch.int32)
+BF16 = (torch.bfloat16,)
+FLOAT = (torch.float32,)
+INT = (torch.int32,)
+
+
+def whole(name: str, value: Any, least: int = 0, most: int = 2**31 - 1) -> int:
+    """ctypes would cut a number down to its field in silence."""
+    try:
+        number = operator.index(value)
+    except TypeError:
+        raise TypeError(f"{name} is {value!r}: expected an integer") from None
+    if not least <= number <= most:
+        raise ValueError(f"{name} is {number}: the limits are {least} and {most}")
+    return number
+
+
+def tensor(
+    name: str,
+    value: Any,
+    device: torch.device,
+    dtypes: Sequence[torch.dtype] | None,
+    shape: Sequence[int | None],
+    strides: str = "dense",
+) -> torch.Tensor:
+    """None in `shape` is any size. `strides` is "dense", "rows" (which may lie apart) or "any"."""
+    if not isinstance(value, torch.Tensor):
+        raise TypeError(f"{name} is {type(value).__name__}: expected a tensor")
+    if dtypes and value.dtype not in dtypes:
+        raise TypeError(f"{name} has dtype {value.dtype}: expected {' or '.join(map(str, dtypes))}")
+    if value.device != device:
+        raise ValueError(f"{name} is on device {value.device}, but the group is on {device}")
+    sizes = value.shape
+    if len(sizes) != len(shape) or any(
+        want is not None and want != size for want, size in zip(shape, sizes, strict=True)
+    ):
+        expected = ", ".join("any" if want is None else str(want) for want in shape)
+        raise ValueError(f"{name} has shape {list(sizes)}: expected [{expected}]")
+    if strides != "any" and not value.is_contiguous() and not (strides == "rows" and _rows(value)):
+        expected = "contiguous rows at one stride" if strides == "rows" else "a contiguous tensor"
+        raise ValueError(f"{name} has strides {list(value.stride())}: expected {expected}")
+    return value
+
+
+def optional(
+    name: str,
+    value: Any,
+    device: torch.device,
+    dtypes: Sequence[torch.dtype] | None,
+    shape: Sequence[int | None],
+    strides: str = "dense",
+) -> torch.Tensor | None:
+    return None if value is None else tensor(name, value, device, dtypes, shape, strides)
+
+
+def biases(value: Any, device: torch.device, shape: Sequence[int]) -> list[torch.Tensor]:
+    """None, a tensor, or a pair of which either may be None."""
+    each = list(value) if isinstance(value, tuple | list) else [value]
+    if len(each) > 2:
+        raise ValueError(f"bias has {len(each)} tensors: expected one or two")
+    return [tensor("bias", one, device, BF16, shape) for one in each if one is not None]
+
+
+def scales(name: str, value: Any, device: torch.device, tokens: int) -> torch.Tensor | None:
+    found = optional(name, value, device, None, (tokens, None), "any")
+    if found is not None and found.element_size() > 4:
+        raise TypeError(f"{name} has dtype {found.dtype}: expected one of 1, 2 or 4 bytes")
+    return found
+
+
+def _rows(value: torch.Tensor) -> bool:
+    *outer, row, column = value.stride()
+    return (
+        column == 1
+        and row >= value.shape[-1]
+        and all(step == row * value.shape[-2] for step in outer)
+    )

@@ -1,0 +1,122 @@
+"""ferry.h, through ctypes, which releases the GIL during every call."""
+
+import ctypes
+from ctypes import POINTER, c_char_p, c_int, c_int32, c_size_t, c_uint32, c_uint64, c_void_p
+from pathlib import Path
+from typing import Any
+
+DEVICE_CPU = -1
+PER_RANK, PER_EXPERT = 0, 1
+BF16, BYTES, FP8, FP8_POW2, FP8_UE8M0 = range(5)
+NEW_ROUTE, ZERO_PAD, WEIGHTED, GRADS, NEW_WEIGHTS, SUM_GRADS, NO_NODE_SUM, SUM_AT_HOME = (
+    1 << bit for bit in range(8)
+)
+MAX_TOPK, MAX_TOKENS = 32, 1 << 22
+
+AllGather = ctypes.CFUNCTYPE(c_int, c_void_p, c_void_p, c_size_t, c_void_p)
+
+
+class Error(RuntimeError):
+    """A failure that the library reports, in its own words. `errno` is its code."""
+
+    def __init__(self, message: str, errno: int = 0) -> None:
+        super().__init__(message)
+        self.errno = errno
+
+
+def _fields(*runs: tuple[Any, str]) -> list[tuple[str, Any]]:
+    return [(name, kind) for kind, names in runs for name in names.split()]
+
+
+class Opts(ctypes.Structure):
+    _fields_ = _fields(
+        (c_uint32, "size rank ranks"),
+        (c_int32, "device"),
+        (AllGather, "allgather"),
+        (c_void_p, "context"),
+        (c_char_p, "provider"),
+        (c_uint64, "window_bytes"),
+        (c_uint32, "timeout_ms ranks_per_node node sms max_tokens hidden experts topk"),
+    )
+
+
+class Stats(ctypes.Structure):
+    _fields_ = _fields(
+        (c_uint32, "size"),
+        (c_int32, "device"),
+        (c_uint32, "node nodes sms reserved"),
+        (c_char_p, "provider"),
+        (c_uint64, "window_bytes wire_bytes writes"),
+        (c_char_p, "nics signal"),
+        (c_uint32, "gpudirect flush"),
+    )
+
+
+class Route(ctypes.Structure):
+    _fields_ = _fields(
+        (c_uint32, "size tokens max_tokens experts topk id_bytes layout align stride rows"),
+        (c_void_p, "send_part recv_part rank_tokens expert_rows source_rows starts"),
+    )
+
+
+class Counts(ctypes.Structure):
+    _fields_ = _fields((c_uint32, "size rows"), (POINTER(c_int32), "rank_tokens expert_rows"))
+
+
+class Dispatch(ctypes.Structure):
+    _fields_ = _fields(
+        (c_uint32, "size flags format hidden scale_count scale_bytes sms reserved"),
+        (c_void_p, "ids weights x scales"),
+        (c_uint64, "x_stride_bytes scale_row scale_column scale_section"),
+        (c_void_p, "out out_scales"),
+        (c_uint64, "out_stride_bytes out_scale_row out_scale_column out_scale_section"),
+        (c_void_p, "out_ids out_weights out_sources out_places"),
+    )
+
+
+class Combine(ctypes.Structure):
+    _fields_ = _fields(
+        (c_uint32, "size flags hidden sms"),
+        (c_void_p, "x"),
+        (c_uint64, "x_stride_bytes"),
+        (c_void_p, "bias_0 bias_1 grads weights out"),
+        (c_uint64, "out_stride_bytes"),
+        (c_void_p, "out_grads"),
+    )
+
+
+def _check(result: int, _function: Any, _args: Any) -> Any:
+    if result:
+        raise Error(lib.ferry_last_error().decode(errors="replace"), -result)
+    return result
+
+
+def _load() -> ctypes.CDLL:
+    """A wheel has the library beside this file. A checkout finds it on the library path."""
+    bundled = Path(__file__).with_name("libferry.so")
+    try:
+        library = ctypes.CDLL(str(bundled) if bundled.exists() else "libferry.so.0")
+    except OSError as problem:
+        raise ImportError(f"cannot load libferry, which needs hwloc 2: {problem}") from None
+    group, stream, route, call = c_void_p, c_void_p, POINTER(Route), POINTER(c_uint32)
+    checked: dict[str, list[Any]] = {
+        "group_create": [POINTER(Opts), POINTER(c_void_p)],
+        "group_error": [group],
+        "group_stats": [group, POINTER(Stats)],
+        "window_bytes": [c_uint32, POINTER(c_uint64)],
+        "route_bytes": [group, route, POINTER(c_size_t), POINTER(c_size_t)],
+        "route": [group, route, c_void_p, POINTER(Counts), stream],
+        "dispatch": [group, route, POINTER(Dispatch), stream, call],
+        "combine": [group, route, POINTER(Combine), stream, call],
+        "complete": [group, c_uint32, stream],
+        "barrier": [group, stream],
+    }
+    for name, arguments in checked.items():
+        function = getattr(library, f"ferry_{name}")
+        function.argtypes, function.errcheck = arguments, _check
+    library.ferry_group_destroy.argtypes, library.ferry_group_destroy.restype = [group], None
+    library.ferry_version.restype = library.ferry_last_error.restype = c_char_p
+    return library
+
+
+lib = _load()

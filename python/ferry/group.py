@@ -1,0 +1,190 @@
+"""A group's life, and the order of its calls."""
+
+import ctypes
+import itertools
+import os
+import threading
+import weakref
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from . import _checks, _library
+from ._bootstrap import Peers, peers_of
+from ._library import lib
+
+#: Operators can take numbers but no objects.
+groups: "weakref.WeakValueDictionary[int, Group]" = weakref.WeakValueDictionary()
+_numbers = itertools.count()
+
+
+@dataclass(frozen=True)
+class Stats:
+    """What a group chose, and what this rank has given to libfabric."""
+
+    provider: str
+    nics: list[str]
+    signal: str
+    gpudirect: bool
+    sms: int
+    window_bytes: int
+    wire_bytes: int
+    writes: int
+
+
+def window_bytes(ranks: int) -> int:
+    """The most memory that a rank of such a group takes, as the variables stand."""
+    found = ctypes.c_uint64()
+    lib.ferry_window_bytes(_checks.whole("ranks", ranks), found)
+    return found.value
+
+
+def _device_of(asked: torch.device | str | int | None) -> torch.device:
+    device = torch.device(
+        ("cuda" if torch.cuda.is_available() else "cpu") if asked is None else asked
+    )
+    if device.type == "cpu":
+        return torch.device("cpu")
+    if device.type != "cuda":
+        raise ValueError(f"device is {device}: expected cuda or cpu")
+    return torch.device(
+        "cuda", torch.cuda.current_device() if device.index is None else device.index
+    )
+
+
+def _create(opts: _library.Opts, peers: Peers) -> ctypes.c_void_p:
+    raised: list[BaseException] = []
+
+    def allgather(mine: int, everyone: int, size: int, _context: int) -> int:
+        try:
+            ctypes.memmove(everyone, peers.gather(ctypes.string_at(mine, size)), size * peers.ranks)
+        except BaseException as problem:  # It cannot pass through C.
+            raised.append(problem)
+        return len(raised)
+
+    opts.size, opts.rank, opts.ranks = ctypes.sizeof(opts), peers.rank, peers.ranks
+    opts.allgather = _library.AllGather(allgather)
+    handle = ctypes.c_void_p()
+    try:
+        lib.ferry_group_create(opts, handle)
+    except _library.Error:
+        if raised:
+            raise raised[0] from None
+        raise
+    return handle
+
+
+def _destroy(handle: ctypes.c_void_p, lock: Any, owner: int) -> None:
+    # A forked child has neither the threads nor the windows.
+    if os.getpid() == owner:
+        with lock:
+            lib.ferry_group_destroy(handle)
+            handle.value = None
+
+
+def _capturing(stream: torch.cuda.Stream) -> bool:
+    with torch.cuda.stream(stream):
+        return torch.cuda.is_current_stream_capturing()
+
+
+class Group:
+    """Ranks that dispatch and combine together. Creating one is collective.
+
+    `group` is a torch.distributed group (the world by default) or an mpi4py communicator, and
+    serves during creation only. `device` is the current GPU by default, or the CPU if there is
+    none. The other options are as in `struct ferry_opts`; 0 leaves each to its variable.
+
+    All ranks make the same calls in the same order. Calls go on the current stream, and any thread
+    may make one.
+    """
+
+    def __init__(
+        self,
+        group: Any = None,
+        device: torch.device | str | int | None = None,
+        *,
+        provider: str | None = None,
+        window_bytes: int = 0,
+        timeout_ms: int = 0,
+        ranks_per_node: int = 0,
+        sms: int = 0,
+    ) -> None:
+        self.device = _device_of(device)
+        peers = peers_of(group, self.device)
+        self.rank, self.ranks = peers.rank, peers.ranks
+        opts = _library.Opts(
+            device=_library.DEVICE_CPU if self.device.type == "cpu" else self.device.index + 1,
+            provider=provider.encode() if provider else None,
+            window_bytes=_checks.whole("window_bytes", window_bytes, most=1 << 40),
+            timeout_ms=_checks.whole("timeout_ms", timeout_ms, most=2**32 - 1),
+            ranks_per_node=_checks.whole("ranks_per_node", ranks_per_node),
+            sms=_checks.whole("sms", sms),
+        )
+        self._handle = _create(opts, peers)
+        self._lock = threading.RLock()
+        self._stream: torch.cuda.Stream | None = None
+        self._finalize = weakref.finalize(self, _destroy, self._handle, self._lock, os.getpid())
+        nodes = peers.gather(self._stats().node.to_bytes(2, "little"))
+        #: Each rank's node.
+        self.node_of = [low | high << 8 for low, high in zip(nodes[::2], nodes[1::2], strict=True)]
+        self.nodes = max(self.node_of) + 1
+        self.number = next(_numbers)
+        groups[self.number] = self
+
+    def destroy(self) -> None:
+        """Waits for the GPU and frees the group, as garbage collection and exit also do."""
+        self._finalize()
+
+    def __enter__(self) -> "Group":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.destroy()
+
+    @property
+    def alive(self) -> bool:
+        return self._finalize.alive
+
+    def check(self) -> None:
+        """Raises the group's first failure. On a GPU, synchronise before you ask."""
+        self.ask(lib.ferry_group_error)
+
+    def barrier(self) -> None:
+        """Ends on each rank's stream once every rank's stream has reached it."""
+        self.enqueue(lambda handle, stream: lib.ferry_barrier(handle, stream))
+
+    def stats(self) -> Stats:
+        s = self._stats()
+        nics = s.nics.decode(errors="replace")
+        return Stats(
+            s.provider.decode(),
+            nics.split(",") if nics else [],
+            s.signal.decode(),
+            bool(s.gpudirect),
+            *(s.sms, s.window_bytes, s.wire_bytes, s.writes),
+        )
+
+    def _stats(self) -> _library.Stats:
+        stats = _library.Stats(ctypes.sizeof(_library.Stats))
+        self.ask(lib.ferry_group_stats, stats)
+        return stats
+
+    def ask(self, function: Any, *args: Any) -> None:
+        """Makes a local call of the library."""
+        with self._lock:
+            if not self._handle:
+                raise _library.Error("the group has been destroyed")
+            function(self._handle, *args)
+
+    def enqueue(self, call: Any) -> None:
+        """Runs call(handle, stream) after the last call, on whichever stream that was."""
+        with self._lock:
+            if self.device.type == "cpu":
+                return self.ask(call, None)
+            stream, last = torch.cuda.current_stream(self.device), self._stream
+            # A capture can neither wait for work outside it, nor be waited for from there.
+            if last is not None and last != stream and _capturing(last) == _capturing(stream):
+                stream.wait_stream(last)
+            self._stream = stream
+            self.ask(call, stream.cuda_stream)

@@ -1,0 +1,9 @@
+"""Starts the programs that the wheel carries. A package of its own, so that they need no torch."""
+
+import os
+import sys
+from pathlib import Path
+
+
+def ferry_info() -> None:
+    os.execv(Path(__file__).with_name("ferry_info"), ["ferry_info", *sys.argv[1:]])

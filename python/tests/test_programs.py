@@ -1,0 +1,101 @@
+"""The packages as other programs meet them."""
+
+import importlib
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from ranks import ON_GPU
+
+TOP = Path(__file__).resolve().parents[2]
+
+
+def run(*command, **variables):
+    done = subprocess.run(
+        command, env=os.environ | variables, capture_output=True, text=True, timeout=400
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done
+
+
+def test_every_import_path_that_callers_use():
+    for module, names in {
+        "deep_ep": "Buffer Config EventOverlap topk_idx_t ElasticBuffer EPHandle EventHandle "
+        "__version__ get_physical_domain_size get_logical_domain_size",
+        "deep_ep_cpp": "Config EventHandle is_sm90_compiled get_low_latency_rdma_size_hint",
+        "deep_ep._C": "Config EventHandle topk_idx_t",
+        "deep_ep.buffer": "Buffer",
+        "deep_ep.buffers.legacy": "Buffer",
+        "deep_ep.buffers.elastic": "ElasticBuffer EPHandle",
+        "deep_ep.utils": "EventHandle EventOverlap",
+        "deep_ep.utils.event": "EventHandle EventOverlap",
+    }.items():
+        assert set(names.split()) <= set(vars(importlib.import_module(module)))
+    assert not hasattr(importlib.import_module("deep_ep"), "HybridEPBuffer")
+
+
+def test_the_hints_add_up_to_the_window(monkeypatch):
+    import deep_ep
+
+    monkeypatch.setenv("FERRY_WINDOW_BYTES", "64M")
+    for ranks in 8, 9, 256:
+        near = deep_ep.Config().get_nvl_buffer_size_hint(14336, ranks)
+        far = deep_ep.Config().get_rdma_buffer_size_hint(14336, ranks)
+        assert near + far == 64 << 20 and (far == 0) == (ranks <= 8)
+
+
+def test_an_events_hook_fires_once():
+    from deep_ep import EventHandle, EventOverlap
+
+    event, fired = EventOverlap(EventHandle()), []
+    event.register_hook_after_wait(lambda: fired.append(True))
+    event.current_stream_wait()
+    with event(release_handle=True):
+        pass
+    assert fired == [True] and event.event is None
+    with pytest.raises(RuntimeError, match="not asynchronous"):
+        event.current_stream_wait()
+
+
+def test_a_real_deepep_is_reported(tmp_path, monkeypatch):
+    from ferry._rivals import warn_of_rivals
+
+    (tmp_path / "deep_ep-1.2.1.dist-info").mkdir()
+    (tmp_path / "deep_ep-1.2.1.dist-info/METADATA").write_text("Name: deep_ep\nVersion: 1.2.1\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    with pytest.warns(RuntimeWarning, match="as deep_ep 1.2.1.* gives ferry"):
+        warn_of_rivals()
+
+
+MPI_PROGRAM = """
+import torch, deep_ep, ferry
+from mpi4py import MPI
+
+rank = MPI.COMM_WORLD.Get_rank()
+assert deep_ep.Buffer(None, comm=MPI.COMM_WORLD).rank == rank
+group = ferry.Group(MPI.COMM_WORLD, "cpu", ranks_per_node=1)
+got = ferry.dispatch(group, torch.full((1, 4), rank), torch.tensor([[1 - rank]]), experts=2)
+print(got.x.tolist() == [[1 - rank] * 4], group.stats().provider)
+"""
+
+
+def test_a_group_may_come_from_mpi4py_and_be_left_to_the_exit():
+    done = run(TOP / "scripts/launch", "2", sys.executable, "-c", MPI_PROGRAM)
+    assert (done.stdout.count("True"), done.stdout.count("tcp")) == (2, 2)
+
+
+def test_training_follows_the_allgather_dispatcher():
+    torchrun = sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=4", "--standalone"
+    sizes = [] if ON_GPU else "--steps 25 --batch 4 --context 32 --hidden 64 --rate 0.01".split()
+    losses = []
+    for dispatcher in "ferry", "allgather":
+        program = TOP / "examples/train_moe.py", "--json", "--dispatcher", dispatcher, *sizes
+        printed = run(*torchrun, "--local-addr=127.0.0.1", *program).stdout.splitlines()[-1]
+        print(printed)
+        losses.append(json.loads(printed)["losses"])
+    assert losses[0][-1] < 0.65 * losses[0][0]
+    assert max(abs(a - b) / b for a, b in zip(*losses, strict=True)) < 2**-6

@@ -1,0 +1,67 @@
+"""Builds libferry and ferry_info with autotools, and puts them into the Python packages."""
+
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
+from setuptools import Distribution, setup
+from setuptools.command.bdist_wheel import bdist_wheel
+from setuptools.command.build_py import build_py
+
+TOP = Path(__file__).resolve().parent
+SOURCES = "configure.ac Makefile.am ferry.pc.in README m4 include src check perf test".split()
+PACKAGES = "gcc make autoconf automake libtool pkg-config libfabric-dev libhwloc-dev"
+
+
+def run(folder: Path, *command: str) -> None:
+    try:
+        subprocess.run(command, cwd=folder, check=True)
+    except (OSError, subprocess.CalledProcessError) as problem:
+        raise SystemExit(
+            f"cannot build libferry: {problem}\nOn Debian or Ubuntu it needs: {PACKAGES}"
+        ) from None
+
+
+class BuildWithLibrary(build_py):
+    """Builds in a copy, so that the checkout is left alone and may be read-only or configured."""
+
+    def run(self) -> None:
+        super().run()
+        packages = TOP / "python" if self.editable_mode else Path(self.build_lib)
+        with tempfile.TemporaryDirectory() as scratch:
+            folder = Path(scratch)
+            built = shutil.ignore_patterns("*.o", "*.lo", ".libs", ".deps", ".dirstamp")
+            for name in SOURCES:
+                if (TOP / name).is_dir():
+                    shutil.copytree(TOP / name, folder / name, ignore=built)
+                else:
+                    shutil.copy(TOP / name, folder)
+            flags = shlex.split(os.environ.get("CONFIGURE_FLAGS", ""))
+            run(folder, "autoreconf", "--install")
+            run(folder, "./configure", "--disable-static", "--without-criterion", *flags)
+            jobs = f"-j{min(len(os.sched_getaffinity(0)), 16)}"
+            run(folder, "make", jobs, "libferry.la", "ferry_info")
+            shutil.copy(folder / ".libs/libferry.so", packages / "ferry")
+            shutil.copy(folder / "ferry_info", packages / "ferry_tools")
+
+
+class PlatformDistribution(Distribution):
+    def has_ext_modules(self) -> bool:
+        return True
+
+
+class WheelForAnyPython(bdist_wheel):
+    def get_tag(self) -> tuple[str, str, str]:
+        return "py3", "none", super().get_tag()[2]
+
+
+setup(
+    version=re.findall(r"AC_INIT\(\[ferry\], \[(.*)\]\)", (TOP / "configure.ac").read_text())[0],
+    distclass=PlatformDistribution,
+    cmdclass={"build_py": BuildWithLibrary, "bdist_wheel": WheelForAnyPython},
+    options={"build": {"build_base": "build/python"}},
+)
