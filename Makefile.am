@@ -20,7 +20,7 @@ lib_LTLIBRARIES = libferry.la
 
 STEPS = src/layout.h src/steps/batch.h src/steps/call.h src/steps/combine.h src/steps/count.h \
 	src/steps/crew.h src/steps/dispatch.h src/steps/forward.h src/steps/pack.h src/steps/plan.h \
-	src/steps/pull.h src/steps/stream.h src/steps/sum.h
+	src/steps/pull.h src/steps/stream.h src/steps/sum.h src/steps/tally.h
 KERNEL_FILES = src/gpu/kernels.cu src/gpu/lanes.cuh src/gpu/launch.h src/gpu/rows.cuh
 KERNELS = kernels.fatbin
 

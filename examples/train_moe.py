@@ -119,8 +119,7 @@ class Block(nn.Module):
         x = x + self.mix(
             F.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2).flatten(2)
         )
-        answer: Tensor = self.moe(F.rms_norm(x, x.shape[2:]))
-        return x + answer
+        return torch.add(x, self.moe(F.rms_norm(x, x.shape[2:])))
 
 
 class Model(nn.Module):
@@ -199,13 +198,15 @@ def main() -> None:
     if gpus:
         device = torch.device("cuda", int(os.environ["LOCAL_RANK"]) % gpus)
         torch.cuda.set_device(device)
-    if 0 < gpus < int(os.environ["LOCAL_WORLD_SIZE"]):
+    crowded = 0 < gpus < int(os.environ["LOCAL_WORLD_SIZE"])
+    if crowded:
         # NCCL refuses ranks of one host that share a GPU.
         os.environ["NCCL_HOSTID"] = f"host{os.environ['RANK']}"
     dist.init_process_group("nccl" if gpus else "gloo")
     corpus = torch.frombuffer(bytearray(text), dtype=torch.uint8).to(device)
     if args.dispatcher == "ferry":
-        with ferry.Group() as group:
+        # On a shared GPU, ranks that wait must leave room for a late rank's matrix products.
+        with ferry.Group(sms=8 if crowded else 0) as group:
             train(args, corpus, ferry_dispatcher(group))
     else:
         train(args, corpus, allgather_dispatcher)

@@ -98,6 +98,7 @@ Test(settings, ranks_that_differ_fail_create_and_name_the_setting)
 		{"FERRY_DEBUG", "loud", "none", "rank 2: FERRY_DEBUG=loud"},
 	};
 
+	unsetenv("TEST_DEVICE"); /* twenty processes would each start CUDA, for nothing */
 	for (size_t i = 0; i < LENGTH(cases); i++)
 		team_run((struct team){.processes = true, .no_group = true, .arg = cases[i]},
 			 one_rank_differs);

@@ -39,9 +39,10 @@ def tensor(
     if value.device != device:
         raise ValueError(f"{name} is on device {value.device}, but the group is on {device}")
     sizes = value.shape
-    if len(sizes) != len(shape) or any(
-        want is not None and want != size for want, size in zip(shape, sizes, strict=True)
-    ):
+    fits = len(sizes) == len(shape)
+    for want, size in zip(shape, sizes):  # noqa: B905
+        fits = fits and (want is None or want == size)
+    if not fits:
         expected = ", ".join("any" if want is None else str(want) for want in shape)
         raise ValueError(f"{name} has shape {list(sizes)}: expected [{expected}]")
     if strides != "any" and not value.is_contiguous() and not (strides == "rows" and _rows(value)):

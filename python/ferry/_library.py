@@ -106,6 +106,7 @@ def _load() -> ctypes.CDLL:
         "window_bytes": [c_uint32, POINTER(c_uint64)],
         "route_bytes": [group, route, POINTER(c_size_t), POINTER(c_size_t)],
         "route": [group, route, c_void_p, POINTER(Counts), stream],
+        "tally": [group, route, c_void_p, c_void_p, c_void_p, stream],
         "dispatch": [group, route, POINTER(Dispatch), stream, call],
         "combine": [group, route, POINTER(Combine), stream, call],
         "complete": [group, c_uint32, stream],

@@ -4,14 +4,13 @@ A route passes as its two parts and a list of numbers: the group's, and then a `
 output is an empty tensor.
 """
 
-import functools
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from . import _library
-from ._transfer import Arrivals, Plan, Shape, local_experts, part_bytes
+from ._transfer import Arrivals, Plan, Shape, local_experts, recv_bytes, send_bytes
 from .group import Group, groups
 
 Dispatched = tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]
@@ -22,23 +21,6 @@ def _unpack(route: list[int]) -> tuple[Group, Shape]:
     if group is None:
         raise _library.Error("the group has been destroyed")
     return group, Shape(*route[1:])
-
-
-@functools.cache
-def _send_growth(number: int, experts: int, topk: int, layout: int) -> tuple[int, int]:
-    few, many = (
-        part_bytes(groups[number], Shape(tokens, 0, experts, topk, layout=layout), 0)[0]
-        for tokens in (1024, _library.MAX_TOKENS)
-    )
-    return few, (many - few) // (_library.MAX_TOKENS - 1024) + 1
-
-
-def _parts(like: Tensor, group: Group, shape: Shape, rows: int | None) -> Tensor:
-    """The send part, or with `rows` the receive part. Sizes may be symbols: bound them linearly."""
-    if rows is None:
-        fixed, each = _send_growth(group.number, int(shape.experts), int(shape.topk), shape.layout)
-        return like.new_empty(fixed + each * shape.tokens, dtype=torch.uint8)
-    return like.new_empty(256 + rows * (4 + 8 * shape.topk), dtype=torch.uint8)
 
 
 def _arrivals(
@@ -73,10 +55,10 @@ def dispatch(
 ) -> Dispatched:
     """Without `rows` it waits for the counts, and the outputs just fit."""
     group, shape = _unpack(route)
-    plan = Plan(group, shape, _parts(x, group, shape, None))
+    plan = Plan(group, shape)
     counts, starts = plan.want("expert_rows"), plan.want("starts")
     held = plan.count(ids)[0] if rows is None else rows
-    recv_part = _parts(x, group, shape, held)
+    recv_part = x.new_empty(recv_bytes(shape, held), dtype=torch.uint8)
     plan.hold(held, recv_part)
     out = _arrivals(x, scales, ids, shape, held, fp8, clear)
     plan.dispatch(
@@ -110,8 +92,8 @@ def _(
         *_arrivals(x, scales, ids, shape, held, fp8, clear),
         x.new_empty(local, dtype=torch.int32),
         x.new_empty(sections + 1, dtype=torch.int32),
-        _parts(x, group, shape, None),
-        _parts(x, group, shape, held),
+        x.new_empty(send_bytes(group, shape), dtype=torch.uint8),
+        x.new_empty(recv_bytes(shape, held), dtype=torch.uint8),
     )
 
 

@@ -1,8 +1,9 @@
 """The library's calls on tensors that have been checked. Both front ends are built on these."""
 
 import ctypes
+import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -10,7 +11,7 @@ from torch import Tensor
 
 from . import _library
 from ._library import lib
-from .group import Group
+from .group import Group, groups
 
 #: Finishes a call that stopped after its send half.
 Finish = Callable[[], None]
@@ -41,7 +42,7 @@ class Arrivals:
     places: Tensor | None = None
 
     def tensors(self) -> list[Tensor | None]:
-        return [getattr(self, field.name) for field in fields(self)]
+        return [self.x, self.scales, self.ids, self.weights, self.sources, self.places]
 
 
 def local_experts(group: Group, experts: int) -> int:
@@ -57,11 +58,45 @@ def worst_rows(group: Group, shape: Shape) -> int:
     return (rows + shape.align - 1) // shape.align * shape.align
 
 
-def part_bytes(group: Group, shape: Shape, rows: int) -> tuple[int, int]:
-    send, recv = ctypes.c_size_t(), ctypes.c_size_t()
-    route = _library.Route(ctypes.sizeof(_library.Route), *shape, rows)
-    group.ask(lib.ferry_route_bytes, route, send, recv)
-    return send.value, recv.value
+@functools.cache
+def _send_growth(number: int, experts: int, topk: int, layout: int) -> tuple[int, int]:
+    sizes = ctypes.c_size_t(), ctypes.c_size_t()
+    for tokens, size in zip((1024, _library.MAX_TOKENS), sizes, strict=True):
+        route = _route_of(Shape(tokens, 0, experts, topk, layout=layout))
+        groups[number].ask(lib.ferry_route_bytes, route, size, None)
+    return sizes[0].value, (sizes[1].value - sizes[0].value) // (_library.MAX_TOKENS - 1024) + 1
+
+
+def send_bytes(group: Group, shape: Shape) -> int:
+    """This and the next are linear bounds, which also serve for torch.compile's symbols."""
+    fixed, each = _send_growth(group.number, int(shape.experts), int(shape.topk), shape.layout)
+    return fixed + each * shape.tokens
+
+
+def recv_bytes(shape: Shape, tokens: int) -> int:
+    """A token's number, and a row and a weight for each slot: two arrays, each aligned."""
+    return 256 + tokens * (4 + 8 * shape.topk)
+
+
+def _route_of(shape: Shape) -> _library.Route:
+    return _library.Route(ctypes.sizeof(_library.Route), *shape)
+
+
+def tally(group: Group, ids: Tensor, experts: int) -> tuple[Tensor, Tensor]:
+    """Local: the counts of ferry_tally(), and bool [tokens, ranks]."""
+    tokens, topk = ids.shape
+    counts = ids.new_zeros(group.ranks + group.nodes + experts, dtype=torch.int32)
+    in_rank = ids.new_empty(tokens, group.ranks, dtype=torch.bool)
+    route = _route_of(Shape(tokens, 0, experts, topk, ids.element_size()))
+    group.ask(
+        lib.ferry_tally,
+        route,
+        ids.data_ptr(),
+        counts.data_ptr(),
+        in_rank.data_ptr(),
+        group.stream(),
+    )
+    return counts, in_rank
 
 
 def _address(tensor: Tensor | None) -> int | None:
@@ -78,14 +113,13 @@ class Plan:
 
     def __init__(self, group: Group, shape: Shape, send_part: Tensor | None = None) -> None:
         self.group, self.shape, self.rows = group, shape, 0
-        self._route = _library.Route(ctypes.sizeof(_library.Route), *shape)
-        self.send_part = self._bytes(0) if send_part is None else send_part
+        self._route = _route_of(shape)
+        self.send_part = self._bytes(send_bytes(group, shape)) if send_part is None else send_part
         self._route.send_part = self.send_part.data_ptr()
         self.recv_part: Tensor | None = None
         self._counts: list[Tensor] = []
 
-    def _bytes(self, part: int) -> Tensor:
-        size = part_bytes(self.group, self.shape, self.rows)[part]
+    def _bytes(self, size: int) -> Tensor:
         return torch.empty(size, dtype=torch.uint8, device=self.group.device)
 
     def want(self, counts: str) -> Tensor:
@@ -115,12 +149,15 @@ class Plan:
                 handle, self._route, ids.data_ptr(), counts, stream
             )
         )
-        return counts.rows, list(by_rank), list(by_expert)
+        return counts.rows, by_rank[:], by_expert[:]
 
     def hold(self, rows: int, recv_part: Tensor | None = None) -> None:
         """Sets how many rows the received arrays have."""
         self._route.rows = self.rows = rows
-        self.recv_part = self._bytes(1) if recv_part is None else recv_part
+        tokens = min(rows, self.group.ranks * self.shape.max_tokens or rows)
+        self.recv_part = (
+            self._bytes(recv_bytes(self.shape, tokens)) if recv_part is None else recv_part
+        )
         self._route.recv_part = self.recv_part.data_ptr()
 
     def dispatch(

@@ -123,7 +123,7 @@ class Group:
         )
         self._handle = _create(opts, peers)
         self._lock = threading.RLock()
-        self._stream: torch.cuda.Stream | None = None
+        self._last: torch.cuda.Stream | None = None
         self._finalize = weakref.finalize(self, _destroy, self._handle, self._lock, os.getpid())
         nodes = peers.gather(self._stats().node.to_bytes(2, "little"))
         #: Each rank's node.
@@ -177,14 +177,18 @@ class Group:
                 raise _library.Error("the group has been destroyed")
             function(self._handle, *args)
 
+    def stream(self) -> int | None:
+        """The current stream's address. torch's public way builds an object, which is slow."""
+        index = self.device.index
+        return None if index is None else torch._C._cuda_getCurrentRawStream(index)
+
     def enqueue(self, call: Any) -> None:
         """Runs call(handle, stream) after the last call, on whichever stream that was."""
+        stream = self.stream()
         with self._lock:
-            if self.device.type == "cpu":
-                return self.ask(call, None)
-            stream, last = torch.cuda.current_stream(self.device), self._stream
-            # A capture can neither wait for work outside it, nor be waited for from there.
-            if last is not None and last != stream and _capturing(last) == _capturing(stream):
-                stream.wait_stream(last)
-            self._stream = stream
-            self.ask(call, stream.cuda_stream)
+            if stream is not None and (self._last is None or self._last.cuda_stream != stream):
+                last, self._last = self._last, torch.cuda.current_stream(self.device)
+                # A capture can neither wait for work outside it, nor be waited for from there.
+                if last is not None and _capturing(last) == _capturing(self._last):
+                    self._last.wait_stream(last)
+            self.ask(call, stream)

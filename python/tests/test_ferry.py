@@ -1,8 +1,11 @@
 """The `ferry` package."""
 
+import ctypes
 import errno
 import functools
 import gc
+import itertools
+import os
 import threading
 import time
 
@@ -11,6 +14,7 @@ import torch
 import torch.distributed as dist
 
 import ferry
+from ferry import _transfer
 from layer import EXPERTS, LOCAL, MOST, Layer, same, to_fp8
 from ranks import ON_GPU, needs_gpu, on_ranks
 
@@ -142,8 +146,6 @@ def test_calls_on_different_streams_keep_their_order(rank):
 @needs_gpu
 @on_ranks()
 def test_a_group_may_come_from_nccl(rank):
-    import os
-
     os.environ["NCCL_HOSTID"] = f"host{rank}"
     layer = Layer(rank)
     with ferry.Group(dist.new_group(backend="nccl")) as group:
@@ -263,6 +265,18 @@ def test_a_wrong_argument_is_named_and_the_group_stays_usable(rank):
     with pytest.raises(ValueError, match="x has shape"):
         ferry.combine(got.x[1:], got)
     same(moe(layer, layer.x, layer.ids, layer.weights), layer.result())
+
+
+@on_ranks()
+def test_the_bounds_on_a_routes_parts_hold(rank):
+    group, sizes = shared(), (ctypes.c_size_t(), ctypes.c_size_t())
+    for tokens, topk, experts in itertools.product((0, 1, 33, 1025, 99999), (1, 9, 32), (1, 16384)):
+        shape = _transfer.Shape(tokens, 0, experts, topk, layout=tokens % 2)
+        route = _transfer._route_of(shape)
+        route.rows = tokens
+        group.ask(ferry.lib.ferry_route_bytes, route, *sizes)
+        assert sizes[0].value <= _transfer.send_bytes(group, shape)
+        assert sizes[1].value <= _transfer.recv_bytes(shape, tokens)
 
 
 @on_ranks()

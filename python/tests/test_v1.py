@@ -46,7 +46,7 @@ def check_experts(layer, rows, counts, everyones):
 
 @on_ranks()
 def test_the_layout_counts_ranks_nodes_and_experts(rank):
-    layer = Layer(rank)
+    layer = Layer(rank, tokens=(3000, 0, 7, 513))
     per_rank, per_node, per_expert, in_rank, event = shared().get_dispatch_layout(
         layer.ids, EXPERTS
     )

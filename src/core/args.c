@@ -178,6 +178,31 @@ int args_route(const struct ferry_group *g, const struct ferry_route *route, con
 	return err ? err : args_finish(g, k, 0, 0);
 }
 
+int args_tally(const struct ferry_group *g, const struct ferry_route *route, const void *ids,
+	       int32_t *counts, uint8_t *in_rank, struct call *k)
+{
+	const uint32_t sm_tokens = 512;
+	int err;
+
+	*k = (struct call){.shape[SHAPE_KIND] = CALL_TALLY,
+			   .ids = ids,
+			   .tallies = (uint32_t *)counts,
+			   .in_rank = in_rank};
+	err = route_describe(g, route, k);
+	if (err)
+		return err;
+	const struct pointer pointers[] = {
+		{"ids", ids, k->route.id_bytes, k->route.tokens},
+		{"counts", counts, 4, true},
+		{"in_rank", in_rank, 1, k->route.tokens},
+	};
+
+	k->crews = k->sms = g->device->id == FERRY_DEVICE_CPU
+				    ? 1
+				    : MIN(k->route.tokens / sm_tokens + 1, g->sms);
+	return POINTERS_CHECK(g, pointers);
+}
+
 int args_dispatch(const struct ferry_group *g, const struct ferry_route *route,
 		  const struct ferry_dispatch *args, struct call *k)
 {

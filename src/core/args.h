@@ -6,6 +6,8 @@
 #include "core/group.h"
 
 int args_barrier(const struct ferry_group *g, struct call *call);
+int args_tally(const struct ferry_group *g, const struct ferry_route *route, const void *ids,
+	       int32_t *counts, uint8_t *in_rank, struct call *k);
 int args_route(const struct ferry_group *g, const struct ferry_route *route, const void *ids,
 	       struct call *call);
 int args_dispatch(const struct ferry_group *g, const struct ferry_route *route,

@@ -115,6 +115,20 @@ int ferry_route(struct ferry_group *g, const struct ferry_route *route, const vo
 	return err;
 }
 
+int ferry_tally(struct ferry_group *g, const struct ferry_route *route, const void *ids,
+		int32_t *counts, uint8_t *in_rank, void *stream)
+{
+	struct call k;
+	int err = args_tally(g, route, ids, counts, in_rank, &k);
+
+	if (err)
+		return err;
+	pthread_mutex_lock(&g->lock);
+	err = g->device->ops->launch(g->device, &k, stream);
+	pthread_mutex_unlock(&g->lock);
+	return err;
+}
+
 int ferry_dispatch(struct ferry_group *g, const struct ferry_route *route,
 		   const struct ferry_dispatch *args, void *stream, uint32_t *call)
 {

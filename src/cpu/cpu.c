@@ -7,6 +7,7 @@
 #include "core/share.h"
 #include "steps/combine.h"
 #include "steps/dispatch.h"
+#include "steps/tally.h"
 #include <pthread.h>
 #include <semaphore.h>
 #include <stdlib.h>
@@ -32,7 +33,9 @@ static void crew_run(const struct call *call)
 {
 	struct desk desk;
 
-	if (call->shape[SHAPE_KIND] == CALL_COMBINE)
+	if (call->shape[SHAPE_KIND] == CALL_TALLY)
+		tally_run(call, 0);
+	else if (call->shape[SHAPE_KIND] == CALL_COMBINE)
 		combine_run(call, &desk);
 	else
 		dispatch_run(call, &desk);

@@ -20,7 +20,7 @@ struct gpu {
 	CUdevice handle;
 	CUcontext context; /* the primary one, which CUDA's runtime uses too */
 	CUmodule module;
-	CUfunction dispatch, combine;
+	CUfunction dispatch, combine, tally;
 	CUmemAllocationProp memory;
 	CUdeviceptr near;
 	uint64_t window_bytes;
@@ -137,7 +137,9 @@ static bool gpu_reaches(struct device *d, const void *at)
 static int gpu_launch(struct device *d, const struct call *call, void *stream)
 {
 	struct gpu *g = enter(d);
-	CUfunction kernel = call->shape[SHAPE_KIND] == CALL_COMBINE ? g->combine : g->dispatch;
+	uint32_t kind = call->shape[SHAPE_KIND];
+	CUfunction kernel =
+		kind == CALL_TALLY ? g->tally : (kind == CALL_COMBINE ? g->combine : g->dispatch);
 	uint32_t crews = call->crews / call->sms;
 	void *args[] = {(void *)call};
 
@@ -212,6 +214,8 @@ static int kernels_load(struct gpu *g)
 		r = driver.cuModuleGetFunction(&g->dispatch, g->module, "ferry_dispatch_kernel");
 	if (!r)
 		r = driver.cuModuleGetFunction(&g->combine, g->module, "ferry_combine_kernel");
+	if (!r)
+		r = driver.cuModuleGetFunction(&g->tally, g->module, "ferry_tally_kernel");
 	return leave(r, "load the kernels (configure's --with-cuda-arch lists the GPUs they suit)");
 }
 

@@ -4,6 +4,7 @@
 
 #include "steps/combine.h"
 #include "steps/dispatch.h"
+#include "steps/tally.h"
 
 #define KERNEL extern "C" __global__ void __launch_bounds__(MAX_LANES, 1)
 
@@ -17,4 +18,9 @@ KERNEL ferry_dispatch_kernel(const __grid_constant__ struct call call)
 KERNEL ferry_combine_kernel(const __grid_constant__ struct call call)
 {
 	combine_run(&call, &desks[threadIdx.y]);
+}
+
+KERNEL ferry_tally_kernel(const __grid_constant__ struct call call)
+{
+	tally_run(&call, blockIdx.x * blockDim.y + threadIdx.y);
 }

@@ -148,6 +148,7 @@ enum call_kind {
 	CALL_ROUTE_AND_DISPATCH,
 	CALL_WEIGHTS,
 	CALL_COMBINE,
+	CALL_TALLY,
 };
 
 enum call_half {
@@ -212,6 +213,8 @@ struct call {
 	void *out_ids;
 	float *out_weights; /* a combine's are gradients */
 	int32_t *out_sources, *out_places;
+	uint32_t *tallies;
+	uint8_t *in_rank;
 	int32_t *host_counts; /* rows needed, tokens by rank, rows by expert */
 };
 

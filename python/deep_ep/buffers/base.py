@@ -1,8 +1,6 @@
 """What both buffers are: a ferry group, and a stream on which its calls can overlap others."""
 
-import contextlib
 import os
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -38,11 +36,58 @@ class Runtime:
 
 
 class Call:
-    """A call under way: the tensors that it touches, and at its end its event."""
+    """A block that runs after `previous`, or else after the current stream's work.
 
-    def __init__(self) -> None:
+    One that nothing can overlap stays on the current stream. Any other runs on `stream`, and also
+    allocates there: memory that the caller's stream has freed may still be in use. The block lists
+    the tensors that it touches, and finds its event in `overlap` afterwards.
+    """
+
+    def __init__(
+        self,
+        stream: torch.cuda.Stream | None,
+        asynchronous: bool,
+        previous: Event,
+        aside: bool,
+        also: Event,
+    ) -> None:
         self.tensors: list[Tensor | None] = []
         self.overlap = EventOverlap()
+        self._asynchronous = asynchronous
+        self._previous = _handle_of("previous_event", previous)
+        self._also = _handle_of("previous_event_before_epilogue", also)
+        self._stream = stream if asynchronous or aside or self._previous or self._also else None
+
+    def __enter__(self) -> "Call":
+        if self._stream is not None:
+            self._callers = torch.cuda.current_stream(self._stream.device)
+            if self._previous is None:
+                self._stream.wait_stream(self._callers)
+            torch.cuda.set_stream(self._stream)
+            for event in filter(None, (self._previous, self._also)):
+                event.current_stream_wait()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._asynchronous:
+            self.overlap.event = EventHandle()
+        if self._stream is None:
+            return
+        torch.cuda.set_stream(self._callers)
+        if not self._asynchronous:
+            self._callers.wait_stream(self._stream)
+        for tensor in self.tensors:
+            if tensor is not None:
+                tensor.record_stream(self._stream)
+                tensor.record_stream(self._callers)
+
+
+def _handle_of(name: str, event: Event) -> EventHandle | None:
+    if event is None or isinstance(event, EventHandle):
+        return event
+    if not isinstance(event, EventOverlap):
+        raise TypeError(f"{name} is {type(event).__name__}: expected what capture() returns")
+    return event.event
 
 
 class Base:
@@ -70,50 +115,19 @@ class Base:
     def get_comm_stream(self) -> Any:
         return self._stream or torch.cpu.current_stream()
 
-    @contextlib.contextmanager
     def _call(
         self, asynchronous: bool, previous: Event = None, aside: bool = False, also: Event = None
-    ) -> Iterator[Call]:
-        """Runs a block after `previous`, or else after the current stream's work.
-
-        A block that nothing can overlap stays on the current stream. Any other also allocates on
-        ours: memory that the caller's stream has freed may still be in use there.
-        """
-        call, stream = Call(), self._stream
-        waits = [self._handle_of("previous_event", event) for event in (previous, also)]
-        if stream is None or not (asynchronous or aside or any(waits)):
-            yield call
-            call.overlap.event = EventHandle() if asynchronous else None
-            return
-        callers = torch.cuda.current_stream(self._device)
-        if waits[0] is None:
-            stream.wait_stream(callers)
-        with torch.cuda.stream(stream):
-            for event in filter(None, waits):
-                event.current_stream_wait()
-            yield call
-            call.overlap.event = EventHandle() if asynchronous else None
-        if not asynchronous:
-            callers.wait_stream(stream)
-        for tensor in call.tensors:
-            if tensor is not None:
-                tensor.record_stream(stream)
-                tensor.record_stream(callers)
-
-    @staticmethod
-    def _handle_of(name: str, event: Event) -> EventHandle | None:
-        if event is not None and not isinstance(event, EventOverlap | EventHandle):
-            raise TypeError(f"{name} is {type(event).__name__}: expected what capture() returns")
-        return event.event if isinstance(event, EventOverlap) else event
+    ) -> Call:
+        return Call(self._stream, asynchronous, previous, aside, also)
 
     def _empty(self, dtype: torch.dtype, *size: int) -> Tensor:
         return torch.empty(size, dtype=dtype, device=self._device)
 
     def _rows(self, x: Any, tokens: int | None = None) -> tuple[Tensor, Tensor | None]:
         """`x` is rows, or a pair of rows and their scales."""
-        if isinstance(x, tuple | list) and len(x) != 2:
+        if isinstance(x, (tuple, list)) and len(x) != 2:
             raise ValueError(f"x has {len(x)} parts: expected a tensor, or rows and their scales")
-        rows, scales = x if isinstance(x, tuple | list) else (x, None)
+        rows, scales = x if isinstance(x, (tuple, list)) else (x, None)
         _checks.tensor("x", rows, self._device, None, (tokens, None), "rows")
         return rows, _checks.scales("x[1], the scales,", scales, self._device, rows.shape[0])
 

@@ -34,7 +34,7 @@ class _Items(Sequence[Any]):
 @dataclass(eq=False, repr=False)
 class NormalHandle(_Items):
     plan: Plan
-    rank_tokens: Tensor
+    rank_tokens: Tensor | list[int]
     sources: Tensor
     is_token_in_rank: Tensor | None
     overlap: EventOverlap
@@ -47,7 +47,7 @@ class NormalHandle(_Items):
         if index == (4 if group.nodes == 1 else 0):
             return self.is_token_in_rank
         _settle(self.overlap)
-        sums = self.rank_tokens.cumsum(0, dtype=torch.int32)
+        sums = torch.as_tensor(self.rank_tokens, device=group.device).cumsum(0, dtype=torch.int32)
         if group.nodes > 1:
             return sums if index == 6 else None
         if index == 0:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ferry import _checks, _library
-from ferry._transfer import Arrivals, Plan, Shape
+from ferry._transfer import Arrivals, Plan, Shape, tally
 
 from ..config import Config
 from ..utils.event import EventOverlap
@@ -16,12 +16,6 @@ from .handles import NormalHandle
 
 class Normal(Base):
     num_sms: int
-
-    def __init__(self, group: Any, asked_bytes: int) -> None:
-        super().__init__(group, asked_bytes)
-        # These come from the host, which a graph could not do. Nodes count from 1, after none.
-        self._nodes = torch.tensor([-1, *self.core.node_of], device=self._device) + 1
-        self._one = torch.ones(1, dtype=torch.int32, device=self._device)
 
     def _sms(self, config: Config | None) -> int:
         if config is not None and not isinstance(config, Config):
@@ -37,23 +31,15 @@ class Normal(Base):
         allocate_on_comm_stream: bool = False,
     ) -> tuple[Tensor, Tensor | None, Tensor, Tensor, EventOverlap]:
         """Local. Tokens for each rank, node (None on one) and expert, and each token's ranks."""
-        ids, local = self._ids(topk_idx), self._local_experts("num_experts", num_experts)
-        core, per_node = self.core, None
+        ids, core = self._ids(topk_idx), self.core
+        self._local_experts("num_experts", num_experts)
         with self._call(async_finish, previous_event, allocate_on_comm_stream) as call:
-            # -1 falls to a rank before the first. A bad id is left for the dispatch to report.
-            shifted = ids.clamp(-1, num_experts - 1).long().add_(local)
-            per_expert = self._empty(torch.int32, num_experts + local).zero_()
-            per_expert.scatter_add_(0, shifted.view(-1), self._one.expand(ids.numel()))
-            in_rank = self._empty(torch.bool, len(ids), core.ranks + 1).zero_()
-            in_rank = in_rank.scatter_(1, shifted.floor_divide_(local), True)[:, 1:].contiguous()
-            per_rank = in_rank.sum(0, dtype=torch.int32)
-            if core.nodes > 1:
-                in_node = self._empty(torch.bool, len(ids), core.nodes + 1).zero_()
-                per_node = in_node.scatter_(1, self._nodes[shifted], True)[:, 1:].sum(
-                    0, dtype=torch.int32
-                )
-            call.tensors += ids, per_rank, per_node, per_expert, in_rank
-        return per_rank, per_node, per_expert[local:], in_rank, call.overlap
+            counts, in_rank = tally(core, ids, num_experts)
+            call.tensors += ids, counts, in_rank
+        per_rank, per_node, per_expert = counts.split_with_sizes(
+            (core.ranks, core.nodes, num_experts)
+        )
+        return per_rank, per_node if core.nodes > 1 else None, per_expert, in_rank, call.overlap
 
     def _ids_of_ranks(self, is_token_in_rank: Tensor) -> Tensor:
         """Each rank stands for an expert. A token with too many gets an id that is refused."""
@@ -106,14 +92,14 @@ class Normal(Base):
                 raise ValueError("topk_idx and topk_weights must be None with a handle")
             return self._redispatch(x, self._plan_of(handle, NormalHandle, "dispatch"), sms, when)
         rows, scales = self._rows(x)
-        device, ranks, tokens = self._device, self.core.ranks, len(rows)
+        device, ranks, tokens = self._device, self.core.ranks, rows.shape[0]
         align = _checks.whole("expert_alignment", expert_alignment, 1)
         worst = _checks.whole("num_worst_tokens", num_worst_tokens)
         _checks.optional("num_tokens_per_rank", num_tokens_per_rank, device, _checks.INT, (ranks,))
         per_expert = _checks.tensor(
             "num_tokens_per_expert", num_tokens_per_expert, device, _checks.INT, (None,)
         )
-        self._local_experts("the length of num_tokens_per_expert", len(per_expert))
+        self._local_experts("the length of num_tokens_per_expert", per_expert.shape[0])
         in_rank = _checks.tensor(
             "is_token_in_rank", is_token_in_rank, device, (torch.bool,), (tokens, ranks)
         )
@@ -130,10 +116,11 @@ class Normal(Base):
 
         with self._call(*when) as call:
             ids = self._ids_of_ranks(in_rank) if topk_idx is None else topk_idx
-            experts = ranks if topk_idx is None else len(per_expert)
+            experts = ranks if topk_idx is None else per_expert.shape[0]
             plan = Plan(self.core, Shape(tokens, 0, experts, ids.shape[1], ids.element_size()))
-            rank_tokens = plan.want("rank_tokens")
-            held, _, counts = (worst, [], []) if worst else plan.count(ids)
+            held, by_rank, counts = (
+                (worst, plan.want("rank_tokens"), []) if worst else plan.count(ids)
+            )
             if topk_idx is None and not worst:
                 counts = self._experts_count(per_expert)
             plan.hold(held)
@@ -148,8 +135,9 @@ class Normal(Base):
             )
             call.tensors += rows, scales, ids, topk_weights, in_rank, per_expert
             call.tensors += out.tensors() + plan.tensors()
-        handle = NormalHandle(plan, rank_tokens, out.sources, in_rank, call.overlap)
-        counts = [(count + align - 1) // align * align for count in counts]
+        handle = NormalHandle(plan, by_rank, out.sources, in_rank, call.overlap)
+        if align > 1:
+            counts = [(count + align - 1) // align * align for count in counts]
         return rows_of(out.x, out.scales), out.ids, out.weights, counts, handle, call.overlap
 
     def _redispatch(
