@@ -128,9 +128,13 @@ lint-flags:
 	@echo $(DEFS) $(DEFAULT_INCLUDES) $(AM_CPPFLAGS) $(AM_CFLAGS)
 
 dist_doc_DATA = LICENSE README.md docs/design.md docs/efa.md docs/install.md docs/performance.md \
-	docs/providers.md docs/slingshot.md docs/troubleshooting.md docs/usage.md docs/variables.md \
-	examples/efa.sbatch examples/moe_layer.c examples/slingshot.sbatch
+	docs/providers.md docs/python.md docs/slingshot.md docs/troubleshooting.md docs/usage.md docs/variables.md \
+	examples/efa.sbatch examples/moe_layer.c examples/slingshot.sbatch examples/train_moe.py
 EXTRA_DIST = $(KERNEL_FILES) src/libferry.map README .clang-format .clang-tidy scripts \
 	test/aarch64.sh test/hosts.sh test/info.py test/installed.sh test/machines.py \
 	test/mutants.sh test/perf.sh test/protocol.sh test/providers.sh test/races.sh test/roce.sh \
-	test/spoil.c
+	test/spoil.c test/wheel.sh MANIFEST.in pyproject.toml setup.py python
+
+dist-hook:
+	cd $(distdir)/python && rm -rf *.egg-info ferry/libferry.so ferry_tools/ferry_info \
+		$$(find . -name __pycache__)

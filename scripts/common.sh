@@ -28,10 +28,18 @@ install_missing() {
 pip_install() {
 	if [[ ! -x $top/build/venv/bin/pip ]]; then
 		python3 -c 'import ensurepip' 2>/dev/null || install_missing python3-venv
-		python3 -m venv "$top/build/venv"
+		python3 -m venv --system-site-packages "$top/build/venv"
 	fi
-	"$top/build/venv/bin/pip" install --quiet --disable-pip-version-check "$@"
+	"$top/build/venv/bin/pip" install --quiet --no-compile --disable-pip-version-check "$@"
 	PATH=$top/build/venv/bin:$PATH
+}
+
+# What the Python tests and mypy need. A torch that is installed already is used as it is.
+python_install() {
+	local torch=torch==2.11.0
+
+	python3 -c 'import torch' 2>/dev/null && torch=torch
+	pip_install "$torch" numpy mpi4py pytest build mypy==2.5.0 types-setuptools
 }
 
 has_gpu() {

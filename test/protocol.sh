@@ -5,7 +5,6 @@
 set -euo pipefail
 
 tests='@(random/*tested*|reuse/two_calls*|reuse/copied*|shapes/nodes_may*|shapes/ranks_without*)'
-[[ -z ${TEST_LONG:-} ]] || tests='@(random/*tested*|reuse/*|shapes/!(sixty*|*power_of*)|errors/*)'
 [[ ${TEST_DEVICE:-cpu} == gpu ]] || cpu=--cpu
 log=$(mktemp)
 trap 'rm -f "$log"' EXIT

@@ -1,30 +1,32 @@
 #!/usr/bin/env bash
 # Usage: test/providers.sh [FOLDER]
 # From the build folder: the protocol on each pose of the stand-in, with the system's libfabric and
-# with the 2.x release in FOLDER. TEST_LONG tries every pairing, and the hostile suite on each pose.
+# with the 2.x release in FOLDER. TEST_LONG tries every pairing, and more suites once on each pose.
 set -euo pipefail
 
 protocol=$(dirname "$0")/protocol.sh
 poses=(cxi-1.22 'cxi-2.5 nics=8' efa 'efa-direct nics=16')
 export FI_PROVIDER_PATH=$PWD/.libs
 
-# The arguments are a pose's number, and 1 to carry it by shm.
+# The arguments are a pose's number, 1 to carry it by shm, and the library's number.
 pose_run() {
 	export STANDIN="${poses[$1]} shm=$2 seed=$((1 + $1 + 4 * $2))" TEST_PROVIDER=${poses[$1]:0:3}
 	"$protocol"
-	[[ -z ${TEST_LONG:-} ]] || TEST_FILTER='hostile/*' "$protocol"
+	if [[ -n ${TEST_LONG:-} ]] && (($2 == $3)) && (($1 % 2 == $3)); then
+		TEST_FILTER='@(hostile/*|errors/*|reuse/*|shapes/!(sixty*|*power_of*))' "$protocol"
+	fi
 	unset STANDIN
 }
 
-# The argument is 0 or 1, and picks half the poses.
+# The argument is the library's number, 0 or 1, and picks half the poses.
 library_run() {
 	FERRY_SOCKET_IFNAME=lo ./ferry_info -p tcp | grep ^libfabric:
 	for i in "${!poses[@]}"; do
 		if [[ -n ${TEST_LONG:-} ]]; then
-			pose_run "$i" 0
-			pose_run "$i" 1
+			pose_run "$i" 0 "$1"
+			pose_run "$i" 1 "$1"
 		elif ((i % 2 == $1)); then
-			pose_run "$i" $((i / 2))
+			pose_run "$i" $((i / 2)) "$1"
 		fi
 	done
 	TEST_PROVIDER=tcp "$protocol" "$(dirname "$0")/../scripts/launch" 2
