@@ -236,8 +236,8 @@ struct ferry_dispatch {
 	void *out_ids;
 	float *out_weights;
 	int32_t *out_sources; /* [rows][2] the source rank and token */
-	int32_t *
-		out_places; /* [tokens received][topk] each slot's row or -1, by source and token */
+	int32_t *out_places;  /* [tokens received][topk] each slot's row, or -1; by source, token */
+	uint64_t *wait_ns;    /* [ranks] adds each wait for a rank; waits that overlap all count */
 };
 
 /*
@@ -266,7 +266,8 @@ struct ferry_combine {
 
 	void *out; /* BF16 [tokens][hidden] */
 	uint64_t out_stride_bytes;
-	float *out_grads; /* with FERRY_GRADS: [tokens][topk], 0 where the id is -1 */
+	float *out_grads;  /* with FERRY_GRADS: [tokens][topk], 0 where the id is -1 */
+	uint64_t *wait_ns; /* optional, as in a dispatch */
 };
 
 /*

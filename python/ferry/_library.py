@@ -70,7 +70,7 @@ class Dispatch(ctypes.Structure):
         (c_uint64, "x_stride_bytes scale_row scale_column scale_section"),
         (c_void_p, "out out_scales"),
         (c_uint64, "out_stride_bytes out_scale_row out_scale_column out_scale_section"),
-        (c_void_p, "out_ids out_weights out_sources out_places"),
+        (c_void_p, "out_ids out_weights out_sources out_places wait_ns"),
     )
 
 
@@ -81,7 +81,7 @@ class Combine(ctypes.Structure):
         (c_uint64, "x_stride_bytes"),
         (c_void_p, "bias_0 bias_1 grads weights out"),
         (c_uint64, "out_stride_bytes"),
-        (c_void_p, "out_grads"),
+        (c_void_p, "out_grads wait_ns"),
     )
 
 

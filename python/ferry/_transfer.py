@@ -171,6 +171,7 @@ class Plan:
         quantise: int = _library.BYTES,
         flags: int = 0,
         sms: int = 0,
+        wait_ns: Tensor | None = None,
         halves: bool = False,
     ) -> Finish | None:
         """With `ids` it also makes the route. With `halves` it only sends."""
@@ -180,6 +181,7 @@ class Plan:
             format=quantise,
             hidden=x.shape[1] * (x.element_size() if quantise == _library.BYTES else 1),
             sms=sms,
+            wait_ns=_address(wait_ns),
             ids=_address(ids),
             weights=_address(weights),
             x=x.data_ptr(),
@@ -202,7 +204,7 @@ class Plan:
         if out.scales is not None:
             *section, args.out_scale_row, args.out_scale_column = out.scales.stride()
             args.out_scale_section = section[0] if section else 0
-        return self._run(lib.ferry_dispatch, args, halves, (x, out, scales, ids, weights))
+        return self._run(lib.ferry_dispatch, args, halves, (x, out, scales, ids, weights, wait_ns))
 
     def combine(
         self,
@@ -215,6 +217,7 @@ class Plan:
         out_grads: Tensor | None = None,
         flags: int = 0,
         sms: int = 0,
+        wait_ns: Tensor | None = None,
         halves: bool = False,
     ) -> Finish | None:
         """`weights` replace the route's, and are applied."""
@@ -224,6 +227,7 @@ class Plan:
             flags=flags | (0 if grads is None else _library.GRADS),
             hidden=x.shape[-1],
             sms=sms,
+            wait_ns=_address(wait_ns),
             x=x.data_ptr(),
             x_stride_bytes=_row_step(x),
             grads=_address(grads),
@@ -234,7 +238,7 @@ class Plan:
         )
         args.bias_0, args.bias_1, *_ = *map(_address, biases), None, None
         return self._run(
-            lib.ferry_combine, args, halves, (x, out, biases, weights, grads, out_grads)
+            lib.ferry_combine, args, halves, (x, out, biases, weights, grads, out_grads, wait_ns)
         )
 
     def _run(self, function: Any, args: Any, halves: bool, in_use: object) -> Finish | None:

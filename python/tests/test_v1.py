@@ -2,6 +2,7 @@
 
 import functools
 import threading
+import time
 import weakref
 
 import pytest
@@ -149,6 +150,23 @@ def test_a_low_latency_combine_may_send_its_own_buffer(rank):
         rows, layer.ids, layer.weights, handle, True, zero_copy=True
     )
     same(y, layer.result())
+
+
+@on_ranks()
+def test_the_wait_statistics_name_a_late_rank(rank):
+    layer, buffer = Layer(rank), shared()
+    costs = torch.zeros(RANKS, dtype=torch.int64), torch.zeros(RANKS, RANKS, dtype=torch.int64)
+    dist.barrier()
+    time.sleep(rank == 3)
+    rows, _, handle, _, _ = buffer.low_latency_dispatch(
+        layer.x, layer.ids, MOST, EXPERTS, None, costs[0], use_fp8=False
+    )
+    assert rank == 3 or (costs[0].argmax() == 3 and costs[0][3] > 3e8)
+    time.sleep(rank == 0)
+    buffer.low_latency_combine(
+        rows, layer.ids, layer.weights, handle, combine_wait_recv_cost_stats=costs[1]
+    )
+    assert rank == 0 or (costs[1].argmax() == rank * RANKS and costs[1][rank, 0] > 3e8)
 
 
 @on_ranks()

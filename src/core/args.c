@@ -114,6 +114,7 @@ static int dispatch_arrays(const struct ferry_group *g, struct call *k,
 		{"out_weights", a->out_weights, 4, false},
 		{"out_sources", a->out_sources, 4, false},
 		{"out_places", a->out_places, 4, false},
+		{"wait_ns", a->wait_ns, 8, false},
 	};
 	int err = POINTERS_CHECK(g, pointers);
 
@@ -229,6 +230,7 @@ int args_dispatch(const struct ferry_group *g, const struct ferry_route *route,
 	err = basics_check(a.flags, FERRY_NEW_ROUTE | FERRY_ZERO_PAD, a.hidden, "dispatch");
 	if (!err)
 		err = route_describe(g, route, k);
+	k->view.wait_ns = a.wait_ns;
 	if (!err)
 		err = format_describe(k, &a);
 	if (!err)
@@ -249,6 +251,7 @@ static int combine_arrays(const struct ferry_group *g, struct call *k,
 		{"weights", a->weights, 4, homes && weights},
 		{"out", a->out, 2, homes},
 		{"out_grads", a->out_grads, 4, homes && grads},
+		{"wait_ns", a->wait_ns, 8, false},
 	};
 	uint64_t bytes = 2 * (uint64_t)a->hidden;
 	int err = POINTERS_CHECK(g, pointers);
@@ -275,7 +278,8 @@ int args_combine(const struct ferry_group *g, const struct ferry_route *route,
 		 const struct ferry_combine *args, struct call *k, struct call *weights)
 {
 	struct ferry_combine a;
-	int err = sized_copy(&a, sizeof(a), args, "ferry_combine");
+	int err = sized_copy_from(&a, sizeof(a), args, offsetof(struct ferry_combine, wait_ns),
+				  "ferry_combine");
 
 	if (err)
 		return err;
@@ -286,6 +290,7 @@ int args_combine(const struct ferry_group *g, const struct ferry_route *route,
 			   a.hidden, "combine");
 	if (!err)
 		err = route_describe(g, route, k);
+	k->view.wait_ns = a.wait_ns;
 	/* New weights travel as a dispatch of empty rows. A lone rank reads them where they are. */
 	if (!err && a.flags & FERRY_NEW_WEIGHTS && g->view.ranks > 1) {
 		*weights = *k;

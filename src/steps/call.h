@@ -65,6 +65,7 @@ struct view {
 	uint32_t landed; /* remote ranks that land here */
 	uint32_t turns;	 /* 1 + the most that land on any rank of the node */
 	uint64_t timeout_ns;
+	uint64_t *wait_ns; /* [ranks] the call's own, or NULL */
 
 	char *near, *far; /* the node's windows, side by side */
 	uint64_t near_bytes;

@@ -97,6 +97,8 @@ RARE uint64_t wait_long(const struct view *v, const uint64_t *flag, uint64_t wan
 	for (uint32_t spins = 1;; spins++) {
 		uint64_t seen = flag_get(flag);
 
+		if (seen >= want && v->wait_ns && code != FAULT_WAIT_SELF)
+			counter_add(&v->wait_ns[who], clock_ns() - began_ns);
 		if (seen >= want)
 			return seen;
 		lane_idle(spins);

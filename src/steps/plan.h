@@ -65,11 +65,17 @@ STEP bool agree(const struct crew *c, const uint16_t *sources, uint32_t n)
 	const struct call *k = c->call;
 	bool ok = true;
 
-	each_lane (i, n)
-		ok = ok && wait_for(c, ready_flag(k, k->view.local, sources[i], FLAG_HEADER),
-				    c->round + 1, FAULT_WAIT_HEADER, sources[i]);
-	if (!crew_all(ok))
-		return false;
+	/* The node's come first, since a late neighbour also holds up the headers that it relays.
+	 */
+	each_in (all, 0, 1 + (n > k->view.locals)) {
+		const uint16_t *from = all ? sources : k->view.neighbours;
+
+		each_lane (i, all ? n : k->view.locals)
+			ok = ok && wait_for(c, ready_flag(k, k->view.local, from[i], FLAG_HEADER),
+					    c->round + 1, FAULT_WAIT_HEADER, from[i]);
+		if (!crew_all(ok))
+			return false;
+	}
 	each_lane (i, n) {
 		const struct header *h = (const struct header *)source_box(k, sources[i]);
 		uint32_t differ = (uint32_t)(h->tokens > FERRY_MAX_TOKENS) << SHAPE_FIELDS, field;

@@ -10,7 +10,7 @@ from ferry import _checks, _library
 from ferry._transfer import Arrivals, Finish, Plan, Shape
 
 from ..utils.event import EventOverlap
-from .base import Base, Rows, rows_of
+from .base import Base, Call, Rows, rows_of
 from .handles import LowLatencyHandle
 
 
@@ -38,13 +38,18 @@ class LowLatency(Base):
 
         return hook
 
-    def _when(self, async_finish: bool, return_recv_hook: bool, costs: Any, name: str) -> bool:
+    def _costs(self, name: str, costs: Any) -> Tensor | None:
+        """DeepEP takes [ranks], and documents [ranks, ranks]: of that, this rank has its row."""
+        square = getattr(costs, "ndim", 1) == 2
+        found = _checks.optional(
+            name, costs, self._device, (torch.int64,), [self.core.ranks] * (1 + square)
+        )
+        return found[self.core.rank] if square and found is not None else found
+
+    def _start(self, async_finish: bool, return_recv_hook: bool) -> Call:
         if async_finish and return_recv_hook:
             raise ValueError("async_finish and return_recv_hook cannot both be set")
-        _checks.optional(
-            name, costs, self._device, (torch.int64,), [None] * getattr(costs, "ndim", 1)
-        )
-        return async_finish
+        return self._call(async_finish)
 
     def _without_masked(self, ids: Tensor, local: int) -> Tensor:
         owners = ids.floor_divide(local).clamp_(-1, self.core.ranks)
@@ -85,7 +90,7 @@ class LowLatency(Base):
         _checks.optional("cumulative_local_expert_recv_stats", stats, device, _checks.INT, (local,))
         if use_fp8 and use_ue8m0 and not round_scale:
             raise ValueError("use_ue8m0 needs round_scale")
-        costs = dispatch_wait_recv_cost_stats, "dispatch_wait_recv_cost_stats"
+        costs = self._costs("dispatch_wait_recv_cost_stats", dispatch_wait_recv_cost_stats)
         quantise = _library.FP8 + bool(round_scale) + bool(use_ue8m0) if use_fp8 else _library.BYTES
         stride = self.core.ranks * most
         shape = Shape(
@@ -99,7 +104,7 @@ class LowLatency(Base):
             stride,
         )
 
-        with self._call(self._when(async_finish, return_recv_hook, *costs)) as call:
+        with self._start(async_finish, return_recv_hook) as call:
             plan = Plan(self.core, shape)
             counts, source_rows = plan.want("expert_rows"), plan.want("source_rows")
             plan.hold(local * stride)
@@ -109,9 +114,11 @@ class LowLatency(Base):
                 out = Arrivals(self._empty(torch.bfloat16, local, stride, hidden))
             out.sources = self._empty(torch.int32, local, stride, 2)
             sent = self._without_masked(ids, local) if self.enable_shrink else ids
-            finish = plan.dispatch(x, out, ids=sent, quantise=quantise, halves=return_recv_hook)
+            finish = plan.dispatch(
+                x, out, ids=sent, quantise=quantise, wait_ns=costs, halves=return_recv_hook
+            )
             hook = self._hook(finish, lambda: None if stats is None else stats.add_(counts))
-            call.tensors += x, ids, stats, *out.tensors(), *plan.tensors()
+            call.tensors += x, ids, stats, costs, *out.tensors(), *plan.tensors()
         handle = LowLatencyHandle(plan, source_rows, out.sources, hidden, call.overlap)
         return rows_of(out.x, out.scales), counts, handle, call.overlap, hook
 
@@ -148,12 +155,14 @@ class LowLatency(Base):
         _checks.tensor("topk_idx", topk_idx, device, _checks.ID_TYPES, (tokens, topk), "any")
         _checks.tensor("topk_weights", topk_weights, device, _checks.FLOAT, (tokens, topk))
         _checks.optional("out", out, device, _checks.BF16, (tokens, rows.shape[2]), "rows")
-        costs = combine_wait_recv_cost_stats, "combine_wait_recv_cost_stats"
-        with self._call(self._when(async_finish, return_recv_hook, *costs)) as call:
+        costs = self._costs("combine_wait_recv_cost_stats", combine_wait_recv_cost_stats)
+        with self._start(async_finish, return_recv_hook) as call:
             out = self._empty(torch.bfloat16, tokens, rows.shape[2]) if out is None else out
-            finish = plan.combine(rows, out, weights=topk_weights, halves=return_recv_hook)
+            finish = plan.combine(
+                rows, out, weights=topk_weights, wait_ns=costs, halves=return_recv_hook
+            )
             hook = self._hook(finish, lambda: None)
-            call.tensors += rows, topk_weights, out, *plan.tensors()
+            call.tensors += rows, topk_weights, out, costs, *plan.tensors()
         # The next area must be another, since this call may read its rows until its hook.
         self._combine_area = None if zero_copy else self._combine_area
         return out, call.overlap, hook
