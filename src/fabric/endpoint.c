@@ -69,18 +69,19 @@ static int option_forbid(struct fabric *f, int option)
 }
 
 /*
- * A provider's CUDA copy would wait for a kernel that waits for the provider. cxi may refuse to
- * promise none, but copies only messages and tiny writes, and ferry keeps those off the GPU.
+ * A provider's CUDA copy would wait for a kernel that waits for the provider. The others copy only
+ * messages and tiny writes, which ferry keeps off the GPU. cxi is not asked to promise more: it
+ * would then refuse any region that gdrcopy cannot map.
  */
 static int options_set(struct fabric *f)
 {
-	bool copies = f->o.provider->rules->copies;
-	int result = f->o.gpu >= 0 ? option_forbid(f, OPT_CUDA_API_PERMITTED) : 0;
-
-	if (copies && fabric_check(f, result, "reach GPU memory without CUDA calls",
-				   "the NIC has no peer access to the GPU"))
+	if (!f->o.provider->rules->copies)
+		return 0;
+	if (f->o.gpu >= 0 && fabric_check(f, option_forbid(f, OPT_CUDA_API_PERMITTED),
+					  "reach GPU memory without CUDA calls",
+					  "the NIC has no peer access to the GPU"))
 		return -ENODIRECT;
-	return fabric_check(f, copies ? option_forbid(f, OPT_SHARED_MEMORY_PERMITTED) : 0,
+	return fabric_check(f, option_forbid(f, OPT_SHARED_MEMORY_PERMITTED),
 			    "turn its shared memory off", NULL);
 }
 

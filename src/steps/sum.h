@@ -142,7 +142,7 @@ STEP void terms_order(const struct crew *c, struct slice s, bool home)
 RARE float slot_grad(const struct call *k, struct desk *d, uint32_t i, uint32_t slot)
 {
 	uint32_t topk = k->route.topk, own = d->rows.own_slots[i];
-	char *const *parts = slot_parts(d) + i * topk;
+	char *const *parts = slot_parts(d) + (size_t)i * topk;
 	bool summed = k->flags & FERRY_SUM_GRADS;
 	float grad = 0;
 
