@@ -39,6 +39,8 @@ python_install() {
 	local torch=torch==2.11.0
 
 	python3 -c 'import torch' 2>/dev/null && torch=torch
+	# Only what is imported gets compiled, and then once.
+	unset PYTHONDONTWRITEBYTECODE
 	pip_install "$torch" numpy mpi4py pytest build mypy==2.5.0 types-setuptools
 }
 

@@ -9,7 +9,8 @@ cp -rL "$(pkg-config --variable=includedir libfabric)/rdma" "$(pkg-config --vari
 cp -rL "/usr/include/$(cc -print-multiarch)/hwloc" headers
 [[ -f Makefile ]] || "$top/configure" --quiet --host=aarch64-linux-gnu --enable-werror --without-mpi \
 	--without-criterion FABRIC_CFLAGS="-isystem $PWD/headers" FABRIC_LIBS=-ldl HWLOC_CFLAGS=' ' \
-	PKG_CONFIG=pkg-config HWLOC_LIBS=-Wl,--unresolved-symbols=ignore-all >/dev/null
+	HWLOC_LIBS=-Wl,--unresolved-symbols=ignore-all >configure.log 2>&1 ||
+	{ cat configure.log && exit 1; }
 # The kernels are the same for any host.
 [[ ! -f ../kernels.fatbin ]] || cp ../kernels.fatbin .
 mapfile -t tools < <(cd "$top" && printf '%s\n' src/tools/*.c check/*.c | sed 's/\.c$/.o/')

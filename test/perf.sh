@@ -8,7 +8,7 @@ perf=(./ferry_perf --device "${TEST_DEVICE:-cpu}" --iters 2)
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
 trap 'echo "perf.sh: line $LINENO failed" >&2' ERR
-export FERRY_RANKS_PER_NODE=2 FERRY_TIMEOUT_MS=20000
+export FERRY_PROVIDER=tcp FERRY_RANKS_PER_NODE=2 FERRY_TIMEOUT_MS=20000
 
 # Runs 4 ranks. The first argument is a Python condition on the JSON's fields.
 holds() {

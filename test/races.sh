@@ -15,6 +15,9 @@ export TSAN_OPTIONS=halt_on_error=1 FI_PROVIDER_PATH=$PWD/.libs FERRY_WINDOW_BYT
 selftest() {
 	"${fixed[@]}" ./ferry_info --selftest "$@" >log 2>&1 || { cat log && exit 1; }
 }
-selftest -p tcp
-STANDIN='cxi-1.22 nics=8' FERRY_GDR_FLUSH=on selftest -p cxi
+STANDIN='cxi-2.5 nics=8' FERRY_GDR_FLUSH=on selftest -p cxi
+if [[ -n ${TEST_LONG:-} ]]; then
+	selftest -p tcp
+	STANDIN='cxi-1.22 nics=8' selftest -p cxi
+fi
 echo "ThreadSanitizer found nothing."

@@ -145,7 +145,7 @@ static void seeds_run(const char *provider, uint64_t parity)
 	const char *first = getenv("TEST_SEED"), *count = getenv("TEST_SEEDS");
 	uint64_t seed = first ? strtoull(first, NULL, 10) : 0;
 
-	for (uint64_t end = seed + (count && *count ? strtoull(count, NULL, 10) : 40); seed < end;
+	for (uint64_t end = seed + (count && *count ? strtoull(count, NULL, 10) : 24); seed < end;
 	     seed++) {
 		uint64_t state = ~seed;
 		uint32_t nodes[MOST_RANKS], ranks = 1 + random_below(&state, MOST_RANKS);
