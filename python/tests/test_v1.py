@@ -457,11 +457,12 @@ def check_refusals(call, good):
 def test_a_wrong_argument_is_named_and_the_buffer_stays_usable(rank):
     layer, buffer = Layer(rank, tokens=(9, 9, 9, 9)), shared()
     routing = {"topk_idx": layer.ids, "topk_weights": layer.weights}
-    per_rank, _, per_expert, in_rank, _ = check_refusals(
+    per_rank, per_node, per_expert, in_rank, _ = check_refusals(
         buffer.get_dispatch_layout, {"topk_idx": layer.ids, "num_experts": EXPERTS}
     )
     layout = {
         "num_tokens_per_rank": per_rank,
+        "num_tokens_per_rdma_rank": per_node,
         "num_tokens_per_expert": per_expert,
         "is_token_in_rank": in_rank,
     }

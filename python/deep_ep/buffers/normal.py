@@ -96,6 +96,10 @@ class Normal(Base):
         align = _checks.whole("expert_alignment", expert_alignment, 1)
         worst = _checks.whole("num_worst_tokens", num_worst_tokens)
         _checks.optional("num_tokens_per_rank", num_tokens_per_rank, device, _checks.INT, (ranks,))
+        if num_tokens_per_rdma_rank is not None:
+            _checks.tensor(
+                "num_tokens_per_rdma_rank", num_tokens_per_rdma_rank, device, _checks.INT, (None,)
+            )
         per_expert = _checks.tensor(
             "num_tokens_per_expert", num_tokens_per_expert, device, _checks.INT, (None,)
         )
