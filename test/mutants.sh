@@ -21,12 +21,12 @@ mutant() {
 	cc -shared -pthread "${objects[@]/*libinner_la-$1.o/$scratch/mutant.o}" "${libraries[@]}" -ldl \
 		-Wl,--version-script="$top/src/libferry.map" -o "$scratch/libferry.so.0"
 	if LD_PRELOAD=$scratch/libferry.so.0 ./ferry_test --filter "$3" >"$scratch/log" 2>&1 ||
-		! grep -Eq "$4" "$scratch/log"; then
+		! grep -aEq "$4" "$scratch/log"; then
 		cat "$scratch/log"
 		echo "mutants.sh: after '$2', $3 did not fail with '$4'" >&2
 		exit 1
 	fi
-	echo "  caught by $3: $(grep -Eom1 "$4" "$scratch/log")"
+	echo "  caught by $3: $(grep -aEom1 "$4" "$scratch/log")"
 }
 
 export TEST_DEVICE=cpu FERRY_TIMEOUT_MS=5000

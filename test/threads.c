@@ -4,6 +4,7 @@
 #include <dirent.h>
 #include <errno.h>
 #include <sched.h>
+#include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -100,6 +101,18 @@ Test(threads, a_variable_can_name_the_proxies_cpus)
 	team_run((struct team){.arg = &mask}, placed_by_hand);
 	setenv("FERRY_PROXY_CPUS", "1022-1023", 1);
 	team_refused((struct team){0}, EINVAL, "FERRY_PROXY_CPUS names CPUs");
+}
+
+static void on_signal(int number)
+{
+	(void)number;
+}
+
+Test(threads, loading_libfabric_leaves_the_programs_signal_handlers)
+{
+	signal(SIGINT, on_signal);
+	team_run((struct team){0}, trip_default);
+	cr_assert(signal(SIGINT, SIG_DFL) == on_signal);
 }
 
 static double seconds_of(clockid_t clock)

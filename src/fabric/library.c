@@ -3,6 +3,7 @@
 #include "core/error.h"
 #include <dlfcn.h>
 #include <stdio.h>
+#include <stdlib.h>
 
 #define LIBRARY_NAME "libfabric.so.1"
 #define LIBRARY_FIND(name) found = found && (library.name = dlsym(handle, #name));
@@ -17,10 +18,14 @@ static char problem[256];
 /* Each symbol's newest version will do: libfabric allocates its structs, and only appends. */
 static void library_find(void)
 {
-	void *handle = dlopen(LIBRARY_NAME, RTLD_NOW | RTLD_GLOBAL);
-	int found = handle != NULL;
 	Dl_info file = {0};
+	void *handle;
+	int found;
 
+	/* Distributions link libfabric to PSM, which would take over SIGINT and SIGTERM. */
+	setenv("IPATH_NO_BACKTRACE", "1", 0);
+	handle = dlopen(LIBRARY_NAME, RTLD_NOW | RTLD_GLOBAL);
+	found = handle != NULL;
 	LIBRARY_CALLS(LIBRARY_FIND)
 	if (!found) {
 		snprintf(problem, sizeof(problem), "%s", dlerror());
