@@ -42,7 +42,13 @@ def _kept(route: list[int], send_part: Tensor, recv_part: Tensor, rows: int) -> 
     return plan
 
 
-@torch.library.custom_op("ferry::dispatch", mutates_args=())
+# The schemas are spelt out, since older releases of torch cannot infer them from these annotations.
+@torch.library.custom_op(
+    "ferry::dispatch",
+    mutates_args=(),
+    schema="(Tensor x, Tensor? scales, Tensor ids, Tensor? weights, SymInt[] route, SymInt? rows, "
+    "bool fp8, bool clear) -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
+)
 def dispatch(
     x: Tensor,
     scales: Tensor | None,
@@ -97,7 +103,12 @@ def _(
     )
 
 
-@torch.library.custom_op("ferry::redispatch", mutates_args=())
+@torch.library.custom_op(
+    "ferry::redispatch",
+    mutates_args=(),
+    schema="(Tensor x, Tensor send_part, Tensor recv_part, SymInt[] route, SymInt rows, "
+    "bool clear) -> Tensor",
+)
 def redispatch(
     x: Tensor, send_part: Tensor, recv_part: Tensor, route: list[int], rows: int, clear: bool
 ) -> Tensor:
@@ -122,7 +133,12 @@ def _sums(x: Tensor, grads: Tensor | None, route: list[int]) -> tuple[Tensor, Te
     return x.new_empty(shape.tokens, x.shape[1]), x.new_empty(slots, dtype=torch.float32)
 
 
-@torch.library.custom_op("ferry::combine", mutates_args=())
+@torch.library.custom_op(
+    "ferry::combine",
+    mutates_args=(),
+    schema="(Tensor x, Tensor? grads, Tensor send_part, Tensor recv_part, SymInt[] route, "
+    "SymInt flags, bool clear, Tensor? ids, Tensor? weights) -> (Tensor, Tensor)",
+)
 def combine(
     x: Tensor,
     grads: Tensor | None,

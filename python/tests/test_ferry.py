@@ -98,6 +98,8 @@ def test_weights_have_gradients_beside_fp8_rows(rank):
 def test_a_layer_compiles_whole_for_any_tokens(rank, **sizing):
     group, backend = shared(), "inductor" if ON_GPU else "aot_eager"
     torch.compiler.reset()
+    if torch.__version__ < "2.11":
+        torch._dynamo.config.capture_dynamic_output_shape_ops = True
 
     @torch.compile(fullgraph=True, backend=backend)
     def run(x, ids, weights):
