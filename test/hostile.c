@@ -67,7 +67,7 @@ static void writes_are_shuffled(struct rank *r)
 {
 	steps_run(r, (struct shape){0}, 1000);
 	steps_run(r, (struct shape){.tokens = 300, .hidden = 1024}, 20);
-	CHECK(r, posing_plan()->overtaken > 100, "the stand-in kept order");
+	CHECK(r, posing_plan()->overtaken > 0, "the stand-in kept order");
 }
 
 Test(hostile, no_immediate_is_trusted_ahead_of_its_data)

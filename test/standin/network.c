@@ -188,7 +188,6 @@ static void held_advance(struct endpoint *e, uint64_t now_ns)
 			at = &p->next;
 			continue;
 		}
-		e->domain->plan->overtaken += at != &e->held;
 		*at = p->next;
 		packet_place(e, p, now_ns);
 	}
@@ -221,7 +220,14 @@ static void carrier_advance(struct endpoint *e)
 		RULE(!e->domain->fabric->direct || e->av->peer[p->peer].inserted,
 		     "efa-direct refuses a sender that the target has not inserted");
 		p->due_ns = network_due(e, p->head.total);
-		packet_append(&e->held, p);
+		/* On a busy machine all that is held falls due at once, so shuffle it here too. */
+		if (e->held && random_below(&e->random, 2)) {
+			p->next = e->held;
+			e->held = p;
+			e->domain->plan->overtaken++;
+		} else {
+			packet_append(&e->held, p);
+		}
 	}
 }
 

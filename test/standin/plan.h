@@ -52,7 +52,7 @@ struct standin_plan {
 
 	/* What has happened. */
 	_Atomic uint64_t nic_bytes[STANDIN_NICS];
-	_Atomic uint32_t overtaken; /* packets that were placed ahead of an earlier one */
+	_Atomic uint32_t overtaken; /* packets that were put ahead of an earlier one */
 	_Atomic uint32_t most_unread, immediates, reads, refusals;
 	_Atomic uint32_t by_dmabuf, by_address; /* registrations of GPU memory */
 	_Atomic uint64_t gpu_bytes;
