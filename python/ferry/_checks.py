@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+from ._library import MAX_TOPK
+
 ID_TYPES = (torch.int64, torch.int32)
 BF16 = (torch.bfloat16,)
 FLOAT = (torch.float32,)
@@ -30,8 +32,11 @@ def tensor(
     dtypes: Sequence[torch.dtype] | None,
     shape: Sequence[int | None],
     strides: str = "dense",
-) -> torch.Tensor:
-    """None in `shape` is any size. `strides` is "dense", "rows" (which may lie apart) or "any"."""
+) -> torch.Size:
+    """Returns the sizes.
+
+    None in `shape` is any size. `strides` is "dense", "rows" (which may lie apart) or "any".
+    """
     if not isinstance(value, torch.Tensor):
         raise TypeError(f"{name} is {type(value).__name__}: expected a tensor")
     if dtypes and value.dtype not in dtypes:
@@ -48,7 +53,7 @@ def tensor(
     if strides != "any" and not value.is_contiguous() and not (strides == "rows" and _rows(value)):
         expected = "contiguous rows at one stride" if strides == "rows" else "a contiguous tensor"
         raise ValueError(f"{name} has strides {list(value.stride())}: expected {expected}")
-    return value
+    return sizes
 
 
 def optional(
@@ -58,23 +63,35 @@ def optional(
     dtypes: Sequence[torch.dtype] | None,
     shape: Sequence[int | None],
     strides: str = "dense",
-) -> torch.Tensor | None:
-    return None if value is None else tensor(name, value, device, dtypes, shape, strides)
+) -> None:
+    if value is not None:
+        tensor(name, value, device, dtypes, shape, strides)
+
+
+def ids(name: str, value: Any, device: torch.device, tokens: int | None = None) -> torch.Size:
+    sizes = tensor(name, value, device, ID_TYPES, (tokens, None))
+    if not 1 <= sizes[1] <= MAX_TOPK:
+        raise ValueError(f"{name} has shape {list(sizes)}: a token has 1 to {MAX_TOPK} experts")
+    return sizes
 
 
 def biases(value: Any, device: torch.device, shape: Sequence[int]) -> list[torch.Tensor]:
     """None, a tensor, or a pair of which either may be None."""
-    each = list(value) if isinstance(value, tuple | list) else [value]
+    if value is None:
+        return []
+    each = value if isinstance(value, tuple | list) else [value]
     if len(each) > 2:
         raise ValueError(f"bias has {len(each)} tensors: expected one or two")
-    return [tensor("bias", one, device, BF16, shape) for one in each if one is not None]
+    for one in each:
+        optional("bias", one, device, BF16, shape)
+    return [one for one in each if one is not None]
 
 
-def scales(name: str, value: Any, device: torch.device, tokens: int) -> torch.Tensor | None:
-    found = optional(name, value, device, None, (tokens, None), "any")
-    if found is not None and found.element_size() > 4:
-        raise TypeError(f"{name} has dtype {found.dtype}: expected one of 1, 2 or 4 bytes")
-    return found
+def scales(name: str, value: Any, device: torch.device, tokens: int) -> None:
+    if value is not None:
+        tensor(name, value, device, None, (tokens, None), "any")
+        if value.element_size() > 4:
+            raise TypeError(f"{name} has dtype {value.dtype}: expected one of 1, 2 or 4 bytes")
 
 
 def _rows(value: torch.Tensor) -> bool:

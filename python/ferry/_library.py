@@ -60,7 +60,7 @@ class Route(ctypes.Structure):
 
 
 class Counts(ctypes.Structure):
-    _fields_ = _fields((c_uint32, "size rows"), (POINTER(c_int32), "rank_tokens expert_rows"))
+    _fields_ = _fields((c_uint32, "size rows"), (c_void_p, "rank_tokens expert_rows"))
 
 
 class Dispatch(ctypes.Structure):
@@ -85,10 +85,9 @@ class Combine(ctypes.Structure):
     )
 
 
-def _check(result: int, _function: Any, _args: Any) -> Any:
-    if result:
-        raise Error(lib.ferry_last_error().decode(errors="replace"), -result)
-    return result
+def failure(result: int) -> Error:
+    """For a call that has just returned `result`, not 0, on this thread."""
+    return Error(lib.ferry_last_error().decode(errors="replace"), -result)
 
 
 def _load() -> ctypes.CDLL:
@@ -99,7 +98,7 @@ def _load() -> ctypes.CDLL:
     except OSError as problem:
         raise ImportError(f"cannot load libferry, which needs hwloc 2: {problem}") from None
     group, stream, route, call = c_void_p, c_void_p, POINTER(Route), POINTER(c_uint32)
-    checked: dict[str, list[Any]] = {
+    signatures: dict[str, list[Any]] = {
         "group_create": [POINTER(Opts), POINTER(c_void_p)],
         "group_error": [group],
         "group_stats": [group, POINTER(Stats)],
@@ -112,9 +111,8 @@ def _load() -> ctypes.CDLL:
         "complete": [group, c_uint32, stream],
         "barrier": [group, stream],
     }
-    for name, arguments in checked.items():
-        function = getattr(library, f"ferry_{name}")
-        function.argtypes, function.errcheck = arguments, _check
+    for name, arguments in signatures.items():
+        getattr(library, f"ferry_{name}").argtypes = arguments
     library.ferry_group_destroy.argtypes, library.ferry_group_destroy.restype = [group], None
     library.ferry_version.restype = library.ferry_last_error.restype = c_char_p
     return library

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from . import _library
-from ._transfer import Arrivals, Plan, Shape, local_experts, recv_bytes, send_bytes
+from ._transfer import Plan, Sending, Shape, local_experts, part_bytes
 from .group import Group, groups
 
 Dispatched = tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]
@@ -27,19 +27,20 @@ def _arrivals(
     x: Tensor, scales: Tensor | None, ids: Tensor, shape: Shape, rows: int, fp8: bool, clear: bool
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     new = x.new_zeros if clear else x.new_empty
-    slots = (rows,) if shape.layout == _library.PER_EXPERT else (rows, shape.topk)
+    hidden, slots = (
+        x.shape[1],
+        (rows,) if shape.layout == _library.PER_EXPERT else (rows, shape.topk),
+    )
     if fp8:
-        out_scales = new(rows, (x.shape[1] + 127) // 128, dtype=torch.float32)
+        out_scales = new(rows, (hidden + 127) // 128, dtype=torch.float32)
     else:
         out_scales = new(0) if scales is None else new(rows, scales.shape[1], dtype=scales.dtype)
-    out = new(rows, x.shape[1], dtype=torch.float8_e4m3fn if fp8 else x.dtype)
-    return out, out_scales, ids.new_empty(slots), new(slots, dtype=torch.float32)
+    out = new(rows, hidden, dtype=torch.float8_e4m3fn if fp8 else x.dtype)
+    return out, out_scales, ids.new_empty(*slots), new(*slots, dtype=torch.float32)
 
 
-def _kept(route: list[int], send_part: Tensor, recv_part: Tensor, rows: int) -> Plan:
-    plan = Plan(*_unpack(route), send_part)
-    plan.hold(rows, recv_part)
-    return plan
+def _padding(shape: Shape) -> int:
+    return _library.ZERO_PAD if shape.align > 1 else 0
 
 
 # The schemas are spelt out, since older releases of torch cannot infer them from these annotations.
@@ -63,20 +64,17 @@ def dispatch(
     group, shape = _unpack(route)
     plan = Plan(group, shape)
     counts, starts = plan.want("expert_rows"), plan.want("starts")
-    held = plan.count(ids)[0] if rows is None else rows
-    recv_part = x.new_empty(recv_bytes(shape, held), dtype=torch.uint8)
-    plan.hold(held, recv_part)
-    out = _arrivals(x, scales, ids, shape, held, fp8, clear)
-    plan.dispatch(
-        x,
-        Arrivals(out[0], out[1] if out[1].dim() == 2 else None, out[2], out[3]),
-        scales=scales,
-        ids=None if rows is None else ids,
-        weights=weights,
-        quantise=_library.FP8 if fp8 else _library.BYTES,
-        flags=_library.ZERO_PAD if shape.align > 1 else 0,
+    send_part = x.new_empty(part_bytes(group, shape)[0], dtype=torch.uint8)
+    quantise = _library.FP8 if fp8 else _library.BYTES
+    sending = Sending(
+        x, scales, None if rows is None else ids, weights, _padding(shape), 0, quantise
     )
-    return *out, counts, starts, plan.send_part, recv_part
+    held = plan.count(ids, send_part)[0] if rows is None else rows
+    recv_part = x.new_empty(part_bytes(group, shape, held)[1], dtype=torch.uint8)
+    out = _arrivals(x, scales, ids, shape, held, fp8, clear)
+    out_scales = out[1] if fp8 or scales is not None else None
+    plan.lend(held, send_part, recv_part).dispatch(sending, (out[0], out_scales, out[2], out[3]))
+    return *out, counts, starts, send_part, recv_part
 
 
 @dispatch.register_fake
@@ -94,12 +92,13 @@ def _(
     held: Any = torch.library.get_ctx().new_dynamic_size() if rows is None else rows
     local = local_experts(group, shape.experts)
     sections = local if shape.layout == _library.PER_EXPERT else group.ranks
+    send_bytes, recv_bytes = part_bytes(group, shape, held)
     return (
         *_arrivals(x, scales, ids, shape, held, fp8, clear),
         x.new_empty(local, dtype=torch.int32),
         x.new_empty(sections + 1, dtype=torch.int32),
-        x.new_empty(send_bytes(group, shape), dtype=torch.uint8),
-        x.new_empty(recv_bytes(shape, held), dtype=torch.uint8),
+        x.new_empty(send_bytes, dtype=torch.uint8),
+        x.new_empty(recv_bytes, dtype=torch.uint8),
     )
 
 
@@ -113,10 +112,9 @@ def redispatch(
     x: Tensor, send_part: Tensor, recv_part: Tensor, route: list[int], rows: int, clear: bool
 ) -> Tensor:
     """Sends other rows along a route that has been made."""
-    plan = _kept(route, send_part, recv_part, rows)
+    plan = Plan(*_unpack(route)).lend(rows, send_part, recv_part)
     out = (x.new_zeros if clear else x.new_empty)(rows, x.shape[1])
-    flags = _library.ZERO_PAD if plan.shape.align > 1 else 0
-    plan.dispatch(x.contiguous(), Arrivals(out), flags=flags)
+    plan.dispatch(Sending(x.contiguous(), flags=_padding(plan.shape)), (out, None, None, None))
     return out
 
 
@@ -130,7 +128,7 @@ def _(
 def _sums(x: Tensor, grads: Tensor | None, route: list[int]) -> tuple[Tensor, Tensor]:
     shape = Shape(*route[1:])
     slots = (0,) if grads is None else (shape.tokens, shape.topk)
-    return x.new_empty(shape.tokens, x.shape[1]), x.new_empty(slots, dtype=torch.float32)
+    return x.new_empty(shape.tokens, x.shape[1]), x.new_empty(*slots, dtype=torch.float32)
 
 
 @torch.library.custom_op(
@@ -152,13 +150,9 @@ def combine(
 ) -> tuple[Tensor, Tensor]:
     """The last three serve the backward pass alone: the route has its own copy of the weights."""
     out, out_grads = _sums(x, grads, route)
-    _kept(route, send_part, recv_part, len(x)).combine(
-        x.contiguous(),
-        out,
-        grads=None if grads is None else grads.contiguous(),
-        out_grads=None if grads is None else out_grads,
-        flags=flags,
-    )
+    plan = Plan(*_unpack(route)).lend(x.shape[0], send_part, recv_part)
+    both = None if grads is None else (grads.contiguous(), out_grads)
+    plan.combine(x.contiguous(), out, grads=both, flags=flags)
     return out, out_grads
 
 

@@ -44,15 +44,10 @@ def _shape_of(ids: Tensor, experts: int, per: str, align: int, max_tokens: int) 
         raise ValueError(f"per is {per!r}: expected 'expert' or 'rank'")
     if per == "rank" and align != 1:
         raise ValueError(f"align is {align}, but only rows per expert are aligned")
-    if not 1 <= ids.shape[1] <= _library.MAX_TOPK:
-        raise ValueError(f"ids has shape {list(ids.shape)}: a token has 1 to 32 experts")
-    for name, value, least in (
-        ("experts", experts, 1),
-        ("align", align, 1),
-        ("max_tokens", max_tokens, 0),
-    ):
-        if not torch.compiler.is_compiling():
-            _checks.whole(name, value, least)
+    if not torch.compiler.is_compiling():
+        _checks.whole("experts", experts, 1)
+        _checks.whole("align", align, 1)
+        _checks.whole("max_tokens", max_tokens)
     layout = _library.PER_EXPERT if per == "expert" else _library.PER_RANK
     return Shape(ids.shape[0], max_tokens, experts, ids.shape[1], ids.element_size(), layout, align)
 
@@ -85,10 +80,10 @@ def dispatch(
     into E4M3, with a float32 scale for each 128 columns. Gradients flow to `weights` and BF16 rows.
     """
     device = group.device
-    _checks.tensor("x", x, device, _checks.BF16 if fp8 else None, (None, None), "rows")
-    _checks.tensor("ids", ids, device, _checks.ID_TYPES, (x.shape[0], None))
-    _checks.optional("weights", weights, device, _checks.FLOAT, ids.shape)
-    _checks.scales("scales", scales, device, x.shape[0])
+    tokens, _ = _checks.tensor("x", x, device, _checks.BF16 if fp8 else None, (None, None), "rows")
+    slots = _checks.ids("ids", ids, device, tokens)
+    _checks.optional("weights", weights, device, _checks.FLOAT, slots)
+    _checks.scales("scales", scales, device, tokens)
     if torch.is_grad_enabled() and x.requires_grad and (fp8 or x.dtype != torch.bfloat16):
         raise TypeError("x requires a gradient, which only BF16 rows without fp8 have: detach it")
     shape = _shape_of(ids, experts, per, align, max_tokens)

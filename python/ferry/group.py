@@ -36,7 +36,8 @@ class Stats:
 def window_bytes(ranks: int) -> int:
     """The most memory that a rank of such a group takes, as the variables stand."""
     found = ctypes.c_uint64()
-    lib.ferry_window_bytes(_checks.whole("ranks", ranks), found)
+    if result := lib.ferry_window_bytes(_checks.whole("ranks", ranks), found):
+        raise _library.failure(result)
     return found.value
 
 
@@ -66,12 +67,8 @@ def _create(opts: _library.Opts, peers: Peers) -> ctypes.c_void_p:
     opts.size, opts.rank, opts.ranks = ctypes.sizeof(opts), peers.rank, peers.ranks
     opts.allgather = _library.AllGather(allgather)
     handle = ctypes.c_void_p()
-    try:
-        lib.ferry_group_create(opts, handle)
-    except _library.Error:
-        if raised:
-            raise raised[0] from None
-        raise
+    if result := lib.ferry_group_create(opts, handle):
+        raise raised[0] if raised else _library.failure(result)
     return handle
 
 
@@ -152,7 +149,7 @@ class Group:
 
     def barrier(self) -> None:
         """Ends on each rank's stream once every rank's stream has reached it."""
-        self.enqueue(lambda handle, stream: lib.ferry_barrier(handle, stream))
+        self.enqueue(lib.ferry_barrier, ())
 
     def stats(self) -> Stats:
         s = self._stats()
@@ -175,15 +172,16 @@ class Group:
         with self._lock:
             if not self._handle:
                 raise _library.Error("the group has been destroyed")
-            function(self._handle, *args)
+            if result := function(self._handle, *args):
+                raise _library.failure(result)
 
     def stream(self) -> int | None:
         """The current stream's address. torch's public way builds an object, which is slow."""
         index = self.device.index
         return None if index is None else torch._C._cuda_getCurrentRawStream(index)
 
-    def enqueue(self, call: Any) -> None:
-        """Runs call(handle, stream) after the last call, on whichever stream that was."""
+    def enqueue(self, function: Any, args: tuple[Any, ...], *more: Any) -> None:
+        """Runs function(group, *args, stream, *more) after the last call, whatever its stream."""
         stream = self.stream()
         with self._lock:
             if stream is not None and (self._last is None or self._last.cuda_stream != stream):
@@ -191,4 +189,4 @@ class Group:
                 # A capture can neither wait for work outside it, nor be waited for from there.
                 if last is not None and _capturing(last) == _capturing(self._last):
                     self._last.wait_stream(last)
-            self.ask(call, stream)
+            self.ask(function, *args, stream, *more)

@@ -277,8 +277,8 @@ def test_the_bounds_on_a_routes_parts_hold(rank):
         route = _transfer._route_of(shape)
         route.rows = tokens
         group.ask(ferry.lib.ferry_route_bytes, route, *sizes)
-        assert sizes[0].value <= _transfer.send_bytes(group, shape)
-        assert sizes[1].value <= _transfer.recv_bytes(shape, tokens)
+        send, recv = _transfer.part_bytes(group, shape, tokens)
+        assert sizes[0].value <= send and sizes[1].value <= recv
 
 
 @on_ranks()

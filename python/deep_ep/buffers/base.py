@@ -1,5 +1,6 @@
 """What both buffers are: a ferry group, and a stream on which its calls can overlap others."""
 
+import copy
 import os
 from typing import Any
 
@@ -7,13 +8,15 @@ import torch
 from torch import Tensor
 
 import ferry
-from ferry import _checks
-from ferry._transfer import Plan
+from ferry import _checks, _library
+from ferry._transfer import Arrivals, Plan
 
 from ..utils.event import EventHandle, EventOverlap
 
 Rows = Tensor | tuple[Tensor, Tensor]
 Event = EventOverlap | EventHandle | None
+#: Whether a call is asynchronous, its previous event, whether it allocates aside, another event.
+When = tuple[bool, Event, bool, Event]
 
 
 class Runtime:
@@ -36,29 +39,36 @@ class Runtime:
 
 
 class Call:
-    """A block that runs after `previous`, or else after the current stream's work.
+    """A block that nothing can overlap, and so stays on the current stream. It has no state."""
 
-    One that nothing can overlap stays on the current stream. Any other runs on `stream`, and also
-    allocates there: memory that the caller's stream has freed may still be in use. The block lists
-    the tensors that it touches, and finds its event in `overlap` afterwards.
+    def __enter__(self) -> "Call":
+        return self
+
+    def __exit__(self, kind: object, error: object, trace: object) -> None:
+        pass
+
+    def end(self, *touched: Tensor | None) -> EventOverlap:
+        """The block's last step. Returns its event."""
+        return EventOverlap()
+
+
+class Overlapped(Call):
+    """A block that runs on `stream`, after `previous` or else after the current stream's work.
+
+    It also allocates there: memory that the caller's stream has freed may still be in use.
     """
 
     def __init__(
         self,
         stream: torch.cuda.Stream | None,
         asynchronous: bool,
-        previous: Event,
-        aside: bool,
-        also: Event,
+        previous: EventHandle | None,
+        also: EventHandle | None,
     ) -> None:
-        self.tensors: list[Tensor | None] = []
-        self.overlap = EventOverlap()
-        self._asynchronous = asynchronous
-        self._previous = _handle_of("previous_event", previous)
-        self._also = _handle_of("previous_event_before_epilogue", also)
-        self._stream = stream if asynchronous or aside or self._previous or self._also else None
+        self._stream, self._asynchronous = stream, asynchronous
+        self._previous, self._also = previous, also
 
-    def __enter__(self) -> "Call":
+    def __enter__(self) -> Call:
         if self._stream is not None:
             self._callers = torch.cuda.current_stream(self._stream.device)
             if self._previous is None:
@@ -68,18 +78,22 @@ class Call:
                 event.current_stream_wait()
         return self
 
-    def __exit__(self, *_: object) -> None:
-        if self._asynchronous:
-            self.overlap.event = EventHandle()
-        if self._stream is None:
-            return
-        torch.cuda.set_stream(self._callers)
-        if not self._asynchronous:
-            self._callers.wait_stream(self._stream)
-        for tensor in self.tensors:
-            if tensor is not None:
+    def __exit__(self, kind: object, error: object, trace: object) -> None:
+        if self._stream is not None:
+            torch.cuda.set_stream(self._callers)
+            if not self._asynchronous:
+                self._callers.wait_stream(self._stream)
+
+    def end(self, *touched: Tensor | None) -> EventOverlap:
+        overlap = EventOverlap(EventHandle() if self._asynchronous else None)
+        for tensor in touched:
+            if tensor is not None and self._stream is not None:
                 tensor.record_stream(self._stream)
                 tensor.record_stream(self._callers)
+        return overlap
+
+
+_IN_LINE = Call()
 
 
 def _handle_of(name: str, event: Event) -> EventHandle | None:
@@ -118,24 +132,26 @@ class Base:
     def _call(
         self, asynchronous: bool, previous: Event = None, aside: bool = False, also: Event = None
     ) -> Call:
-        return Call(self._stream, asynchronous, previous, aside, also)
+        if previous is not None or also is not None:
+            previous = _handle_of("previous_event", previous)
+            also = _handle_of("previous_event_before_epilogue", also)
+        if asynchronous or aside or previous or also:
+            return Overlapped(self._stream, asynchronous, previous, also)
+        return _IN_LINE
 
     def _empty(self, dtype: torch.dtype, *size: int) -> Tensor:
-        return torch.empty(size, dtype=dtype, device=self._device)
+        """torch parses loose sizes much faster than a tuple of them."""
+        return torch.empty(*size, dtype=dtype, device=self._device)
 
-    def _rows(self, x: Any, tokens: int | None = None) -> tuple[Tensor, Tensor | None]:
-        """`x` is rows, or a pair of rows and their scales."""
-        if isinstance(x, (tuple, list)) and len(x) != 2:
+    def _rows(self, x: Any, tokens: int | None = None) -> tuple[Tensor, Tensor | None, int]:
+        """`x` is rows, or a pair of rows and their scales. Returns both, and the tokens."""
+        if not isinstance(x, (tuple, list)):
+            x = x, None
+        elif len(x) != 2:
             raise ValueError(f"x has {len(x)} parts: expected a tensor, or rows and their scales")
-        rows, scales = x if isinstance(x, (tuple, list)) else (x, None)
-        _checks.tensor("x", rows, self._device, None, (tokens, None), "rows")
-        return rows, _checks.scales("x[1], the scales,", scales, self._device, rows.shape[0])
-
-    def _ids(self, topk_idx: Any, tokens: int | None = None) -> Tensor:
-        ids = _checks.tensor("topk_idx", topk_idx, self._device, _checks.ID_TYPES, (tokens, None))
-        if not 1 <= ids.shape[1] <= 32:
-            raise ValueError(f"topk_idx has shape {list(ids.shape)}: a token has 1 to 32 experts")
-        return ids
+        tokens, _ = _checks.tensor("x", x[0], self._device, None, (tokens, None), "rows")
+        _checks.scales("x[1], the scales,", x[1], self._device, tokens)
+        return x[0], x[1], tokens
 
     def _local_experts(self, name: str, experts: Any) -> int:
         if _checks.whole(name, experts, 1) % self.core.ranks:
@@ -148,11 +164,63 @@ class Base:
             raise TypeError(f"handle is {type(handle).__name__}: expected what {source} returned")
         plan: Plan = handle.plan  # type: ignore[attr-defined]
         if plan.group is not self.core:
-            moved = Plan(self.core, plan.shape, plan.send_part)
-            moved.hold(plan.rows, plan.recv_part)
-            return moved
+            plan = copy.copy(plan)
+            plan.group = self.core
         return plan
 
+    def _combine(
+        self,
+        plan: Plan,
+        x: Tensor,
+        weights: Tensor | None,
+        bias: Any,
+        flags: int,
+        sms: int,
+        when: When,
+    ) -> tuple[Tensor, Tensor | None, EventOverlap]:
+        """Adds each token's rows, unweighted. `weights` is a second payload."""
+        device, tokens, topk = self._device, plan.shape.tokens, plan.shape.topk
+        _, hidden = _checks.tensor("x", x, device, _checks.BF16, (plan.rows, None), "rows")
+        if weights is not None:
+            _checks.tensor("topk_weights", weights, device, _checks.FLOAT, _slots(plan))
+        biases = _checks.biases(bias, device, (tokens, hidden))
+        with self._call(*when) as call:
+            out, back, grads = x.new_empty(tokens, hidden), None, None
+            if weights is not None:
+                back = weights.new_empty(tokens, topk)
+                grads = weights, back
+            plan.combine(x, out, biases=biases, grads=grads, flags=flags, sms=sms)
+            return out, back, call.end(x, weights, out, back, *biases, *plan.memory)
 
-def rows_of(x: Tensor, scales: Tensor | None) -> Rows:
-    return x if scales is None else (x, scales)
+
+def _slots(plan: Plan) -> tuple[int, ...]:
+    """The sizes of the received ids and weights."""
+    per_expert = plan.shape.layout == _library.PER_EXPERT
+    return (plan.rows,) if per_expert else (plan.rows, plan.shape.topk)
+
+
+def arrivals(
+    plan: Plan,
+    x: Tensor,
+    scales: Tensor | None,
+    with_ids: bool = False,
+    weights: Tensor | None = None,
+    by_column: bool = False,
+) -> Arrivals:
+    """Room to receive the like of each tensor that is given, and ids of the route's type."""
+    rows, slots = plan.rows, _slots(plan)
+    id_type = torch.int64 if plan.shape.id_bytes == 8 else torch.int32
+    if scales is not None and by_column:
+        scales = scales.new_empty(scales.shape[1], (rows + 3) // 4 * 4).t()[:rows]
+    elif scales is not None:
+        scales = scales.new_empty(rows, scales.shape[1])
+    return (
+        x.new_empty(rows, x.shape[1]),
+        scales,
+        x.new_empty(*slots, dtype=id_type) if with_ids else None,
+        None if weights is None else weights.new_empty(*slots),
+    )
+
+
+def rows_of(out: Arrivals) -> Rows:
+    return out[0] if out[1] is None else (out[0], out[1])

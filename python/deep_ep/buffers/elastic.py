@@ -8,11 +8,12 @@ from torch import Tensor
 import ferry
 from ferry import _checks, _library
 from ferry._bootstrap import ranks_of
-from ferry._transfer import Arrivals, Plan, Shape, worst_rows
+from ferry._transfer import Sending, Shape
 
 from ..utils.event import EventHandle, EventOverlap
-from .base import Base, Event, Rows, rows_of
+from .base import Base, Event, Rows, arrivals, rows_of
 from .handles import EPHandle
+from .making import Making
 
 __all__ = ["EPHandle", "ElasticBuffer", "EventHandle", "EventOverlap"]
 
@@ -141,33 +142,10 @@ class ElasticBuffer(Base):
     def _shape(self, ids: Tensor, experts: Any, most: Any, align: Any, expand: bool) -> Shape:
         self._local_experts("num_experts", experts)
         most = self.num_max_tokens_per_rank if most is None else most
-        most = _checks.whole("num_max_tokens_per_rank", most, len(ids), _library.MAX_TOKENS)
-        layout = _library.PER_EXPERT if expand else _library.PER_RANK
-        return Shape(
-            len(ids),
-            most,
-            experts,
-            ids.shape[1],
-            ids.element_size(),
-            layout,
-            align if expand else 1,
-        )
-
-    def _arrivals(
-        self, plan: Plan, x: Tensor, scales: Tensor | None, weighted: bool, by_column: bool
-    ) -> Arrivals:
-        rows, shape = plan.rows, plan.shape
-        out = Arrivals(self._empty(x.dtype, rows, x.shape[1]))
-        if scales is not None and by_column:
-            out.scales = self._empty(scales.dtype, scales.shape[1], (rows + 3) // 4 * 4).t()[:rows]
-        elif scales is not None:
-            out.scales = self._empty(scales.dtype, rows, scales.shape[1])
-        slots = (rows,) if shape.layout == _library.PER_EXPERT else (rows, shape.topk)
-        if len(slots) == 2:
-            out.ids = self._empty(torch.int64 if shape.id_bytes == 8 else torch.int32, *slots)
-        if weighted:
-            out.weights = self._empty(torch.float32, *slots)
-        return out
+        tokens, topk = ids.shape
+        most = _checks.whole("num_max_tokens_per_rank", most, tokens, _library.MAX_TOKENS)
+        layout, align = (_library.PER_EXPERT, align) if expand else (_library.PER_RANK, 1)
+        return Shape(tokens, most, experts, topk, ids.element_size(), layout, align)
 
     def dispatch(
         self,
@@ -192,7 +170,7 @@ class ElasticBuffer(Base):
         use_tma_aligned_col_major_sf: bool = False,
     ) -> tuple[Rows, Tensor | None, Tensor | None, EPHandle, EventOverlap]:
         """Returns rows, their local ids (None if expanded) and weights, a handle and an event."""
-        device, stats, plan = self._device, cumulative_local_expert_recv_stats, None
+        device, stats = self._device, cumulative_local_expert_recv_stats
         align = _checks.whole(
             "expert_alignment", 1 if expert_alignment is None else expert_alignment, 1
         )
@@ -200,13 +178,14 @@ class ElasticBuffer(Base):
             plan = self._plan_of(handle, EPHandle, "dispatch")
             if topk_idx is not None or do_cpu_sync:
                 raise ValueError("topk_idx and do_cpu_sync cannot be given with a handle")
-        rows, scales = self._rows(x, plan.shape.tokens if plan else None)
-        ids = handle.topk_idx if handle else self._ids(topk_idx, len(rows))
-        shape = (
-            plan.shape
-            if plan
-            else self._shape(ids, num_experts, num_max_tokens_per_rank, align, do_expand)
-        )
+            rows, scales, _ = self._rows(x, plan.shape.tokens)
+            ids, shape = handle.topk_idx, plan.shape
+        else:
+            rows, scales, tokens = self._rows(x)
+            _checks.ids("topk_idx", topk_idx, device, tokens)
+            assert topk_idx is not None
+            ids = topk_idx
+            shape = self._shape(ids, num_experts, num_max_tokens_per_rank, align, do_expand)
         _checks.optional(
             "topk_weights", topk_weights, device, _checks.FLOAT, (shape.tokens, shape.topk)
         )
@@ -216,41 +195,28 @@ class ElasticBuffer(Base):
             handle.num_sms if handle else self.get_theoretical_num_sms(shape.experts, shape.topk)
         )
         waits = do_cpu_sync is None or do_cpu_sync
+        routing = ids if handle is None and not waits else None
+        flags = _library.ZERO_PAD if do_zero_padding else 0
+        with_ids = shape.layout == _library.PER_RANK
         when = async_with_compute_stream, previous_event, allocate_on_comm_stream
 
         with self._call(*when, previous_event_before_epilogue) as call:
-            making = _Making(self, shape, ids, align, waits) if plan is None else None
-            plan = making.plan if making else plan
-            assert plan is not None
-            out = self._arrivals(
-                plan, rows, scales, topk_weights is not None, use_tma_aligned_col_major_sf
-            )
+            sending, making = Sending(rows, scales, routing, topk_weights, flags, sms), None
+            if handle is None:
+                making = Making(self.core, shape, ids, sending, align, waits)
+                plan = making.plan
+            out = arrivals(plan, rows, scales, with_ids, topk_weights, use_tma_aligned_col_major_sf)
+            plan.dispatch(sending, out)
             if making:
-                out.sources, out.places = making.sources, making.places
-            plan.dispatch(
-                rows,
-                out,
-                scales=scales,
-                ids=ids if making and not waits else None,
-                weights=topk_weights,
-                flags=_library.ZERO_PAD if do_zero_padding else 0,
-                sms=sms,
-            )
-            if making:
-                handle = making.handle(ids.clone() if do_handle_copy else ids, sms, call.overlap)
+                kept = ids.clone() if do_handle_copy else ids
+                handle = making.handle(kept, sms, self.num_scaleout_ranks)
             assert handle is not None
             if stats is not None:
                 stats.add_(handle.num_unaligned_recv_tokens_per_expert)
-            call.tensors += (
-                rows,
-                scales,
-                ids,
-                topk_weights,
-                stats,
-                *out.tensors(),
-                *handle.tensors(),
-            )
-        return rows_of(out.x, out.scales), out.ids, out.weights, handle, call.overlap
+            overlap = call.end(rows, scales, ids, topk_weights, stats, *out, *handle.tensors())
+        if making:
+            handle.overlap = overlap
+        return rows_of(out), out[2], out[3], handle, overlap
 
     def combine(
         self,
@@ -266,83 +232,13 @@ class ElasticBuffer(Base):
         allocate_on_comm_stream: bool = False,
     ) -> tuple[Tensor, Tensor | None, EventOverlap]:
         """Adds each token's rows, unweighted. A slot of `topk_weights` comes from its own rank."""
-        plan, device = self._plan_of(handle, EPHandle, "dispatch"), self._device
-        tokens, topk = plan.shape.tokens, plan.shape.topk
-        _checks.tensor("x", x, device, _checks.BF16, (plan.rows, None), "rows")
-        slots = (plan.rows,) if handle.do_expand else (plan.rows, topk)
-        _checks.optional("topk_weights", topk_weights, device, _checks.FLOAT, slots)
-        biases = _checks.biases(bias, device, (tokens, x.shape[1]))
+        plan = self._plan_of(handle, EPHandle, "dispatch")
         sms = _checks.whole("num_sms", num_sms) or handle.num_sms
         flags = 0 if self.allow_hybrid_mode else _library.NO_NODE_SUM
         flags = flags if self.allow_multiple_reduction else _library.SUM_AT_HOME
         when = async_with_compute_stream, previous_event, allocate_on_comm_stream
-        with self._call(*when, previous_event_before_epilogue) as call:
-            out = self._empty(torch.bfloat16, tokens, x.shape[1])
-            back = None if topk_weights is None else self._empty(torch.float32, tokens, topk)
-            plan.combine(
-                x, out, biases=biases, grads=topk_weights, out_grads=back, flags=flags, sms=sms
-            )
-            call.tensors += x, topk_weights, out, back, *biases, *plan.tensors()
-        return out, back, call.overlap
-
-
-class _Making:
-    """A new route, from before its dispatch until it has a handle."""
-
-    def __init__(
-        self, buffer: ElasticBuffer, shape: Shape, ids: Tensor, align: int, waits: bool
-    ) -> None:
-        self.buffer, self.align = buffer, align
-        self.plan = plan = Plan(buffer.core, shape)
-        self.expand = shape.layout == _library.PER_EXPERT
-        self.by_rank, self.by_expert = plan.want("rank_tokens"), plan.want("expert_rows")
-        self.starts = plan.want("starts")
-        if waits:
-            rows, by_rank, by_expert = plan.count(ids)
-            self.tokens, self.counts = sum(by_rank), [self._aligned(n) for n in by_expert]
-            self.expanded = sum(self.counts)
-        else:
-            self.tokens, self.counts = buffer.num_ranks * shape.max_tokens, []
-            self.expanded = worst_rows(
-                buffer.core, shape._replace(layout=_library.PER_EXPERT, align=align)
-            )
-            rows = _checks.whole(
-                "the rows for num_max_tokens_per_rank",
-                self.expanded if self.expand else self.tokens,
-            )
-        plan.hold(rows)
-        self.sources = buffer._empty(torch.int32, rows, 2)
-        self.places = buffer._empty(torch.int32, self.tokens, shape.topk) if self.expand else None
-
-    def _aligned(self, n: Any) -> Any:
-        return n if self.align == 1 else (n + (self.align - 1)) // self.align * self.align
-
-    def handle(self, ids: Tensor, sms: int, overlap: EventOverlap) -> EPHandle:
-        by_rank, shape = self.by_rank, self.plan.shape
-        if self.buffer.num_scaleout_ranks > 1:
-            by_rank = by_rank.view(self.buffer.num_scaleout_ranks, -1).sum(0, dtype=torch.int32)
-        if self.expand:
-            ends = self.starts[:-1] + self.by_expert
-        else:
-            ends = self._aligned(self.by_expert).cumsum(0, dtype=torch.int32)
-        return EPHandle(
-            plan=self.plan,
-            do_expand=self.expand,
-            num_experts=shape.experts,
-            expert_alignment=self.align,
-            num_max_tokens_per_rank=shape.max_tokens,
-            num_sms=sms,
-            topk_idx=ids,
-            num_recv_tokens=self.tokens,
-            num_expanded_tokens=self.expanded,
-            num_recv_tokens_per_expert_list=self.counts,
-            num_unaligned_recv_tokens_per_expert=self.by_expert,
-            psum_num_recv_tokens_per_scaleup_rank=by_rank.cumsum(0, dtype=torch.int32),
-            psum_num_recv_tokens_per_expert=ends,
-            dst_buffer_slot_idx=self.plan.send_part[:0].view(torch.int32),
-            sources=self.sources,
-            places=self.places,
-            overlap=overlap,
+        return self._combine(
+            plan, x, topk_weights, bias, flags, sms, (*when, previous_event_before_epilogue)
         )
 
 

@@ -34,8 +34,7 @@ class _Items(Sequence[Any]):
 @dataclass(eq=False, repr=False)
 class NormalHandle(_Items):
     plan: Plan
-    rank_tokens: Tensor | list[int]
-    sources: Tensor
+    rank_tokens: Tensor | Sequence[int]
     is_token_in_rank: Tensor | None
     overlap: EventOverlap
 
@@ -54,14 +53,12 @@ class NormalHandle(_Items):
             matrix = sums.new_full((group.ranks, group.ranks), -1)
             matrix[:, group.rank] = sums
             return matrix
-        return self.sources[:, 1] if index == 3 else None
+        return self.plan.sources()[:, 1] if index == 3 else None
 
 
 @dataclass(eq=False, repr=False)
 class LowLatencyHandle(_Items):
     plan: Plan
-    source_rows: Tensor
-    sources: Tensor
     hidden: int
     overlap: EventOverlap
 
@@ -73,8 +70,8 @@ class LowLatencyHandle(_Items):
             return (self.plan.shape.max_tokens, self.hidden, self.plan.shape.experts)[index - 2]
         _settle(self.overlap)
         if index == 0:
-            return self.sources[..., 1]
-        counts = self.source_rows.long()
+            return self.plan.sources()[:, 1].view(self.plan.local, -1)
+        counts = self.plan.source_rows().long()
         return (counts.cumsum(1) - counts) << 32 | counts
 
 
@@ -97,9 +94,8 @@ class EPHandle:
     psum_num_recv_tokens_per_expert: Tensor
     #: Private to DeepEP, and a tensor for callers that move a handle's tensors about.
     dst_buffer_slot_idx: Tensor
-    sources: Tensor
     places: Tensor | None
-    overlap: EventOverlap
+    overlap: EventOverlap = field(init=False)
     token_metadata_at_forward: None = None
     channel_linked_list: None = None
     _metadata: Tensor | None = field(default=None, init=False)
@@ -110,7 +106,7 @@ class EPHandle:
         if self._metadata is not None:
             return self._metadata
         _settle(self.overlap)
-        sources, places = self.sources, self.places
+        sources, places = self.plan.sources(), self.places
         if places is None:
             places = sources.new_full((len(sources), self.plan.shape.topk), -1)
         elif len(sources):
@@ -126,5 +122,5 @@ class EPHandle:
         self._metadata = metadata
 
     def tensors(self) -> list[Tensor | None]:
-        held = [value for value in vars(self).values() if isinstance(value, Tensor)]
-        return [*held, *self.plan.tensors()]
+        sums = self.psum_num_recv_tokens_per_scaleup_rank, self.psum_num_recv_tokens_per_expert
+        return [self.topk_idx, self.places, *sums, *self.plan.memory]

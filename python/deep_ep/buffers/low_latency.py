@@ -1,13 +1,14 @@
 """V1's low-latency mode: a row for each token and expert, at a fixed stride, with no host wait."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ferry import _checks, _library
-from ferry._transfer import Arrivals, Finish, Plan, Shape
+from ferry._transfer import Arrivals, Finish, Plan, Sending, Shape
 
 from ..utils.event import EventOverlap
 from .base import Base, Call, Rows, rows_of
@@ -23,13 +24,10 @@ class LowLatency(Base):
         self._masked = torch.zeros(self.core.ranks + 1, dtype=torch.bool, device=self._device)
         self._combine_area: Tensor | None = None
 
-    def _hook(self, finish: Finish | None, then: Callable[[], Any]) -> Finish | None:
-        """Runs `then` once the call is whole. A hook enqueues once, on its call's stream."""
-        if finish is None:
-            then()
-            return None
+    def _hook(self, *work: Callable[[], Any]) -> Finish:
+        """A hook enqueues its work once, on its call's stream."""
         stream = torch.cuda.current_stream(self._device) if self._stream else None
-        steps = [finish, then]
+        steps = list(work)
 
         def hook() -> None:
             with torch.cuda.stream(stream):
@@ -40,11 +38,12 @@ class LowLatency(Base):
 
     def _costs(self, name: str, costs: Any) -> Tensor | None:
         """DeepEP takes [ranks], and documents [ranks, ranks]: of that, this rank has its row."""
+        if costs is None:
+            return None
         square = getattr(costs, "ndim", 1) == 2
-        found = _checks.optional(
-            name, costs, self._device, (torch.int64,), [self.core.ranks] * (1 + square)
-        )
-        return found[self.core.rank] if square and found is not None else found
+        _checks.tensor(name, costs, self._device, (torch.int64,), [self.core.ranks] * (1 + square))
+        row: Tensor = costs[self.core.rank] if square else costs
+        return row
 
     def _start(self, async_finish: bool, return_recv_hook: bool) -> Call:
         if async_finish and return_recv_hook:
@@ -58,10 +57,13 @@ class LowLatency(Base):
     def _fp8_arrivals(self, local: int, stride: int, hidden: int, ue8m0: bool) -> Arrivals:
         """An expert's scales are column-major, as TMA wants them."""
         columns = (hidden + 511) // 512 if ue8m0 else (hidden + 127) // 128
-        scales = self._empty(torch.int32 if ue8m0 else torch.float32, local, columns, stride)
-        return Arrivals(
-            self._empty(torch.float8_e4m3fn, local, stride, hidden), scales.transpose(1, 2)
+        scales = torch.empty_strided(
+            (local, stride, columns),
+            (columns * stride, 1, stride),
+            dtype=torch.int32 if ue8m0 else torch.float32,
+            device=self._device,
         )
+        return self._empty(torch.float8_e4m3fn, local, stride, hidden), scales, None, None
 
     def low_latency_dispatch(
         self,
@@ -79,12 +81,13 @@ class LowLatency(Base):
     ) -> tuple[Rows, Tensor, Any, EventOverlap, Finish | None]:
         """Returns rows [local experts, ranks * M, hidden], counts, a handle, an event, a hook."""
         device, local = self._device, self._local_experts("num_experts", num_experts)
-        tokens, hidden = _checks.tensor("x", x, device, _checks.BF16, (None, None), "rows").shape
-        ids, stats = self._ids(topk_idx, tokens), cumulative_local_expert_recv_stats
+        tokens, hidden = _checks.tensor("x", x, device, _checks.BF16, (None, None), "rows")
+        ids, stats = topk_idx, cumulative_local_expert_recv_stats
+        _, topk = _checks.ids("topk_idx", ids, device, tokens)
         most = _checks.whole(
             "num_max_dispatch_tokens_per_rank",
             num_max_dispatch_tokens_per_rank,
-            max(tokens, 1),
+            tokens or 1,
             (2**31 - 1) // num_experts,
         )
         _checks.optional("cumulative_local_expert_recv_stats", stats, device, _checks.INT, (local,))
@@ -94,38 +97,35 @@ class LowLatency(Base):
         quantise = _library.FP8 + bool(round_scale) + bool(use_ue8m0) if use_fp8 else _library.BYTES
         stride = self.core.ranks * most
         shape = Shape(
-            tokens,
-            most,
-            num_experts,
-            ids.shape[1],
-            ids.element_size(),
-            _library.PER_EXPERT,
-            1,
-            stride,
+            tokens, most, num_experts, topk, ids.element_size(), _library.PER_EXPERT, 1, stride
         )
 
         with self._start(async_finish, return_recv_hook) as call:
             plan = Plan(self.core, shape)
-            counts, source_rows = plan.want("expert_rows"), plan.want("source_rows")
-            plan.hold(local * stride)
+            counts = plan.want("expert_rows")
+            sent = self._without_masked(ids, local) if self.enable_shrink else ids
+            sending = Sending(x, None, sent, None, 0, 0, quantise, costs)
+            plan.hold(local * stride, sending)
             if use_fp8:
                 out = self._fp8_arrivals(local, stride, hidden, use_ue8m0)
             else:
-                out = Arrivals(self._empty(torch.bfloat16, local, stride, hidden))
-            out.sources = self._empty(torch.int32, local, stride, 2)
-            sent = self._without_masked(ids, local) if self.enable_shrink else ids
-            finish = plan.dispatch(
-                x, out, ids=sent, quantise=quantise, wait_ns=costs, halves=return_recv_hook
-            )
-            hook = self._hook(finish, lambda: None if stats is None else stats.add_(counts))
-            call.tensors += x, ids, stats, costs, *out.tensors(), *plan.tensors()
-        handle = LowLatencyHandle(plan, source_rows, out.sources, hidden, call.overlap)
-        return rows_of(out.x, out.scales), counts, handle, call.overlap, hook
+                out = x.new_empty(local, stride, hidden), None, None, None
+            hook = plan.dispatch(sending, out, return_recv_hook)
+            if hook is not None:
+                hook = (
+                    self._hook(hook)
+                    if stats is None
+                    else self._hook(hook, partial(stats.add_, counts))
+                )
+            elif stats is not None:
+                stats.add_(counts)
+            overlap = call.end(x, ids, stats, costs, *out, *plan.memory)
+        return rows_of(out), counts, LowLatencyHandle(plan, hidden, overlap), overlap, hook
 
     def get_next_low_latency_combine_buffer(self, handle: Any) -> Tensor:
         """Where to put the experts' answers for a combine with `zero_copy`."""
         plan = self._plan_of(handle, LowLatencyHandle, "low_latency_dispatch")
-        size = plan.rows // plan.shape.stride, plan.shape.stride, handle.hidden
+        size = plan.local, plan.shape.stride, handle.hidden
         if self._combine_area is None or self._combine_area.shape != size:
             self._combine_area = self._empty(torch.bfloat16, *size)
         return self._combine_area
@@ -146,26 +146,27 @@ class LowLatency(Base):
         """Adds each token's rows, times their weights."""
         plan, device = self._plan_of(handle, LowLatencyHandle, "low_latency_dispatch"), self._device
         tokens, topk, stride = plan.shape.tokens, plan.shape.topk, plan.shape.stride
-        if zero_copy and self._combine_area is None:
-            raise ValueError("zero_copy needs get_next_low_latency_combine_buffer() first")
         rows = self._combine_area if zero_copy else x
-        rows = _checks.tensor(
-            "x", rows, device, _checks.BF16, (plan.rows // stride, stride, None), "rows"
-        )
+        if zero_copy and rows is None:
+            raise ValueError("zero_copy needs get_next_low_latency_combine_buffer() first")
+        hidden = _checks.tensor(
+            "x", rows, device, _checks.BF16, (plan.local, stride, None), "rows"
+        )[2]
+        assert rows is not None
         _checks.tensor("topk_idx", topk_idx, device, _checks.ID_TYPES, (tokens, topk), "any")
         _checks.tensor("topk_weights", topk_weights, device, _checks.FLOAT, (tokens, topk))
-        _checks.optional("out", out, device, _checks.BF16, (tokens, rows.shape[2]), "rows")
+        _checks.optional("out", out, device, _checks.BF16, (tokens, hidden), "rows")
         costs = self._costs("combine_wait_recv_cost_stats", combine_wait_recv_cost_stats)
         with self._start(async_finish, return_recv_hook) as call:
-            out = self._empty(torch.bfloat16, tokens, rows.shape[2]) if out is None else out
+            out = rows.new_empty(tokens, hidden) if out is None else out
             finish = plan.combine(
                 rows, out, weights=topk_weights, wait_ns=costs, halves=return_recv_hook
             )
-            hook = self._hook(finish, lambda: None)
-            call.tensors += rows, topk_weights, out, costs, *plan.tensors()
+            hook = None if finish is None else self._hook(finish)
+            overlap = call.end(rows, topk_weights, out, costs, *plan.memory)
         # The next area must be another, since this call may read its rows until its hook.
         self._combine_area = None if zero_copy else self._combine_area
-        return out, call.overlap, hook
+        return out, overlap, hook
 
     def clean_low_latency_buffer(
         self, num_max_dispatch_tokens_per_rank: int, hidden: int, num_experts: int

@@ -1,16 +1,17 @@
 """V1's normal mode: a row for each token and rank."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ferry import _checks, _library
-from ferry._transfer import Arrivals, Plan, Shape, tally
+from ferry._transfer import Plan, Sending, Shape, tally
 
 from ..config import Config
 from ..utils.event import EventOverlap
-from .base import Base, Event, Rows, rows_of
+from .base import Base, Event, Rows, When, arrivals, rows_of
 from .handles import NormalHandle
 
 
@@ -31,15 +32,16 @@ class Normal(Base):
         allocate_on_comm_stream: bool = False,
     ) -> tuple[Tensor, Tensor | None, Tensor, Tensor, EventOverlap]:
         """Local. Tokens for each rank, node (None on one) and expert, and each token's ranks."""
-        ids, core = self._ids(topk_idx), self.core
+        core = self.core
+        _checks.ids("topk_idx", topk_idx, self._device)
         self._local_experts("num_experts", num_experts)
         with self._call(async_finish, previous_event, allocate_on_comm_stream) as call:
-            counts, in_rank = tally(core, ids, num_experts)
-            call.tensors += ids, counts, in_rank
-        per_rank, per_node, per_expert = counts.split_with_sizes(
-            (core.ranks, core.nodes, num_experts)
-        )
-        return per_rank, per_node if core.nodes > 1 else None, per_expert, in_rank, call.overlap
+            counts, in_rank = tally(core, topk_idx, num_experts)
+            overlap = call.end(topk_idx, counts, in_rank)
+        # Autograd need not track these as views, which is all that "unsafe" means.
+        sizes = core.ranks, core.nodes, num_experts
+        per_rank, per_node, per_expert = counts.unsafe_split_with_sizes(sizes)
+        return per_rank, per_node if core.nodes > 1 else None, per_expert, in_rank, overlap
 
     def _ids_of_ranks(self, is_token_in_rank: Tensor) -> Tensor:
         """Each rank stands for an expert. A token with too many gets an id that is refused."""
@@ -54,19 +56,14 @@ class Normal(Base):
         """Without ids the route knows no experts, so each rank is sent the counts of its own."""
         ranks = self.core.ranks
         plan = Plan(self.core, Shape(ranks, ranks, ranks, 1))
-        plan.hold(ranks)
         counts = torch.empty_like(per_expert).view(ranks, -1)
         ids = torch.arange(ranks, device=self._device)[:, None]
-        plan.dispatch(per_expert.view(ranks, -1), Arrivals(counts), ids=ids, sms=1)
+        sending = Sending(per_expert.view(ranks, -1), ids=ids, sms=1)
+        plan.hold(ranks, sending)
+        plan.dispatch(sending, (counts, None, None, None))
         found: list[int] = counts.sum(0).tolist()
         self.core.check()
         return found
-
-    def _arrivals(self, plan: Plan, x: Tensor, scales: Tensor | None) -> Arrivals:
-        out = Arrivals(self._empty(x.dtype, plan.rows, x.shape[1]))
-        if scales is not None:
-            out.scales = self._empty(scales.dtype, plan.rows, scales.shape[1])
-        return out
 
     def dispatch(
         self,
@@ -86,73 +83,66 @@ class Normal(Base):
         allocate_on_comm_stream: bool = False,
     ) -> tuple[Rows, Tensor | None, Tensor | None, list[int] | None, Any, EventOverlap]:
         """Returns rows, their local ids and weights, each expert's count, a handle and an event."""
-        sms, when = self._sms(config), (async_finish, previous_event, allocate_on_comm_stream)
+        sms, when = self._sms(config), (async_finish, previous_event, allocate_on_comm_stream, None)
         if handle is not None:
             if topk_idx is not None or topk_weights is not None:
                 raise ValueError("topk_idx and topk_weights must be None with a handle")
             return self._redispatch(x, self._plan_of(handle, NormalHandle, "dispatch"), sms, when)
-        rows, scales = self._rows(x)
-        device, ranks, tokens = self._device, self.core.ranks, rows.shape[0]
+        rows, scales, tokens = self._rows(x)
+        device, ranks = self._device, self.core.ranks
         align = _checks.whole("expert_alignment", expert_alignment, 1)
         worst = _checks.whole("num_worst_tokens", num_worst_tokens)
         _checks.optional("num_tokens_per_rank", num_tokens_per_rank, device, _checks.INT, (ranks,))
-        if num_tokens_per_rdma_rank is not None:
-            _checks.tensor(
-                "num_tokens_per_rdma_rank", num_tokens_per_rdma_rank, device, _checks.INT, (None,)
-            )
-        per_expert = _checks.tensor(
-            "num_tokens_per_expert", num_tokens_per_expert, device, _checks.INT, (None,)
+        per_node, per_expert, in_rank = (
+            num_tokens_per_rdma_rank,
+            num_tokens_per_expert,
+            is_token_in_rank,
         )
-        self._local_experts("the length of num_tokens_per_expert", per_expert.shape[0])
-        in_rank = _checks.tensor(
-            "is_token_in_rank", is_token_in_rank, device, (torch.bool,), (tokens, ranks)
+        _checks.optional("num_tokens_per_rdma_rank", per_node, device, _checks.INT, (None,))
+        (experts,) = _checks.tensor(
+            "num_tokens_per_expert", per_expert, device, _checks.INT, (None,)
         )
+        self._local_experts("the length of num_tokens_per_expert", experts)
+        _checks.tensor("is_token_in_rank", in_rank, device, (torch.bool,), (tokens, ranks))
+        assert per_expert is not None and in_rank is not None
         if topk_idx is not None:
-            _checks.optional(
-                "topk_weights",
-                topk_weights,
-                device,
-                _checks.FLOAT,
-                self._ids(topk_idx, tokens).shape,
-            )
+            slots = _checks.ids("topk_idx", topk_idx, device, tokens)
+            _checks.optional("topk_weights", topk_weights, device, _checks.FLOAT, slots)
         elif topk_weights is not None:
             raise ValueError("topk_weights is given without topk_idx")
 
         with self._call(*when) as call:
-            ids = self._ids_of_ranks(in_rank) if topk_idx is None else topk_idx
-            experts = ranks if topk_idx is None else per_expert.shape[0]
+            ids, experts = (
+                (self._ids_of_ranks(in_rank), ranks) if topk_idx is None else (topk_idx, experts)
+            )
             plan = Plan(self.core, Shape(tokens, 0, experts, ids.shape[1], ids.element_size()))
-            held, by_rank, counts = (
-                (worst, plan.want("rank_tokens"), []) if worst else plan.count(ids)
+            sending = Sending(rows, scales, ids if worst else None, topk_weights, 0, sms)
+            by_expert: Sequence[int]
+            held, by_rank, by_expert = (
+                (worst, plan.want("rank_tokens"), ()) if worst else plan.count(ids)
             )
             if topk_idx is None and not worst:
-                counts = self._experts_count(per_expert)
-            plan.hold(held)
-            out = self._arrivals(plan, rows, scales)
-            out.sources = self._empty(torch.int32, held, 2)
-            if topk_idx is not None:
-                out.ids = self._empty(ids.dtype, held, ids.shape[1])
-            if topk_weights is not None:
-                out.weights = self._empty(torch.float32, held, ids.shape[1])
-            plan.dispatch(
-                rows, out, scales=scales, ids=ids if worst else None, weights=topk_weights, sms=sms
+                by_expert = self._experts_count(per_expert)
+            plan.hold(held, sending)
+            out = arrivals(plan, rows, scales, topk_idx is not None, topk_weights)
+            plan.dispatch(sending, out)
+            overlap = call.end(
+                rows, scales, ids, topk_weights, in_rank, per_expert, *out, *plan.memory
             )
-            call.tensors += rows, scales, ids, topk_weights, in_rank, per_expert
-            call.tensors += out.tensors() + plan.tensors()
-        handle = NormalHandle(plan, by_rank, out.sources, in_rank, call.overlap)
-        if align > 1:
-            counts = [(count + align - 1) // align * align for count in counts]
-        return rows_of(out.x, out.scales), out.ids, out.weights, counts, handle, call.overlap
+        counts = (
+            [(n + align - 1) // align * align for n in by_expert] if align > 1 else [*by_expert]
+        )
+        handle = NormalHandle(plan, by_rank, in_rank, overlap)
+        return rows_of(out), out[2], out[3], counts, handle, overlap
 
     def _redispatch(
-        self, x: Rows, plan: Plan, sms: int, when: tuple[bool, Event, bool]
+        self, x: Rows, plan: Plan, sms: int, when: When
     ) -> tuple[Rows, None, None, None, None, EventOverlap]:
-        rows, scales = self._rows(x, plan.shape.tokens)
+        rows, scales, _ = self._rows(x, plan.shape.tokens)
         with self._call(*when) as call:
-            out = self._arrivals(plan, rows, scales)
-            plan.dispatch(rows, out, scales=scales, sms=sms)
-            call.tensors += rows, scales, *out.tensors(), *plan.tensors()
-        return rows_of(out.x, out.scales), None, None, None, None, call.overlap
+            out = arrivals(plan, rows, scales)
+            plan.dispatch(Sending(rows, scales, sms=sms), out)
+            return rows_of(out), None, None, None, None, call.end(rows, scales, *out, *plan.memory)
 
     def combine(
         self,
@@ -166,20 +156,10 @@ class Normal(Base):
         allocate_on_comm_stream: bool = False,
     ) -> tuple[Tensor, Tensor | None, EventOverlap]:
         """Adds each token's rows, unweighted. `topk_weights` is a second payload, also added."""
-        plan, device = self._plan_of(handle, NormalHandle, "dispatch"), self._device
-        tokens, topk, sms = plan.shape.tokens, plan.shape.topk, self._sms(config)
-        _checks.tensor("x", x, device, _checks.BF16, (plan.rows, None), "rows")
-        _checks.optional("topk_weights", topk_weights, device, _checks.FLOAT, (plan.rows, topk))
-        biases = _checks.biases(bias, device, (tokens, x.shape[1]))
-        with self._call(async_finish, previous_event, allocate_on_comm_stream) as call:
-            out = self._empty(torch.bfloat16, tokens, x.shape[1])
-            sums = None if topk_weights is None else self._empty(torch.float32, tokens, topk)
-            flags = 0 if sums is None else _library.SUM_GRADS
-            plan.combine(
-                x, out, biases=biases, grads=topk_weights, out_grads=sums, flags=flags, sms=sms
-            )
-            call.tensors += x, topk_weights, out, sums, *biases, *plan.tensors()
-        return out, sums, call.overlap
+        plan = self._plan_of(handle, NormalHandle, "dispatch")
+        flags = 0 if topk_weights is None else _library.SUM_GRADS
+        when = async_finish, previous_event, allocate_on_comm_stream, None
+        return self._combine(plan, x, topk_weights, bias, flags, self._sms(config), when)
 
     internode_dispatch = dispatch
     internode_combine = combine
