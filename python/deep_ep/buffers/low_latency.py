@@ -24,10 +24,10 @@ class LowLatency(Base):
         self._masked = torch.zeros(self.core.ranks + 1, dtype=torch.bool, device=self._device)
         self._combine_area: Tensor | None = None
 
-    def _hook(self, *work: Callable[[], Any]) -> Finish:
-        """A hook enqueues its work once, on its call's stream."""
+    def _hook(self, finish: Finish, *then: Callable[[], Any]) -> Finish:
+        """A hook enqueues its steps once, on its call's stream."""
         stream = torch.cuda.current_stream(self._device) if self._stream else None
-        steps = list(work)
+        steps = [finish, *then]
 
         def hook() -> None:
             with torch.cuda.stream(stream):
@@ -110,14 +110,10 @@ class LowLatency(Base):
                 out = self._fp8_arrivals(local, stride, hidden, use_ue8m0)
             else:
                 out = x.new_empty(local, stride, hidden), None, None, None
-            hook = plan.dispatch(sending, out, return_recv_hook)
-            if hook is not None:
-                hook = (
-                    self._hook(hook)
-                    if stats is None
-                    else self._hook(hook, partial(stats.add_, counts))
-                )
-            elif stats is not None:
+            finish = plan.dispatch(sending, out, return_recv_hook)
+            then = () if stats is None else (partial(stats.add_, counts),)
+            hook = None if finish is None else self._hook(finish, *then)
+            if finish is None and stats is not None:
                 stats.add_(counts)
             overlap = call.end(x, ids, stats, costs, *out, *plan.memory)
         return rows_of(out), counts, LowLatencyHandle(plan, hidden, overlap), overlap, hook
@@ -149,9 +145,8 @@ class LowLatency(Base):
         rows = self._combine_area if zero_copy else x
         if zero_copy and rows is None:
             raise ValueError("zero_copy needs get_next_low_latency_combine_buffer() first")
-        hidden = _checks.tensor(
-            "x", rows, device, _checks.BF16, (plan.local, stride, None), "rows"
-        )[2]
+        sizes = plan.local, stride, None
+        _, _, hidden = _checks.tensor("x", rows, device, _checks.BF16, sizes, "rows")
         assert rows is not None
         _checks.tensor("topk_idx", topk_idx, device, _checks.ID_TYPES, (tokens, topk), "any")
         _checks.tensor("topk_weights", topk_weights, device, _checks.FLOAT, (tokens, topk))

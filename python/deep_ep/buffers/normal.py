@@ -93,12 +93,10 @@ class Normal(Base):
         align = _checks.whole("expert_alignment", expert_alignment, 1)
         worst = _checks.whole("num_worst_tokens", num_worst_tokens)
         _checks.optional("num_tokens_per_rank", num_tokens_per_rank, device, _checks.INT, (ranks,))
-        per_node, per_expert, in_rank = (
-            num_tokens_per_rdma_rank,
-            num_tokens_per_expert,
-            is_token_in_rank,
+        _checks.optional(
+            "num_tokens_per_rdma_rank", num_tokens_per_rdma_rank, device, _checks.INT, (None,)
         )
-        _checks.optional("num_tokens_per_rdma_rank", per_node, device, _checks.INT, (None,))
+        per_expert, in_rank = num_tokens_per_expert, is_token_in_rank
         (experts,) = _checks.tensor(
             "num_tokens_per_expert", per_expert, device, _checks.INT, (None,)
         )
@@ -112,9 +110,8 @@ class Normal(Base):
             raise ValueError("topk_weights is given without topk_idx")
 
         with self._call(*when) as call:
-            ids, experts = (
-                (self._ids_of_ranks(in_rank), ranks) if topk_idx is None else (topk_idx, experts)
-            )
+            ids = self._ids_of_ranks(in_rank) if topk_idx is None else topk_idx
+            experts = ranks if topk_idx is None else experts
             plan = Plan(self.core, Shape(tokens, 0, experts, ids.shape[1], ids.element_size()))
             sending = Sending(rows, scales, ids if worst else None, topk_weights, 0, sms)
             by_expert: Sequence[int]
@@ -129,9 +126,9 @@ class Normal(Base):
             overlap = call.end(
                 rows, scales, ids, topk_weights, in_rank, per_expert, *out, *plan.memory
             )
-        counts = (
-            [(n + align - 1) // align * align for n in by_expert] if align > 1 else [*by_expert]
-        )
+        counts = list(by_expert)
+        if align > 1:
+            counts = [(count + align - 1) // align * align for count in counts]
         handle = NormalHandle(plan, by_rank, in_rank, overlap)
         return rows_of(out), out[2], out[3], counts, handle, overlap
 
