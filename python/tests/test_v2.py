@@ -7,9 +7,9 @@ import torch
 import torch.distributed as dist
 
 import deep_ep
+from buffers import check_refusals
 from layer import EXPERTS, LOCAL, MOST, TOPK, Layer, same, to_fp8
 from ranks import RANKS, needs_gpu, on_ranks
-from test_v1 import check_refusals
 
 
 @functools.cache
