@@ -75,7 +75,7 @@ install-exec-hook:
 
 noinst_LTLIBRARIES += libcheck.la
 libcheck_la_SOURCES = check/exchange.c check/exchange.h check/expect.c check/job.c check/job.h \
-	check/reference.c check/reference.h check/stream.c check/stream.h \
+	check/numbers.h check/reference.c check/reference.h check/stream.c check/stream.h \
 	perf/table.c perf/table.h perf/trace.c perf/trace.h
 libcheck_la_LIBADD = $(CUDART_LIBS) -lm
 

@@ -9,6 +9,7 @@
 enum {
 	POISON = 0xa5, /* fills whatever must not be written, or relied on */
 	WHOLE_BYTES = 4 << 20,
+	PIECE_BYTES = 16 << 20, /* of a GPU's output, copied and checked at a time */
 };
 
 static const char *const output_names[BUFFERS] = {
@@ -250,11 +251,11 @@ int exchange_combine(struct exchange *x, uint32_t *call)
 	return ferry_combine(x->group, &x->route, &x->combine, x->stream, call);
 }
 
-static size_t range_check(struct exchange *x, enum buffer_id id, struct range r)
+static size_t piece_check(struct exchange *x, enum buffer_id id, struct range r, uint8_t *copy)
 {
 	const struct buffer *b = &x->buffers[id];
 	const uint8_t *want = (uint8_t *)b->want + r.at;
-	uint8_t *got = x->stream ? host_alloc(r.bytes) : (uint8_t *)b->at + r.at;
+	uint8_t *got = x->stream ? copy : (uint8_t *)b->at + r.at;
 	size_t wrong = 0;
 
 	if (x->stream)
@@ -267,22 +268,34 @@ static size_t range_check(struct exchange *x, enum buffer_id id, struct range r)
 				 (r.at + i) / b->row_bytes);
 		wrong += got[i] != want[i];
 	}
-	if (x->stream)
-		free(got);
+	return wrong;
+}
+
+static size_t range_check(struct exchange *x, enum buffer_id id, struct range r, uint8_t *copy)
+{
+	size_t wrong = 0;
+
+	for (size_t at = 0; at < r.bytes; at += PIECE_BYTES) {
+		size_t bytes = r.bytes - at < PIECE_BYTES ? r.bytes - at : PIECE_BYTES;
+
+		wrong += piece_check(x, id, (struct range){r.at + at, bytes}, copy);
+	}
 	if (id >= OUT_ROWS)
-		stream_fill(x->stream, b->at + r.at, POISON, r.bytes);
+		stream_fill(x->stream, x->buffers[id].at + r.at, POISON, r.bytes);
 	return wrong;
 }
 
 static size_t outputs_check(struct exchange *x, enum buffer_id first, enum buffer_id end)
 {
+	uint8_t *copy = host_alloc(x->stream ? PIECE_BYTES : 0);
 	size_t wrong = 0;
 	struct range r;
 
 	for (enum buffer_id id = first; id < end; id++)
 		for (uint32_t nth = 0; range_of(x, id, nth, &r); nth++)
-			wrong += range_check(x, id, r);
+			wrong += range_check(x, id, r, copy);
 	stream_wait(x->stream);
+	free(copy);
 	return wrong;
 }
 

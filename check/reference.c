@@ -4,64 +4,81 @@
 #include <stdlib.h>
 #include <string.h>
 
-float bf16_value(uint16_t bits)
-{
-	union {
-		uint32_t bits;
-		float value;
-	} as = {(uint32_t)bits << 16};
+/* A large job's time goes to the functions with this mark. The thread sanitizer cannot start them.
+ */
+#if defined(__x86_64__) && defined(__GLIBC__) && !defined(__SANITIZE_THREAD__)
+#define ROW_LOOP __attribute__((target_clones("avx2", "default"))) static
+#else
+#define ROW_LOOP static
+#endif
 
-	return as.value;
+ROW_LOOP void row_round(uint16_t *to, const float *from, float gain, size_t n)
+{
+	for (size_t i = 0; i < n; i++)
+		to[i] = bf16_nearest(from[i] * gain);
 }
 
-uint16_t bf16_nearest(float value)
+ROW_LOOP void row_add(float *to, const uint16_t *from, float weight, size_t n)
 {
-	union {
-		float value;
-		uint32_t bits;
-	} as = {value};
-	uint32_t kept = as.bits >> 16, rest = as.bits & 0xffff;
-
-	kept += (rest > 0x8000) | ((rest == 0x8000) & kept);
-	return isnan(value) ? 0x7fff : (uint16_t)kept;
+	for (size_t i = 0; i < n; i++)
+		to[i] += weight * bf16_value(from[i]);
 }
 
-float e4m3_value(uint8_t code)
+/* Rounds a sum, adds it to the next level's, and empties it. */
+ROW_LOOP void row_carry(float *restrict to, float *restrict from, size_t n)
 {
-	int exponent = code >> 3 & 15, fraction = code & 7;
-	float size = (float)(exponent ? (8 + fraction) << (exponent - 1) : fraction) / 512;
-
-	return (code & 0x7f) == 0x7f ? NAN : (code & 0x80 ? -size : size);
+	for (size_t i = 0; i < n; i++) {
+		to[i] += bf16_value(bf16_nearest(from[i]));
+		from[i] = 0;
+	}
 }
 
-uint8_t e4m3_nearest(float value)
+/* The largest magnitude that is a number. */
+ROW_LOOP float row_largest(const uint16_t *row, size_t n)
 {
-	/* In units of the smallest code, binade b counts in steps of 2^b from 8 * 2^b. */
-	float units = fminf(fabsf(value), 448) * 512;
-	int binade = units < 16 ? 0 : ilogbf(units) - 3;
+	int16_t largest = 0;
 
-	if (isnan(value))
-		return 0x7f;
-	return (uint8_t)((signbit(value) ? 0x80 : 0) + 8 * binade +
-			 (int)rintf(units / (float)(1 << binade)));
+	for (size_t i = 0; i < n; i++) {
+		int16_t size = (int16_t)((row[i] & 0x7fff) > 0x7f80 ? 0 : row[i] & 0x7fff);
+
+		largest = (int16_t)(size > largest ? size : largest);
+	}
+	return bf16_value((uint16_t)largest);
+}
+
+ROW_LOOP void row_quantise(uint8_t *restrict codes, float *restrict values, const uint16_t *row,
+			   float factor, float scale, size_t n)
+{
+	for (size_t i = 0; i < n; i++)
+		codes[i] = e4m3_nearest(bf16_value(row[i]) * factor);
+	for (size_t i = 0; i < n; i++)
+		values[i] = e4m3_value(codes[i]) * scale;
+}
+
+/* What a row stands for, if it is BF16 or opaque bytes. */
+ROW_LOOP void row_widen(float *restrict to, const void *from, bool bytes, size_t n)
+{
+	for (size_t i = 0; bytes && i < n; i++)
+		to[i] = (float)(((const uint8_t *)from)[i] - 128) / 16;
+	for (size_t i = 0; !bytes && i < n; i++)
+		to[i] = bf16_value(((const uint16_t *)from)[i]);
 }
 
 uint32_t reference_first_expert(const struct job *job, uint32_t rank)
 {
-	uint32_t first = 0;
+	uint32_t longer = job->experts % job->ranks;
 
-	while (rank--)
-		first += job->experts / job->ranks + (rank < job->experts % job->ranks);
-	return first;
+	return rank * (job->experts / job->ranks) + (rank < longer ? rank : longer);
 }
 
 uint32_t reference_owner(const struct job *job, int64_t id)
 {
-	uint32_t rank = UINT32_MAX;
+	uint32_t share = job->experts / job->ranks, longer = job->experts % job->ranks;
 
-	while (id >= 0)
-		id -= job->experts / job->ranks + (++rank < job->experts % job->ranks);
-	return rank;
+	if (id < 0)
+		return UINT32_MAX;
+	return id < reference_first_expert(job, longer) ? (uint32_t)id / (share + 1)
+							: ((uint32_t)id - longer) / share;
 }
 
 size_t reference_x_bytes(const struct job *job)
@@ -129,27 +146,24 @@ static void token_random(const struct token *t, uint32_t purpose, void *to, size
 /* Magnitudes span 2^-14 to 4, so that a block has FP8 subnormals and sums lose bits. */
 static void token_values(const struct token *t, uint32_t purpose, uint16_t *row)
 {
-	token_random(t, purpose, row, t->job->hidden * sizeof(*row));
-	for (uint32_t i = 0; i < t->job->hidden; i++)
-		row[i] = t->job->plain ? bf16_nearest((float)(1 + row[i] % 7))
-				       : (uint16_t)((row[i] & 0x87ff) + (113 << 7));
+	size_t n = t->job->hidden;
+	bool plain = t->job->plain;
+
+	token_random(t, purpose, row, n * sizeof(*row));
+	for (size_t i = 0; plain && i < n; i++)
+		row[i] = bf16_nearest((float)(1 + row[i] % 7));
+	for (size_t i = 0; !plain && i < n; i++)
+		row[i] = (uint16_t)((row[i] & 0x87ff) + (113 << 7));
 }
 
 static void block_quantise(struct token *t, uint32_t block)
 {
-	const uint16_t *x = t->x;
-	uint32_t first = block * 128,
-		 end = first + 128 < t->job->hidden ? first + 128 : t->job->hidden;
-	float largest = 1e-4F, scale, factor;
-	int power;
+	uint32_t first = block * 128, left = t->job->hidden - first, n = left < 128 ? left : 128;
+	const uint16_t *x = (uint16_t *)t->x + first;
+	float largest = fminf(fmaxf(row_largest(x, n), 1e-4F), bf16_value(0x7f7f));
+	float scale = largest * (1.0F / 448), factor = 448 / largest;
+	int power = (int)ceil(log2((double)scale));
 
-	for (uint32_t i = first; i < end; i++)
-		if (fabsf(bf16_value(x[i])) > largest)
-			largest = fabsf(bf16_value(x[i]));
-	largest = fminf(largest, bf16_value(0x7f7f));
-	scale = largest * (1.0F / 448);
-	factor = 448 / largest;
-	power = (int)ceil(log2((double)scale));
 	if (t->job->format != FERRY_FP8) {
 		scale = ldexpf(1, power);
 		factor = ldexpf(1, -power);
@@ -158,10 +172,7 @@ static void block_quantise(struct token *t, uint32_t block)
 		t->scales[block] = (uint8_t)(power + 127);
 	else
 		memcpy(t->scales + block * sizeof(scale), &scale, sizeof(scale));
-	for (uint32_t i = first; i < end; i++) {
-		t->payload[i] = e4m3_nearest(bf16_value(x[i]) * factor);
-		t->values[i] = e4m3_value(t->payload[i]) * scale;
-	}
+	row_quantise(t->payload + first, t->values + first, x, factor, scale, n);
 }
 
 void token_load(struct token *t, uint32_t rank, uint32_t index)
@@ -185,9 +196,7 @@ void token_load(struct token *t, uint32_t rank, uint32_t index)
 	}
 	memcpy(t->payload, t->x, reference_payload_bytes(job));
 	token_random(t, 1, t->scales, (size_t)job->scale_count * reference_scale_bytes(job));
-	for (uint32_t i = 0; i < job->hidden; i++)
-		t->values[i] = job->format == FERRY_BYTES ? (float)(t->payload[i] - 128) / 16
-							  : bf16_value(((uint16_t *)t->x)[i]);
+	row_widen(t->values, t->x, job->format == FERRY_BYTES, job->hidden);
 }
 
 /* Experts scale a row, each by its own gain. They apply the weights too, unless ferry does. */
@@ -203,8 +212,7 @@ const uint16_t *token_answer(struct token *t, uint32_t slot)
 		if (per_expert ? other == slot : reference_owner(job, t->ids[other]) == rank)
 			weight += t->weights[other];
 	gain *= job->weighted ? 1 : weight;
-	for (uint32_t i = 0; i < job->hidden; i++)
-		t->answer[i] = bf16_nearest(t->values[i] * gain);
+	row_round(t->answer, t->values, gain, job->hidden);
 	return t->answer;
 }
 
@@ -237,15 +245,6 @@ static bool slot_is_last(const struct token *t, uint32_t slot, int level)
 	return t->ids[slot] >= 0;
 }
 
-/* Rounds a sum, adds it to the next level's, and empties it. */
-static void sum_carry(const struct token *t, float *from, float *to)
-{
-	for (uint32_t i = 0; i < t->job->hidden; i++) {
-		to[i] += bf16_value(bf16_nearest(from[i]));
-		from[i] = 0;
-	}
-}
-
 static void rank_sum(struct token *t, uint32_t last, float *to)
 {
 	const struct job *job = t->job;
@@ -254,25 +253,18 @@ static void rank_sum(struct token *t, uint32_t last, float *to)
 	for (uint32_t slot = each_slot ? 0 : last; slot <= last; slot++) {
 		float weight = job->weighted ? t->weights[slot] : 1;
 
-		if (slot_part(t, slot, 0) != slot_part(t, last, 0))
-			continue;
-		token_answer(t, slot);
-		for (uint32_t i = 0; i < job->hidden; i++)
-			t->sums[0][i] += weight * bf16_value(t->answer[i]);
+		if (slot_part(t, slot, 0) == slot_part(t, last, 0))
+			row_add(t->sums[0], token_answer(t, slot), weight, job->hidden);
 	}
-	sum_carry(t, t->sums[0], to);
+	row_carry(to, t->sums[0], job->hidden);
 }
 
 static void slots_add(struct token *t, float *to)
 {
-	for (uint32_t slot = 0; slot < t->job->topk; slot++) {
-		if (t->ids[slot] < 0)
-			continue;
-		token_answer(t, slot);
-		for (uint32_t i = 0; i < t->job->hidden; i++)
-			to[i] += (t->job->weighted ? t->weights[slot] : 1) *
-				 bf16_value(t->answer[i]);
-	}
+	for (uint32_t slot = 0; slot < t->job->topk; slot++)
+		if (t->ids[slot] >= 0)
+			row_add(to, token_answer(t, slot), t->job->weighted ? t->weights[slot] : 1,
+				t->job->hidden);
 }
 
 /* Level 1 takes the nodes' sums, and level 0 the ranks'. */
@@ -286,7 +278,7 @@ static void parts_add(struct token *t, int level)
 			    slot_is_last(t, slot, 0))
 				rank_sum(t, slot, t->sums[level ? 1 : 2]);
 		if (level)
-			sum_carry(t, t->sums[1], t->sums[2]);
+			row_carry(t->sums[2], t->sums[1], t->job->hidden);
 	}
 }
 
@@ -300,15 +292,13 @@ void token_combine(struct token *t, uint16_t *row)
 	memset(t->sums[2], 0, job->hidden * sizeof(float));
 	for (uint32_t nth = 0; nth < job->biases; nth++) {
 		token_bias(t, nth, row);
-		for (uint32_t i = 0; i < job->hidden; i++)
-			t->sums[2][i] += bf16_value(row[i]);
+		row_add(t->sums[2], row, 1, job->hidden);
 	}
 	if (job->sums == FERRY_SUM_AT_HOME && (job->weighted || job->layout == FERRY_PER_EXPERT))
 		slots_add(t, t->sums[2]);
 	else
 		parts_add(t, several && !job->sums);
-	for (uint32_t i = 0; i < job->hidden; i++)
-		row[i] = bf16_nearest(t->sums[2][i]);
+	row_round(row, t->sums[2], 1, job->hidden);
 }
 
 size_t reference_remote_copies(const struct job *job, uint32_t rank)

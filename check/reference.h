@@ -4,6 +4,7 @@
 #define FERRY_CHECK_REFERENCE_H
 
 #include "check/job.h"
+#include "check/numbers.h"
 
 /* One token, at each stage of its trip. */
 struct token {
@@ -17,11 +18,6 @@ struct token {
 	float *sums[3];		   /* for a rank, a node and the token */
 	uint16_t *answer;
 };
-
-float bf16_value(uint16_t bits);
-uint16_t bf16_nearest(float value);
-float e4m3_value(uint8_t code);
-uint8_t e4m3_nearest(float value);
 
 uint32_t reference_first_expert(const struct job *job, uint32_t rank);
 uint32_t reference_owner(const struct job *job, int64_t id); /* UINT32_MAX for -1 */
