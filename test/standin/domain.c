@@ -43,6 +43,8 @@ static int region_close(struct fid *fid)
 	for (int i = 0; i < MAX_REGIONS; i++)
 		if (r->domain->regions[i] == r)
 			r->domain->regions[i] = NULL;
+	if (r->domain->on_gpu == r)
+		r->domain->on_gpu = NULL;
 	if (r->bound)
 		r->bound->regions--;
 	r->domain->children--;
@@ -91,7 +93,11 @@ static int region_place(struct region *r, const struct fi_mr_attr *attr, uint64_
 		return gpu ? -FI_ENOSYS : -FI_ENOMEM;
 	r->at = flags ? file->base + file->offset : attr->mr_iov->iov_base;
 	r->bytes = flags ? file->bytes : attr->mr_iov->iov_len;
-	r->gpu = gpu ? gpu_open(r->at) : NULL;
+	r->gpu = gpu ? gpu_open(r->at, d->plan) : NULL;
+	if (gpu && d->plan->mb_per_s) {
+		RULE(!d->on_gpu, "a paced domain has one region on the GPU");
+		d->on_gpu = r;
+	}
 	d->plan->by_dmabuf += gpu && flags;
 	d->plan->by_address += gpu && !flags;
 	return 0;

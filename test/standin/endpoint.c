@@ -1,6 +1,6 @@
 /* SPDX-License-Identifier: MIT */
 /* Endpoints, with their address vectors and completion queues. */
-#include "test/standin/standin.h"
+#include "test/standin/lane.h"
 
 enum {
 	OPT_CUDA_API_PERMITTED = 10,
@@ -16,7 +16,8 @@ uint32_t av_find(struct av *av, const char *name)
 	if (i == av->peers) {
 		RULE(av->peers++ < MAX_PEERS, "too many peers for the stand-in");
 		memcpy(av->peer[i].name, name, NAME_BYTES);
-		av->peer[i].carried_to = carrier_address(av->endpoint->carrier, name);
+		if (av->endpoint->carrier)
+			av->peer[i].carried_to = carrier_address(av->endpoint->carrier, name);
 	}
 	return i;
 }
@@ -32,6 +33,8 @@ static int av_insert(struct fid_av *fid, const void *name, size_t count, fi_addr
 	RULE(count == 1 && !flags && av->endpoint,
 	     "the stand-in inserts one address, after the bind");
 	i = av_find(av, name);
+	if (!av->endpoint->carrier && !av->peer[i].inserted)
+		lane_offer(av->endpoint, &av->peer[i]);
 	av->peer[i].inserted = true;
 	*address = (uintptr_t)&av->peer[i];
 	return 1;
@@ -97,7 +100,10 @@ static ssize_t cq_read(struct fid_cq *fid, void *out, size_t count)
 	ssize_t got;
 
 	domain_enter(cq->domain);
-	network_progress(cq->endpoint);
+	if (cq->endpoint->carrier)
+		network_progress(cq->endpoint);
+	else
+		pace_progress(cq->endpoint);
 	got = cq->domain->plan->deaf ? -FI_EAGAIN : cq_take(cq, out, count);
 	domain_leave(cq->domain);
 	return got;
@@ -162,7 +168,10 @@ static int endpoint_close(struct fid *fid)
 		if (e->domain->regions[i] && e->domain->regions[i]->access & FI_RECV)
 			break;
 	}
-	carrier_close(e->carrier);
+	if (e->carrier)
+		carrier_close(e->carrier);
+	else
+		pace_close(e);
 	network_drop(e);
 	if (e->av)
 		e->av->endpoint = NULL;
@@ -247,7 +256,10 @@ int endpoint_open(struct fid_domain *domain, struct fi_info *info, struct fid_ep
 	e->domain = (struct domain *)domain;
 	e->random = (uint64_t)e->domain->plan->seed << 32 |
 		    __atomic_fetch_add(&endpoints, 1, __ATOMIC_RELAXED);
-	e->carrier = carrier_open(e->domain->plan->shm, e->name);
+	if (e->domain->plan->mb_per_s)
+		e->listener = lanes_listen(e->name);
+	else
+		e->carrier = carrier_open(e->domain->plan->shm, e->name);
 	e->domain->children++;
 	*out = &e->fid;
 	return 0;

@@ -1,22 +1,88 @@
 /* SPDX-License-Identifier: MIT */
-/* Stands in for a NIC's reach into GPU memory by the copy engines, which run beside any kernel. */
+/*
+ * Stands in for a NIC's reach into GPU memory: by the copy engines, which run beside any kernel, or
+ * when paced by engine.cu, which writes straight into the peers' regions.
+ */
+#include "test/standin/engine.h"
 #include "test/standin/standin.h"
 
 #if HAVE_CUDA
 #include <cuda.h>
 #include <dlfcn.h>
 
+#define HANDLE_TYPE CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR
 #define QUOTE(symbol) #symbol
 #define DRIVER(name, ...) ((__typeof__(name) *)dlsym(g->driver, QUOTE(name)))(__VA_ARGS__)
-#define MUST(name, ...) RULE(!DRIVER(name, __VA_ARGS__), "%s failed", #name)
+#define MUST(name, ...) succeeded(DRIVER(name, __VA_ARGS__), #name)
+
+__asm__(".pushsection .rodata\n.balign 16\nengine_image: .incbin \"standin.fatbin\"\n.popsection");
+extern const char engine_image[] __attribute__((visibility("hidden")));
 
 struct gpu {
 	void *driver, *staging;
 	CUcontext context;
 	CUstream stream;
+	CUuuid uuid;
+	CUmemAccessDesc access;
+
+	/* When paced. */
+	const struct standin_plan *plan;
+	CUmodule module;
+	CUstream engine_stream;
+	CUfunction engine;
+	struct engine_queue *queue;
+	uint64_t posted;
+	uint32_t mappings;
+	struct {
+		CUdeviceptr at;
+		size_t bytes;
+	} mapping[MAX_PEERS];
 };
 
-struct gpu *gpu_open(const void *at)
+static void succeeded(CUresult result, const char *call)
+{
+	RULE(!result, "%s failed with CUDA error %d", call, result);
+}
+
+static void leave(struct gpu *g)
+{
+	CUcontext ours;
+
+	MUST(cuCtxPopCurrent, &ours);
+}
+
+/* Loading the kernel at its first launch would wait for the kernels that wait for it. */
+static void engine_open(struct gpu *g)
+{
+	int least, most;
+
+	MUST(cuCtxGetStreamPriorityRange, &least, &most);
+	MUST(cuStreamCreateWithPriority, &g->engine_stream, CU_STREAM_NON_BLOCKING, most);
+	MUST(cuCtxGetDevice, &g->access.location.id);
+	MUST(cuDeviceGetUuid, &g->uuid, g->access.location.id);
+	g->access.location.type = CU_MEM_LOCATION_TYPE_DEVICE;
+	g->access.flags = CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
+	MUST(cuModuleLoadData, &g->module, engine_image);
+	MUST(cuModuleGetFunction, &g->engine, g->module, "standin_engine");
+	MUST(cuMemHostAlloc, (void **)&g->queue, sizeof(*g->queue), CU_MEMHOSTALLOC_DEVICEMAP);
+	memset(g->queue, 0, sizeof(*g->queue));
+	g->queue->state = 1;
+}
+
+/* The kernel leaves by itself. */
+static void engine_close(struct gpu *g)
+{
+	MUST(cuStreamSynchronize, g->engine_stream);
+	for (uint32_t i = 0; i < g->mappings; i++) {
+		MUST(cuMemUnmap, g->mapping[i].at, g->mapping[i].bytes);
+		MUST(cuMemAddressFree, g->mapping[i].at, g->mapping[i].bytes);
+	}
+	MUST(cuStreamDestroy, g->engine_stream);
+	MUST(cuModuleUnload, g->module);
+	MUST(cuMemFreeHost, g->queue);
+}
+
+struct gpu *gpu_open(const void *at, const struct standin_plan *plan)
 {
 	struct gpu *g = zeroed(sizeof(*g));
 	unsigned type = 0;
@@ -28,6 +94,9 @@ struct gpu *gpu_open(const void *at)
 	RULE(type == CU_MEMORYTYPE_DEVICE, "host memory was registered as a GPU's");
 	MUST(cuStreamCreate, &g->stream, CU_STREAM_NON_BLOCKING);
 	MUST(cuMemHostAlloc, &g->staging, FRAGMENT_BYTES, 0);
+	g->plan = plan;
+	if (plan->mb_per_s)
+		engine_open(g);
 	return g;
 }
 
@@ -35,15 +104,17 @@ void gpu_close(struct gpu *g)
 {
 	if (!g)
 		return;
+	MUST(cuCtxPushCurrent, g->context);
+	if (g->module)
+		engine_close(g);
 	MUST(cuStreamDestroy, g->stream);
 	MUST(cuMemFreeHost, g->staging);
+	leave(g);
 	free(g);
 }
 
 void gpu_copy(struct gpu *g, void *to, const void *from, size_t bytes, bool inwards)
 {
-	CUcontext ours;
-
 	MUST(cuCtxPushCurrent, g->context);
 	if (inwards)
 		MUST(cuMemcpyHtoDAsync, (CUdeviceptr)to, memcpy(g->staging, from, bytes), bytes,
@@ -53,22 +124,91 @@ void gpu_copy(struct gpu *g, void *to, const void *from, size_t bytes, bool inwa
 	MUST(cuStreamSynchronize, g->stream);
 	if (!inwards)
 		memcpy(to, g->staging, bytes);
-	MUST(cuCtxPopCurrent, &ours);
+	leave(g);
+}
+
+int gpu_export(struct gpu *g, void *at, struct allocation *a)
+{
+	CUmemGenericAllocationHandle memory;
+	CUdeviceptr base;
+	int fd;
+
+	MUST(cuCtxPushCurrent, g->context);
+	MUST(cuMemRetainAllocationHandle, &memory, at);
+	MUST(cuMemExportToShareableHandle, &fd, memory, HANDLE_TYPE, 0);
+	MUST(cuMemRelease, memory);
+	MUST(cuMemGetAddressRange, &base, &a->bytes, (CUdeviceptr)at);
+	leave(g);
+	a->offset = (CUdeviceptr)at - base;
+	memcpy(a->uuid, &g->uuid, sizeof(a->uuid));
+	return fd;
+}
+
+uint64_t gpu_import(struct gpu *g, int fd, const struct allocation *a)
+{
+	void *file = (void *)(intptr_t)fd; /* NOLINT(performance-no-int-to-ptr) */
+	CUmemGenericAllocationHandle memory;
+	CUdeviceptr at;
+
+	RULE(!memcmp(a->uuid, &g->uuid, sizeof(a->uuid)), "paced ranks must share one GPU");
+	MUST(cuCtxPushCurrent, g->context);
+	MUST(cuMemImportFromShareableHandle, &memory, file, HANDLE_TYPE);
+	MUST(cuMemAddressReserve, &at, a->bytes, 0, 0, 0);
+	MUST(cuMemMap, at, a->bytes, 0, memory, 0);
+	MUST(cuMemRelease, memory);
+	MUST(cuMemSetAccess, at, a->bytes, &g->access, 1);
+	leave(g);
+	g->mapping[g->mappings].at = at;
+	g->mapping[g->mappings++].bytes = a->bytes;
+	return at + a->offset;
+}
+
+uint64_t gpu_post(struct gpu *g, uint64_t to, const void *from, uint64_t bytes)
+{
+	const uint64_t words[COPY_WORDS] = {
+		[COPY_TO] = to, [COPY_FROM] = (uintptr_t)from, [COPY_BYTES] = bytes};
+
+	/* Relaxed: each word vouches for itself, and the source never left the GPU. */
+	for (int i = 0; i < COPY_WORDS; i++)
+		__atomic_store_n(&g->queue->copies[g->posted % ENGINE_COPIES][i],
+				 words[i] | lap_of(g->posted), __ATOMIC_RELAXED);
+	return ++g->posted;
+}
+
+/* A copy that was posted as the engine left is not lost: the next engine starts with it. */
+uint64_t gpu_done(struct gpu *g, uint64_t *launches)
+{
+	/* Pairs with the fence in copies_report(). */
+	uint64_t state = __atomic_load_n(&g->queue->state, __ATOMIC_ACQUIRE), done = state / 2;
+	uint64_t idle_ns;
+
+	if (state % 2 && done != g->posted) {
+		idle_ns = g->plan->idle_us * UINT64_C(1000);
+		__atomic_store_n(&g->queue->state, 2 * done, __ATOMIC_SEQ_CST);
+		MUST(cuCtxPushCurrent, g->context);
+		MUST(cuLaunchKernel, g->engine, 1, 1, 1, 32, ENGINE_LANES / 32, 1, 0,
+		     g->engine_stream, ((void *[]){&g->queue, &done, &idle_ns}), NULL);
+		leave(g);
+		++*launches;
+	}
+	return done;
 }
 #else
 #pragma GCC diagnostic ignored "-Wunused-parameter"
-
-struct gpu *gpu_open(const void *at)
-{
-	breach("GPU memory in a build without CUDA");
-}
+#define ABSENT(function)                                                                           \
+	function                                                                                   \
+	{                                                                                          \
+		breach("GPU memory in a build without CUDA");                                      \
+	}
 
 void gpu_close(struct gpu *g)
 {
 }
 
-void gpu_copy(struct gpu *g, void *to, const void *from, size_t bytes, bool inwards)
-{
-	breach("GPU memory in a build without CUDA");
-}
+ABSENT(struct gpu *gpu_open(const void *at, const struct standin_plan *plan))
+ABSENT(void gpu_copy(struct gpu *g, void *to, const void *from, size_t bytes, bool inwards))
+ABSENT(int gpu_export(struct gpu *g, void *at, struct allocation *a))
+ABSENT(uint64_t gpu_import(struct gpu *g, int fd, const struct allocation *a))
+ABSENT(uint64_t gpu_post(struct gpu *g, uint64_t to, const void *from, uint64_t bytes))
+ABSENT(uint64_t gpu_done(struct gpu *g, uint64_t *launches))
 #endif

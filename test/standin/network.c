@@ -32,8 +32,8 @@ static struct packet *packet_make(struct head head, uint32_t peer)
 }
 
 /* cxi counts from the start of a region, and efa takes the target's own addresses. */
-static char *target_of(struct endpoint *e, const struct head *h, uint64_t access,
-		       struct region **found)
+char *network_target(struct endpoint *e, const struct head *h, uint64_t access,
+		     struct region **found)
 {
 	struct region *r = NULL;
 	uint64_t offset;
@@ -55,23 +55,24 @@ static void posted_land(struct endpoint *e, uint64_t until_ns)
 {
 	for (struct packet *p; (p = e->posted) && p->due_ns <= until_ns; free(p)) {
 		struct region *r;
-		char *to = target_of(e, &p->head, FI_REMOTE_WRITE, &r);
+		char *to = network_target(e, &p->head, FI_REMOTE_WRITE, &r);
 
 		region_copy(r, to, p->payload, p->head.bytes, true);
 		e->posted = p->next;
 	}
 }
 
-static void op_read(struct endpoint *e, struct op *op)
+void network_read(struct endpoint *e, struct op *op)
 {
 	struct region *r;
-	char *from = target_of(e, &op->head, FI_REMOTE_READ, &r);
+	char *from = network_target(e, &op->head, FI_REMOTE_READ, &r);
 
 	RULE(!memcmp(e->av->peer[op->peer].name, e->name, NAME_BYTES),
 	     "the stand-in reads only from itself");
 	posted_land(e, UINT64_MAX);
 	region_copy(r, op->source, from, op->head.total, false);
 	e->domain->plan->reads++;
+	op->fetched = true;
 }
 
 static void op_fetch(struct endpoint *e, struct op *op)
@@ -79,11 +80,11 @@ static void op_fetch(struct endpoint *e, struct op *op)
 	bool injected = op->head.flags & FI_INJECT;
 	struct head h = op->head;
 
-	op->fetched = true;
 	if (h.kind == PACKET_READ) {
-		op_read(e, op);
+		network_read(e, op);
 		return;
 	}
+	op->fetched = true;
 	for (; h.offset < h.total; h.offset += h.bytes, op->unsent++) {
 		struct packet *p;
 
@@ -99,27 +100,48 @@ static void op_fetch(struct endpoint *e, struct op *op)
 	e->domain->plan->nic_bytes[e->domain->nic] += h.total;
 }
 
-static void ops_advance(struct endpoint *e, uint64_t now_ns)
+void network_complete(struct endpoint *e, struct op **at)
 {
 	static const uint64_t flags[] = {[PACKET_WRITE] = FI_RMA | FI_WRITE,
 					 [PACKET_MESSAGE] = FI_MSG | FI_SEND,
 					 [PACKET_READ] = FI_RMA | FI_READ};
+	struct op *op = *at;
+
+	context_check(e, op->context);
+	cq_push(e->cq, (struct fi_cq_err_entry){op->context, flags[op->head.kind], .err = op->err,
+						.prov_errno = op->err});
+	e->outstanding--;
+	*at = op->next;
+	free(op);
+}
+
+/* A write's context and length mean nothing at the target, so these would mislead. */
+void network_show(struct endpoint *e, const struct head *h, void *receive_context)
+{
+	if (h->kind == PACKET_MESSAGE) {
+		context_check(e, receive_context);
+		cq_push(e->cq, (struct fi_cq_err_entry){receive_context, FI_MSG | FI_RECV,
+							.len = h->total});
+	} else if (h->flags & FI_REMOTE_CQ_DATA) {
+		cq_push(e->cq,
+			(struct fi_cq_err_entry){
+				e, FI_RMA | FI_REMOTE_WRITE | FI_REMOTE_CQ_DATA,
+				.data = h->data & ((UINT64_C(1) << e->domain->plan->bits) - 1)});
+	}
+}
+
+static void ops_advance(struct endpoint *e, uint64_t now_ns)
+{
 	bool stalled = e->domain->plan->stall >> e->domain->nic & 1;
 
 	for (struct op **at = &e->ops, *op; (op = *at);) {
 		if (!op->fetched && !stalled && op->due_ns <= now_ns)
 			op_fetch(e, op);
 		if (!op->fetched || op->unsent ||
-		    (op->head.flags & FI_DELIVERY_COMPLETE && !op->delivered && !op->err)) {
+		    (op->head.flags & FI_DELIVERY_COMPLETE && !op->delivered && !op->err))
 			at = &op->next;
-			continue;
-		}
-		context_check(e, op->context);
-		cq_push(e->cq, (struct fi_cq_err_entry){op->context, flags[op->head.kind],
-							.err = op->err, .prov_errno = op->err});
-		e->outstanding--;
-		*at = op->next;
-		free(op);
+		else
+			network_complete(e, at);
 	}
 }
 
@@ -151,11 +173,8 @@ static void write_place(struct endpoint *e, struct packet *p, uint64_t now_ns)
 	p->due_ns = now_ns + plan->posted_ms * UINT64_C(1000000);
 	packet_append(&e->posted, p);
 	posted_land(e, now_ns);
-	/* An arrival's context and length mean nothing, so these would mislead. */
-	if (whole && h.flags & FI_REMOTE_CQ_DATA)
-		cq_push(e->cq, (struct fi_cq_err_entry){
-				       e, FI_RMA | FI_REMOTE_WRITE | FI_REMOTE_CQ_DATA,
-				       .data = h.data & ((UINT64_C(1) << plan->bits) - 1)});
+	if (whole)
+		network_show(e, &h, NULL);
 	memcpy(delivered.from, e->name, NAME_BYTES);
 	if (whole && h.flags & FI_DELIVERY_COMPLETE)
 		packet_append(&e->leaving, packet_make(delivered, peer));
@@ -168,13 +187,11 @@ static void packet_place(struct endpoint *e, struct packet *p, uint64_t now_ns)
 		return;
 	}
 	if (p->head.kind == PACKET_MESSAGE) {
-		const __typeof__(*e->receive) *r = &e->receive[--e->receives];
+		const struct receive *r = &e->receive[--e->receives];
 
 		RULE(p->head.bytes <= r->bytes, "a message is larger than its receive");
 		memcpy(r->at, p->payload, p->head.bytes);
-		context_check(e, r->context);
-		cq_push(e->cq, (struct fi_cq_err_entry){r->context, FI_MSG | FI_RECV,
-							.len = p->head.bytes});
+		network_show(e, &p->head, r->context);
 	}
 	for (struct op *op = e->ops; p->head.kind == PACKET_DELIVERED && op; op = op->next)
 		op->delivered |= op->head.id == p->head.id;

@@ -5,6 +5,9 @@
  *
  * Load it with FI_PROVIDER_PATH. STANDIN gives a pose and then any of the plan's fields, as in
  * "cxi-2.5 shm=1 nics=8 seed=3". STANDIN_BUS may list the NICs' PCI addresses, parted by commas.
+ *
+ * With mb_per_s it keeps the rules, but is a steady link and not a hostile one. It then needs no
+ * carrier, and ignores again, delay_us, message_ms, posted_ms, stall and spoil.
  */
 #ifndef FERRY_STANDIN_PLAN_H
 #define FERRY_STANDIN_PLAN_H
@@ -43,9 +46,13 @@ enum standin_refusal {
 	X(bad_entry, 0)	  /* the n-th write from now completes with an error */                    \
 	X(spoil, 0)	  /* the n-th large write from now gets a wrong byte */                    \
 	X(lose, 0)	  /* large writes vanish */                                                \
-	X(bits, 32)	  /* of an immediate that arrive */
+	X(bits, 32)	  /* of an immediate that arrive */                                        \
+	X(mb_per_s, 0)	  /* paces each endpoint, in each direction */                             \
+	X(latency_ns, 0)  /* when paced */                                                         \
+	X(idle_us, 5000)  /* after which a paced NIC's kernel leaves the GPU */                    \
+	X(report, 0)	  /* a paced endpoint prints how late it was, as it closes */
 
-/* Fields may change while traffic flows. */
+/* Fields may change while traffic flows, but pacing cannot start or stop. */
 struct standin_plan {
 #define STANDIN_FIELD(name, fallback) _Atomic uint32_t name;
 	STANDIN_FIELDS(STANDIN_FIELD)

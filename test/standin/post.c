@@ -60,7 +60,9 @@ static ssize_t op_queue(struct endpoint *e, struct op op, fi_addr_t to)
 	RULE(peer < e->av->peers && to == (uintptr_t)&e->av->peer[peer] &&
 		     e->av->peer[peer].inserted,
 	     "a post to an address that fi_av_insert() did not give");
-	if (e->outstanding >= plan->depth || (plan->again && e->posts++ % plan->again == 0)) {
+	if (e->outstanding >= plan->depth ||
+	    (e->carrier ? plan->again && e->posts++ % plan->again == 0
+			: !pace_has_room(e, &e->av->peer[peer]))) {
 		plan->refusals++;
 		return -FI_EAGAIN;
 	}
@@ -75,9 +77,11 @@ static ssize_t op_queue(struct endpoint *e, struct op op, fi_addr_t to)
 	memcpy(op.head.from, e->name, NAME_BYTES);
 	op.head.id = ++e->ids;
 	op.peer = (uint32_t)peer;
-	op.due_ns = network_due(e, op.head.total);
-	if (op.head.kind == PACKET_MESSAGE)
-		op.due_ns += plan->message_ms * UINT64_C(1000000);
+	if (e->carrier)
+		op.due_ns = network_due(e, op.head.total) +
+			    (op.head.kind == PACKET_MESSAGE) * UINT64_C(1000000) * plan->message_ms;
+	else if (!op.fetched && op.head.kind != PACKET_READ)
+		pace_post(e, &op);
 	while (*last)
 		last = &(*last)->next;
 	*last = memcpy(zeroed(sizeof(op)), &op, sizeof(op));
@@ -173,9 +177,7 @@ static ssize_t receive_post(struct fid_ep *fid, void *at, size_t bytes, void *de
 	if (e->receives == MAX_RECEIVES)
 		return -FI_EAGAIN;
 	context_take(e, context);
-	e->receive[e->receives].at = at;
-	e->receive[e->receives].bytes = bytes;
-	e->receive[e->receives++].context = context;
+	e->receive[e->receives++] = (struct receive){at, context, bytes};
 	return 0;
 }
 

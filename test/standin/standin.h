@@ -53,6 +53,7 @@ struct domain {
 	bool writedata, hybrid;
 	bool entered;
 	struct region *regions[MAX_REGIONS];
+	struct region *on_gpu; /* when paced, there is one at most */
 };
 
 struct region {
@@ -69,6 +70,11 @@ struct peer {
 	char name[NAME_BYTES];
 	fi_addr_t carried_to;
 	bool inserted; /* by the program */
+
+	/* When paced. */
+	struct lane *in, *out;
+	uint64_t promised; /* bytes for `out` */
+	uint64_t region;   /* where this GPU sees the peer's */
 };
 
 struct av {
@@ -120,6 +126,25 @@ struct op {
 	uint64_t due_ns;
 	bool fetched, delivered, spoilt;
 	int err;
+	uint64_t flight, lane_at, copy_number; /* when paced */
+};
+
+struct receive {
+	void *at, *context;
+	size_t bytes;
+};
+
+struct pace {
+	uint64_t egress_ns, ingress_ns; /* when each direction of the link is free */
+
+	/* The arrival that has the link, if any. */
+	struct lane *lane;
+	struct receive receive;
+	char *to;
+	uint64_t missing; /* bytes */
+
+	uint64_t overdue_ns; /* of the last poll that found the bytes behind the model */
+	uint64_t arrivals, late[5], late_ns, unasked_ns, launches;
 };
 
 struct endpoint {
@@ -134,10 +159,12 @@ struct endpoint {
 	uint64_t random, ids;
 	struct op *ops;
 	struct packet *leaving, *held, *partial, *posted;
-	struct {
-		void *at, *context;
-		size_t bytes;
-	} receive[MAX_RECEIVES];
+	struct receive receive[MAX_RECEIVES];
+
+	/* Without a carrier, it is paced. */
+	struct pace pace;
+	int listener;
+	uint32_t lanes_awaited;
 };
 
 /* domain.c */
@@ -164,6 +191,17 @@ void context_check(const struct endpoint *e, const void *context);
 uint64_t network_due(struct endpoint *e, uint64_t bytes);
 void network_progress(struct endpoint *e);
 void network_drop(struct endpoint *e);
+char *network_target(struct endpoint *e, const struct head *h, uint64_t access,
+		     struct region **found);
+void network_read(struct endpoint *e, struct op *op);
+void network_complete(struct endpoint *e, struct op **at);
+void network_show(struct endpoint *e, const struct head *h, void *receive_context);
+
+/* pace.c */
+bool pace_has_room(const struct endpoint *e, const struct peer *peer);
+void pace_post(struct endpoint *e, struct op *op);
+void pace_progress(struct endpoint *e);
+void pace_close(struct endpoint *e);
 
 /* carrier.c: real messages, over tcp or shm. A poll gives a packet that has left or has come. */
 struct carrier *carrier_open(bool shm, char name[NAME_BYTES]);
@@ -173,8 +211,21 @@ bool carrier_send(struct carrier *c, fi_addr_t to, struct packet *p);
 struct packet *carrier_poll(struct carrier *c, bool *left, int *err);
 
 /* gpu.c */
-struct gpu *gpu_open(const void *at);
+struct gpu *gpu_open(const void *at, const struct standin_plan *plan);
 void gpu_close(struct gpu *g);
 void gpu_copy(struct gpu *g, void *to, const void *from, size_t bytes, bool inwards);
+
+/* What holds a region on a GPU. It passes as a file, and an import returns the region's address. */
+struct allocation {
+	size_t bytes, offset;
+	char uuid[16];
+};
+
+int gpu_export(struct gpu *g, void *at, struct allocation *a);
+uint64_t gpu_import(struct gpu *g, int fd, const struct allocation *a);
+
+/* Copies count from 1, and end in order. Asking how many are done also keeps the engine running. */
+uint64_t gpu_post(struct gpu *g, uint64_t to, const void *from, uint64_t bytes);
+uint64_t gpu_done(struct gpu *g, uint64_t *launches);
 
 #endif

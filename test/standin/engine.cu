@@ -1,0 +1,174 @@
+/* SPDX-License-Identifier: MIT */
+/*
+ * A paced NIC's DMA engine: one block, in which a warp fetches copies from the host, another
+ * reports those that are done, and the rest move the bytes. They share no barrier, so neither a
+ * poll nor a fence holds up the next copy.
+ */
+#include "test/standin/engine.h"
+#include <cuda/atomic>
+
+#define ALL 0xffffffffU /* lanes of a warp */
+
+enum {
+	WARP = 32,
+	MOVERS = ENGINE_LANES / WARP - 2,
+	LOADS = 8, /* that a lane has in flight */
+	PIECE_BYTES = WARP * LOADS * sizeof(uint4),
+	FETCH = WARP / COPY_WORDS, /* copies that one poll can find */
+	HELD = 2 * FETCH,
+};
+
+/* Counts start with the launch. `last` is the final count of copies plus one, once it is known. */
+static __shared__ uint64_t held[HELD][COPY_WORDS];
+static __shared__ uint32_t fetched, moved[MOVERS], done, last;
+
+typedef cuda::atomic_ref<uint32_t, cuda::thread_scope_block> in_block;
+
+STEP uint32_t count_get(uint32_t *count)
+{
+	return in_block(*count).load(cuda::memory_order_acquire);
+}
+
+/* For a whole warp. Pairs with count_get(): all that its lanes did before is visible. */
+STEP void count_set(uint32_t *count, uint32_t value)
+{
+	__syncwarp();
+	if (!threadIdx.x)
+		in_block(*count).store(value, cuda::memory_order_release);
+}
+
+/* The same value for the whole warp, so that it stays together. */
+STEP uint32_t count_agreed(uint32_t *count)
+{
+	return __reduce_min_sync(ALL, count_get(count));
+}
+
+STEP uint64_t host_get(const uint64_t *at)
+{
+	uint64_t value;
+
+	asm volatile("ld.relaxed.sys.global.u64 %0, [%1];" : "=l"(value) : "l"(at) : "memory");
+	return value;
+}
+
+STEP void host_set(uint64_t *at, uint64_t value)
+{
+	asm volatile("st.relaxed.sys.global.u64 [%0], %1;" ::"l"(at), "l"(value) : "memory");
+}
+
+/* All ranks are on this GPU, so the wider fence would only slow theirs down. */
+STEP void gpu_fence(void)
+{
+	asm volatile("fence.acq_rel.gpu;" ::: "memory");
+}
+
+STEP uint64_t clock_ns(void)
+{
+	uint64_t now;
+
+	asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
+	return now;
+}
+
+STEP void copies_fetch(const struct engine_queue *q, uint64_t first, uint64_t idle_ns)
+{
+	const uint32_t ahead = threadIdx.x / COPY_WORDS, word = threadIdx.x % COPY_WORDS;
+	uint64_t busy_ns = clock_ns();
+	uint32_t n = 0;
+
+	do {
+		uint64_t at = first + n + ahead, value;
+		uint32_t stale, found;
+
+		if (n - count_agreed(&done) > HELD - FETCH) {
+			__nanosleep(100);
+			continue;
+		}
+		value = host_get(&q->copies[at % ENGINE_COPIES][word]) ^ lap_of(at);
+		stale = __ballot_sync(ALL, value >> LAP_SHIFT != 0);
+		found = stale ? (__ffs(stale) - 1) / COPY_WORDS : FETCH;
+		if (ahead < found)
+			held[(n + ahead) % HELD][word] = value;
+		if (found) {
+			count_set(&fetched, n += found);
+			busy_ns = clock_ns();
+		}
+	} while (__any_sync(ALL, clock_ns() - busy_ns < idle_ns));
+	count_set(&last, n + 1);
+}
+
+/* The loads pass this SM's cache by, since it may hold what the source was before. */
+STEP void piece_move(char *to, const char *from, uint32_t bytes)
+{
+	uint32_t vectors = ((uintptr_t)to | (uintptr_t)from) % 16 ? 0 : bytes / 16;
+	uint4 v[LOADS];
+
+#pragma unroll
+	for (uint32_t i = 0; i < LOADS; i++)
+		if (i * WARP + threadIdx.x < vectors)
+			v[i] = __ldcg((const uint4 *)from + threadIdx.x + i * WARP);
+#pragma unroll
+	for (uint32_t i = 0; i < LOADS; i++)
+		if (i * WARP + threadIdx.x < vectors)
+			__stcg((uint4 *)to + threadIdx.x + i * WARP, v[i]);
+#pragma unroll 1
+	for (uint32_t i = vectors * 16 + threadIdx.x; i < bytes; i += WARP)
+		to[i] = __ldcg(from + i);
+}
+
+/* The warps take pieces in turn, and the turns run on from one copy into the next. */
+STEP void copies_move(uint32_t mover)
+{
+	uint32_t at = mover * PIECE_BYTES;
+
+	for (uint32_t n = 0;; count_set(&moved[mover], ++n)) {
+		const uint64_t *copy = held[n % HELD];
+		uint32_t bytes;
+
+		while (count_agreed(&fetched) == n) {
+			if (count_agreed(&last) == n + 1)
+				return;
+			__nanosleep(40);
+		}
+		bytes = (uint32_t)copy[COPY_BYTES];
+		for (; at < bytes; at += MOVERS * PIECE_BYTES)
+			piece_move((char *)copy[COPY_TO] + at, (char *)copy[COPY_FROM] + at,
+				   MIN(bytes - at, (uint32_t)PIECE_BYTES));
+		at -= ROUND_UP(bytes, PIECE_BYTES);
+	}
+}
+
+STEP void copies_report(struct engine_queue *q, uint64_t first)
+{
+	uint32_t n = 0;
+
+	while (count_agreed(&last) != n + 1) {
+		uint32_t least = count_agreed(&moved[threadIdx.x % MOVERS]);
+
+		if (least == n)
+			continue;
+		count_set(&done, n = least);
+		/* Pairs with the acquire in gpu_done(): the bytes are in place. */
+		gpu_fence();
+		if (!threadIdx.x)
+			host_set(&q->state, 2 * (first + n));
+	}
+	if (!threadIdx.x)
+		host_set(&q->state, 2 * (first + n) + 1);
+}
+
+extern "C" __global__ void __launch_bounds__(ENGINE_LANES, 1)
+	standin_engine(struct engine_queue *q, uint64_t first, uint64_t idle_ns)
+{
+	if (!threadIdx.y && threadIdx.x < MOVERS)
+		moved[threadIdx.x] = 0;
+	if (!threadIdx.y && !threadIdx.x)
+		fetched = done = last = 0;
+	__syncthreads();
+	if (threadIdx.y < MOVERS)
+		copies_move(threadIdx.y);
+	else if (threadIdx.y == MOVERS)
+		copies_fetch(q, first, idle_ns);
+	else
+		copies_report(q, first);
+}

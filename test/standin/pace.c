@@ -1,0 +1,218 @@
+/* SPDX-License-Identifier: MIT */
+/*
+ * The paced network. An endpoint sends in the order of its posts, and takes in what reaches it in
+ * the order of the first bytes, each at the link's rate. The bytes themselves move as fast as they
+ * can, and an arrival shows once they are in place and the model says so.
+ */
+#include "core/clock.h"
+#include "test/standin/lane.h"
+#include <inttypes.h>
+#include <stdio.h>
+#include <unistd.h>
+
+#define COPY_LIMIT_NS (3000 * NS_PER_MS)
+
+static uint64_t wire_ns(const struct endpoint *e, uint64_t bytes)
+{
+	uint64_t mb_per_s = e->domain->plan->mb_per_s;
+
+	return DIV_UP(bytes * 1000, mb_per_s);
+}
+
+bool pace_has_room(const struct endpoint *e, const struct peer *peer)
+{
+	const struct lane *l = peer->out;
+
+	return l && l->posted - __atomic_load_n(&l->shown, __ATOMIC_ACQUIRE) < LANE_FLIGHTS &&
+	       e->outstanding < ENGINE_COPIES;
+}
+
+/* The sender's GPU does the placing, so the target's own check would come too late. */
+static uint64_t copy_post(struct endpoint *e, const struct peer *peer, const struct op *op)
+{
+	const struct head *h = &op->head;
+	const struct lane *l = peer->out;
+	uint64_t offset = h->address - l->address;
+
+	RULE(peer->region && h->key == l->key,
+	     "no GPU region had key %#" PRIx64 " when the target inserted this sender", h->key);
+	RULE(offset <= l->region_bytes && h->total <= l->region_bytes - offset,
+	     "the address %#" PRIx64 " is outside its region", h->address);
+	e->domain->plan->gpu_bytes += h->total;
+	return gpu_post(op->region->gpu, peer->region + offset, op->source, h->total);
+}
+
+void pace_post(struct endpoint *e, struct op *op)
+{
+	struct peer *peer = &e->av->peer[op->peer];
+	struct lane *l = peer->out;
+	struct flight *f = &l->flights[l->posted % LANE_FLIGHTS];
+	uint64_t now_ns = clock_ns(), start_ns = MAX(now_ns, e->pace.egress_ns);
+
+	if (op->region->gpu) {
+		op->copy_number = copy_post(e, peer, op);
+	} else {
+		op->lane_at = peer->promised;
+		peer->promised += op->head.total;
+	}
+	op->flight = l->posted;
+	op->due_ns = e->pace.egress_ns = start_ns + wire_ns(e, op->head.total);
+	f->head = op->head;
+	f->first_ns = start_ns + e->domain->plan->latency_ns;
+	f->by_gpu = op->region->gpu;
+	f->copied = false;
+	__atomic_store_n(&l->posted, l->posted + 1, __ATOMIC_RELEASE);
+	e->domain->plan->nic_bytes[e->domain->nic] += op->head.total;
+}
+
+/* Whether the source has been read. */
+static bool op_move(struct endpoint *e, struct op *op, uint64_t copies, uint64_t now_ns)
+{
+	struct lane *l = e->av->peer[op->peer].out;
+	const char *from = op->head.flags & FI_INJECT ? op->copy : op->source;
+	uint64_t fed;
+
+	if (!op->copy_number) {
+		fed = l->fed - op->lane_at;
+		return fed <= op->head.total &&
+		       fed + lane_feed(l, from + fed, op->head.total - fed) == op->head.total;
+	}
+	if (op->copy_number <= copies) {
+		__atomic_store_n(&l->flights[op->flight % LANE_FLIGHTS].copied, true,
+				 __ATOMIC_RELEASE);
+		return true;
+	}
+	/* An error, not a breach: a process that dies while its kernels run spoils MPS. */
+	if (now_ns > op->due_ns + COPY_LIMIT_NS) {
+		op->err = FI_ETIMEDOUT;
+		fprintf(stderr,
+			"stand-in: the NIC's kernel is stuck at copy %" PRIu64
+			": it needs a free SM, and a queue (CUDA_DEVICE_MAX_CONNECTIONS)\n",
+			copies);
+	}
+	return op->err;
+}
+
+/* A confirmation of delivery takes the latency back. */
+static bool op_is_over(const struct endpoint *e, const struct op *op, uint64_t now_ns)
+{
+	const struct lane *l = e->av->peer[op->peer].out;
+
+	if (op->err || !(op->head.flags & FI_DELIVERY_COMPLETE))
+		return op->due_ns <= now_ns;
+	return __atomic_load_n(&l->shown, __ATOMIC_ACQUIRE) > op->flight &&
+	       l->flights[op->flight % LANE_FLIGHTS].due_ns + e->domain->plan->latency_ns <= now_ns;
+}
+
+static void ops_advance(struct endpoint *e, uint64_t now_ns)
+{
+	const struct region *r = e->domain->on_gpu;
+	uint64_t copies = r ? gpu_done(r->gpu, &e->pace.launches) : 0;
+
+	for (struct op **at = &e->ops, *op; (op = *at);) {
+		if (!op->fetched && op->head.kind == PACKET_READ)
+			network_read(e, op);
+		op->fetched = op->fetched || op_move(e, op, copies, now_ns);
+		if (op->fetched && op_is_over(e, op, now_ns))
+			network_complete(e, at);
+		else
+			at = &op->next;
+	}
+}
+
+static struct flight *flight_next(struct lane *l)
+{
+	return l && __atomic_load_n(&l->posted, __ATOMIC_ACQUIRE) != l->shown
+		       ? &l->flights[l->shown % LANE_FLIGHTS]
+		       : NULL;
+}
+
+/* Gives the link to the flight that reached it first. No later post can be earlier than now. */
+static bool arrival_begin(struct endpoint *e, uint64_t now_ns)
+{
+	struct pace *p = &e->pace;
+	struct flight *first = NULL;
+	struct lane *lane = NULL;
+	struct region *r;
+
+	for (uint32_t i = 0; i < e->av->peers; i++) {
+		struct flight *f = flight_next(e->av->peer[i].in);
+
+		if (f && (!first || f->first_ns < first->first_ns))
+			first = f, lane = e->av->peer[i].in;
+	}
+	if (!first || first->first_ns > now_ns ||
+	    (first->head.kind == PACKET_MESSAGE && !e->receives))
+		return false;
+	if (first->head.kind == PACKET_MESSAGE) {
+		p->receive = e->receive[--e->receives];
+		p->to = p->receive.at;
+		RULE(first->head.total <= p->receive.bytes, "a message is larger than its receive");
+	} else {
+		p->to = network_target(e, &first->head, FI_REMOTE_WRITE, &r);
+		RULE(first->by_gpu == !!r->gpu, "a paced write joins host memory and a GPU's");
+	}
+	p->lane = lane;
+	p->missing = first->by_gpu ? 0 : first->head.total;
+	p->ingress_ns = MAX(p->ingress_ns, first->first_ns) + wire_ns(e, first->head.total);
+	first->due_ns = p->ingress_ns;
+	return true;
+}
+
+/* Lateness is the stand-in's if a poll found bytes overdue. Otherwise nobody had asked sooner. */
+static void lateness_count(struct pace *p, uint64_t due_ns, uint64_t now_ns)
+{
+	uint64_t late_ns = p->overdue_ns > due_ns ? p->overdue_ns - due_ns : 0;
+
+	p->arrivals++;
+	p->late[(late_ns > 0) + (late_ns > 2000) + (late_ns > 10000) + (late_ns > 100000)]++;
+	p->late_ns += late_ns;
+	p->unasked_ns += now_ns - due_ns - late_ns;
+}
+
+static bool arrival_end(struct endpoint *e, uint64_t now_ns)
+{
+	struct pace *p = &e->pace;
+	struct flight *f = flight_next(p->lane);
+
+	for (uint64_t n; p->missing && (n = lane_drain(p->lane, p->to, p->missing)); p->to += n)
+		p->missing -= n;
+	if (now_ns < f->due_ns)
+		return false;
+	if (p->missing || (f->by_gpu && !__atomic_load_n(&f->copied, __ATOMIC_ACQUIRE))) {
+		p->overdue_ns = now_ns;
+		return false;
+	}
+	lateness_count(p, f->due_ns, now_ns);
+	network_show(e, &f->head, p->receive.context);
+	__atomic_store_n(&p->lane->shown, p->lane->shown + 1, __ATOMIC_RELEASE);
+	p->lane = NULL;
+	return true;
+}
+
+void pace_progress(struct endpoint *e)
+{
+	uint64_t now_ns;
+
+	lanes_accept(e);
+	now_ns = clock_ns();
+	ops_advance(e, now_ns);
+	while ((e->pace.lane || arrival_begin(e, now_ns)) && arrival_end(e, now_ns))
+		;
+}
+
+void pace_close(struct endpoint *e)
+{
+	const struct pace *p = &e->pace;
+
+	if (e->domain->plan->report && p->arrivals)
+		fprintf(stderr,
+			"stand-in: process %d: %" PRIu64 " arrivals, %" PRIu64 " on time; late by "
+			"up to 2 us %" PRIu64 ", 10 us %" PRIu64 ", 100 us %" PRIu64
+			", more %" PRIu64 "; on average %.2f us late, and polled %.2f us after; "
+			"%" PRIu64 " launches\n",
+			getpid(), p->arrivals, p->late[0], p->late[1], p->late[2], p->late[3],
+			p->late[4], 1e-3 * (double)p->late_ns / (double)p->arrivals,
+			1e-3 * (double)p->unasked_ns / (double)p->arrivals, p->launches);
+	lanes_close(e);
+}
