@@ -139,17 +139,11 @@ static int memory_register(struct fabric *f, struct iovec memory, uint64_t acces
 	return result;
 }
 
-/* The operations hold the notes, so they are registered too: on pages that no child inherits. */
-static int ops_open(struct fabric *f)
+void fabric_stock(struct fabric *f, struct op *ops)
 {
 	const struct fi_info *info = f->o.nic->info;
-	void *pages =
-		mmap(NULL, OPS_BYTES, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
 
-	if (pages == MAP_FAILED)
-		return error_memory();
-	madvise(pages, OPS_BYTES, MADV_DONTFORK);
-	f->ops = pages;
+	f->ops = ops;
 	for (size_t i = 0; i < MIN(info->tx_attr->size, MAX_SENDS); i++) {
 		f->ops[i].next = f->free_ops;
 		f->free_ops = &f->ops[i];
@@ -158,6 +152,18 @@ static int ops_open(struct fabric *f)
 		f->ops[i] = (struct op){.kind = OP_RECEIVE, .next = f->idle_receives};
 		f->idle_receives = &f->ops[i];
 	}
+}
+
+/* The operations hold the notes, so they are registered too: on pages that no child inherits. */
+static int ops_open(struct fabric *f)
+{
+	void *pages =
+		mmap(NULL, OPS_BYTES, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+
+	if (pages == MAP_FAILED)
+		return error_memory();
+	madvise(pages, OPS_BYTES, MADV_DONTFORK);
+	fabric_stock(f, pages);
 	return fabric_check(f,
 			    memory_register(f, (struct iovec){pages, OPS_BYTES},
 					    FI_SEND | FI_RECV | FI_READ, -1, -1, &f->ops_mr),

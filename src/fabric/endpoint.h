@@ -77,6 +77,9 @@ struct fabric {
 /* Returns 0, or reports libfabric's `result` after "cannot `what`". `cure` may be NULL. */
 int fabric_check(const struct fabric *f, ssize_t result, const char *what, const char *cure);
 
+/* Takes MAX_SENDS + MAX_RECEIVES operations, and uses as many as the provider's queues hold. */
+void fabric_stock(struct fabric *f, struct op *ops);
+
 /* From API 1.20 libfabric's entry is longer than older headers say. */
 struct failure {
 	struct fi_cq_err_entry entry;

@@ -1,0 +1,11 @@
+/* SPDX-License-Identifier: MIT */
+/* The posters, compiled for GPUs. A block is one warp, or part of one. */
+#include "gpu/rows.cuh"
+
+#include "perf/ring_steps.h"
+
+extern "C" __global__ void ring_kernel(const __grid_constant__ struct call call,
+				       struct ring_load load)
+{
+	poster_run(&call, load, blockIdx.x * blockDim.x + threadIdx.x);
+}

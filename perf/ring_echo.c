@@ -1,0 +1,146 @@
+/* SPDX-License-Identifier: MIT */
+/* A libfabric endpoint that moves no bytes, and is its own peer on every link. It checks each
+ * write. */
+#include "core/clock.h"
+#include "fabric/endpoint.h"
+#include "perf/ring.h"
+#include <stdlib.h>
+#include <string.h>
+
+enum {
+	ENTRIES = 2 * RING_SLOTS,
+	LINK_MASK = (1 << TAG_LINK_BITS) - 1,
+};
+
+struct queue {
+	uint32_t head, tail;
+	struct fi_cq_data_entry entries[ENTRIES];
+};
+
+static struct {
+	struct fabric fabric;
+	struct op ops[MAX_SENDS + MAX_RECEIVES], *receives[MAX_RECEIVES];
+	uint32_t posted_receives, stamps[RING_SLOTS];
+	struct queue completions, arrivals;
+	const uint64_t *gate;
+	uint64_t began_ns;
+	struct echo_counts counts;
+	char region[1 << 16];
+} echo;
+
+static void queue_push(struct queue *q, void *context, uint64_t flags, uint64_t data)
+{
+	q->entries[q->tail++ % ENTRIES] = (struct fi_cq_data_entry){context, flags, .data = data};
+}
+
+static size_t queue_take(struct queue *q, struct fi_cq_data_entry *out, size_t most)
+{
+	size_t n = 0;
+
+	while (n < most && q->head != q->tail)
+		out[n++] = q->entries[q->head++ % ENTRIES];
+	return n;
+}
+
+static ssize_t write_data(struct fid_ep *ep, const void *from, size_t bytes, void *desc,
+			  uint64_t data, fi_addr_t peer, uint64_t to, uint64_t key, void *context)
+{
+	uint32_t slot = (uint8_t)(data >> TAG_FLAG_SHIFT) * RING_LINKS + (data & LINK_MASK);
+	uint32_t stamp = (uint32_t)data >> TAG_ROUND_SHIFT;
+
+	(void)ep, (void)desc, (void)peer, (void)key;
+	if (echo.gate && !echo.counts.writes) {
+		if (!__atomic_load_n(echo.gate, __ATOMIC_RELAXED))
+			return -FI_EAGAIN;
+		echo.began_ns = clock_ns();
+	}
+	echo.counts.wrong += slot >= RING_SLOTS || stamp != ++echo.stamps[slot] ||
+			     (bytes << 16 | to) != ring_mark(slot, stamp) ||
+			     (uintptr_t)from != (uintptr_t)echo.region + to;
+	queue_push(&echo.completions, context, FI_RMA | FI_WRITE, 0);
+	queue_push(&echo.arrivals, NULL, FI_RMA | FI_REMOTE_WRITE | FI_REMOTE_CQ_DATA, data);
+	if (++echo.counts.writes == RING_SLOTS && echo.gate)
+		echo.counts.send_ns = clock_ns() - echo.began_ns;
+	return 0;
+}
+
+static ssize_t send_message(struct fid_ep *ep, const struct fi_msg *m, uint64_t flags)
+{
+	struct op *receive;
+
+	(void)ep, (void)flags;
+	if (!echo.posted_receives)
+		return -FI_EAGAIN;
+	receive = echo.receives[--echo.posted_receives];
+	memcpy(&receive->note, m->msg_iov->iov_base, m->msg_iov->iov_len);
+	queue_push(&echo.completions, m->context, FI_MSG | FI_SEND, 0);
+	queue_push(&echo.completions, receive, FI_MSG | FI_RECV, 0);
+	return 0;
+}
+
+static ssize_t receive_post(struct fid_ep *ep, void *at, size_t bytes, void *desc, fi_addr_t from,
+			    void *context)
+{
+	(void)ep, (void)at, (void)bytes, (void)desc, (void)from;
+	echo.receives[echo.posted_receives++] = context;
+	return 0;
+}
+
+/* The receiving side has ended when the proxy comes back after the last arrival. */
+static ssize_t entries_read(struct fid_cq *cq, void *out, size_t most)
+{
+	size_t n = queue_take(&echo.completions, out, most);
+
+	(void)cq;
+	if (echo.gate && echo.arrivals.head == RING_SLOTS && !echo.counts.receive_ns)
+		echo.counts.receive_ns = clock_ns() - echo.began_ns - echo.counts.send_ns;
+	if (!echo.gate || echo.counts.writes == RING_SLOTS)
+		n += queue_take(&echo.arrivals, (struct fi_cq_data_entry *)out + n, most - n);
+	return n ? (ssize_t)n : -FI_EAGAIN;
+}
+
+static int address_insert(struct fid_av *av, const void *name, size_t count, fi_addr_t *address,
+			  uint64_t flags, void *context)
+{
+	(void)av, (void)name, (void)count, (void)flags, (void)context;
+	*address = 0;
+	return 1;
+}
+
+struct fabric *echo_open(const uint16_t links[RING_LINKS], const uint64_t *gate)
+{
+	static struct fi_ops_msg messages = {.recv = receive_post, .sendmsg = send_message};
+	static struct fi_ops_rma writes = {.writedata = write_data};
+	static struct fi_ops_cq reads = {.read = entries_read};
+	static struct fi_ops_av inserts = {.insert = address_insert};
+	static struct fid_ep ep = {.msg = &messages, .rma = &writes};
+	static struct fid_cq cq = {.ops = &reads};
+	static struct fid_av av = {.ops = &inserts};
+	static struct fid_mr mr;
+	static struct fi_tx_attr tx = {.size = MAX_SENDS, .inject_size = sizeof(struct note)};
+	static struct fi_rx_attr rx = {.size = MAX_RECEIVES};
+	static struct fi_info info = {.tx_attr = &tx, .rx_attr = &rx};
+	static const struct nic nic = {"echo", .info = &info};
+	static struct provider provider = {.name = "echo"};
+	static struct fabric_address all[RING_LINKS];
+	const struct fabric_peers peers = {all,	  0,	      RING_LINKS, links,
+					   links, RING_LINKS, MAX_UNREAD};
+	struct fabric *f = &echo.fabric;
+
+	memset(&echo, 0, sizeof(echo));
+	echo.gate = gate;
+	f->o = (struct fabric_opts){&provider, &nic, .region = echo.region};
+	f->av = &av;
+	f->cq = &cq;
+	f->ep = &ep;
+	f->region_mr = f->ops_mr = &mr;
+	fabric_stock(f, echo.ops);
+	return fabric_connect(f, &peers) ? NULL : f;
+}
+
+struct echo_counts echo_close(void)
+{
+	free(echo.fabric.links);
+	free(echo.fabric.due);
+	return echo.counts;
+}
