@@ -24,7 +24,7 @@ STEPS = src/layout.h src/steps/batch.h src/steps/call.h src/steps/combine.h src/
 KERNEL_FILES = src/gpu/kernels.cu src/gpu/lanes.cuh src/gpu/launch.h src/gpu/rows.cuh
 KERNELS = kernels.fatbin
 
-# ferry_info reaches inside, so the code is a library of its own first.
+# The tools reach inside, so the code is a library of its own first.
 noinst_LTLIBRARIES = libinner.la
 libinner_la_SOURCES = $(STEPS) \
 	src/core/args.c src/core/args.h src/core/calls.c src/core/clock.h src/core/device.h \
@@ -79,22 +79,26 @@ libcheck_la_SOURCES = check/exchange.c check/exchange.h check/expect.c check/job
 	perf/table.c perf/table.h perf/trace.c perf/trace.h
 libcheck_la_LIBADD = $(CUDART_LIBS) -lm
 
+noinst_LTLIBRARIES += libtools.la
+libtools_la_SOURCES = src/tools/burst.c src/tools/burst.h src/tools/print.c src/tools/print.h
+TOOL_LIBS = libtools.la libcheck.la libinner.la $(MPI_LIBS)
+
 bin_PROGRAMS = ferry_info
 ferry_info_SOURCES = src/tools/crowd.c src/tools/crowd.h src/tools/ferry_info.c src/tools/info.h \
-	src/tools/print.c src/tools/print.h src/tools/raw.c src/tools/selftest.c src/tools/steps.c \
-	src/tools/survey.c src/tools/trial.h
-ferry_info_LDADD = libcheck.la libinner.la $(MPI_LIBS)
+	src/tools/raw.c src/tools/selftest.c src/tools/steps.c src/tools/survey.c src/tools/trial.h
+ferry_info_LDADD = $(TOOL_LIBS)
 
 if HAVE_MPI
 bin_PROGRAMS += ferry_perf
-ferry_perf_SOURCES = perf/ferry_perf.c perf/measure.c perf/measure.h perf/options.c \
-	perf/options.h perf/report.c
-ferry_perf_LDADD = libcheck.la libferry.la $(MPI_LIBS)
+ferry_perf_SOURCES = perf/bench.h perf/collective.c perf/ferry_perf.c perf/measure.c perf/nccl.c \
+	perf/options.c perf/options.h perf/report.c perf/routing.c perf/timing.c perf/wire.c
+ferry_perf_LDADD = $(TOOL_LIBS)
 endif
 
 # ---- Tests ----
 
 TESTS = test/info.py
+check_PROGRAMS =
 
 # libfabric loads whatever is named lib*-fi.so. The -rpath makes libtool build it shared.
 check_LTLIBRARIES = libstandin-fi.la
@@ -106,7 +110,7 @@ libstandin_fi_la_LIBADD = $(FABRIC_LIBS) -ldl
 libstandin_fi_la_LDFLAGS = -module -shared -avoid-version -rpath $(libdir)
 
 if HAVE_CRITERION
-check_PROGRAMS = ferry_test
+check_PROGRAMS += ferry_test
 TESTS += ferry_test
 ferry_test_SOURCES = test/errors.c test/gpudirect.c test/graphs.c test/groups.c test/hostile.c \
 	test/numbers.c test/posing.c test/posing.h test/providers.c test/random.c test/reuse.c \
@@ -117,6 +121,10 @@ endif
 
 if HAVE_MPI
 TESTS += test/perf.sh
+check_PROGRAMS += ferry_perf_spoilt
+ferry_perf_spoilt_SOURCES = $(ferry_perf_SOURCES) test/spoil.c
+ferry_perf_spoilt_LDADD = $(TOOL_LIBS)
+ferry_perf_spoilt_LDFLAGS = -Wl,--wrap=ferry_combine,--wrap=MPI_Alltoallv,--wrap=burst_check
 installcheck-local:
 	$(srcdir)/test/installed.sh $(libdir)
 endif
@@ -133,7 +141,7 @@ dist_doc_DATA = LICENSE README.md docs/design.md docs/efa.md docs/install.md doc
 EXTRA_DIST = $(KERNEL_FILES) src/libferry.map README .clang-format .clang-tidy scripts \
 	test/aarch64.sh test/hosts.sh test/info.py test/installed.sh test/machines.py \
 	test/mutants.sh test/perf.sh test/protocol.sh test/providers.sh test/races.sh test/roce.sh \
-	test/spoil.c test/wheel.sh MANIFEST.in pyproject.toml setup.py python
+	test/wheel.sh MANIFEST.in pyproject.toml setup.py python
 
 dist-hook:
 	cd $(distdir)/python && rm -rf *.egg-info ferry/libferry.so ferry_tools/ferry_info \

@@ -213,7 +213,7 @@ void exchange_load(struct exchange *x)
 }
 
 /* As a caller who sizes its outputs by the counts: the route is made before it has any rows. */
-static int route_first(struct exchange *x)
+int exchange_route(struct exchange *x)
 {
 	int32_t rank_tokens[FERRY_MAX_RANKS], expert_rows[FERRY_MAX_EXPERTS];
 	struct ferry_counts counts = {sizeof(counts), 0, rank_tokens, expert_rows};
@@ -237,7 +237,7 @@ static int route_first(struct exchange *x)
 int exchange_dispatch(struct exchange *x, enum routing routing, uint32_t *call)
 {
 	struct ferry_dispatch args = x->dispatch;
-	int err = routing == ROUTE_FIRST ? route_first(x) : 0;
+	int err = routing == ROUTE_FIRST ? exchange_route(x) : 0;
 
 	if (routing == ROUTE_FUSED)
 		args.flags |= FERRY_NEW_ROUTE;

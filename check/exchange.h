@@ -71,6 +71,7 @@ void exchange_close(struct exchange *x);
 void exchange_load(struct exchange *x);
 
 /* As ferry's calls. */
+int exchange_route(struct exchange *x); /* and checks the counts on the host */
 int exchange_dispatch(struct exchange *x, enum routing routing, uint32_t *call);
 int exchange_combine(struct exchange *x, uint32_t *call);
 

@@ -2,6 +2,7 @@
 #include "check/job.h"
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 
 void *host_alloc(size_t bytes)
 {
@@ -12,6 +13,21 @@ void *host_alloc(size_t bytes)
 		exit(EXIT_FAILURE);
 	}
 	return at;
+}
+
+void *random_fill(void *to, size_t bytes, uint64_t seed)
+{
+	uint64_t state = random_next(&seed);
+
+	for (size_t at = 0; at < bytes; at += 8) {
+		uint64_t word = random_next(&state);
+
+		if (bytes - at >= 8)
+			memcpy((char *)to + at, &word, 8);
+		else
+			memcpy((char *)to + at, &word, bytes - at);
+	}
+	return to;
 }
 
 void job_alloc(struct job *job, const uint32_t *tokens)

@@ -66,6 +66,9 @@ static inline uint32_t random_below(uint64_t *state, uint32_t n)
 	return (uint32_t)((random_next(state) >> 32) * n >> 32);
 }
 
+/* Bytes that follow from a seed. Returns `to`. */
+void *random_fill(void *to, size_t bytes, uint64_t seed);
+
 /* Zeroed host memory, or exit. */
 void *host_alloc(size_t bytes);
 

@@ -131,16 +131,9 @@ static void token_random(const struct token *t, uint32_t purpose, void *to, size
 {
 	uint64_t state = t->job->seed;
 
-	state = random_next(&state) ^ ((uint64_t)t->rank << 40 | (uint64_t)t->index << 8 | purpose);
-	state = random_next(&state);
-	for (size_t at = 0; at < bytes; at += 8) {
-		uint64_t word = random_next(&state);
-
-		if (bytes - at >= 8)
-			memcpy((char *)to + at, &word, 8);
-		else
-			memcpy((char *)to + at, &word, bytes - at);
-	}
+	random_fill(to, bytes,
+		    random_next(&state) ^
+			    ((uint64_t)t->rank << 40 | (uint64_t)t->index << 8 | purpose));
 }
 
 /* Magnitudes span 2^-14 to 4, so that a block has FP8 subnormals and sums lose bits. */

@@ -1,7 +1,6 @@
 /* SPDX-License-Identifier: MIT */
-/* ferry_perf: makes a group and a job from the command line, and measures it. */
-#include "perf/measure.h"
-#include "perf/trace.h"
+/* ferry_perf: makes a group from the command line, and measures each case on it. */
+#include "perf/bench.h"
 #include <ferry_mpi.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -9,15 +8,40 @@
 
 static int rank, ranks;
 
-/* Collective: the lowest rank with a problem states it. Returns whether any has one. */
-static bool refused(const char *problem)
+void bench_abort(const char *problem)
 {
+	fprintf(stderr, "ferry_perf: rank %d: %s\n", rank, problem);
+	MPI_Abort(MPI_COMM_WORLD, EXIT_FAILURE);
+	abort();
+}
+
+void bench_wrong(enum mover mover, const char *problem)
+{
+	fprintf(stderr, "ferry_perf: rank %d: wrong result from %s: %s\n", rank, mover_names[mover],
+		problem);
+}
+
+/* Collective: gives all ranks the problem of the lowest that has one, or NULL. */
+static const char *problem_share(const char *problem)
+{
+	static char text[1024];
 	int lowest = problem ? rank : ranks;
 
 	MPI_Allreduce(MPI_IN_PLACE, &lowest, 1, MPI_INT, MPI_MIN, MPI_COMM_WORLD);
-	if (problem && lowest == rank)
+	if (lowest == ranks)
+		return NULL;
+	snprintf(text, sizeof(text), "%s", problem ? problem : "");
+	MPI_Bcast(text, sizeof(text), MPI_CHAR, lowest, MPI_COMM_WORLD);
+	return text;
+}
+
+/* Collective: returns whether any rank has a problem, and states it. */
+static bool refused(const char *problem)
+{
+	problem = problem_share(problem);
+	if (problem && !rank)
 		fprintf(stderr, "ferry_perf: %s\n", problem);
-	return lowest < ranks;
+	return problem;
 }
 
 /* Only rank 0 needs the file. */
@@ -52,69 +76,75 @@ static int32_t device_choose(const struct options *o)
 	return gpus ? FERRY_DEVICE_GPU(local % gpus) : FERRY_DEVICE_CPU;
 }
 
-/* Room for every token of every rank, as frameworks leave, or more if tokens repeat an expert. */
-static uint32_t stride_for(const struct job *job)
+/* One that cannot run is an error if it was named, and otherwise left out. */
+static bool rivals_open(struct bench *b)
 {
-	uint32_t *rows = host_alloc(sizeof(*rows) * job->experts), most = job->first[job->ranks];
+	for (enum mover m = 0; m < FERRY; m++) {
+		bool named = b->o->against >> m & 1;
+		const char *problem = NULL;
 
-	for (size_t at = 0; at < job_slots(job, job->ranks, 0); at++)
-		if (job->ids[at] >= 0 && ++rows[job->ids[at]] > most)
-			most++;
-	free(rows);
-	return most;
+		if (!named && !b->o->against_all)
+			continue;
+		if (m != MPI_ALLTOALL)
+			problem = problem_share(m == RAW ? raw_open(b) : nccl_load(b));
+		if (problem && !rank)
+			fprintf(stderr, "ferry_perf: %s %s: %s\n",
+				named ? "cannot time" : "skipping", mover_names[m], problem);
+		if (problem && named)
+			return false;
+		b->timed[m] = !problem;
+	}
+	b->timed[FERRY] = true;
+	return true;
 }
 
-static void job_make(struct job *job, const struct options *o, const struct trace *t,
-		     struct ferry_group *group)
+static void movers_time(struct bench *b)
 {
-	struct ferry_stats stats = {.size = sizeof(stats)};
-	uint32_t tokens[FERRY_MAX_RANKS];
+	struct result *r = &b->result;
 
-	*job = (struct job){.ranks = (uint32_t)ranks, .experts = t->experts, .topk = t->topk};
-	job->hidden = o->hidden;
-	job->max_tokens = o->tokens;
-	for (int i = 0; i < ranks; i++)
-		tokens[i] = o->tokens;
-	job_alloc(job, tokens);
-	ferry_group_stats(group, &stats);
-	MPI_Allgather(&stats.node, 1, MPI_UINT32_T, job->node_of, 1, MPI_UINT32_T, MPI_COMM_WORLD);
-	if (!t->tokens)
-		job_route_evenly(job, 1);
-	for (size_t at = 0; t->tokens && at < job_slots(job, job->ranks, 0); at++) {
-		job->ids[at] = t->ids[at % ((size_t)t->tokens * t->topk)];
-		job->weights[at] = t->weights[at % ((size_t)t->tokens * t->topk)];
+	measure(b, &r->of[FERRY]);
+	wire_count(b);
+	if (b->timed[RAW])
+		raw_time(b, &r->of[RAW]);
+	for (enum mover m = 0; m < RAW; m++)
+		if (b->timed[m])
+			collective_time(b, m, &r->of[m]);
+	for (enum mover m = 0; m < MOVERS; m++) {
+		ranks_reduce(r->of[m].us, PHASES, MPI_MAX);
+		ranks_reduce(r->of[m].wrong, ROUND_TRIP, MPI_SUM);
+		r->wrong += r->of[m].wrong[DISPATCH] + r->of[m].wrong[COMBINE];
 	}
-	if (o->decode) {
-		job->format = o->fp8 ? FERRY_FP8 : FERRY_BF16;
-		job->layout = FERRY_PER_EXPERT;
-		job->stride = stride_for(job);
-		job->weighted = job->column_scales = job->bare = true;
-	} else if (o->fp8) {
-		job->format = FERRY_BYTES;
-		job->scale_count = (o->hidden + 127) / 128;
-	}
+	b->wrong += r->wrong;
 }
 
-static int run(const struct options *o, const struct trace *t, struct ferry_group *group,
-	       struct stream *stream)
+static bool case_run(struct bench *b, const struct trace *t, uint32_t tokens)
 {
-	struct exchange x;
-	struct result result;
-	struct job job;
-	int status = EXIT_USAGE;
+	bool ok;
 
-	job_make(&job, o, t, group);
-	if (!refused(exchange_open(&x, &job, (uint32_t)rank, group, stream) ? ferry_last_error()
-									    : NULL)) {
-		measure(o, &x, &result);
-		if (!rank)
-			report(o, &x, &result);
-		status = result.wrong[DISPATCH] + result.wrong[COMBINE] > 0 ? EXIT_FAILURE
-									    : EXIT_SUCCESS;
-	}
-	exchange_close(&x);
-	job_free(&job);
-	return status;
+	b->decode = options_decode(b->o, tokens);
+	b->result = (struct result){0};
+	job_make(b, t, tokens);
+	ok = !refused(exchange_open(&b->exchange, &b->job, b->rank, b->group, b->stream)
+			      ? ferry_last_error()
+			      : NULL);
+	if (ok)
+		movers_time(b);
+	if (ok && !rank)
+		report_case(b);
+	exchange_close(&b->exchange);
+	job_free(&b->job);
+	return ok;
+}
+
+static int cases_run(struct bench *b, const struct trace *t)
+{
+	for (b->spread = 0; b->spread < SPREADS; b->spread++)
+		for (uint32_t i = 0; b->o->spreads >> b->spread & 1 && i < b->o->sweep; i++)
+			if (!case_run(b, t, b->o->tokens[i]))
+				return EXIT_USAGE;
+	if (!rank)
+		report_end(b);
+	return b->wrong > 0 ? EXIT_FAILURE : EXIT_SUCCESS;
 }
 
 static const char *options_problem(const struct options *o, const struct trace *t, int32_t device)
@@ -124,13 +154,13 @@ static const char *options_problem(const struct options *o, const struct trace *
 				 : "--device gpu: this ferry was built without CUDA";
 	if (device == FERRY_DEVICE_CPU && o->graph)
 		return "--graph needs a GPU, and these are CPU ranks";
-	if (!t->tokens && t->topk > t->experts)
+	if (o->spreads != 1U << REPLAYED && t->topk > t->experts)
 		return "--topk is larger than --experts";
-	if ((uint64_t)o->tokens * (uint64_t)ranks *
-		    (o->decode ? t->experts / (uint32_t)ranks + 1 : 1) >
+	if ((uint64_t)o->most_tokens * (uint64_t)ranks *
+		    (options_decode(o, o->most_tokens) ? t->experts / (uint32_t)ranks + 1 : 1) >
 	    INT32_MAX)
 		return "--tokens is too large: a rank can receive 2147483647 rows at most";
-	if (4.0 * o->tokens * o->hidden > (double)sysconf(_SC_PHYS_PAGES) * getpagesize())
+	if (4.0 * o->most_tokens * o->hidden > (double)sysconf(_SC_PHYS_PAGES) * getpagesize())
 		return "--tokens and --hidden are too large: the tokens and their sums, which the "
 		       "check keeps on the host, exceed this machine's memory";
 	return NULL;
@@ -138,25 +168,26 @@ static const char *options_problem(const struct options *o, const struct trace *
 
 static int set_up(const struct options *o, struct trace *t)
 {
+	struct bench b = {.o = o, .rank = (uint32_t)rank, .ranks = (uint32_t)ranks};
 	struct ferry_opts opts = {.device = device_choose(o), .sms = o->sms, .hidden = o->hidden};
-	struct ferry_group *group = NULL;
-	struct stream *stream = NULL;
 	int status = EXIT_FAILURE;
 
 	if (o->routes && !trace_share(t, o->routes))
 		return EXIT_USAGE;
-	opts.max_tokens = o->tokens;
+	opts.max_tokens = o->most_tokens;
 	opts.experts = t->experts = t->experts ? t->experts : 256;
 	opts.topk = t->topk = t->topk ? t->topk : (t->experts < 8 ? t->experts : 8);
 	if (refused(options_problem(o, t, opts.device)))
 		return EXIT_USAGE;
 	if (opts.device != FERRY_DEVICE_CPU)
-		stream = stream_open(opts.device - FERRY_DEVICE_GPU(0));
-	if (!refused(ferry_group_create_mpi(MPI_COMM_WORLD, &opts, &group) ? ferry_last_error()
-									   : NULL))
-		status = run(o, t, group, stream);
-	ferry_group_destroy(group);
-	stream_close(stream);
+		b.stream = stream_open(opts.device - FERRY_DEVICE_GPU(0));
+	if (!refused(ferry_group_create_mpi(MPI_COMM_WORLD, &opts, &b.group) ? ferry_last_error()
+									     : NULL))
+		status = rivals_open(&b) ? cases_run(&b, t) : EXIT_USAGE;
+	nccl_close();
+	ferry_group_destroy(b.raw);
+	ferry_group_destroy(b.group);
+	stream_close(b.stream);
 	return status;
 }
 

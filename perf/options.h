@@ -6,19 +6,46 @@
 #include <stdbool.h>
 #include <stdint.h>
 
-struct options {
-	const char *device, *routes; /* NULL if not given */
-	uint32_t tokens, hidden, iters;
-	uint32_t experts, topk, sms; /* 0 if not given */
-	bool decode, fp8, graph, json;
+enum spread {
+	UNIFORM,
+	NODE_LIMITED,
+	SKEWED,
+	REPLAYED,
+	SPREADS,
 };
 
+/* Whatever is timed. All but the last are what --against can name. */
+enum mover {
+	NCCL_ALLGATHER,
+	NCCL_ALLTOALL,
+	MPI_ALLTOALL,
+	RAW,
+	FERRY,
+	MOVERS,
+};
+
+extern const char *const spread_names[], *const mover_names[];
+
 enum {
+	MAX_SWEEP = 64,
 	OPTIONS_RUN = -1,
 	EXIT_USAGE = 2,
 };
 
+struct options {
+	const char *device, *mode, *routes; /* NULL if not given */
+	uint32_t tokens[MAX_SWEEP], sweep, most_tokens;
+	uint32_t hidden, iters;
+	uint32_t experts, topk, sms;	       /* 0 if not given */
+	double link_gb_per_s, link_latency_us; /* the same */
+	uint32_t spreads, against;	       /* a bit for each that is named */
+	bool against_all, late_weights, fp8, graph, json;
+};
+
 /* Returns OPTIONS_RUN, or the status to exit with. Prints only if `speak` is set. */
 int options_read(struct options *o, int argc, char **argv, bool speak);
+
+/* Whether so many tokens run as a decode. */
+bool options_decode(const struct options *o, uint32_t tokens);
 
 #endif

@@ -1,5 +1,6 @@
 /* SPDX-License-Identifier: MIT */
 #include "tools/print.h"
+#include <math.h>
 #include <stdarg.h>
 #include <stdio.h>
 
@@ -35,6 +36,7 @@ void print_begin(bool json)
 {
 	out.json = json;
 	out.first = true;
+	out.indent = 0;
 	bracket_open(NULL, "{}");
 }
 
@@ -106,7 +108,10 @@ void print_text(const char *key, const char *format, ...)
 void print_number(const char *key, double number)
 {
 	key_print(key);
-	printf("%.15g%s", number, out.json ? "" : "\n");
+	if (isfinite(number))
+		printf("%.15g%s", number, out.json ? "" : "\n");
+	else
+		fputs(out.json ? "null" : "-\n", stdout);
 }
 
 void print_bool(const char *key, bool yes)

@@ -14,7 +14,7 @@ void print_record(const char *kind);
 void print_close(void); /* the innermost list or record */
 
 __attribute__((format(printf, 2, 3))) void print_text(const char *key, const char *format, ...);
-void print_number(const char *key, double number);
+void print_number(const char *key, double number); /* NAN if there is none */
 void print_bool(const char *key, bool yes);
 
 #endif

@@ -1,0 +1,212 @@
+/* SPDX-License-Identifier: MIT */
+#include "tools/burst.h"
+#include "check/job.h"
+#include "core/clock.h"
+#include "core/error.h"
+#include <stdlib.h>
+#include <string.h>
+
+enum {
+	TAG_WRITE = 1 << FABRIC_LINK_BITS, /* a tag without it says that all writes have come */
+	POLLS_PER_YIELD = 8,
+};
+
+struct progress {
+	uint64_t writes_left; /* to post, or to arrive */
+	uint32_t thanks_left; /* to give, or to get */
+	struct {
+		uint32_t sent, got;
+		bool thanked;
+	} links[FERRY_MAX_RANKS];
+};
+
+/* The other bits of the n-th write's tag. They take every value in turn. */
+static uint32_t tag_of(uint32_t n)
+{
+	return TAG_WRITE | ~n * 0x9e3779b1 << (FABRIC_LINK_BITS + 1);
+}
+
+static uint32_t flow_slots(const struct burst *b, struct flow f)
+{
+	uint32_t span = MIN(b->span_bytes, b->group->view.far_layout.box_bytes);
+
+	return f.writes ? MIN(span / f.bytes, f.writes) : 0;
+}
+
+static uint64_t box_at(const struct burst *b, uint32_t link, enum box_side side)
+{
+	return far_box_at(&b->group->view.far_layout, link, b->channel, side);
+}
+
+static void box_copy(const struct burst *b, void *to, const void *from, size_t bytes)
+{
+	stream_copy(b->group->wire.direct ? b->stream : NULL, to, from, bytes);
+}
+
+/* What a flow carries. The caller frees it. */
+static char *flow_pattern(const struct burst *b, struct flow f, uint32_t from, uint32_t to,
+			  size_t *bytes)
+{
+	*bytes = (size_t)flow_slots(b, f) * f.bytes;
+	return random_fill(host_alloc(*bytes), *bytes,
+			   (uint64_t)(from * FERRY_MAX_RANKS + to) << 32 | (f.bytes + f.writes));
+}
+
+void burst_load(const struct burst *b)
+{
+	const struct ferry_group *g = b->group;
+
+	for (uint32_t link = 0; link < g->view.links; link++) {
+		size_t bytes;
+		char *rows =
+			flow_pattern(b, b->out[link], g->view.rank, g->nodes.peers[link], &bytes);
+
+		box_copy(b, group_boxes(g) + box_at(b, link, OUTBOX), rows, bytes);
+		free(rows);
+		bytes = (size_t)flow_slots(b, b->in[link]) * b->in[link].bytes;
+		rows = host_alloc(bytes);
+		box_copy(b, group_boxes(g) + box_at(b, link, INBOX), rows, bytes);
+		free(rows);
+	}
+}
+
+/* This and the other pollers return how much they did, or an error. A refused link blocks none. */
+static int link_send(const struct burst *b, struct progress *p, struct fabric *f, uint32_t link)
+{
+	const struct flow out = b->out[link];
+	uint32_t sent = p->links[link].sent;
+	uint64_t at;
+	int err;
+
+	if (b->in[link].writes && p->links[link].got == b->in[link].writes &&
+	    !p->links[link].thanked && !fabric_signal(f, link)) {
+		p->links[link].thanked = true;
+		p->thanks_left--;
+	}
+	if (sent == out.writes)
+		return 0;
+	at = (uint64_t)(sent % flow_slots(b, out)) * out.bytes;
+	err = fabric_write(f, tag_of(sent) | link, box_at(b, link, OUTBOX) + at,
+			   box_at(b, b->group->nodes.back_links[link], INBOX) + at, out.bytes);
+	if (err)
+		return err == -EAGAIN ? 0 : err;
+	p->links[link].sent++;
+	p->writes_left--;
+	return 1;
+}
+
+static int rail_poll(struct burst *b, struct progress *p, struct fabric *f)
+{
+	const struct view *v = &b->group->view;
+	uint32_t tags[FABRIC_BATCH], n;
+	int all = 0, done;
+
+	/* The links take turns, and each node starts with the next, so no peer gets all at once. */
+	for (uint32_t i = 0; i < ROUND_UP(FABRIC_BATCH / MAX_RAILS, v->links); i++) {
+		all += done = link_send(b, p, f, (v->node + i) % v->links);
+		if (done < 0)
+			return done;
+	}
+	done = fabric_poll(f, tags, &n);
+	for (uint32_t i = 0; i < n; i++) {
+		bool write = tags[i] & TAG_WRITE;
+
+		p->links[tags[i] % TAG_WRITE].got += write;
+		p->writes_left -= write;
+		p->thanks_left -= !write;
+		b->tag_sum += tags[i] & ~(TAG_WRITE - 1U);
+		b->tag_bits |= tags[i];
+	}
+	return done < 0 ? done : all + done;
+}
+
+static int burst_late(const struct burst *b, const struct progress *p)
+{
+	const struct ferry_group *g = b->group;
+	uint32_t late = 0;
+
+	for (uint32_t link = 0; link < g->view.links; link++)
+		if (b->in[link].writes && (!b->in[late].writes || !p->links[link].thanked))
+			late = link;
+	return error_set(ETIMEDOUT,
+			 "rank %u got %u of rank %u's %u writes on %s in %u ms (FERRY_TIMEOUT_MS); "
+			 "FERRY_NIC chooses other NICs",
+			 g->view.rank, p->links[late].got, g->nodes.peers[late], b->in[late].writes,
+			 g->wire.nics, g->opts.timeout_ms);
+}
+
+/* A provider may need its sender to poll until the data is in, so a sender waits to be thanked. */
+int burst_move(struct burst *b)
+{
+	const struct ferry_group *g = b->group;
+	struct progress p = {0};
+	uint64_t began_ns = clock_ns(), idle = 0;
+
+	b->ns = b->tag_sum = b->tag_bits = 0;
+	for (uint32_t link = 0; link < g->view.links; link++) {
+		p.writes_left += (uint64_t)b->out[link].writes + b->in[link].writes;
+		p.thanks_left += !!b->out[link].writes + !!b->in[link].writes;
+	}
+	for (bool busy = true; busy;) {
+		busy = false;
+		for (uint32_t i = 0; i < g->wire.rails; i++) {
+			int done = rail_poll(b, &p, g->wire.fabrics[i]);
+
+			if (done < 0)
+				return error_set(-done, "rank %u: %s", g->view.rank,
+						 ferry_last_error());
+			idle = done ? 0 : idle + 1;
+			busy |= p.thanks_left || fabric_busy(g->wire.fabrics[i], true);
+		}
+		if (!p.writes_left && !b->ns)
+			b->ns = clock_ns() - began_ns;
+		if (clock_ns() - began_ns > g->view.timeout_ns)
+			return burst_late(b, &p);
+		if (idle >= POLLS_PER_YIELD) {
+			sched_yield();
+			idle = 0;
+		}
+	}
+	return 0;
+}
+
+static int link_check(const struct burst *b, uint32_t link)
+{
+	const struct ferry_group *g = b->group;
+	size_t bytes, at = 0;
+	char *want = flow_pattern(b, b->in[link], g->nodes.peers[link], g->view.rank, &bytes);
+	char *got = host_alloc(bytes);
+
+	box_copy(b, got, group_boxes(g) + box_at(b, link, INBOX), bytes);
+	while (at < bytes && got[at] == want[at])
+		at++;
+	free(want);
+	free(got);
+	if (at == bytes)
+		return 0;
+	return error_set(EBADMSG,
+			 "byte %zu of a write of %u from rank %u to rank %u on %s is wrong; %s",
+			 at % b->in[link].bytes, b->in[link].bytes, g->nodes.peers[link],
+			 g->view.rank, g->wire.nics,
+			 g->wire.direct && b->stream ? "try FERRY_GDR_FLUSH=on, then FERRY_GDR=off"
+						     : "FERRY_NIC chooses other NICs");
+}
+
+int burst_check(const struct burst *b)
+{
+	const struct view *v = &b->group->view;
+	uint32_t tag_sum = 0;
+	int err = 0;
+
+	for (uint32_t link = 0; link < v->links; link++)
+		for (uint32_t i = 0; i < b->in[link].writes; i++)
+			tag_sum += tag_of(i);
+	if (tag_sum != b->tag_sum)
+		return error_set(EBADMSG,
+				 "signals reach rank %u changed, with no bit set above bit %d; "
+				 "FERRY_SIGNAL=message uses no immediates",
+				 v->rank, 31 - __builtin_clz(b->tag_bits));
+	for (uint32_t link = 0; !err && link < v->links; link++)
+		err = link_check(b, link);
+	return err;
+}
