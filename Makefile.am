@@ -141,7 +141,7 @@ dist_doc_DATA = LICENSE README.md docs/design.md docs/efa.md docs/install.md doc
 EXTRA_DIST = $(KERNEL_FILES) src/libferry.map README .clang-format .clang-tidy scripts \
 	test/aarch64.sh test/hosts.sh test/info.py test/installed.sh test/machines.py \
 	test/mutants.sh test/perf.sh test/protocol.sh test/providers.sh test/races.sh test/roce.sh \
-	test/wheel.sh MANIFEST.in pyproject.toml setup.py python
+	test/wheel.sh perf/model.py perf/plots.py MANIFEST.in pyproject.toml setup.py python
 
 dist-hook:
 	cd $(distdir)/python && rm -rf *.egg-info ferry/libferry.so ferry_tools/ferry_info \

@@ -96,4 +96,19 @@ refuses 2 "cannot time nccl-alltoall: NCCL needs GPUs" --device cpu --against nc
 refuses 2 "exceed this machine's memory" --tokens 4000000 --hidden 1000000
 refuses 2 "needs a GPU" --device cpu --graph
 FERRY_RANKS_PER_NODE=1 FERRY_PROVIDER=nonesuch refuses 1 "no usable provider 'nonesuch'"
+
+# The benchmarks' script, its plots and its model. Here tcp stands in for the emulated link.
+"$top/scripts/bench" -t -b . -o "$scratch" sweep rivals >/dev/null 2>"$scratch/error" ||
+	{ cat "$scratch/error" >&2 && false; }
+"$launch" 4 "${perf[@]}" --json --tokens 8,200 --hidden 256 --link-gb-per-s 1 >"$scratch/paced.jsonl"
+python3 "$top/perf/model.py" "$scratch" | grep -E '^\| EFA.* \| 16 \| 19/37 \|' >/dev/null
+python=$(PATH=venv/bin:$PATH command -v python3)
+if "$python" -c 'import matplotlib' 2>/dev/null; then
+	"$python" -B "$top/perf/plots.py" "$scratch" | grep -F '10 tokens take' >/dev/null
+	for plot in sweep rivals paced; do
+		grep -qF '</svg>' "$scratch/$plot.svg"
+	done
+else
+	echo "SKIP the plots: there is no matplotlib"
+fi
 echo "ferry_perf passed."
