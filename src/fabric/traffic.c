@@ -298,20 +298,13 @@ static uint32_t arrivals_take(struct fabric *f, uint32_t tags[FABRIC_BATCH])
 
 int fabric_poll(struct fabric *f, uint32_t tags[FABRIC_BATCH], uint32_t *n)
 {
-	int (*const pollers[])(struct fabric *) = {receives_post, notes_send, entries_read,
-						   arrivals_flush};
-	int all = 0;
+	int err = receives_post(f);
+	int sent = err ? err : notes_send(f);
+	int got = sent < 0 ? sent : entries_read(f);
 
-	*n = 0;
-	for (size_t i = 0; i < sizeof(pollers) / sizeof(*pollers); i++) {
-		int done = pollers[i](f);
-
-		if (done < 0)
-			return done;
-		all += done;
-	}
-	*n = arrivals_take(f, tags);
-	return all + (int)*n;
+	err = got < 0 ? got : arrivals_flush(f);
+	*n = err ? 0 : arrivals_take(f, tags);
+	return err ? err : sent + got + (int)*n;
 }
 
 bool fabric_busy(const struct fabric *f, bool signals)

@@ -3,6 +3,7 @@
 #include "core/clock.h"
 #include "core/error.h"
 #include "fabric/fabric.h"
+#include "proxy/rest.h"
 #include <pthread.h>
 #include <signal.h>
 #include <stdio.h>
@@ -199,14 +200,12 @@ static bool rail_may_leave(const struct rail *r)
 static void *rail_run(void *arg)
 {
 	struct rail *r = arg;
-	uint64_t idle = 0;
+	struct rest rest = {0};
 	int done = 0;
 
 	while (done >= 0 && !rail_may_leave(r)) {
 		done = rail_poll(r);
-		idle = done ? 0 : idle + 1;
-		if (idle)
-			clock_idle(idle);
+		rest_after(&rest, done);
 	}
 	if (done < 0 && !steps_failed(r->proxy)) {
 		snprintf(r->error, sizeof(r->error), "%s", ferry_last_error());
