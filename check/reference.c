@@ -280,7 +280,7 @@ void token_combine(struct token *t, uint16_t *row)
 	const struct job *job = t->job;
 	bool several = false;
 
-	for (uint32_t rank = 0; rank < job->ranks; rank++)
+	for (uint32_t rank = 1; rank < job->ranks; rank++)
 		several |= job->node_of[rank] != job->node_of[0];
 	memset(t->sums[2], 0, job->hidden * sizeof(float));
 	for (uint32_t nth = 0; nth < job->biases; nth++) {

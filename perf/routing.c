@@ -20,10 +20,9 @@ static bool among(const int64_t *values, uint32_t n, int64_t value)
 static void token_limit(const struct job *job, uint32_t groups, int64_t *ids, uint64_t *seed)
 {
 	int64_t chosen[FERRY_MAX_TOPK + CHOSEN_GROUPS];
-	uint32_t n = 0;
+	uint32_t n = 0, fewest = job->experts / groups;
 
-	groups = groups < job->experts ? groups : job->experts;
-	while (n < groups && (n < CHOSEN_GROUPS || n * (job->experts / groups) < job->topk)) {
+	while (n < groups && (n < CHOSEN_GROUPS || n * fewest < job->topk)) {
 		chosen[n] = random_below(seed, groups);
 		n += !among(chosen, n, chosen[n]);
 	}
@@ -47,12 +46,13 @@ static void token_skew(const struct job *job, int64_t *ids, uint64_t *seed)
 static void job_route(struct job *job, enum spread spread, const struct trace *t, uint32_t nodes)
 {
 	size_t slots = job_slots(job, job->ranks, 0);
+	uint32_t groups = nodes > CHOSEN_GROUPS ? nodes : USUAL_GROUPS;
 	uint64_t seed = 2;
 
 	if (spread != REPLAYED)
 		job_route_evenly(job, 1);
 	for (size_t at = 0; spread == NODE_LIMITED && at < slots; at += job->topk)
-		token_limit(job, nodes > CHOSEN_GROUPS ? nodes : USUAL_GROUPS, job->ids + at,
+		token_limit(job, groups < job->experts ? groups : job->experts, job->ids + at,
 			    &seed);
 	for (size_t at = 0; spread == SKEWED && at < slots; at += job->topk)
 		token_skew(job, job->ids + at, &seed);

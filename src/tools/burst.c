@@ -102,7 +102,7 @@ static int rail_poll(struct burst *b, struct progress *p, struct fabric *f)
 	int all = 0, done;
 
 	/* The links take turns, and each node starts with the next, so no peer gets all at once. */
-	for (uint32_t i = 0; i < ROUND_UP(FABRIC_BATCH / MAX_RAILS, v->links); i++) {
+	for (uint32_t i = 0; v->links && (i < FABRIC_BATCH / MAX_RAILS || i % v->links); i++) {
 		all += done = link_send(b, p, f, (v->node + i) % v->links);
 		if (done < 0)
 			return done;
