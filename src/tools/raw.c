@@ -22,13 +22,17 @@ static double burst_run(struct trial *t, uint32_t bytes, uint32_t writes)
 {
 	struct member *m = t->m;
 	struct burst b = {t->group, m->stream, .span_bytes = SPAN_BYTES};
+	int err;
 
 	b.out[link_to(m, m->ranks / 2)] = (struct flow){bytes, writes};
 	b.in[link_to(m, m->ranks - m->ranks / 2)] = (struct flow){bytes, writes};
 	burst_load(&b);
 	member_most(m, 0);
-	if (burst_move(&b) || burst_check(&b))
-		trial_say(t, FAIL, "%s", ferry_last_error());
+	err = burst_move(&b);
+	if (!err)
+		err = burst_check(&b);
+	if (err)
+		trial_fail(t, err, NULL);
 	return trial_stands(t) ? member_most(m, (double)b.ns / 1e9) : 0;
 }
 
@@ -62,7 +66,7 @@ static bool raw_open(struct trial *t, const char *signal, const char *gdr)
 	if (err == -ENOSYS && asked == SIGNAL_AUTO && strstr(ferry_last_error(), ", but "))
 		return trial_say(t, SKIP, "ferry will signal by message, as %s",
 				 strstr(ferry_last_error(), ", but ") + 6);
-	return !err || trial_say(t, FAIL, "%s", ferry_last_error());
+	return !err || trial_fail(t, err, NULL);
 }
 
 void trial_host_rma(struct trial *t)

@@ -4,11 +4,11 @@
 #include "tools/info.h"
 #include "tools/print.h"
 #include "tools/trial.h"
+#include <errno.h>
 #include <signal.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <string.h>
 #include <unistd.h>
 
 static const struct line {
@@ -47,6 +47,12 @@ bool trial_say(struct trial *t, enum outcome outcome, const char *format, ...)
 	return false;
 }
 
+bool trial_fail(struct trial *t, int err, const char *cure)
+{
+	t->verdict.waited |= t->verdict.outcome != FAIL && err == -ETIMEDOUT;
+	return trial_say(t, FAIL, "%s%s%s", ferry_last_error(), cure ? "; " : "", cure ? cure : "");
+}
+
 int trial_open(struct trial *t, bool machines, bool proxied)
 {
 	const struct member *m = t->m;
@@ -78,8 +84,7 @@ static void trial_run(struct member *m, void *arg)
 	/* A rank that only waited in vain knows less than the one that it waited for. */
 	for (struct verdict *v = all; v < all + m->ranks; v++)
 		if (v->outcome > worst->outcome ||
-		    (v->outcome == FAIL && strstr(worst->text, "FERRY_TIMEOUT_MS") &&
-		     !strstr(v->text, "FERRY_TIMEOUT_MS")))
+		    (v->outcome == FAIL && worst->waited && !v->waited))
 			worst = v;
 	if (m->first)
 		run->verdict = *worst;

@@ -65,8 +65,10 @@ static void layer_run(struct trial *t, struct layer *l, enum routing routing)
 		err = exchange_combine(&l->x, NULL);
 	if (!err)
 		wrong = exchange_check_dispatch(&l->x) + exchange_check_combine(&l->x);
-	if (ferry_group_error(t->group) || err)
-		trial_say(t, FAIL, "%s; %s", ferry_last_error(), cure_of(t));
+	if (!err)
+		err = ferry_group_error(t->group);
+	if (err)
+		trial_fail(t, err, cure_of(t));
 	else if (wrong)
 		trial_say(t, FAIL, "rank %u: %s; %s", t->m->rank, l->x.problem, cure_of(t));
 }
@@ -99,7 +101,9 @@ static uint32_t stress_run(struct trial *t)
 
 static bool steps_open(struct trial *t, bool machines)
 {
-	return !trial_open(t, machines, true) || trial_say(t, FAIL, "%s", ferry_last_error());
+	int err = trial_open(t, machines, true);
+
+	return !err || trial_fail(t, err, NULL);
 }
 
 void trial_ordering(struct trial *t)

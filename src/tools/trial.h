@@ -19,6 +19,7 @@ enum {
 
 struct verdict {
 	enum outcome outcome;
+	bool waited; /* it failed at a deadline */
 	char text[700];
 	struct {
 		double bytes, writes_per_s; /* of the slowest rank */
@@ -35,6 +36,9 @@ struct trial {
 /* Sets the verdict, unless a worse or an earlier failure stands. Returns false. */
 __attribute__((format(printf, 3, 4))) bool trial_say(struct trial *t, enum outcome outcome,
 						     const char *format, ...);
+
+/* The same, for the last error of a call that returned `err`. `cure` may be NULL. */
+bool trial_fail(struct trial *t, int err, const char *cure);
 
 /* Collective. Each side is a node, unless `machines` are. On an error, the caller has a say. */
 int trial_open(struct trial *t, bool machines, bool proxied);
