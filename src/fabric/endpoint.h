@@ -80,6 +80,9 @@ int fabric_check(const struct fabric *f, ssize_t result, const char *what, const
 /* Takes MAX_SENDS + MAX_RECEIVES operations, and uses as many as the provider's queues hold. */
 void fabric_stock(struct fabric *f, struct op *ops);
 
+/* Before any peer knows the endpoint: fills in what its address says of immediates. */
+int immediates_count(struct fabric *f, struct fabric_address *address);
+
 /* From API 1.20 libfabric's entry is longer than older headers say. */
 struct failure {
 	struct fi_cq_err_entry entry;
