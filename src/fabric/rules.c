@@ -21,14 +21,14 @@ const struct rules rules_table[] = {
 };
 
 const struct need need_table[] = {
-	{"cxi", "FI_CXI_ENABLE_WRITEDATA", "1", "immediates, from libfabric 2.5", NULL, false},
-	{"cxi", "FI_CXI_DISABLE_HOST_REGISTER", "1", "no CUDA call while a kernel waits", NULL, false},
-	{"cxi", "FI_CXI_RX_MATCH_MODE", "hybrid", "no abort on many early messages", NULL, false},
-	{"cxi", "FI_MR_CACHE_MAX_SIZE", "-1", "large windows stay registered", NULL, true},
-	{"cxi", "CXI_FORK_SAFE", "1", "the program may fork", NULL, false},
-	{"cxi", "CXI_FORK_SAFE_HP", "1", "the same with huge pages", NULL, false},
-	{"efa", "FI_EFA_FORK_SAFE", "1", "the program may fork", "FI_EFA_USE_HUGE_PAGE", false},
-	{"verbs", "RDMAV_FORK_SAFE", "1", "the program may fork", "FI_EFA_USE_HUGE_PAGE", false},
+	{"cxi", "FI_CXI_ENABLE_WRITEDATA", "1", "immediates, from libfabric 2.5", .immediates = true},
+	{"cxi", "FI_CXI_DISABLE_HOST_REGISTER", "1", "no CUDA call while a kernel waits", .unless = NULL},
+	{"cxi", "FI_CXI_RX_MATCH_MODE", "hybrid", "no abort on many early messages", .unless = NULL},
+	{"cxi", "FI_MR_CACHE_MAX_SIZE", "-1", "large windows stay registered", .shared = true},
+	{"cxi", "CXI_FORK_SAFE", "1", "the program may fork", .unless = NULL},
+	{"cxi", "CXI_FORK_SAFE_HP", "1", "the same with huge pages", .unless = NULL},
+	{"efa", "FI_EFA_FORK_SAFE", "1", "the program may fork", .unless = "FI_EFA_USE_HUGE_PAGE"},
+	{"verbs", "RDMAV_FORK_SAFE", "1", "the program may fork", .unless = "FI_EFA_USE_HUGE_PAGE"},
 	{.name = NULL},
 };
 /* clang-format on */
@@ -50,7 +50,7 @@ void rules_prepare(const struct settings *s)
 
 		for (const struct need *n = need_table; rules_admit(r, asked) && n->name; n++) {
 			/* Immediates cost cxi its cheaper packets, even if none is sent. */
-			bool idle = n == need_table && s->number[SET_SIGNAL] == SIGNAL_MESSAGE;
+			bool idle = n->immediates && s->number[SET_SIGNAL] == SIGNAL_MESSAGE;
 
 			if (!strcmp(n->family, r->family) && !idle && (likely || !n->shared) &&
 			    !(n->unless && getenv(n->unless)))

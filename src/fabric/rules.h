@@ -28,6 +28,7 @@ struct need {
 	const char *family, *name, *value, *reason;
 	const char *unless; /* a variable with which it would clash */
 	bool shared;	    /* other providers read it too */
+	bool immediates;    /* it is for them alone */
 };
 
 extern const struct need need_table[];
