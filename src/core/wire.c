@@ -20,6 +20,23 @@ int wire_cpus(const struct settings *s, cpu_set_t *cpus)
 	return error_system("read this thread's CPU mask (FERRY_PROXY_CPUS can replace it)");
 }
 
+/* Where the provider's name rules GPUDirect out, all ranks know it, and need not start again. */
+static int gpu_reach(struct ferry_group *g)
+{
+	struct wire *w = &g->wire;
+	int err = provider_reach_gpu(&w->provider, &g->settings);
+
+	if (w->provider.rules->gpudirect || g->settings.number[SET_GDR] == CHOICE_ON)
+		return err;
+	w->direct = false;
+	if (!g->view.rank)
+		log_warn(&g->log,
+			 "no GPUDirect, so rows between nodes pass through host memory: %s; "
+			 "FERRY_GDR=off silences this",
+			 ferry_last_error());
+	return 0;
+}
+
 int wire_survey(struct ferry_group *g)
 {
 	const struct settings *s = &g->settings;
@@ -35,7 +52,7 @@ int wire_survey(struct ferry_group *g)
 			 p->passed_over);
 	w->direct = s->number[SET_GDR] != CHOICE_OFF;
 	if (!err && w->direct && g->device->id != FERRY_DEVICE_CPU)
-		err = provider_reach_gpu(p, s);
+		err = gpu_reach(g);
 	if (!err)
 		err = wire_cpus(s, &allowed);
 	if (!err)
