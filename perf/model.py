@@ -63,7 +63,7 @@ def links_us(cluster: str, ranks: int, tokens: int, call: str) -> float:
 
 def largest(lines: list[Line], mode: str) -> Line | None:
     usable = [x for x in lines if x["mode"] == mode and x["wire_limit_from"] == "link"]
-    return max(usable, key=lambda x: (x["tokens"], not x["late_weights"]), default=None)
+    return max(usable, key=lambda x: (x["tokens"], x["graph"], -x["late_weights"]), default=None)
 
 
 def pair(values: dict[str, float], form: str = ",.0f") -> str:

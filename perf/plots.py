@@ -55,7 +55,9 @@ def sweep(figure: Figure, lines: list[Line]) -> None:
 def paced(figure: Figure, lines: list[Line]) -> None:
     points: Points = defaultdict(list)
     for x in lines:
-        for call in CALLS if x["wire_limit_us"] and not x["late_weights"] else ():
+        if not x["wire_limit_us"] or x["late_weights"] or x["against"]:
+            continue
+        for call in CALLS:
             points[call].append((x["tokens"], x[f"{call}_us"]))
             points[f"{call}, wire limit"].append((x["tokens"], x[f"{call}_wire_limit_us"]))
     x = lines[0]
