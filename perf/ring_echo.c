@@ -45,7 +45,8 @@ static size_t queue_take(struct queue *q, struct fi_cq_data_entry *out, size_t m
 static ssize_t write_data(struct fid_ep *ep, const void *from, size_t bytes, void *desc,
 			  uint64_t data, fi_addr_t peer, uint64_t to, uint64_t key, void *context)
 {
-	uint32_t slot = (uint8_t)(data >> TAG_FLAG_SHIFT) * RING_LINKS + (data & LINK_MASK);
+	uint32_t slot =
+		(uint8_t)(data >> TAG_FLAG_SHIFT) * RING_LINKS + (uint32_t)(data & LINK_MASK);
 	uint32_t stamp = (uint32_t)data >> TAG_ROUND_SHIFT;
 
 	(void)ep, (void)desc, (void)peer, (void)key;

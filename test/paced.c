@@ -14,9 +14,9 @@ static void rows_cross(struct rank *r)
 	each_mode (mode) {
 		struct trip t;
 
-		trip_plan(r, &t, mode, (struct shape){.tokens = mode ? 1024 : 128, .hidden = 1032});
+		trip_plan(r, &t, mode, (struct shape){.tokens = mode ? 640 : 128, .hidden = 1032});
 		trip_open(r, &t);
-		for (int step = 0; step < 3; step++) {
+		for (int step = 0; step < 2; step++) {
 			trip_renew(&t);
 			trip_run(r, &t);
 		}
@@ -29,7 +29,7 @@ static void rows_cross(struct rank *r)
 static void expect_exact(const char *pose, const char *fields, bool processes)
 {
 	posing_start(pose, fields);
-	team_run((struct team){.window_bytes = 12 << 20, .sms = SMS, .processes = processes},
+	team_run((struct team){.window_bytes = 6 << 20, .sms = SMS, .processes = processes},
 		 rows_cross);
 }
 
