@@ -34,10 +34,10 @@ libinner_la_SOURCES = $(STEPS) \
 	src/core/route.c src/core/settings.c src/core/settings.h src/core/share.c src/core/share.h \
 	src/core/sized.c src/core/sized.h src/core/window.c src/core/wire.c src/core/wire.h \
 	src/cpu/cpu.c src/cpu/lanes.h src/cpu/rows.h \
-	src/fabric/endpoint.c src/fabric/endpoint.h src/fabric/fabric.h src/fabric/library.c \
-	src/fabric/library.h src/fabric/provider.c src/fabric/provider.h src/fabric/rules.c \
-	src/fabric/rules.h src/fabric/traffic.c \
-	src/proxy/proxy.c src/proxy/proxy.h src/topo/topo.c src/topo/topo.h
+	src/fabric/endpoint.c src/fabric/endpoint.h src/fabric/fabric.h src/fabric/immediates.c \
+	src/fabric/library.c src/fabric/library.h src/fabric/provider.c src/fabric/provider.h \
+	src/fabric/rules.c src/fabric/rules.h src/fabric/traffic.c \
+	src/proxy/proxy.c src/proxy/proxy.h src/proxy/rest.h src/topo/topo.c src/topo/topo.h
 libinner_la_CFLAGS = $(AM_CFLAGS) -fvisibility=hidden
 libinner_la_LIBADD = $(HWLOC_LIBS) -ldl
 
@@ -55,14 +55,14 @@ endif
 nvcc_verbose = $(nvcc_verbose_@AM_V@)
 nvcc_verbose_ = $(nvcc_verbose_@AM_DEFAULT_V@)
 nvcc_verbose_0 = @echo "  NVCC    " $@;
+FATBIN = $(nvcc_verbose)$(NVCC) -fatbin -I$(srcdir) $(INCLUDE_FLAGS) $(AM_NVCCFLAGS) $(NVCCFLAGS) -o $@
 
 # gpu.c embeds the compiled kernels, so the library needs neither CUDA's runtime nor C++'s.
 KERNELS_USER = src/gpu/libinner_la-gpu.lo
 $(KERNELS_USER): $(KERNELS)
 $(KERNELS): $(KERNEL_FILES) $(STEPS) include/ferry.h Makefile
-	$(nvcc_verbose)$(NVCC) -fatbin $(INCLUDE_FLAGS) $(AM_NVCCFLAGS) $(NVCCFLAGS) \
-		-o $@ $(srcdir)/src/gpu/kernels.cu
-CLEANFILES = $(KERNELS)
+	$(FATBIN) $(srcdir)/src/gpu/kernels.cu
+CLEANFILES = $(KERNELS) ring.fatbin standin.fatbin
 
 # An archive shows even hidden names to the program. As one object, it can make them local.
 install-exec-hook:
@@ -95,27 +95,43 @@ ferry_perf_SOURCES = perf/bench.h perf/collective.c perf/ferry_perf.c perf/measu
 ferry_perf_LDADD = $(TOOL_LIBS)
 endif
 
+noinst_PROGRAMS = ferry_ring
+ferry_ring_SOURCES = perf/ring.c perf/ring.h perf/ring_echo.c perf/ring_post.c perf/ring_steps.h
+ferry_ring_LDADD = libinner.la
+ring.fatbin: perf/ring.cu perf/ring.h perf/ring_steps.h $(KERNEL_FILES) $(STEPS) Makefile
+	$(FATBIN) $(srcdir)/perf/ring.cu
+
 # ---- Tests ----
 
-TESTS = test/info.py
+TESTS = test/info.py ferry_ring
 check_PROGRAMS =
 
 # libfabric loads whatever is named lib*-fi.so. The -rpath makes libtool build it shared.
 check_LTLIBRARIES = libstandin-fi.la
-libstandin_fi_la_SOURCES = test/standin/carrier.c test/standin/domain.c test/standin/endpoint.c \
-	test/standin/gpu.c test/standin/network.c test/standin/plan.h test/standin/post.c \
-	test/standin/provider.c test/standin/standin.h
+libstandin_fi_la_SOURCES = src/core/error.c src/core/share.c test/standin/carrier.c \
+	test/standin/domain.c test/standin/endpoint.c test/standin/engine.h test/standin/gpu.c \
+	test/standin/lane.c test/standin/lane.h test/standin/network.c test/standin/pace.c \
+	test/standin/plan.h test/standin/post.c test/standin/provider.c test/standin/standin.h
 libstandin_fi_la_CFLAGS = $(AM_CFLAGS) -fvisibility=hidden
 libstandin_fi_la_LIBADD = $(FABRIC_LIBS) -ldl
 libstandin_fi_la_LDFLAGS = -module -shared -avoid-version -rpath $(libdir)
+standin.fatbin: test/standin/engine.cu test/standin/engine.h src/layout.h Makefile
+	$(FATBIN) $(srcdir)/test/standin/engine.cu
+
+if HAVE_CUDA
+POSTERS_USER = perf/ring_post.$(OBJEXT)
+$(POSTERS_USER): ring.fatbin
+ENGINE_USER = test/standin/libstandin_fi_la-gpu.lo
+$(ENGINE_USER): standin.fatbin
+endif
 
 if HAVE_CRITERION
 check_PROGRAMS += ferry_test
 TESTS += ferry_test
 ferry_test_SOURCES = test/errors.c test/gpudirect.c test/graphs.c test/groups.c test/hostile.c \
-	test/numbers.c test/posing.c test/posing.h test/providers.c test/random.c test/reuse.c \
-	test/settings.c test/shapes.c test/team.c test/team.h test/threads.c test/trace.c \
-	test/trip.c test/trip.h test/wire.c
+	test/numbers.c test/paced.c test/posing.c test/posing.h test/providers.c test/random.c \
+	test/reuse.c test/settings.c test/shapes.c test/team.c test/team.h test/threads.c \
+	test/trace.c test/trip.c test/trip.h test/wire.c
 ferry_test_LDADD = libcheck.la libferry.la $(CRITERION_LIBS) -ldl
 endif
 
@@ -141,7 +157,8 @@ dist_doc_DATA = LICENSE README.md docs/design.md docs/efa.md docs/install.md doc
 EXTRA_DIST = $(KERNEL_FILES) src/libferry.map README .clang-format .clang-tidy scripts \
 	test/aarch64.sh test/hosts.sh test/info.py test/installed.sh test/machines.py \
 	test/mutants.sh test/perf.sh test/protocol.sh test/providers.sh test/races.sh test/roce.sh \
-	test/wheel.sh perf/model.py perf/plots.py MANIFEST.in pyproject.toml setup.py python
+	test/standin/engine.cu test/wheel.sh perf/model.py perf/overlap.py perf/plots.py perf/ring.cu \
+	MANIFEST.in pyproject.toml setup.py python
 
 dist-hook:
 	cd $(distdir)/python && rm -rf *.egg-info ferry/libferry.so ferry_tools/ferry_info \
