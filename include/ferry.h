@@ -66,7 +66,7 @@ struct ferry_opts {
 	uint32_t ranks_per_node; /* FERRY_RANKS_PER_NODE: splits a machine into nodes */
 
 	uint32_t node; /* ranks of one machine with different values are different nodes */
-	uint32_t sms;  /* SMs that a call may hold; all. Threads for a CPU rank; 1. */
+	uint32_t sms;  /* FERRY_SMS: SMs that a call may hold; all. A CPU rank's threads; 1. */
 
 	/*
 	 * A group serves calls of any shape. Give the one you expect, and create checks that all

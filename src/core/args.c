@@ -182,7 +182,6 @@ int args_route(const struct ferry_group *g, const struct ferry_route *route, con
 int args_tally(const struct ferry_group *g, const struct ferry_route *route, const void *ids,
 	       int32_t *counts, uint8_t *in_rank, struct call *k)
 {
-	const uint32_t sm_tokens = 512;
 	int err;
 
 	*k = (struct call){.shape[SHAPE_KIND] = CALL_TALLY,
@@ -200,7 +199,7 @@ int args_tally(const struct ferry_group *g, const struct ferry_route *route, con
 
 	k->crews = k->sms = g->device->id == FERRY_DEVICE_CPU
 				    ? 1
-				    : MIN(k->route.tokens / sm_tokens + 1, g->sms);
+				    : MIN(k->route.tokens / k->route.span.n + 1, g->sms);
 	return POINTERS_CHECK(g, pointers);
 }
 
@@ -291,8 +290,8 @@ int args_combine(const struct ferry_group *g, const struct ferry_route *route,
 	if (!err)
 		err = route_describe(g, route, k);
 	k->view.wait_ns = a.wait_ns;
-	/* New weights travel as a dispatch of empty rows. A lone rank reads them where they are. */
-	if (!err && a.flags & FERRY_NEW_WEIGHTS && g->view.ranks > 1) {
+	/* New weights travel in the header, if they fit, and else first, in a dispatch of no rows. */
+	if (!err && a.flags & FERRY_NEW_WEIGHTS && g->view.ranks > 1 && !geometry_fit_weights(g, k, 2 * (uint64_t)a.hidden)) {
 		*weights = *k;
 		k->weights = NULL;
 		err = args_finish(g, weights, 0, a.sms);

@@ -15,6 +15,7 @@ static const char *const shape_names[SHAPE_FIELDS] = {
 	[SHAPE_SCALE_BYTES] = "scale_bytes",
 	[SHAPE_GRADS] = "FERRY_GRADS (2 with FERRY_SUM_GRADS)",
 	[SHAPE_SUMS] = "the sum of FERRY_NO_NODE_SUM and FERRY_SUM_AT_HOME, with FERRY_WEIGHTED,",
+	[SHAPE_WEIGHTS] = "FERRY_NEW_WEIGHTS",
 };
 
 const char *const call_kind_names[] = {

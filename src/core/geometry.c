@@ -9,6 +9,8 @@ enum {
 	WANTED_SLOTS = MAX_SLOTS / 2, /* with fewer, crews run into each other */
 	FEWEST_SLOTS = 2 * ROUNDS,
 	SECTOR_BYTES = 32,
+	WEIGHT_BYTES = 32 << 10, /* the most in a header: one crew copies them */
+	CACHE_BYTES = 16 << 20,
 };
 
 static uint64_t slot_bytes(uint64_t row_bytes, uint32_t tokens)
@@ -26,11 +28,26 @@ static double node_share(uint32_t nodes, uint32_t topk)
 	return 1 - missed;
 }
 
+static uint64_t weight_bytes(const struct call *k)
+{
+	return sizeof(float) * k->shape[SHAPE_MAX_TOKENS] * k->route.topk;
+}
+
+/* They may take a little of a box that has room to spare for the longest slots. */
+bool geometry_fit_weights(const struct ferry_group *g, struct call *k, uint64_t payload_bytes)
+{
+	uint64_t box = g->view.far_layout.box_bytes;
+
+	k->shape[SHAPE_WEIGHTS] = weight_bytes(k) && weight_bytes(k) <= MIN(box / 16, WEIGHT_BYTES) &&
+				  FEWEST_SLOTS * payload_bytes * k->route.topk <= box;
+	return k->shape[SHAPE_WEIGHTS];
+}
+
 int geometry_cut(const struct ferry_group *g, struct call *k, uint64_t payload_bytes)
 {
 	uint64_t topk = k->route.topk, box = g->view.far_layout.box_bytes;
-	uint64_t counts = (uint64_t)g->nodes.most_locals * header_columns(&k->route);
-	uint64_t header = ROUND_UP(sizeof(struct header) + 4 * counts, MIN_WRITE_BYTES);
+	uint64_t body = k->shape[SHAPE_WEIGHTS] ? weight_bytes(k) : sizeof(uint32_t) * g->nodes.most_locals * k->route.header_columns.n;
+	uint64_t header = ROUND_UP(sizeof(struct header) + body, MIN_WRITE_BYTES);
 	uint64_t tail = ROUND_UP(payload_bytes, 16), scales, row, needed, wanted;
 	uint32_t tokens = route_span(k->route.topk), each = k->forwards ? k->route.topk : 1;
 	double share =
@@ -40,7 +57,9 @@ int geometry_cut(const struct ferry_group *g, struct call *k, uint64_t payload_b
 		scales = tail + (k->flags & FERRY_GRADS ? topk * sizeof(float) : 0);
 	else
 		scales = tail + topk * (sizeof(uint64_t) + sizeof(float));
-	row = ROUND_UP(scales + (uint64_t)k->scale_count * k->scale_bytes, SECTOR_BYTES);
+	row = scales + (uint64_t)k->scale_count * k->scale_bytes;
+	/* Whole cache lines are quicker, but padding must not go on a wire. */
+	row = g->view.nodes == 1 && payload_bytes > MIN_WRITE_BYTES ? ROUND_UP(row, LINE_BYTES) : ROUND_UP(row, SECTOR_BYTES);
 	needed = header + ROUNDS * slot_bytes(row, each);
 	if (needed > box)
 		return error_set(EMSGSIZE,
@@ -62,8 +81,8 @@ int geometry_cut(const struct ferry_group *g, struct call *k, uint64_t payload_b
 	k->chunk_tokens = tokens;
 	k->positions = each;
 	k->slot_bytes = (uint32_t)slot_bytes(row, tokens * each);
-	k->round_chunks = (uint32_t)MIN((box - header) / k->slot_bytes, MAX_SLOTS) / ROUNDS;
-	k->slots = k->round_chunks * ROUNDS;
+	k->round_chunks = divisor_of(MIN((box - header) / k->slot_bytes, MAX_SLOTS) / ROUNDS);
+	k->slots = divisor_of(k->round_chunks.n * ROUNDS);
 	return 0;
 }
 
@@ -77,37 +96,64 @@ static uint32_t parts_for(const struct call *k, uint64_t items)
 	return parts;
 }
 
+static void dispatch_spread(struct call *k, uint64_t chunks)
+{
+	const struct view *v = &k->view;
+	uint32_t packs = parts_for(k, chunks), pulls = parts_for(k, chunks * v->ranks);
+	uint32_t items = v->landed + v->ranks * pulls;
+
+	k->send_parts = divisor_of(packs);
+	k->recv_parts = divisor_of(pulls);
+	k->chunk_items[0] = divisor_of(items);
+	k->chunk_items[1] =
+		divisor_of(items + 1 + (k->route.tokens > k->slots.n * k->chunk_tokens ? packs : 0));
+	k->plans_first = k->crews >= 4 * (v->landed + 1);
+	k->fills = k->out_ids || k->flags & FERRY_ZERO_PAD ? MIN(k->route.sections + 1, k->crews) : 0;
+}
+
+static void combine_spread(struct call *k, uint64_t chunks)
+{
+	const struct view *v = &k->view;
+	uint64_t turns = chunks * v->turns;
+	uint32_t stages = parts_for(k, turns * MAX(v->locals - 1, 1)), sums = parts_for(k, turns);
+	uint32_t homes = parts_for(k, chunks);
+
+	/* A node's sum reads a row from most of its ranks, and a stage reads one. */
+	while (sums < k->chunk_tokens && 2 * sums <= stages * v->locals / 2)
+		sums *= 2;
+	k->send_parts = divisor_of(stages);
+	k->sum_parts = divisor_of(sums);
+	k->recv_parts = k->chunk_items[0] = divisor_of(homes);
+	k->turns = divisor_of(v->turns);
+	k->turn_stages = divisor_of((v->locals - 1) * stages);
+	k->turn_items = divisor_of(k->turn_stages.n + sums);
+	k->chunk_items[1] = divisor_of(homes + 1 + v->turns * k->turn_items.n);
+	/*
+	 * A node's sum trails its stages by the turns that the crews have in hand, so that it
+	 * seldom waits. It must stay within the staging ring, and ahead of the sum at home.
+	 */
+	k->lag = v->locals > 1 ? DIV_UP(k->crews, k->turn_items.n) : 0;
+	k->lag = MIN(k->lag, k->slots.n / (v->nodes > 1 ? ROUNDS : 2));
+}
+
 void geometry_spread(const struct ferry_group *g, struct call *k, uint32_t sms)
 {
 	const struct view *v = &g->view;
 	uint32_t crews = 1, tokens = k->route.tokens ? k->route.tokens : k->shape[SHAPE_MAX_TOKENS];
 	/* A rank that cannot tell how much is coming prepares for much. */
 	uint64_t all = tokens ? DIV_UP(tokens, k->chunk_tokens) : UINT32_MAX;
-	uint64_t chunks = MIN(all, k->slots / 2); /* in hand at once */
+	uint64_t chunks = MIN(all, k->slots.n / 2); /* in hand at once */
 
 	k->sms = sms ? MIN(sms, g->sms) : g->sms;
 	if (!k->moves)
 		k->sms = MIN(k->sms, k->route.tiles + 1);
 	/* Wide crews end a few items soonest. Narrow ones overlap the waits of many. */
-	while (crews < g->device->crews_per_sm && (uint64_t)k->sms * crews < 4 * chunks * v->ranks)
+	while (crews < g->device->crews_per_sm && (uint64_t)k->sms * crews < (k->moves ? 4 * chunks * v->ranks : k->route.tiles))
 		crews *= 2;
 	k->crews = k->sms * crews;
-	if (k->shape[SHAPE_KIND] != CALL_COMBINE) {
-		k->send_parts = parts_for(k, chunks);
-		k->recv_parts = parts_for(k, chunks * v->ranks);
-		k->fills = k->out_ids || k->flags & FERRY_ZERO_PAD
-				   ? MIN(k->route.sections + 1, k->crews)
-				   : 0;
-		return;
-	}
-	/* A small call ends with its node sums, which must then fill the crews by themselves. */
-	k->send_parts = parts_for(k, MIN(all * v->turns, (uint64_t)k->slots / 2 * v->locals));
-	k->recv_parts = parts_for(k, chunks);
-	/*
-	 * A node's sum trails its stages by the turns that the crews have in hand, so that it
-	 * seldom waits. It must stay within the staging ring, and ahead of the sum at home.
-	 */
-	k->lag = v->locals > 1 ? DIV_UP(k->crews, v->locals * k->send_parts) : 0;
-	k->lag = (uint32_t)MIN(MIN(k->lag, chunks * v->turns),
-			       k->slots / (v->nodes > 1 ? ROUNDS : 2));
+	k->large = all * k->slot_bytes > CACHE_BYTES ? FROM_CALLER | TO_CALLER : 0;
+	if (k->shape[SHAPE_KIND] == CALL_COMBINE)
+		combine_spread(k, chunks);
+	else
+		dispatch_spread(k, chunks);
 }

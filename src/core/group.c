@@ -112,7 +112,7 @@ static int expected_shape_check(const struct ferry_group *g)
 	int err;
 
 	call.route.experts = MAX(g->opts.experts, 1);
-	call.route.share = DIV_UP(call.route.experts, g->view.ranks);
+	call.route.header_columns.n = 1 + DIV_UP(call.route.experts, g->view.ranks);
 	call.route.topk = MAX(g->opts.topk, 1);
 	err = route_check_shape(g->opts.max_tokens, call.route.experts, call.route.topk);
 	return err ? err : geometry_cut(g, &call, 2 * (uint64_t)g->opts.hidden);
@@ -193,6 +193,7 @@ static int group_try(const struct ferry_opts *o, const struct settings *s, int e
 		return error_memory();
 	g->opts = *o;
 	g->opts.timeout_ms = (uint32_t)s->number[SET_TIMEOUT_MS];
+	g->opts.sms = (uint32_t)s->number[SET_SMS];
 	g->settings = *s;
 	pthread_mutex_init(&g->lock, NULL);
 	err = boot_run(g, err, proxied);

@@ -12,7 +12,7 @@
 #include <pthread.h>
 
 struct ferry_group {
-	struct ferry_opts opts; /* of those that have a variable, only the timeout is filled in */
+	struct ferry_opts opts; /* variables have filled in only the timeout and the SMs */
 	struct settings settings;
 	struct log log;
 	struct device *device;
@@ -75,6 +75,7 @@ int route_describe(const struct ferry_group *g, const struct ferry_route *from, 
 int route_check_contents(const struct ferry_group *g, const struct call *call);
 
 /* geometry.c: cuts a call's rows into chunks, and spreads the work over the crews. */
+bool geometry_fit_weights(const struct ferry_group *g, struct call *call, uint64_t payload_bytes);
 int geometry_cut(const struct ferry_group *g, struct call *call, uint64_t payload_bytes);
 void geometry_spread(const struct ferry_group *g, struct call *call, uint32_t sms);
 

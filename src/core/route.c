@@ -51,7 +51,11 @@ static void route_derive(const struct ferry_group *g, const struct ferry_route *
 		.rows = d->rows,
 		.share = d->experts / ranks,
 		.extra = d->experts % ranks,
-		.span = route_span(d->topk),
+		.span = divisor_of(route_span(d->topk)),
+.by_topk = divisor_of(d->topk),
+.by_share = {divisor_of(d->experts / ranks), divisor_of(d->experts / ranks + 1)},
+.header_columns = divisor_of(1 + DIV_UP(d->experts, ranks)),
+.expert_mask = ranks + d->experts <= MARKS ? SEAT_NONE : MARKS - FERRY_MAX_RANKS - 1,
 		.out_rank_tokens = d->rank_tokens,
 		.out_expert_rows = d->expert_rows,
 		.out_source_rows = d->source_rows,
@@ -62,8 +66,12 @@ static void route_derive(const struct ferry_group *g, const struct ferry_route *
 	r->sections = r->per_expert ? r->local_experts : ranks;
 	r->entries =
 		(uint32_t)MIN(r->rows, d->max_tokens ? (uint64_t)ranks * d->max_tokens : r->rows);
-	r->tile_tokens = r->span * MAX(DIV_UP(r->tokens, r->span * MAX_TILES), 1);
-	r->tiles = DIV_UP(r->tokens, r->tile_tokens);
+	r->direct = r->entries == (uint64_t)ranks * d->max_tokens ? d->max_tokens : 0;
+	r->columns = divisor_of(1 + r->local_experts);
+	r->tile_tokens = r->span;
+	while (r->tile_tokens.n * MAX_TILES < r->tokens)
+		r->tile_tokens = divisor_of(2 * r->tile_tokens.n);
+	r->tiles = DIV_UP(r->tokens, r->tile_tokens.n);
 	key = key_add(key_add(key_add(key, r->tokens), r->experts), r->topk);
 	r->key = key_add(key_add(key_add(key, r->per_expert), r->align), r->stride);
 }
@@ -79,8 +87,7 @@ static void *part_take(void *part, uint64_t *end, uint64_t bytes)
 static void route_place(const struct view *v, const struct ferry_route *d, struct route *r,
 			uint64_t *send, uint64_t *recv)
 {
-	uint64_t spans = DIV_UP(r->tokens, r->span), ranks = v->ranks,
-		 columns = 1 + r->local_experts;
+	uint64_t spans = DIV_UP(r->tokens, r->span.n), ranks = v->ranks, columns = r->columns.n;
 
 	*send = *recv = 0;
 	r->head = part_take(d->send_part, send, sizeof(*r->head));

@@ -132,6 +132,9 @@ const struct setting setting_table[SETTINGS] = {
 	[SET_TIMEOUT_MS] = {"FERRY_TIMEOUT_MS", "100000",
 		"The deadline of each wait.",
 		parse_number, "a whole number from 1 to 4294967295", NULL, UINT32_MAX},
+	[SET_SMS] = {"FERRY_SMS", "",
+		"The SMs that a call may hold, or a CPU rank's threads. Unset: all SMs, or one thread.",
+		parse_number, "a whole number from 1 to 4294967295", NULL, UINT32_MAX},
 	[SET_CHECK_POINTERS] = {"FERRY_CHECK_POINTERS", "off",
 		"Refuses a call whose arrays are not in memory that the rank can reach. Slower.",
 		parse_word, "on or off", SWITCH, 0},
@@ -208,7 +211,8 @@ int settings_read(struct settings *s, const struct ferry_opts *opts)
 	const struct ferry_opts o = opts ? *opts : (struct ferry_opts){0};
 	const uint64_t given[SETTINGS] = {[SET_RANKS_PER_NODE] = o.ranks_per_node,
 					  [SET_WINDOW_BYTES] = o.window_bytes,
-					  [SET_TIMEOUT_MS] = o.timeout_ms};
+					  [SET_TIMEOUT_MS] = o.timeout_ms,
+[SET_SMS] = o.sms};
 	int err = 0;
 
 	for (enum setting_id id = 0; !err && id < SETTINGS; id++) {

@@ -34,7 +34,7 @@ static void crew_run(const struct call *call)
 	struct desk desk;
 
 	if (call->shape[SHAPE_KIND] == CALL_TALLY)
-		tally_run(call, 0);
+		tally_run(call, &desk, 0);
 	else if (call->shape[SHAPE_KIND] == CALL_COMBINE)
 		combine_run(call, &desk);
 	else

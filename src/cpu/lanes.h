@@ -84,6 +84,11 @@ STEP void lane_idle(uint32_t spins)
 	clock_idle(spins);
 }
 
+STEP uint32_t bits_below(uint32_t n)
+{
+	return (uint32_t)((UINT64_C(1) << n) - 1);
+}
+
 STEP uint32_t bit_count(uint32_t bits)
 {
 	return (uint32_t)__builtin_popcount(bits);

@@ -43,12 +43,17 @@ STEP void rows_clear(char *at, uint32_t bytes)
 		memset(at, 0, bytes);
 }
 
-STEP void rows_move(const struct batch *b, uint32_t n, uint32_t bytes, bool aligned)
+STEP void rows_move(const struct batch *b, struct flow f, struct scales s)
 {
-	(void)aligned;
-	for (uint32_t i = 0; bytes && i < n; i++)
-		for (uint32_t j = 0; j < b->count[i]; j++)
-			memcpy(b->many[i * b->width + j], b->one[i], bytes);
+	for (uint32_t i = 0; i < f.n; i++) {
+		for (uint32_t j = i * f.width; j < i * f.width + MIN(b->count[i], f.most); j++) {
+			if (f.bytes)
+				memcpy(b->many[j], b->one[i], f.bytes);
+			for (uint32_t n = 0; n < s.count; n++)
+				scale_store(b->many_scales[j] + n * s.to_step, s.bytes,
+					    scale_load(b->one_scales[i] + n * s.from_step, s.bytes));
+		}
+	}
 }
 
 STEP float block_quantise(uint8_t *to, const uint16_t *from, uint32_t n, uint32_t format)
@@ -69,11 +74,11 @@ STEP float block_quantise(uint8_t *to, const uint16_t *from, uint32_t n, uint32_
 	return s.scale;
 }
 
-STEP void rows_quantise(const struct batch *b, uint32_t n, uint32_t hidden, uint32_t format,
-			bool aligned)
+STEP void rows_quantise(const struct batch *b, struct flow f, uint32_t format)
 {
-	(void)aligned;
-	for (uint32_t i = 0; i < n; i++) {
+	uint32_t hidden = f.bytes;
+
+	for (uint32_t i = 0; i < f.n; i++) {
 		for (uint32_t block = 0; b->count[i] && block < fp8_blocks(hidden, format);
 		     block++) {
 			uint32_t at = MIN(block * FP8_BLOCK, hidden);
@@ -82,7 +87,7 @@ STEP void rows_quantise(const struct batch *b, uint32_t n, uint32_t hidden, uint
 			float scale =
 				block_quantise(codes, (uint16_t *)b->one[i] + at, columns, format);
 
-			for (uint32_t j = i * b->width; j < i * b->width + b->count[i]; j++) {
+			for (uint32_t j = i * f.width; j < i * f.width + b->count[i]; j++) {
 				memcpy(b->many[j] + at, codes, columns);
 				fp8_scale_store(b->many_scales[j], block, columns ? scale : 0,
 						format);
@@ -91,17 +96,17 @@ STEP void rows_quantise(const struct batch *b, uint32_t n, uint32_t hidden, uint
 	}
 }
 
-STEP void columns_sum(const struct batch *b, uint32_t row, uint32_t at, uint32_t n)
+STEP void columns_sum(const struct batch *b, uint32_t row, uint32_t first, uint32_t at, uint32_t n)
 {
 	float total[SUM_COLUMNS], inner[SUM_COLUMNS];
 
 	for (uint32_t i = 0; i < n; i++)
 		total[i] = inner[i] = 0;
 	for (uint32_t j = 0; j < b->count[row]; j++) {
-		const uint16_t *term = (uint16_t *)b->many[row * b->width + j] + at;
+		const uint16_t *term = (uint16_t *)b->many[first + j] + at;
 		uint32_t nth = j - b->inner_first[row];
 		float *sum = nth < b->inner_count[row] ? inner : total;
-		float weight = b->weight[row * b->width + j];
+		float weight = b->weight[first + j];
 
 		for (uint32_t i = 0; i < n; i++)
 			sum[i] += weight * bf16_load(term[i]);
@@ -113,12 +118,11 @@ STEP void columns_sum(const struct batch *b, uint32_t row, uint32_t at, uint32_t
 		((uint16_t *)b->one[row] + at)[i] = bf16_round(total[i]);
 }
 
-STEP void rows_sum(const struct batch *b, uint32_t n, uint32_t bytes, bool aligned)
+STEP void rows_sum(const struct batch *b, struct flow f)
 {
-	(void)aligned;
-	for (uint32_t i = 0; i < n; i++)
-		for (uint32_t at = 0; b->one[i] && at < bytes / 2; at += SUM_COLUMNS)
-			columns_sum(b, i, at, MIN(bytes / 2 - at, (uint32_t)SUM_COLUMNS));
+	for (uint32_t i = 0; i < f.n; i++)
+		for (uint32_t at = 0; b->one[i] && at < f.bytes / 2; at += SUM_COLUMNS)
+			columns_sum(b, i, i * f.width, at, MIN(f.bytes / 2 - at, (uint32_t)SUM_COLUMNS));
 }
 
 #endif

@@ -23,6 +23,8 @@ struct gpu {
 	CUfunction dispatch, combine, tally;
 	CUmemAllocationProp memory;
 	CUdeviceptr near;
+	CUmemGenericAllocationHandle own; /* until it is mapped: an import may not be exported again */
+	int own_fd;
 	uint64_t window_bytes;
 	uint32_t locals;
 	char *pinned;
@@ -51,18 +53,16 @@ static char *pointer_of(CUdeviceptr address)
 static int gpu_create(struct device *d, uint64_t bytes, uint32_t locals, char **base, int *fd)
 {
 	struct gpu *g = enter(d);
-	CUmemGenericAllocationHandle memory;
 	CUresult r = driver.cuMemAddressReserve(&g->near, bytes * locals, 0, 0, 0);
 
 	g->window_bytes = bytes;
 	g->locals = locals;
 	*base = pointer_of(g->near);
 	if (!r)
-		r = driver.cuMemCreate(&memory, bytes, &g->memory, 0);
-	if (!r) {
-		r = driver.cuMemExportToShareableHandle(fd, memory, HANDLE_TYPE, 0);
-		driver.cuMemRelease(memory);
-	}
+		r = driver.cuMemCreate(&g->own, bytes, &g->memory, 0);
+	if (!r)
+		r = driver.cuMemExportToShareableHandle(fd, g->own, HANDLE_TYPE, 0);
+	g->own_fd = *fd;
 	return leave(r, "allocate GPU memory to share");
 }
 
@@ -70,10 +70,14 @@ static int gpu_attach(struct device *d, char *at, int fd)
 {
 	struct gpu *g = enter(d);
 	const CUmemAccessDesc access = {g->memory.location, CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
-	CUmemGenericAllocationHandle memory;
-	CUresult r = driver.cuMemImportFromShareableHandle(&memory, pointer_of((CUdeviceptr)fd),
-							   HANDLE_TYPE);
+	CUmemGenericAllocationHandle memory = g->own;
+	CUresult r = CUDA_SUCCESS;
 
+	if (fd == g->own_fd)
+		g->own = 0;
+	else
+		r = driver.cuMemImportFromShareableHandle(&memory, pointer_of((CUdeviceptr)fd),
+							  HANDLE_TYPE);
 	if (!r) {
 		r = driver.cuMemMap((CUdeviceptr)at, g->window_bytes, 0, memory, 0);
 		driver.cuMemRelease(memory);
@@ -175,6 +179,8 @@ static void gpu_close(struct device *d)
 {
 	struct gpu *g = enter(d);
 
+	if (g->own)
+		driver.cuMemRelease(g->own);
 	if (g->pinned)
 		driver.cuMemHostUnregister(g->pinned);
 	for (uint32_t i = 0; g->near && i < g->locals; i++)

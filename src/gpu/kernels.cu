@@ -22,5 +22,5 @@ KERNEL ferry_combine_kernel(const __grid_constant__ struct call call)
 
 KERNEL ferry_tally_kernel(const __grid_constant__ struct call call)
 {
-	tally_run(&call, blockIdx.x * blockDim.y + threadIdx.y);
+	tally_run(&call, desks, blockIdx.x);
 }

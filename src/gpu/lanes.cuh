@@ -100,6 +100,11 @@ STEP void lane_idle(uint32_t spins)
 		__nanosleep(200);
 }
 
+STEP uint32_t bits_below(uint32_t n)
+{
+	return __funnelshift_lc(~0U, 0, n);
+}
+
 STEP uint32_t bit_count(uint32_t bits)
 {
 	return __popc(bits);

@@ -3,9 +3,9 @@
  * A batch of rows, as the steps hand it to the row operations. Each device defines these, and all
  * lanes of a crew call them together:
  *
- *   rows_move(b, n, bytes, aligned)            copy `one` to each of `many`
- *   rows_quantise(b, n, hidden, format, aligned)  the same as FP8, with scales to `many_scales`
- *   rows_sum(b, n, bytes, aligned)             add up `many` into `one`, unless that is NULL
+ *   rows_move(b, flow, scales)      copy `one` to each of `many`, and their scales likewise
+ *   rows_quantise(b, flow, format)  the same from BF16 to FP8, with scales to `many_scales`
+ *   rows_sum(b, flow)               add up `many` into `one`, unless that is NULL
  *   rows_clear(at, bytes)
  */
 #ifndef FERRY_STEPS_BATCH_H
@@ -18,18 +18,60 @@
 	for (uint32_t i = (first); (i) < (end); (i)++)
 
 /*
- * Row i has count[i] partners, from index i * width. A sum may have one run of inner terms, which
+ * Row i has count[i] partners, from index i * flow.width. A sum may have one run of inner terms, which
  * are weighted, added up and rounded to BF16 on their own: so a rank can add its rows where they
  * lie. Other terms have the weight 1.
  */
 struct batch {
-	uint32_t width;
 	uint32_t count[MAX_SPAN];
 	uint8_t inner_first[MAX_SPAN], inner_count[MAX_SPAN];
 	char *one[MAX_SPAN], *one_scales[MAX_SPAN];
 	char *many[BATCH_TERMS], *many_scales[BATCH_TERMS];
 	float weight[BATCH_TERMS];
 };
+
+/* A batch's n rows have `bytes` as they are written, and `most` of their partners count. */
+struct flow {
+	uint32_t n, width, most, bytes;
+	uint8_t aligned, uncached;
+};
+
+/* A row's scales. Steps are in bytes. */
+struct scales {
+	uint32_t count, bytes;
+	uint64_t from_step, to_step;
+};
+
+STEP struct flow flow_of(const struct call *k, uint32_t n, uint32_t width, uint32_t ends)
+{
+	struct flow f = {n, width, width, k->payload_bytes, (uint8_t)k->aligned,
+			 (uint8_t)(ends & k->large)};
+
+	return f;
+}
+
+STEP struct scales scales_of(const struct call *k, uint64_t from_step, uint64_t to_step)
+{
+	struct scales s = {k->scale_count, k->scale_bytes, from_step, to_step};
+
+	return s;
+}
+
+STEP uint32_t scale_load(const char *at, uint32_t bytes)
+{
+	return bytes == 4 ? *(const uint32_t *)at
+			  : (bytes == 2 ? *(const uint16_t *)at : *(const uint8_t *)at);
+}
+
+STEP void scale_store(char *at, uint32_t bytes, uint32_t scale)
+{
+	if (bytes == 4)
+		*(uint32_t *)at = scale;
+	else if (bytes == 2)
+		*(uint16_t *)at = (uint16_t)scale;
+	else
+		*(uint8_t *)at = (uint8_t)scale;
+}
 
 struct fp8_scale {
 	float factor; /* applied to the values */

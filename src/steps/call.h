@@ -10,12 +10,40 @@ enum {
 	ROUNDS = 4,		/* rounds that a box holds */
 	MAX_SPAN = 32,		/* tokens that one mask covers; no chunk has more */
 	MAX_TILES = 32,		/* token ranges that are counted side by side */
-	BATCH_TERMS = 320,	/* rows that one batch can name: span * (topk + 2 biases) */
+	BIASES = 2,
+	BATCH_TERMS = 320,	/* rows that one batch can name: span * (topk + BIASES) */
+	MARKS = FERRY_MAX_RANKS + 256, /* ranks and experts that a span can tell apart */
 	CHUNK_HEAD_BYTES = 128, /* masks, ahead of a chunk's rows */
 	FP8_BLOCK = 128,	/* columns that share a scale */
 	PLANNED_STEP = 2 * FERRY_MAX_TOKENS,
 	NOBODY = UINT16_MAX,
 };
+
+/* A GPU divides slowly, so the host finds the inverse of whatever the steps divide by. */
+struct divisor {
+	uint32_t n, inverse;
+};
+
+struct split {
+	uint32_t whole, rest;
+};
+
+static inline struct divisor divisor_of(uint32_t n)
+{
+	struct divisor by = {n, n ? DIV_UP(1U << 31, n) : 0};
+
+	return by;
+}
+
+/* p / n and p % n, if p * n is under 2^31 or n is a power of two. */
+STEP struct split split(uint32_t p, struct divisor by)
+{
+	struct split s;
+
+	s.whole = (uint32_t)((uint64_t)p * by.inverse >> 31);
+	s.rest = p - s.whole * by.n;
+	return s;
+}
 
 /* ---- The near window: the rank's own memory, mapped by its node ---- */
 
@@ -24,6 +52,7 @@ struct channel {
 	alignas(LINE_BYTES) uint64_t round; /* rounds of all earlier calls */
 	uint64_t turn;			    /* turns of the staging rings in all earlier calls */
 	alignas(LINE_BYTES) uint64_t ticket;
+	alignas(LINE_BYTES) uint64_t left;    /* crews that found no more work */
 	alignas(LINE_BYTES) uint64_t counted; /* tiles */
 	alignas(LINE_BYTES)
 		uint64_t planned; /* (round + 1) * PLANNED_STEP + the most tokens of a rank */
@@ -112,7 +141,7 @@ struct route_head {
 	uint32_t id;	      /* the same on all ranks, for one making */
 	uint32_t most_tokens; /* of any rank */
 	uint32_t filled;      /* 1 + the rows of the last dispatch, or 0 */
-	uint64_t rows, largest_section;
+	uint64_t rows, overflow; /* the largest section, if it exceeds the stride */
 };
 
 struct route {
@@ -121,7 +150,11 @@ struct route {
 	uint32_t first_expert, local_experts; /* this rank's */
 	uint32_t sections;
 	uint32_t entries; /* tokens that the receive part holds */
-	uint32_t span, tile_tokens, tiles;
+	uint32_t direct;  /* max_tokens, if it holds as many for every source; else 0 */
+	uint32_t tiles;
+	uint32_t expert_mask; /* experts that are equal under it share a mark */
+	struct divisor span, tile_tokens; /* powers of two */
+	struct divisor by_topk, by_share[2] /* and one more */, columns, header_columns;
 
 	/* The send part. A column is a source's tokens for this rank, or rows for one expert. */
 	struct route_head *head;
@@ -133,7 +166,10 @@ struct route {
 	uint32_t *masks;	 /* [spans][nodes] the tokens that go to each node */
 	struct pick *picks;	 /* [tokens][topk] */
 
-	/* The receive part: an entry for each token, by source and then token. */
+	/*
+	 * The receive part: an entry for each token received, by source and then token. If `direct`,
+	 * every token of every source has one, which needs no search.
+	 */
 	uint32_t *entry_tokens;
 	struct cell *cells; /* [entries][topk] */
 
@@ -157,6 +193,12 @@ enum call_half {
 	HALF_COMPLETE = 2,
 };
 
+/* Which end is the caller's array. No call touches that twice, so a cache need not keep it. */
+enum {
+	FROM_CALLER = 1,
+	TO_CALLER = 2,
+};
+
 /* What all ranks must agree on. */
 enum shape_field {
 	SHAPE_KIND,
@@ -169,11 +211,15 @@ enum shape_field {
 	SHAPE_SCALE_BYTES,
 	SHAPE_GRADS,
 	SHAPE_SUMS,
+	SHAPE_WEIGHTS,
 	SHAPE_ROUTE, /* the route's id, which only the device knows */
 	SHAPE_FIELDS,
 };
 
-/* Opens a box. A new route's counts follow: [the node's ranks][1 + the most local experts]. */
+/*
+ * Opens a box. A new route's counts follow: [the node's ranks][1 + the most local experts]. So do
+ * a combine's new weights, if they are few: [tokens][topk].
+ */
 struct header {
 	alignas(64) uint32_t shape[SHAPE_FIELDS];
 	uint32_t tokens;
@@ -201,14 +247,20 @@ struct call {
 	uint32_t aligned;	  /* the caller's rows start and end on 16-byte boundaries */
 
 	/* A box is a header, then slots. These follow from the shape, so all ranks agree. */
-	uint32_t header_bytes, slot_bytes, slots, chunk_tokens, round_chunks;
+	uint32_t header_bytes, slot_bytes, chunk_tokens;
+	struct divisor slots, round_chunks;
 
 	/* How this rank spreads the work. Each chunk is cut into parts, by token. */
-	uint32_t sms, crews, send_parts, recv_parts, lag, fills;
+	uint32_t sms, crews, lag, fills;
+	uint32_t plans_first; /* there are crews to spare for the waits on headers */
+	uint32_t large;	      /* both ends, if its rows are too many for a GPU's cache */
+	struct divisor send_parts, sum_parts, recv_parts;
+	struct divisor turns, turn_stages, turn_items;
+	struct divisor chunk_items[2]; /* in the complete half, without and with rounds */
 
 	const void *ids;
 	const float *weights, *grads;
-	const char *bias[2];
+	const char *bias[BIASES];
 	uint32_t biases;
 	struct array in, out;
 	void *out_ids;
@@ -232,18 +284,12 @@ STEP uint32_t route_first_expert(const struct route *r, uint32_t rank)
 	return rank * r->share + MIN(rank, r->extra);
 }
 
-/* Counts in a header for each rank: its tokens, then the rows of as many experts as any has. */
-STEP uint32_t header_columns(const struct route *r)
-{
-	return 1 + r->share + (r->extra > 0);
-}
-
 /* Tokens that are counted together: as many as a batch has room for. */
 STEP uint32_t route_span(uint32_t topk)
 {
 	uint32_t span = MAX_SPAN;
 
-	while (span * (topk + 2) > BATCH_TERMS)
+	while (span * (topk + BIASES) > BATCH_TERMS)
 		span /= 2;
 	return span;
 }
@@ -252,14 +298,12 @@ STEP uint32_t route_span(uint32_t topk)
 STEP enum fault_code route_fault(const struct call *k)
 {
 	const struct route *r = &k->route;
+	bool filled;
 
 	if (!k->moves || k->fresh)
 		return FAULT_NONE;
-	if (r->head->key != r->key)
-		return FAULT_ROUTE;
-	return k->shape[SHAPE_KIND] == CALL_DISPATCH || r->head->filled == r->rows + 1
-		       ? FAULT_NONE
-		       : FAULT_UNFILLED;
+	filled = r->head->filled == r->rows + 1 || k->shape[SHAPE_KIND] == CALL_DISPATCH;
+	return r->head->key != r->key ? FAULT_ROUTE : (filled ? FAULT_NONE : FAULT_UNFILLED);
 }
 
 STEP int64_t route_id(const struct route *r, const void *ids, size_t at)

@@ -6,79 +6,89 @@
 #include "steps/crew.h"
 
 enum {
-	TALLIES_IN_FLIGHT = 4
+	TALLIES_IN_FLIGHT = 8
 };
 
 STEP uint32_t expert_owner(const struct route *r, uint32_t expert)
 {
-	uint32_t wide = r->extra * (r->share + 1);
-
-	return (expert < wide ? expert : expert - r->extra) / (r->share + (expert < wide));
+	return expert < r->extra * (r->share + 1) ? split(expert, r->by_share[1]).whole
+						  : split(expert - r->extra, r->by_share[0]).whole;
 }
 
-/* Reads a span's ids, and marks the tokens of each rank and of each bucket of experts. */
-STEP bool span_mark(const struct crew *c, uint32_t token, uint32_t slots)
+/* The tokens of a span that name an expert, or one that shares its mark. */
+STEP uint32_t *expert_mark(const struct call *k, struct desk *d, uint32_t expert)
 {
-	const struct call *k = c->call;
-	const struct route *r = &k->route;
-	struct desk *d = c->desk;
-	bool ok = true;
+	return &d->count.tokens[k->view.ranks + (expert & k->route.expert_mask)];
+}
 
-	each_lane (i, k->view.ranks)
-		d->count.rank_tokens[i] = 0;
-	each_lane (i, EXPERT_BUCKETS)
-		d->count.bucket_tokens[i] = 0;
+/*
+ * Reads a span's ids, and marks the tokens of each rank and expert. True if the marks count every
+ * slot: no experts share one, and no token repeats an expert. A bad id marks nothing; with `ok`, it
+ * also clears that lane's and fails the group.
+ */
+STEP bool span_mark(const struct call *k, struct desk *d, uint32_t token, uint32_t slots, bool *ok)
+{
+	const struct route *r = &k->route;
+	size_t first = (size_t)token * r->topk;
+	int64_t id = lane() < slots ? route_id(r, k->ids, first + lane()) : -1;
+	bool exact = r->experts - 1 <= r->expert_mask;
+
+	each_lane (i, k->view.ranks + MIN(r->experts - 1, r->expert_mask) + 1)
+		d->count.tokens[i] = 0;
 	crew_sync();
 	each_lane (p, slots) {
-		int64_t id = route_id(r, k->ids, (size_t)token * r->topk + p);
-		uint32_t bit = 1U << p / r->topk;
+		uint32_t i = split(p, r->by_topk).whole, bit = 1U << i, expert;
 
-		d->count.expert[p] = id < 0 ? (uint16_t)SEAT_NONE : (uint16_t)id;
-		if (id < -1 || id >= r->experts) {
-			ok = fail(&k->view, FAULT_ID, token + p / r->topk, 0, id, r->experts);
-		} else if (id >= 0) {
-			lanes_or(&d->count.rank_tokens[expert_owner(r, (uint32_t)id)], bit);
-			lanes_or(&d->count.bucket_tokens[id % EXPERT_BUCKETS], bit);
+		if (p >= LANES)
+			id = route_id(r, k->ids, first + p);
+		expert = (uint64_t)id < r->experts ? (uint32_t)id : (uint32_t)SEAT_NONE;
+		d->count.expert[p] = (uint16_t)expert;
+		if (expert != SEAT_NONE) {
+			lanes_or(&d->count.tokens[expert_owner(r, expert)], bit);
+			exact &= !(lanes_or(expert_mark(k, d, expert), bit) & bit);
+		} else if (id != -1 && ok) {
+			*ok = fail(&k->view, FAULT_ID, token + i, 0, id, r->experts);
 		}
 	}
-	return crew_all(ok);
+	return crew_all(exact);
 }
 
-/* One lane: how many of the span's slots before slot p name the same expert. */
-STEP uint32_t span_earlier(const struct desk *d, uint32_t p, uint32_t topk)
+/* One lane: how many of the span's slots before slot p name the same expert, among these tokens. */
+RARE uint32_t span_earlier(const struct desk *d, uint32_t p, uint32_t topk, uint32_t tokens)
 {
-	uint32_t expert = d->count.expert[p], earlier = 0;
-	uint32_t tokens = d->count.bucket_tokens[expert % EXPERT_BUCKETS];
+	uint32_t earlier = 0;
 
 	ROLLED
-	for (tokens &= bits_below(p / topk + 1); tokens; tokens &= tokens - 1) {
+	for (; tokens; tokens &= tokens - 1) {
 		uint32_t first = lowest_bit(tokens) * topk;
 
 		each_in (q, first, MIN(first + topk, p))
-			earlier += d->count.expert[q] == expert;
+			earlier += d->count.expert[q] == d->count.expert[p];
 	}
 	return earlier;
 }
 
-/* Gives each slot of a marked span its seat, after those that the tile has tallied so far. */
-STEP void span_seat(const struct crew *c, uint32_t token, uint32_t slots, const uint32_t *tally)
+/* Gives each slot of a marked span its seat, after those in `tally`, if there is one. */
+STEP void span_seat(const struct call *k, struct desk *d, uint32_t token, uint32_t slots,
+		    bool exact, const uint32_t *tally)
 {
-	const struct view *v = &c->call->view;
-	const struct route *r = &c->call->route;
-	const struct desk *d = c->desk;
+	const struct view *v = &k->view;
+	const struct route *r = &k->route;
 
 	each_lane (p, slots) {
-		uint32_t expert = d->count.expert[p];
+		uint32_t expert = d->count.expert[p], i = split(p, r->by_topk).whole;
 		struct pick pick = {SEAT_NONE, 1, NOBODY, NOBODY};
 
 		if (expert != SEAT_NONE) {
-			uint32_t rank = expert_owner(r, expert);
-			uint64_t in_rank = tally[rank], in_expert = tally[v->ranks + expert];
+			uint32_t rank = expert_owner(r, expert), tokens = *expert_mark(k, d, expert);
+			uint64_t in_rank = tally ? tally[rank] : 0;
+			uint64_t in_expert = tally ? tally[v->ranks + expert] : 0;
 
 			pick.rank = (uint16_t)rank;
-			pick.node = v->places[rank].node;
-			in_rank += bit_count(d->count.rank_tokens[rank] & bits_below(p / r->topk));
-			in_expert += span_earlier(d, p, r->topk);
+			pick.node = v->nodes > 1 ? v->places[rank].node : 0;
+			in_rank += bit_count(d->count.tokens[rank] & bits_below(i));
+			in_expert += exact ? bit_count(tokens & bits_below(i))
+					   : span_earlier(d, p, r->topk, tokens & bits_below(i + 1));
 			pick.seat = expert | in_rank << SEAT_RANK_SHIFT |
 				    in_expert << SEAT_EXPERT_SHIFT;
 		}
@@ -86,53 +96,71 @@ STEP void span_seat(const struct crew *c, uint32_t token, uint32_t slots, const 
 	}
 }
 
-STEP void span_tally(const struct crew *c, uint32_t token, uint32_t slots, uint32_t *tally)
+/* Adds a marked span to the counts of the ranks and of the experts. */
+STEP void span_tally(const struct call *k, const struct desk *d, uint32_t slots, bool exact,
+		     uint32_t *by_rank, uint32_t *by_expert)
 {
-	const struct view *v = &c->call->view;
-	const struct route *r = &c->call->route;
-	const struct desk *d = c->desk;
+	uint32_t ranks = k->view.ranks;
 
-	each_lane (p, slots)
+	each_last_lane (i, ranks + (exact ? k->route.experts : 0))
+		if (d->count.tokens[i])
+			lanes_add(i < ranks ? &by_rank[i] : &by_expert[i - ranks],
+				  bit_count(d->count.tokens[i]));
+	each_lane (p, exact ? 0 : slots)
 		if (d->count.expert[p] != SEAT_NONE)
-			lanes_add(&tally[v->ranks + d->count.expert[p]], 1);
-	each_lane (rank, v->ranks) {
-		lanes_add(&tally[rank], bit_count(d->count.rank_tokens[rank]));
-		lanes_or(&r->masks[(size_t)(token / r->span) * v->nodes + v->places[rank].node],
-			 d->count.rank_tokens[rank]);
+			lanes_add(&by_expert[d->count.expert[p]], 1);
+}
+
+/* One lane: the tokens of a marked span that go to a node. */
+STEP uint32_t span_mask(const struct view *v, const struct desk *d, uint32_t node)
+{
+	uint32_t mask = 0;
+
+	if (v->nodes == 1) {
+		each_in (rank, 0, v->ranks)
+			mask |= d->count.tokens[rank];
+		return mask;
 	}
+	for (uint32_t i = 0, first = v->node_at[node].first; i < v->node_at[node].size; i++)
+		mask |= d->count.tokens[v->members[first + i]];
+	return mask;
 }
 
 /* Counts one tile. Atomics only add and mark here; no position depends on their order. */
 STEP bool count(const struct crew *c, uint32_t tile)
 {
-	const struct view *v = &c->call->view;
-	const struct route *r = &c->call->route;
+	const struct call *k = c->call;
+	const struct view *v = &k->view;
+	const struct route *r = &k->route;
 	uint32_t bins = v->ranks + r->experts, *tally = r->tally + (size_t)tile * bins;
-	uint32_t end = MIN((tile + 1) * r->tile_tokens, r->tokens);
+	uint32_t first = tile * r->tile_tokens.n, end = MIN(first + r->tile_tokens.n, r->tokens);
 
-	each_lane (i, bins)
+	each_last_lane (i, bins)
 		tally[i] = 0;
-	for (uint32_t token = tile * r->tile_tokens; token < end; token += r->span) {
-		uint32_t slots = MIN(r->span, end - token) * r->topk;
+	ROLLED
+	for (uint32_t token = first; token < end; token += r->span.n) {
+		uint32_t slots = MIN(r->span.n, end - token) * r->topk;
+		bool ok = true, exact = span_mark(k, c->desk, token, slots, &ok);
 
-		each_lane (node, v->nodes)
-			r->masks[(size_t)(token / r->span) * v->nodes + node] = 0;
-		if (!span_mark(c, token, slots))
+		span_seat(k, c->desk, token, slots, exact, token > first ? tally : NULL);
+		each_last_lane (node, v->nodes)
+			r->masks[(size_t)split(token, r->span).whole * v->nodes + node] =
+				span_mask(v, c->desk, node);
+		if (token > first)
+			crew_sync();
+		span_tally(k, c->desk, slots, exact, tally, tally + v->ranks);
+		if (!crew_all(ok))
 			return false;
-		span_seat(c, token, slots, tally);
-		crew_sync();
-		span_tally(c, token, slots, tally);
-		crew_sync();
 	}
 	if (!lane())
-		counter_add(&c->channel->counted, 1);
+		counter_add(&channel_of(k)->counted, 1);
 	return true;
 }
 
 STEP bool await_counts(struct crew *c)
 {
 	if (!c->counted)
-		c->counted = crew_wait(c, &c->channel->counted, c->call->route.tiles,
+		c->counted = crew_wait(c, &channel_of(c->call)->counted, c->call->route.tiles,
 				       FAULT_WAIT_SELF, 0);
 	return c->counted;
 }
@@ -146,8 +174,7 @@ STEP uint32_t tally_of(const struct call *k, uint32_t bin, uint32_t tiles)
 	for (uint32_t first = 0; first < tiles; first += TALLIES_IN_FLIGHT) {
 		UNROLL
 		for (uint32_t u = 0; u < TALLIES_IN_FLIGHT; u++)
-			if (first + u < tiles)
-				sum += k->route.tally[(first + u) * bins + bin];
+			sum += first + u < tiles ? k->route.tally[(first + u) * bins + bin] : 0;
 	}
 	return sum;
 }
@@ -155,9 +182,9 @@ STEP uint32_t tally_of(const struct call *k, uint32_t bin, uint32_t tiles)
 /* One lane: the tokens of an own chunk that go to a node. */
 STEP uint32_t chunk_mask(const struct call *k, uint32_t chunk, uint32_t node)
 {
-	uint32_t token = chunk * k->chunk_tokens, span = k->route.span;
+	struct split at = split(chunk * k->chunk_tokens, k->route.span);
 
-	return k->route.masks[(size_t)(token / span) * k->view.nodes + node] >> token % span &
+	return k->route.masks[(size_t)at.whole * k->view.nodes + node] >> at.rest &
 	       bits_below(k->chunk_tokens);
 }
 

@@ -15,27 +15,24 @@
 	ROLLED                                                                                     \
 	for (uint32_t i = lane(); (i) < (n); (i) += LANES)
 
-enum {
-	EXPERT_BUCKETS = 256
-};
+/* From the other end, so that a GPU runs it beside a short each_lane(), not after it. */
+#define each_last_lane(i, n)                                                                       \
+	ROLLED                                                                                     \
+	for (uint32_t i = LANES - 1 - lane(); (i) < (n); (i) += LANES)
 
 /* The memory that a crew's lanes share. Nothing in it outlives an item. */
 struct desk {
-	uint64_t ticket, value;
-	uint32_t mask, most_tokens, largest_section;
+	uint64_t ticket[2], planned, value;
+	uint32_t mask, most_tokens, overflow;
 	union {
 		struct {
-			uint32_t rank_tokens[FERRY_MAX_RANKS];
-			uint32_t bucket_tokens[EXPERT_BUCKETS];
+			uint32_t tokens[MARKS]; /* of each rank, then of each expert */
 			uint16_t expert[BATCH_TERMS];
 		} count;
 		uint64_t partial[MAX_LANES];
 		struct {
 			struct batch batch;
-			union {
-				uint64_t seat[BATCH_TERMS];
-				struct cell cell[BATCH_TERMS];
-			};
+			struct cell cell[BATCH_TERMS];
 			uint16_t expert[BATCH_TERMS];
 			uint32_t entry[MAX_SPAN], row[MAX_SPAN];
 			uint32_t own_slots[MAX_SPAN], last_slots[MAX_SPAN];
@@ -47,11 +44,10 @@ struct desk {
 struct crew {
 	const struct call *call;
 	struct desk *desk;
-	struct channel *channel;
 	uint64_t round, turn; /* the channel's, as the call began */
-	uint64_t room;	      /* rounds that everyone is known to have consumed */
+	uint32_t room;	      /* 1 + this call's rounds that everyone is known to have consumed */
 	uint32_t chunks;      /* the most of any rank */
-	bool counted, planned;
+	bool counted, planned, odd;
 };
 
 STEP char *near_window(const struct view *v, uint32_t local)
@@ -67,6 +63,11 @@ STEP char *far_window(const struct view *v, uint32_t local)
 STEP struct control *control_of(const struct view *v, uint32_t local)
 {
 	return (struct control *)near_window(v, local);
+}
+
+STEP struct channel *channel_of(const struct call *k)
+{
+	return &control_of(&k->view, k->view.local)->channel[k->channel];
 }
 
 /* Any one lane: fails the group, unless it has failed already. Returns false. */
@@ -92,13 +93,13 @@ RARE uint64_t wait_long(const struct view *v, const uint64_t *flag, uint64_t wan
 	const struct mail *mail = (struct mail *)far_window(v, v->local);
 	/* A wait on this rank's own work outlasts the wait behind it, which knows whom to name. */
 	uint64_t limit_ns = code == FAULT_WAIT_SELF ? 2 * v->timeout_ns : v->timeout_ns;
-	uint64_t began_ns = clock_ns();
+	uint64_t began_ns = clock_ns(), *wait_ns = code == FAULT_WAIT_SELF ? NULL : v->wait_ns;
 
 	for (uint32_t spins = 1;; spins++) {
 		uint64_t seen = flag_get(flag);
 
-		if (seen >= want && v->wait_ns && code != FAULT_WAIT_SELF)
-			counter_add(&v->wait_ns[who], clock_ns() - began_ns);
+		if (seen >= want && wait_ns)
+			counter_add(&wait_ns[who], clock_ns() - began_ns);
 		if (seen >= want)
 			return seen;
 		lane_idle(spins);
@@ -135,30 +136,61 @@ STEP bool crew_wait(const struct crew *c, const uint64_t *flag, uint64_t want, e
 	return crew_all(lane() || wait_for(c, flag, want, code, who));
 }
 
-/* The next item's number. Taking it also releases what the crew did for the last one. */
-STEP uint64_t crew_ticket(const struct crew *c)
+/* The last lane draws it while the first may still be raising a flag. A barrier must follow. */
+STEP void ticket_draw(struct crew *c)
 {
-	crew_sync();
-	if (!lane())
-		c->desk->ticket = counter_add(&c->channel->ticket, 1);
-	crew_sync();
-	return c->desk->ticket;
+	c->odd = !c->odd;
+	if (lane() == LANES - 1)
+		c->desk->ticket[c->odd] = counter_next(&channel_of(c->call)->ticket);
 }
 
-/* Counts a finished part. True for the crew that finishes the last, which sees the work of all. */
+/* Ends an item, and draws the next. */
+STEP void crew_next(struct crew *c)
+{
+	ticket_draw(c);
+	crew_sync();
+}
+
+STEP uint64_t crew_ticket(const struct crew *c)
+{
+	return c->desk->ticket[c->odd];
+}
+
+/* Counts a finished part. True for the first lane of the crew that finishes the last. */
+STEP bool lane_finishes(uint64_t *finished, uint32_t parts)
+{
+	crew_sync();
+	if (lane() || parts == 1)
+		return !lane();
+	if (counter_add(finished, 1) + 1 != parts)
+		return false;
+	*finished = 0;
+	return true;
+}
+
+/* The same for all lanes. Either then sees the work of all parts. */
 STEP bool crew_finishes(uint64_t *finished, uint32_t parts)
 {
-	bool last = parts == 1;
+	bool last = lane_finishes(finished, parts);
 
-	crew_sync();
-	if (last)
-		return true;
-	if (!lane()) {
-		last = counter_add(finished, 1) + 1 == parts;
-		if (last)
-			*finished = 0;
+	return parts == 1 || crew_count(last);
+}
+
+RARE uint32_t quotient_long(uint64_t p, uint32_t n)
+{
+	return (uint32_t)(p / n);
+}
+
+/* As split(), for any p whose quotient has 32 bits. */
+STEP struct split split_long(uint64_t p, struct divisor by)
+{
+	struct split s = split((uint32_t)p, by);
+
+	if (p >= by.inverse) {
+		s.whole = quotient_long(p, by.n);
+		s.rest = (uint32_t)p - s.whole * by.n;
 	}
-	return crew_count(last) != 0;
+	return s;
 }
 
 /* Walks a list of runs: true if item *i is among the next n, and otherwise skips them. */
@@ -168,11 +200,6 @@ STEP bool among(uint64_t *i, uint64_t n)
 		return true;
 	*i -= n;
 	return false;
-}
-
-STEP uint32_t bits_below(uint32_t n)
-{
-	return (uint32_t)((UINT64_C(1) << n) - 1);
 }
 
 #endif

@@ -8,6 +8,8 @@
  *   send      count the tiles; headers; pack the chunks that fit the boxes
  *   complete  relay headers; plan; fill;
  *             for each chunk i: relay(i); pull(i) of every source; acknowledge; pack(i + slots / 2)
+ *
+ * No pack waits for the plan, nor the plan for a pack, so a whole call may have either first.
  */
 #ifndef FERRY_STEPS_DISPATCH_H
 #define FERRY_STEPS_DISPATCH_H
@@ -20,78 +22,79 @@ STEP bool relay_chunk(const struct crew *c, uint32_t nth, uint32_t chunk)
 	uint32_t source = k->view.served[k->view.local * k->view.turns + nth];
 
 	return chunk * k->chunk_tokens >= k->route.source_tokens[source] ||
-	       relay(c, source, chunk % k->slots, stamp_of(c, chunk));
+	       relay(c, source, slot_of(k, chunk), stamp_of(c, chunk));
 }
 
 /*
  * Runs item i, unless it is a pack: both halves have those, and one call keeps the kernel small.
- * Then *packs is chunk * parts + part. False when the crew has nothing more to do.
+ * Then *packs is its chunk and part. False when the crew has nothing more to do.
  */
-STEP bool dispatch_item(struct crew *c, uint64_t i, uint64_t *packs)
+STEP bool dispatch_item(struct crew *c, uint64_t i, struct split *packs)
 {
 	const struct call *k = c->call;
 	const struct view *v = &k->view;
-	uint32_t own_chunks = k->moves ? DIV_UP(k->route.tokens, k->chunk_tokens) : 0;
-	uint32_t pulls = v->ranks * k->recv_parts, chunk, acks, late_packs, each;
+	bool sends = k->halves & HALF_SEND, completes = k->halves & HALF_COMPLETE, acks;
+	uint32_t own_chunks = k->moves ? chunks_of(k, k->route.tokens) : 0, chunk;
+	uint32_t early_packs = sends ? MIN(own_chunks, k->slots.n) * k->send_parts.n : 0;
+	uint32_t pulls = v->ranks * k->recv_parts.n, plans = completes ? v->landed + 1 : 0;
+	struct split at;
 
-	if (k->halves & HALF_SEND) {
-		if (among(&i, k->fresh ? k->route.tiles : 0))
-			return count(c, (uint32_t)i);
-		if (among(&i, v->nodes))
-			return send_header(c, (uint32_t)i);
-		if (among(&i, (uint64_t)MIN(own_chunks, k->slots) * k->send_parts)) {
-			*packs = i;
-			return true;
-		}
+	if (among(&i, sends && k->fresh ? k->route.tiles : 0))
+		return count(c, (uint32_t)i);
+	if (among(&i, sends ? v->nodes : 0))
+		return send_header(c, (uint32_t)i);
+	if (among(&i, early_packs + plans)) {
+		uint32_t nth = (uint32_t)i - (k->plans_first ? 0 : early_packs);
+
+		if (nth < plans)
+			return nth < v->landed ? relay_header(c, nth) : plan(c);
+		*packs = split((uint32_t)i - (k->plans_first ? plans : 0), k->send_parts);
+		return true;
 	}
-	if (k->halves & HALF_COMPLETE) {
-		if (among(&i, v->landed))
-			return relay_header(c, (uint32_t)i);
-		if (among(&i, 1))
-			return plan(c);
-		if (!await_plan(c))
-			return false;
-		if (among(&i, k->fills)) {
-			fill(k, (uint32_t)i);
-			return true;
-		}
+	if (completes && !await_plan(c))
+		return false;
+	if (among(&i, completes ? k->fills : 0)) {
+		fill(k, (uint32_t)i);
+		return true;
 	}
-	acks = c->chunks > k->slots;
-	late_packs = own_chunks > k->slots ? k->send_parts : 0;
-	each = v->landed + pulls + acks + late_packs;
-	if (!among(&i, k->halves & HALF_COMPLETE ? (uint64_t)c->chunks * each : 0)) {
-		crew_end(c, i, c->chunks, 0);
+	acks = c->chunks > k->slots.n;
+	if (!completes || i >= (uint64_t)c->chunks * k->chunk_items[acks].n) {
+		crew_end(c, c->chunks, 0);
 		return false;
 	}
-	chunk = (uint32_t)(i / each);
-	i %= each;
+	at = split_long(i, k->chunk_items[acks]);
+	chunk = at.whole;
+	i = at.rest;
 	if (among(&i, v->landed))
 		return relay_chunk(c, (uint32_t)i, chunk);
-	/* Each rank starts at a different source, to spread the reads over the node's links. */
-	if (among(&i, pulls))
-		return pull(c, (v->rank + (uint32_t)i / k->recv_parts) % v->ranks, chunk,
-			    (uint32_t)i % k->recv_parts) &&
-		       consume(c, chunk);
-	if (among(&i, acks))
+	if (among(&i, pulls)) {
+		/* Each rank starts at a different source, to spread the reads over the links. */
+		at = split((uint32_t)i, k->recv_parts);
+		at.whole += v->rank - (at.whole + v->rank < v->ranks ? 0 : v->ranks);
+		return pull(c, at.whole, chunk, at.rest) && consume(c, chunk);
+	}
+	if (among(&i, 1))
 		return acknowledge(c, chunk, pulls);
-	chunk += k->slots / 2;
-	if (chunk >= k->slots && chunk < own_chunks)
-		*packs = (uint64_t)chunk * k->send_parts + i;
+	chunk += k->slots.n / 2;
+	if (chunk >= k->slots.n && chunk < own_chunks) {
+		packs->whole = chunk;
+		packs->rest = (uint32_t)i;
+	}
 	return true;
 }
 
 STEP void dispatch_run(const struct call *k, struct desk *desk)
 {
 	struct crew c;
-	bool more = crew_begin(&c, k, desk);
 
-	while (more) {
-		uint64_t packs = UINT64_MAX;
+	if (!crew_begin(&c, k, desk))
+		return;
+	for (;; crew_next(&c)) {
+		struct split packs = {UINT32_MAX, 0};
 
-		more = dispatch_item(&c, crew_ticket(&c), &packs);
-		if (packs != UINT64_MAX)
-			more = pack(&c, (uint32_t)packs / k->send_parts,
-				    (uint32_t)packs % k->send_parts);
+		if (!dispatch_item(&c, crew_ticket(&c), &packs) ||
+		    (packs.whole != UINT32_MAX && !pack(&c, packs.whole, packs.rest)))
+			return;
 	}
 }
 

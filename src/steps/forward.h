@@ -60,10 +60,8 @@ RARE void terms_forward(const struct call *k, struct desk *d, struct slice s, en
 	each_lane (p, s.n * topk)
 		b->one[p] = NULL;
 	crew_sync();
-	if (!lane()) {
+	if (!lane())
 		d->mask = mask;
-		b->width = 1;
-	}
 	each_lane (p, s.n * topk) {
 		uint32_t slot = p % topk, i = s.offset + p / topk, position = i * topk + slot;
 		uint32_t own = d->rows.own_slots[i],
@@ -96,7 +94,7 @@ RARE void terms_forward(const struct call *k, struct desk *d, struct slice s, en
 		if (b->one[p / topk])
 			((float *)(b->one[p / topk] + k->tail_at))[p % topk] =
 				slot_grad(k, d, s.offset + p / topk / topk, p % topk);
-	rows_sum(b, s.n * topk, k->payload_bytes, k->aligned);
+	rows_sum(b, flow_of(k, s.n * topk, 1, FROM_CALLER));
 }
 
 /* As terms_order() at home, where every slot is a term: one weighted sum, which is rounded once. */
@@ -105,35 +103,27 @@ RARE void terms_order_apart(const struct call *k, struct desk *d, struct slice s
 	struct batch *b = &d->rows.batch;
 	uint32_t topk = k->route.topk;
 
-	each_lane (p, s.n * b->width) {
-		uint32_t n = p / b->width, slot = p % b->width, i = s.offset + n, at = slot - topk;
+	each_lane (p, s.n * topk) {
+		uint32_t n = p / topk, slot = p % topk, i = s.offset + n;
 		uint32_t own = d->rows.own_slots[i], slots = own | d->rows.last_slots[i];
-		const char *row;
-		float weight = 1;
+		uint32_t at = n * (topk + BIASES) + k->biases + bit_count(slots & bits_below(slot));
+		size_t pick = (size_t)s.token * topk + p;
+		struct cell cell = d->rows.cell[i * topk + slot];
 
 		if (!slot) {
 			b->count[n] = k->biases + bit_count(slots);
 			b->inner_first[n] = 0;
 			b->inner_count[n] = (uint8_t)(k->flags & FERRY_WEIGHTED ? b->count[n] : 0);
 		}
-		if (slot >= topk ? at >= k->biases : !(slots >> slot & 1))
+		if (!(slots >> slot & 1))
 			continue;
-		if (slot >= topk) {
-			row = k->bias[at] + (size_t)(s.token + n) * k->payload_bytes;
+		if (own >> slot & 1) {
+			b->many[at] = k->in.rows + cell.row * k->in.row_step;
 		} else {
-			struct cell cell = d->rows.cell[i * topk + slot];
-			bool mine = own >> slot & 1;
-
-			at = k->biases + bit_count(slots & bits_below(slot));
-			row = mine ? k->in.rows + cell.row * k->in.row_step
-				   : slot_parts(d)[i * topk + slot];
-			if (k->flags & FERRY_WEIGHTED)
-				weight = mine ? cell.weight
-					      : k->route.picks[(size_t)(s.token + n) * topk + slot]
-							 .weight;
+			b->many[at] = slot_parts(d)[i * topk + slot];
+			cell.weight = k->weights ? k->weights[pick] : k->route.picks[pick].weight;
 		}
-		b->many[n * b->width + at] = (char *)row;
-		b->weight[n * b->width + at] = weight;
+		b->weight[at] = k->flags & FERRY_WEIGHTED ? cell.weight : 1;
 	}
 }
 
@@ -149,7 +139,7 @@ STEP void terms_deliver(const struct crew *c, struct slice s, enum target target
 	if (k->apart)
 		terms_order_apart(k, c->desk, s);
 	else
-		terms_order(c, s, target == TO_HOME);
+		terms_order(c, s, target == TO_HOME ? k->biases : 0);
 	terms_sum(c, s, target, rows);
 }
 

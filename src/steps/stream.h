@@ -12,10 +12,10 @@ struct slice {
 	uint32_t n;
 };
 
-STEP struct slice slice_of(const struct call *k, uint32_t chunk, uint32_t part, uint32_t parts,
-			   uint32_t tokens)
+STEP struct slice slice_of(const struct call *k, uint32_t chunk, uint32_t part,
+ struct divisor parts, uint32_t tokens)
 {
-	uint32_t each = k->chunk_tokens / parts;
+	uint32_t each = split(k->chunk_tokens, parts).whole;
 	struct slice s;
 
 	s.offset = part * each;
@@ -24,10 +24,25 @@ STEP struct slice slice_of(const struct call *k, uint32_t chunk, uint32_t part, 
 	return s;
 }
 
+STEP uint32_t chunks_of(const struct call *k, uint32_t tokens)
+{
+	return (tokens + k->chunk_tokens - 1) >> highest_bit(k->chunk_tokens);
+}
+
+STEP uint32_t slot_of(const struct call *k, uint32_t chunk)
+{
+	return split(chunk, k->slots).rest;
+}
+
+STEP uint32_t round_of(const struct call *k, uint32_t chunk)
+{
+	return split(chunk, k->round_chunks).whole;
+}
+
 /* What a chunk's flag rises to. */
 STEP uint64_t stamp_of(const struct crew *c, uint32_t chunk)
 {
-	return c->round + 1 + chunk / c->call->round_chunks;
+	return c->round + 1 + round_of(c->call, chunk);
 }
 
 /* The box that `writer` fills in the window of `local`. */
@@ -55,8 +70,11 @@ STEP char *node_box(const struct call *k, uint32_t node, enum box_side side)
 /* Where a rank's header and tokens arrive on this node. */
 STEP char *source_box(const struct call *k, uint32_t source)
 {
-	struct place p = k->view.places[source];
+	struct place p;
 
+	if (k->view.nodes == 1)
+		return near_box(k, source, source);
+	p = k->view.places[source];
 	return p.node == k->view.node ? near_box(k, p.landing, p.landing)
 				      : far_box(k, p.landing, p.link, INBOX);
 }
@@ -143,16 +161,17 @@ STEP bool await_room(struct crew *c, uint32_t chunk)
 {
 	const struct call *k = c->call;
 	const struct view *v = &k->view;
-	uint64_t want = chunk < k->slots ? c->round : stamp_of(c, chunk) - ROUNDS;
+	uint32_t rounds = MAX(round_of(k, chunk) + 1, (uint32_t)ROUNDS) - ROUNDS;
+	uint64_t want = c->round + rounds;
 	bool ok = true;
 
-	if (c->room >= want || (v->ranks == 1 && want == c->round))
+	if (c->room > rounds || !want || (v->ranks == 1 && !rounds))
 		return true;
 	each_lane (i, v->locals + v->links) {
 		bool near = i < v->locals;
 
 		/* This rank's earlier calls ended before this one began. */
-		if (i == v->local && want == c->round)
+		if (i == v->local && !rounds)
 			continue;
 		ok = ok && wait_for(c,
 				    near ? &neighbour_of(k, v->local, i)->progress
@@ -160,7 +179,7 @@ STEP bool await_room(struct crew *c, uint32_t chunk)
 				    want, FAULT_WAIT_ROOM,
 				    near ? v->neighbours[i] : v->peers[i - v->locals]);
 	}
-	c->room = want;
+	c->room = rounds + 1;
 	return crew_all(ok);
 }
 
@@ -180,7 +199,7 @@ STEP void report_progress(const struct call *k, uint64_t rounds)
 /* Whether a later chunk of this call needs the slot of this one. */
 STEP bool slot_is_reused(const struct crew *c, uint32_t chunk)
 {
-	return chunk - chunk % c->call->round_chunks + c->call->slots < c->chunks;
+	return chunk - split(chunk, c->call->round_chunks).rest + c->call->slots.n < c->chunks;
 }
 
 /* Counts an item that has read all it needs of a chunk. */
@@ -193,7 +212,7 @@ STEP bool consume(struct crew *c, uint32_t chunk)
 		return false;
 	crew_sync();
 	if (!lane())
-		counter_add(&c->channel->consumed[chunk / c->call->round_chunks % ROUNDS], 1);
+		counter_add(&channel_of(c->call)->consumed[round_of(c->call, chunk) % ROUNDS], 1);
 	return true;
 }
 
@@ -205,10 +224,10 @@ STEP bool acknowledge(const struct crew *c, uint32_t step, uint32_t readers)
 {
 	const struct call *k = c->call;
 	uint64_t *progress = &neighbour_of(k, k->view.local, k->view.local)->progress;
-	uint32_t each = k->round_chunks, chunk = step - each / 2, round = chunk / each;
-	uint64_t *consumed = &c->channel->consumed[round % ROUNDS];
+	uint32_t each = k->round_chunks.n, chunk = step - each / 2, round = round_of(k, chunk);
+	uint64_t *consumed = &channel_of(k)->consumed[round % ROUNDS];
 
-	if (step < each / 2 || (chunk + 1) % each || !slot_is_reused(c, chunk))
+	if (step < each / 2 || chunk + 1 != (round + 1) * each || !slot_is_reused(c, chunk))
 		return true;
 	if (round && !crew_wait(c, progress, c->round + round, FAULT_WAIT_SELF, 0))
 		return false;
@@ -225,46 +244,47 @@ STEP bool acknowledge(const struct crew *c, uint32_t step, uint32_t readers)
 	return true;
 }
 
-/* Sets a crew up. False if the group has failed, or if a kept route is not what was described. */
+/*
+ * Sets a crew up, with its first ticket. False if the group has failed, or if a kept route is not
+ * what was described.
+ */
 STEP bool crew_begin(struct crew *c, const struct call *k, struct desk *desk)
 {
-	struct control *control = control_of(&k->view, k->view.local);
 	const struct route *r = &k->route;
-	enum fault_code fault = route_fault(k);
+	enum fault_code fault;
 
 	c->call = k;
 	c->desk = desk;
-	c->channel = &control->channel[k->channel];
-	c->round = c->channel->round;
-	c->turn = c->channel->turn;
 	c->room = 0;
 	c->counted = !k->fresh || !r->tiles;
-	c->planned = false;
-	c->chunks = k->moves && !k->fresh ? DIV_UP(r->head->most_tokens, k->chunk_tokens) : 0;
+	c->planned = c->odd = false;
+	c->round = channel_of(k)->round;
+	c->turn = channel_of(k)->turn;
+	ticket_draw(c);
+	c->chunks = k->moves && !k->fresh ? chunks_of(k, r->head->most_tokens) : 0;
+	fault = route_fault(k);
 	if (fault)
 		return fail(&k->view, fault, 0, 0, 0, 0);
-	return crew_all(lane() || !flag_get(&control->failed));
+	return crew_all(lane() || !flag_get(&control_of(&k->view, k->view.local)->failed));
 }
 
-/*
- * For a crew whose ticket is `past` beyond the list. Each crew takes one such ticket, so the holder
- * of the last knows that all items are done, and readies the channel for the next launch.
- */
-STEP void crew_end(const struct crew *c, uint64_t past, uint32_t streamed_chunks, uint64_t turns)
+/* For a crew whose ticket is beyond the list. The last one readies the channel for the next launch. */
+STEP void crew_end(const struct crew *c, uint32_t streamed_chunks, uint64_t turns)
 {
 	const struct call *k = c->call;
-	uint64_t rounds = c->round + MAX(DIV_UP(streamed_chunks, k->round_chunks), 1U);
+	struct channel *channel = channel_of(k);
+	uint64_t rounds = stamp_of(c, MAX(streamed_chunks, 1U) - 1);
 
-	if (past + 1 != k->crews)
+	if (!crew_finishes(&channel->left, k->crews))
 		return;
 	if (!lane())
-		c->channel->ticket = 0;
+		channel->ticket = 0;
 	if (!(k->halves & HALF_COMPLETE))
 		return;
 	if (!lane()) {
-		c->channel->counted = 0;
-		c->channel->round = rounds;
-		c->channel->turn = c->turn + turns;
+		channel->counted = 0;
+		channel->round = rounds;
+		channel->turn = c->turn + turns;
 	}
 	report_progress(k, rounds);
 }

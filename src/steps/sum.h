@@ -6,7 +6,7 @@
 #ifndef FERRY_STEPS_SUM_H
 #define FERRY_STEPS_SUM_H
 
-#include "steps/stream.h"
+#include "steps/plan.h"
 
 /* For each slot of a chunk, the part that covers it. A sum has no scales, so it borrows theirs. */
 STEP char **slot_parts(struct desk *d)
@@ -14,26 +14,26 @@ STEP char **slot_parts(struct desk *d)
 	return d->rows.batch.many_scales;
 }
 
+/* A barrier must follow. */
 STEP void terms_reset(const struct crew *c)
 {
+	const struct call *k = c->call;
 	struct desk *d = c->desk;
 
-	each_lane (i, c->call->chunk_tokens)
+	each_lane (i, k->chunk_tokens)
 		d->rows.own_slots[i] = d->rows.last_slots[i] = 0;
-	each_lane (p, c->call->chunk_tokens * c->call->route.topk)
-		slot_parts(d)[p] = NULL;
-	if (!lane()) {
+	if (!lane())
 		d->mask = 0;
-		d->rows.batch.width = c->call->route.topk + 2;
-	}
-	crew_sync();
+	each_lane (p, k->flags & FERRY_GRADS ? k->chunk_tokens * k->route.topk : 0)
+		slot_parts(d)[p] = NULL;
 }
 
 /* The first of the sorted tokens[low..high) that is at least `token`. Each lane tries one. */
 STEP uint32_t token_search(const uint32_t *tokens, uint32_t low, uint32_t high, uint32_t token)
 {
 	while (low < high) {
-		uint32_t step = (high - low) / (LANES + 1) + 1, at = low + (lane() + 1) * step - 1;
+		uint32_t step = ((high - low) >> highest_bit(LANES)) / (LANES > 1 ? 1 : 2) + 1;
+		uint32_t at = low + (lane() + 1) * step - 1;
 
 		low += crew_count(at < high && tokens[at] < token) * step;
 		high = MIN(high, low + step - 1);
@@ -41,35 +41,42 @@ STEP uint32_t token_search(const uint32_t *tokens, uint32_t low, uint32_t high, 
 	return low;
 }
 
-/* Looks up this rank's rows for the tokens of a source's chunk. A barrier must follow. */
-STEP void terms_own(const struct crew *c, uint32_t source, uint32_t chunk)
+/*
+ * Looks up this rank's rows for a chunk of a source that has sent `sent` tokens, and stores the new
+ * weights of the slice. A barrier must follow.
+ */
+STEP void terms_own(const struct crew *c, uint32_t source, uint32_t sent, struct slice s)
 {
 	const struct call *k = c->call;
 	const struct route *r = &k->route;
+	const float *weights = late_weights(k, source);
 	struct desk *d = c->desk;
-	uint32_t token = chunk * k->chunk_tokens, column = source * (1 + r->local_experts);
-	uint32_t base = r->before[column], n = r->counts[column], sent = r->source_tokens[source];
-	uint32_t first;
+	uint32_t token = s.token - s.offset, first = source * r->direct + token, n = sent - token;
 
-	if (token >= sent)
-		return;
-	/* No more entries come before the chunk than tokens do, and the same holds after it. */
-	first = token_search(r->entry_tokens + base, n - MIN(n, sent - token), MIN(n, token),
-			     token);
-	each_lane (p, MIN(n - first, k->chunk_tokens) * r->topk) {
-		size_t entry = (size_t)base + first + p / r->topk;
-		uint32_t i = r->entry_tokens[entry] - token, slot = p % r->topk;
-		struct cell cell = r->cells[entry * r->topk + slot];
+	if (!r->direct) {
+		uint32_t base = r->before[source * r->columns.n], all = r->counts[source * r->columns.n];
 
-		if (i >= k->chunk_tokens || (uint32_t)cell.row >= r->rows)
+		/* No more entries come before the chunk than tokens do, nor after it. */
+		first = token_search(r->entry_tokens + base, all - MIN(all, n), MIN(all, token), token);
+		n = all - first;
+		first += base;
+	}
+	each_lane (p, MIN(n, k->chunk_tokens) * r->topk) {
+		struct split at = split(p, r->by_topk);
+		struct cell *kept = &r->cells[(size_t)first * r->topk + p], cell;
+		uint32_t i = r->direct ? at.whole : r->entry_tokens[first + at.whole] - token;
+
+		cell.row = kept->row;
+		if (i >= k->chunk_tokens)
 			continue;
-		/* A lone rank has no exchange to bring it late weights. */
-		if (k->weights)
-			r->cells[entry * r->topk + slot].weight = cell.weight =
-				k->weights[(size_t)(token + i) * r->topk + slot];
-		d->rows.cell[i * r->topk + slot] = cell;
-		lanes_or(&d->rows.own_slots[i], 1U << slot);
-		lanes_or(&d->mask, 1U << i);
+		cell.weight = weights ? weights[(size_t)(token + i) * r->topk + at.rest] : kept->weight;
+		if ((uint32_t)cell.row >= r->rows)
+			continue;
+		if (weights && i - s.offset < s.n)
+			kept->weight = cell.weight;
+		d->rows.cell[i * r->topk + at.rest] = cell;
+		if (!lanes_or(&d->rows.own_slots[i], 1U << at.rest))
+			lanes_or(&d->mask, 1U << i);
 	}
 }
 
@@ -78,8 +85,8 @@ STEP void terms_part(const struct crew *c, uint32_t i, uint32_t slots, char *par
 {
 	struct desk *d = c->desk;
 
-	lanes_or(&d->rows.last_slots[i], 1U << highest_bit(slots));
-	lanes_or(&d->mask, 1U << i);
+	if (!lanes_or(&d->rows.last_slots[i], 1U << highest_bit(slots)))
+		lanes_or(&d->mask, 1U << i);
 	ROLLED
 	for (; slots; slots &= slots - 1)
 		slot_parts(d)[i * c->call->route.topk + lowest_bit(slots)] = part;
@@ -92,23 +99,23 @@ STEP bool own_are_inner(const struct call *k, uint32_t own)
 }
 
 /*
- * Makes each token of a slice a row of the batch, with its terms in order: biases at home, then
- * parts by their last slots. Own rows stand together, where the last of them belongs.
+ * Makes each token of a slice a row of the batch, with its terms in order: `biases`, then parts by
+ * their last slots. Own rows stand together, where the last of them belongs.
  */
-STEP void terms_order(const struct crew *c, struct slice s, bool home)
+STEP void terms_order(const struct crew *c, struct slice s, uint32_t biases)
 {
 	const struct call *k = c->call;
 	struct desk *d = c->desk;
 	struct batch *b = &d->rows.batch;
-	uint32_t topk = k->route.topk, biases = home ? k->biases : 0;
+	uint32_t topk = k->route.topk;
 
-	each_lane (p, s.n * b->width) {
-		uint32_t n = p / b->width, slot = p % b->width, i = s.offset + n, at;
+	each_lane (p, s.n * topk) {
+		uint32_t n = split(p, k->route.by_topk).whole, slot = p - n * topk, i = s.offset + n;
 		uint32_t own = d->rows.own_slots[i], parts = d->rows.last_slots[i];
-		uint32_t own_last = own ? highest_bit(own) : 0, own_at;
-		bool inner = own_are_inner(k, own);
-		const char *row;
-		float weight = 1;
+		struct cell cell = d->rows.cell[i * topk + slot];
+		char *part = slot_parts(d)[i * topk + slot];
+		uint32_t own_last = highest_bit(own | 1), own_at, at;
+		bool inner = own_are_inner(k, own), mine;
 
 		own = inner ? own : own & 1U << own_last;
 		own_at = biases + bit_count(parts & bits_below(own_last));
@@ -117,24 +124,14 @@ STEP void terms_order(const struct crew *c, struct slice s, bool home)
 			b->inner_first[n] = (uint8_t)own_at;
 			b->inner_count[n] = (uint8_t)(inner ? bit_count(own) : 0);
 		}
-		if (slot >= topk ? slot - topk >= biases : !((parts | own) >> slot & 1))
+		if (!((parts | own) >> slot & 1))
 			continue;
-		if (slot >= topk) {
-			at = slot - topk;
-			row = k->bias[at] + (size_t)(s.token + n) * k->payload_bytes;
-		} else if (own >> slot & 1) {
-			struct cell cell = d->rows.cell[i * topk + slot];
-
-			at = own_at + bit_count(own & bits_below(slot));
-			row = k->in.rows + cell.row * k->in.row_step;
-			weight = k->flags & FERRY_WEIGHTED ? cell.weight : 1;
-		} else {
-			at = biases +
-			     bit_count((parts & bits_below(slot)) | (slot > own_last ? own : 0));
-			row = slot_parts(d)[i * topk + slot];
-		}
-		b->many[n * b->width + at] = (char *)row;
-		b->weight[n * b->width + at] = weight;
+		mine = own >> slot & 1;
+		at = mine ? own_at + bit_count(own & bits_below(slot))
+			  : biases + bit_count((parts & bits_below(slot)) | (slot > own_last ? own : 0));
+		at += n * (topk + BIASES);
+		b->many[at] = mine ? k->in.rows + cell.row * k->in.row_step : part;
+		b->weight[at] = mine && k->flags & FERRY_WEIGHTED ? cell.weight : 1;
 	}
 }
 
@@ -167,7 +164,7 @@ STEP void grads_move(const struct crew *c, struct slice s, bool home)
 	uint32_t topk = k->route.topk;
 
 	each_lane (p, s.n * topk) {
-		uint32_t n = p / topk, slot = p % topk;
+		uint32_t n = split(p, k->route.by_topk).whole, slot = p - n * topk;
 		float grad = slot_grad(k, d, s.offset + n, slot);
 
 		if (home)
@@ -189,21 +186,26 @@ STEP void terms_sum(const struct crew *c, struct slice s, enum target target, ch
 {
 	const struct call *k = c->call;
 	struct batch *b = &c->desk->rows.batch;
-	uint32_t mask = c->desk->mask;
+	uint32_t width = k->route.topk + BIASES;
 
-	each_lane (n, s.n) {
-		uint32_t i = s.offset + n;
+	each_last_lane (n, s.n) {
+		uint32_t i = s.offset + n, mask = c->desk->mask;
 		uint32_t row = target == TO_BOX ? bit_count(mask & bits_below(i)) : i;
 
 		if (target == TO_HOME)
 			b->one[n] = k->out.rows + (s.token + n) * k->out.row_step;
 		else
 			b->one[n] = mask >> i & 1 ? rows + (size_t)row * k->row_bytes : NULL;
+		each_in (nth, 0, target == TO_HOME ? k->biases : 0) {
+			b->many[n * width + nth] =
+				(char *)k->bias[nth] + (size_t)(s.token + n) * k->payload_bytes;
+			b->weight[n * width + nth] = 1;
+		}
 	}
 	crew_sync();
 	if (k->flags & FERRY_GRADS)
 		grads_move(c, s, target == TO_HOME);
-	rows_sum(b, s.n, k->payload_bytes, k->aligned);
+	rows_sum(b, flow_of(k, s.n, width, FROM_CALLER | (target == TO_HOME ? TO_CALLER : 0)));
 }
 
 #endif

@@ -5,37 +5,25 @@
 
 #include "steps/count.h"
 
-/* Each lane takes a token at a time. A CPU rank has one crew here: its additions are not atomic. */
-STEP void tally_run(const struct call *k, uint32_t crew)
+/* Crews take the spans in turn. A CPU rank has one crew here: its additions are not atomic. */
+STEP void tally_run(const struct call *k, struct desk *d, uint32_t crew)
 {
 	const struct view *v = &k->view;
 	const struct route *r = &k->route;
-	uint32_t *by_node = k->tallies + v->ranks, *by_expert = by_node + v->nodes;
+	uint32_t *by_node = k->tallies + v->ranks;
 
-	for (uint32_t token = crew * LANES + lane(); token < r->tokens; token += k->crews * LANES) {
-		uint8_t *in_rank = k->in_rank + (size_t)token * v->ranks;
-		uint16_t nodes[FERRY_MAX_TOPK];
-		uint32_t n = 0;
+	ROLLED
+	for (uint32_t token = crew * r->span.n; token < r->tokens; token += k->crews * r->span.n) {
+		uint32_t n = MIN(r->span.n, r->tokens - token);
+		bool exact = span_mark(k, d, token, n * r->topk, NULL);
 
-		each_in (rank, 0, v->ranks)
-			in_rank[rank] = 0;
-		each_in (slot, 0, r->topk) {
-			int64_t id = route_id(r, k->ids, (size_t)token * r->topk + slot);
-			uint32_t rank, seen = 0;
-
-			if (id < 0 || id >= r->experts)
-				continue;
-			rank = expert_owner(r, (uint32_t)id);
-			lanes_add(&by_expert[id], 1);
-			if (in_rank[rank])
-				continue;
-			in_rank[rank] = 1;
-			lanes_add(&k->tallies[rank], 1);
-			while (seen < n && nodes[seen] != v->places[rank].node)
-				seen++;
-			if (seen == n)
-				lanes_add(&by_node[nodes[n++] = v->places[rank].node], 1);
-		}
+		span_tally(k, d, n * r->topk, exact, k->tallies, by_node + v->nodes);
+		each_lane (node, v->nodes)
+			lanes_add(&by_node[node], bit_count(span_mask(v, d, node)));
+		each_lane (p, n * v->ranks)
+			k->in_rank[(size_t)token * v->ranks + p] =
+				d->count.tokens[p % v->ranks] >> p / v->ranks & 1;
+		crew_sync();
 	}
 }
 
