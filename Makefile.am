@@ -32,7 +32,7 @@ libinner_la_SOURCES = $(STEPS) \
 	src/core/group.h src/core/hello.c src/core/hello.h src/core/key.h src/core/log.c \
 	src/core/log.h src/core/names.c src/core/names.h src/core/nodes.c src/core/nodes.h \
 	src/core/route.c src/core/settings.c src/core/settings.h src/core/share.c src/core/share.h \
-	src/core/sized.c src/core/sized.h src/core/window.c src/core/wire.c src/core/wire.h \
+	src/core/sized.c src/core/sized.h src/core/spread.c src/core/window.c src/core/wire.c src/core/wire.h \
 	src/cpu/cpu.c src/cpu/lanes.h src/cpu/rows.h \
 	src/fabric/endpoint.c src/fabric/endpoint.h src/fabric/fabric.h src/fabric/immediates.c \
 	src/fabric/library.c src/fabric/library.h src/fabric/provider.c src/fabric/provider.h \

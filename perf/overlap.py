@@ -9,7 +9,6 @@ medians. With STANDIN set, the link is emulated.
 """
 
 import argparse
-import functools
 import json
 import math
 import os
@@ -17,14 +16,12 @@ import statistics
 import time
 from collections.abc import Callable
 from typing import Any
-from unittest import mock
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 import deep_ep
-import ferry
 
 TOPK, EXPERTS, FP8_BLOCK = 8, 256, 128
 STEPS = 10  # of a graph
@@ -168,7 +165,6 @@ def measure(buffer: deep_ep.Buffer, args: argparse.Namespace) -> dict[str, Any]:
         "matmul_us": round(matmul, 1),
         "both_us": round(both, 1),
         "hidden_share": round((transfer + matmul - both) / transfer, 3),
-        "resident_between_halves": False,
         "send_half_ends_before_peers_call": alone,
     }
 
@@ -199,12 +195,11 @@ def arguments() -> argparse.Namespace:
 
 
 def buffer_open() -> deep_ep.Buffer:
-    """A paced NIC needs an SM, and DeepEP's decode calls have no way to leave it one."""
-    sms = 0
+    """Each rank leaves an SM to its paced NIC."""
     if ON_GPU and "STANDIN" in os.environ:
         sms = torch.cuda.get_device_properties().multi_processor_count // dist.get_world_size() - 1
-    with mock.patch.object(ferry, "Group", functools.partial(ferry.Group, sms=sms)):
-        return deep_ep.Buffer(dist.group.WORLD, low_latency_mode=True, explicitly_destroy=True)
+        os.environ.setdefault("FERRY_SMS", str(sms))
+    return deep_ep.Buffer(dist.group.WORLD, low_latency_mode=True, explicitly_destroy=True)
 
 
 def main() -> None:

@@ -71,7 +71,7 @@ static struct echo_counts run(struct ring_load load, bool gated)
 {
 	const struct far_layout layout = {sizeof(window), offsetof(struct ring_window, flags),
 					  offsetof(struct ring_window, descs),
-					  .ring_mask = RING_SLOTS - 1, .rails = 1};
+					  .ring_bits = __builtin_ctz(RING_SLOTS), .rails = 1};
 	struct call call = {.view = {.locals = 1,
 				     .links = RING_LINKS,
 				     .timeout_ns = TIMEOUT_MS * NS_PER_MS,

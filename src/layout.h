@@ -22,6 +22,7 @@
 
 enum {
 	LINE_BYTES = 128,
+	SECTOR_BYTES = 32,
 	CHANNELS = 2,
 	MAX_RAILS = 4,	 /* NICs of a rank */
 	MAX_SLOTS = 128, /* chunks that a box can hold */
@@ -55,10 +56,17 @@ STEP uint32_t tag_make(uint32_t link, uint32_t channel, uint32_t flag, uint64_t 
 	       (uint32_t)round << TAG_ROUND_SHIFT;
 }
 
-/* Asks for one write, from an outbox to the same offset of the peer's inbox. */
+/*
+ * Asks for one write, from an outbox to the same offset of the peer's inbox. Each word vouches for
+ * itself with its position in the ring, so both can go in one store, whole or not.
+ */
 struct desc {
-	uint32_t offset, bytes;
-	uint64_t seal; /* written last: (position in the ring + 1) << 32 | tag */
+	alignas(16) uint64_t range; /* the lap + 1, then bytes and offset in DESC_BITS each */
+	uint64_t seal;	/* (position + 1) << 32 | tag */
+};
+
+enum {
+	DESC_BITS = 24
 };
 
 enum fault_code {
@@ -97,10 +105,10 @@ struct mail {
 struct far_layout {
 	uint64_t bytes;
 	uint64_t flags_at;  /* struct flags [link][channel] */
-	uint64_t ring_at;   /* struct desc [rails][ring_mask + 1] */
+	uint64_t ring_at;   /* struct desc [rails][1 << ring_bits] */
 	uint64_t counts_at; /* the counts of ferry_route(), for the host */
 	uint32_t box_bytes;
-	uint32_t ring_mask, rails;
+	uint32_t ring_bits, rails;
 };
 
 enum box_side {
@@ -115,16 +123,25 @@ STEP uint64_t far_box_at(const struct far_layout *far, uint32_t link, uint32_t c
 	return (((uint64_t)link * CHANNELS + channel) * 2 + side) * far->box_bytes;
 }
 
+STEP uint64_t desc_lap(const struct far_layout *far, uint64_t at)
+{
+	return ((at >> far->ring_bits) + 1) << 2 * DESC_BITS;
+}
+
 STEP struct desc *far_desc(const struct far_layout *far, char *window, uint32_t rail, uint64_t at)
 {
 	return (struct desc *)(window + far->ring_at) +
-	       (rail * (far->ring_mask + 1) + ((uint32_t)at & far->ring_mask));
+	       (rail << far->ring_bits | ((uint32_t)at & ((1U << far->ring_bits) - 1)));
 }
 
 STEP uint64_t *far_flag(const struct far_layout *far, char *window, uint32_t link, uint32_t channel,
 			uint32_t flag)
 {
-	return &((struct flags *)(window + far->flags_at))[link * CHANNELS + channel].flag[flag];
+	const uint32_t words = SECTOR_BYTES / sizeof(uint64_t), sectors = sizeof(struct flags) / SECTOR_BYTES;
+
+	/* A GPU's reads of one sector of host memory take turns, so chunks that follow lie apart. */
+	return (uint64_t *)(window + far->flags_at) +
+	       ((link * CHANNELS + channel) * sectors + flag % sectors) * words + flag / sectors;
 }
 
 static_assert(sizeof(struct desc) == 16, "a descriptor is 16 bytes");

@@ -154,7 +154,7 @@ static int args_finish(const struct ferry_group *g, struct call *k, uint64_t pay
 	if (!err)
 		err = geometry_cut(g, k, payload_bytes);
 	if (!err)
-		geometry_spread(g, k, sms);
+		spread_work(g, k, sms);
 	return err;
 }
 

@@ -8,7 +8,7 @@
 struct device {
 	const struct device_ops *ops;
 	int32_t id; /* FERRY_DEVICE_CPU or FERRY_DEVICE_GPU(n) */
-	uint32_t sms, crews_per_sm;
+	uint32_t sms, crews_per_sm, cache_bytes;
 	uint64_t granule_bytes; /* a near window is a multiple of this */
 	char uuid[16];
 	char bus_id[16]; /* as in 0000:c1:00.0; empty for CPUs */

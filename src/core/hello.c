@@ -105,6 +105,7 @@ static int sms_assign(struct ferry_group *g, const struct hello *all)
 	if (sharing > g->device->sms)
 		return error_set(EINVAL, "%u ranks share a GPU of %u SMs, and each needs one",
 				 sharing, g->device->sms);
+	g->cache_bytes = g->device->cache_bytes / sharing;
 	g->sms = MIN(g->device->sms / sharing, g->opts.sms ? g->opts.sms : UINT32_MAX);
 	return 0;
 }

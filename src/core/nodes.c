@@ -64,7 +64,10 @@ static void links_list(struct nodes *n, struct view *v)
 	}
 }
 
-/* Remote sources come first, so that their sums reach the wire early. */
+/*
+ * Remote sources come first, so that their sums reach the wire early. Each node starts after itself,
+ * so that no source gets all its sums at once.
+ */
 static int served_list(struct nodes *n, struct view *v)
 {
 	uint16_t landed[FERRY_MAX_RANKS] = {0};
@@ -80,7 +83,8 @@ static int served_list(struct nodes *n, struct view *v)
 		return error_memory();
 	memset(n->served, 0xff, sizeof(*n->served) * v->locals * v->turns); /* NOBODY */
 	memset(landed, 0, sizeof(landed));
-	for (uint32_t rank = 0; rank < v->ranks; rank++) {
+	for (uint32_t i = 0; i < v->ranks; i++) {
+		uint32_t rank = n->members[(n->node_at[v->node].first + i) % v->ranks];
 		struct place p = n->places[rank];
 
 		n->served[p.landing * v->turns +

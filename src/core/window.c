@@ -13,6 +13,8 @@ enum {
 	GPU_PAGE_BYTES = 2 << 20,
 };
 
+static_assert(MAX_BOX_BYTES <= 1 << DESC_BITS, "a descriptor can name any part of a box");
+
 /* Places the view's tables from `at`, and copies them into `image` if there is one. */
 static uint64_t tables_place(struct ferry_group *g, char *window, char *image)
 {
@@ -56,9 +58,8 @@ int window_plan(struct ferry_group *g)
 	uint64_t near_boxes = CHANNELS * locals, far_boxes = links * CHANNELS * 2, end = 0;
 	uint64_t budget = g->settings.number[SET_WINDOW_BYTES], far_end, fixed, least;
 
-	while (ring < links * CHANNELS * (MAX_SLOTS + 1))
-		ring *= 2;
-	far->ring_mask = (uint32_t)ring - 1;
+	for (far->ring_bits = 0; ring < links * CHANNELS * (MAX_SLOTS + 1); ring *= 2)
+		far->ring_bits++;
 	far->rails = g->wire.rails;
 	carve(&end, sizeof(struct mail));
 	far->flags_at = carve(&end, links * CHANNELS * sizeof(struct flags));
@@ -71,6 +72,7 @@ int window_plan(struct ferry_group *g)
 	carve(&end, sizeof(struct control));
 	v->neighbours_at = carve(&end, near_boxes * sizeof(struct neighbour));
 	v->ready_at = carve(&end, sizeof(struct flags) * v->ranks * CHANNELS);
+	v->mirrors_at = carve(&end, sizeof(struct flags) * links * CHANNELS);
 	g->tables_at = end;
 	v->boxes_at = tables_place(g, NULL, NULL);
 

@@ -16,7 +16,8 @@
 #include <unistd.h>
 
 enum {
-	MAX_THREADS = 256
+	MAX_THREADS = 256,
+	CACHE_BYTES = 16 << 20, /* a guess, which only cuts the work */
 };
 
 struct cpu {
@@ -152,6 +153,7 @@ int cpu_open(uint32_t threads, struct device **out)
 	if (!c)
 		return error_memory();
 	c->device = (struct device){.ops = &ops, .id = FERRY_DEVICE_CPU, .crews_per_sm = 1};
+	c->device.cache_bytes = CACHE_BYTES;
 	c->device.sms = MIN(MAX(threads, 1), MAX_THREADS);
 	sem_init(&c->begin, 0, 0);
 	sem_init(&c->end, 0, 0);

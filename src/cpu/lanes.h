@@ -62,10 +62,15 @@ STEP void counter_set(uint64_t *counter, uint64_t value)
 	__atomic_store_n(counter, value, __ATOMIC_RELEASE);
 }
 
-/* For a number that vouches for nothing. */
+/* For a number that vouches at most for what was read before, as flag_free() does. */
 STEP uint64_t counter_next(uint64_t *counter)
 {
-	return __atomic_fetch_add(counter, 1, __ATOMIC_RELAXED);
+	return counter_add(counter, 1);
+}
+
+STEP bool counter_claim(uint64_t *counter, uint64_t was, uint64_t value)
+{
+	return __atomic_compare_exchange_n(counter, &was, value, false, __ATOMIC_RELAXED, __ATOMIC_RELAXED);
 }
 
 /* Between ranks, and with the proxy. */
@@ -77,6 +82,23 @@ STEP uint64_t flag_get(const uint64_t *flag)
 STEP void flag_set(uint64_t *flag, uint64_t value)
 {
 	__atomic_store_n(flag, value, __ATOMIC_RELEASE);
+}
+
+/* For a flag that only says that memory has been read, and that nobody else has set in this call. */
+STEP void flag_free(uint64_t *flag, uint64_t value)
+{
+	flag_set(flag, value);
+}
+
+/* These two release, and store the words in any order. A GPU fences while it awaits the address. */
+STEP void desc_fence(void)
+{
+}
+
+STEP void desc_set(struct desc *to, struct desc d)
+{
+	flag_set(&to->range, d.range);
+	flag_set(&to->seal, d.seal);
 }
 
 STEP void lane_idle(uint32_t spins)

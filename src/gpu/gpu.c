@@ -276,6 +276,7 @@ static int gpu_describe(struct gpu *g, int ordinal)
 	g->device.id = FERRY_DEVICE_GPU(ordinal);
 	g->device.sms = (uint32_t)sms;
 	g->device.crews_per_sm = CREWS_PER_SM;
+	g->device.cache_bytes = (uint32_t)attribute_of(g, CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE);
 	g->device.granule_bytes = granule;
 	memcpy(g->device.uuid, uuid.bytes, sizeof(uuid.bytes));
 	return driver_check(r, "open the GPU");

@@ -13,7 +13,7 @@
 #define ROLLED _Pragma("unroll 1")
 
 enum {
-	SPINS_PER_CHECK = 1024, /* a check reads host memory */
+	SPINS_PER_CHECK = 16384, /* a check reads host memory */
 };
 
 STEP uint32_t lane(void)
@@ -73,6 +73,11 @@ STEP uint64_t counter_next(uint64_t *counter)
 	return atomicAdd((unsigned long long *)counter, 1);
 }
 
+STEP bool counter_claim(uint64_t *counter, uint64_t was, uint64_t value)
+{
+	return atomicCAS((unsigned long long *)counter, was, value) == was;
+}
+
 STEP uint64_t flag_get(const uint64_t *flag)
 {
 	uint64_t value;
@@ -84,6 +89,23 @@ STEP uint64_t flag_get(const uint64_t *flag)
 STEP void flag_set(uint64_t *flag, uint64_t value)
 {
 	asm volatile("st.release.sys.global.u64 [%0], %1;" ::"l"(flag), "l"(value) : "memory");
+}
+
+/* A lane has what it loaded by its crew's barrier, so no fence is needed: that takes 1 to 2 us. */
+STEP void flag_free(uint64_t *flag, uint64_t value)
+{
+	asm volatile("st.relaxed.sys.global.u64 [%0], %1;" ::"l"(flag), "l"(value) : "memory");
+}
+
+STEP void desc_fence(void)
+{
+	asm volatile("fence.acq_rel.sys;" ::: "memory");
+}
+
+STEP void desc_set(struct desc *to, struct desc d)
+{
+	asm volatile("st.relaxed.sys.global.v2.u64 [%0], {%1, %2};" ::"l"(to), "l"(d.range), "l"(d.seal)
+		     : "memory");
 }
 
 STEP uint64_t clock_ns(void)

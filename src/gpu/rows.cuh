@@ -52,13 +52,11 @@ enum access {
 		     : "+r"((v).x), "+r"((v).y), "+r"((v).z), "+r"((v).w) \
 		     : "l"(at), "r"((uint32_t)(inside)))
 
-/* The 16 bytes at `offset`, where `left` remain of the row from `at`. Zeros past its end. */
-STEP uint4 vec_load(enum access how, const char *at, int32_t offset, int32_t left)
+/* The 16 bytes at `offset`, where `left` remain of the row from `at`. Past its end, `v`. */
+STEP uint4 vec_load(enum access how, const char *at, int32_t offset, int32_t left, uint4 v = {})
 {
-	uint4 v = {};
-
 	if (how == RAGGED)
-		return vec_load_ragged(at + offset, MAX(left - offset, 0));
+		return offset < left ? vec_load_ragged(at + offset, left - offset) : v;
 	if (how == KEPT)
 		VEC_ACCESS("ld.global.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4]", v, at + offset, offset < left);
 	else
@@ -152,31 +150,43 @@ STEP bool deal_next(struct deal *d, uint32_t pieces)
 	return d->rows;
 }
 
-/* Short pieces spread few rows widely. */
+/* `bytes` is a constant where it matters. */
+STEP void scales_store(const struct batch *b, uint32_t first, uint32_t end, struct scales s,
+		       uint32_t bytes, uint32_t nth, const uint32_t *scales)
+{
+	each_in (j, first, end) {
+		UNROLL
+		for (uint32_t u = 0, n = nth; u < PIECE_SCALES; u++, n += WARP)
+			if (n < s.count)
+				scale_store(b->many_scales[j] + n * s.to_step, bytes, scales[u]);
+	}
+}
+
+/* Long pieces take scales along. Short ones spread few rows widely, and scales have their own. */
 STEP void move_pieces(const struct batch *b, struct flow f, struct scales s, uint32_t vecs, bool aligned)
 {
-	uint32_t pieces = MAX(DIV_UP(f.bytes, vecs * WARP_BYTES), DIV_UP(s.count, PIECE_SCALES * WARP));
+	uint32_t of_rows = DIV_UP(f.bytes, vecs * WARP_BYTES), scales_from = vecs > 1 ? 0 : of_rows;
+	uint32_t pieces = MAX(of_rows, scales_from + DIV_UP(s.count, PIECE_SCALES * WARP));
 
 	ROLLED
 	for (struct deal d = deal_begin(b, f.n); deal_next(&d, pieces); d.piece += WARPS) {
-		uint32_t i = lowest_bit(d.rows), scales[PIECE_SCALES];
+		uint32_t i = lowest_bit(d.rows), scales[PIECE_SCALES] = {};
+		uint32_t first = i * f.width, end = first + MIN(b->count[i], f.most);
 		uint32_t at = (d.piece * vecs * WARP + lane() % WARP) * VEC_BYTES;
-		uint32_t nth = d.piece * PIECE_SCALES * WARP + lane() % WARP;
+		uint32_t nth = (d.piece - scales_from) * PIECE_SCALES * WARP + lane() % WARP;
 		uint4 v[MOVE_VECS];
 
 		piece_load(aligned, f.uncached & FROM_CALLER, v, vecs, b->one[i] + at, f.bytes - at);
 		UNROLL
 		for (uint32_t u = 0, n = nth; u < PIECE_SCALES; u++, n += WARP)
-			scales[u] = n < s.count ? scale_load(b->one_scales[i] + n * s.from_step, s.bytes) : 0;
-		each_in (j, i * f.width, i * f.width + MIN(b->count[i], f.most)) {
-			char *to_scales = b->many_scales[j];
-
-			piece_store(aligned, f.uncached & TO_CALLER, v, vecs, b->many[j] + at, f.bytes - at);
-			UNROLL
-			for (uint32_t u = 0, n = nth; u < PIECE_SCALES; u++, n += WARP)
-				if (n < s.count)
-					scale_store(to_scales + n * s.to_step, s.bytes, scales[u]);
-		}
+			if (nth < s.count && n < s.count)
+				scales[u] = scale_load(b->one_scales[i] + n * s.from_step, s.bytes);
+		each_in (j, first, d.piece < of_rows ? end : first)
+			piece_store(aligned, vecs > 1 && f.uncached & TO_CALLER, v, vecs, b->many[j] + at, f.bytes - at);
+		if (nth < s.count && s.bytes == 4)
+			scales_store(b, first, end, s, 4, nth, scales);
+		else if (nth < s.count)
+			scales_store(b, first, end, s, s.bytes, nth, scales);
 	}
 }
 
@@ -288,140 +298,114 @@ STEP uint4 vec_add_bf16(uint4 a, uint4 b)
 }
 
 /* The product is rounded before the sum, as on a CPU. */
-STEP void vec_add(float *sum, uint4 v, float weight)
+STEP void vec_add(float *sum, uint4 v, bool weighted, float weight)
 {
 	UNROLL
 	for (uint32_t i = 0; i < 8; i++)
-		sum[i] = __fadd_rn(sum[i], __fmul_rn(weight, vec_value(v, i)));
+		sum[i] = __fadd_rn(sum[i], weighted ? __fmul_rn(weight, vec_value(v, i)) : vec_value(v, i));
 }
 
-/* A warp's piece of a sum: the batch's terms from `first`, and this lane's place in their rows. */
-struct piece {
-	uint32_t first, count, at;
+/* A run of the batch's terms, and a lane's place in their rows. `inners` from `inner` count as one. */
+struct run {
+	uint32_t first, count, inner, inners, at;
 	int32_t left;
 };
 
-/* Loads `vecs` vectors of each of `terms` terms, as far as there are any. */
-STEP void terms_load(const struct batch *b, struct piece p, uint4 *v, uint32_t vecs, uint32_t terms,
-		     bool aligned)
+/* One or two terms, not weighted. */
+STEP void sum_plain(const struct batch *b, struct run r, uint4 *v, uint32_t vecs, uint32_t terms)
 {
 	UNROLL
 	for (uint32_t t = 0; t < terms; t++)
-		piece_load(aligned, true, v + t * vecs, vecs, b->many[p.first + t] + p.at,
-			   t < p.count ? p.left : 0);
-}
-
-/* Adds a run of terms to `vecs` vectors a lane, with all in flight at once. */
-STEP void terms_add(const struct batch *b, struct piece p, float sum[][8], uint32_t vecs,
-		    uint32_t terms, bool aligned)
-{
-	uint4 v[SUM_LOADS];
-
-	terms_load(b, p, v, vecs, terms, aligned);
-	UNROLL
-	for (uint32_t t = 0; t < terms && t < p.count; t++) {
-		UNROLL
-		for (uint32_t u = 0; u < vecs; u++)
-			vec_add(sum[u], v[t * vecs + u], b->weight[p.first + t]);
-	}
-}
-
-/* These leave a piece's sum in v. This is for one or two terms, not weighted. */
-STEP void sum_plain(const struct batch *b, struct piece p, uint4 *v, uint32_t vecs, uint32_t terms)
-{
-	p.count = terms;
-	terms_load(b, p, v, vecs, terms, true);
+		piece_load(true, true, v + t * vecs, vecs, b->many[r.first + t] + r.at, r.left);
 	UNROLL
 	for (uint32_t u = 0; u < vecs; u++)
 		v[u] = terms > 1 ? vec_add_bf16(vec_add_bf16(v[u], {}), v[vecs + u]) : vec_add_bf16(v[u], {});
 }
 
-/* Four terms at most, all inner or none. */
-STEP void sum_few(const struct batch *b, struct piece p, uint4 *v, bool inner)
+/*
+ * Adds up a run into `out`, which comes with the sum of any inner terms. All but `r` are constants.
+ * `terms` are in flight at once, and long pieces have no more. Starting from -0 costs nothing.
+ */
+STEP void sum_run(const struct batch *b, struct run r, uint4 *out, uint32_t vecs, uint32_t terms,
+		  bool weighted)
 {
-	float sum[4][8] = {};
+	float sum[MOVE_VECS / 2][8];
+	uint32_t done = 0;
 
-	terms_add(b, p, sum, 4, 4, true);
 	UNROLL
-	for (uint32_t u = 0; u < 4; u++)
-		v[u] = inner ? vec_add_bf16(vec_round(sum[u]), {}) : vec_round(sum[u]);
-}
-
-/* Any terms, in three runs: before the inner ones, those, and the rest. */
-STEP void sum_many(const struct batch *b, struct piece p, uint4 *v, uint32_t inner, uint32_t inners,
-		   uint32_t vecs, uint32_t terms, bool aligned)
-{
-	uint32_t last = p.first + p.count, outer = inner + inners;
-	float sum[2][8] = {}, kept[2][8] = {};
-
+	for (uint32_t u = 0; u < 8 * vecs; u++)
+		sum[u / 8][u % 8] = -0.0F;
 	ROLLED
-	for (; p.first < last; p.first += p.count) {
-		bool nested = p.first - inner < inners;
+	do {
+		uint4 v[SUM_LOADS];
 
-		p.count = MIN((nested ? outer : (p.first < inner && inners ? inner : last)) - p.first, terms);
-		terms_add(b, p, sum, vecs, terms, aligned);
-		if (!inners || (p.first + p.count != inner && p.first + p.count != outer))
-			continue;
 		UNROLL
-		for (uint32_t u = 0; u < vecs; u++) {
-			uint4 rounded = vec_round(sum[u]);
+		for (uint32_t t = 0, n = done; t < terms; t++, n++) {
+			const char *from = b->many[r.first + n + (n > r.inner ? r.inners - 1 : 0)] + r.at;
+			int32_t left = n < r.count && n != r.inner ? r.left : 0;
 
 			UNROLL
-			for (uint32_t j = 0; j < 8; j++) {
-				float next = nested ? kept[u][j] + vec_value(rounded, j) : 0;
-
-				kept[u][j] = sum[u][j];
-				sum[u][j] = next;
-			}
+			for (uint32_t u = 0; u < vecs; u++)
+				v[t * vecs + u] = vec_load(vecs > 1 ? PASSING : RAGGED, from, u * WARP_BYTES, left, out[u]);
 		}
-	}
+		UNROLL
+		for (uint32_t t = 0; t < terms && (!t || done + t < r.count); t++) {
+			UNROLL
+			for (uint32_t u = 0; u < vecs; u++)
+				vec_add(sum[u], v[t * vecs + u], weighted, b->weight[r.first + done + t]);
+		}
+	} while (vecs <= 2 && (done += terms) < r.count);
 	UNROLL
 	for (uint32_t u = 0; u < vecs; u++)
-		v[u] = vec_round(sum[u]);
+		out[u] = vec_add_bf16(vec_round(sum[u]), {});
 }
 
 /* Sums the pieces of row i from the nth, and counts on into the next row, whose pieces may differ. */
-STEP uint32_t sum_pieces(const struct batch *b, struct flow f, uint32_t i, uint32_t nth, uint32_t vecs)
+STEP uint32_t sum_pieces(const struct batch *b, struct flow f, uint32_t i, uint32_t nth, uint32_t vecs, bool plain)
 {
-	uint32_t pieces = DIV_UP(f.bytes, vecs * WARP_BYTES);
+	uint32_t pieces = DIV_UP(f.bytes, vecs * WARP_BYTES), terms = vecs > 1 ? SUM_LOADS / vecs : 1;
 
 	ROLLED
 	for (; nth < pieces; nth += WARPS) {
-		uint32_t at = (nth * vecs * WARP + lane() % WARP) * VEC_BYTES;
-		struct piece p = {i * f.width, b->count[i], at, (int32_t)(f.bytes - at)};
-		uint4 v[MOVE_VECS];
+		uint32_t at = (nth * vecs * WARP + lane() % WARP) * VEC_BYTES, count = b->count[i];
+		uint32_t inners = b->inner_count[i], inner = b->inner_first[i], first = i * f.width;
+		int32_t left = f.bytes - at;
+		uint4 v[MOVE_VECS] = {};
 
-		if (vecs > 4)
-			sum_plain(b, p, v, vecs, MOVE_VECS / vecs);
-		else if (vecs == 4)
-			sum_few(b, p, v, b->inner_count[i]);
-		else
-			sum_many(b, p, v, p.first + b->inner_first[i], b->inner_count[i], vecs,
-				 vecs > 1 ? SUM_LOADS / vecs : 1, vecs > 1);
-		piece_store(vecs > 1, f.uncached & TO_CALLER, v, vecs, b->one[i] + at, p.left);
+		if (plain)
+			sum_plain(b, {first, count, 0, 0, at, left}, v, vecs, terms);
+		if (!plain && inners)
+			sum_run(b, {first + inner, inners, UINT32_MAX, 0, at, left}, v, vecs, terms, true);
+		if (!plain && inners < count)
+			sum_run(b, {first, count - inners + !!inners, inners ? inner : UINT32_MAX, inners, at, left}, v, vecs, terms, false);
+		piece_store(vecs > 1, f.uncached & TO_CALLER, v, vecs, b->one[i] + at, left);
 	}
 	return nth - pieces;
 }
 
+/* The fewer terms a row has, the longer its pieces are, so that as many loads are in flight. */
 RARE void rows_sum(const struct batch *b, struct flow f)
 {
 	uint32_t nth = lane() / WARP;
 
 	each_in (i, 0, f.n) {
 		uint32_t count = b->count[i], inners = b->inner_count[i];
+		uint32_t terms = MAX(inners, count - inners + !!inners);
 
 		if (!b->one[i])
 			continue;
 		if (!f.aligned)
-			nth = sum_pieces(b, f, i, nth, 1);
+			nth = sum_pieces(b, f, i, nth, 1, false);
 		else if (count == 1 && !inners)
-			nth = sum_pieces(b, f, i, nth, MOVE_VECS);
+			nth = sum_pieces(b, f, i, nth, MOVE_VECS, true);
 		else if (count == 2 && !inners)
-			nth = sum_pieces(b, f, i, nth, MOVE_VECS / 2);
-		else if (count <= 4 && (!inners || inners == count))
-			nth = sum_pieces(b, f, i, nth, 4);
+			nth = sum_pieces(b, f, i, nth, MOVE_VECS / 2, true);
+		else if (terms <= 2)
+			nth = sum_pieces(b, f, i, nth, MOVE_VECS / 2, false);
+		else if (terms <= 4)
+			nth = sum_pieces(b, f, i, nth, 4, false);
 		else
-			nth = sum_pieces(b, f, i, nth, 2);
+			nth = sum_pieces(b, f, i, nth, 2, false);
 	}
 }
 

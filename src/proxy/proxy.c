@@ -44,13 +44,15 @@ struct proxy {
 	uint64_t all_credited[CHANNELS], credited[][CHANNELS];
 };
 
-static const struct desc *ring_peek(const struct rail *r)
+static bool ring_peek(const struct rail *r, struct desc *to)
 {
-	const struct desc *d = far_desc(&r->proxy->o.layout, r->proxy->window, r->index, r->head);
+	const struct far_layout *far = &r->proxy->o.layout;
+	const struct desc *d = far_desc(far, r->proxy->window, r->index, r->head);
 
-	/* Pairs with the release in post(): the descriptor and its rows are complete. */
-	return __atomic_load_n(&d->seal, __ATOMIC_ACQUIRE) >> 32 == (uint32_t)(r->head + 1) ? d
-											    : NULL;
+	/* The second pairs with the release in post(): the rows are complete. */
+	to->seal = __atomic_load_n(&d->seal, __ATOMIC_RELAXED);
+	to->range = __atomic_load_n(&d->range, __ATOMIC_ACQUIRE) ^ desc_lap(far, r->head);
+	return to->seal >> 32 == (uint32_t)(r->head + 1) && !(to->range >> 2 * DESC_BITS);
 }
 
 /* A provider may refuse writes to a dead peer for ever, and never say why. */
@@ -70,15 +72,16 @@ static int rail_refused(struct rail *r, uint32_t link)
 static int rail_send(struct rail *r)
 {
 	const struct proxy_opts *o = &r->proxy->o;
-	const struct desc *d;
+	struct desc d;
 	int sent = 0;
 
-	for (; sent < FABRIC_BATCH && (d = ring_peek(r)); sent++, r->head++) {
-		uint32_t tag = (uint32_t)d->seal, link = tag & TAG_LINK_MASK;
+	for (; sent < FABRIC_BATCH && ring_peek(r, &d); sent++, r->head++) {
+		uint32_t tag = (uint32_t)d.seal, link = tag & TAG_LINK_MASK;
 		uint32_t channel = tag >> TAG_CHANNEL_SHIFT & 1;
 		uint64_t from = far_box_at(&o->layout, link, channel, OUTBOX);
 		uint64_t to = far_box_at(&o->layout, o->back_links[link], channel, INBOX);
-		int err = fabric_write(r->fabric, tag, from + d->offset, to + d->offset, d->bytes);
+		uint64_t offset = d.range % (1 << DESC_BITS);
+		int err = fabric_write(r->fabric, tag, from + offset, to + offset, d.range >> DESC_BITS);
 
 		if (err)
 			return err == -EAGAIN ? rail_refused(r, link) : err;
@@ -187,7 +190,7 @@ static bool rail_may_leave(const struct rail *r)
 	if (!closing_ns)
 		return false;
 	waited_ms = (clock_ns() - closing_ns) / NS_PER_MS;
-	drained = !ring_peek(r) && !fabric_busy(r->fabric, false);
+	drained = !ring_peek(r, &(struct desc){0}) && !fabric_busy(r->fabric, false);
 	/* Relaxed: the other rails only leave on it. */
 	if (!r->index && credits_settled(p))
 		__atomic_store_n(&p->settled, true, __ATOMIC_RELAXED);

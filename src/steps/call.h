@@ -100,6 +100,7 @@ struct view {
 	uint64_t near_bytes;
 	uint64_t neighbours_at; /* struct neighbour [local][channel] */
 	uint64_t ready_at;	/* struct flags [rank][channel]: what this node can pull */
+	uint64_t mirrors_at;	/* struct flags [link][channel]: see wait_far() */
 	uint64_t boxes_at;	/* [local][channel]: its staging ring here, or the rank's own box */
 	struct far_layout far_layout;
 	char *link_boxes; /* the first rank's: in its near window with GPUDirect, else its far one
@@ -251,7 +252,8 @@ struct call {
 	struct divisor slots, round_chunks;
 
 	/* How this rank spreads the work. Each chunk is cut into parts, by token. */
-	uint32_t sms, crews, lag, fills;
+	uint32_t sms, crews, fills;
+	uint32_t ahead, lag; /* chunks that packs lead pulls by; turns that node sums trail stages by */
 	uint32_t plans_first; /* there are crews to spare for the waits on headers */
 	uint32_t large;	      /* both ends, if its rows are too many for a GPU's cache */
 	struct divisor send_parts, sum_parts, recv_parts;

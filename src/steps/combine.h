@@ -53,7 +53,7 @@ STEP bool slot_is_freed(const struct crew *c, struct turn t)
 			again ? &control_of(v, t.landing)->channel[k->channel].freed[t.slot]
 			      : &neighbour_of(k, v->local, t.landing)->progress,
 			again ? t.stamp - k->slots.n : c->round,
-			own ? FAULT_WAIT_SELF : FAULT_WAIT_ROOM, header_source(v, false, t.landing));
+			own ? FAULT_WAIT_SELF : FAULT_WAIT_ROOM, neighbour_rank(v, t.landing));
 }
 
 /* Notes this rank's rows of a turn, and waits for its slot, or for what is staged there. */
@@ -75,7 +75,7 @@ STEP bool turn_begin(const struct crew *c, struct turn t, struct slice s)
 		ok = ok && (stages || g == v->local
 				    ? slot_is_freed(c, t)
 				    : wait_for(c, &neighbour_of(k, v->local, g)->staged[t.slot], t.stamp,
-					       FAULT_WAIT_SUMS, header_source(v, false, g)));
+					       FAULT_WAIT_SUMS, neighbour_rank(v, g)));
 	return crew_all(ok);
 }
 
@@ -201,12 +201,8 @@ STEP bool home(const struct crew *c, uint32_t chunk, uint32_t part)
 		struct node from = v->node_at[node];
 
 		if (ok && chunk_mask(k, chunk, node) >> s.offset & bits_below(s.n))
-			ok = wait_for(c,
-				      node == v->node ? ready_flag(k, v->local, v->rank, slot)
-						      : link_flag(k, from.link, slot),
-				      stamp_of(c, chunk),
-				      node == v->node ? FAULT_WAIT_SELF : FAULT_WAIT_SUMS,
-				      from.landing);
+			ok = node == v->node ? wait_for(c, ready_flag(k, v->local, v->rank, slot), stamp_of(c, chunk), FAULT_WAIT_SELF, 0)
+					     : wait_far(k, from.link, slot, stamp_of(c, chunk), FAULT_WAIT_SUMS, from.landing);
 	}
 	if (!crew_all(ok))
 		return false;
@@ -302,16 +298,14 @@ STEP void combine_run(const struct call *k, struct desk *desk)
 
 		if (!combine_item(&c, crew_ticket(&c), &p))
 			return;
-		/* Each rank starts at a different neighbour, and ends at itself. */
 		at = split(p.i, k->send_parts);
 		if (p.i >= k->turn_stages.n) {
 			at.whole = v->locals - 1;
 			at.rest = p.i - k->turn_stages.n;
 			p.number -= k->lag;
 		}
-		at.whole += v->local + 1 - (at.whole + v->local + 1 < v->locals ? 0 : v->locals);
 		if (p.number >= p.first && p.number < p.end &&
-		    !produce(&c, turn_of(&c, p.number, at.whole), at.rest))
+		    !produce(&c, turn_of(&c, p.number, after(v->local, at.whole + 1, v->locals)), at.rest))
 			return;
 	}
 }

@@ -193,6 +193,12 @@ STEP struct split split_long(uint64_t p, struct divisor by)
 	return s;
 }
 
+/* Counts on from `own`, around n. If all start from themselves, no two turn to the same at once. */
+STEP uint32_t after(uint32_t own, uint32_t steps, uint32_t n)
+{
+	return own + steps - (own + steps < n ? 0 : n);
+}
+
 /* Walks a list of runs: true if item *i is among the next n, and otherwise skips them. */
 STEP bool among(uint64_t *i, uint64_t n)
 {

@@ -7,9 +7,10 @@
  *
  *   send      count the tiles; headers; pack the chunks that fit the boxes
  *   complete  relay headers; plan; fill;
- *             for each chunk i: relay(i); pull(i) of every source; acknowledge; pack(i + slots / 2)
+ *             for each chunk i: relay(i); pull(i) of every source; acknowledge; pack(i + ahead)
  *
  * No pack waits for the plan, nor the plan for a pack, so a whole call may have either first.
+ * On one node it also starts with only `ahead` packs, so that the pulls find them in the cache.
  */
 #ifndef FERRY_STEPS_DISPATCH_H
 #define FERRY_STEPS_DISPATCH_H
@@ -35,7 +36,8 @@ STEP bool dispatch_item(struct crew *c, uint64_t i, struct split *packs)
 	const struct view *v = &k->view;
 	bool sends = k->halves & HALF_SEND, completes = k->halves & HALF_COMPLETE, acks;
 	uint32_t own_chunks = k->moves ? chunks_of(k, k->route.tokens) : 0, chunk;
-	uint32_t early_packs = sends ? MIN(own_chunks, k->slots.n) * k->send_parts.n : 0;
+	uint32_t early = sends && completes && v->nodes == 1 ? k->ahead : k->slots.n;
+	uint32_t early_packs = sends ? MIN(own_chunks, early) * k->send_parts.n : 0;
 	uint32_t pulls = v->ranks * k->recv_parts.n, plans = completes ? v->landed + 1 : 0;
 	struct split at;
 
@@ -68,15 +70,13 @@ STEP bool dispatch_item(struct crew *c, uint64_t i, struct split *packs)
 	if (among(&i, v->landed))
 		return relay_chunk(c, (uint32_t)i, chunk);
 	if (among(&i, pulls)) {
-		/* Each rank starts at a different source, to spread the reads over the links. */
 		at = split((uint32_t)i, k->recv_parts);
-		at.whole += v->rank - (at.whole + v->rank < v->ranks ? 0 : v->ranks);
-		return pull(c, at.whole, chunk, at.rest) && consume(c, chunk);
+		return pull(c, after(v->rank, at.whole, v->ranks), chunk, at.rest) && consume(c, chunk);
 	}
-	if (among(&i, 1))
+	if (among(&i, acks))
 		return acknowledge(c, chunk, pulls);
-	chunk += k->slots.n / 2;
-	if (chunk >= k->slots.n && chunk < own_chunks) {
+	chunk += k->ahead;
+	if (chunk >= early && chunk < own_chunks) {
 		packs->whole = chunk;
 		packs->rest = (uint32_t)i;
 	}

@@ -98,11 +98,12 @@ STEP bool pack(struct crew *c, uint32_t chunk, uint32_t part)
 	if (!crew_finishes(&channel_of(k)->parts[slot], k->send_parts.n))
 		return true;
 	/* An empty chunk is sent too: the receiver cannot know that it is empty. */
-	each_last_lane (node, v->nodes)
-		if (node != v->node)
-			post(k, v->node_at[node].link, slot, stamp_of(c, chunk), slot_at(k, slot),
-			     CHUNK_HEAD_BYTES +
-				     bit_count(chunk_mask(k, chunk, node)) * k->row_bytes);
+	each_last_lane (i, v->nodes - 1) {
+		uint32_t node = after(v->node, i + 1, v->nodes);
+
+		post(k, v->node_at[node].link, slot, stamp_of(c, chunk), slot_at(k, slot),
+		     CHUNK_HEAD_BYTES + bit_count(chunk_mask(k, chunk, node)) * k->row_bytes);
+	}
 	announce(k, v->rank, slot, stamp_of(c, chunk));
 	return true;
 }

@@ -73,12 +73,6 @@ STEP bool relay_header(const struct crew *c, uint32_t nth)
 	return relay(c, v->served[v->local * v->turns + nth], FLAG_HEADER, c->round + 1);
 }
 
-/* The i-th of the node's ranks, or of `all`. */
-STEP uint32_t header_source(const struct view *v, bool all, uint32_t i)
-{
-	return all || v->nodes == 1 ? i : v->neighbours[i];
-}
-
 /*
  * Waits for the node's headers, or for `all`, before any is judged: by then this rank has relayed
  * its share, and every other rank can find the same difference. The node's come first, since a late
@@ -91,7 +85,7 @@ STEP bool headers_await(const struct crew *c, bool all)
 
 	each_in (wide, 0, 1U + (all && k->view.nodes > 1)) {
 		each_lane (i, wide ? k->view.ranks : k->view.locals) {
-			uint32_t source = header_source(&k->view, wide, i);
+			uint32_t source = wide ? i : neighbour_rank(&k->view, i);
 
 			ok = ok && wait_for(c, ready_flag(k, k->view.local, source, FLAG_HEADER),
 					    c->round + 1, FAULT_WAIT_HEADER, source);
@@ -109,7 +103,7 @@ STEP bool headers_check(const struct crew *c, bool all)
 	bool ok = true;
 
 	each_last_lane (i, all ? k->view.ranks : k->view.locals) {
-		uint32_t source = header_source(&k->view, all, i), field;
+		uint32_t source = all ? i : neighbour_rank(&k->view, i), field;
 		const struct header *h = (const struct header *)source_box(k, source);
 		uint32_t most = k->route.direct ? k->route.direct : FERRY_MAX_TOKENS;
 		uint32_t differ = (uint32_t)(h->tokens > most) << SHAPE_FIELDS;
@@ -128,7 +122,11 @@ STEP bool headers_check(const struct crew *c, bool all)
 
 STEP bool agree(const struct crew *c, bool all)
 {
-	return headers_await(c, all) && crew_all(headers_check(c, all));
+	if (!headers_await(c, all) || !crew_all(headers_check(c, all)))
+		return false;
+	if (all)
+		credits_mirror(c->call);
+	return true;
 }
 
 STEP void section_check(const struct crew *c, uint32_t rows)
@@ -305,6 +303,7 @@ STEP bool plan(const struct crew *c)
 		counter_set(&channel_of(k)->planned,
 			    (c->round + 1) * PLANNED_STEP + (k->moves ? head.most_tokens : 0));
 	}
+	credits_mirror(k);
 	return true;
 }
 

@@ -89,6 +89,11 @@ STEP uint32_t row_at(const struct call *k, uint32_t slot, uint32_t row)
 	return slot_at(k, slot) + CHUNK_HEAD_BYTES + row * k->row_bytes;
 }
 
+STEP uint32_t neighbour_rank(const struct view *v, uint32_t local)
+{
+	return v->nodes == 1 ? local : v->neighbours[local];
+}
+
 /* What `local` keeps about `other`. */
 STEP struct neighbour *neighbour_of(const struct call *k, uint32_t local, uint32_t other)
 {
@@ -107,6 +112,62 @@ STEP uint64_t *link_flag(const struct call *k, uint32_t link, uint32_t flag)
 {
 	return far_flag(&k->view.far_layout, far_window(&k->view, k->view.local), link, k->channel,
 			flag);
+}
+
+STEP uint64_t *mirror_of(const struct view *v, uint32_t link, uint32_t channel, uint32_t flag)
+{
+	struct flags *mirrors = (struct flags *)(near_window(v, v->local) + v->mirrors_at);
+
+	return &mirrors[link * CHANNELS + channel].flag[flag];
+}
+
+RARE bool mirror_watch(const struct view *v, uint64_t *mirror, const uint64_t *flag, uint64_t want,
+		       enum fault_code code, uint32_t who)
+{
+	uint64_t seen;
+
+	while ((seen = flag_get(mirror)) / 2 < want) {
+		if (seen % 2) {
+			seen = wait_long(v, mirror, seen + 1, code, who);
+		} else if (counter_claim(mirror, seen, seen + 1)) {
+			seen = 2 * wait_long(v, flag, seen / 2 + 1, code, who);
+			if (seen)
+				counter_set(mirror, seen);
+		} else {
+			continue;
+		}
+		if (!seen || seen / 2 >= want)
+			return seen;
+	}
+	return true;
+}
+
+/*
+ * Any one lane: wait_for() on a link's flag. That is in host memory, where a GPU's reads of one word
+ * take turns and hold up its other traffic. So one lane at a time watches it, for all who wait: a
+ * mirror in the near window has twice the value last seen, and one more while it is watched.
+ */
+STEP bool wait_far(const struct call *k, uint32_t link, uint32_t flag, uint64_t want,
+		   enum fault_code code, uint32_t who)
+{
+	uint64_t *mirror = mirror_of(&k->view, link, k->channel, flag);
+
+	return flag_get(mirror) / 2 >= want ||
+	       mirror_watch(&k->view, mirror, link_flag(k, link, flag), want, code, who);
+}
+
+/*
+ * Once all ranks have begun this call, most credits for the one before have come. Mirroring them now
+ * spares the next call a read of host memory. That call is on the other channel, so nobody watches.
+ */
+STEP void credits_mirror(const struct call *k)
+{
+	const struct view *v = &k->view;
+
+	each_lane (link, v->links)
+		counter_set(mirror_of(v, link, !k->channel, FLAG_CREDIT),
+			    2 * flag_get(far_flag(&v->far_layout, far_window(v, v->local), link,
+						  !k->channel, FLAG_CREDIT)));
 }
 
 /* Raises a flag that only this node reads. A rank with no neighbour is spared the wider fence. */
@@ -134,14 +195,17 @@ STEP void post(const struct call *k, uint32_t link, uint32_t flag, uint64_t stam
 {
 	const struct view *v = &k->view;
 	/* A stream's chunks take the rails in turn. Streams and calls start on different ones. */
-	uint32_t rail = (flag + link + v->node + (uint32_t)stamp) % v->far_layout.rails;
+	uint32_t rails = v->far_layout.rails;
+	uint32_t rail = rails > 1 ? (flag + link + v->node + (uint32_t)stamp) % rails : 0;
 	uint64_t at = counter_next(&control_of(v, v->local)->posted[rail]);
-	struct desc *d = far_desc(&v->far_layout, far_window(v, v->local), rail, at);
+	uint64_t range = (uint64_t)MAX(bytes, (uint32_t)MIN_WRITE_BYTES) << DESC_BITS | offset;
+	struct desc d;
 
-	d->offset = offset;
-	d->bytes = MAX(bytes, (uint32_t)MIN_WRITE_BYTES);
-	/* Pairs with the acquire in ring_peek(): the descriptor and its rows are complete. */
-	flag_set(&d->seal, (at + 1) << 32 | tag_make(link, k->channel, flag, stamp));
+	/* Pairs with the acquire in ring_peek(): the rows are complete. */
+	desc_fence();
+	d.range = desc_lap(&v->far_layout, at) | range;
+	d.seal = (at + 1) << 32 | tag_make(link, k->channel, flag, stamp);
+	desc_set(far_desc(&v->far_layout, far_window(v, v->local), rail, at), d);
 }
 
 /* Passes a remote rank's flag on to the node: only the owning GPU sees a NIC's writes in order. */
@@ -167,32 +231,35 @@ STEP bool await_room(struct crew *c, uint32_t chunk)
 
 	if (c->room > rounds || !want || (v->ranks == 1 && !rounds))
 		return true;
-	each_lane (i, v->locals + v->links) {
-		bool near = i < v->locals;
-
-		/* This rank's earlier calls ended before this one began. */
-		if (i == v->local && !rounds)
-			continue;
-		ok = ok && wait_for(c,
-				    near ? &neighbour_of(k, v->local, i)->progress
-					 : link_flag(k, i - v->locals, FLAG_CREDIT),
-				    want, FAULT_WAIT_ROOM,
-				    near ? v->neighbours[i] : v->peers[i - v->locals]);
-	}
+	/* This rank's earlier calls ended before this one began. */
+	each_lane (i, v->locals)
+		ok = ok && ((i == v->local && !rounds) ||
+			    wait_for(c, &neighbour_of(k, v->local, i)->progress, want, FAULT_WAIT_ROOM,
+				     neighbour_rank(v, i)));
+	each_last_lane (link, v->links)
+		ok = ok && wait_far(k, link, FLAG_CREDIT, want, FAULT_WAIT_ROOM, v->peers[link]);
 	c->room = rounds + 1;
 	return crew_all(ok);
 }
 
-/* After a barrier: tells the neighbours, and by the proxies the peers, the rounds consumed here. */
-STEP void report_progress(const struct call *k, uint64_t rounds)
+/*
+ * After a barrier: tells the neighbours, and by the proxies the peers, the rounds consumed here.
+ * `only` if the call makes no other report.
+ */
+STEP void report_progress(const struct call *k, uint64_t rounds, bool only)
 {
 	const struct view *v = &k->view;
 
 	each_lane (i, v->locals) {
-		if (i != v->local)
-			flag_set(&neighbour_of(k, i, v->local)->progress, rounds);
-		else if (v->links)
-			flag_set(&((struct mail *)far_window(v, i))->progress[k->channel], rounds);
+		uint64_t *flag = i != v->local ? &neighbour_of(k, i, v->local)->progress
+					       : &((struct mail *)far_window(v, i))->progress[k->channel];
+
+		if (i == v->local && !v->links)
+			continue;
+		if (only)
+			flag_free(flag, rounds);
+		else
+			flag_set(flag, rounds);
 	}
 }
 
@@ -236,7 +303,7 @@ STEP bool acknowledge(const struct crew *c, uint32_t step, uint32_t readers)
 	if (!lane())
 		*consumed = 0;
 	crew_sync();
-	report_progress(k, c->round + round + 1);
+	report_progress(k, c->round + round + 1, false);
 	/* This rank's own copy comes last: the next report waits for it, and so cannot overtake. */
 	crew_sync();
 	if (!lane())
@@ -274,11 +341,13 @@ STEP void crew_end(const struct crew *c, uint32_t streamed_chunks, uint64_t turn
 	const struct call *k = c->call;
 	struct channel *channel = channel_of(k);
 	uint64_t rounds = stamp_of(c, MAX(streamed_chunks, 1U) - 1);
+	bool only = streamed_chunks <= k->slots.n;
 
-	if (!crew_finishes(&channel->left, k->crews))
+	/* The barrier after the ticket has passed. Only earlier reports need ordering, if there are any. */
+	if (!crew_count(!lane() && (only ? counter_next(&channel->left) : counter_add(&channel->left, 1)) + 1 == k->crews))
 		return;
 	if (!lane())
-		channel->ticket = 0;
+		channel->ticket = channel->left = 0;
 	if (!(k->halves & HALF_COMPLETE))
 		return;
 	if (!lane()) {
@@ -286,7 +355,7 @@ STEP void crew_end(const struct crew *c, uint32_t streamed_chunks, uint64_t turn
 		channel->round = rounds;
 		channel->turn = c->turn + turns;
 	}
-	report_progress(k, rounds);
+	report_progress(k, rounds, only);
 }
 
 #endif

@@ -67,10 +67,8 @@ STEP void terms_own(const struct crew *c, uint32_t source, uint32_t sent, struct
 		uint32_t i = r->direct ? at.whole : r->entry_tokens[first + at.whole] - token;
 
 		cell.row = kept->row;
-		if (i >= k->chunk_tokens)
-			continue;
-		cell.weight = weights ? weights[(size_t)(token + i) * r->topk + at.rest] : kept->weight;
-		if ((uint32_t)cell.row >= r->rows)
+		cell.weight = weights ? weights[(size_t)(token + MIN(i, sent - token - 1)) * r->topk + at.rest] : kept->weight;
+		if (i >= k->chunk_tokens || (uint32_t)cell.row >= r->rows)
 			continue;
 		if (weights && i - s.offset < s.n)
 			kept->weight = cell.weight;
