@@ -161,15 +161,15 @@ struct ferry_counts {
 
 /*
  * Makes a route from ids[tokens][topk], where -1 is no expert, and moves no token. With `counts`
- * it waits for the stream, so that the caller can size its outputs; that cannot be captured.
+ * it waits for them, so that the caller can size its outputs; that cannot be captured.
  */
 int ferry_route(struct ferry_group *group, const struct ferry_route *route, const void *ids,
 		struct ferry_counts *counts, void *stream);
 
 /*
- * Local: says where this rank's tokens would go. Of the route it reads only the shape. It adds to
- * counts[ranks + nodes + experts] the tokens for each rank and node and the slots for each expert,
- * and fills in_rank[tokens][ranks] with 0 or 1. An id that is out of range counts nowhere.
+ * Local: says where this rank's tokens would go. Of the route it reads only the shape. It fills
+ * counts[ranks + nodes + experts] with the tokens for each rank and node and the slots for each
+ * expert, and in_rank[tokens][ranks] with 0 or 1. An id that is out of range counts nowhere.
  */
 int ferry_tally(struct ferry_group *group, const struct ferry_route *route, const void *ids,
 		int32_t *counts, uint8_t *in_rank, void *stream);

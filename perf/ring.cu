@@ -1,6 +1,6 @@
 /* SPDX-License-Identifier: MIT */
 /* The posters, compiled for GPUs. A block is one warp, or part of one. */
-#include "gpu/rows.cuh"
+#include "gpu/pieces.cuh"
 
 #include "perf/ring_steps.h"
 

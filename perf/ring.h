@@ -20,8 +20,7 @@ struct ring_window {
 	uint64_t began_ns[RING_SLOTS], ended_ns[RING_SLOTS]; /* by each poster */
 };
 
-/* A poster is a lane, or on a CPU a thread. It takes its own `slots` in turn, `posts` times in all.
- */
+/* A poster is a lane, or a CPU thread. It takes its own `slots` in turn, `posts` times in all. */
 struct ring_load {
 	uint32_t warps, lanes, slots, posts;
 };

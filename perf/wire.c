@@ -121,8 +121,7 @@ void raw_time(struct bench *b, struct timing *t)
 			bench_abort(ferry_last_error());
 		us[i % 2 * n + i / 2] = (double)bursts[i % 2].ns / 1e3;
 	}
-	/* A rank that leaves the barrier late finds its rows waiting, so only the slowest counts.
-	 */
+	/* A rank that leaves the barrier late finds its rows waiting: the slowest counts. */
 	ranks_reduce(us, (int)(ROUND_TRIP * n), MPI_MAX);
 	for (enum phase phase = DISPATCH; phase <= COMBINE; phase++) {
 		t->us[phase] = median(us + phase * n + 1, n - 1);

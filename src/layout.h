@@ -62,7 +62,7 @@ STEP uint32_t tag_make(uint32_t link, uint32_t channel, uint32_t flag, uint64_t 
  */
 struct desc {
 	alignas(16) uint64_t range; /* the lap + 1, then bytes and offset in DESC_BITS each */
-	uint64_t seal;	/* (position + 1) << 32 | tag */
+	uint64_t seal;		    /* (position + 1) << 32 | tag */
 };
 
 enum {
@@ -97,6 +97,7 @@ struct mail {
 	/* By the steps: the rounds that this rank has consumed. The node's proxies read it. */
 	alignas(LINE_BYTES) uint64_t progress[CHANNELS];
 	alignas(LINE_BYTES) struct fault fault;
+	uint64_t routed; /* 1 + the rows of ferry_route(), after its counts; cleared by the host */
 	/* By the host: end every wait. */
 	alignas(LINE_BYTES) uint64_t abort;
 };
@@ -137,9 +138,10 @@ STEP struct desc *far_desc(const struct far_layout *far, char *window, uint32_t 
 STEP uint64_t *far_flag(const struct far_layout *far, char *window, uint32_t link, uint32_t channel,
 			uint32_t flag)
 {
-	const uint32_t words = SECTOR_BYTES / sizeof(uint64_t), sectors = sizeof(struct flags) / SECTOR_BYTES;
+	const uint32_t words = SECTOR_BYTES / sizeof(uint64_t),
+		       sectors = sizeof(struct flags) / SECTOR_BYTES;
 
-	/* A GPU's reads of one sector of host memory take turns, so chunks that follow lie apart. */
+	/* A GPU's reads of one host sector take turns, so chunks that follow lie apart. */
 	return (uint64_t *)(window + far->flags_at) +
 	       ((link * CHANNELS + channel) * sectors + flag % sectors) * words + flag / sectors;
 }

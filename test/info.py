@@ -104,6 +104,20 @@ class Pairing(Scratch):
         self.assertEqual({len(rank) for rank in nics}, {3})
         self.assertEqual(nics[7], [28, 29, 30])
 
+    def test_tcp_gets_a_rail_for_every_two_cores_of_a_rank(self):
+        path = self.folder / "machine.xml"
+        path.write_text(machines.P5.xml())
+        for cpus, rails in ("0-7", 1), ("0-31", 2), ("0-95", 4):
+            found = report(
+                "-p",
+                "tcp",
+                FERRY_TOPO_FILE=str(path),
+                FERRY_SOCKET_IFNAME="lo",
+                FERRY_PROXY_CPUS=cpus,
+            )
+            for rank in found["ranks"]:
+                self.assertEqual([rail["nic"] for rail in rank["rails"]], ["lo"] * rails)
+
     def test_proxies_stay_in_the_given_cpus(self):
         self.pair(machines.P5, "efa", FERRY_PROXY_CPUS="0-1, 48-95")
         self.assertEqual(self.cpus[:4], [[{0, 1}] * 4] * 4)

@@ -305,3 +305,32 @@ Test(reuse, a_barrier_waits_for_every_rank)
 
 	team_run((struct team){.arg = &arrived}, barrier_holds);
 }
+
+static void halves_apart(struct rank *r)
+{
+	struct trip t;
+	uint32_t call = 0;
+
+	trip_plan(r, &t, DECODE, (struct shape){.tokens = 128, .topk = 4});
+	trip_open(r, &t);
+	for (int combines = 0; combines < 2; combines++) {
+		/* Each rank's stream drains before the next rank has even called. */
+		for (uint32_t turn = 0; turn < r->ranks; turn++) {
+			if (turn == r->id && combines)
+				COMBINE(r, &t, &call);
+			else if (turn == r->id)
+				DISPATCH(r, &t, &call);
+			stream_wait(r->stream);
+			OK(r, ferry_group_error(r->group));
+			rank_meet(r);
+		}
+		OK(r, ferry_complete(r->group, call, r->stream));
+	}
+	trip_check(r, &t);
+	trip_close(r, &t);
+}
+
+Test(reuse, no_kernel_stays_between_the_halves_of_a_decode_call)
+{
+	team_run((struct team){.per_node = 1}, halves_apart);
+}

@@ -209,3 +209,16 @@ Test(settings, a_launchers_local_rank_does_not_matter)
 	setenv("CUDA_VISIBLE_DEVICES", "0", 0);
 	team_run(team, local_rank_is_ignored);
 }
+
+static void sms_check(struct rank *r)
+{
+	CHECK(r, rank_stats(r).sms == *(const uint32_t *)r->team->arg, "the SMs");
+	trip_default(r);
+}
+
+Test(settings, a_variable_limits_the_sms_unless_the_option_does)
+{
+	setenv("FERRY_SMS", "3", 1);
+	team_run((struct team){.arg = &(uint32_t){3}}, sms_check);
+	team_run((struct team){.sms = 2, .arg = &(uint32_t){2}}, sms_check);
+}

@@ -127,6 +127,72 @@ Test(shapes, the_last_of_many_experts_are_reached)
 	team_run((struct team){0}, many_experts);
 }
 
+/* So many experts share marks, and so many tokens share tiles. */
+static void alike_experts(struct rank *r)
+{
+	each_mode (mode) {
+		struct trip t;
+
+		trip_plan(r, &t, mode, (struct shape){1100, 8, FERRY_MAX_EXPERTS, 3, NULL});
+		t.job.stride = 0;
+		job_route_evenly(&t.job, 1);
+		for (size_t at = 0; at < job_slots(&t.job, r->ranks, 0); at++)
+			t.job.ids[at] &= 0x3101;
+		trip_once(r, &t);
+	}
+}
+
+Test(shapes, experts_whose_low_bits_agree_are_told_apart)
+{
+	team_run((struct team){0}, alike_experts);
+}
+
+static void tally(struct rank *r)
+{
+	enum {
+		TOKENS = 100,
+		EXPERTS = 8,
+		TOPK = 2,
+		BINS = 4 + 2 + EXPERTS
+	};
+	struct {
+		int32_t counts[BINS];
+		uint8_t in_rank[TOKENS][4];
+	} want = {0}, got, *out = stream_alloc(r->stream, sizeof(got));
+	struct trip t;
+
+	trip_plan(r, &t, PREFILL, (struct shape){.tokens = TOKENS});
+	job_route_evenly(&t.job, 1);
+	t.job.ids[job_slots(&t.job, r->id, 1)] = t.job.ids[job_slots(&t.job, r->id, 1) + 1];
+	t.job.ids[job_slots(&t.job, r->id, 70)] = -1;
+	for (uint32_t token = 0; token < TOKENS; token++) {
+		const int64_t *ids = t.job.ids + job_slots(&t.job, r->id, token);
+		uint8_t *in = want.in_rank[token];
+
+		for (int slot = ids[0] < 0; slot < TOPK; slot++) {
+			want.counts[6 + ids[slot]]++;
+			want.counts[ids[slot] / 2] += !in[ids[slot] / 2];
+			in[ids[slot] / 2] = 1;
+		}
+		want.counts[4] += in[0] | in[1];
+		want.counts[5] += in[2] | in[3];
+	}
+	trip_open(r, &t);
+	stream_fill(r->stream, out, 0x55, sizeof(got));
+	OK(r, ferry_tally(r->group, &t.x.route, t.x.dispatch.ids, out->counts, *out->in_rank,
+			  r->stream));
+	stream_copy(r->stream, &got, out, sizeof(got));
+	CHECK(r, !memcmp(got.counts, want.counts, sizeof(got.counts)), "the counts");
+	CHECK(r, !memcmp(got.in_rank, want.in_rank, sizeof(got.in_rank)), "in_rank");
+	trip_close(r, &t);
+	stream_free(r->stream, out);
+}
+
+Test(shapes, a_tally_fills_its_counts_whatever_they_held)
+{
+	team_run((struct team){0}, tally);
+}
+
 static void any_size(struct rank *r)
 {
 	static const struct shape shapes[] = {

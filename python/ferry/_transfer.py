@@ -75,7 +75,7 @@ def _route_of(shape: Shape) -> _library.Route:
 def tally(group: Group, ids: Tensor, experts: int) -> tuple[Tensor, Tensor]:
     """Local: the counts of ferry_tally(), and bool [tokens, ranks]."""
     tokens, topk = ids.shape
-    counts = ids.new_zeros(group.ranks + group.nodes + experts, dtype=torch.int32)
+    counts = ids.new_empty(group.ranks + group.nodes + experts, dtype=torch.int32)
     in_rank = ids.new_empty(tokens, group.ranks, dtype=torch.bool)
     route = _route_of(Shape(tokens, 0, experts, topk, ids.element_size()))
     stream = group.stream()

@@ -151,11 +151,8 @@ static int args_finish(const struct ferry_group *g, struct call *k, uint64_t pay
 	};
 	int err = POINTERS_CHECK(g, pointers);
 
-	if (!err)
-		err = geometry_cut(g, k, payload_bytes);
-	if (!err)
-		spread_work(g, k, sms);
-	return err;
+	k->sms = sms ? MIN(sms, g->sms) : g->sms;
+	return err ? err : geometry_cut(g, k, payload_bytes);
 }
 
 int args_barrier(const struct ferry_group *g, struct call *k)
@@ -197,9 +194,10 @@ int args_tally(const struct ferry_group *g, const struct ferry_route *route, con
 		{"in_rank", in_rank, 1, k->route.tokens},
 	};
 
+	/* It waits for nobody, and its blocks are light, so it may spread beyond the budget. */
 	k->crews = k->sms = g->device->id == FERRY_DEVICE_CPU
 				    ? 1
-				    : MIN(k->route.tokens / k->route.span.n + 1, g->sms);
+				    : MIN(k->route.tokens / k->route.span.n + 1, g->device->sms);
 	return POINTERS_CHECK(g, pointers);
 }
 
@@ -290,8 +288,10 @@ int args_combine(const struct ferry_group *g, const struct ferry_route *route,
 	if (!err)
 		err = route_describe(g, route, k);
 	k->view.wait_ns = a.wait_ns;
-	/* New weights travel in the header, if they fit, and else first, in a dispatch of no rows. */
-	if (!err && a.flags & FERRY_NEW_WEIGHTS && g->view.ranks > 1 && !geometry_fit_weights(g, k, 2 * (uint64_t)a.hidden)) {
+	/* New weights go in the header if they fit, and else first, as a dispatch of no rows. */
+	if (!err && a.flags & FERRY_NEW_WEIGHTS && g->view.ranks > 1 &&
+	    !geometry_fit_weights(
+		    g, k, 2 * (uint64_t)a.hidden * (a.flags & SUM_FLAGS ? k->route.topk : 1))) {
 		*weights = *k;
 		k->weights = NULL;
 		err = args_finish(g, weights, 0, a.sms);

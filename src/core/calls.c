@@ -10,6 +10,8 @@ static int launch(struct ferry_group *g, struct call *k, uint32_t halves, void *
 	int err;
 
 	k->halves = halves;
+	if (halves & HALF_SEND)
+		spread_work(g, k);
 	log_line(&g->log, LOG_TRACE, LOG_CALL, "%s%s: %u tokens, hidden %u, channel %u, %u SMs",
 		 halves == HALF_COMPLETE ? "the end of "
 					 : (halves == HALF_SEND ? "the start of " : ""),
@@ -78,23 +80,24 @@ static int route_count(struct ferry_group *g, struct call *k, struct ferry_count
 {
 	const struct view *v = &g->view;
 	const int32_t *got = (int32_t *)(group_far(g) + v->far_layout.counts_at);
-	int err = g->device->ops->wait(g->device, stream, true);
+	uint64_t *routed = &((struct mail *)group_far(g))->routed;
+	int err = g->device->ops->wait(g->device, stream, NULL);
 
+	*routed = 0;
 	k->host_counts = (int32_t *)(v->far + ((const char *)got - g->far));
 	if (!err)
 		err = call_start(g, k, NULL, stream, NULL);
 	if (!err)
-		err = g->device->ops->wait(g->device, stream, false);
+		err = g->device->ops->wait(g->device, stream, routed);
 	if (!err)
 		err = fault_check(g);
 	if (err)
 		return err;
-	counts->rows = (uint32_t)got[0];
+	counts->rows = (uint32_t)(*routed - 1);
 	if (counts->rank_tokens)
-		memcpy(counts->rank_tokens, got + 1, sizeof(*got) * v->ranks);
+		memcpy(counts->rank_tokens, got, sizeof(*got) * v->ranks);
 	if (counts->expert_rows)
-		memcpy(counts->expert_rows, got + 1 + v->ranks,
-		       sizeof(*got) * k->route.local_experts);
+		memcpy(counts->expert_rows, got + v->ranks, sizeof(*got) * k->route.local_experts);
 	return 0;
 }
 

@@ -33,8 +33,8 @@ struct device_ops {
 	/* Whether the steps can use this address. */
 	bool (*reaches)(struct device *d, const void *at);
 	int (*launch)(struct device *d, const struct call *call, void *stream);
-	/* Waits for a stream. With `dry`, only refuses one that is being captured. */
-	int (*wait)(struct device *d, void *stream, bool dry);
+	/* Waits until a stream sets a flag, or ends. With no flag, only refuses a capture. */
+	int (*wait)(struct device *d, void *stream, const uint64_t *flag);
 	/* Waits for everything that was launched. */
 	void (*drain)(struct device *d);
 	void (*close)(struct device *d);

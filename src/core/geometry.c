@@ -31,25 +31,28 @@ static uint64_t weight_bytes(const struct call *k)
 	return sizeof(float) * k->shape[SHAPE_MAX_TOKENS] * k->route.topk;
 }
 
-/* They may take a little of a box that has room to spare for the longest slots. */
-bool geometry_fit_weights(const struct ferry_group *g, struct call *k, uint64_t payload_bytes)
+/* They may take a little of a box that has room to spare for the rows of a token. */
+bool geometry_fit_weights(const struct ferry_group *g, struct call *k, uint64_t token_bytes)
 {
 	uint64_t box = g->view.far_layout.box_bytes;
 
-	k->shape[SHAPE_WEIGHTS] = weight_bytes(k) && weight_bytes(k) <= MIN(box / 16, WEIGHT_BYTES) &&
-				  FEWEST_SLOTS * payload_bytes * k->route.topk <= box;
+	k->shape[SHAPE_WEIGHTS] = weight_bytes(k) &&
+				  weight_bytes(k) <= MIN(box / 16, WEIGHT_BYTES) &&
+				  FEWEST_SLOTS * token_bytes <= box;
 	return k->shape[SHAPE_WEIGHTS];
 }
 
 int geometry_cut(const struct ferry_group *g, struct call *k, uint64_t payload_bytes)
 {
 	uint64_t topk = k->route.topk, box = g->view.far_layout.box_bytes;
-	uint64_t body = k->shape[SHAPE_WEIGHTS] ? weight_bytes(k) : sizeof(uint32_t) * g->nodes.most_locals * k->route.header_columns.n;
+	uint64_t body = k->shape[SHAPE_WEIGHTS] ? weight_bytes(k)
+						: sizeof(uint32_t) * g->nodes.most_locals *
+							  k->route.header_columns.n;
 	uint64_t header = ROUND_UP(sizeof(struct header) + body, MIN_WRITE_BYTES);
 	uint64_t tail = ROUND_UP(payload_bytes, 16), scales, row, needed, wanted;
 	uint32_t tokens = route_span(k->route.topk), each = k->forwards ? k->route.topk : 1;
-	double share =
-		k->apart ? (double)topk / g->view.nodes : geometry_share(g->view.nodes, k->route.topk);
+	double share = k->apart ? (double)topk / g->view.nodes
+				: geometry_share(g->view.nodes, k->route.topk);
 
 	if (k->shape[SHAPE_KIND] == CALL_COMBINE)
 		scales = tail + (k->flags & FERRY_GRADS ? topk * sizeof(float) : 0);
@@ -57,7 +60,8 @@ int geometry_cut(const struct ferry_group *g, struct call *k, uint64_t payload_b
 		scales = tail + topk * (sizeof(uint64_t) + sizeof(float));
 	row = scales + (uint64_t)k->scale_count * k->scale_bytes;
 	/* Whole cache lines are quicker, but padding must not go on a wire. */
-	row = g->view.nodes == 1 && payload_bytes > MIN_WRITE_BYTES ? ROUND_UP(row, LINE_BYTES) : ROUND_UP(row, SECTOR_BYTES);
+	row = g->view.nodes == 1 && payload_bytes > MIN_WRITE_BYTES ? ROUND_UP(row, LINE_BYTES)
+								    : ROUND_UP(row, SECTOR_BYTES);
 	needed = header + ROUNDS * slot_bytes(row, each);
 	if (needed > box)
 		return error_set(EMSGSIZE,
@@ -65,7 +69,8 @@ int geometry_cut(const struct ferry_group *g, struct call *k, uint64_t payload_b
 				 " bytes a stream, and this window has %" PRIu64
 				 ": FERRY_WINDOW_BYTES raises that, up to a limit of 16 MiB",
 				 payload_bytes * each, k->route.experts, needed, box);
-	while (k->shape[SHAPE_KIND] == CALL_COMBINE && tokens > 8 && tokens * g->nodes.most_locals > TURN_ROWS)
+	while (k->shape[SHAPE_KIND] == CALL_COMBINE && tokens > 8 &&
+	       tokens * g->nodes.most_locals > TURN_ROWS)
 		tokens /= 2;
 	/* Without a wire, large chunks only save fences. With one, small chunks only add writes. */
 	wanted = g->view.nodes > 1 ? FEWEST_SLOTS : WANTED_SLOTS;

@@ -22,7 +22,7 @@ struct ferry_group {
 	struct view view;
 	struct nodes nodes;
 	uint32_t machine, machines; /* this rank's is named by its first rank */
-	uint32_t sms, cache_bytes; /* its share of the device's */
+	uint32_t sms, cache_bytes;  /* its share of the device's */
 	uint32_t key;	    /* of the node layout: a route is good in any group with the same */
 	uint64_t tables_at; /* in the near window */
 	uint64_t boxes_at, boxes_bytes; /* of the links, in the near window or the far one */
@@ -78,12 +78,12 @@ int route_check_contents(const struct ferry_group *g, const struct call *call);
  * geometry.c: cuts a call's rows into chunks. Before that, a combine may find room for its new
  * weights in the header. The share is that of tokens that name one of `places`, with even routing.
  */
-bool geometry_fit_weights(const struct ferry_group *g, struct call *call, uint64_t payload_bytes);
+bool geometry_fit_weights(const struct ferry_group *g, struct call *call, uint64_t token_bytes);
 int geometry_cut(const struct ferry_group *g, struct call *call, uint64_t payload_bytes);
 double geometry_share(uint32_t places, uint32_t topk);
 
-/* spread.c: cuts the chunks into items, for this rank's crews. */
-void spread_work(const struct ferry_group *g, struct call *call, uint32_t sms);
+/* spread.c: cuts the chunks into items for this rank's crews, before a call's first launch. */
+void spread_work(const struct ferry_group *g, struct call *call);
 
 /* fault.c */
 extern const char *const call_kind_names[];

@@ -65,8 +65,8 @@ static void links_list(struct nodes *n, struct view *v)
 }
 
 /*
- * Remote sources come first, so that their sums reach the wire early. Each node starts after itself,
- * so that no source gets all its sums at once.
+ * Remote sources come first, so that their sums reach the wire early. Each node starts after
+ * itself, so that no source gets all its sums at once.
  */
 static int served_list(struct nodes *n, struct view *v)
 {

@@ -212,7 +212,7 @@ int settings_read(struct settings *s, const struct ferry_opts *opts)
 	const uint64_t given[SETTINGS] = {[SET_RANKS_PER_NODE] = o.ranks_per_node,
 					  [SET_WINDOW_BYTES] = o.window_bytes,
 					  [SET_TIMEOUT_MS] = o.timeout_ms,
-[SET_SMS] = o.sms};
+					  [SET_SMS] = o.sms};
 	int err = 0;
 
 	for (enum setting_id id = 0; !err && id < SETTINGS; id++) {

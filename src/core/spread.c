@@ -8,14 +8,15 @@
 enum {
 	CREW_BYTES = 256 << 10, /* with less to move, an SM is better off as one wide crew */
 	ITEM_BYTES = 128 << 10, /* with less, a large call's crews spend their time on tables */
-	WIRE_CHUNKS = 2,	/* that a small call has in hand, so that the first leave soon */
+	HURRIED_CHUNKS = 2,
+	WIRED_CHUNKS = 8, /* in hand: the wire idles until the first of them is done */
 };
 
 /* What the choices go by, if routing is even and all ranks have as many tokens. */
 struct load {
-	uint64_t chunks; /* in hand at once */
+	uint64_t chunks;   /* in hand at once */
 	double item_bytes; /* a crew's share of the cache */
-	bool small; /* the send half takes it all */
+	bool hurries; /* it waits for a wire, and so ends soonest if its first chunks leave soon */
 };
 
 /* Cuts chunks finer until `items` uncut ones would about fill the crews. */
@@ -28,7 +29,7 @@ static uint32_t parts_for(const struct call *k, uint64_t items)
 	return parts;
 }
 
-/* And finer still, until what a part reads of a chunk's `bytes` fits a crew's share of the cache. */
+/* And finer still, until a part of a chunk's `bytes` fits a crew's share of the cache. */
 static uint32_t parts_cached(const struct call *k, struct load l, uint64_t items, double bytes)
 {
 	uint32_t parts = parts_for(k, items);
@@ -41,9 +42,8 @@ static uint32_t parts_cached(const struct call *k, struct load l, uint64_t items
 static void dispatch_spread(const struct ferry_group *g, struct call *k, struct load l)
 {
 	const struct view *v = &k->view;
-	bool hurries = v->nodes > 1 && l.small;
-	uint32_t packs = parts_for(k, hurries ? 1 : l.chunks);
-	uint32_t pulls = parts_for(k, hurries ? v->nodes : l.chunks * v->ranks);
+	uint32_t packs = parts_for(k, l.hurries ? 1 : l.chunks);
+	uint32_t pulls = parts_for(k, l.hurries ? v->nodes : l.chunks * v->ranks);
 	uint32_t items = v->landed + v->ranks * pulls;
 
 	k->send_parts = divisor_of(packs);
@@ -57,7 +57,8 @@ static void dispatch_spread(const struct ferry_group *g, struct call *k, struct 
 	k->chunk_items[0] = divisor_of(items);
 	k->chunk_items[1] = divisor_of(items + 1);
 	k->plans_first = k->crews >= 4 * (v->landed + 1);
-	k->fills = k->out_ids || k->flags & FERRY_ZERO_PAD ? MIN(k->route.sections + 1, k->crews) : 0;
+	k->fills =
+		k->out_ids || k->flags & FERRY_ZERO_PAD ? MIN(k->route.sections + 1, k->crews) : 0;
 }
 
 static void combine_spread(struct call *k, struct load l)
@@ -67,7 +68,8 @@ static void combine_spread(struct call *k, struct load l)
 	double bytes = geometry_share(v->ranks, k->route.topk) * k->slot_bytes;
 	uint32_t stages = parts_cached(k, l, turns * MAX(v->locals - 1, 1), bytes);
 	/* A node's sum reads from all its ranks, but writes less. */
-	uint32_t sums = parts_cached(k, l, turns, bytes * v->locals / 2), homes = parts_for(k, l.chunks);
+	uint32_t sums = parts_cached(k, l, turns, bytes * v->locals / 2),
+		 homes = parts_for(k, l.chunks);
 
 	k->send_parts = divisor_of(stages);
 	k->sum_parts = divisor_of(sums);
@@ -81,7 +83,7 @@ static void combine_spread(struct call *k, struct load l)
 	 * seldom waits. It must stay within the staging ring, and ahead of the sum at home.
 	 */
 	k->lag = v->locals > 1 ? MAX(k->crews / k->turn_items.n, 1) : 0;
-	if (v->nodes > 1 && l.small)
+	if (l.hurries)
 		k->lag = DIV_UP(k->lag, 4);
 	k->lag = MIN(k->lag, k->slots.n / (v->nodes > 1 ? ROUNDS : 2));
 }
@@ -99,24 +101,30 @@ static uint32_t crews_for(const struct ferry_group *g, const struct call *k, dou
 	return crews;
 }
 
-void spread_work(const struct ferry_group *g, struct call *k, uint32_t sms)
+void spread_work(const struct ferry_group *g, struct call *k)
 {
 	const struct view *v = &g->view;
 	const struct route *r = &k->route;
 	/* A rank that cannot tell how much is coming prepares for much. */
-	uint32_t tokens = r->tokens ? r->tokens : (k->shape[SHAPE_MAX_TOKENS] ? k->shape[SHAPE_MAX_TOKENS] : FERRY_MAX_TOKENS);
-	double bytes = (double)tokens * k->row_bytes, copies = v->ranks * geometry_share(v->ranks, r->topk);
+	uint32_t tokens = r->tokens ? r->tokens
+				    : (k->shape[SHAPE_MAX_TOKENS] ? k->shape[SHAPE_MAX_TOKENS]
+								  : FERRY_MAX_TOKENS);
+	double bytes = (double)tokens * k->row_bytes,
+	       copies = v->ranks * geometry_share(v->ranks, r->topk);
 	struct load l = {.chunks = DIV_UP(tokens, k->chunk_tokens)};
+	bool wired = v->nodes > 1, fits = l.chunks <= k->slots.n;
 
-	k->sms = sms ? MIN(sms, g->sms) : g->sms;
 	if (!k->moves)
 		k->sms = MIN(k->sms, r->tiles + 1);
-	l.small = l.chunks <= k->slots.n;
 	/* A crew that watches host memory slows its SM's others down. */
-	k->crews = crews_for(g, k, v->nodes > 1 && l.small ? bytes : copies * bytes);
-	k->large = 2 * bytes * (r->per_expert ? r->topk : copies) > g->cache_bytes ? FROM_CALLER | TO_CALLER : 0;
+	k->crews = crews_for(g, k, wired && fits ? bytes : copies * bytes);
+	k->large = 2 * bytes * (r->per_expert ? r->topk : copies) > g->cache_bytes
+			   ? FROM_CALLER | TO_CALLER
+			   : 0;
 	l.item_bytes = (double)g->cache_bytes / k->crews;
-	l.chunks = MIN(l.chunks, v->nodes == 1 ? k->slots.n / 2 : WIRE_CHUNKS * (l.small ? 1 : ROUNDS));
+	l.hurries = wired && fits && k->halves & HALF_COMPLETE;
+	l.chunks = MIN(l.chunks, l.hurries ? HURRIED_CHUNKS
+					   : (wired && !fits ? WIRED_CHUNKS : k->slots.n / 2));
 	if (k->shape[SHAPE_KIND] == CALL_COMBINE)
 		combine_spread(k, l);
 	else

@@ -65,7 +65,7 @@ int window_plan(struct ferry_group *g)
 	far->flags_at = carve(&end, links * CHANNELS * sizeof(struct flags));
 	far->ring_at = carve(&end, far->rails * ring * sizeof(struct desc));
 	far->counts_at =
-		carve(&end, 4 * (1 + v->ranks + DIV_UP((uint64_t)FERRY_MAX_EXPERTS, v->ranks)));
+		carve(&end, 4 * (v->ranks + DIV_UP((uint64_t)FERRY_MAX_EXPERTS, v->ranks)));
 	far_end = ROUND_UP(end, PAGE_BYTES);
 
 	end = 0;

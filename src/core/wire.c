@@ -85,6 +85,7 @@ bool wire_needs_flush(const struct settings *s, const struct device *d, const st
 static void rails_deal(struct ferry_group *g, const struct claim *claims)
 {
 	struct wire *w = &g->wire;
+	uint64_t named = 0;
 
 	w->rails = topo_rails(claims, g->view.ranks, MAX_RAILS);
 	topo_deal(w->topo, claims, g->view.ranks, g->view.rank, w->rails, w->places);
@@ -93,7 +94,9 @@ static void rails_deal(struct ferry_group *g, const struct claim *claims)
 		const char *name = w->provider.nic[w->places[i].nic].name;
 		char cpus[256];
 
-		text_add(w->nics, sizeof(w->nics), "%s%s", i ? "," : "", name);
+		if (!(named >> w->places[i].nic & 1))
+			text_add(w->nics, sizeof(w->nics), "%s%s", i ? "," : "", name);
+		named |= UINT64_C(1) << w->places[i].nic;
 		topo_cpus_text(&w->places[i].cpus, cpus, sizeof(cpus));
 		log_info(&g->log, LOG_TOPO, "rail %u is %s, %s, with its proxy on CPUs %s", i, name,
 			 topo_nearness(&w->claim), cpus);

@@ -58,6 +58,8 @@ static int cpu_launch(struct device *d, const struct call *call, void *stream)
 	struct cpu *c = (struct cpu *)d;
 
 	(void)stream;
+	if (call->shape[SHAPE_KIND] == CALL_TALLY)
+		memset(call->tallies, 0, sizeof(*call->tallies) * tally_bins(call));
 	c->call = call;
 	for (uint32_t i = 1; i < call->crews; i++)
 		sem_post(&c->begin);
@@ -99,9 +101,9 @@ static int cpu_upload(struct device *d, void *to, const void *from, size_t bytes
 }
 
 /* A launch returns when its work is done, so there is never anything to wait for. */
-static int cpu_wait(struct device *d, void *stream, bool dry)
+static int cpu_wait(struct device *d, void *stream, const uint64_t *flag)
 {
-	(void)d, (void)stream, (void)dry;
+	(void)d, (void)stream, (void)flag;
 	return 0;
 }
 

@@ -70,7 +70,8 @@ STEP uint64_t counter_next(uint64_t *counter)
 
 STEP bool counter_claim(uint64_t *counter, uint64_t was, uint64_t value)
 {
-	return __atomic_compare_exchange_n(counter, &was, value, false, __ATOMIC_RELAXED, __ATOMIC_RELAXED);
+	return __atomic_compare_exchange_n(counter, &was, value, false, __ATOMIC_RELAXED,
+					   __ATOMIC_RELAXED);
 }
 
 /* Between ranks, and with the proxy. */
@@ -84,7 +85,7 @@ STEP void flag_set(uint64_t *flag, uint64_t value)
 	__atomic_store_n(flag, value, __ATOMIC_RELEASE);
 }
 
-/* For a flag that only says that memory has been read, and that nobody else has set in this call. */
+/* For a flag that only says that memory has been read, and that is set once in a call. */
 STEP void flag_free(uint64_t *flag, uint64_t value)
 {
 	flag_set(flag, value);

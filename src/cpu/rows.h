@@ -50,8 +50,9 @@ STEP void rows_move(const struct batch *b, struct flow f, struct scales s)
 			if (f.bytes)
 				memcpy(b->many[j], b->one[i], f.bytes);
 			for (uint32_t n = 0; n < s.count; n++)
-				scale_store(b->many_scales[j] + n * s.to_step, s.bytes,
-					    scale_load(b->one_scales[i] + n * s.from_step, s.bytes));
+				scale_store(
+					b->many_scales[j] + n * s.to_step, s.bytes,
+					scale_load(b->one_scales[i] + n * s.from_step, s.bytes));
 		}
 	}
 }
@@ -122,7 +123,8 @@ STEP void rows_sum(const struct batch *b, struct flow f)
 {
 	for (uint32_t i = 0; i < f.n; i++)
 		for (uint32_t at = 0; b->one[i] && at < f.bytes / 2; at += SUM_COLUMNS)
-			columns_sum(b, i, i * f.width, at, MIN(f.bytes / 2 - at, (uint32_t)SUM_COLUMNS));
+			columns_sum(b, i, i * f.width, at,
+				    MIN(f.bytes / 2 - at, (uint32_t)SUM_COLUMNS));
 }
 
 #endif

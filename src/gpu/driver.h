@@ -11,7 +11,7 @@
 	X(cuDevicePrimaryCtxRetain) X(cuDevicePrimaryCtxRelease) X(cuCtxGetDevice) \
 	X(cuCtxPushCurrent) X(cuCtxPopCurrent) X(cuCtxSynchronize) \
 	X(cuModuleLoadData) X(cuModuleGetFunction) X(cuModuleUnload) X(cuLaunchKernel) \
-	X(cuStreamSynchronize) X(cuStreamIsCapturing) X(cuMemAlloc) X(cuMemFree) X(cuMemcpyHtoD) \
+	X(cuStreamSynchronize) X(cuStreamQuery) X(cuMemsetD32Async) X(cuStreamIsCapturing) X(cuMemAlloc) X(cuMemFree) X(cuMemcpyHtoD) \
 	X(cuMemGetAllocationGranularity) X(cuMemAddressReserve) X(cuMemAddressFree) \
 	X(cuMemCreate) X(cuMemRelease) X(cuMemMap) X(cuMemUnmap) X(cuMemSetAccess) \
 	X(cuMemExportToShareableHandle) X(cuMemImportFromShareableHandle) \

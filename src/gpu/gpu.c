@@ -1,5 +1,6 @@
 /* SPDX-License-Identifier: MIT */
 /* A GPU rank: its kernels, and windows that a node shares by reference-counted handles. */
+#include "core/clock.h"
 #include "core/device.h"
 #include "core/error.h"
 #include "gpu/driver.h"
@@ -9,6 +10,10 @@
 #include <string.h>
 
 #define HANDLE_TYPE CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR
+
+enum {
+	POLLS_PER_QUERY = 16384
+};
 
 /* kernels.cu, as nvcc compiled it. */
 __asm__(".pushsection .rodata\n.balign 16\nkernels_image: .incbin \"" KERNELS_IMAGE
@@ -23,7 +28,8 @@ struct gpu {
 	CUfunction dispatch, combine, tally;
 	CUmemAllocationProp memory;
 	CUdeviceptr near;
-	CUmemGenericAllocationHandle own; /* until it is mapped: an import may not be exported again */
+	CUmemGenericAllocationHandle
+		own; /* until it is mapped: an import may not be exported again */
 	int own_fd;
 	uint64_t window_bytes;
 	uint32_t locals;
@@ -146,20 +152,39 @@ static int gpu_launch(struct device *d, const struct call *call, void *stream)
 		kind == CALL_TALLY ? g->tally : (kind == CALL_COMBINE ? g->combine : g->dispatch);
 	uint32_t crews = call->crews / call->sms;
 	void *args[] = {(void *)call};
+	CUresult r = CUDA_SUCCESS;
 
-	return leave(driver.cuLaunchKernel(kernel, call->sms, 1, 1, MAX_LANES / crews, crews, 1, 0,
-					   stream, args, NULL),
-		     "launch a kernel");
+	if (kind == CALL_TALLY)
+		r = driver.cuMemsetD32Async((CUdeviceptr)call->tallies, 0, tally_bins(call),
+					    stream);
+	if (!r)
+		r = driver.cuLaunchKernel(kernel, call->sms, 1, 1, MAX_LANES / crews, crews, 1, 0,
+					  stream, args, NULL);
+	return leave(r, "launch a kernel");
 }
 
-static int gpu_wait(struct device *d, void *stream, bool dry)
+/* The flag comes several microseconds before the driver says that the stream is done. */
+static CUresult flag_await(void *stream, const uint64_t *flag)
+{
+	CUresult r = CUDA_ERROR_NOT_READY;
+
+	/* Pairs with the release in plan(): the counts are complete. */
+	for (uint32_t polls = 1; !__atomic_load_n(flag, __ATOMIC_ACQUIRE); polls++) {
+		clock_pause();
+		if (polls % POLLS_PER_QUERY == 0 &&
+		    (r = driver.cuStreamQuery(stream)) != CUDA_ERROR_NOT_READY)
+			return r;
+	}
+	return CUDA_SUCCESS;
+}
+
+static int gpu_wait(struct device *d, void *stream, const uint64_t *flag)
 {
 	CUstreamCaptureStatus capture = CU_STREAM_CAPTURE_STATUS_NONE;
 	int err;
 
 	enter(d);
-	err = leave(dry ? driver.cuStreamIsCapturing(stream, &capture)
-			: driver.cuStreamSynchronize(stream),
+	err = leave(flag ? flag_await(stream, flag) : driver.cuStreamIsCapturing(stream, &capture),
 		    "wait for the stream");
 	if (!err && capture != CU_STREAM_CAPTURE_STATUS_NONE)
 		err = error_set(EINVAL,

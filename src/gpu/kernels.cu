@@ -1,6 +1,7 @@
 /* SPDX-License-Identifier: MIT */
 /* The steps, compiled for GPUs. */
-#include "gpu/rows.cuh"
+#include "gpu/move.cuh"
+#include "gpu/sum.cuh"
 
 #include "steps/combine.h"
 #include "steps/dispatch.h"

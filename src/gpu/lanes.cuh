@@ -104,7 +104,8 @@ STEP void desc_fence(void)
 
 STEP void desc_set(struct desc *to, struct desc d)
 {
-	asm volatile("st.relaxed.sys.global.v2.u64 [%0], {%1, %2};" ::"l"(to), "l"(d.range), "l"(d.seal)
+	asm volatile("st.relaxed.sys.global.v2.u64 [%0], {%1, %2};" ::"l"(to), "l"(d.range),
+		     "l"(d.seal)
 		     : "memory");
 }
 

@@ -81,7 +81,8 @@ static int rail_send(struct rail *r)
 		uint64_t from = far_box_at(&o->layout, link, channel, OUTBOX);
 		uint64_t to = far_box_at(&o->layout, o->back_links[link], channel, INBOX);
 		uint64_t offset = d.range % (1 << DESC_BITS);
-		int err = fabric_write(r->fabric, tag, from + offset, to + offset, d.range >> DESC_BITS);
+		int err = fabric_write(r->fabric, tag, from + offset, to + offset,
+				       d.range >> DESC_BITS);
 
 		if (err)
 			return err == -EAGAIN ? rail_refused(r, link) : err;

@@ -18,9 +18,9 @@
 	for (uint32_t i = (first); (i) < (end); (i)++)
 
 /*
- * Row i has count[i] partners, from index i * flow.width. A sum may have one run of inner terms, which
- * are weighted, added up and rounded to BF16 on their own: so a rank can add its rows where they
- * lie. Other terms have the weight 1.
+ * Row i has count[i] partners, from index i * flow.width. A sum may have one run of inner terms,
+ * which are weighted, added up and rounded to BF16 on their own: so a rank can add its rows where
+ * they lie. Other terms have the weight 1.
  */
 struct batch {
 	uint32_t count[MAX_SPAN];
@@ -44,8 +44,8 @@ struct scales {
 
 STEP struct flow flow_of(const struct call *k, uint32_t n, uint32_t width, uint32_t ends)
 {
-	struct flow f = {n, width, width, k->payload_bytes, (uint8_t)k->aligned,
-			 (uint8_t)(ends & k->large)};
+	struct flow f = {
+		n, width, width, k->payload_bytes, (uint8_t)k->aligned, (uint8_t)(ends & k->large)};
 
 	return f;
 }

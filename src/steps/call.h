@@ -7,14 +7,14 @@
 #include <ferry.h>
 
 enum {
-	ROUNDS = 4,		/* rounds that a box holds */
-	MAX_SPAN = 32,		/* tokens that one mask covers; no chunk has more */
-	MAX_TILES = 32,		/* token ranges that are counted side by side */
+	ROUNDS = 4,	/* rounds that a box holds */
+	MAX_SPAN = 32,	/* tokens that one mask covers; no chunk has more */
+	MAX_TILES = 32, /* token ranges that are counted side by side */
 	BIASES = 2,
-	BATCH_TERMS = 320,	/* rows that one batch can name: span * (topk + BIASES) */
+	BATCH_TERMS = 320,	       /* rows that one batch can name: span * (topk + BIASES) */
 	MARKS = FERRY_MAX_RANKS + 256, /* ranks and experts that a span can tell apart */
-	CHUNK_HEAD_BYTES = 128, /* masks, ahead of a chunk's rows */
-	FP8_BLOCK = 128,	/* columns that share a scale */
+	CHUNK_HEAD_BYTES = 128,	       /* masks, ahead of a chunk's rows */
+	FP8_BLOCK = 128,	       /* columns that share a scale */
 	PLANNED_STEP = 2 * FERRY_MAX_TOKENS,
 	NOBODY = UINT16_MAX,
 };
@@ -138,10 +138,10 @@ struct cell {
 };
 
 struct route_head {
-	uint32_t key;	      /* of the description that it was made with */
-	uint32_t id;	      /* the same on all ranks, for one making */
-	uint32_t most_tokens; /* of any rank */
-	uint32_t filled;      /* 1 + the rows of the last dispatch, or 0 */
+	uint32_t key;		 /* of the description that it was made with */
+	uint32_t id;		 /* the same on all ranks, for one making */
+	uint32_t most_tokens;	 /* of any rank */
+	uint32_t filled;	 /* 1 + the rows of the last dispatch, or 0 */
 	uint64_t rows, overflow; /* the largest section, if it exceeds the stride */
 };
 
@@ -153,7 +153,7 @@ struct route {
 	uint32_t entries; /* tokens that the receive part holds */
 	uint32_t direct;  /* max_tokens, if it holds as many for every source; else 0 */
 	uint32_t tiles;
-	uint32_t expert_mask; /* experts that are equal under it share a mark */
+	uint32_t expert_mask;		  /* experts that are equal under it share a mark */
 	struct divisor span, tile_tokens; /* powers of two */
 	struct divisor by_topk, by_share[2] /* and one more */, columns, header_columns;
 
@@ -168,8 +168,8 @@ struct route {
 	struct pick *picks;	 /* [tokens][topk] */
 
 	/*
-	 * The receive part: an entry for each token received, by source and then token. If `direct`,
-	 * every token of every source has one, which needs no search.
+	 * The receive part: an entry for each token received, by source and then token. If
+	 * `direct`, every token of every source has one, which needs no search.
 	 */
 	uint32_t *entry_tokens;
 	struct cell *cells; /* [entries][topk] */
@@ -253,7 +253,8 @@ struct call {
 
 	/* How this rank spreads the work. Each chunk is cut into parts, by token. */
 	uint32_t sms, crews, fills;
-	uint32_t ahead, lag; /* chunks that packs lead pulls by; turns that node sums trail stages by */
+	uint32_t ahead,
+		lag; /* chunks that packs lead pulls by; turns that node sums trail stages by */
 	uint32_t plans_first; /* there are crews to spare for the waits on headers */
 	uint32_t large;	      /* both ends, if its rows are too many for a GPU's cache */
 	struct divisor send_parts, sum_parts, recv_parts;
@@ -270,7 +271,7 @@ struct call {
 	int32_t *out_sources, *out_places;
 	uint32_t *tallies;
 	uint8_t *in_rank;
-	int32_t *host_counts; /* rows needed, tokens by rank, rows by expert */
+	int32_t *host_counts; /* tokens by rank, rows by expert */
 };
 
 static_assert(FERRY_MAX_EXPERTS <= SEAT_NONE &&
@@ -294,6 +295,12 @@ STEP uint32_t route_span(uint32_t topk)
 	while (span * (topk + BIASES) > BATCH_TERMS)
 		span /= 2;
 	return span;
+}
+
+/* The counts of a tally, which the device clears before its steps add to them. */
+static inline size_t tally_bins(const struct call *k)
+{
+	return (size_t)k->view.ranks + k->view.nodes + k->route.experts;
 }
 
 /* What is wrong with the kept route that a call names, if anything. */

@@ -80,15 +80,17 @@ STEP void span_seat(const struct call *k, struct desk *d, uint32_t token, uint32
 		struct pick pick = {SEAT_NONE, 1, NOBODY, NOBODY};
 
 		if (expert != SEAT_NONE) {
-			uint32_t rank = expert_owner(r, expert), tokens = *expert_mark(k, d, expert);
+			uint32_t rank = expert_owner(r, expert),
+				 tokens = *expert_mark(k, d, expert);
 			uint64_t in_rank = tally ? tally[rank] : 0;
 			uint64_t in_expert = tally ? tally[v->ranks + expert] : 0;
 
 			pick.rank = (uint16_t)rank;
 			pick.node = v->nodes > 1 ? v->places[rank].node : 0;
 			in_rank += bit_count(d->count.tokens[rank] & bits_below(i));
-			in_expert += exact ? bit_count(tokens & bits_below(i))
-					   : span_earlier(d, p, r->topk, tokens & bits_below(i + 1));
+			in_expert +=
+				exact ? bit_count(tokens & bits_below(i))
+				      : span_earlier(d, p, r->topk, tokens & bits_below(i + 1));
 			pick.seat = expert | in_rank << SEAT_RANK_SHIFT |
 				    in_expert << SEAT_EXPERT_SHIFT;
 		}

@@ -20,8 +20,9 @@
 	ROLLED                                                                                     \
 	for (uint32_t i = LANES - 1 - lane(); (i) < (n); (i) += LANES)
 
-/* The memory that a crew's lanes share. Nothing in it outlives an item. */
+/* The memory that a crew's lanes share. Nothing in the union outlives an item. */
 struct desk {
+	uint64_t round, turn; /* the channel's, as the call began */
 	uint64_t ticket[2], planned, value;
 	uint32_t mask, most_tokens, overflow;
 	union {
@@ -44,9 +45,8 @@ struct desk {
 struct crew {
 	const struct call *call;
 	struct desk *desk;
-	uint64_t round, turn; /* the channel's, as the call began */
-	uint32_t room;	      /* 1 + this call's rounds that everyone is known to have consumed */
-	uint32_t chunks;      /* the most of any rank */
+	uint32_t room;	 /* 1 + this call's rounds that everyone is known to have consumed */
+	uint32_t chunks; /* the most of any rank */
 	bool counted, planned, odd;
 };
 

@@ -71,7 +71,8 @@ STEP bool dispatch_item(struct crew *c, uint64_t i, struct split *packs)
 		return relay_chunk(c, (uint32_t)i, chunk);
 	if (among(&i, pulls)) {
 		at = split((uint32_t)i, k->recv_parts);
-		return pull(c, after(v->rank, at.whole, v->ranks), chunk, at.rest) && consume(c, chunk);
+		return pull(c, after(v->rank, at.whole, v->ranks), chunk, at.rest) &&
+		       consume(c, chunk);
 	}
 	if (among(&i, acks))
 		return acknowledge(c, chunk, pulls);

@@ -4,7 +4,7 @@
 #define FERRY_STEPS_PACK_H
 
 #include "steps/count.h"
-#include "steps/stream.h"
+#include "steps/rounds.h"
 
 /* A row's seats follow its payload, and its weights follow those. */
 STEP uint64_t *row_seats(const struct call *k, char *row)
@@ -43,7 +43,7 @@ STEP void pack_places(const struct crew *c, uint32_t chunk, struct slice s)
 	}
 }
 
-/* Gives each copy of a token its slots' weights, and their seats among all of this rank's tokens. */
+/* Gives each copy of a token its slots' weights, and their seats among all the rank's tokens. */
 STEP void pack_seats(const struct crew *c, struct slice s)
 {
 	const struct call *k = c->call;
@@ -91,7 +91,8 @@ STEP bool pack(struct crew *c, uint32_t chunk, uint32_t part)
 	crew_sync();
 	pack_seats(c, s);
 	if (k->shape[SHAPE_FORMAT] >= FERRY_FP8)
-		rows_quantise(b, flow_of(k, s.n, k->route.topk, FROM_CALLER), k->shape[SHAPE_FORMAT]);
+		rows_quantise(b, flow_of(k, s.n, k->route.topk, FROM_CALLER),
+			      k->shape[SHAPE_FORMAT]);
 	else
 		rows_move(b, flow_of(k, s.n, k->route.topk, FROM_CALLER),
 			  scales_of(k, k->in.scale_column_step, k->scale_bytes));

@@ -43,8 +43,10 @@ STEP bool pull_seats(const struct crew *c, uint32_t source, struct slice s, char
 
 	each_lane (p, s.n * r->topk) {
 		struct split at = split(p, r->by_topk);
-		uint32_t i = at.whole, nth = s.offset + i, expert, in_rank, in_expert, section, row, j;
-		char *from = slot + CHUNK_HEAD_BYTES + bit_count(mask & bits_below(nth)) * k->row_bytes;
+		uint32_t i = at.whole, nth = s.offset + i, expert, in_rank, in_expert, section, row,
+			 j;
+		char *from =
+			slot + CHUNK_HEAD_BYTES + bit_count(mask & bits_below(nth)) * k->row_bytes;
 		uint64_t seat = mask >> nth & 1 ? row_seats(k, from)[at.rest] : (uint64_t)SEAT_NONE;
 		struct cell cell = {-1, mask >> nth & 1 ? row_weights(k, from)[at.rest] : 0};
 
@@ -55,7 +57,8 @@ STEP bool pull_seats(const struct crew *c, uint32_t source, struct slice s, char
 		in_rank = (uint32_t)(seat >> SEAT_RANK_SHIFT) % FERRY_MAX_TOKENS;
 		in_expert = (uint32_t)(seat >> SEAT_EXPERT_SHIFT);
 		section = r->per_expert ? expert : source;
-		row = r->starts[section] + (r->per_expert ? before[1 + expert] + in_expert : in_rank);
+		row = r->starts[section] +
+		      (r->per_expert ? before[1 + expert] + in_expert : in_rank);
 		if ((in_expert >= counts[1 + expert]) | (in_rank >= rank_tokens) |
 		    (entries + in_rank >= r->entries)) {
 			ok = fail(&k->view, FAULT_GARBLED, source, 0, 0, 0);
@@ -92,7 +95,8 @@ STEP void pull_record(const struct crew *c, uint32_t source, struct slice s)
 
 		if (came || r->direct)
 			r->cells[(r->direct ? (size_t)source * r->direct + s.token + i : entry) *
-					 r->topk + slot] = cell;
+					 r->topk +
+				 slot] = cell;
 		if (!came)
 			continue;
 		if (!slot && !r->direct)
@@ -143,8 +147,8 @@ STEP void pad_row(const struct call *k, uint32_t row, uint32_t section)
 {
 	rows_clear(k->out.rows + row * k->out.row_step, k->payload_bytes);
 	each_lane (i, k->scale_count)
-		scale_store(out_scales_of(k, row, section) + i * k->out.scale_column_step, k->scale_bytes,
-			    0);
+		scale_store(out_scales_of(k, row, section) + i * k->out.scale_column_step,
+			    k->scale_bytes, 0);
 	each_lane (i, k->out_weights ? row_slots(&k->route) : 0)
 		k->out_weights[(size_t)row * row_slots(&k->route) + i] = 0;
 }

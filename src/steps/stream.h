@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: MIT */
-/* Streams: where a chunk lies, how it is announced, and when its slot may be written again. */
+/* Streams: where a chunk lies, and how it is announced. */
 #ifndef FERRY_STEPS_STREAM_H
 #define FERRY_STEPS_STREAM_H
 
@@ -13,7 +13,7 @@ struct slice {
 };
 
 STEP struct slice slice_of(const struct call *k, uint32_t chunk, uint32_t part,
- struct divisor parts, uint32_t tokens)
+			   struct divisor parts, uint32_t tokens)
 {
 	uint32_t each = split(k->chunk_tokens, parts).whole;
 	struct slice s;
@@ -42,7 +42,7 @@ STEP uint32_t round_of(const struct call *k, uint32_t chunk)
 /* What a chunk's flag rises to. */
 STEP uint64_t stamp_of(const struct crew *c, uint32_t chunk)
 {
-	return c->round + 1 + round_of(c->call, chunk);
+	return c->desk->round + 1 + round_of(c->call, chunk);
 }
 
 /* The box that `writer` fills in the window of `local`. */
@@ -143,9 +143,10 @@ RARE bool mirror_watch(const struct view *v, uint64_t *mirror, const uint64_t *f
 }
 
 /*
- * Any one lane: wait_for() on a link's flag. That is in host memory, where a GPU's reads of one word
- * take turns and hold up its other traffic. So one lane at a time watches it, for all who wait: a
- * mirror in the near window has twice the value last seen, and one more while it is watched.
+ * Any one lane: wait_for() on a link's flag. That is in host memory, where a GPU's reads of one
+ * word take turns and hold up its other traffic. So one lane at a time watches it, for all who
+ * wait: a mirror in the near window has twice the value last seen, and one more while it is
+ * watched.
  */
 STEP bool wait_far(const struct call *k, uint32_t link, uint32_t flag, uint64_t want,
 		   enum fault_code code, uint32_t who)
@@ -157,8 +158,9 @@ STEP bool wait_far(const struct call *k, uint32_t link, uint32_t flag, uint64_t 
 }
 
 /*
- * Once all ranks have begun this call, most credits for the one before have come. Mirroring them now
- * spares the next call a read of host memory. That call is on the other channel, so nobody watches.
+ * Once all ranks have begun this call, most credits for the one before have come. Mirroring them
+ * now spares the next call a read of host memory. That call is on the other channel, so nobody
+ * watches.
  */
 STEP void credits_mirror(const struct call *k)
 {
@@ -218,144 +220,6 @@ STEP bool relay(const struct crew *c, uint32_t source, uint32_t flag, uint64_t s
 		return false;
 	announce(k, source, flag, stamp);
 	return true;
-}
-
-/* Waits until all who share a box with this rank have consumed what last used a chunk's slot. */
-STEP bool await_room(struct crew *c, uint32_t chunk)
-{
-	const struct call *k = c->call;
-	const struct view *v = &k->view;
-	uint32_t rounds = MAX(round_of(k, chunk) + 1, (uint32_t)ROUNDS) - ROUNDS;
-	uint64_t want = c->round + rounds;
-	bool ok = true;
-
-	if (c->room > rounds || !want || (v->ranks == 1 && !rounds))
-		return true;
-	/* This rank's earlier calls ended before this one began. */
-	each_lane (i, v->locals)
-		ok = ok && ((i == v->local && !rounds) ||
-			    wait_for(c, &neighbour_of(k, v->local, i)->progress, want, FAULT_WAIT_ROOM,
-				     neighbour_rank(v, i)));
-	each_last_lane (link, v->links)
-		ok = ok && wait_far(k, link, FLAG_CREDIT, want, FAULT_WAIT_ROOM, v->peers[link]);
-	c->room = rounds + 1;
-	return crew_all(ok);
-}
-
-/*
- * After a barrier: tells the neighbours, and by the proxies the peers, the rounds consumed here.
- * `only` if the call makes no other report.
- */
-STEP void report_progress(const struct call *k, uint64_t rounds, bool only)
-{
-	const struct view *v = &k->view;
-
-	each_lane (i, v->locals) {
-		uint64_t *flag = i != v->local ? &neighbour_of(k, i, v->local)->progress
-					       : &((struct mail *)far_window(v, i))->progress[k->channel];
-
-		if (i == v->local && !v->links)
-			continue;
-		if (only)
-			flag_free(flag, rounds);
-		else
-			flag_set(flag, rounds);
-	}
-}
-
-/* Whether a later chunk of this call needs the slot of this one. */
-STEP bool slot_is_reused(const struct crew *c, uint32_t chunk)
-{
-	return chunk - split(chunk, c->call->round_chunks).rest + c->call->slots.n < c->chunks;
-}
-
-/* Counts an item that has read all it needs of a chunk. */
-STEP bool consume(struct crew *c, uint32_t chunk)
-{
-	if (!slot_is_reused(c, chunk))
-		return true;
-	/* An item with nothing to read could otherwise count towards the round ROUNDS back. */
-	if (!await_room(c, chunk))
-		return false;
-	crew_sync();
-	if (!lane())
-		counter_add(&channel_of(c->call)->consumed[round_of(c->call, chunk) % ROUNDS], 1);
-	return true;
-}
-
-/*
- * The item of each step that reports finished rounds, in order, where every step has `readers`
- * consuming items. It runs half a round late, so that it seldom has to wait for them.
- */
-STEP bool acknowledge(const struct crew *c, uint32_t step, uint32_t readers)
-{
-	const struct call *k = c->call;
-	uint64_t *progress = &neighbour_of(k, k->view.local, k->view.local)->progress;
-	uint32_t each = k->round_chunks.n, chunk = step - each / 2, round = round_of(k, chunk);
-	uint64_t *consumed = &channel_of(k)->consumed[round % ROUNDS];
-
-	if (step < each / 2 || chunk + 1 != (round + 1) * each || !slot_is_reused(c, chunk))
-		return true;
-	if (round && !crew_wait(c, progress, c->round + round, FAULT_WAIT_SELF, 0))
-		return false;
-	if (!crew_wait(c, consumed, (uint64_t)each * readers, FAULT_WAIT_SELF, 0))
-		return false;
-	if (!lane())
-		*consumed = 0;
-	crew_sync();
-	report_progress(k, c->round + round + 1, false);
-	/* This rank's own copy comes last: the next report waits for it, and so cannot overtake. */
-	crew_sync();
-	if (!lane())
-		counter_set(progress, c->round + round + 1);
-	return true;
-}
-
-/*
- * Sets a crew up, with its first ticket. False if the group has failed, or if a kept route is not
- * what was described.
- */
-STEP bool crew_begin(struct crew *c, const struct call *k, struct desk *desk)
-{
-	const struct route *r = &k->route;
-	enum fault_code fault;
-
-	c->call = k;
-	c->desk = desk;
-	c->room = 0;
-	c->counted = !k->fresh || !r->tiles;
-	c->planned = c->odd = false;
-	c->round = channel_of(k)->round;
-	c->turn = channel_of(k)->turn;
-	ticket_draw(c);
-	c->chunks = k->moves && !k->fresh ? chunks_of(k, r->head->most_tokens) : 0;
-	fault = route_fault(k);
-	if (fault)
-		return fail(&k->view, fault, 0, 0, 0, 0);
-	return crew_all(lane() || !flag_get(&control_of(&k->view, k->view.local)->failed));
-}
-
-/* For a crew whose ticket is beyond the list. The last one readies the channel for the next launch. */
-STEP void crew_end(const struct crew *c, uint32_t streamed_chunks, uint64_t turns)
-{
-	const struct call *k = c->call;
-	struct channel *channel = channel_of(k);
-	uint64_t rounds = stamp_of(c, MAX(streamed_chunks, 1U) - 1);
-	bool only = streamed_chunks <= k->slots.n;
-
-	/* The barrier after the ticket has passed. Only earlier reports need ordering, if there are any. */
-	if (!crew_count(!lane() && (only ? counter_next(&channel->left) : counter_add(&channel->left, 1)) + 1 == k->crews))
-		return;
-	if (!lane())
-		channel->ticket = channel->left = 0;
-	if (!(k->halves & HALF_COMPLETE))
-		return;
-	if (!lane()) {
-		channel->counted = 0;
-		channel->round = rounds;
-		channel->turn = c->turn + turns;
-	}
-	report_progress(k, rounds, only);
 }
 
 #endif

@@ -6,7 +6,11 @@
 #ifndef FERRY_STEPS_SUM_H
 #define FERRY_STEPS_SUM_H
 
-#include "steps/plan.h"
+#include "steps/header.h"
+
+enum {
+	SPARE_ENTRIES = 8 /* cheaper to look at than to rule out */
+};
 
 /* For each slot of a chunk, the part that covers it. A sum has no scales, so it borrows theirs. */
 STEP char **slot_parts(struct desk *d)
@@ -28,47 +32,65 @@ STEP void terms_reset(const struct crew *c)
 		slot_parts(d)[p] = NULL;
 }
 
-/* The first of the sorted tokens[low..high) that is at least `token`. Each lane tries one. */
-STEP uint32_t token_search(const uint32_t *tokens, uint32_t low, uint32_t high, uint32_t token)
+/* A source's tokens, and its entries in the route. */
+struct source {
+	uint32_t rank, sent, first, entries;
+};
+
+STEP struct source source_of(const struct route *r, uint32_t rank)
 {
-	while (low < high) {
-		uint32_t step = ((high - low) >> highest_bit(LANES)) / (LANES > 1 ? 1 : 2) + 1;
+	struct source from = {rank, r->source_tokens[rank], r->before[rank * r->columns.n],
+			      r->counts[rank * r->columns.n]};
+
+	return from;
+}
+
+/*
+ * Narrows a source's entries down to a few more than those of the chunk at `token`. No more entries
+ * come before the chunk than tokens do, nor after it. Between those bounds each lane tries one.
+ */
+STEP struct source entries_search(const struct call *k, struct source from, uint32_t token)
+{
+	const uint32_t *tokens = k->route.entry_tokens + from.first;
+	uint32_t low = from.entries - MIN(from.entries, from.sent - token),
+		 high = MIN(from.entries, token);
+
+	while (high - low > SPARE_ENTRIES) {
+		uint32_t step = ((high - low) >> highest_bit(LANES + 1)) + 1;
 		uint32_t at = low + (lane() + 1) * step - 1;
 
 		low += crew_count(at < high && tokens[at] < token) * step;
 		high = MIN(high, low + step - 1);
 	}
-	return low;
+	from.first += low;
+	from.entries = MIN(from.entries, high + k->chunk_tokens) - low;
+	return from;
 }
 
-/*
- * Looks up this rank's rows for a chunk of a source that has sent `sent` tokens, and stores the new
- * weights of the slice. A barrier must follow.
- */
-STEP void terms_own(const struct crew *c, uint32_t source, uint32_t sent, struct slice s)
+/* Looks up this rank's rows of a slice's chunk, and keeps new weights. A barrier must follow. */
+STEP void terms_own(const struct crew *c, struct source from, struct slice s)
 {
 	const struct call *k = c->call;
 	const struct route *r = &k->route;
-	const float *weights = late_weights(k, source);
+	const float *weights = late_weights(k, from.rank);
 	struct desk *d = c->desk;
-	uint32_t token = s.token - s.offset, first = source * r->direct + token, n = sent - token;
+	uint32_t token = s.token - s.offset, n = MIN(from.sent - token, k->chunk_tokens);
 
-	if (!r->direct) {
-		uint32_t base = r->before[source * r->columns.n], all = r->counts[source * r->columns.n];
-
-		/* No more entries come before the chunk than tokens do, nor after it. */
-		first = token_search(r->entry_tokens + base, all - MIN(all, n), MIN(all, token), token);
-		n = all - first;
-		first += base;
+	if (r->direct) {
+		from.first = from.rank * r->direct + token;
+		from.entries = n;
+	} else {
+		from = entries_search(k, from, token);
 	}
-	each_lane (p, MIN(n, k->chunk_tokens) * r->topk) {
+	each_lane (p, from.entries * r->topk) {
 		struct split at = split(p, r->by_topk);
-		struct cell *kept = &r->cells[(size_t)first * r->topk + p], cell;
-		uint32_t i = r->direct ? at.whole : r->entry_tokens[first + at.whole] - token;
+		struct cell *kept = &r->cells[(size_t)from.first * r->topk + p], cell;
+		uint32_t i = r->direct ? at.whole : r->entry_tokens[from.first + at.whole] - token;
 
 		cell.row = kept->row;
-		cell.weight = weights ? weights[(size_t)(token + MIN(i, sent - token - 1)) * r->topk + at.rest] : kept->weight;
-		if (i >= k->chunk_tokens || (uint32_t)cell.row >= r->rows)
+		cell.weight = weights ? weights[(size_t)(token + MIN(i, n - 1)) * r->topk + at.rest]
+				      : kept->weight;
+		if (i >= n || (uint32_t)cell.row >= r->rows)
 			continue;
 		if (weights && i - s.offset < s.n)
 			kept->weight = cell.weight;
@@ -108,7 +130,8 @@ STEP void terms_order(const struct crew *c, struct slice s, uint32_t biases)
 	uint32_t topk = k->route.topk;
 
 	each_lane (p, s.n * topk) {
-		uint32_t n = split(p, k->route.by_topk).whole, slot = p - n * topk, i = s.offset + n;
+		uint32_t n = split(p, k->route.by_topk).whole, slot = p - n * topk,
+			 i = s.offset + n;
 		uint32_t own = d->rows.own_slots[i], parts = d->rows.last_slots[i];
 		struct cell cell = d->rows.cell[i * topk + slot];
 		char *part = slot_parts(d)[i * topk + slot];
@@ -126,7 +149,8 @@ STEP void terms_order(const struct crew *c, struct slice s, uint32_t biases)
 			continue;
 		mine = own >> slot & 1;
 		at = mine ? own_at + bit_count(own & bits_below(slot))
-			  : biases + bit_count((parts & bits_below(slot)) | (slot > own_last ? own : 0));
+			  : biases + bit_count((parts & bits_below(slot)) |
+					       (slot > own_last ? own : 0));
 		at += n * (topk + BIASES);
 		b->many[at] = mine ? k->in.rows + cell.row * k->in.row_step : part;
 		b->weight[at] = mine && k->flags & FERRY_WEIGHTED ? cell.weight : 1;

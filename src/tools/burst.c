@@ -3,6 +3,7 @@
 #include "check/job.h"
 #include "core/clock.h"
 #include "core/error.h"
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -11,7 +12,14 @@ enum {
 	POLLS_PER_YIELD = 8,
 };
 
+/* A rail takes every n-th write of each flow, in a thread of its own as a proxy would. */
 struct progress {
+	const struct burst *burst;
+	uint32_t rail, tag_sum, tag_bits;
+	pthread_t thread;
+	uint64_t ns;
+	int err;
+	char error[ERROR_BYTES];
 	uint64_t writes_left; /* to post, or to arrive */
 	uint32_t thanks_left; /* to give, or to get */
 	struct {
@@ -70,20 +78,28 @@ void burst_load(const struct burst *b)
 	}
 }
 
+static uint32_t rail_writes(const struct progress *p, struct flow f)
+{
+	uint32_t rails = p->burst->group->wire.rails;
+
+	return (f.writes + rails - 1 - p->rail) / rails;
+}
+
 /* This and the other pollers return how much they did, or an error. A refused link blocks none. */
 static int link_send(const struct burst *b, struct progress *p, struct fabric *f, uint32_t link)
 {
 	const struct flow out = b->out[link];
-	uint32_t sent = p->links[link].sent;
+	uint32_t sent = p->links[link].sent * b->group->wire.rails + p->rail,
+		 due = rail_writes(p, b->in[link]);
 	uint64_t at;
 	int err;
 
-	if (b->in[link].writes && p->links[link].got == b->in[link].writes &&
-	    !p->links[link].thanked && !fabric_signal(f, link)) {
+	if (due && p->links[link].got == due && !p->links[link].thanked &&
+	    !fabric_signal(f, link)) {
 		p->links[link].thanked = true;
 		p->thanks_left--;
 	}
-	if (sent == out.writes)
+	if (sent >= out.writes)
 		return 0;
 	at = (uint64_t)(sent % flow_slots(b, out)) * out.bytes;
 	err = fabric_write(f, tag_of(sent) | link, box_at(b, link, OUTBOX) + at,
@@ -95,7 +111,7 @@ static int link_send(const struct burst *b, struct progress *p, struct fabric *f
 	return 1;
 }
 
-static int rail_poll(struct burst *b, struct progress *p, struct fabric *f)
+static int rail_poll(const struct burst *b, struct progress *p, struct fabric *f)
 {
 	const struct view *v = &b->group->view;
 	uint32_t tags[FABRIC_BATCH], n;
@@ -114,8 +130,8 @@ static int rail_poll(struct burst *b, struct progress *p, struct fabric *f)
 		p->links[tags[i] % TAG_WRITE].got += write;
 		p->writes_left -= write;
 		p->thanks_left -= !write;
-		b->tag_sum += tags[i] & ~(TAG_WRITE - 1U);
-		b->tag_bits |= tags[i];
+		p->tag_sum += tags[i] & ~(TAG_WRITE - 1U);
+		p->tag_bits |= tags[i];
 	}
 	return done < 0 ? done : all + done;
 }
@@ -131,43 +147,73 @@ static int burst_late(const struct burst *b, const struct progress *p)
 	return error_set(ETIMEDOUT,
 			 "rank %u got %u of rank %u's %u writes on %s in %u ms (FERRY_TIMEOUT_MS); "
 			 "FERRY_NIC chooses other NICs",
-			 g->view.rank, p->links[late].got, g->nodes.peers[late], b->in[late].writes,
-			 g->wire.nics, g->opts.timeout_ms);
+			 g->view.rank, p->links[late].got, g->nodes.peers[late],
+			 rail_writes(p, b->in[late]), g->wire.nics, g->opts.timeout_ms);
 }
 
 /* A provider may need its sender to poll until the data is in, so a sender waits to be thanked. */
-int burst_move(struct burst *b)
+static int rail_move(struct progress *p)
 {
+	const struct burst *b = p->burst;
 	const struct ferry_group *g = b->group;
-	struct progress p = {0};
+	struct fabric *f = g->wire.fabrics[p->rail];
 	uint64_t began_ns = clock_ns(), idle = 0;
 
-	b->ns = b->tag_sum = b->tag_bits = 0;
 	for (uint32_t link = 0; link < g->view.links; link++) {
-		p.writes_left += (uint64_t)b->out[link].writes + b->in[link].writes;
-		p.thanks_left += !!b->out[link].writes + !!b->in[link].writes;
-	}
-	for (bool busy = true; busy;) {
-		busy = false;
-		for (uint32_t i = 0; i < g->wire.rails; i++) {
-			int done = rail_poll(b, &p, g->wire.fabrics[i]);
+		uint32_t out = rail_writes(p, b->out[link]), in = rail_writes(p, b->in[link]);
 
-			if (done < 0)
-				return error_set(-done, "rank %u: %s", g->view.rank,
-						 ferry_last_error());
-			idle = done ? 0 : idle + 1;
-			busy |= p.thanks_left || fabric_busy(g->wire.fabrics[i], true);
-		}
-		if (!p.writes_left && !b->ns)
-			b->ns = clock_ns() - began_ns;
-		if (clock_ns() - began_ns > g->view.timeout_ns)
-			return burst_late(b, &p);
-		if (idle >= POLLS_PER_YIELD) {
-			sched_yield();
-			idle = 0;
-		}
+		p->writes_left += (uint64_t)out + in;
+		p->thanks_left += !!out + !!in;
 	}
+	do {
+		int done = rail_poll(b, p, f);
+
+		if (done < 0)
+			return error_set(-done, "rank %u: %s", g->view.rank, ferry_last_error());
+		if (!p->writes_left && !p->ns)
+			p->ns = clock_ns() - began_ns;
+		if (clock_ns() - began_ns > g->view.timeout_ns)
+			return burst_late(b, p);
+		idle = done ? 0 : idle + 1;
+		if (idle % POLLS_PER_YIELD == POLLS_PER_YIELD - 1)
+			sched_yield();
+	} while (p->thanks_left || fabric_busy(f, true));
 	return 0;
+}
+
+static void *rail_run(void *arg)
+{
+	struct progress *p = arg;
+	const cpu_set_t *cpus = &p->burst->group->wire.places[p->rail].cpus;
+
+	sched_setaffinity(0, sizeof(*cpus), cpus);
+	p->err = rail_move(p);
+	snprintf(p->error, sizeof(p->error), "%s", p->err ? ferry_last_error() : "");
+	return NULL;
+}
+
+int burst_move(struct burst *b)
+{
+	uint32_t rails = b->group->wire.rails, started = 0;
+	struct progress *all = host_alloc(rails * sizeof(*all));
+	int err = 0;
+
+	for (uint32_t i = 0; i < rails; i++)
+		all[i].burst = b, all[i].rail = i;
+	while (started < rails &&
+	       !pthread_create(&all[started].thread, NULL, rail_run, &all[started]))
+		started++;
+	b->ns = b->tag_sum = b->tag_bits = 0;
+	for (uint32_t i = 0; i < started; i++) {
+		pthread_join(all[i].thread, NULL);
+		if (!err && all[i].err)
+			err = error_set(-all[i].err, "%s", all[i].error);
+		b->ns = MAX(b->ns, all[i].ns);
+		b->tag_sum += all[i].tag_sum;
+		b->tag_bits |= all[i].tag_bits;
+	}
+	free(all);
+	return started < rails ? error_set(EAGAIN, "cannot start a thread for each rail") : err;
 }
 
 static int link_check(const struct burst *b, uint32_t link)

@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: MIT */
-/* Checked writes between the boxes of a group that has no proxies. The caller drives its rails. */
+/* Checked writes between the boxes of a group that has no proxies. */
 #ifndef FERRY_TOOLS_BURST_H
 #define FERRY_TOOLS_BURST_H
 

@@ -107,6 +107,24 @@ static enum nearness nearness_of(hwloc_obj_t shared)
 		       : NEAR_CPUS;
 }
 
+/* Counts the cores that have some of `cpus`, and gives those of the n-th from the end. */
+static uint32_t core_pick(const struct topo *t, const cpu_set_t *cpus, uint32_t n,
+			  cpu_set_t *picked)
+{
+	int depth = hwloc_get_type_or_below_depth(HWLOC(t), HWLOC_OBJ_CORE);
+	uint32_t cores = 0;
+
+	for (unsigned i = hwloc_get_nbobjs_by_depth(HWLOC(t), depth); i--;) {
+		cpu_set_t core = {{0}};
+
+		cpus_from(hwloc_get_obj_by_depth(HWLOC(t), depth, i)->cpuset, &core);
+		CPU_AND(&core, &core, cpus);
+		if (CPU_COUNT(&core) && cores++ == n)
+			*picked = core;
+	}
+	return cores;
+}
+
 void topo_claim(const struct topo *t, const char *gpu, const cpu_set_t *allowed,
 		const struct provider *provider, struct claim *claim)
 {
@@ -135,6 +153,8 @@ void topo_claim(const struct topo *t, const char *gpu, const cpu_set_t *allowed,
 	CPU_AND(&claim->cpus, &claim->cpus, allowed);
 	if (!CPU_COUNT(&claim->cpus))
 		claim->cpus = *allowed;
+	if (provider->rules->sockets)
+		claim->socket_cores = core_pick(t, &claim->cpus, UINT32_MAX, NULL);
 }
 
 /* How many ranks make the same claim as `rank`, to NICs or to CPUs, and its turn among them. */
@@ -161,27 +181,11 @@ uint32_t topo_rails(const struct claim *all, uint32_t ranks, uint32_t most)
 		uint32_t share = (uint32_t)__builtin_popcountll(all[rank].nics) /
 				 rivals_count(all, ranks, rank, false, &turn);
 
+		share = MAX(share, all[rank].socket_cores /
+					   rivals_count(all, ranks, rank, true, &turn) / 2);
 		most = MIN(most, MAX(share, 1));
 	}
 	return most;
-}
-
-/* Counts the cores that have some of `cpus`, and gives those of the n-th from the end. */
-static uint32_t core_pick(const struct topo *t, const cpu_set_t *cpus, uint32_t n,
-			  cpu_set_t *picked)
-{
-	int depth = hwloc_get_type_or_below_depth(HWLOC(t), HWLOC_OBJ_CORE);
-	uint32_t cores = 0;
-
-	for (unsigned i = hwloc_get_nbobjs_by_depth(HWLOC(t), depth); i--;) {
-		cpu_set_t core = {{0}};
-
-		cpus_from(hwloc_get_obj_by_depth(HWLOC(t), depth, i)->cpuset, &core);
-		CPU_AND(&core, &core, cpus);
-		if (CPU_COUNT(&core) && cores++ == n)
-			*picked = core;
-	}
-	return cores;
 }
 
 void topo_deal(const struct topo *t, const struct claim *all, uint32_t ranks, uint32_t rank,
@@ -196,6 +200,7 @@ void topo_deal(const struct topo *t, const struct claim *all, uint32_t ranks, ui
 	rivals = rivals_count(all, ranks, rank, true, &turn);
 	/* Programs fill cores from the first. Where cores are scarce, the scheduler does better. */
 	for (uint32_t rail = 0; rail < rails; rail++, nics &= nics - 1) {
+		nics = nics ? nics : claim->nics;
 		places[rail].nic = (uint32_t)__builtin_ctzll(nics);
 		if (core_pick(t, &claim->cpus, turn * rails + rail, &places[rail].cpus) <
 		    rivals * (rails + 1))

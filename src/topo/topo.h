@@ -9,11 +9,12 @@ struct topo;
 
 /* What a rank would like. Ranks of one machine that claim the same things share them out. */
 struct claim {
-	uint32_t machine;  /* the caller's: the same on the ranks of one */
-	uint32_t nics_key; /* of the names of its nearest NICs */
-	uint64_t nics;	   /* a bit for each of them, in the provider's list */
-	cpu_set_t cpus;	   /* those that it may use, near those NICs if there are any */
-	uint32_t nearness; /* enum nearness */
+	uint32_t machine;      /* the caller's: the same on the ranks of one */
+	uint32_t nics_key;     /* of the names of its nearest NICs */
+	uint64_t nics;	       /* a bit for each of them, in the provider's list */
+	cpu_set_t cpus;	       /* those that it may use, near those NICs if there are any */
+	uint32_t nearness;     /* enum nearness */
+	uint32_t socket_cores; /* among `cpus`, if it is they that move the bytes; else 0 */
 };
 
 enum nearness {
@@ -36,7 +37,10 @@ void topo_close(struct topo *t);
 void topo_claim(const struct topo *t, const char *gpu, const cpu_set_t *allowed,
 		const struct provider *provider, struct claim *claim);
 
-/* The NICs that every rank can have: at least 1, and at most `most`. */
+/*
+ * The rails that every rank can have: at least 1, and at most `most`. That is its share of the
+ * NICs, or with sockets half its share of the cores, since one thread cannot fill a fast interface.
+ */
 uint32_t topo_rails(const struct claim *all, uint32_t ranks, uint32_t most);
 void topo_deal(const struct topo *t, const struct claim *all, uint32_t ranks, uint32_t rank,
 	       uint32_t rails, struct rail_place *places);

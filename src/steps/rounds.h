@@ -1,0 +1,155 @@
+/* SPDX-License-Identifier: MIT */
+/* Rounds: when a slot may be written again, and a call's first and last steps on its channel. */
+#ifndef FERRY_STEPS_ROUNDS_H
+#define FERRY_STEPS_ROUNDS_H
+
+#include "steps/stream.h"
+
+/* Waits until all who share a box with this rank have consumed what last used a chunk's slot. */
+STEP bool await_room(struct crew *c, uint32_t chunk)
+{
+	const struct call *k = c->call;
+	const struct view *v = &k->view;
+	uint32_t rounds = MAX(round_of(k, chunk) + 1, (uint32_t)ROUNDS) - ROUNDS;
+	uint64_t want = c->desk->round + rounds;
+	bool ok = true;
+
+	if (c->room > rounds || !want || (v->ranks == 1 && !rounds))
+		return true;
+	/* This rank's earlier calls ended before this one began. */
+	each_lane (i, v->locals)
+		ok = ok && ((i == v->local && !rounds) ||
+			    wait_for(c, &neighbour_of(k, v->local, i)->progress, want,
+				     FAULT_WAIT_ROOM, neighbour_rank(v, i)));
+	each_last_lane (link, v->links)
+		ok = ok && wait_far(k, link, FLAG_CREDIT, want, FAULT_WAIT_ROOM, v->peers[link]);
+	c->room = rounds + 1;
+	return crew_all(ok);
+}
+
+/*
+ * After a barrier: tells the neighbours, and by the proxies the peers, the rounds consumed here.
+ * `only` if the call makes no other report.
+ */
+STEP void report_progress(const struct call *k, uint64_t rounds, bool only)
+{
+	const struct view *v = &k->view;
+
+	each_lane (i, v->locals) {
+		uint64_t *flag = i != v->local
+					 ? &neighbour_of(k, i, v->local)->progress
+					 : &((struct mail *)far_window(v, i))->progress[k->channel];
+
+		if (i == v->local && !v->links)
+			continue;
+		if (only)
+			flag_free(flag, rounds);
+		else
+			flag_set(flag, rounds);
+	}
+}
+
+/* Whether a later chunk of this call needs the slot of this one. */
+STEP bool slot_is_reused(const struct crew *c, uint32_t chunk)
+{
+	return chunk - split(chunk, c->call->round_chunks).rest + c->call->slots.n < c->chunks;
+}
+
+/* Counts an item that has read all it needs of a chunk. */
+STEP bool consume(struct crew *c, uint32_t chunk)
+{
+	if (!slot_is_reused(c, chunk))
+		return true;
+	/* An item with nothing to read could otherwise count towards the round ROUNDS back. */
+	if (!await_room(c, chunk))
+		return false;
+	crew_sync();
+	if (!lane())
+		counter_add(&channel_of(c->call)->consumed[round_of(c->call, chunk) % ROUNDS], 1);
+	return true;
+}
+
+/*
+ * The item of each step that reports finished rounds, in order, where every step has `readers`
+ * consuming items. It runs half a round late, so that it seldom has to wait for them.
+ */
+STEP bool acknowledge(const struct crew *c, uint32_t step, uint32_t readers)
+{
+	const struct call *k = c->call;
+	uint64_t *progress = &neighbour_of(k, k->view.local, k->view.local)->progress;
+	uint32_t each = k->round_chunks.n, chunk = step - each / 2, round = round_of(k, chunk);
+	uint64_t *consumed = &channel_of(k)->consumed[round % ROUNDS];
+
+	if (step < each / 2 || chunk + 1 != (round + 1) * each || !slot_is_reused(c, chunk))
+		return true;
+	if (round && !crew_wait(c, progress, c->desk->round + round, FAULT_WAIT_SELF, 0))
+		return false;
+	if (!crew_wait(c, consumed, (uint64_t)each * readers, FAULT_WAIT_SELF, 0))
+		return false;
+	if (!lane())
+		*consumed = 0;
+	crew_sync();
+	report_progress(k, c->desk->round + round + 1, false);
+	/* This rank's own copy comes last: the next report waits for it, and so cannot overtake. */
+	crew_sync();
+	if (!lane())
+		counter_set(progress, c->desk->round + round + 1);
+	return true;
+}
+
+/*
+ * Sets a crew up, with its first ticket. False if the group has failed, or if a kept route is not
+ * what was described.
+ */
+STEP bool crew_begin(struct crew *c, const struct call *k, struct desk *desk)
+{
+	const struct route *r = &k->route;
+	uint64_t round = channel_of(k)->round, turn = channel_of(k)->turn;
+	uint32_t most_tokens = k->moves && !k->fresh ? r->head->most_tokens : 0;
+	enum fault_code fault;
+
+	c->call = k;
+	c->desk = desk;
+	c->room = 0;
+	c->counted = !k->fresh || !r->tiles;
+	c->planned = c->odd = false;
+	ticket_draw(c);
+	if (!lane()) {
+		desk->round = round;
+		desk->turn = turn;
+	}
+	c->chunks = chunks_of(k, most_tokens);
+	fault = route_fault(k);
+	if (fault)
+		return fail(&k->view, fault, 0, 0, 0, 0);
+	return crew_all(lane() || !flag_get(&control_of(&k->view, k->view.local)->failed));
+}
+
+/* For a crew whose ticket is beyond the list. The last readies the channel for the next launch. */
+STEP void crew_end(const struct crew *c, uint32_t streamed_chunks, uint64_t turns)
+{
+	const struct call *k = c->call;
+	struct channel *channel = channel_of(k);
+	uint64_t rounds = stamp_of(c, MAX(streamed_chunks, 1U) - 1);
+	bool only = streamed_chunks <= k->slots.n;
+
+	/* The barrier after the ticket has passed. Only earlier reports need ordering, if there are
+	 * any. */
+	if (!crew_count(!lane() &&
+			(only ? counter_next(&channel->left) : counter_add(&channel->left, 1)) +
+					1 ==
+				k->crews))
+		return;
+	if (!lane())
+		channel->ticket = channel->left = 0;
+	if (!(k->halves & HALF_COMPLETE))
+		return;
+	if (!lane()) {
+		channel->counted = 0;
+		channel->round = rounds;
+		channel->turn = c->desk->turn + turns;
+	}
+	report_progress(k, rounds, only);
+}
+
+#endif
