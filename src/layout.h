@@ -143,7 +143,8 @@ STEP uint64_t *far_flag(const struct far_layout *far, char *window, uint32_t lin
 
 	/* A GPU's reads of one host sector take turns, so chunks that follow lie apart. */
 	return (uint64_t *)(window + far->flags_at) +
-	       ((link * CHANNELS + channel) * sectors + flag % sectors) * words + flag / sectors;
+	       (((size_t)link * CHANNELS + channel) * sectors + flag % sectors) * words +
+	       flag / sectors;
 }
 
 static_assert(sizeof(struct desc) == 16, "a descriptor is 16 bytes");

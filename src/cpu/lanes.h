@@ -46,6 +46,12 @@ STEP uint32_t lanes_or(uint32_t *at, uint32_t bits)
 	return old;
 }
 
+/* All lanes. A barrier must follow. */
+STEP void lanes_clear(uint32_t *at, uint32_t n)
+{
+	memset(at, 0, n * sizeof(*at));
+}
+
 STEP void lanes_max(uint32_t *at, uint32_t n)
 {
 	*at = MAX(*at, n);

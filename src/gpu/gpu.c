@@ -91,7 +91,7 @@ static int gpu_attach(struct device *d, char *at, int fd)
 	if (!r)
 		r = driver.cuMemSetAccess((CUdeviceptr)at, g->window_bytes, &access, 1);
 	return leave(r, "map a GPU window of this node (GPUs without peer access need "
-			"FERRY_RANKS_PER_NODE=1)");
+			"FERRY_P2P_DISABLE=1)");
 }
 
 static int gpu_pin(struct device *d, char *host, uint64_t bytes, char **seen)

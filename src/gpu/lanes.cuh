@@ -47,6 +47,13 @@ STEP uint32_t lanes_or(uint32_t *at, uint32_t bits)
 	return atomicOr(at, bits);
 }
 
+STEP void lanes_clear(uint32_t *at, uint32_t n)
+{
+	ROLLED
+	for (uint32_t i = lane(); i < n; i += LANES)
+		at[i] = 0;
+}
+
 STEP void lanes_max(uint32_t *at, uint32_t n)
 {
 	atomicMax(at, n);

@@ -33,8 +33,7 @@ STEP bool span_mark(const struct call *k, struct desk *d, uint32_t token, uint32
 	int64_t id = lane() < slots ? route_id(r, k->ids, first + lane()) : -1;
 	bool exact = r->experts - 1 <= r->expert_mask;
 
-	each_lane (i, k->view.ranks + MIN(r->experts - 1, r->expert_mask) + 1)
-		d->count.tokens[i] = 0;
+	lanes_clear(d->count.tokens, k->view.ranks + MIN(r->experts - 1, r->expert_mask) + 1);
 	crew_sync();
 	each_lane (p, slots) {
 		uint32_t i = split(p, r->by_topk).whole, bit = 1U << i, expert;

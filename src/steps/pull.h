@@ -36,8 +36,8 @@ STEP bool pull_seats(const struct crew *c, uint32_t source, struct slice s, char
 	const struct route *r = &k->route;
 	struct desk *d = c->desk;
 	struct batch *b = &d->rows.batch;
-	const uint32_t *counts = r->counts + source * r->columns.n;
-	const uint32_t *before = r->before + source * r->columns.n;
+	const uint32_t *counts = r->counts + (size_t)source * r->columns.n;
+	const uint32_t *before = r->before + (size_t)source * r->columns.n;
 	uint32_t mask = *(const uint32_t *)slot, rank_tokens = counts[0], entries = before[0];
 	bool ok = true;
 
@@ -45,8 +45,8 @@ STEP bool pull_seats(const struct crew *c, uint32_t source, struct slice s, char
 		struct split at = split(p, r->by_topk);
 		uint32_t i = at.whole, nth = s.offset + i, expert, in_rank, in_expert, section, row,
 			 j;
-		char *from =
-			slot + CHUNK_HEAD_BYTES + bit_count(mask & bits_below(nth)) * k->row_bytes;
+		char *from = slot +
+			     (CHUNK_HEAD_BYTES + bit_count(mask & bits_below(nth)) * k->row_bytes);
 		uint64_t seat = mask >> nth & 1 ? row_seats(k, from)[at.rest] : (uint64_t)SEAT_NONE;
 		struct cell cell = {-1, mask >> nth & 1 ? row_weights(k, from)[at.rest] : 0};
 

@@ -39,8 +39,8 @@ struct source {
 
 STEP struct source source_of(const struct route *r, uint32_t rank)
 {
-	struct source from = {rank, r->source_tokens[rank], r->before[rank * r->columns.n],
-			      r->counts[rank * r->columns.n]};
+	struct source from = {rank, r->source_tokens[rank], r->before[(size_t)rank * r->columns.n],
+			      r->counts[(size_t)rank * r->columns.n]};
 
 	return from;
 }
