@@ -158,9 +158,10 @@ dist_doc_DATA = LICENSE README.md docs/design.md docs/efa.md docs/install.md doc
 	examples/train_moe.py
 EXTRA_DIST = $(KERNEL_FILES) src/libferry.map README .clang-format .clang-tidy scripts \
 	test/aarch64.sh test/hosts.sh test/info.py test/installed.sh test/machines.py \
-	test/mutants.sh test/perf.sh test/protocol.sh test/providers.sh test/races.sh test/roce.sh \
-	test/standin/engine.cu test/wheel.sh perf/model.py perf/overlap.py perf/plots.py \
-	perf/ring.cu MANIFEST.in pyproject.toml setup.py python
+	test/model.sh test/mutants.sh test/protocol.pml test/perf.sh test/protocol.sh \
+	test/providers.sh test/races.sh test/roce.sh test/standin/engine.cu test/wheel.sh \
+	perf/model.py perf/overlap.py perf/plots.py perf/ring.cu MANIFEST.in pyproject.toml \
+	setup.py python
 
 dist-hook:
 	cd $(distdir)/python && rm -rf *.egg-info ferry/libferry.so ferry_tools/ferry_info \
