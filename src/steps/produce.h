@@ -100,6 +100,15 @@ STEP void tags_read(const struct crew *c, struct turn t)
 	crew_sync();
 }
 
+/* A later dispatch on the route sends the new weights. */
+STEP void picks_reweigh(const struct call *k, struct slice s)
+{
+	size_t first = (size_t)s.token * k->route.topk;
+
+	each_last_lane (p, s.n * k->route.topk)
+		k->route.picks[first + p].weight = k->weights[first + p];
+}
+
 /* The first lane, once all parts of a node's sum are done: sends it, and frees its turn's slot. */
 STEP void node_sum_end(const struct crew *c, struct turn t)
 {
@@ -138,10 +147,8 @@ STEP bool produce(struct crew *c, struct turn t, uint32_t part)
 		tags_write(c, s, (uint32_t *)(box + slot_at(k, t.slot)));
 	else if (v->locals > 1)
 		tags_read(c, t);
-	each_last_lane (p,
-			k->weights && !stages && t.from.rank == v->rank ? s.n * k->route.topk : 0)
-		k->route.picks[(size_t)s.token * k->route.topk + p].weight =
-			k->weights[(size_t)s.token * k->route.topk + p];
+	if (k->weights && !stages && t.from.rank == v->rank)
+		picks_reweigh(k, s);
 	terms_deliver(c, s, stages ? TO_STAGE : (streams ? TO_BOX : TO_HOME),
 		      box + row_at(k, stages ? t.slot : slot_of(k, t.chunk), 0));
 	if (v->nodes == 1 && !stages && t.chunk + k->slots.n >= c->chunks)

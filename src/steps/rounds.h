@@ -130,18 +130,16 @@ STEP void crew_end(const struct crew *c, uint32_t streamed_chunks, uint64_t turn
 {
 	const struct call *k = c->call;
 	struct channel *channel = channel_of(k);
-	uint64_t rounds = stamp_of(c, MAX(streamed_chunks, 1U) - 1);
-	bool only = streamed_chunks <= k->slots.n;
+	uint64_t rounds = stamp_of(c, MAX(streamed_chunks, 1U) - 1), *left = &channel->left;
+	bool only = streamed_chunks <= k->slots.n, last = false;
 
-	/* The barrier after the ticket has passed. Only earlier reports need ordering, if there are
-	 * any. */
-	if (!crew_count(!lane() &&
-			(only ? counter_next(&channel->left) : counter_add(&channel->left, 1)) +
-					1 ==
-				k->crews))
+	/* A barrier followed the ticket. Only the call's earlier reports would need a fence. */
+	if (!lane())
+		last = (only ? counter_next(left) : counter_add(left, 1)) == k->crews - 1;
+	if (!crew_count(last))
 		return;
 	if (!lane())
-		channel->ticket = channel->left = 0;
+		channel->ticket = *left = 0;
 	if (!(k->halves & HALF_COMPLETE))
 		return;
 	if (!lane()) {

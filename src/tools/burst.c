@@ -34,11 +34,22 @@ static uint32_t tag_of(uint32_t n)
 	return TAG_WRITE | ~n * 0x9e3779b1 << (FABRIC_LINK_BITS + 1);
 }
 
+static uint32_t flow_room(const struct burst *b, struct flow f)
+{
+	return f.writes ? MIN(b->span_bytes, b->group->view.far_layout.box_bytes) / f.bytes : 1;
+}
+
+/* A flow's slots are shared out among these rails, so that no two write to the same. */
+static uint32_t flow_rails(const struct burst *b, struct flow f)
+{
+	uint32_t rails = MIN(flow_room(b, f), b->group->wire.rails);
+
+	return MAX(rails, 1);
+}
+
 static uint32_t flow_slots(const struct burst *b, struct flow f)
 {
-	uint32_t span = MIN(b->span_bytes, b->group->view.far_layout.box_bytes);
-
-	return f.writes ? MIN(span / f.bytes, f.writes) : 0;
+	return MIN(flow_room(b, f) / flow_rails(b, f) * flow_rails(b, f), f.writes);
 }
 
 static uint64_t box_at(const struct burst *b, uint32_t link, enum box_side side)
@@ -80,17 +91,18 @@ void burst_load(const struct burst *b)
 
 static uint32_t rail_writes(const struct progress *p, struct flow f)
 {
-	uint32_t rails = p->burst->group->wire.rails;
+	uint32_t rails = flow_rails(p->burst, f);
 
-	return (f.writes + rails - 1 - p->rail) / rails;
+	return p->rail < rails ? (f.writes + rails - 1 - p->rail) / rails : 0;
 }
 
 /* This and the other pollers return how much they did, or an error. A refused link blocks none. */
 static int link_send(const struct burst *b, struct progress *p, struct fabric *f, uint32_t link)
 {
 	const struct flow out = b->out[link];
-	uint32_t sent = p->links[link].sent * b->group->wire.rails + p->rail,
+	uint32_t sent = p->links[link].sent * flow_rails(b, out) + p->rail,
 		 due = rail_writes(p, b->in[link]);
+	uint32_t slots = flow_slots(b, out);
 	uint64_t at;
 	int err;
 
@@ -99,9 +111,9 @@ static int link_send(const struct burst *b, struct progress *p, struct fabric *f
 		p->links[link].thanked = true;
 		p->thanks_left--;
 	}
-	if (sent >= out.writes)
+	if (p->links[link].sent == rail_writes(p, out) || !slots)
 		return 0;
-	at = (uint64_t)(sent % flow_slots(b, out)) * out.bytes;
+	at = (uint64_t)(sent % slots) * out.bytes;
 	err = fabric_write(f, tag_of(sent) | link, box_at(b, link, OUTBOX) + at,
 			   box_at(b, b->group->nodes.back_links[link], INBOX) + at, out.bytes);
 	if (err)
