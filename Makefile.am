@@ -156,6 +156,9 @@ dist_doc_DATA = LICENSE README.md docs/design.md docs/efa.md docs/install.md doc
 	docs/providers.md docs/python.md docs/slingshot.md docs/troubleshooting.md docs/usage.md \
 	docs/variables.md examples/efa.sbatch examples/moe_layer.c examples/slingshot.sbatch \
 	examples/train_moe.py
+plotsdir = $(docdir)/plots
+dist_plots_DATA = docs/plots/paced.svg docs/plots/rivals.svg docs/plots/scaling.svg \
+	docs/plots/sweep.svg docs/plots/wire.svg
 EXTRA_DIST = $(KERNEL_FILES) src/libferry.map README .clang-format .clang-tidy scripts \
 	test/aarch64.sh test/hosts.sh test/info.py test/installed.sh test/machines.py \
 	test/model.sh test/mutants.sh test/protocol.pml test/perf.sh test/protocol.sh \

@@ -35,7 +35,7 @@ def bars(axes: Axes, values: dict[str, float], label: str) -> None:
     drawn = axes.barh(list(values), list(values.values()))
     axes.bar_label(drawn, fmt="{:,.0f}", padding=2)
     axes.invert_yaxis()
-    axes.margins(x=0.25)
+    axes.margins(x=0.4)
     axes.locator_params(axis="x", nbins=3)
     axes.set_xlabel(label)
 
