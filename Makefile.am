@@ -129,10 +129,11 @@ endif
 if HAVE_CRITERION
 check_PROGRAMS += ferry_test
 TESTS += ferry_test
-ferry_test_SOURCES = test/divisors.c test/errors.c test/gpudirect.c test/graphs.c test/groups.c \
-	test/hostile.c test/numbers.c test/paced.c test/posing.c test/posing.h test/providers.c \
-	test/random.c test/reuse.c test/settings.c test/shapes.c test/team.c test/team.h \
-	test/threads.c test/trace.c test/trip.c test/trip.h test/weights.c test/wire.c
+ferry_test_SOURCES = test/abort.c test/divisors.c test/errors.c test/gpudirect.c test/graphs.c \
+	test/groups.c test/hostile.c test/limits.c test/numbers.c test/paced.c test/posing.c \
+	test/posing.h test/providers.c test/random.c test/reuse.c test/settings.c test/shapes.c \
+	test/team.c test/team.h test/threads.c test/trace.c test/trip.c test/trip.h test/weights.c \
+	test/wire.c
 ferry_test_LDADD = libcheck.la libferry.la $(CRITERION_LIBS) -ldl
 endif
 

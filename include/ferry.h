@@ -93,6 +93,12 @@ void ferry_group_destroy(struct ferry_group *group);
  */
 int ferry_group_error(struct ferry_group *group);
 
+/*
+ * Local; never blocks. Ends this rank's waits, and fails the group with -ECANCELED unless it has
+ * failed already. Any thread may call it, also during another's call, until destroy begins.
+ */
+int ferry_group_abort(struct ferry_group *group);
+
 struct ferry_stats {
 	uint32_t size;
 	int32_t device; /* FERRY_DEVICE_CPU or FERRY_DEVICE_GPU(n) */

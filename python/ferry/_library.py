@@ -101,6 +101,7 @@ def _load() -> ctypes.CDLL:
     signatures: dict[str, list[Any]] = {
         "group_create": [POINTER(Opts), POINTER(c_void_p)],
         "group_error": [group],
+        "group_abort": [group],
         "group_stats": [group, POINTER(Stats)],
         "window_bytes": [c_uint32, POINTER(c_uint64)],
         "route_bytes": [group, route, POINTER(c_size_t), POINTER(c_size_t)],

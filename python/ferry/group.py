@@ -72,12 +72,12 @@ def _create(opts: _library.Opts, peers: Peers) -> ctypes.c_void_p:
     return handle
 
 
-def _destroy(handle: ctypes.c_void_p, lock: Any, owner: int) -> None:
+def _destroy(handle: ctypes.c_void_p, locks: tuple[Any, Any], owner: int) -> None:
     # A forked child has neither the threads nor the windows.
     if os.getpid() == owner:
-        with lock:
-            lib.ferry_group_destroy(handle)
-            handle.value = None
+        with locks[0], locks[1]:
+            address, handle.value = handle.value, None
+        lib.ferry_group_destroy(address)
 
 
 def _capturing(stream: torch.cuda.Stream) -> bool:
@@ -119,9 +119,10 @@ class Group:
             sms=_checks.whole("sms", sms),
         )
         self._handle = _create(opts, peers)
-        self._lock = threading.RLock()
+        # A call holds the first while it waits, so an abort has its own.
+        locks = self._lock, self._abort_lock = threading.RLock(), threading.RLock()
         self._last: torch.cuda.Stream | None = None
-        self._finalize = weakref.finalize(self, _destroy, self._handle, self._lock, os.getpid())
+        self._finalize = weakref.finalize(self, _destroy, self._handle, locks, os.getpid())
         nodes = peers.gather(self._stats().node.to_bytes(2, "little"))
         #: Each rank's node.
         self.node_of = [low | high << 8 for low, high in zip(nodes[::2], nodes[1::2], strict=True)]
@@ -146,6 +147,12 @@ class Group:
     def check(self) -> None:
         """Raises the group's first failure. On a GPU, synchronise before you ask."""
         self.ask(lib.ferry_group_error)
+
+    def abort(self) -> None:
+        """From any thread: ends this rank's waits. Its calls raise from then on."""
+        with self._abort_lock:
+            if self._handle:
+                lib.ferry_group_abort(self._handle)
 
     def barrier(self) -> None:
         """Ends on each rank's stream once every rank's stream has reached it."""

@@ -200,6 +200,21 @@ def test_the_gil_is_free_while_a_call_waits(rank):
 
 
 @on_ranks()
+def test_another_thread_aborts_a_wait(rank):
+    with ferry.Group(timeout_ms=600_000) as group:
+        watchdog = threading.Timer(0.1, group.abort)
+        watchdog.start()
+        with pytest.raises(ferry.Error, match=f"rank {group.rank} aborted") as raised:
+            if group.rank != 3:
+                group.barrier()
+            watchdog.join()
+            group.check()
+        assert raised.value.errno == errno.ECANCELED
+        dist.barrier()
+    group.abort()
+
+
+@on_ranks()
 def test_two_threads_share_a_group(rank):
     layer, group, results = Layer(rank), shared(), []
 

@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: MIT */
-/* Puts the first failure of a group's steps or proxy into words. */
+/* A group's first failure, in words: that of its steps or its proxy, or the caller's abort. */
 #include "core/error.h"
 #include "core/group.h"
 #include "proxy/proxy.h"
@@ -69,6 +69,9 @@ int fault_check(const struct ferry_group *g)
 	int err = g->proxy ? proxy_error(g->proxy) : 0;
 	uint32_t rank = g->view.rank;
 
+	/* Relaxed: whatever an abort has caused was read above, with an acquire. */
+	if (__atomic_load_n(&g->aborted, __ATOMIC_RELAXED))
+		return error_set(ECANCELED, "rank %u aborted the group", rank);
 	if (err || !code)
 		return err;
 	switch (code) {
@@ -99,4 +102,15 @@ int fault_check(const struct ferry_group *g)
 int ferry_group_error(struct ferry_group *g)
 {
 	return g ? fault_check(g) : error_set(EINVAL, "the group is NULL");
+}
+
+int ferry_group_abort(struct ferry_group *g)
+{
+	if (!g)
+		return error_set(EINVAL, "the group is NULL");
+	if (!fault_check(g))
+		__atomic_store_n(&g->aborted, true, __ATOMIC_RELAXED);
+	/* Pairs with wait_long(), whose failure then shows `aborted` to fault_check(). */
+	__atomic_store_n(&((struct mail *)group_far(g))->abort, 1, __ATOMIC_RELEASE);
+	return 0;
 }

@@ -27,6 +27,7 @@ struct ferry_group {
 	uint64_t tables_at; /* in the near window */
 	uint64_t boxes_at, boxes_bytes; /* of the links, in the near window or the far one */
 	char *far;			/* the node's far windows, at the host's addresses */
+	bool aborted;			/* by the caller, before any other failure */
 
 	pthread_mutex_t lock; /* one call at a time; guards the rest */
 	uint32_t calls_opened;

@@ -188,8 +188,9 @@ static bool rail_may_leave(const struct rail *r)
 	uint64_t closing_ns = __atomic_load_n(&p->closing_ns, __ATOMIC_ACQUIRE), waited_ms;
 	bool drained;
 
-	if (!closing_ns)
-		return false;
+	/* Relaxed: after an abort, nothing that is on its way matters. */
+	if (!closing_ns || __atomic_load_n(&p->mail->abort, __ATOMIC_RELAXED))
+		return closing_ns;
 	waited_ms = (clock_ns() - closing_ns) / NS_PER_MS;
 	drained = !ring_peek(r, &(struct desc){0}) && !fabric_busy(r->fabric, false);
 	/* Relaxed: the other rails only leave on it. */
