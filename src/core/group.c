@@ -12,6 +12,10 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+enum {
+	MAX_ERRNO = 4095
+};
+
 /* The first thing that ranks gather, so it is the same in every release. */
 struct outcome {
 	char version[16];
@@ -59,6 +63,8 @@ static int outcome_share(const struct ferry_group *g, int err)
 		if (memcmp(theirs->version, all->version, sizeof(all->version)) != 0)
 			err = error_set(EINVAL, "rank %u runs ferry %.16s, but rank 0 runs %.16s",
 					rank, theirs->version, all->version);
+		else if (err > 0 || err < -MAX_ERRNO)
+			err = error_set(EPROTO, "the all-gather garbled what rank %u sent", rank);
 		/* An error that the last rank has too is nobody's in particular. */
 		else if (err && !rank && !memcmp(theirs, &all[g->opts.ranks - 1], sizeof(mine)))
 			error_text("%.*s", ERROR_BYTES, theirs->text);

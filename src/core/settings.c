@@ -59,8 +59,9 @@ static const char *word_find(const char *words, const char *word, size_t length,
 {
 	for (*place = 0; !names_have(words, word, length); ++*place) {
 		words = strchr(words, '|');
-		if (!words++)
+		if (!words)
 			return NULL;
+		words++;
 	}
 	return words;
 }
