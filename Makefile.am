@@ -147,6 +147,18 @@ installcheck-local:
 	$(srcdir)/test/installed.sh $(libdir)
 endif
 
+# test/fuzz.sh builds these, with clang.
+EXTRA_PROGRAMS = fuzz_bootstrap fuzz_peers fuzz_routes fuzz_settings
+LDADD = libcheck.la libinner.la
+fuzz_bootstrap_SOURCES = test/fuzz/bootstrap.c test/fuzz/fuzz.h
+fuzz_bootstrap_LDFLAGS = -fsanitize=fuzzer
+fuzz_peers_SOURCES = test/fuzz/peers.c test/fuzz/fuzz.h
+fuzz_peers_LDFLAGS = -fsanitize=fuzzer
+fuzz_routes_SOURCES = test/fuzz/routes.c test/fuzz/fuzz.h
+fuzz_routes_LDFLAGS = -fsanitize=fuzzer
+fuzz_settings_SOURCES = test/fuzz/settings.c test/fuzz/fuzz.h
+fuzz_settings_LDFLAGS = -fsanitize=fuzzer
+
 AM_DISTCHECK_CONFIGURE_FLAGS = --without-cuda --enable-werror
 
 .PHONY: lint-flags
@@ -165,7 +177,7 @@ EXTRA_DIST = $(KERNEL_FILES) src/libferry.map README .clang-format .clang-tidy s
 	test/model.sh test/mutants.sh test/protocol.pml test/perf.sh test/protocol.sh \
 	test/providers.sh test/races.sh test/roce.sh test/standin/engine.cu test/wheel.sh \
 	perf/model.py perf/overlap.py perf/plots.py perf/ring.cu MANIFEST.in pyproject.toml \
-	setup.py python
+	setup.py python test/fuzz.sh test/memory.sh test/sanitizer.sh
 
 dist-hook:
 	cd $(distdir)/python && rm -rf *.egg-info ferry/libferry.so ferry_tools/ferry_info \

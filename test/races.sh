@@ -9,11 +9,11 @@ mkdir -p races && cd races
 	--disable-static CFLAGS='-O2 -g -fsanitize=thread' >/dev/null
 make -s -j"$(nproc)" ferry_info libstandin-fi.la >/dev/null
 
-# The sanitizer needs addresses that a kernel with much randomness may have given away.
-setarch -R true 2>/dev/null && fixed=(setarch -R) || fixed=()
+# shellcheck source=test/sanitizer.sh
+source "$top/test/sanitizer.sh"
 export TSAN_OPTIONS=halt_on_error=1 FI_PROVIDER_PATH=$PWD/.libs FERRY_WINDOW_BYTES=2M
 selftest() {
-	"${fixed[@]}" ./ferry_info --selftest "$@" >log 2>&1 || { cat log && exit 1; }
+	sanitized ./ferry_info --selftest "$@"
 }
 STANDIN='cxi-2.5 nics=8' FERRY_GDR_FLUSH=on selftest -p cxi
 if [[ -n ${TEST_LONG:-} ]]; then

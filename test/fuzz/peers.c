@@ -1,0 +1,108 @@
+/* SPDX-License-Identifier: MIT */
+/*
+ * Spoils the header and the chunks that rank 1 has sent, before rank 0 reads them. A changed row
+ * cannot be noticed, but no count or offset may lead outside the caller's arrays.
+ */
+#include "check/exchange.h"
+#include "core/group.h"
+#include "test/fuzz/fuzz.h"
+#include <errno.h>
+#include <string.h>
+
+enum {
+	RANKS = 2
+};
+
+static pthread_barrier_t meeting;
+static const void *offers[RANKS];
+static struct ferry_group *groups[RANKS];
+
+static int allgather(const void *mine, void *all, size_t bytes, void *group)
+{
+	offers[(struct ferry_group **)group - groups] = mine;
+	pthread_barrier_wait(&meeting);
+	for (int rank = 0; rank < RANKS; rank++)
+		memcpy((char *)all + rank * bytes, offers[rank], bytes);
+	pthread_barrier_wait(&meeting);
+	return 0;
+}
+
+static void *create(void *group)
+{
+	struct ferry_opts opts = {
+		.size = sizeof(opts),
+		.rank = (uint32_t)((struct ferry_group **)group - groups),
+		.ranks = RANKS,
+		.device = FERRY_DEVICE_CPU,
+		.allgather = allgather,
+		.context = group,
+		.window_bytes = 1 << 20,
+	};
+
+	HOLDS(!ferry_group_create(&opts, group));
+	/* One thread plays both ranks, so what has not come never will. */
+	(*(struct ferry_group **)group)->view.timeout_ns = 1;
+	return NULL;
+}
+
+static void groups_create(void)
+{
+	pthread_t other;
+
+	pthread_barrier_init(&meeting, NULL, RANKS);
+	HOLDS(!pthread_create(&other, NULL, create, &groups[1]));
+	create(&groups[0]);
+	pthread_join(other, NULL);
+	pthread_barrier_destroy(&meeting);
+}
+
+static void job_make(struct job *job, uint8_t bits)
+{
+	const uint32_t tokens[RANKS] = {3, bits & 1 ? 40 : 5};
+
+	*job = (struct job){.ranks = RANKS, .experts = 6, .topk = 2, .hidden = 8};
+	job->layout = bits & 2 ? FERRY_PER_EXPERT : FERRY_PER_RANK;
+	job->max_tokens = bits & 4 ? 40 : 0;
+	job->stride = bits & 8 ? 80 : 0;
+	job->align = bits & 16 && !job->stride ? 4 : 0;
+	job->zero_pad = job->align;
+	job->format = bits & 32 ? FERRY_FP8 : FERRY_BF16;
+	job_alloc(job, tokens);
+	job_route_evenly(job, bits);
+}
+
+static void box_spoil(const uint8_t *data, size_t bytes)
+{
+	const struct view *v = &groups[1]->view;
+	const struct call *k = &groups[1]->open[0];
+
+	spoil(v->near + v->near_bytes + v->boxes_at + (size_t)CHANNELS * v->far_layout.box_bytes,
+	      k->header_bytes + 2 * k->slot_bytes, data, bytes);
+}
+
+int LLVMFuzzerTestOneInput(const uint8_t *data, size_t bytes)
+{
+	struct exchange x[RANKS];
+	uint32_t calls[RANKS];
+	struct job job;
+	int err;
+
+	if (!bytes)
+		return 0;
+	job_make(&job, *data);
+	groups_create();
+	for (uint32_t rank = 0; rank < RANKS; rank++) {
+		HOLDS(!exchange_open(&x[rank], &job, rank, groups[rank], NULL));
+		HOLDS(!exchange_dispatch(&x[rank], ROUTE_FUSED, &calls[rank]));
+	}
+	box_spoil(data + 1, bytes - 1);
+	err = ferry_complete(groups[0], calls[0], NULL);
+	HOLDS(!err || err == -EINVAL || err == -EPROTO || err == -EOVERFLOW || err == -ETIMEDOUT);
+	HOLDS(bytes > 3 || (!err && !exchange_check_dispatch(&x[0])));
+	for (uint32_t rank = 0; rank < RANKS; rank++) {
+		exchange_close(&x[rank]);
+		ferry_group_destroy(groups[rank]);
+	}
+	job_free(&job);
+	return 0;
+}
