@@ -37,8 +37,8 @@ libinner_la_SOURCES = $(STEPS) src/core/args.c src/core/args.h src/core/calls.c 
 	src/core/wire.c src/core/wire.h src/cpu/cpu.c src/cpu/lanes.h src/cpu/rows.h \
 	src/fabric/endpoint.c src/fabric/endpoint.h src/fabric/fabric.h src/fabric/immediates.c \
 	src/fabric/library.c src/fabric/library.h src/fabric/provider.c src/fabric/provider.h \
-	src/fabric/rules.c src/fabric/rules.h src/fabric/traffic.c src/proxy/proxy.c \
-	src/proxy/proxy.h src/proxy/rest.h src/topo/topo.c src/topo/topo.h
+	src/fabric/rules.c src/fabric/rules.h src/fabric/traffic.c src/proxy/exit.c src/proxy/exit.h \
+	src/proxy/proxy.c src/proxy/proxy.h src/proxy/rest.h src/topo/topo.c src/topo/topo.h
 libinner_la_CFLAGS = $(AM_CFLAGS) -fvisibility=hidden
 libinner_la_LIBADD = $(HWLOC_LIBS) -ldl
 
@@ -130,10 +130,10 @@ if HAVE_CRITERION
 check_PROGRAMS += ferry_test
 TESTS += ferry_test
 ferry_test_SOURCES = test/abort.c test/divisors.c test/errors.c test/gpudirect.c test/graphs.c \
-	test/groups.c test/hostile.c test/limits.c test/numbers.c test/paced.c test/posing.c \
-	test/posing.h test/providers.c test/random.c test/reuse.c test/settings.c test/shapes.c \
-	test/team.c test/team.h test/threads.c test/trace.c test/trip.c test/trip.h test/weights.c \
-	test/wire.c
+	test/groups.c test/hostile.c test/life.c test/limits.c test/numbers.c test/paced.c \
+	test/posing.c test/posing.h test/providers.c test/random.c test/reuse.c test/settings.c \
+	test/shapes.c test/team.c test/team.h test/threads.c test/trace.c test/trip.c test/trip.h \
+	test/weights.c test/wire.c
 ferry_test_LDADD = libcheck.la libferry.la $(CRITERION_LIBS) -ldl
 endif
 

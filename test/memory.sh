@@ -10,7 +10,7 @@ make -s -j"$(nproc)" ferry_test libstandin-fi.la >/dev/null
 
 printf 'leak:%s\n' libcriterion fi_getparams >foreign
 export LSAN_OPTIONS=suppressions=$PWD/foreign TEST_DEVICE=cpu
-[[ -n ${TEST_LONG:-} ]] && suites='*' || suites='@(aborts|errors|limits|numbers|random|settings|weights|wire)'
+[[ -n ${TEST_LONG:-} ]] && suites='*' || suites='@(aborts|errors|life|limits|random|settings|weights)'
 # shellcheck source=test/sanitizer.sh
 source "$top/test/sanitizer.sh"
 sanitized ./ferry_test --filter "$suites/*"

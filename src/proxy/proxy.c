@@ -3,6 +3,7 @@
 #include "core/clock.h"
 #include "core/error.h"
 #include "fabric/fabric.h"
+#include "proxy/exit.h"
 #include "proxy/rest.h"
 #include <pthread.h>
 #include <signal.h>
@@ -17,6 +18,7 @@ static_assert((int)TAG_LINK_BITS == (int)FABRIC_LINK_BITS, "a descriptor's tag i
 enum {
 	/* How long close waits for credits. A peer that has left without destroy sends none. */
 	LINGER_MS = 2000,
+	EXIT_MS = 10000, /* how long an exit waits for writes: it may be a failed program's */
 };
 
 /* A thread's own, but for `err` and `error`. */
@@ -32,11 +34,14 @@ struct rail {
 };
 
 struct proxy {
+	struct running running;
 	struct proxy_opts o;
 	char *window;
 	struct mail *mail;
-	uint32_t started;
+	uint32_t started, joined;
 	uint64_t closing_ns;
+	uint32_t closing_ms; /* the most that it waits from then */
+	bool exited;
 	bool settled; /* by the first rail: no rows are on their way in either direction */
 	struct rail rails[MAX_RAILS];
 
@@ -184,7 +189,7 @@ static bool credits_settled(const struct proxy *p)
 static bool rail_may_leave(const struct rail *r)
 {
 	struct proxy *p = r->proxy;
-	/* Pairs with the release in proxy_close(): the rank's last call has ended. */
+	/* Pairs with the release in closing_start(): the rank's last call has ended. */
 	uint64_t closing_ns = __atomic_load_n(&p->closing_ns, __ATOMIC_ACQUIRE), waited_ms;
 	bool drained;
 
@@ -196,10 +201,10 @@ static bool rail_may_leave(const struct rail *r)
 	/* Relaxed: the other rails only leave on it. */
 	if (!r->index && credits_settled(p))
 		__atomic_store_n(&p->settled, true, __ATOMIC_RELAXED);
-	if (waited_ms < MIN(p->o.timeout_ms, LINGER_MS))
+	if (waited_ms < MIN(p->closing_ms, LINGER_MS))
 		return drained && __atomic_load_n(&p->settled, __ATOMIC_RELAXED) &&
 		       !fabric_busy(r->fabric, true);
-	return drained || steps_failed(p) || waited_ms >= p->o.timeout_ms;
+	return drained || steps_failed(p) || waited_ms >= p->closing_ms;
 }
 
 static void *rail_run(void *arg)
@@ -229,7 +234,37 @@ int proxy_error(const struct proxy *p)
 		if (err)
 			return error_set(-err, "rank %u: %s", p->o.rank, r->error);
 	}
+	/* Pairs with the release in exit_stop(), also for steps that see the abort. */
+	if (__atomic_load_n(&p->exited, __ATOMIC_ACQUIRE))
+		return error_set(ESHUTDOWN, "rank %u's process is exiting", p->o.rank);
 	return 0;
+}
+
+static void closing_start(struct proxy *p, uint32_t most_ms)
+{
+	p->closing_ms = MIN(p->o.timeout_ms, most_ms);
+	__atomic_store_n(&p->closing_ns, clock_ns(), __ATOMIC_RELEASE);
+}
+
+static void rails_join(struct proxy *p)
+{
+	while (p->joined < p->started)
+		pthread_join(p->rails[p->joined++].thread, NULL);
+}
+
+static void exit_warn(struct running *r)
+{
+	closing_start((struct proxy *)r, EXIT_MS);
+}
+
+/* Other threads and later exit handlers may still make calls, which must not wait. */
+static void exit_stop(struct running *r)
+{
+	struct proxy *p = (struct proxy *)r;
+
+	rails_join(p);
+	__atomic_store_n(&p->exited, true, __ATOMIC_RELEASE);
+	__atomic_store_n(&p->mail->abort, 1, __ATOMIC_RELEASE);
 }
 
 static int rail_start(struct rail *r, const cpu_set_t *cpus)
@@ -273,19 +308,22 @@ int proxy_open(const struct proxy_opts *opts, struct proxy **out)
 		err = rail_start(&p->rails[i], &opts->rails[i].cpus);
 		p->started += !err;
 	}
-	if (err)
+	if (err) {
 		proxy_close(p);
-	else
-		*out = p;
-	return err;
+		return err;
+	}
+	p->running = (struct running){.warn = exit_warn, .stop = exit_stop};
+	running_add(&p->running);
+	*out = p;
+	return 0;
 }
 
 void proxy_close(struct proxy *p)
 {
 	if (!p)
 		return;
-	__atomic_store_n(&p->closing_ns, clock_ns(), __ATOMIC_RELEASE);
-	for (uint32_t i = 0; i < p->started; i++)
-		pthread_join(p->rails[i].thread, NULL);
+	running_drop(&p->running);
+	closing_start(p, UINT32_MAX);
+	rails_join(p);
 	free(p);
 }
