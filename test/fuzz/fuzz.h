@@ -15,7 +15,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t bytes);
 /* Spoils good records: each three bytes of the input are a place, and the bits to flip there. */
 static inline void spoil(void *records, size_t room, const uint8_t *data, size_t bytes)
 {
-	for (size_t i = 0; i + 3 <= bytes; i += 3)
+	for (size_t i = 0; room && i + 3 <= bytes; i += 3)
 		((uint8_t *)records)[(size_t)(data[i] | data[i + 1] << 8) % room] ^= data[i + 2];
 }
 
