@@ -205,11 +205,8 @@ static int group_try(const struct ferry_opts *o, const struct settings *s, int e
 	err = boot_run(g, err, proxied);
 	if (err == -ENODIRECT && s->number[SET_GDR] == CHOICE_ON)
 		err = error_set(ENODEV, "FERRY_GDR is on, but %s", ferry_last_error());
-	else if (err == -ENODIRECT && !o->rank)
-		log_warn(&g->log,
-			 "no GPUDirect, so rows between nodes pass through host memory: %s; "
-			 "FERRY_GDR=off silences this",
-			 ferry_last_error());
+	else if (err == -ENODIRECT)
+		wire_warn_indirect(g);
 	if (err) {
 		log_info(&g->log, LOG_INIT, "create stopped: %s", ferry_last_error());
 		ferry_group_destroy(g);

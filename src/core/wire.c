@@ -20,6 +20,15 @@ int wire_cpus(const struct settings *s, cpu_set_t *cpus)
 	return error_system("read this thread's CPU mask (FERRY_PROXY_CPUS can replace it)");
 }
 
+void wire_warn_indirect(const struct ferry_group *g)
+{
+	if (!g->opts.rank)
+		log_warn(&g->log,
+			 "no GPUDirect, so rows between nodes pass through host memory: %s; "
+			 "FERRY_GDR=off silences this",
+			 ferry_last_error());
+}
+
 /* Where the provider's name rules GPUDirect out, all ranks know it, and need not start again. */
 static int gpu_reach(struct ferry_group *g)
 {
@@ -29,11 +38,7 @@ static int gpu_reach(struct ferry_group *g)
 	if (w->provider.rules->gpudirect || g->settings.number[SET_GDR] == CHOICE_ON)
 		return err;
 	w->direct = false;
-	if (!g->view.rank)
-		log_warn(&g->log,
-			 "no GPUDirect, so rows between nodes pass through host memory: %s; "
-			 "FERRY_GDR=off silences this",
-			 ferry_last_error());
+	wire_warn_indirect(g);
 	return 0;
 }
 

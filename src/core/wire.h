@@ -35,6 +35,9 @@ int wire_start(struct ferry_group *g);
 
 void wire_close(struct wire *w);
 
+/* Says on rank 0 that the group does without GPUDirect, for the cause in the last error. */
+void wire_warn_indirect(const struct ferry_group *g);
+
 /* The CPUs that proxy threads may use. */
 int wire_cpus(const struct settings *s, cpu_set_t *cpus);
 
