@@ -5,14 +5,6 @@
 
 TestSuite(errors, .timeout = 120);
 
-/* Tries a call with one field changed. */
-#define SPOIL(part, field, value, call, code, words)                                               \
-	do {                                                                                       \
-		struct exchange bad = t->x;                                                        \
-                                                                                                   \
-		bad.part.field = (value);                                                          \
-		REFUSED(r, call, code, words);                                                     \
-	} while (0)
 #define BAD_DISPATCH(part, field, value, words)                                                    \
 	SPOIL(part, field, value, exchange_dispatch(&bad, ROUTE_FUSED, NULL), EINVAL, words)
 #define BAD_COMBINE(field, value, words)                                                           \

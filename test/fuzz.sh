@@ -4,19 +4,16 @@
 # and the target repeats the failure when given that file.
 set -euo pipefail
 
-top=$(realpath "$(dirname "$0")/..")
+# shellcheck source=test/sanitizer.sh
+source "$(dirname "$0")/sanitizer.sh"
 seconds=${1:-3}
 targets=("${@:2}")
 ((${#targets[@]})) || targets=(settings routes bootstrap peers)
-mkdir -p fuzz && cd fuzz
-if [[ ! -f Makefile ]]; then
-	# The steps add offsets to the NULL of an array that is absent, and never use the result.
-	printf '[pointer-overflow]\nsrc:*/src/steps/*\n' >ignored
-	"$top/configure" --quiet --without-cuda --without-mpi --without-criterion --disable-shared \
-		CC=clang-14 CFLAGS="-O1 -g -fsanitize=fuzzer-no-link,address,undefined \
-		-fno-sanitize-recover=all -fsanitize-ignorelist=$PWD/ignored" >/dev/null
-fi
-make -s -j"$(nproc)" "${targets[@]/#/fuzz_}" >/dev/null
+# The steps add offsets to the NULL of an array that is absent, and never use the result.
+printf '[pointer-overflow]\nsrc:*/src/steps/*\n' >fuzz.ignored
+sanitizer_build fuzz "${targets[*]/#/fuzz_}" --without-criterion --disable-shared CC=clang-14 \
+	CFLAGS="-O1 -g -fsanitize=fuzzer-no-link,address,undefined -fno-sanitize-recover=all \
+	-fsanitize-ignorelist=$PWD/fuzz.ignored"
 
 # Examples spare the fuzzer from guessing whole words.
 mkdir -p corpus/{settings,routes,bootstrap,peers}
@@ -26,8 +23,6 @@ done
 printf '# title\nexpert0,expert1,weight0,weight1\n45,57,0.61,0.39\n6,-1,1,0\n' >corpus/routes/named
 printf '"3";"4";0,5;0,5\r\n' >corpus/routes/bare
 
-# shellcheck source=test/sanitizer.sh
-source "$top/test/sanitizer.sh"
 for target in "${targets[@]}"; do
 	sanitized "./fuzz_$target" -max_total_time="$seconds" -timeout=20 "corpus/$target"
 	echo "fuzz_$target: $(tail -1 log)"

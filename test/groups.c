@@ -8,16 +8,6 @@
 
 TestSuite(groups, .timeout = 120);
 
-/* Creates with one option changed on rank 2, or on all ranks. */
-#define BAD_CREATE(everyone, field, value, code, words)                                            \
-	do {                                                                                       \
-		struct ferry_opts bad = opts;                                                      \
-                                                                                                   \
-		if ((everyone) || r->id == 2)                                                      \
-			bad.field = (value);                                                       \
-		REFUSED(r, ferry_group_create(&bad, &r->group), code, words);                      \
-	} while (0)
-
 static void create_and_run(struct rank *r, const struct ferry_opts *opts)
 {
 	OK(r, ferry_group_create(opts, &r->group));

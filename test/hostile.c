@@ -23,23 +23,12 @@ static void steps_run(struct rank *r, struct shape shape, int steps)
 	}
 }
 
-static void *stall_end(void *plan)
-{
-	rank_sleep_ms(200);
-	((struct standin_plan *)plan)->stall = 0;
-	return NULL;
-}
-
 static void one_queue_stalls(struct rank *r)
 {
-	struct standin_plan *plan = posing_plan();
-
 	/* Rank 0's first NIC carries its credits too, and its second does not. */
 	for (uint32_t nic = 0; nic < 2; nic++) {
-		pthread_t timer;
+		pthread_t timer = posing_stall(r, !r->id << nic, 200);
 
-		plan->stall = !r->id << nic;
-		CHECK(r, !pthread_create(&timer, NULL, stall_end, plan), "no thread");
 		steps_run(r, (struct shape){.tokens = 200}, 4);
 		pthread_join(timer, NULL);
 	}

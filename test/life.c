@@ -28,13 +28,6 @@ Test(life, a_rank_may_be_late_by_half_the_deadline)
 		team_run((struct team){.arg = &mode}, one_is_late);
 }
 
-static void *stall_end(void *plan)
-{
-	rank_sleep_ms(300);
-	((struct standin_plan *)plan)->stall = 0;
-	return NULL;
-}
-
 /* Rank 0 goes as soon as its own results are in. A stand-in has not sent its sums by then. */
 static void leave_in_turn(struct rank *r)
 {
@@ -45,12 +38,8 @@ static void leave_in_turn(struct rank *r)
 	DISPATCH(r, &t, NULL);
 	stream_wait(r->stream);
 	rank_meet(r);
-	if (!r->id && getenv("STANDIN")) {
-		pthread_t timer;
-
-		posing_plan()->stall = 1;
-		CHECK(r, !pthread_create(&timer, NULL, stall_end, posing_plan()), "no thread");
-	}
+	if (!r->id && getenv("STANDIN"))
+		pthread_detach(posing_stall(r, 1, 300));
 	COMBINE(r, &t, NULL);
 	trip_check(r, &t);
 	if (r->id) {

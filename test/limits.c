@@ -16,64 +16,52 @@ static void memory_cap(void)
 #endif
 }
 
-#define ABSURD(field, value, code, words)                                                          \
-	do {                                                                                       \
-		struct ferry_opts opts = rank_opts(r);                                             \
-		struct ferry_group *group;                                                         \
-                                                                                                   \
-		opts.field = (value);                                                              \
-		REFUSED(r, ferry_group_create(&opts, &group), code, words);                        \
-	} while (0)
-
 static void create_absurdly(struct rank *r)
 {
-	ABSURD(ranks, UINT32_MAX, EINVAL, "the limit is 2048");
-	ABSURD(max_tokens, UINT32_MAX, EINVAL, "the limit is 4194304");
-	ABSURD(hidden, UINT32_MAX, EMSGSIZE, "a limit of 16 MiB");
-	ABSURD(experts, UINT32_MAX, EINVAL, "the limits are 1 and 16384");
-	ABSURD(topk, UINT32_MAX, EINVAL, "the limits are 1 and 32");
-	ABSURD(window_bytes, UINT64_MAX, EINVAL, "up to 1024G");
-	ABSURD(window_bytes, 1, ENOBUFS, "set FERRY_WINDOW_BYTES to");
+	struct ferry_opts opts = rank_opts(r);
+
+	BAD_CREATE(true, ranks, UINT32_MAX, EINVAL, "the limit is 2048");
+	BAD_CREATE(true, max_tokens, UINT32_MAX, EINVAL, "the limit is 4194304");
+	BAD_CREATE(true, hidden, UINT32_MAX, EMSGSIZE, "a limit of 16 MiB");
+	BAD_CREATE(true, experts, UINT32_MAX, EINVAL, "the limits are 1 and 16384");
+	BAD_CREATE(true, topk, UINT32_MAX, EINVAL, "the limits are 1 and 32");
+	BAD_CREATE(true, window_bytes, UINT64_MAX, EINVAL, "up to 1024G");
+	BAD_CREATE(true, window_bytes, 1, ENOBUFS, "set FERRY_WINDOW_BYTES to");
+	OK(r, ferry_group_create(&opts, &r->group));
 	trip_default(r);
 }
 
 Test(limits, create_refuses_absurd_sizes_under_a_2_gib_cap)
 {
 	memory_cap();
-	team_run((struct team){.window_bytes = 8 << 20, .processes = !team_on_gpu()},
+	team_run((struct team){.window_bytes = 8 << 20,
+			       .processes = !team_on_gpu(),
+			       .no_group = true},
 		 create_absurdly);
 }
 
-#define ABSURD_CALL(part, field, code, words)                                                      \
-	do {                                                                                       \
-		struct exchange bad = t.x;                                                         \
-                                                                                                   \
-		bad.part.field = UINT32_MAX;                                                       \
-		REFUSED(r,                                                                         \
-			(void *)&bad.part == &bad.combine                                          \
-				? exchange_combine(&bad, NULL)                                     \
-				: exchange_dispatch(&bad, ROUTE_FUSED, NULL),                      \
-			code, words);                                                              \
-	} while (0)
+#define ABSURD_DISPATCH(part, field, code, words)                                                  \
+	SPOIL(part, field, UINT32_MAX, exchange_dispatch(&bad, ROUTE_FUSED, NULL), code, words)
 
 static void call_absurdly(struct rank *r)
 {
-	struct trip t;
+	struct trip trip, *t = &trip;
 
-	trip_plan(r, &t, PREFILL, (struct shape){0});
-	trip_open(r, &t);
-	trip_run(r, &t);
-	ABSURD_CALL(route, tokens, EINVAL, "the limit is 4194304");
-	ABSURD_CALL(route, max_tokens, EINVAL, "the limit is 4194304");
-	ABSURD_CALL(route, experts, EINVAL, "the limits are 1 and 16384");
-	ABSURD_CALL(route, rows, EINVAL, "is 2147483647");
-	ABSURD_CALL(route, align, EINVAL, "is 2147483647");
-	ABSURD_CALL(route, stride, EINVAL, "is 2147483647");
-	ABSURD_CALL(dispatch, hidden, EMSGSIZE, "a limit of 16 MiB");
-	ABSURD_CALL(combine, hidden, EMSGSIZE, "a limit of 16 MiB");
-	trip_renew(&t);
-	trip_run(r, &t);
-	trip_close(r, &t);
+	trip_plan(r, t, PREFILL, (struct shape){0});
+	trip_open(r, t);
+	trip_run(r, t);
+	ABSURD_DISPATCH(route, tokens, EINVAL, "the limit is 4194304");
+	ABSURD_DISPATCH(route, max_tokens, EINVAL, "the limit is 4194304");
+	ABSURD_DISPATCH(route, experts, EINVAL, "the limits are 1 and 16384");
+	ABSURD_DISPATCH(route, rows, EINVAL, "is 2147483647");
+	ABSURD_DISPATCH(route, align, EINVAL, "is 2147483647");
+	ABSURD_DISPATCH(route, stride, EINVAL, "is 2147483647");
+	ABSURD_DISPATCH(dispatch, hidden, EMSGSIZE, "a limit of 16 MiB");
+	SPOIL(combine, hidden, UINT32_MAX, exchange_combine(&bad, NULL), EMSGSIZE,
+	      "a limit of 16 MiB");
+	trip_renew(t);
+	trip_run(r, t);
+	trip_close(r, t);
 }
 
 Test(limits, calls_refuse_absurd_sizes_under_a_2_gib_cap)

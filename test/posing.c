@@ -33,6 +33,32 @@ struct standin_plan *posing_plan(void)
 	return plan_of_thread();
 }
 
+struct stall {
+	struct standin_plan *plan;
+	uint32_t ms;
+};
+
+static void *stall_end(void *arg)
+{
+	struct stall *stall = arg;
+
+	rank_sleep_ms(stall->ms);
+	stall->plan->stall = 0;
+	free(stall);
+	return NULL;
+}
+
+pthread_t posing_stall(struct rank *r, uint32_t nics, uint32_t ms)
+{
+	struct stall *stall = host_alloc(sizeof(*stall));
+	pthread_t timer;
+
+	*stall = (struct stall){posing_plan(), ms};
+	stall->plan->stall = nics;
+	CHECK(r, !pthread_create(&timer, NULL, stall_end, stall), "no thread");
+	return timer;
+}
+
 int posing_libfabric(void)
 {
 	uint32_t (*version)(void) = dlsym(dlopen("libfabric.so.1", RTLD_NOW), "fi_version");

@@ -3,14 +3,11 @@
 # it, so the self-test drives them, with its ranks as threads.
 set -euo pipefail
 
-top=$(realpath "$(dirname "$0")/..")
-mkdir -p races && cd races
-[[ -f Makefile ]] || "$top/configure" --quiet --without-cuda --without-mpi --without-criterion \
-	--disable-static CFLAGS='-O2 -g -fsanitize=thread' >/dev/null
-make -s -j"$(nproc)" ferry_info libstandin-fi.la >/dev/null
-
 # shellcheck source=test/sanitizer.sh
-source "$top/test/sanitizer.sh"
+source "$(dirname "$0")/sanitizer.sh"
+sanitizer_build races 'ferry_info libstandin-fi.la' --without-criterion --disable-static \
+	CFLAGS='-O2 -g -fsanitize=thread'
+
 export TSAN_OPTIONS=halt_on_error=1 FI_PROVIDER_PATH=$PWD/.libs FERRY_WINDOW_BYTES=2M
 selftest() {
 	sanitized ./ferry_info --selftest "$@"

@@ -1,4 +1,16 @@
 # shellcheck shell=bash
+top=$(realpath "$(dirname "${BASH_SOURCE[0]}")/..")
+
+# Usage: sanitizer_build FOLDER 'TARGET...' [CONFIGURE_ARGUMENT...]. It stays in the folder.
+sanitizer_build() {
+	local targets
+
+	read -ra targets <<<"$2"
+	mkdir -p "$1" && cd "$1" || exit
+	[[ -f Makefile ]] || "$top/configure" --quiet --without-cuda --without-mpi "${@:3}" >/dev/null
+	make -s -j"$(nproc)" "${targets[@]}" >/dev/null
+}
+
 # Runs a program that was built with a sanitizer, and shows its output, in `log`, only if it fails.
 sanitized() {
 	local fixed=()

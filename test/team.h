@@ -66,4 +66,14 @@ void rank_refused(struct rank *r, const char *file, int line, int err, int code,
 /* The call returns -code, and its message has these words. */
 #define REFUSED(r, call, code, words) rank_refused(r, __FILE__, __LINE__, call, code, words)
 
+/* Creates with one option changed on rank 2, or on all ranks. */
+#define BAD_CREATE(everyone, field, value, code, words)                                            \
+	do {                                                                                       \
+		struct ferry_opts bad = opts;                                                      \
+                                                                                                   \
+		if ((everyone) || r->id == 2)                                                      \
+			bad.field = (value);                                                       \
+		REFUSED(r, ferry_group_create(&bad, &r->group), code, words);                      \
+	} while (0)
+
 #endif

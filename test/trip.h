@@ -45,6 +45,15 @@ void *trip_read(struct trip *t, enum buffer_id id);
 #define COMBINED(r, t) CHECK(r, !exchange_check_combine(&(t)->x), trip_problem(t))
 const char *trip_problem(struct trip *t);
 
+/* Tries a call with one field changed. */
+#define SPOIL(part, field, value, call, code, words)                                               \
+	do {                                                                                       \
+		struct exchange bad = t->x;                                                        \
+                                                                                                   \
+		bad.part.field = (value);                                                          \
+		REFUSED(r, call, code, words);                                                     \
+	} while (0)
+
 void trip_check(struct rank *r, struct trip *t); /* both outputs, and the group's error */
 void trip_run(struct rank *r, struct trip *t);	 /* dispatch, combine and check */
 void trip_once(struct rank *r, struct trip *t);	 /* open, run and close */
