@@ -18,27 +18,30 @@ include_HEADERS = include/ferry.h include/ferry_mpi.h
 pkgconfig_DATA = ferry.pc
 lib_LTLIBRARIES = libferry.la
 
-STEPS = src/layout.h src/steps/batch.h src/steps/call.h src/steps/combine.h src/steps/count.h \
-	src/steps/crew.h src/steps/dispatch.h src/steps/forward.h src/steps/header.h src/steps/pack.h \
-	src/steps/plan.h src/steps/produce.h src/steps/pull.h src/steps/rounds.h src/steps/stream.h \
-	src/steps/sum.h src/steps/tally.h
+STEPS = src/layout.h src/steps/batch.h src/steps/call.h src/steps/combine.h \
+	src/steps/count.h src/steps/crew.h src/steps/dispatch.h src/steps/forward.h \
+	src/steps/header.h src/steps/masks.h src/steps/pack.h src/steps/plan.h src/steps/produce.h \
+	src/steps/pull.h src/steps/rounds.h src/steps/stream.h src/steps/sum.h src/steps/tally.h
 KERNEL_FILES = src/gpu/kernels.cu src/gpu/lanes.cuh src/gpu/launch.h src/gpu/move.cuh \
 	src/gpu/pieces.cuh src/gpu/sum.cuh
 KERNELS = kernels.fatbin
 
 # The tools reach inside, so the code is a library of its own first.
 noinst_LTLIBRARIES = libinner.la
-libinner_la_SOURCES = $(STEPS) src/core/args.c src/core/args.h src/core/calls.c src/core/clock.h \
-	src/core/device.h src/core/error.c src/core/error.h src/core/fault.c src/core/geometry.c \
-	src/core/group.c src/core/group.h src/core/hello.c src/core/hello.h src/core/key.h \
-	src/core/log.c src/core/log.h src/core/names.c src/core/names.h src/core/nodes.c \
-	src/core/nodes.h src/core/route.c src/core/settings.c src/core/settings.h src/core/share.c \
-	src/core/share.h src/core/sized.c src/core/sized.h src/core/spread.c src/core/window.c \
-	src/core/wire.c src/core/wire.h src/cpu/cpu.c src/cpu/lanes.h src/cpu/rows.h \
-	src/fabric/endpoint.c src/fabric/endpoint.h src/fabric/fabric.h src/fabric/immediates.c \
-	src/fabric/library.c src/fabric/library.h src/fabric/provider.c src/fabric/provider.h \
-	src/fabric/rules.c src/fabric/rules.h src/fabric/traffic.c src/proxy/exit.c src/proxy/exit.h \
-	src/proxy/proxy.c src/proxy/proxy.h src/proxy/rest.h src/topo/topo.c src/topo/topo.h
+libinner_la_SOURCES = $(STEPS) src/core/args.c src/core/args.h src/core/blame.c \
+	src/core/calls.c src/core/clock.h src/core/describe.c src/core/device.h src/core/error.c \
+	src/core/error.h src/core/fault.c src/core/geometry.c src/core/group.c src/core/group.h \
+	src/core/hello.c src/core/hello.h src/core/key.h src/core/log.c src/core/log.h \
+	src/core/masks.c src/core/names.c src/core/names.h src/core/nodes.c src/core/nodes.h \
+	src/core/route.c src/core/settings.c src/core/settings.h src/core/share.c src/core/share.h \
+	src/core/sized.c src/core/sized.h src/core/spread.c src/core/thread.c src/core/thread.h \
+	src/core/watch.c src/core/watch.h src/core/window.c src/core/wire.c src/core/wire.h \
+	src/cpu/cpu.c src/cpu/lanes.h src/cpu/rows.h src/fabric/endpoint.c src/fabric/endpoint.h \
+	src/fabric/fabric.h src/fabric/immediates.c src/fabric/library.c src/fabric/library.h \
+	src/fabric/provider.c src/fabric/provider.h src/fabric/rules.c src/fabric/rules.h \
+	src/fabric/traffic.c src/proxy/exit.c src/proxy/exit.h src/proxy/proxy.c src/proxy/proxy.h \
+	src/proxy/rail.c src/proxy/rail.h src/proxy/rest.h src/proxy/words.c src/topo/topo.c \
+	src/topo/topo.h
 libinner_la_CFLAGS = $(AM_CFLAGS) -fvisibility=hidden
 libinner_la_LIBADD = $(HWLOC_LIBS) -ldl
 
@@ -129,9 +132,9 @@ endif
 if HAVE_CRITERION
 check_PROGRAMS += ferry_test
 TESTS += ferry_test
-ferry_test_SOURCES = test/abort.c test/divisors.c test/errors.c test/gpudirect.c test/graphs.c \
+ferry_test_SOURCES = test/abort.c test/counters.c test/divisors.c test/errors.c test/faults.c test/huge.c test/masks.c test/gpudirect.c test/graphs.c \
 	test/groups.c test/hostile.c test/life.c test/limits.c test/numbers.c test/paced.c \
-	test/posing.c test/posing.h test/providers.c test/random.c test/reuse.c test/settings.c \
+	test/posing.c test/posing.h test/providers.c test/injury.c test/injury.h test/remains.c test/remains.h test/soak.c test/walk.c test/walk.h test/reuse.c test/settings.c \
 	test/shapes.c test/team.c test/team.h test/threads.c test/trace.c test/trip.c test/trip.h \
 	test/weights.c test/wire.c
 ferry_test_LDADD = libcheck.la libferry.la $(CRITERION_LIBS) -ldl

@@ -92,6 +92,15 @@ void stream_free(struct stream *s, void *at)
 		free(at);
 }
 
+size_t stream_used_bytes(struct stream *s)
+{
+	size_t unused = 0, all = 0;
+
+	if (s)
+		CUDA(cudaMemGetInfo(&unused, &all));
+	return all - unused;
+}
+
 void stream_fill(struct stream *s, void *at, int byte, size_t bytes)
 {
 	if (bytes && s)

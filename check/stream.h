@@ -18,6 +18,8 @@ void stream_wait(struct stream *s);
 void *stream_alloc(struct stream *s, size_t bytes);
 void stream_free(struct stream *s, void *at);
 
+size_t stream_used_bytes(struct stream *s); /* of the whole GPU */
+
 void stream_fill(struct stream *s, void *at, int byte, size_t bytes);
 void stream_copy(struct stream *s, void *to, const void *from, size_t bytes); /* waits */
 

@@ -16,7 +16,7 @@
  * Errors   Calls return 0 or a negative errno, and ferry_last_error() gives the cause. A bad
  *          argument is refused before anything is sent, and the group stays usable. A failure
  *          under way (a deadline, ranks that disagree, too many rows, a bad id in GPU memory)
- *          leaves outputs undefined and sticks: see ferry_group_error().
+ *          leaves outputs undefined, sticks, and reaches all ranks: see ferry_group_error().
  * Structs  Zero a struct and set `size` to its sizeof. Zero means default in every other field.
  */
 #ifndef FERRY_H
@@ -73,6 +73,9 @@ struct ferry_opts {
 	 * ranks expect the same and that a BF16 row of it fits the window.
 	 */
 	uint32_t max_tokens, hidden, experts, topk;
+
+	uint32_t masks; /* 1 on all ranks: go on without a rank that fails; see "Masks" */
+	uint32_t reserved;
 };
 
 /*
@@ -89,13 +92,14 @@ void ferry_group_destroy(struct ferry_group *group);
 
 /*
  * The group's first failure under way, or 0. Never blocks: on a GPU, synchronise the stream first
- * to learn how its calls ended. Every later call returns the same error.
+ * to learn how its calls ended. Every later call returns the same error. Its text names the rank at
+ * fault, and so does `culprit` in the statistics.
  */
 int ferry_group_error(struct ferry_group *group);
 
 /*
- * Local; never blocks. Ends this rank's waits, and fails the group with -ECANCELED unless it has
- * failed already. Any thread may call it, also during another's call, until destroy begins.
+ * Never blocks. Ends this rank's waits, and fails the group with -ECANCELED unless it has failed
+ * already. Any thread of any one rank may call it, also during a call, until destroy begins.
  */
 int ferry_group_abort(struct ferry_group *group);
 
@@ -112,6 +116,8 @@ struct ferry_stats {
 	const char *signal;	     /* "immediate" or "message", as FERRY_SIGNAL; or "none" */
 	uint32_t gpudirect;	     /* 1 if the NICs read and write GPU memory */
 	uint32_t flush;		     /* 1 if the proxy reads back before it announces a write */
+	int32_t culprit;	     /* the rank at fault, once the group has failed; else -1 */
+	uint32_t lapses;	     /* how often this rank has masked another unasked */
 };
 
 /* Local; never blocks. */
@@ -288,6 +294,30 @@ int ferry_complete(struct ferry_group *group, uint32_t call, void *stream);
 
 /* Ends on each rank's stream once every rank's stream has reached it. */
 int ferry_barrier(struct ferry_group *group, void *stream);
+
+/* ---- Masks ---- */
+
+/*
+ * In a group with `masks`, a rank that is silent for a deadline, or fails, is masked by the others.
+ * Each has its own masks, and sends nothing to a masked rank, which in turn masks it. Every rank is
+ * a node of its own, so that the pairs that remain are exact.
+ *
+ * A masked rank's tokens count as none. If their places were fixed already, the dispatch fills them
+ * with zeros, and their ids and sources with -1. A combine treats its experts' slots as -1; during
+ * the one that masks it, a token has either all of that rank's rows or none.
+ */
+
+/* Local, in stream order. Fills either or both arrays of [ranks] with 0 and 1. */
+int ferry_mask_query(struct ferry_group *group, int32_t *masked, int32_t *live, void *stream);
+
+/* Local, in stream order: masks a rank without waiting for it. */
+int ferry_mask_set(struct ferry_group *group, uint32_t rank, void *stream);
+
+/*
+ * Collective and blocking, with no call open: admits exactly the ranks that call it within a
+ * deadline, whatever calls they have missed. Routes from before are refused; graphs stay good.
+ */
+int ferry_mask_clear(struct ferry_group *group, void *stream);
 
 #pragma GCC visibility pop
 #ifdef __cplusplus

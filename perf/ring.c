@@ -78,7 +78,7 @@ static struct echo_counts run(struct ring_load load, bool gated)
 				     .far = (char *)&window,
 				     .far_layout = layout}};
 	uint16_t links[RING_LINKS];
-	struct proxy_opts opts = {.rails = {{.nic = "echo", .cpus = proxy_cpus}},
+	struct proxy_opts opts = {.rails = {{.cpus = proxy_cpus}},
 				  .layout = layout,
 				  .windows = (char *)&window,
 				  .locals = 1,
@@ -95,7 +95,7 @@ static struct echo_counts run(struct ring_load load, bool gated)
 	must(!opts.rails->fabric);
 	must(proxy_open(&opts, &proxy));
 	must(posters_run(&call, load, on_gpu));
-	must(proxy_error(proxy));
+	must(*proxy_trouble(proxy, 0) ? error_set(EIO, "%s", proxy_trouble(proxy, 0)) : 0);
 	proxy_close(proxy);
 	return echo_close();
 }
@@ -116,13 +116,12 @@ static void measure(struct ring_load load, bool gated, double medians[TIMES])
 		struct echo_counts seen = run(load, gated);
 		uint64_t began_ns = UINT64_MAX, ended_ns = 0;
 
-		if (seen.wrong || seen.writes != posts || window.mail.fault.code)
+		if (seen.wrong || seen.writes != posts || window.mail.faulted)
 			must(error_set(EIO,
 				       "of %u descriptors from %u warps of %u lanes, %" PRIu64
 				       " came, and %" PRIu64 " were torn or out of turn%s",
 				       posts, load.warps, load.lanes, seen.writes, seen.wrong,
-				       window.mail.fault.code ? "; a poster's wait timed out"
-							      : ""));
+				       window.mail.faulted ? "; a poster's wait timed out" : ""));
 		for (uint32_t p = 0; p < posters; p++) {
 			began_ns = MIN(began_ns, window.began_ns[p]);
 			ended_ns = MAX(ended_ns, window.ended_ns[p]);

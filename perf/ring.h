@@ -15,6 +15,7 @@ enum {
 /* All of a run's host memory. */
 struct ring_window {
 	struct mail mail;
+	struct regard regard;
 	struct flags flags[RING_LINKS * CHANNELS];
 	struct desc descs[RING_SLOTS];
 	uint64_t began_ns[RING_SLOTS], ended_ns[RING_SLOTS]; /* by each poster */

@@ -29,7 +29,8 @@ STEP void poster_run(const struct call *k, struct ring_load load, uint32_t poste
 		if (stamp > 1 && !(n & (half - 1)) &&
 		    !echo_await(k, first_slot, load.slots, n + half - 1 - load.slots))
 			return;
-		post(k, slot % RING_LINKS, slot / RING_LINKS, stamp, mark & 0xffff, mark >> 16);
+		ring_post(k, slot % RING_LINKS, slot / RING_LINKS, stamp, mark & 0xffff,
+			  mark >> 16);
 	}
 	echo_await(k, first_slot, load.slots, load.posts - 1);
 	w->ended_ns[poster] = clock_ns();

@@ -29,11 +29,13 @@ enum {
 	FLAG_HEADER = MAX_SLOTS,
 	FLAG_CREDIT,
 	MIN_WRITE_BYTES = 256, /* cxi copies smaller writes through the CPU */
+	CALL_STEP = 1 << 23,   /* between the first rounds of a channel's calls */
 };
 
 /*
  * What has arrived on one stream: a flag for each slot, the header and the credit. A flag holds a
- * count of its channel's rounds. That never wraps, so flags only rise and nothing is cleared.
+ * round: CALL_STEP for each of its channel's earlier calls, and then those of this call. So flags
+ * only rise, nothing is cleared, and ranks need not agree on how many rounds a call had.
  */
 struct flags {
 	alignas(LINE_BYTES) uint64_t flag[FLAG_CREDIT + 1];
@@ -84,22 +86,66 @@ enum fault_code {
 	FAULT_ROUTE,	/* the send part was not made as described */
 	FAULT_UNFILLED, /* the receive part was not filled as described */
 	FAULT_GARBLED,	/* rank `who` sent something out of range */
+	/* The host finds the rest. */
+	FAULT_CANCELED,
+	FAULT_WRITE, /* a write to rank `want` failed with the errno `got`; `who` is to blame */
+	FAULT_NIC,   /* the provider failed on `rail` with the errno `got` */
+	FAULT_CODES,
 };
 
+/* What is known of the rank that a wait or a write blames. */
+enum fault_cause {
+	CAUSE_UNKNOWN,
+	CAUSE_LATE,   /* it answers, and waits for nobody */
+	CAUSE_SILENT, /* it does not answer on `rail` */
+	CAUSE_DEAF,   /* it is the witness, and hears nobody on `rail` */
+	CAUSE_CYCLE,  /* all that it waits for are waiting too */
+	CAUSES,
+};
+
+/* It travels to every rank, so it holds no text. */
 struct fault {
-	uint64_t code; /* written last */
-	uint32_t who, field;
-	int64_t got, want;
+	int64_t got;
+	uint32_t who, want;
+	uint16_t by; /* the witness */
+	uint8_t code, field, cause, rail;
 };
 
-/* The start of a rank's host window. A line has one writer. */
+/* What a rank's watch says of it. It is clearing its masks while `joining` exceeds `joined`. */
+struct pulse {
+	uint64_t beat;		  /* a count from PULSE_BEAT, then the bits below */
+	uint64_t joining, joined; /* call numbers */
+};
+
+enum {
+	PULSE_DEPTH = 15,   /* the fewest waits that lead from it to a rank that does not wait */
+	PULSE_ASKS = 16,    /* it wants an answer */
+	PULSE_MASKED = 32,  /* these two are for one hearer: it has masked that rank */
+	PULSE_SETTLED = 64, /* all that it has written to that rank has arrived */
+	PULSE_BEAT = 1 << 8,
+};
+
+/* The start of a rank's host window. A struct regard for each rank follows. */
 struct mail {
 	/* By the steps: the rounds that this rank has consumed. The node's proxies read it. */
 	alignas(LINE_BYTES) uint64_t progress[CHANNELS];
 	alignas(LINE_BYTES) struct fault fault;
-	uint64_t routed; /* 1 + the rows of ferry_route(), after its counts; cleared by the host */
-	/* By the host: end every wait. */
-	alignas(LINE_BYTES) uint64_t abort;
+	uint64_t faulted; /* after `fault` */
+	uint64_t routed;  /* 1 + the rows of ferry_route(), after its counts; cleared by the host */
+	/* By the host. */
+	alignas(LINE_BYTES) uint64_t abort; /* end every wait */
+	struct pulse pulse;
+	struct fault verdict; /* the group's first failure */
+	uint64_t judged;      /* after `verdict` */
+};
+
+enum {
+	WAIT_CODE_BITS = 8
+};
+
+struct regard {
+	uint64_t wait;	 /* while a step awaits that rank: the nanoseconds, then the fault_code */
+	uint64_t masked; /* the steps follow this at their next long wait for that rank */
 };
 
 /* Where things are in a host window: the same on every rank of a group. */
@@ -122,6 +168,11 @@ STEP uint64_t far_box_at(const struct far_layout *far, uint32_t link, uint32_t c
 			 enum box_side side)
 {
 	return (((uint64_t)link * CHANNELS + channel) * 2 + side) * far->box_bytes;
+}
+
+STEP struct regard *mail_regard(struct mail *mail, uint32_t rank)
+{
+	return (struct regard *)(mail + 1) + rank;
 }
 
 STEP uint64_t desc_lap(const struct far_layout *far, uint64_t at)
@@ -149,7 +200,7 @@ STEP uint64_t *far_flag(const struct far_layout *far, char *window, uint32_t lin
 
 static_assert(sizeof(struct desc) == 16, "a descriptor is 16 bytes");
 static_assert(sizeof(struct flags) == 1152, "C and CUDA agree on the flags");
-static_assert(sizeof(struct mail) == 384, "C and CUDA agree on the mail");
+static_assert(sizeof(struct mail) == 384 && sizeof(struct fault) == 24, "and on the mail");
 static_assert(FLAG_CREDIT < 1 << (TAG_ROUND_SHIFT - TAG_FLAG_SHIFT), "a tag can name any flag");
 
 #endif

@@ -100,41 +100,6 @@ Test(errors, a_newer_struct_is_taken_unless_it_sets_an_unknown_field)
 	team_run((struct team){.ranks = 1}, newer_struct);
 }
 
-/* How a call ended, on either device. */
-static int outcome(struct rank *r, int err)
-{
-	stream_wait(r->stream);
-	return err ? err : ferry_group_error(r->group);
-}
-
-static void rank_absent(struct rank *r)
-{
-	bool dispatches = *(const bool *)r->team->arg;
-	struct trip t;
-
-	trip_plan(r, &t, DECODE, (struct shape){0});
-	trip_open(r, &t);
-	if (dispatches)
-		DISPATCH(r, &t, NULL);
-	if (r->id != 3) {
-		int err = dispatches ? exchange_combine(&t.x, NULL)
-				     : exchange_dispatch(&t.x, ROUTE_FUSED, NULL);
-
-		/* Rank 3 lands rank 1's traffic, so its neighbour may blame either. */
-		REFUSED(r, outcome(r, err), ETIMEDOUT,
-			"waited 1500 ms (FERRY_TIMEOUT_MS) for rank");
-		REFUSED(r, ferry_barrier(r->group, r->stream), ETIMEDOUT,
-			r->id == 2 || dispatches ? "for rank" : "for rank 3 to make this call");
-	}
-	trip_close(r, &t);
-}
-
-Test(errors, a_rank_that_never_calls_ends_the_others_waits_at_the_deadline)
-{
-	team_run((struct team){.timeout_ms = 1500, .arg = &(bool){false}}, rank_absent);
-	team_run((struct team){.timeout_ms = 1500, .arg = &(bool){true}}, rank_absent);
-}
-
 static const char *const shape_fields[] = {"max_tokens", "hidden", "experts", "topk"};
 
 static void shapes_differ(struct rank *r)
@@ -148,7 +113,7 @@ static void shapes_differ(struct rank *r)
 		  (struct shape){8, 256 << more[1], 8 << more[2], 2 << more[3], NULL});
 	t.job.max_tokens = 8 << more[0];
 	trip_open(r, &t);
-	REFUSED(r, outcome(r, exchange_dispatch(&t.x, ROUTE_FUSED, NULL)), EINVAL,
+	REFUSED(r, rank_outcome(r, exchange_dispatch(&t.x, ROUTE_FUSED, NULL)), EINVAL,
 		shape_fields[field]);
 	trip_close(r, &t);
 }
@@ -168,7 +133,7 @@ static void routes_differ(struct rank *r)
 		trip_open(r, &t[i]);
 		trip_run(r, &t[i]);
 	}
-	REFUSED(r, outcome(r, exchange_combine(&t[r->id / 2].x, NULL)), EINVAL,
+	REFUSED(r, rank_outcome(r, exchange_combine(&t[r->id / 2].x, NULL)), EINVAL,
 		"passed routes from different calls");
 	for (int i = 0; i < 2; i++)
 		trip_close(r, &t[i]);
@@ -219,7 +184,7 @@ static void mishap_run(struct rank *r)
 
 	trip_plan(r, &t, PREFILL, (struct shape){0});
 	trip_open(r, &t);
-	REFUSED(r, outcome(r, mishap_cause(r, t.x, mishap)), code, words[mishap]);
+	REFUSED(r, rank_outcome(r, mishap_cause(r, t.x, mishap)), code, words[mishap]);
 	if (r->stream || mishap < BAD_ID) {
 		REFUSED(r, ferry_barrier(r->group, r->stream), code, words[mishap]);
 	} else {

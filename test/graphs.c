@@ -2,6 +2,7 @@
 /* Streams and CUDA graphs. */
 #include "test/trip.h"
 #include <errno.h>
+#include <stdlib.h>
 
 static void needs_a_gpu(void)
 {
@@ -128,4 +129,47 @@ static void output_filled_just_before(struct rank *r)
 Test(graphs, a_combine_follows_what_its_stream_wrote_to_the_output)
 {
 	team_run((struct team){0}, output_filled_just_before);
+}
+
+/* The other collective is a second group's, which holds its SMs until all ranks have launched it.
+ */
+static void sms_are_taken(struct rank *r)
+{
+	struct ferry_opts opts = rank_opts(r);
+	struct rank rival = *r;
+
+	rival.stream = stream_open(0);
+	opts.sms = rank_stats(r).sms / 2;
+	OK(r, ferry_group_create(&opts, &rival.group));
+	each_mode (m) {
+		struct trip t[2];
+
+		trip_plan(r, &t[0], m, (struct shape){.tokens = 512});
+		trip_plan(&rival, &t[1], DECODE, (struct shape){.tokens = 2048});
+		t[0].routing = ROUTE_FUSED;
+		trip_open(r, &t[0]);
+		trip_open(&rival, &t[1]);
+		DISPATCH(r, &t[1 - r->id % 2], NULL);
+		rank_sleep_ms(50);
+		DISPATCH(r, &t[r->id % 2], NULL);
+		for (int i = 0; i < 2; i++) {
+			COMBINE(r, &t[i], NULL);
+			trip_check(r, &t[i]);
+		}
+		for (int i = 0; i < 2; i++)
+			trip_close(r, &t[i]);
+	}
+	ferry_group_destroy(rival.group);
+	stream_close(rival.stream);
+}
+
+Test(graphs, another_collective_may_hold_half_the_sms_in_either_order)
+{
+	team_run((struct team){0}, sms_are_taken);
+}
+
+Test(graphs, launches_may_block)
+{
+	setenv("CUDA_LAUNCH_BLOCKING", "1", 1);
+	team_run((struct team){.processes = true}, trip_default);
 }

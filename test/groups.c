@@ -1,10 +1,10 @@
 /* SPDX-License-Identifier: MIT */
 /* Create and destroy: options, variables, and failing on all ranks alike. */
 #include "test/trip.h"
-#include <dirent.h>
 #include <errno.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 TestSuite(groups, .timeout = 120);
 
@@ -23,6 +23,7 @@ static void options_differ(struct rank *r)
 	BAD_CREATE(false, hidden, 512, EINVAL, "hidden is 512 on rank 2");
 	BAD_CREATE(false, experts, 16, EINVAL, "experts is 16 on rank 2");
 	BAD_CREATE(false, topk, 4, EINVAL, "topk is 4 on rank 2");
+	BAD_CREATE(false, masks, 1, EINVAL, "masks is 1 on rank 2");
 	BAD_CREATE(false, window_bytes, 1 << 24, EINVAL,
 		   "FERRY_WINDOW_BYTES is 16777216 on rank 2");
 	BAD_CREATE(false, provider, "shm", EINVAL, "FERRY_PROVIDER is shm on rank 2");
@@ -101,18 +102,6 @@ Test(groups, a_bad_variable_is_named)
 	}
 }
 
-static int entries(const char *path)
-{
-	DIR *folder = opendir(path);
-	int n = 0;
-
-	cr_assert(folder);
-	while (readdir(folder))
-		n++;
-	closedir(folder);
-	return n;
-}
-
 static void one_life(struct rank *r)
 {
 	struct ferry_opts opts = rank_opts(r);
@@ -120,18 +109,35 @@ static void one_life(struct rank *r)
 	create_and_run(r, &opts);
 }
 
-Test(groups, destroy_leaves_no_thread_and_no_file)
+Test(groups, destroy_leaves_no_thread_no_file_and_no_segment)
 {
-	const struct team team = {.no_group = true, .sms = 2};
+	const struct team team = {.no_group = true, .sms = 2, .window_bytes = 1 << 20};
 	int files, threads;
 
 	team_run(team, one_life); /* libfabric and CUDA keep what they open first */
 	rank_sleep_ms(100);
-	files = entries("/proc/self/fd");
-	threads = entries("/proc/self/task");
-	for (int i = 0; i < 5; i++)
+	files = folder_entries("/proc/self/fd");
+	threads = folder_entries("/proc/self/task");
+	for (int i = 0; i < (getenv("TEST_LONG") || team_on_gpu() ? 200 : 10); i++)
 		team_run(team, one_life);
 	rank_sleep_ms(100); /* a joined thread is listed a moment longer */
-	cr_assert_leq(entries("/proc/self/fd"), files);
-	cr_assert_leq(entries("/proc/self/task"), threads);
+	cr_assert_leq(folder_entries("/proc/self/fd"), files);
+	cr_assert_leq(folder_entries("/proc/self/task"), threads);
+	cr_assert_eq(lines_count("/proc/self/maps", "memfd:ferry"), 0);
+}
+
+static void users_differ(struct rank *r)
+{
+	struct ferry_opts opts = rank_opts(r);
+
+	CHECK(r, !seteuid(65533 + r->id), "cannot become another user");
+	REFUSED(r, ferry_group_create(&opts, &r->group), EPERM, "give a window to a rank");
+}
+
+Test(groups, windows_are_not_shared_with_another_user)
+{
+	if (geteuid())
+		cr_skip_test("needs root, to become another user");
+	team_run((struct team){.ranks = 2, .timeout_ms = 1000, .processes = true, .no_group = true},
+		 users_differ);
 }

@@ -178,13 +178,8 @@ static void write_fails(struct rank *r)
 	if (!exchange_dispatch(&t.x, t.routing, NULL))
 		exchange_combine(&t.x, NULL);
 	stream_wait(r->stream);
-	if (r->id == 1) {
-		REFUSED(r, ferry_group_error(r->group), EIO,
-			"rank 1: a write to rank 3 failed on ");
-		REFUSED(r, ferry_group_error(r->group), EIO, words);
-	} else {
-		REFUSED(r, ferry_group_error(r->group), ETIMEDOUT, "FERRY_TIMEOUT_MS");
-	}
+	REFUSED(r, ferry_group_error(r->group), EIO, "rank 1 (host ");
+	REFUSED(r, ferry_group_error(r->group), EIO, r->id == 1 ? words : "a write failed");
 	trip_close(r, &t);
 }
 

@@ -2,6 +2,8 @@
 /* An absurd size is refused with its limit, before anything of that size is allocated or done. */
 #include "test/trip.h"
 #include <errno.h>
+#include <signal.h>
+#include <string.h>
 #include <sys/resource.h>
 
 TestSuite(limits, .timeout = 120);
@@ -69,4 +71,26 @@ Test(limits, calls_refuse_absurd_sizes_under_a_2_gib_cap)
 	memory_cap();
 	team_run((struct team){.window_bytes = 8 << 20, .processes = !team_on_gpu()},
 		 call_absurdly);
+}
+
+static void memory_is_short(struct rank *r)
+{
+	struct ferry_opts opts = rank_opts(r);
+	struct rlimit whole, files;
+
+	/* A window in host memory is a file. */
+	signal(SIGXFSZ, SIG_IGN);
+	getrlimit(RLIMIT_FSIZE, &whole);
+	files = (struct rlimit){r->id == 2 ? 4096 : whole.rlim_cur, whole.rlim_max};
+	setrlimit(RLIMIT_FSIZE, &files);
+	REFUSED(r, ferry_group_create(&opts, &r->group), EFBIG, "rank 2: ");
+	CHECK(r, strstr(ferry_last_error(), " bytes"), ferry_last_error());
+	setrlimit(RLIMIT_FSIZE, &whole);
+	OK(r, ferry_group_create(&opts, &r->group));
+	trip_default(r);
+}
+
+Test(limits, a_window_that_one_rank_cannot_have_fails_all_with_its_size)
+{
+	team_run((struct team){.processes = true, .no_group = true}, memory_is_short);
 }

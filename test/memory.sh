@@ -9,7 +9,7 @@ sanitizer_build memory 'ferry_test libstandin-fi.la' --with-criterion --disable-
 
 printf 'leak:%s\n' libcriterion fi_getparams >foreign
 export LSAN_OPTIONS=suppressions=$PWD/foreign TEST_DEVICE=cpu
-[[ -n ${TEST_LONG:-} ]] && suites='*' || suites='@(aborts|errors|life|limits|random|settings|weights)'
+[[ -n ${TEST_LONG:-} ]] && suites='*' || suites='@(aborts|errors|life|limits|masks|settings|soak|weights)'
 sanitized ./ferry_test --filter "$suites/*"
 # A leak is found after Criterion has counted its test as passed.
 ! grep -q 'SUMMARY: .*Sanitizer' log || { cat log && exit 1; }

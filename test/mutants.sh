@@ -32,6 +32,6 @@ mutant() {
 export TEST_DEVICE=cpu FERRY_TIMEOUT_MS=5000
 mutant endpoint 's/fi_mr_enable(\*mr)/0/' 'providers/cxi_without*' 'a region that was never enabled'
 mutant traffic 's/ | FI_DELIVERY_COMPLETE//' 'hostile/no_message*' 'exchange_(check_)?[a-z]+\('
-mutant traffic 's/l->given - l->credited >= f->quota/false/' 'hostile/unread*' \
+mutant traffic 's/l->given - l->credited >= f->quota + l->lost/false/' 'hostile/unread*' \
 	"immediates overflow cxi's control queue"
 echo "All mutants were caught."

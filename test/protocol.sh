@@ -4,7 +4,7 @@
 # signalling. The launcher, if any, starts the self-test.
 set -euo pipefail
 
-tests='@(random/*tested*|reuse/two_calls*|reuse/copied*|shapes/nodes_may*|shapes/ranks_without*)'
+tests='@(soak/calls*|reuse/two_calls*|reuse/copied*|shapes/nodes_may*|shapes/ranks_without*)'
 [[ ${TEST_DEVICE:-cpu} == gpu ]] || cpu=--cpu
 log=$(mktemp)
 trap 'rm -f "$log"' EXIT

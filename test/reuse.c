@@ -268,25 +268,6 @@ Test(reuse, copied_routes_serve_a_backward_pass_without_their_ids)
 	team_run((struct team){0}, backward_pass);
 }
 
-static void many_calls(struct rank *r)
-{
-	struct trip t;
-
-	trip_plan(r, &t, DECODE, (struct shape){.tokens = 1, .hidden = 8, .experts = 2});
-	trip_open(r, &t);
-	for (int step = 0; step < 5000; step++) {
-		trip_renew(&t);
-		trip_run(r, &t);
-	}
-	trip_close(r, &t);
-}
-
-/* An immediate holds 12 bits of the round, and the ring 512 descriptors. */
-Test(reuse, immediates_and_the_ring_wrap_around)
-{
-	team_run((struct team){.ranks = 2, .per_node = 1}, many_calls);
-}
-
 static void barrier_holds(struct rank *r)
 {
 	uint32_t *arrived = (uint32_t *)r->team->arg;

@@ -1,11 +1,14 @@
 /* SPDX-License-Identifier: MIT */
 #include "test/team.h"
+#include <dirent.h>
 #include <fcntl.h>
 #include <pthread.h>
+#include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/prctl.h>
 #include <sys/resource.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -19,7 +22,7 @@ enum {
 
 /* Shared by all ranks, even if they are processes. */
 struct board {
-	uint32_t arrivals, failed;
+	uint32_t arrivals[2], failed; /* before and after a drop */
 	char failure[1024];
 	char notes[MAX_RANKS][NOTE_BYTES];
 };
@@ -29,6 +32,21 @@ bool team_on_gpu(void)
 	const char *device = getenv("TEST_DEVICE");
 
 	return device && !strcmp(device, "gpu");
+}
+
+uint64_t team_number(const char *variable, uint64_t fallback)
+{
+	const char *text = getenv(variable);
+
+	return text && *text ? strtoull(text, NULL, 10) : fallback;
+}
+
+void *team_shared(size_t bytes)
+{
+	void *at = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+
+	cr_assert(at != MAP_FAILED);
+	return at;
 }
 
 const char *team_provider(void)
@@ -70,9 +88,30 @@ void rank_sleep_ms(uint32_t ms)
 
 void rank_meet(struct rank *r)
 {
-	uint32_t turn = __atomic_fetch_add(&r->board->arrivals, 1, __ATOMIC_ACQ_REL) / r->ranks;
+	uint32_t *arrivals = &r->board->arrivals[r->shrunk];
 
-	while (__atomic_load_n(&r->board->arrivals, __ATOMIC_ACQUIRE) / r->ranks == turn) {
+	rank_await(r, arrivals,
+		   (__atomic_fetch_add(arrivals, 1, __ATOMIC_ACQ_REL) / r->ranks + 1) * r->ranks);
+}
+
+void rank_drop(struct rank *r, uint32_t dropped)
+{
+	if (r->id == dropped)
+		rank_leave(r);
+	r->id -= r->id > dropped;
+	r->ranks--;
+	r->shrunk = true;
+}
+
+int rank_outcome(struct rank *r, int err)
+{
+	stream_wait(r->stream);
+	return err ? err : ferry_group_error(r->group);
+}
+
+void rank_await(struct rank *r, const uint32_t *word, uint32_t value)
+{
+	while (__atomic_load_n(word, __ATOMIC_ACQUIRE) < value) {
 		if (__atomic_load_n(&r->board->failed, __ATOMIC_RELAXED))
 			rank_leave(r);
 		usleep(20 * r->ranks);
@@ -113,6 +152,7 @@ struct ferry_opts rank_opts(struct rank *r)
 		.ranks_per_node = t->nodes ? MAX_RANKS : (t->per_node ? t->per_node : 2),
 		.node = t->nodes ? t->nodes[r->id] : 0,
 		.sms = t->sms,
+		.masks = t->masks,
 	};
 }
 
@@ -169,21 +209,20 @@ static void process_prepare(void)
 
 void team_run(struct team team, void (*body)(struct rank *r))
 {
-	struct board *board = mmap(NULL, sizeof(*board), PROT_READ | PROT_WRITE,
-				   MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+	struct board *board = team_shared(sizeof(*board));
 	uint32_t n = team.ranks ? team.ranks : 4;
 	struct rank ranks[MAX_RANKS];
 	pthread_t threads[MAX_RANKS] = {0};
-	pid_t children[MAX_RANKS] = {0};
 
-	cr_assert(board != MAP_FAILED && n <= MAX_RANKS);
+	cr_assert(n <= MAX_RANKS);
 	process_prepare();
 	for (uint32_t i = 0; i < n; i++) {
 		ranks[i] = (struct rank){
 			.id = i, .ranks = n, .team = &team, .board = board, .body = body};
 		if (!team.processes) {
 			cr_assert_eq(pthread_create(&threads[i], NULL, rank_run, &ranks[i]), 0);
-		} else if (!(children[i] = fork())) {
+		} else if (!fork()) {
+			prctl(PR_SET_PDEATHSIG, SIGKILL);
 			rank_run(&ranks[i]);
 			_exit(0);
 		}
@@ -192,10 +231,13 @@ void team_run(struct team team, void (*body)(struct rank *r))
 		int status = -1;
 
 		if (team.processes)
-			waitpid(children[i], &status, 0);
+			waitpid(-1, &status, 0);
 		else
 			status = pthread_join(threads[i], NULL);
-		cr_assert_eq(status, 0, "rank %u ended with status %#x", i, status);
+		/* A failure may have left a rank stopped. */
+		cr_assert(!team.mortal || !board->failed, "%s", board->failure);
+		cr_assert(!status || (team.mortal && status == SIGKILL),
+			  "a rank ended with status %#x %s", status, board->failure);
 	}
 	cr_assert(!board->failed, "%s", board->failure);
 	munmap(board, sizeof(*board));
@@ -232,6 +274,31 @@ void settings_clear(void)
 	unsetenv("TEST_PROVIDER");
 }
 
+int folder_entries(const char *path)
+{
+	DIR *folder = opendir(path);
+	int n = 0;
+
+	cr_assert(folder);
+	while (readdir(folder))
+		n++;
+	closedir(folder);
+	return n;
+}
+
+int lines_count(const char *path, const char *words)
+{
+	FILE *file = path ? fopen(path, "re") : NULL;
+	char line[2048];
+	int n = 0;
+
+	cr_assert(file);
+	while (fgets(line, sizeof(line), file))
+		n += !!strstr(line, words);
+	fclose(file);
+	return n;
+}
+
 void log_capture(void)
 {
 	char path[32];
@@ -242,14 +309,5 @@ void log_capture(void)
 
 int log_count(const char *words)
 {
-	const char *path = getenv("FERRY_DEBUG_FILE");
-	FILE *log = path ? fopen(path, "re") : NULL;
-	char line[2048];
-	int n = 0;
-
-	cr_assert(log);
-	while (fgets(line, sizeof(line), log))
-		n += !!strstr(line, words);
-	fclose(log);
-	return n;
+	return lines_count(getenv("FERRY_DEBUG_FILE"), words);
 }

@@ -19,7 +19,9 @@ struct team {
 	const char *provider;
 	uint64_t window_bytes;
 	uint32_t timeout_ms, sms;
+	bool masks;
 	bool processes;
+	bool mortal;   /* one of them may be killed */
 	bool no_group; /* the body creates its own */
 	const void *arg;
 };
@@ -30,11 +32,14 @@ struct rank {
 	struct board *board;
 	struct ferry_group *group;
 	struct stream *stream;
+	bool shrunk;
 	void (*body)(struct rank *r);
 	char note[96]; /* goes into the message of a failure */
 };
 
 bool team_on_gpu(void);
+uint64_t team_number(const char *variable, uint64_t fallback);
+void *team_shared(size_t bytes); /* zeros, which ranks share even if they are processes */
 const char *team_provider(void);
 void team_run(struct team team, void (*body)(struct rank *r));
 
@@ -43,6 +48,9 @@ void team_refused(struct team team, int code, const char *words);
 
 /* Drops the FERRY_ variables and the provider that the tests were started with. */
 void settings_clear(void);
+
+int folder_entries(const char *path);
+int lines_count(const char *path, const char *words); /* those that have these words */
 
 /* Sends ferry's log to a file, and counts its lines that have these words. */
 void log_capture(void);
@@ -53,6 +61,15 @@ struct ferry_stats rank_stats(struct rank *r);
 void rank_gather(struct rank *r, const void *mine, void *all, size_t bytes);
 void rank_meet(struct rank *r);
 void rank_sleep_ms(uint32_t ms);
+
+/* Waits until a word that the ranks share has reached a value, unless a rank has failed. */
+void rank_await(struct rank *r, const uint32_t *word, uint32_t value);
+
+/* The rest go on as a smaller team, and the one that they drop ends here. */
+void rank_drop(struct rank *r, uint32_t dropped);
+
+/* How a call that returned `err` ended, on either device. */
+int rank_outcome(struct rank *r, int err);
 
 /* Criterion's assertions are for the test's own thread. These fail the test from any rank. */
 _Noreturn void rank_fail(struct rank *r, const char *file, int line, const char *what,

@@ -19,8 +19,10 @@ void trip_plan(struct rank *r, struct trip *t, enum mode mode, struct shape shap
 	for (size_t at = 0; at < job_slots(job, job->ranks, 0); at++)
 		job->ids[at] = (int64_t)((at / job->topk + at % job->topk) % job->experts);
 	for (uint32_t i = 0; i < r->ranks; i++)
-		job->node_of[i] =
-			r->team->nodes ? r->team->nodes[i] : i / rank_opts(r).ranks_per_node;
+		job->node_of[i] = r->team->masks
+					  ? i
+					  : (r->team->nodes ? r->team->nodes[i]
+							    : i / rank_opts(r).ranks_per_node);
 	if (mode == DECODE) {
 		job->layout = FERRY_PER_EXPERT;
 		job->stride = job->first[job->ranks] ? job->first[job->ranks] : 1;

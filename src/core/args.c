@@ -201,6 +201,27 @@ int args_tally(const struct ferry_group *g, const struct ferry_route *route, con
 	return POINTERS_CHECK(g, pointers);
 }
 
+int args_masks(const struct ferry_group *g, enum call_kind kind, int32_t *masked, int32_t *live,
+	       struct call *k)
+{
+	const struct pointer pointers[] = {
+		{"masked", masked, 4, kind == CALL_MASK_QUERY && !live},
+		{"live", live, 4, false},
+	};
+
+	if (!g)
+		return error_set(EINVAL, "the group is NULL");
+	if (!g->opts.masks)
+		return error_set(ENOTSUP, "the group was created without `masks`");
+	*k = (struct call){.view = g->view,
+			   .shape[SHAPE_KIND] = kind,
+			   .sms = 1,
+			   .crews = 1,
+			   .out_masked = masked,
+			   .out_live = live};
+	return POINTERS_CHECK(g, pointers);
+}
+
 int args_dispatch(const struct ferry_group *g, const struct ferry_route *route,
 		  const struct ferry_dispatch *args, struct call *k)
 {

@@ -80,11 +80,12 @@ static int route_count(struct ferry_group *g, struct call *k, struct ferry_count
 {
 	const struct view *v = &g->view;
 	const int32_t *got = (int32_t *)(group_far(g) + v->far_layout.counts_at);
-	uint64_t *routed = &((struct mail *)group_far(g))->routed;
+	uint64_t *routed = &group_mail(g)->routed;
 	int err = g->device->ops->wait(g->device, stream, NULL);
 
 	*routed = 0;
-	k->host_counts = (int32_t *)(v->far + ((const char *)got - g->far));
+	k->host_counts =
+		(int32_t *)(v->far + v->local * v->far_layout.bytes + v->far_layout.counts_at);
 	if (!err)
 		err = call_start(g, k, NULL, stream, NULL);
 	if (!err)

@@ -6,7 +6,8 @@
 #include <errno.h>
 
 enum {
-	ERROR_BYTES = 508
+	ERROR_BYTES = 508,
+	MAX_ERRNO = 4095,
 };
 
 /* Sets this thread's text. The old text may be an argument. */

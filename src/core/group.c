@@ -4,6 +4,7 @@
 #include "core/error.h"
 #include "core/hello.h"
 #include "core/sized.h"
+#include "core/watch.h"
 #include "proxy/proxy.h"
 #include <inttypes.h>
 #include <stdio.h>
@@ -11,10 +12,6 @@
 #include <string.h>
 #include <sys/mman.h>
 #include <unistd.h>
-
-enum {
-	MAX_ERRNO = 4095
-};
 
 /* The first thing that ranks gather, so it is the same in every release. */
 struct outcome {
@@ -85,6 +82,9 @@ static int stage_device(struct boot *b)
 		settings_report(&g->settings, &g->log);
 	if (!err && id < FERRY_DEVICE_CPU)
 		err = error_set(EINVAL, "device is %d: use one of the FERRY_DEVICE_ values", id);
+	if (!err && (g->opts.masks > 1 || g->opts.reserved))
+		err = error_set(EINVAL, "masks is %u and reserved is %u: expected 0 or 1, and 0",
+				g->opts.masks, g->opts.reserved);
 	if (!err && id != FERRY_DEVICE_CPU)
 		err = gpu_open(id, &g->device);
 	if (id == FERRY_DEVICE_CPU ? !err : id == FERRY_DEVICE_AUTO && err == -ENODEV)
@@ -107,8 +107,8 @@ static int stage_nodes(struct boot *b)
 	if (!err)
 		err = hello_read(g, b->hellos);
 	if (!err)
-		err = nodes_derive(&g->nodes, &g->view);
-	return err || g->view.nodes == 1 ? err : wire_survey(g);
+		err = nodes_derive(&g->nodes, &g->view, g->opts.masks);
+	return err || !g->view.wires ? err : wire_survey(g);
 }
 
 /* Refuses now what the first call of the expected shape would refuse. */
@@ -127,7 +127,7 @@ static int expected_shape_check(const struct ferry_group *g)
 static int stage_windows(struct boot *b)
 {
 	struct ferry_group *g = b->group;
-	int err = g->view.nodes == 1 ? 0 : wire_choose(g);
+	int err = g->view.wires ? wire_choose(g) : 0;
 
 	if (!err)
 		err = window_plan(g);
@@ -148,23 +148,36 @@ static int stage_share(struct boot *b)
 {
 	struct ferry_group *g = b->group;
 	const struct view *v = &g->view;
-	const uint16_t *neighbours = g->nodes.members + g->nodes.node_at[v->node].first;
-	int unmapped = window_attach(g, v->local, b->fds);
+	const struct nodes *n = &g->nodes;
+	int unmapped = window_attach(g, v->sharer, b->fds);
 
-	for (uint32_t i = 1; i < v->locals; i++) {
-		const struct hello *to = &b->hellos[neighbours[(v->local + i) % v->locals]];
+	for (uint32_t i = 1; i < n->sharers; i++) {
+		const struct hello *to = &b->hellos[n->sharer_ranks[(v->sharer + i) % n->sharers]];
 		int fds[SHARE_FILES],
-			err = share_send(&to->share, v->local, b->fds, g->opts.timeout_ms);
-		uint32_t local;
+			err = share_send(&to->share, v->sharer, b->fds, g->opts.timeout_ms);
+		uint32_t sharer;
 
 		if (!err)
-			err = share_receive(b->listener, &local, fds, g->opts.timeout_ms);
+			err = share_receive(b->listener, &sharer, fds, g->opts.timeout_ms);
 		if (err)
 			return err;
-		unmapped = unmapped ? unmapped : window_attach(g, local, fds);
+		unmapped = unmapped ? unmapped : window_attach(g, sharer, fds);
 		files_close(fds);
 	}
 	return unmapped ? unmapped : window_finish(g);
+}
+
+static int stage_watch(struct ferry_group *g)
+{
+	struct home mine = {0};
+	int err;
+
+	memcpy(mine.host, g->log.host, sizeof(mine.host));
+	for (uint32_t i = 0; i < g->wire.rails; i++)
+		memcpy(mine.nics[i], g->wire.provider.nic[g->wire.places[i].nic].name,
+		       sizeof(mine.nics[i]));
+	err = group_gather(g, &mine, sizeof(mine), (void **)&g->homes);
+	return err ? err : watch_open(g);
 }
 
 /* `err` is this rank's failure so far, which the others must hear of too. */
@@ -187,7 +200,7 @@ static int boot_run(struct ferry_group *g, int err, bool proxied)
 	for (size_t i = 0;
 	     g->wire.rails && i < sizeof(wire_stages) / sizeof(*wire_stages) - !proxied; i++)
 		err = err ? err : outcome_share(g, wire_stages[i](g));
-	return err;
+	return err ? err : outcome_share(g, stage_watch(g));
 }
 
 static int group_try(const struct ferry_opts *o, const struct settings *s, int err, bool proxied,
@@ -202,6 +215,7 @@ static int group_try(const struct ferry_opts *o, const struct settings *s, int e
 	g->opts.sms = (uint32_t)s->number[SET_SMS];
 	g->settings = *s;
 	pthread_mutex_init(&g->lock, NULL);
+	pthread_mutex_init(&g->verdict_lock, NULL);
 	err = boot_run(g, err, proxied);
 	if (err == -ENODIRECT && s->number[SET_GDR] == CHOICE_ON)
 		err = error_set(ENODEV, "FERRY_GDR is on, but %s", ferry_last_error());
@@ -235,7 +249,8 @@ int ferry_group_create(const struct ferry_opts *opts, struct ferry_group **group
 {
 	struct settings s = {0};
 	struct ferry_opts o;
-	int err = sized_copy(&o, sizeof(o), opts, "ferry_opts");
+	int err = sized_copy_from(&o, sizeof(o), opts, offsetof(struct ferry_opts, masks),
+				  "ferry_opts");
 
 	if (err)
 		return err;
@@ -253,6 +268,7 @@ void ferry_group_destroy(struct ferry_group *g)
 		return;
 	if (g->view.far)
 		g->device->ops->drain(g->device);
+	watch_close(g->watch);
 	proxy_close(g->proxy);
 	if (g->device) {
 		g->device->ops->lend(g->device, NULL, 0);
@@ -261,8 +277,10 @@ void ferry_group_destroy(struct ferry_group *g)
 		g->device->ops->close(g->device);
 	}
 	if (g->far)
-		munmap(g->far, g->view.locals * g->view.far_layout.bytes);
+		munmap(g->far, g->nodes.sharers * g->view.far_layout.bytes);
 	pthread_mutex_destroy(&g->lock);
+	pthread_mutex_destroy(&g->verdict_lock);
+	free(g->homes);
 	log_close(&g->log);
 	free(g->nodes.served);
 	free(g);
@@ -271,9 +289,11 @@ void ferry_group_destroy(struct ferry_group *g)
 int ferry_group_stats(struct ferry_group *g, struct ferry_stats *stats)
 {
 	struct ferry_stats all;
+	const struct fault *failure;
 
 	if (!g || !stats || stats->size < offsetof(struct ferry_stats, nics))
 		return error_set(EINVAL, "stats need a group, and a struct with its size set");
+	failure = fault_find(g);
 	all = (struct ferry_stats){
 		.size = stats->size,
 		.device = g->device->id,
@@ -286,6 +306,8 @@ int ferry_group_stats(struct ferry_group *g, struct ferry_stats *stats)
 		.signal = g->wire.rails ? (g->wire.immediates ? "immediate" : "message") : "none",
 		.gpudirect = g->wire.direct && g->device->id != FERRY_DEVICE_CPU,
 		.flush = g->wire.flush,
+		.culprit = failure ? (int32_t)fault_culprit(failure) : -1,
+		.lapses = __atomic_load_n(&g->watch->lapses, __ATOMIC_RELAXED),
 	};
 	for (uint32_t i = 0; i < g->wire.rails; i++)
 		fabric_count(g->wire.fabrics[i], &all.wire_bytes, &all.writes);

@@ -11,13 +11,21 @@
 #include "core/wire.h"
 #include <pthread.h>
 
+/* Where a rank runs, for messages. */
+struct home {
+	char host[65];
+	char nics[MAX_RAILS][sizeof(((struct nic *)0)->name)];
+};
+
 struct ferry_group {
 	struct ferry_opts opts; /* variables have filled in only the timeout and the SMs */
 	struct settings settings;
 	struct log log;
 	struct device *device;
 	struct wire wire;
-	struct proxy *proxy; /* NULL with one node */
+	struct proxy *proxy; /* NULL without wires */
+	struct watch *watch;
+	struct home *homes; /* [ranks] */
 
 	struct view view;
 	struct nodes nodes;
@@ -26,8 +34,9 @@ struct ferry_group {
 	uint32_t key;	    /* of the node layout: a route is good in any group with the same */
 	uint64_t tables_at; /* in the near window */
 	uint64_t boxes_at, boxes_bytes; /* of the links, in the near window or the far one */
-	char *far;			/* the node's far windows, at the host's addresses */
-	bool aborted;			/* by the caller, before any other failure */
+	uint64_t masks_at;
+	char *near, *far; /* the sharers' windows; the far ones at the host's addresses */
+	pthread_mutex_t verdict_lock;
 
 	pthread_mutex_t lock; /* one call at a time; guards the rest */
 	uint32_t calls_opened;
@@ -37,14 +46,19 @@ struct ferry_group {
 
 static inline char *group_far(const struct ferry_group *g)
 {
-	return g->far + g->view.local * g->view.far_layout.bytes;
+	return g->far + g->view.sharer * g->view.far_layout.bytes;
+}
+
+static inline struct mail *group_mail(const struct ferry_group *g)
+{
+	return (struct mail *)group_far(g);
 }
 
 /* This rank's outboxes and inboxes, at the addresses that the fabric is given. */
 static inline char *group_boxes(const struct ferry_group *g)
 {
 	return g->boxes_at +
-	       (g->wire.direct ? g->view.near + g->view.local * g->view.near_bytes : group_far(g));
+	       (g->wire.direct ? g->near + g->view.sharer * g->view.near_bytes : group_far(g));
 }
 
 /* Hands out consecutive, aligned pieces of a region: returns the offset of the next `bytes`. */
@@ -67,7 +81,7 @@ int group_gather(const struct ferry_group *g, const void *mine, size_t bytes, vo
 /* window.c: lays out the rank's windows, then makes them, then shares them with its node. */
 int window_plan(struct ferry_group *g);
 int window_create(struct ferry_group *g, int fds[SHARE_FILES]);
-int window_attach(struct ferry_group *g, uint32_t local, const int fds[SHARE_FILES]);
+int window_attach(struct ferry_group *g, uint32_t sharer, const int fds[SHARE_FILES]);
 int window_finish(struct ferry_group *g);
 
 /* route.c: checks a route's shape, and a description that it turns into the steps' form. */
@@ -86,9 +100,20 @@ double geometry_share(uint32_t places, uint32_t topk);
 /* spread.c: cuts the chunks into items for this rank's crews, before a call's first launch. */
 void spread_work(const struct ferry_group *g, struct call *call);
 
-/* fault.c */
-extern const char *const call_kind_names[];
-int fault_check(const struct ferry_group *g);
+/*
+ * fault.c: the group's first failure. A declaration makes one that, unless there is one; finding
+ * declares what the steps or the proxy have met; a check also puts it in words. Any thread may
+ * call.
+ */
+void fault_declare(struct ferry_group *g, struct fault f);
+const struct fault *fault_find(struct ferry_group *g);
+int fault_check(struct ferry_group *g);
+bool fault_is_valid(const struct ferry_group *g, const struct fault *f);
+
+/* describe.c */
+extern const char *const call_kind_names[], *const wait_names[];
+uint32_t fault_culprit(const struct fault *f);
+int fault_describe(const struct ferry_group *g, const struct fault *f);
 int fault_bad_id(uint32_t token, int64_t id, uint32_t experts);
 int fault_bad_route(enum fault_code code);
 

@@ -1,5 +1,6 @@
 /* SPDX-License-Identifier: MIT */
 #include "core/hello.h"
+#include "core/clock.h"
 #include "core/error.h"
 #include <inttypes.h>
 #include <stdio.h>
@@ -8,7 +9,7 @@
 #include <unistd.h>
 
 static const char *const number_names[HELLO_NUMBERS] = {
-	"ranks", "device (1 for a GPU)", "max_tokens", "hidden", "experts", "topk",
+	"ranks", "device (1 for a GPU)", "max_tokens", "hidden", "experts", "topk", "masks",
 };
 
 /* Ranks can share memory if they have one kernel, and one network namespace to pass it through. */
@@ -31,8 +32,10 @@ void hello_fill(const struct ferry_group *g, struct hello *mine)
 {
 	const struct ferry_opts *o = &g->opts;
 	const uint64_t numbers[HELLO_NUMBERS] = {
-		o->ranks, g->device->id != FERRY_DEVICE_CPU, o->max_tokens, o->hidden, o->experts,
-		o->topk,
+		o->ranks,      g->device->id != FERRY_DEVICE_CPU,
+		o->max_tokens, o->hidden,
+		o->experts,    o->topk,
+		o->masks,
 	};
 
 	for (int i = 0; i < COMMON_SETTINGS; i++)
@@ -92,6 +95,9 @@ static void nodes_assign(struct ferry_group *g, const struct hello *all)
 		g->key = key_add(g->key + 1, g->nodes.places[rank].node);
 	}
 	g->key = key_add(g->key, g->opts.rank);
+	/* A route may lack ranks that only its own group has masked. */
+	if (g->opts.masks)
+		g->key = key_add(g->key, (uint32_t)clock_ns());
 }
 
 /* Ranks wait for each other, so all that share a GPU must fit on it at once. */

@@ -6,7 +6,7 @@
 #include "core/group.h"
 
 enum {
-	HELLO_NUMBERS = 6
+	HELLO_NUMBERS = 7
 };
 
 struct hello {

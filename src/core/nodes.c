@@ -17,14 +17,37 @@ static bool linked(const struct nodes *n, uint32_t a, uint32_t b)
 	return node_a != node_b && (landing_of(n, a, node_b) == b || landing_of(n, b, node_a) == a);
 }
 
-/* A rank numbers its links in the order of its peers. */
-static uint16_t links_before(const struct nodes *n, uint32_t rank, uint32_t peer)
+static bool wired(const struct nodes *n, uint32_t a, uint32_t b)
 {
+	return n->share_of[a] != n->share_of[b] && linked(n, a, b);
+}
+
+/* A rank numbers its wires in the order of its peers, and then its near links. */
+static uint16_t links_before(const struct nodes *n, uint32_t ranks, uint32_t rank, uint32_t peer)
+{
+	bool near = peer < ranks && n->share_of[rank] == n->share_of[peer];
 	uint16_t links = 0;
 
-	for (uint32_t other = 0; other < peer; other++)
-		links += linked(n, rank, other);
+	for (uint32_t other = 0; other < ranks; other++)
+		links += wired(n, rank, other) ? near || other < peer
+					       : near && other < peer && linked(n, rank, other);
 	return links;
+}
+
+static void sharers_list(struct nodes *n, struct view *v)
+{
+	uint16_t sizes[FERRY_MAX_RANKS] = {0};
+
+	for (uint32_t rank = 0; rank < v->ranks; rank++) {
+		uint16_t share = n->share_of[rank] = n->places[rank].node;
+
+		if (rank == v->rank)
+			v->sharer = sizes[share];
+		if (share == n->places[v->rank].node)
+			n->sharer_ranks[n->sharers++] = (uint16_t)rank;
+		sizes[share]++;
+		n->most_sharers = MAX(n->most_sharers, sizes[share]);
+	}
 }
 
 static void members_list(struct nodes *n, struct view *v)
@@ -48,19 +71,24 @@ static void links_list(struct nodes *n, struct view *v)
 {
 	for (uint32_t rank = 0; rank < v->ranks; rank++) {
 		uint32_t landing = landing_of(n, rank, v->node),
-			 links = links_before(n, rank, v->ranks);
+			 wires = links_before(n, v->ranks, rank, v->ranks);
 
-		n->most_links = MAX(n->most_links, links);
+		n->most_wires = MAX(n->most_wires, wires);
 		n->places[rank].landing = n->local_of[landing];
-		n->places[rank].link = links_before(n, landing, rank);
+		n->places[rank].link = links_before(n, v->ranks, landing, rank);
 		if (linked(n, v->rank, rank)) {
-			n->peers[v->links] = (uint16_t)rank;
-			n->back_links[v->links++] = links_before(n, rank, v->rank);
+			uint32_t link = links_before(n, v->ranks, v->rank, rank);
+
+			n->peers[link] = (uint16_t)rank;
+			n->back_links[link] = links_before(n, v->ranks, rank, v->rank);
+			v->links++;
+			v->wires += wired(n, v->rank, rank);
 		}
 	}
 	for (uint32_t node = 0; node < v->nodes; node++) {
 		n->node_at[node].landing = landing_of(n, v->rank, node);
-		n->node_at[node].link = links_before(n, v->rank, n->node_at[node].landing);
+		n->node_at[node].link =
+			links_before(n, v->ranks, v->rank, n->node_at[node].landing);
 	}
 }
 
@@ -94,8 +122,11 @@ static int served_list(struct nodes *n, struct view *v)
 	return 0;
 }
 
-int nodes_derive(struct nodes *n, struct view *v)
+int nodes_derive(struct nodes *n, struct view *v, bool masks)
 {
+	sharers_list(n, v);
+	for (uint32_t rank = 0; masks && rank < v->ranks; rank++)
+		n->places[rank].node = (uint16_t)rank;
 	members_list(n, v);
 	links_list(n, v);
 	return served_list(n, v);

@@ -15,6 +15,11 @@ enum {
 
 static_assert(MAX_BOX_BYTES <= 1 << DESC_BITS, "a descriptor can name any part of a box");
 
+static uint64_t most_links(const struct ferry_group *g)
+{
+	return g->opts.masks ? g->view.ranks - 1 : g->nodes.most_wires;
+}
+
 /* Places the view's tables from `at`, and copies them into `image` if there is one. */
 static uint64_t tables_place(struct ferry_group *g, char *window, char *image)
 {
@@ -27,9 +32,9 @@ static uint64_t tables_place(struct ferry_group *g, char *window, char *image)
 		{n->places, v->ranks * sizeof(struct place), 0},
 		{n->node_at, v->nodes * sizeof(struct node), 0},
 		{n->members, v->ranks * sizeof(uint16_t), 0},
-		{n->peers, v->links * sizeof(uint16_t), n->most_links * sizeof(uint16_t)},
+		{n->peers, v->links * sizeof(uint16_t), most_links(g) * sizeof(uint16_t)},
 		{n->served, sizeof(uint16_t) * v->locals * v->turns,
-		 sizeof(uint16_t) * n->most_locals * (n->most_links + 1)},
+		 sizeof(uint16_t) * n->most_locals * (most_links(g) + 1)},
 	};
 	uint64_t at[5], end = g->tables_at;
 
@@ -54,16 +59,16 @@ int window_plan(struct ferry_group *g)
 {
 	struct view *v = &g->view;
 	struct far_layout *far = &v->far_layout;
-	uint64_t locals = g->nodes.most_locals, links = g->nodes.most_links, ring = 1;
-	uint64_t near_boxes = CHANNELS * locals, far_boxes = links * CHANNELS * 2, end = 0;
+	uint64_t sharers = g->nodes.most_sharers, links = g->nodes.most_wires;
+	uint64_t near_boxes = CHANNELS * sharers, far_boxes = links * CHANNELS * 2, end = 0;
 	uint64_t budget = g->settings.number[SET_WINDOW_BYTES], far_end, fixed, least;
 
-	for (far->ring_bits = 0; ring < links * CHANNELS * (MAX_SLOTS + 1); ring *= 2)
+	while (UINT64_C(1) << far->ring_bits < links * CHANNELS * (MAX_SLOTS + 1))
 		far->ring_bits++;
 	far->rails = g->wire.rails;
-	carve(&end, sizeof(struct mail));
+	carve(&end, sizeof(struct mail) + v->ranks * sizeof(struct regard));
 	far->flags_at = carve(&end, links * CHANNELS * sizeof(struct flags));
-	far->ring_at = carve(&end, far->rails * ring * sizeof(struct desc));
+	far->ring_at = carve(&end, far->rails * sizeof(struct desc) << far->ring_bits);
 	far->counts_at =
 		carve(&end, 4 * (v->ranks + DIV_UP((uint64_t)FERRY_MAX_EXPERTS, v->ranks)));
 	far_end = ROUND_UP(end, PAGE_BYTES);
@@ -72,7 +77,8 @@ int window_plan(struct ferry_group *g)
 	carve(&end, sizeof(struct control));
 	v->neighbours_at = carve(&end, near_boxes * sizeof(struct neighbour));
 	v->ready_at = carve(&end, sizeof(struct flags) * v->ranks * CHANNELS);
-	v->mirrors_at = carve(&end, sizeof(struct flags) * links * CHANNELS);
+	v->mirrors_at = carve(&end, sizeof(struct flags) * most_links(g) * CHANNELS);
+	g->masks_at = carve(&end, g->opts.masks * (v->ranks + 1) * sizeof(*v->masks));
 	g->tables_at = end;
 	v->boxes_at = tables_place(g, NULL, NULL);
 
@@ -119,27 +125,28 @@ int ferry_window_bytes(uint32_t ranks, uint64_t *bytes)
 int window_create(struct ferry_group *g, int fds[SHARE_FILES])
 {
 	struct view *v = &g->view;
-	int err = g->device->ops->create(g->device, v->near_bytes, v->locals, &v->near, &fds[0]);
+	uint32_t sharers = g->nodes.sharers;
+	int err = g->device->ops->create(g->device, v->near_bytes, sharers, &g->near, &fds[0]);
 
 	if (!err)
-		err = share_create(v->far_layout.bytes, v->locals, &g->far, &fds[1]);
+		err = share_create(v->far_layout.bytes, sharers, &g->far, &fds[1]);
 	if (err)
 		error_text("no window of %" PRIu64 " bytes: %s",
 			   v->near_bytes + v->far_layout.bytes, ferry_last_error());
 	return err;
 }
 
-int window_attach(struct ferry_group *g, uint32_t local, const int fds[SHARE_FILES])
+int window_attach(struct ferry_group *g, uint32_t sharer, const int fds[SHARE_FILES])
 {
 	const struct view *v = &g->view;
 	int err;
 
-	if (local >= v->locals)
-		return error_set(EPROTO, "got the window of rank %u in a node of %u", local,
-				 v->locals);
-	err = g->device->ops->attach(g->device, v->near + local * v->near_bytes, fds[0]);
+	if (sharer >= g->nodes.sharers)
+		return error_set(EPROTO, "got the window of rank %u in a node of %u", sharer,
+				 g->nodes.sharers);
+	err = g->device->ops->attach(g->device, g->near + sharer * v->near_bytes, fds[0]);
 	if (!err)
-		err = share_attach(g->far + local * v->far_layout.bytes, v->far_layout.bytes,
+		err = share_attach(g->far + sharer * v->far_layout.bytes, v->far_layout.bytes,
 				   fds[1]);
 	return err;
 }
@@ -147,7 +154,7 @@ int window_attach(struct ferry_group *g, uint32_t local, const int fds[SHARE_FIL
 int window_finish(struct ferry_group *g)
 {
 	struct view *v = &g->view;
-	char *window = v->near + v->local * v->near_bytes, *image = calloc(1, v->boxes_at);
+	char *window = g->near + v->sharer * v->near_bytes, *image = calloc(1, v->boxes_at);
 	int err;
 
 	if (!image)
@@ -156,10 +163,14 @@ int window_finish(struct ferry_group *g)
 	err = g->device->ops->upload(g->device, window, image, v->boxes_at);
 	free(image);
 	if (!err)
-		err = g->device->ops->pin(g->device, g->far, v->locals * v->far_layout.bytes,
+		err = g->device->ops->pin(g->device, g->far, g->nodes.sharers * v->far_layout.bytes,
 					  &v->far);
 	if (err)
 		return err;
+	/* The steps count from the first window of their node. */
+	v->near = window - v->local * v->near_bytes;
+	v->far += (v->sharer - v->local) * v->far_layout.bytes;
+	v->masks = g->opts.masks ? (uint64_t *)(window + g->masks_at) : NULL;
 	v->link_boxes = (g->wire.direct ? v->near : v->far) + g->boxes_at;
 	v->link_boxes_step = g->wire.direct ? v->near_bytes : v->far_layout.bytes;
 	return 0;

@@ -174,14 +174,14 @@ static int signal_agree(struct ferry_group *g, struct fabric_address *const all[
 		poorest = holds < *fewest ? i % g->view.ranks : poorest;
 		*fewest = MIN(*fewest, holds);
 	}
-	g->wire.immediates = *fewest >= 2 * g->nodes.most_links;
+	g->wire.immediates = *fewest >= 2 * g->nodes.most_wires;
 	if (g->wire.immediates || g->settings.number[SET_SIGNAL] == SIGNAL_MESSAGE)
 		return 0;
 	if (*fewest)
 		snprintf(
 			why, sizeof(why),
 			"rank %u can hold only %u immediates from %u peers: raise FI_UNIVERSE_SIZE",
-			poorest, *fewest, g->nodes.most_links);
+			poorest, *fewest, g->nodes.most_wires);
 	else
 		snprintf(why, sizeof(why), "rank %u has " NO_IMMEDIATES, poorest);
 	*fewest = 0;
@@ -197,10 +197,10 @@ int wire_connect(struct ferry_group *g)
 	struct wire *w = &g->wire;
 	struct fabric_peers peers = {
 		.rank = g->view.rank,
-		.links = g->view.links,
+		.links = g->view.wires,
 		.peers = g->nodes.peers,
 		.back_links = g->nodes.back_links,
-		.most_links = g->nodes.most_links,
+		.most_links = g->nodes.most_wires,
 	};
 	int err = 0;
 
@@ -261,11 +261,11 @@ int wire_start(struct ferry_group *g)
 	const struct wire *w = &g->wire;
 	struct proxy_opts opts = {
 		.layout = v->far_layout,
-		.windows = g->far,
-		.rank = v->rank,
+		.windows = group_far(g) - v->local * v->far_layout.bytes,
 		.local = v->local,
 		.locals = v->locals,
-		.links = v->links,
+		.links = v->wires,
+		.masks = g->opts.masks,
 		.peers = g->nodes.peers,
 		.back_links = g->nodes.back_links,
 		.timeout_ms = g->opts.timeout_ms,
@@ -273,7 +273,6 @@ int wire_start(struct ferry_group *g)
 
 	for (uint32_t i = 0; i < w->rails; i++) {
 		opts.rails[i].fabric = w->fabrics[i];
-		opts.rails[i].nic = w->provider.nic[w->places[i].nic].name;
 		opts.rails[i].cpus = w->places[i].cpus;
 	}
 	return proxy_open(&opts, &g->proxy);

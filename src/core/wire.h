@@ -14,7 +14,7 @@ struct wire {
 	struct provider provider;
 	struct topo *topo;
 	struct claim claim;
-	uint32_t rails; /* 0 with one node */
+	uint32_t rails; /* 0 if all ranks map each other's windows */
 	struct rail_place places[MAX_RAILS];
 	struct fabric *fabrics[MAX_RAILS];
 	struct fabric_address addresses[MAX_RAILS];

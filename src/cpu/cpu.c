@@ -34,7 +34,9 @@ static void crew_run(const struct call *call)
 {
 	struct desk desk;
 
-	if (call->shape[SHAPE_KIND] == CALL_TALLY)
+	if (call->shape[SHAPE_KIND] > CALL_TALLY)
+		masks_run(call);
+	else if (call->shape[SHAPE_KIND] == CALL_TALLY)
 		tally_run(call, &desk, 0);
 	else if (call->shape[SHAPE_KIND] == CALL_COMBINE)
 		combine_run(call, &desk);

@@ -46,6 +46,11 @@ STEP uint32_t lanes_or(uint32_t *at, uint32_t bits)
 	return old;
 }
 
+STEP void lanes_and(uint32_t *at, uint32_t bits)
+{
+	*at &= bits;
+}
+
 /* All lanes. A barrier must follow. */
 STEP void lanes_clear(uint32_t *at, uint32_t n)
 {
@@ -91,7 +96,7 @@ STEP void flag_set(uint64_t *flag, uint64_t value)
 	__atomic_store_n(flag, value, __ATOMIC_RELEASE);
 }
 
-/* For a flag that only says that memory has been read, and that is set once in a call. */
+/* For a flag that vouches for no write, and need not follow any. */
 STEP void flag_free(uint64_t *flag, uint64_t value)
 {
 	flag_set(flag, value);

@@ -230,14 +230,18 @@ int fabric_open(const struct fabric_opts *opts, struct fabric_address *address, 
 int fabric_connect(struct fabric *f, const struct fabric_peers *peers)
 {
 	uint32_t unread = peers->immediates ? peers->immediates : MAX_UNREAD;
+	uint32_t sends = (uint32_t)MIN(f->o.nic->info->tx_attr->size, MAX_SENDS);
 	int err = 0;
 
 	f->quota = MIN(unread / peers->most_links, MAX_QUOTA);
-	f->links = calloc(peers->links, sizeof(*f->links));
+	f->shares[false] = MAX(sends / 4 / peers->most_links, 2);
+	f->shares[true] = MAX((sends - sends / 4) / peers->most_links, 1);
+	f->links = calloc(peers->links + 1, sizeof(*f->links));
 	f->due = calloc(peers->links, sizeof(*f->due) * (1 + f->quota));
 	if (!f->links || !f->due)
 		return error_memory();
 	f->peers = *peers;
+	f->links[peers->links].address = f->self.address;
 	pthread_mutex_lock(&library_lock);
 	for (uint32_t i = 0; !err && i < peers->links; i++) {
 		const struct fabric_address *peer = &peers->all[peers->peers[i]];
@@ -284,6 +288,7 @@ void fabric_close(struct fabric *f)
 
 	if (!f)
 		return;
+	f->listener = (struct fabric_listener){0};
 	while (f->writes && clock_ns() - began_ns < f->o.provider->rules->quiet_ms * NS_PER_MS &&
 	       fabric_poll(f, tags, &n) >= 0)
 		clock_idle(++polls);

@@ -5,6 +5,7 @@
 
 #include "fabric/fabric.h"
 #include "fabric/library.h"
+#include <assert.h>
 #include <rdma/fi_rma.h>
 
 enum {
@@ -15,12 +16,15 @@ enum {
 	NOTE_TAGS = 6,	   /* so that a note is small enough for efa-direct to inject */
 };
 
-/* The only message. An empty one is a greeting, or just says what has been taken. */
+/* The only message: a word, or tags. An empty one is a greeting, or says what has been taken. */
 struct note {
-	uint16_t link, n;
-	uint32_t taken; /* of the tags that came the other way */
+	uint16_t link;
+	uint8_t n, kind; /* of the tags, or of the word */
+	uint32_t taken;	 /* of the tags that came the other way */
 	uint32_t tags[NOTE_TAGS];
 };
+
+static_assert(NOTE_TAGS * sizeof(uint32_t) == FABRIC_WORD_BYTES, "a word takes the tags' place");
 
 enum op_kind {
 	OP_WRITE,
@@ -44,6 +48,8 @@ struct link {
 	uint64_t key, base;
 	uint32_t given, credited; /* tags accepted for the peer; those that it has taken */
 	uint32_t taken, told;	  /* tags from the peer; those that it knows to be taken */
+	uint32_t lost;		  /* of those given, the ones that it will never take */
+	uint32_t pending[2];	  /* operations, by `vital` */
 	uint32_t queued, *queue;  /* [quota] tags that await a note */
 	bool vital;		  /* a note that matters is due */
 	bool due, greeted, heard;
@@ -60,12 +66,13 @@ struct fabric {
 	struct link self;
 
 	struct fabric_peers peers;
+	struct fabric_listener listener;
 	uint32_t quota;
-	struct link *links;
+	uint32_t shares[2];  /* of the operations, for a link's words and for its writes */
+	struct link *links;  /* [links], and one more that leads here */
 	uint32_t dues, *due; /* [links] those that need a note */
 
 	struct op *ops, *free_ops, *idle_receives;
-	uint32_t pending[2]; /* by `vital` */
 
 	/* Tags that have come. In order: given to the caller, safe, being flushed, the rest. */
 	uint32_t given, safe, flushing, arrived, arrivals[MAX_UNREAD];

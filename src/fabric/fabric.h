@@ -1,7 +1,7 @@
 /* SPDX-License-Identifier: MIT */
 /*
  * One endpoint on one NIC, and one region that peers write to. A write carries a tag, which the
- * peer gets once the write is in place. Nothing is ordered.
+ * peer gets once the write is in place. A word is a small message. Nothing is ordered.
  */
 #ifndef FERRY_FABRIC_FABRIC_H
 #define FERRY_FABRIC_FABRIC_H
@@ -9,7 +9,8 @@
 #include "fabric/provider.h"
 
 enum {
-	FABRIC_BATCH = 32,     /* tags that one poll can return */
+	FABRIC_BATCH = 32, /* tags that one poll can return */
+	FABRIC_WORD_BYTES = 24,
 	FABRIC_LINK_BITS = 11, /* a tag's low bits: the link that it leaves or arrives by */
 };
 
@@ -53,18 +54,35 @@ void fabric_close(struct fabric *f);
 /* One thread at a time for the rest. After connect, poll until no rank is awaited: -1. */
 int fabric_awaited(const struct fabric *f);
 
+/* Polls and writes call these. The link after the last leads to this endpoint itself. */
+struct fabric_listener {
+	void (*heard)(void *context, uint32_t link, uint32_t kind, const void *word);
+	/* Optional: gets a link's failure, with the last error set, and the other links go on. */
+	void (*failed)(void *context, uint32_t link, int code);
+	void *context;
+};
+
+void fabric_listen(struct fabric *f, struct fabric_listener listener);
+
 /*
- * These return -EAGAIN until a poll has made room. A signal is a tag without a write. It leaves
- * with the next poll, and its failure is ignored: the peer may have finished and gone.
+ * These return -EAGAIN until a poll has made room. A link has only its share of that, so a dead one
+ * blocks no other. A word's failure is ignored: the peer may have finished and gone. Its `kind` is
+ * from 1 to 255, and only the first counts as traffic.
  */
 int fabric_write(struct fabric *f, uint32_t tag, uint64_t from, uint64_t to, uint64_t bytes);
-int fabric_signal(struct fabric *f, uint32_t tag);
+int fabric_tell(struct fabric *f, uint32_t link, uint32_t kind, const void *word);
+
+/* Gives up the tags that have yet to leave for a link. */
+void fabric_drop(struct fabric *f, uint32_t link);
 
 /* Drives the provider and collects tags. Returns how much it did, or an error. */
 int fabric_poll(struct fabric *f, uint32_t tags[FABRIC_BATCH], uint32_t *n);
 
-/* Whether a write or its tag has yet to leave; with `signals`, whether anything has. */
-bool fabric_busy(const struct fabric *f, bool signals);
+/* Whether a write or its tag has yet to leave by a link; with `words`, whether anything has. */
+bool fabric_busy(const struct fabric *f, uint32_t link, bool words);
+
+/* Whether the peer is known to have all that was written to it, and not lost. */
+bool fabric_settled(const struct fabric *f, uint32_t link);
 
 /* Any thread: adds what has been given to the provider since the greetings. */
 void fabric_count(const struct fabric *f, uint64_t *bytes, uint64_t *writes);

@@ -11,14 +11,35 @@
 
 #define LINK_MASK ((1U << FABRIC_LINK_BITS) - 1)
 
+static struct link *op_link(const struct fabric *f, const struct op *op)
+{
+	return &f->links[op->tag & LINK_MASK];
+}
+
+static int link_failed(const struct fabric *f, uint32_t link, int code, int err)
+{
+	if (!f->listener.failed)
+		return err;
+	f->listener.failed(f->listener.context, link, code);
+	return 0;
+}
+
 static int op_failed(const struct fabric *f, const struct op *op, int code, const char *detail)
 {
 	if (op->kind == OP_RECEIVE || op->kind == OP_FLUSH)
 		return fabric_check(f, code, op->kind == OP_FLUSH ? "flush" : "receive", detail);
-	return error_set(EIO, "a %s to rank %u failed on %s (provider %s): %s%s%s",
-			 op->kind == OP_WRITE ? "write" : "message",
-			 f->peers.peers[op->tag & LINK_MASK], f->o.nic->name, f->o.provider->name,
-			 library.fi_strerror(code), detail ? ": " : "", detail ? detail : "");
+	op_link(f, op)->lost += op->kind == OP_WRITE ? 1 : op->note.n;
+	return link_failed(f, op->tag & LINK_MASK, code,
+			   error_set(EIO, "a %s to rank %u failed on %s (provider %s): %s%s%s",
+				     op->kind == OP_WRITE ? "write" : "message",
+				     f->peers.peers[op->tag & LINK_MASK], f->o.nic->name,
+				     f->o.provider->name, library.fi_strerror(code),
+				     detail ? ": " : "", detail ? detail : ""));
+}
+
+void fabric_listen(struct fabric *f, struct fabric_listener listener)
+{
+	f->listener = listener;
 }
 
 /* The next operation, which stays free unless op_posted() says otherwise. NULL if there is none. */
@@ -41,7 +62,7 @@ static int op_posted(struct fabric *f, struct op *op, ssize_t result, uint64_t c
 	if (result)
 		return op->vital ? op_failed(f, op, (int)-result, NULL) : 0;
 	f->free_ops = op->next;
-	f->pending[op->vital]++;
+	op_link(f, op)->pending[op->vital]++;
 	/* Relaxed: statistics vouch for nothing. */
 	__atomic_store_n(&f->bytes, f->bytes + counted_bytes, __ATOMIC_RELAXED);
 	__atomic_store_n(&f->writes, f->writes + !!counted_bytes, __ATOMIC_RELAXED);
@@ -52,7 +73,7 @@ static void op_free(struct fabric *f, struct op *op)
 {
 	struct op **list = op->kind == OP_RECEIVE ? &f->idle_receives : &f->free_ops;
 
-	f->pending[op->vital] -= op->kind != OP_RECEIVE;
+	op_link(f, op)->pending[op->vital] -= op->kind != OP_RECEIVE;
 	op->next = *list;
 	*list = op;
 }
@@ -64,24 +85,25 @@ static void note_due(struct fabric *f, uint32_t link)
 	f->links[link].due = true;
 }
 
-static void tag_queue(struct fabric *f, uint32_t tag, bool vital)
+static void tag_queue(struct fabric *f, uint32_t tag)
 {
 	struct link *l = &f->links[tag & LINK_MASK];
 
 	l->queue[l->queued++] = tag & ~LINK_MASK;
-	l->vital |= vital;
+	l->vital = true;
 	note_due(f, tag & LINK_MASK);
 }
 
-static bool quota_spent(const struct fabric *f, const struct link *l)
+static bool link_is_full(const struct fabric *f, const struct link *l)
 {
-	return l->given - l->credited >= f->quota;
+	return l->given - l->credited >= f->quota + l->lost ||
+	       l->queued + l->pending[true] >= f->quota || l->pending[true] >= f->shares[true];
 }
 
 int fabric_write(struct fabric *f, uint32_t tag, uint64_t from, uint64_t to, uint64_t bytes)
 {
 	struct link *l = &f->links[tag & LINK_MASK];
-	struct op *op = quota_spent(f, l) ? NULL : op_prepare(f, OP_WRITE, tag, true);
+	struct op *op = link_is_full(f, l) ? NULL : op_prepare(f, OP_WRITE, tag, true);
 	void *desc = fi_mr_desc(f->region_mr);
 	const struct iovec source = {f->o.region + from, bytes};
 	const struct fi_rma_iov target = {l->base + to, bytes, l->key};
@@ -97,28 +119,17 @@ int fabric_write(struct fabric *f, uint32_t tag, uint64_t from, uint64_t to, uin
 				      l->address, target.addr, l->key, op);
 	else
 		result = fi_writemsg(f->ep, &write, FI_COMPLETION | FI_DELIVERY_COMPLETE);
-	l->given += !result;
+	l->given += result != -FI_EAGAIN;
 	return op_posted(f, op, result, bytes);
 }
 
-int fabric_signal(struct fabric *f, uint32_t tag)
-{
-	struct link *l = &f->links[tag & LINK_MASK];
-
-	if (quota_spent(f, l))
-		return -EAGAIN;
-	l->given++;
-	tag_queue(f, tag, false);
-	return 0;
-}
-
-static int note_send(struct fabric *f, uint32_t link)
+static int note_post(struct fabric *f, uint32_t link, struct note note, bool vital, bool counted)
 {
 	struct link *l = &f->links[link];
-	struct op *op = op_prepare(f, OP_NOTE, link, l->vital);
-	uint16_t n = (uint16_t)MIN(l->queued, NOTE_TAGS);
+	struct op *op = op_prepare(f, OP_NOTE, link, vital);
 	void *desc = fi_mr_desc(f->ops_mr);
-	struct iovec body = {NULL, offsetof(struct note, tags) + n * sizeof(uint32_t)};
+	struct iovec body = {NULL, offsetof(struct note, tags) +
+					   (note.kind ? NOTE_TAGS : note.n) * sizeof(uint32_t)};
 	const struct fi_msg message = {&body, &desc, 1, l->address, op, 0};
 	/* Sites make cxi send all but injected messages by rendezvous. */
 	bool inject = body.iov_len <= f->o.nic->info->tx_attr->inject_size;
@@ -126,17 +137,53 @@ static int note_send(struct fabric *f, uint32_t link)
 
 	if (!op)
 		return -EAGAIN;
-	op->note = (struct note){.link = f->peers.back_links[link], .n = n, .taken = l->taken};
-	memcpy(op->note.tags, l->queue, n * sizeof(uint32_t));
+	note.link = link < f->peers.links ? f->peers.back_links[link] : (uint16_t)link;
+	note.taken = l->taken;
+	op->note = note;
 	body.iov_base = &op->note;
 	err = op_posted(f, op,
 			fi_sendmsg(f->ep, &message, FI_COMPLETION | (inject ? FI_INJECT : 0)),
-			l->greeted ? body.iov_len : 0);
+			counted ? body.iov_len : 0);
+	l->told = err ? l->told : l->taken;
+	return err;
+}
+
+int fabric_tell(struct fabric *f, uint32_t link, uint32_t kind, const void *word)
+{
+	struct note note = {.kind = (uint8_t)kind};
+
+	if (f->links[link].pending[false] >= f->shares[false])
+		return -EAGAIN;
+	memcpy(note.tags, word, FABRIC_WORD_BYTES);
+	return note_post(f, link, note, false, kind == 1);
+}
+
+void fabric_drop(struct fabric *f, uint32_t link)
+{
+	struct link *l = &f->links[link];
+
+	l->lost += l->queued;
+	l->queued = 0;
+	for (uint32_t i = 0; l->due; i++) {
+		if (f->due[i] == link) {
+			f->due[i] = f->due[--f->dues];
+			l->due = l->vital = false;
+		}
+	}
+}
+
+static int note_send(struct fabric *f, uint32_t link)
+{
+	struct link *l = &f->links[link];
+	struct note note = {.n = (uint8_t)MIN(l->queued, NOTE_TAGS)};
+	int err;
+
+	memcpy(note.tags, l->queue, note.n * sizeof(uint32_t));
+	err = note_post(f, link, note, l->vital, l->greeted);
 	if (err)
 		return err;
-	l->queued -= n;
-	memmove(l->queue, l->queue + n, l->queued * sizeof(uint32_t));
-	l->told = l->taken;
+	l->queued -= note.n;
+	memmove(l->queue, l->queue + note.n, l->queued * sizeof(uint32_t));
 	l->greeted = true;
 	l->due = l->queued;
 	l->vital &= l->due;
@@ -192,13 +239,15 @@ static int note_read(struct fabric *f, const struct note *note)
 	struct link *l;
 	int err = 0;
 
-	if (note->link >= f->peers.links || note->n > NOTE_TAGS)
+	if (note->link >= f->peers.links + !!note->kind || note->n > (note->kind ? 0 : NOTE_TAGS))
 		return garbled(f);
 	l = &f->links[note->link];
 	l->heard = true;
 	/* Notes may overtake each other. */
 	if (note->taken - l->credited <= l->given - l->credited)
 		l->credited = note->taken;
+	if (note->kind && f->listener.heard)
+		f->listener.heard(f->listener.context, note->link, note->kind, note->tags);
 	for (uint32_t i = 0; !err && i < note->n; i++)
 		err = tag_arrive(f, (note->tags[i] & ~LINK_MASK) | note->link);
 	return err;
@@ -208,7 +257,7 @@ static int op_complete(struct fabric *f, struct op *op)
 {
 	op_free(f, op);
 	if (op->kind == OP_WRITE && !f->peers.immediates)
-		tag_queue(f, op->tag, true);
+		tag_queue(f, op->tag);
 	if (op->kind == OP_FLUSH) {
 		f->safe = f->flushing;
 		f->flush_pending = false;
@@ -223,20 +272,21 @@ static int failure_read(struct fabric *f)
 	const struct fi_cq_err_entry *e = &failure.entry;
 	const char *detail = NULL;
 	struct op *op;
-	bool gone;
 
 	if (fi_cq_readerr(f->cq, &failure.entry, 0) != 1)
 		return 0;
 	op = e->op_context;
 	if (e->prov_errno)
 		detail = fi_cq_strerror(f->cq, e->prov_errno, e->err_data, NULL, 0);
-	if ((uintptr_t)op - (uintptr_t)f->ops >= sizeof(*op) * (MAX_SENDS + MAX_RECEIVES))
-		return fabric_check(f, e->err, "receive", detail);
-	op_free(f, op);
-	/* A peer that has finished may leave in the middle of a note. */
-	gone = e->err == FI_ECANCELED || e->err == FI_ENOTCONN;
-	return op->vital || (op->kind == OP_RECEIVE && !gone) ? op_failed(f, op, e->err, detail)
-							      : 1;
+	if ((uintptr_t)op - (uintptr_t)f->ops < sizeof(*op) * (MAX_SENDS + MAX_RECEIVES)) {
+		op_free(f, op);
+		if (op->kind != OP_RECEIVE)
+			return op->vital ? op_failed(f, op, e->err, detail) : 1;
+	}
+	/* A peer may leave, or die, in the middle of a note or a write. Nothing says which peer. */
+	if (e->err == FI_ECANCELED || e->err == FI_ENOTCONN)
+		return 1;
+	return link_failed(f, f->peers.links, e->err, fabric_check(f, e->err, "receive", detail));
 }
 
 static int entries_read(struct fabric *f)
@@ -270,7 +320,7 @@ static int arrivals_flush(struct fabric *f)
 	if (!f->o.flush)
 		f->safe = f->arrived;
 	if (!f->o.flush || f->flush_pending || (f->safe == f->arrived && f->flush_proven) ||
-	    !(op = op_prepare(f, OP_FLUSH, 0, true)))
+	    !(op = op_prepare(f, OP_FLUSH, f->peers.links, true)))
 		return 0;
 	err = op_posted(f, op,
 			fi_read(f->ep, &op->note, sizeof(uint32_t), fi_mr_desc(f->ops_mr),
@@ -307,20 +357,26 @@ int fabric_poll(struct fabric *f, uint32_t tags[FABRIC_BATCH], uint32_t *n)
 	return err ? err : sent + got + (int)*n;
 }
 
-bool fabric_busy(const struct fabric *f, bool signals)
+bool fabric_busy(const struct fabric *f, uint32_t link, bool words)
 {
-	for (uint32_t i = 0; i < f->dues; i++)
-		if (signals || f->links[f->due[i]].vital)
-			return true;
-	return f->pending[true] || (signals && f->pending[false]);
+	const struct link *l = &f->links[link];
+
+	return l->vital || l->pending[true] || (words && (l->due || l->pending[false]));
+}
+
+bool fabric_settled(const struct fabric *f, uint32_t link)
+{
+	const struct link *l = &f->links[link];
+
+	return !fabric_busy(f, link, false) && l->given - l->credited <= l->lost;
 }
 
 int fabric_awaited(const struct fabric *f)
 {
 	for (uint32_t link = 0; link < f->peers.links; link++)
-		if (!f->links[link].heard || !f->links[link].greeted)
+		if (!f->links[link].heard || fabric_busy(f, link, false))
 			return f->peers.peers[link];
-	return f->pending[true] || (f->o.flush && !f->flush_proven) ? (int)f->peers.rank : -1;
+	return f->o.flush && !f->flush_proven ? (int)f->peers.rank : -1;
 }
 
 void fabric_count(const struct fabric *f, uint64_t *bytes, uint64_t *writes)

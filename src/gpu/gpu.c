@@ -25,7 +25,7 @@ struct gpu {
 	CUdevice handle;
 	CUcontext context; /* the primary one, which CUDA's runtime uses too */
 	CUmodule module;
-	CUfunction dispatch, combine, tally;
+	CUfunction dispatch, combine, local;
 	CUmemAllocationProp memory;
 	CUdeviceptr near;
 	CUmemGenericAllocationHandle
@@ -149,7 +149,7 @@ static int gpu_launch(struct device *d, const struct call *call, void *stream)
 	struct gpu *g = enter(d);
 	uint32_t kind = call->shape[SHAPE_KIND];
 	CUfunction kernel =
-		kind == CALL_TALLY ? g->tally : (kind == CALL_COMBINE ? g->combine : g->dispatch);
+		kind >= CALL_TALLY ? g->local : (kind == CALL_COMBINE ? g->combine : g->dispatch);
 	uint32_t crews = call->crews / call->sms;
 	void *args[] = {(void *)call};
 	CUresult r = CUDA_SUCCESS;
@@ -188,8 +188,8 @@ static int gpu_wait(struct device *d, void *stream, const uint64_t *flag)
 		    "wait for the stream");
 	if (!err && capture != CU_STREAM_CAPTURE_STATUS_NONE)
 		err = error_set(EINVAL,
-				"counts cannot reach the host inside a stream capture: pass "
-				"none, and size the outputs for the worst case");
+				"the host cannot wait inside a stream capture: ask for no counts, "
+				"size the outputs for the worst case, and clear masks outside it");
 	return err;
 }
 
@@ -246,7 +246,7 @@ static int kernels_load(struct gpu *g)
 	if (!r)
 		r = driver.cuModuleGetFunction(&g->combine, g->module, "ferry_combine_kernel");
 	if (!r)
-		r = driver.cuModuleGetFunction(&g->tally, g->module, "ferry_tally_kernel");
+		r = driver.cuModuleGetFunction(&g->local, g->module, "ferry_local_kernel");
 	return leave(r, "load the kernels (configure's --with-cuda-arch lists the GPUs they suit)");
 }
 

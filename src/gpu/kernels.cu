@@ -21,7 +21,10 @@ KERNEL ferry_combine_kernel(const __grid_constant__ struct call call)
 	combine_run(&call, &desks[threadIdx.y]);
 }
 
-KERNEL ferry_tally_kernel(const __grid_constant__ struct call call)
+KERNEL ferry_local_kernel(const __grid_constant__ struct call call)
 {
-	tally_run(&call, desks, blockIdx.x);
+	if (call.shape[SHAPE_KIND] == CALL_TALLY)
+		tally_run(&call, desks, blockIdx.x);
+	else
+		masks_run(&call);
 }

@@ -47,6 +47,11 @@ STEP uint32_t lanes_or(uint32_t *at, uint32_t bits)
 	return atomicOr(at, bits);
 }
 
+STEP void lanes_and(uint32_t *at, uint32_t bits)
+{
+	atomicAnd(at, bits);
+}
+
 STEP void lanes_clear(uint32_t *at, uint32_t n)
 {
 	ROLLED

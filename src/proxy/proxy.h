@@ -12,12 +12,12 @@ struct proxy;
 struct proxy_opts {
 	struct {
 		struct fabric *fabric;
-		const char *nic;
 		cpu_set_t cpus;
 	} rails[MAX_RAILS];
 	struct far_layout layout;
 	char *windows; /* the node's far windows */
-	uint32_t rank, local, locals, links;
+	uint32_t local, locals, links;
+	bool masks;
 	const uint16_t *peers;	    /* [links] ranks */
 	const uint16_t *back_links; /* [links] this rank's link at each peer */
 	uint32_t timeout_ms;
@@ -28,7 +28,42 @@ int proxy_open(const struct proxy_opts *opts, struct proxy **out);
 /* Lets the last writes arrive, and ends the threads. Accepts NULL. */
 void proxy_close(struct proxy *p);
 
-/* Any thread, without blocking: the failure that stopped the proxy. */
-int proxy_error(const struct proxy *p);
+/* Any thread may call the rest, and none blocks. */
+
+/* The errno that stopped a rail, or 0. */
+int proxy_stopped(const struct proxy *p, uint32_t rail);
+
+/* Whether the process's exit has stopped all. */
+bool proxy_exited(const struct proxy *p);
+
+/* The provider's words for a rail's first trouble, or "". */
+const char *proxy_trouble(const struct proxy *p, uint32_t rail);
+
+/* Takes the errno with which a write on a link has failed, or 0. */
+int proxy_broken(struct proxy *p, uint32_t rail, uint32_t link);
+
+/* The latest from a link. The link after the last has this rank's own, if the NIC returns them. */
+struct pulse proxy_pulse(const struct proxy *p, uint32_t rail, uint32_t link);
+
+/* The first that any peer has told of, unchecked; or NULL. */
+const struct fault *proxy_verdict(const struct proxy *p);
+
+/* The writers store in the opposite order, so the bits are no older than the call numbers. */
+static inline struct pulse pulse_load(const struct pulse *from)
+{
+	struct pulse p;
+
+	p.joined = __atomic_load_n(&from->joined, __ATOMIC_ACQUIRE);
+	p.joining = __atomic_load_n(&from->joining, __ATOMIC_ACQUIRE);
+	p.beat = __atomic_load_n(&from->beat, __ATOMIC_ACQUIRE);
+	return p;
+}
+
+static inline void pulse_store(struct pulse *to, struct pulse p)
+{
+	__atomic_store_n(&to->beat, p.beat, __ATOMIC_RELEASE);
+	__atomic_store_n(&to->joining, p.joining, __ATOMIC_RELEASE);
+	__atomic_store_n(&to->joined, p.joined, __ATOMIC_RELEASE);
+}
 
 #endif

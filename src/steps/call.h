@@ -15,7 +15,6 @@ enum {
 	MARKS = FERRY_MAX_RANKS + 256, /* ranks and experts that a span can tell apart */
 	CHUNK_HEAD_BYTES = 128,	       /* masks, ahead of a chunk's rows */
 	FP8_BLOCK = 128,	       /* columns that share a scale */
-	PLANNED_STEP = 2 * FERRY_MAX_TOKENS,
 	NOBODY = UINT16_MAX,
 };
 
@@ -49,13 +48,12 @@ STEP struct split split(uint32_t p, struct divisor by)
 
 /* A channel's state. It advances on the device, so that graphs can replay a call. */
 struct channel {
-	alignas(LINE_BYTES) uint64_t round; /* rounds of all earlier calls */
+	alignas(LINE_BYTES) uint64_t round; /* CALL_STEP for each earlier call */
 	uint64_t turn;			    /* turns of the staging rings in all earlier calls */
 	alignas(LINE_BYTES) uint64_t ticket;
 	alignas(LINE_BYTES) uint64_t left;    /* crews that found no more work */
 	alignas(LINE_BYTES) uint64_t counted; /* tiles */
-	alignas(LINE_BYTES)
-		uint64_t planned; /* (round + 1) * PLANNED_STEP + the most tokens of a rank */
+	alignas(LINE_BYTES) uint64_t planned; /* round + CALL_STEP + the most tokens of a rank */
 	alignas(LINE_BYTES) uint64_t consumed[ROUNDS];
 	uint64_t parts[MAX_SLOTS]; /* finished parts of the chunk in each slot */
 	uint64_t freed[MAX_SLOTS]; /* the last turn summed out of each staging slot */
@@ -88,12 +86,18 @@ struct node {
 	uint16_t landing;     /* that rank */
 };
 
-/* The group, seen from one rank. `local` numbers the ranks of its node. */
+/*
+ * The group, seen from one rank. `local` numbers the ranks of its node. With masks every rank is a
+ * node, and ranks that map each other's windows have near links, which need no NIC.
+ */
 struct view {
 	uint32_t rank, ranks, node, nodes, local, locals, links;
 	uint32_t landed; /* remote ranks that land here */
 	uint32_t turns;	 /* 1 + the most that land on any rank of the node */
+	uint32_t wires;	 /* the links that have a NIC; they come first */
+	uint32_t sharer; /* this rank's place among the windows that it maps */
 	uint64_t timeout_ns;
+	uint64_t *masks;   /* [ranks] as the steps know them, then the clears so far; or NULL */
 	uint64_t *wait_ns; /* [ranks] the call's own, or NULL */
 
 	char *near, *far; /* the node's windows, side by side */
@@ -186,7 +190,11 @@ enum call_kind {
 	CALL_ROUTE_AND_DISPATCH,
 	CALL_WEIGHTS,
 	CALL_COMBINE,
+	/* The rest are local. */
 	CALL_TALLY,
+	CALL_MASK_SET,
+	CALL_MASK_QUERY,
+	CALL_MASK_CLEAR,
 };
 
 enum call_half {
@@ -272,12 +280,15 @@ struct call {
 	uint32_t *tallies;
 	uint8_t *in_rank;
 	int32_t *host_counts; /* tokens by rank, rows by expert */
+	uint64_t mask_value;  /* the rank to mask, or the round to go on from */
+	int32_t *out_masked, *out_live;
 };
 
 static_assert(FERRY_MAX_EXPERTS <= SEAT_NONE &&
 		      FERRY_MAX_TOKENS <= 1 << (SEAT_EXPERT_SHIFT - SEAT_RANK_SHIFT) &&
 		      (uint64_t)FERRY_MAX_TOKENS * FERRY_MAX_TOPK <= 1 << (64 - SEAT_EXPERT_SHIFT),
 	      "a seat holds any slot");
+static_assert(FERRY_MAX_TOKENS < CALL_STEP, "a call has room for a round a token");
 static_assert(FERRY_MAX_RANKS <= 1 << TAG_LINK_BITS, "a tag can name any link");
 static_assert(MAX_SPAN * sizeof(uint32_t) <= CHUNK_HEAD_BYTES, "a head holds a mask a token");
 
@@ -303,6 +314,12 @@ static inline size_t tally_bins(const struct call *k)
 	return (size_t)k->view.ranks + k->view.nodes + k->route.experts;
 }
 
+/* A route may lack the ranks that were masked, so none outlives a clear. */
+STEP uint32_t route_key(const struct call *k)
+{
+	return k->route.key + (k->view.masks ? (uint32_t)k->view.masks[k->view.ranks] : 0);
+}
+
 /* What is wrong with the kept route that a call names, if anything. */
 STEP enum fault_code route_fault(const struct call *k)
 {
@@ -312,7 +329,7 @@ STEP enum fault_code route_fault(const struct call *k)
 	if (!k->moves || k->fresh)
 		return FAULT_NONE;
 	filled = r->head->filled == r->rows + 1 || k->shape[SHAPE_KIND] == CALL_DISPATCH;
-	return r->head->key != r->key ? FAULT_ROUTE : (filled ? FAULT_NONE : FAULT_UNFILLED);
+	return r->head->key != route_key(k) ? FAULT_ROUTE : (filled ? FAULT_NONE : FAULT_UNFILLED);
 }
 
 STEP int64_t route_id(const struct route *r, const void *ids, size_t at)

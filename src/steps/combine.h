@@ -15,6 +15,7 @@
 #ifndef FERRY_STEPS_COMBINE_H
 #define FERRY_STEPS_COMBINE_H
 
+#include "steps/masks.h"
 #include "steps/produce.h"
 
 /* Adds up what the nodes have sent for some of this rank's tokens. */
@@ -48,7 +49,8 @@ STEP bool home(const struct crew *c, uint32_t chunk, uint32_t part)
 	each_last_lane (node, v->nodes) {
 		struct node from = v->node_at[node];
 
-		if (ok && chunk_mask(k, chunk, node) >> s.offset & bits_below(s.n))
+		if (ok && chunk_mask(k, chunk, node) >> s.offset & bits_below(s.n) &&
+		    !is_masked(v, node))
 			ok = node == v->node ? wait_for(c, ready_flag(k, v->local, v->rank, slot),
 							stamp_of(c, chunk), FAULT_WAIT_SELF, 0)
 					     : wait_far(k, from.link, slot, stamp_of(c, chunk),
@@ -56,6 +58,8 @@ STEP bool home(const struct crew *c, uint32_t chunk, uint32_t part)
 	}
 	if (!crew_all(ok))
 		return false;
+	if (v->masks)
+		terms_drop(k, c->desk, s);
 	terms_deliver(c, s, TO_HOME, NULL);
 	return true;
 }

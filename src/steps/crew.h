@@ -20,6 +20,14 @@
 	ROLLED                                                                                     \
 	for (uint32_t i = LANES - 1 - lane(); (i) < (n); (i) += LANES)
 
+#define SKIPPED UINT64_MAX
+
+enum {
+	STAMP_NS = 1000000,	     /* a shorter wait is not shown to the watch */
+	LONGEST_STEP_NS = 100000000, /* between two checks; more means that the rank was stopped */
+	UNWATCHED_NS = 1000000000,
+};
+
 /* The memory that a crew's lanes share. Nothing in the union outlives an item. */
 struct desk {
 	uint64_t round, turn; /* the channel's, as the call began */
@@ -31,6 +39,7 @@ struct desk {
 			uint16_t expert[BATCH_TERMS];
 		} count;
 		uint64_t partial[MAX_LANES];
+		bool absent[FERRY_MAX_RANKS]; /* the masks, at one moment */
 		struct {
 			struct batch batch;
 			struct cell cell[BATCH_TERMS];
@@ -60,6 +69,11 @@ STEP char *far_window(const struct view *v, uint32_t local)
 	return v->far + local * v->far_layout.bytes;
 }
 
+STEP struct mail *own_mail(const struct view *v)
+{
+	return (struct mail *)far_window(v, v->local);
+}
+
 STEP struct control *control_of(const struct view *v, uint32_t local)
 {
 	return (struct control *)near_window(v, local);
@@ -70,51 +84,86 @@ STEP struct channel *channel_of(const struct call *k)
 	return &control_of(&k->view, k->view.local)->channel[k->channel];
 }
 
+/* Any one lane. A mask may be set at any moment of a call, and then stays. */
+STEP bool is_masked(const struct view *v, uint32_t rank)
+{
+	return v->masks && flag_get(&v->masks[rank]);
+}
+
+STEP bool crew_masked(const struct view *v, uint32_t rank)
+{
+	return v->masks && crew_count(!lane() && is_masked(v, rank));
+}
+
 /* Any one lane: fails the group, unless it has failed already. Returns false. */
 RARE bool fail(const struct view *v, enum fault_code code, uint32_t who, uint32_t field,
 	       int64_t got, int64_t want)
 {
-	struct fault *f = &((struct mail *)far_window(v, v->local))->fault;
+	struct fault f = {got,
+			  who,
+			  (uint32_t)want,
+			  (uint16_t)v->rank,
+			  (uint8_t)code,
+			  (uint8_t)field,
+			  CAUSE_UNKNOWN,
+			  0};
 
 	if (counter_add(&control_of(v, v->local)->failed, 1))
 		return false;
-	f->who = who;
-	f->field = field;
-	f->got = got;
-	f->want = want;
-	/* Pairs with the acquire in fault_check(): the other fields are complete. */
-	flag_set(&f->code, code);
+	own_mail(v)->fault = f;
+	/* Pairs with the acquire in fault_find(). */
+	flag_set(&own_mail(v)->faulted, 1);
 	return false;
 }
 
+/*
+ * The watch keeps the deadline, since only it can tell a silent rank from one that waits too. A
+ * wait shows itself to it, and does as told. It ends by itself only if the watch has stopped.
+ */
 RARE uint64_t wait_long(const struct view *v, const uint64_t *flag, uint64_t want,
 			enum fault_code code, uint32_t who)
 {
-	const struct mail *mail = (struct mail *)far_window(v, v->local);
-	/* A wait on this rank's own work outlasts the wait behind it, which knows whom to name. */
-	uint64_t limit_ns = code == FAULT_WAIT_SELF ? 2 * v->timeout_ns : v->timeout_ns;
-	uint64_t began_ns = clock_ns(), *wait_ns = code == FAULT_WAIT_SELF ? NULL : v->wait_ns;
+	const bool peer = code != FAULT_WAIT_SELF;
+	struct mail *mail = own_mail(v);
+	struct regard *regard = mail_regard(mail, peer ? who : v->rank);
+	uint64_t began_ns = clock_ns(), waited_ns = 0, unwatched_ns = 0, beat = 0, seen;
 
-	for (uint32_t spins = 1;; spins++) {
-		uint64_t seen = flag_get(flag);
+	if (peer && is_masked(v, who))
+		return SKIPPED;
+	for (uint32_t spins = 1; (seen = flag_get(flag)) < want; spins++) {
+		uint64_t step_ns;
 
-		if (seen >= want && wait_ns)
-			counter_add(&wait_ns[who], clock_ns() - began_ns);
-		if (seen >= want)
-			return seen;
 		lane_idle(spins);
 		if (spins % SPINS_PER_CHECK)
 			continue;
 		if (flag_get(&control_of(v, v->local)->failed) || flag_get(&mail->abort))
 			return fail(v, FAULT_ABORTED, 0, 0, 0, 0);
-		if (clock_ns() - began_ns > limit_ns)
-			return fail(v, code, who, 0, 0, 0);
+		if (peer && v->masks && flag_get(&regard->masked)) {
+			counter_set(&v->masks[who], 1);
+			seen = SKIPPED;
+			break;
+		}
+		waited_ns += step_ns = clock_ns() - began_ns - waited_ns;
+		if (waited_ns >= STAMP_NS)
+			flag_free(&regard->wait, waited_ns << WAIT_CODE_BITS | code);
+		seen = flag_get(&mail->pulse.beat);
+		unwatched_ns =
+			seen == beat ? unwatched_ns + MIN(step_ns, (uint64_t)LONGEST_STEP_NS) : 0;
+		beat = seen;
+		if (unwatched_ns > v->timeout_ns + UNWATCHED_NS)
+			return fail(v, code, peer ? who : v->rank, 0, 0, 0);
 	}
+	if (waited_ns >= STAMP_NS)
+		flag_free(&regard->wait, 0);
+	if (peer && v->wait_ns)
+		counter_add(&v->wait_ns[who], clock_ns() - began_ns);
+	return seen;
 }
 
 /*
  * Any one lane: waits until a flag reaches `want`, which is not 0, and returns its value, or 0 on
- * failure. The crew's next barrier passes on what the flag vouches for to the other lanes.
+ * failure. The crew's next barrier passes on what the flag vouches for to the other lanes. A wait
+ * for a masked rank returns SKIPPED, so look at the mask after it, before touching that rank's box.
  */
 STEP uint64_t wait_for(const struct crew *c, const uint64_t *flag, uint64_t want,
 		       enum fault_code code, uint32_t who)

@@ -15,7 +15,7 @@
 #ifndef FERRY_STEPS_DISPATCH_H
 #define FERRY_STEPS_DISPATCH_H
 
-#include "steps/pull.h"
+#include "steps/masks.h"
 
 STEP bool relay_chunk(const struct crew *c, uint32_t nth, uint32_t chunk)
 {
@@ -61,7 +61,8 @@ STEP bool dispatch_item(struct crew *c, uint64_t i, struct split *packs)
 	}
 	acks = c->chunks > k->slots.n;
 	if (!completes || i >= (uint64_t)c->chunks * k->chunk_items[acks].n) {
-		crew_end(c, c->chunks, 0);
+		if (crew_end(c, c->chunks, 0) && v->masks && k->payload_bytes)
+			sources_void(k, c->desk);
 		return false;
 	}
 	at = split_long(i, k->chunk_items[acks]);

@@ -13,7 +13,7 @@ STEP uint32_t shape_field(const struct crew *c, uint32_t field)
 	if (field != SHAPE_ROUTE)
 		return k->shape[field];
 	if (k->fresh)
-		return (uint32_t)(c->desk->round * CHANNELS + k->channel);
+		return (uint32_t)(c->desk->round / CALL_STEP * CHANNELS + k->channel);
 	return k->moves ? k->route.head->id : 0;
 }
 
@@ -40,6 +40,8 @@ STEP bool send_header(struct crew *c, uint32_t node)
 
 	if (!await_room(c, 0))
 		return false;
+	if (node != v->node && crew_masked(v, node))
+		return true;
 	each_last_lane (field, SHAPE_FIELDS)
 		h->shape[field] = shape_field(c, field);
 	if (!lane())
@@ -93,7 +95,18 @@ STEP bool headers_await(const struct crew *c, bool all)
 		if (!crew_all(ok))
 			return false;
 	}
+	if (k->view.masks) {
+		each_lane (rank, k->view.ranks)
+			c->desk->absent[rank] = is_masked(&k->view, rank);
+		crew_sync();
+	}
 	return true;
+}
+
+/* After headers_await(): whether a source is left out, and so has no header. */
+STEP bool is_absent(const struct crew *c, uint32_t source)
+{
+	return c->call->view.masks && c->desk->absent[source];
 }
 
 /* Compares their shapes with this rank's. Each lane has its own result. */
@@ -111,7 +124,7 @@ STEP bool headers_check(const struct crew *c, bool all)
 		UNROLL
 		for (field = 0; field < SHAPE_FIELDS; field++)
 			differ |= (uint32_t)(h->shape[field] != shape_field(c, field)) << field;
-		if (!differ)
+		if (!differ || is_absent(c, source))
 			continue;
 		field = lowest_bit(differ) % SHAPE_FIELDS;
 		ok = fail(&k->view, differ == 1U << SHAPE_FIELDS ? FAULT_GARBLED : FAULT_SHAPE,

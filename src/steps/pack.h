@@ -28,7 +28,7 @@ STEP void pack_places(const struct crew *c, uint32_t chunk, struct slice s)
 		uint32_t i = p & bits_below(shift), node = p >> shift, at = s.offset + i, mask;
 		char *box;
 
-		if (i >= s.n)
+		if (i >= s.n || is_masked(&k->view, node))
 			continue;
 		mask = chunk_mask(k, chunk, node);
 		box = node_box(k, node, OUTBOX);

@@ -25,6 +25,11 @@ STEP void plan_collect(const struct crew *c)
 			((const uint32_t *)(h + 1))[k->view.local * r->header_columns.n + column];
 		uint32_t tokens = h->tokens;
 
+		if (is_absent(c, source)) {
+			/* Its own tokens still need their rounds, to come home as nothing. */
+			lanes_max(&c->desk->most_tokens, r->tokens);
+			n = tokens = 0;
+		}
 		r->counts[p] = n;
 		if (column) {
 			if (r->out_source_rows)
@@ -129,7 +134,7 @@ STEP uint64_t plan_pack(const struct crew *c)
 STEP struct route_head plan_make(const struct crew *c)
 {
 	const struct route *r = &c->call->route;
-	struct route_head head = {r->key, shape_field(c, SHAPE_ROUTE), 0, 0, 0, 0};
+	struct route_head head = {route_key(c->call), shape_field(c, SHAPE_ROUTE), 0, 0, 0, 0};
 
 	plan_sum(c);
 	if (r->stride) {
@@ -172,14 +177,13 @@ STEP bool plan(const struct crew *c)
 	if (head.overflow)
 		return fail(&k->view, FAULT_STRIDE, 0, 0, (int64_t)head.overflow, r->stride);
 	if (k->host_counts && lane() == LANES - 1)
-		flag_set(&((struct mail *)far_window(&k->view, k->view.local))->routed,
-			 head.rows + 1);
+		flag_set(&own_mail(&k->view)->routed, head.rows + 1);
 	if (!lane()) {
 		if (k->moves && head.filled != r->rows + 1)
 			r->head->filled = r->rows + 1;
 		/* Never cleared: a crew may still be looking when another ends the call. */
-		counter_set(&channel_of(k)->planned, (c->desk->round + 1) * PLANNED_STEP +
-							     (k->moves ? head.most_tokens : 0));
+		counter_set(&channel_of(k)->planned,
+			    c->desk->round + CALL_STEP + (k->moves ? head.most_tokens : 0));
 	}
 	credits_mirror(k);
 	return true;
@@ -190,12 +194,11 @@ STEP bool await_plan(struct crew *c)
 	if (c->planned)
 		return true;
 	if (!lane())
-		c->desk->planned =
-			wait_for(c, &channel_of(c->call)->planned,
-				 (c->desk->round + 1) * PLANNED_STEP, FAULT_WAIT_SELF, 0);
+		c->desk->planned = wait_for(c, &channel_of(c->call)->planned,
+					    c->desk->round + CALL_STEP, FAULT_WAIT_SELF, 0);
 	crew_sync();
 	c->planned = c->desk->planned != 0;
-	c->chunks = chunks_of(c->call, (uint32_t)(c->desk->planned % PLANNED_STEP));
+	c->chunks = chunks_of(c->call, (uint32_t)(c->desk->planned % CALL_STEP));
 	return c->planned;
 }
 

@@ -141,7 +141,11 @@ STEP bool produce(struct crew *c, struct turn t, uint32_t part)
 			    ? far_box(k, v->local, v->places[t.from.rank].link, OUTBOX)
 			    : near_box(k, t.landing, v->local);
 
-	if ((streams && !await_room(c, t.chunk)) || !turn_begin(c, t, s))
+	if (streams && !await_room(c, t.chunk))
+		return false;
+	if (streams && crew_masked(v, t.from.rank))
+		t.from.sent = s.n = 0;
+	if (!turn_begin(c, t, s))
 		return false;
 	if (stages)
 		tags_write(c, s, (uint32_t *)(box + slot_at(k, t.slot)));

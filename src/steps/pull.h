@@ -134,6 +134,8 @@ STEP bool pull(struct crew *c, uint32_t source, uint32_t chunk, uint32_t part)
 	if (!crew_wait(c, ready_flag(k, k->view.local, source, slot), stamp_of(c, chunk),
 		       FAULT_WAIT_ROWS, source))
 		return false;
+	if (crew_masked(&k->view, source))
+		return true;
 	if (!pull_seats(c, source, s, box + slot_at(k, slot)))
 		return false;
 	pull_record(c, source, s);

@@ -47,6 +47,8 @@ STEP void report_progress(const struct call *k, uint64_t rounds, bool only)
 		else
 			flag_set(flag, rounds);
 	}
+	each_last_lane (i, v->links - v->wires)
+		near_link_raise(k, v->wires + i, FLAG_CREDIT, rounds);
 }
 
 /* Whether a later chunk of this call needs the slot of this one. */
@@ -125,29 +127,33 @@ STEP bool crew_begin(struct crew *c, const struct call *k, struct desk *desk)
 	return crew_all(lane() || !flag_get(&control_of(&k->view, k->view.local)->failed));
 }
 
-/* For a crew whose ticket is beyond the list. The last readies the channel for the next launch. */
-STEP void crew_end(const struct crew *c, uint32_t streamed_chunks, uint64_t turns)
+/*
+ * For a crew whose ticket is beyond the list. The last readies the channel for the next launch.
+ * True for the one that ends the whole call.
+ */
+STEP bool crew_end(const struct crew *c, uint32_t streamed_chunks, uint64_t turns)
 {
 	const struct call *k = c->call;
 	struct channel *channel = channel_of(k);
-	uint64_t rounds = stamp_of(c, MAX(streamed_chunks, 1U) - 1), *left = &channel->left;
-	bool only = streamed_chunks <= k->slots.n, last = false;
+	uint64_t rounds = c->desk->round + CALL_STEP, *left = &channel->left;
+	bool only = streamed_chunks <= k->slots.n && !k->view.masks, last = false;
 
-	/* A barrier followed the ticket. Only the call's earlier reports would need a fence. */
+	/* A barrier followed the ticket. Only earlier reports, or rows to void, need a fence. */
 	if (!lane())
 		last = (only ? counter_next(left) : counter_add(left, 1)) == k->crews - 1;
 	if (!crew_count(last))
-		return;
+		return false;
 	if (!lane())
 		channel->ticket = *left = 0;
 	if (!(k->halves & HALF_COMPLETE))
-		return;
+		return false;
 	if (!lane()) {
 		channel->counted = 0;
 		channel->round = rounds;
 		channel->turn = c->desk->turn + turns;
 	}
 	report_progress(k, rounds, only);
+	return true;
 }
 
 #endif

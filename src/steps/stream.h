@@ -52,8 +52,40 @@ STEP char *near_box(const struct call *k, uint32_t local, uint32_t writer)
 	       ((uint64_t)writer * CHANNELS + k->channel) * k->view.far_layout.box_bytes;
 }
 
+STEP bool link_is_near(const struct view *v, uint32_t link)
+{
+	return v->masks && link >= v->wires;
+}
+
+/* The other end of a near link: how far that rank's window is from this one's, and its link. */
+struct far_end {
+	int64_t away;
+	uint32_t link;
+};
+
+STEP struct far_end far_end_of(const struct view *v, uint32_t link)
+{
+	uint32_t nth = link - v->wires, before = nth < v->sharer;
+	struct far_end end = {((int64_t)nth + !before - v->sharer) * (int64_t)v->near_bytes,
+			      v->wires + v->sharer - before};
+
+	return end;
+}
+
+/* A near link has only inboxes: a rank writes straight into its peer's. */
+RARE char *near_link_box(const struct call *k, uint32_t link, enum box_side side)
+{
+	struct far_end end = {0, link};
+
+	if (side == OUTBOX)
+		end = far_end_of(&k->view, link);
+	return near_box(k, 0, 1 + end.link - k->view.wires) + end.away;
+}
+
 STEP char *far_box(const struct call *k, uint32_t local, uint32_t link, enum box_side side)
 {
+	if (link_is_near(&k->view, link))
+		return near_link_box(k, link, side);
 	return k->view.link_boxes + local * k->view.link_boxes_step +
 	       far_box_at(&k->view.far_layout, link, k->channel, side);
 }
@@ -121,18 +153,29 @@ STEP uint64_t *mirror_of(const struct view *v, uint32_t link, uint32_t channel, 
 	return &mirrors[link * CHANNELS + channel].flag[flag];
 }
 
+/* Any one lane, after a barrier. A near link's flags are its mirrors, which the peer raises. */
+RARE void near_link_raise(const struct call *k, uint32_t link, uint32_t flag, uint64_t stamp)
+{
+	struct far_end end = far_end_of(&k->view, link);
+
+	flag_set((uint64_t *)((char *)mirror_of(&k->view, end.link, k->channel, flag) + end.away),
+		 2 * stamp);
+}
+
 RARE bool mirror_watch(const struct view *v, uint64_t *mirror, const uint64_t *flag, uint64_t want,
 		       enum fault_code code, uint32_t who)
 {
 	uint64_t seen;
 
 	while ((seen = flag_get(mirror)) / 2 < want) {
-		if (seen % 2) {
+		if (seen % 2 || !flag) {
 			seen = wait_long(v, mirror, seen + 1, code, who);
 		} else if (counter_claim(mirror, seen, seen + 1)) {
-			seen = 2 * wait_long(v, flag, seen / 2 + 1, code, who);
-			if (seen)
-				counter_set(mirror, seen);
+			uint64_t raised = wait_long(v, flag, seen / 2 + 1, code, who);
+
+			if (raised)
+				counter_set(mirror, raised == SKIPPED ? seen : 2 * raised);
+			seen = 2 * raised;
 		} else {
 			continue;
 		}
@@ -154,7 +197,9 @@ STEP bool wait_far(const struct call *k, uint32_t link, uint32_t flag, uint64_t 
 	uint64_t *mirror = mirror_of(&k->view, link, k->channel, flag);
 
 	return flag_get(mirror) / 2 >= want ||
-	       mirror_watch(&k->view, mirror, link_flag(k, link, flag), want, code, who);
+	       mirror_watch(&k->view, mirror,
+			    link_is_near(&k->view, link) ? NULL : link_flag(k, link, flag), want,
+			    code, who);
 }
 
 /*
@@ -166,7 +211,7 @@ STEP void credits_mirror(const struct call *k)
 {
 	const struct view *v = &k->view;
 
-	each_lane (link, v->links)
+	each_lane (link, v->wires)
 		counter_set(mirror_of(v, link, !k->channel, FLAG_CREDIT),
 			    2 * flag_get(far_flag(&v->far_layout, far_window(v, v->local), link,
 						  !k->channel, FLAG_CREDIT)));
@@ -192,8 +237,8 @@ STEP void announce(const struct call *k, uint32_t source, uint32_t flag, uint64_
  * Any one lane, after a barrier: asks a proxy for a write. A ring cannot overflow: it has room
  * for every slot of every outbox, and a slot is credited only after its descriptor was taken.
  */
-STEP void post(const struct call *k, uint32_t link, uint32_t flag, uint64_t stamp, uint32_t offset,
-	       uint32_t bytes)
+STEP void ring_post(const struct call *k, uint32_t link, uint32_t flag, uint64_t stamp,
+		    uint32_t offset, uint32_t bytes)
 {
 	const struct view *v = &k->view;
 	/* A stream's chunks take the rails in turn. Streams and calls start on different ones. */
@@ -210,13 +255,30 @@ STEP void post(const struct call *k, uint32_t link, uint32_t flag, uint64_t stam
 	desc_set(far_desc(&v->far_layout, far_window(v, v->local), rail, at), d);
 }
 
+/* Sends part of an outbox, by whatever its link needs. A masked rank gets nothing. */
+STEP void post(const struct call *k, uint32_t link, uint32_t flag, uint64_t stamp, uint32_t offset,
+	       uint32_t bytes)
+{
+	if (k->view.masks && is_masked(&k->view, k->view.peers[link]))
+		return;
+	if (link_is_near(&k->view, link))
+		near_link_raise(k, link, flag, stamp);
+	else
+		ring_post(k, link, flag, stamp, offset, bytes);
+}
+
 /* Passes a remote rank's flag on to the node: only the owning GPU sees a NIC's writes in order. */
 STEP bool relay(const struct crew *c, uint32_t source, uint32_t flag, uint64_t stamp)
 {
 	const struct call *k = c->call;
+	uint32_t link = k->view.places[source].link;
+	bool near = link_is_near(&k->view, link);
 
-	if (!crew_wait(c, link_flag(k, k->view.places[source].link, flag), stamp,
-		       flag == FLAG_HEADER ? FAULT_WAIT_HEADER : FAULT_WAIT_ROWS, source))
+	if (!crew_wait(c,
+		       near ? mirror_of(&k->view, link, k->channel, flag)
+			    : link_flag(k, link, flag),
+		       stamp << near, flag == FLAG_HEADER ? FAULT_WAIT_HEADER : FAULT_WAIT_ROWS,
+		       source))
 		return false;
 	announce(k, source, flag, stamp);
 	return true;

@@ -8,7 +8,8 @@
 #include <string.h>
 
 enum {
-	TAG_WRITE = 1 << FABRIC_LINK_BITS, /* a tag without it says that all writes have come */
+	TAG_WRITE = 1 << FABRIC_LINK_BITS,
+	WORD_THANKS = 1, /* all writes have come */
 	POLLS_PER_YIELD = 8,
 };
 
@@ -107,7 +108,7 @@ static int link_send(const struct burst *b, struct progress *p, struct fabric *f
 	int err;
 
 	if (due && p->links[link].got == due && !p->links[link].thanked &&
-	    !fabric_signal(f, link)) {
+	    !fabric_tell(f, link, WORD_THANKS, (char[FABRIC_WORD_BYTES]){0})) {
 		p->links[link].thanked = true;
 		p->thanks_left--;
 	}
@@ -137,11 +138,8 @@ static int rail_poll(const struct burst *b, struct progress *p, struct fabric *f
 	}
 	done = fabric_poll(f, tags, &n);
 	for (uint32_t i = 0; i < n; i++) {
-		bool write = tags[i] & TAG_WRITE;
-
-		p->links[tags[i] % TAG_WRITE].got += write;
-		p->writes_left -= write;
-		p->thanks_left -= !write;
+		p->links[tags[i] % TAG_WRITE].got++;
+		p->writes_left--;
 		p->tag_sum += tags[i] & ~(TAG_WRITE - 1U);
 		p->tag_bits |= tags[i];
 	}
@@ -163,6 +161,20 @@ static int burst_late(const struct burst *b, const struct progress *p)
 			 rail_writes(p, b->in[late]), g->wire.nics, g->opts.timeout_ms);
 }
 
+static void thanks_heard(void *progress, uint32_t link, uint32_t kind, const void *word)
+{
+	(void)link, (void)kind, (void)word;
+	((struct progress *)progress)->thanks_left--;
+}
+
+static bool rail_is_busy(const struct ferry_group *g, const struct fabric *f)
+{
+	for (uint32_t link = 0; link < g->view.links; link++)
+		if (fabric_busy(f, link, true))
+			return true;
+	return false;
+}
+
 /* A provider may need its sender to poll until the data is in, so a sender waits to be thanked. */
 static int rail_move(struct progress *p)
 {
@@ -177,6 +189,7 @@ static int rail_move(struct progress *p)
 		p->writes_left += (uint64_t)out + in;
 		p->thanks_left += !!out + !!in;
 	}
+	fabric_listen(f, (struct fabric_listener){.heard = thanks_heard, .context = p});
 	do {
 		int done = rail_poll(b, p, f);
 
@@ -189,7 +202,7 @@ static int rail_move(struct progress *p)
 		idle = done ? 0 : idle + 1;
 		if (idle % POLLS_PER_YIELD == POLLS_PER_YIELD - 1)
 			sched_yield();
-	} while (p->thanks_left || fabric_busy(f, true));
+	} while (p->thanks_left || rail_is_busy(g, f));
 	return 0;
 }
 

@@ -48,19 +48,20 @@ static void links_check(const struct ferry_group *g)
 {
 	const struct view *v = &g->view;
 
-	HOLDS(v->local < v->locals && v->node < v->nodes && v->links <= g->nodes.most_links);
-	for (uint32_t link = 0; link < v->links; link++)
+	HOLDS(v->local < v->locals && v->node < v->nodes && v->wires <= g->nodes.most_wires);
+	for (uint32_t link = 0; link < v->wires; link++)
 		HOLDS(g->nodes.places[g->nodes.peers[link]].node != v->node &&
-		      g->nodes.back_links[link] < g->nodes.most_links);
+		      g->nodes.back_links[link] < g->nodes.most_wires);
 }
 
-static void hellos_try(const struct input *in, uint32_t per_node)
+static void hellos_try(const struct input *in, uint32_t bits)
 {
 	struct device device = {.id = FERRY_DEVICE_CPU, .sms = 1};
 	struct ferry_group *g = calloc(1, sizeof(*g));
 	struct hello mine = {0}, all[MOST_RANKS];
 
-	g->opts = (struct ferry_opts){.ranks = in->ranks, .ranks_per_node = per_node};
+	g->opts = (struct ferry_opts){
+		.ranks = in->ranks, .ranks_per_node = bits / 2, .masks = bits % 2};
 	g->view.ranks = in->ranks;
 	g->device = &device;
 	g->wire.rails = 1;
@@ -70,7 +71,7 @@ static void hellos_try(const struct input *in, uint32_t per_node)
 	for (uint32_t rank = 0; rank < in->ranks; rank++)
 		all[rank].rank ^= rank;
 	if (!hello_read(g, all)) {
-		HOLDS(!nodes_derive(&g->nodes, &g->view) && !window_plan(g));
+		HOLDS(!nodes_derive(&g->nodes, &g->view, g->opts.masks) && !window_plan(g));
 		HOLDS(g->view.near_bytes + g->view.far_layout.bytes <=
 		      g->settings.number[SET_WINDOW_BYTES]);
 		links_check(g);

@@ -1,19 +1,23 @@
 /* SPDX-License-Identifier: MIT */
 /*
- * Spoils the header and the chunks that rank 1 has sent, before rank 0 reads them. A changed row
- * cannot be noticed, but no count or offset may lead outside the caller's arrays.
+ * Spoils what rank 1 has sent, before rank 0 reads it: a header and chunks, or a verdict. A changed
+ * row cannot be noticed, but no count or offset may lead outside the caller's arrays. With masks
+ * the two are nodes, so rank 0 reads as it would from a NIC.
  */
 #include "check/exchange.h"
-#include "core/group.h"
+#include "core/watch.h"
 #include "test/fuzz/fuzz.h"
 #include <errno.h>
 #include <string.h>
 
 enum {
-	RANKS = 2
+	RANKS = 2,
+	MASKS = 64, /* in the first byte; job_make() has its other bits */
+	COMBINES = 128,
 };
 
 static pthread_barrier_t meeting;
+static uint8_t choices;
 static const void *offers[RANKS];
 static struct ferry_group *groups[RANKS];
 
@@ -37,11 +41,17 @@ static void *create(void *group)
 		.allgather = allgather,
 		.context = group,
 		.window_bytes = 1 << 20,
+		.masks = !!(choices & MASKS),
 	};
+	struct watch *w;
 
 	HOLDS(!ferry_group_create(&opts, group));
 	/* One thread plays both ranks, so what has not come never will. */
-	(*(struct ferry_group **)group)->view.timeout_ns = 1;
+	w = (*(struct ferry_group **)group)->watch;
+	pthread_mutex_lock(&w->lock);
+	w->timeout_ns = 1000000;
+	pthread_cond_broadcast(&w->changed);
+	pthread_mutex_unlock(&w->lock);
 	return NULL;
 }
 
@@ -68,16 +78,37 @@ static void job_make(struct job *job, uint8_t bits)
 	job->zero_pad = job->align;
 	job->format = bits & 32 ? FERRY_FP8 : FERRY_BF16;
 	job_alloc(job, tokens);
+	job->node_of[1] = !!(bits & MASKS);
 	job_route_evenly(job, bits);
 }
 
-static void box_spoil(const uint8_t *data, size_t bytes)
+static void box_spoil(uint32_t channel, const uint8_t *data, size_t bytes)
 {
-	const struct view *v = &groups[1]->view;
-	const struct call *k = &groups[1]->open[0];
+	const struct view *v = &groups[0]->view;
+	const struct call *k = &groups[1]->open[channel];
 
-	spoil(v->near + v->near_bytes + v->boxes_at + (size_t)CHANNELS * v->far_layout.box_bytes,
+	spoil(groups[0]->near + (v->masks ? 0 : v->near_bytes) + v->boxes_at +
+		      ((size_t)CHANNELS + channel) * v->far_layout.box_bytes,
 	      k->header_bytes + 2 * k->slot_bytes, data, bytes);
+}
+
+static void verdict_try(const uint8_t *data, size_t bytes)
+{
+	struct fault f = {0};
+
+	memcpy(&f, data, MIN(bytes, sizeof(f)));
+	HOLDS(!fault_is_valid(groups[0], &f) ||
+	      (fault_describe(groups[0], &f) < 0 && strstr(ferry_last_error(), "rank ")));
+}
+
+/* Each rank's send half. Only with masks does a combine's not wait for the other's. */
+static void halves_send(struct exchange x[RANKS], uint32_t calls[RANKS], bool combines)
+{
+	for (uint32_t rank = 0; rank < RANKS; rank++)
+		HOLDS(!exchange_dispatch(&x[rank], ROUTE_FUSED, &calls[rank]));
+	for (uint32_t rank = 0; combines && rank < RANKS; rank++)
+		HOLDS(!ferry_complete(groups[rank], calls[rank], NULL) &&
+		      !exchange_combine(&x[rank], &calls[rank]));
 }
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t bytes)
@@ -85,17 +116,20 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t bytes)
 	struct exchange x[RANKS];
 	uint32_t calls[RANKS];
 	struct job job;
+	bool combines;
 	int err;
 
 	if (!bytes)
 		return 0;
-	job_make(&job, *data);
+	choices = *data;
+	combines = choices & MASKS && choices & COMBINES;
+	job_make(&job, choices);
 	groups_create();
-	for (uint32_t rank = 0; rank < RANKS; rank++) {
+	verdict_try(data + 1, bytes - 1);
+	for (uint32_t rank = 0; rank < RANKS; rank++)
 		HOLDS(!exchange_open(&x[rank], &job, rank, groups[rank], NULL));
-		HOLDS(!exchange_dispatch(&x[rank], ROUTE_FUSED, &calls[rank]));
-	}
-	box_spoil(data + 1, bytes - 1);
+	halves_send(x, calls, combines);
+	box_spoil(combines, data + 1, bytes - 1);
 	err = ferry_complete(groups[0], calls[0], NULL);
 	HOLDS(!err || err == -EINVAL || err == -EPROTO || err == -EOVERFLOW || err == -ETIMEDOUT);
 	HOLDS(bytes > 3 || (!err && !exchange_check_dispatch(&x[0])));

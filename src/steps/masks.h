@@ -1,0 +1,109 @@
+/* SPDX-License-Identifier: MIT */
+/* Masks: what a call does about a rank that it has lost, and the local calls on them. */
+#ifndef FERRY_STEPS_MASKS_H
+#define FERRY_STEPS_MASKS_H
+
+#include "steps/pull.h"
+#include "steps/sum.h"
+
+STEP void row_void(const struct call *k, uint32_t row, uint32_t section)
+{
+	pad_row(k, row, section);
+	each_lane (i, k->out_ids ? row_slots(&k->route) : 0)
+		out_id_store(k, (size_t)row * row_slots(&k->route) + i, -1);
+	each_lane (i, k->out_sources ? 2 : 0)
+		k->out_sources[2 * (size_t)row + i] = -1;
+}
+
+STEP void source_void(const struct call *k, uint32_t source)
+{
+	const struct route *r = &k->route;
+	const uint32_t *counts = r->counts + (size_t)source * r->columns.n;
+	const uint32_t *before = r->before + (size_t)source * r->columns.n;
+
+	each_in (i, 0, r->per_expert ? r->local_experts : 1) {
+		uint32_t section = r->per_expert ? i : source;
+		uint32_t first = r->starts[section] + (r->per_expert ? before[1 + i] : 0);
+
+		each_in (row, first, first + counts[r->per_expert ? 1 + i : 0])
+			row_void(k, row, section);
+	}
+	ROLLED
+	for (size_t at = (size_t)before[0] * r->topk + lane();
+	     k->out_places && at < MIN((size_t)before[0] + counts[0], r->entries) * r->topk;
+	     at += LANES)
+		k->out_places[at] = -1;
+}
+
+/*
+ * For a dispatch's last crew. A source that was masked after its counts came has places for rows,
+ * of which some may be missing. All of them are cleared, so that none passes for a token.
+ */
+RARE void sources_void(const struct call *k, struct desk *d)
+{
+	const struct route *r = &k->route;
+	bool any = false;
+
+	each_lane (source, k->view.ranks)
+		any |= d->absent[source] =
+			is_masked(&k->view, source) && r->counts[(size_t)source * r->columns.n];
+	if (!crew_count(any))
+		return;
+	each_in (source, 0, k->view.ranks)
+		if (d->absent[source])
+			source_void(k, source);
+}
+
+/* At home: takes masked ranks' parts out of a slice's sums. A token loses all of a rank or none. */
+RARE void terms_drop(const struct call *k, struct desk *d, struct slice s)
+{
+	uint32_t topk = k->route.topk;
+	const struct pick *picks = k->route.picks + (size_t)s.token * topk;
+
+	each_lane (p, s.n * topk) {
+		struct split at = split(p, k->route.by_topk);
+		uint32_t i = s.offset + at.whole;
+
+		if (picks[p].rank == NOBODY || !is_masked(&k->view, picks[p].rank))
+			continue;
+		each_in (slot, 0, topk) {
+			if (picks[p - at.rest + slot].rank != picks[p].rank)
+				continue;
+			lanes_and(&d->rows.last_slots[i], ~(1U << slot));
+			slot_parts(d)[i * topk + slot] = NULL;
+		}
+	}
+	crew_sync();
+}
+
+/* For one crew. A clear takes the host's masks, and moves one channel on to the agreed call. */
+STEP void masks_run(const struct call *k)
+{
+	const struct view *v = &k->view;
+	uint32_t kind = k->shape[SHAPE_KIND];
+
+	each_lane (rank, v->ranks) {
+		uint64_t *host = &mail_regard(own_mail(v), rank)->masked;
+
+		if (kind == CALL_MASK_SET && rank == k->mask_value) {
+			flag_set(host, 1);
+			counter_set(&v->masks[rank], 1);
+		}
+		if (kind == CALL_MASK_CLEAR)
+			counter_set(&v->masks[rank], flag_get(host));
+		if (k->out_masked)
+			k->out_masked[rank] = is_masked(v, rank);
+		if (k->out_live)
+			k->out_live[rank] = !is_masked(v, rank);
+	}
+	if (kind != CALL_MASK_CLEAR)
+		return;
+	if (!lane()) {
+		v->masks[v->ranks]++;
+		channel_of(k)->round = MAX(channel_of(k)->round, k->mask_value);
+	}
+	crew_sync();
+	report_progress(k, k->mask_value, false);
+}
+
+#endif
