@@ -37,6 +37,7 @@ class Opts(ctypes.Structure):
         (c_char_p, "provider"),
         (c_uint64, "window_bytes"),
         (c_uint32, "timeout_ms ranks_per_node node sms max_tokens hidden experts topk"),
+        (c_uint32, "masks reserved"),
     )
 
 
@@ -49,6 +50,8 @@ class Stats(ctypes.Structure):
         (c_uint64, "window_bytes wire_bytes writes"),
         (c_char_p, "nics signal"),
         (c_uint32, "gpudirect flush"),
+        (c_int32, "culprit"),
+        (c_uint32, "lapses"),
     )
 
 
@@ -111,6 +114,9 @@ def _load() -> ctypes.CDLL:
         "combine": [group, route, POINTER(Combine), stream, call],
         "complete": [group, c_uint32, stream],
         "barrier": [group, stream],
+        "mask_query": [group, c_void_p, c_void_p, stream],
+        "mask_set": [group, c_uint32, stream],
+        "mask_clear": [group, stream],
     }
     for name, arguments in signatures.items():
         getattr(library, f"ferry_{name}").argtypes = arguments

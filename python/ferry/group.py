@@ -31,6 +31,10 @@ class Stats:
     window_bytes: int
     wire_bytes: int
     writes: int
+    #: The rank at fault, once the group has failed.
+    culprit: int | None
+    #: How often this rank has masked another unasked.
+    lapses: int
 
 
 def window_bytes(ranks: int) -> int:
@@ -106,6 +110,7 @@ class Group:
         timeout_ms: int = 0,
         ranks_per_node: int = 0,
         sms: int = 0,
+        masks: bool = False,
     ) -> None:
         self.device = _device_of(device)
         peers = peers_of(group, self.device)
@@ -117,6 +122,7 @@ class Group:
             timeout_ms=_checks.whole("timeout_ms", timeout_ms, most=2**32 - 1),
             ranks_per_node=_checks.whole("ranks_per_node", ranks_per_node),
             sms=_checks.whole("sms", sms),
+            masks=bool(masks),
         )
         self._handle = _create(opts, peers)
         # A call holds the first while it waits, so an abort has its own.
@@ -149,7 +155,7 @@ class Group:
         self.ask(lib.ferry_group_error)
 
     def abort(self) -> None:
-        """From any thread: ends this rank's waits. Its calls raise from then on."""
+        """From any thread: ends this rank's waits. Its calls, and soon all ranks', raise."""
         with self._abort_lock:
             if self._handle:
                 lib.ferry_group_abort(self._handle)
@@ -157,6 +163,22 @@ class Group:
     def barrier(self) -> None:
         """Ends on each rank's stream once every rank's stream has reached it."""
         self.enqueue(lib.ferry_barrier, ())
+
+    def masked(self, out: torch.Tensor | None = None) -> torch.Tensor:
+        """int32 [ranks], with 1 for each rank that this one has masked. In stream order."""
+        if out is None:
+            out = torch.empty(self.ranks, dtype=torch.int32, device=self.device)
+        _checks.tensor("out", out, self.device, _checks.INT, (self.ranks,))
+        self.enqueue(lib.ferry_mask_query, (out.data_ptr(), None))
+        return out
+
+    def mask(self, rank: int) -> None:
+        """Goes on without a rank, and does not wait for its deadline. In stream order."""
+        self.enqueue(lib.ferry_mask_set, (_checks.whole("rank", rank, 0, self.ranks - 1),))
+
+    def clear_masks(self) -> None:
+        """Collective and blocking: admits the ranks that call it within a deadline."""
+        self.enqueue(lib.ferry_mask_clear, ())
 
     def stats(self) -> Stats:
         s = self._stats()
@@ -167,6 +189,8 @@ class Group:
             s.signal.decode(),
             bool(s.gpudirect),
             *(s.sms, s.window_bytes, s.wire_bytes, s.writes),
+            None if s.culprit < 0 else s.culprit,
+            s.lapses,
         )
 
     def _stats(self) -> _library.Stats:

@@ -72,11 +72,15 @@ def _run(task):
         pipes.remove(ready[0])
 
 
+def _name_of(case):
+    return str({key: getattr(value, "__name__", value) for key, value in case.items()} or "all")
+
+
 def on_ranks(*cases):
     """Turns body(rank, **case) into a test, once for each case."""
 
     def decorate(body):
-        @pytest.mark.parametrize("case", cases or [{}], ids=lambda case: str(case or "all"))
+        @pytest.mark.parametrize("case", cases or [{}], ids=_name_of)
         def test(case):
             _run((body.__module__, body.__name__, case))
 

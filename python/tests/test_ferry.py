@@ -8,6 +8,7 @@ import itertools
 import os
 import threading
 import time
+import time
 
 import pytest
 import torch
@@ -202,14 +203,15 @@ def test_the_gil_is_free_while_a_call_waits(rank):
 @on_ranks()
 def test_another_thread_aborts_a_wait(rank):
     with ferry.Group(timeout_ms=600_000) as group:
-        watchdog = threading.Timer(0.1, group.abort)
+        watchdog = threading.Timer(0.1, group.abort if group.rank == 1 else int)
         watchdog.start()
-        with pytest.raises(ferry.Error, match=f"rank {group.rank} aborted") as raised:
+        with pytest.raises(ferry.Error, match=r"rank 1 \(host .* aborted") as raised:
             if group.rank != 3:
                 group.barrier()
-            watchdog.join()
-            group.check()
-        assert raised.value.errno == errno.ECANCELED
+            while True:
+                group.check()
+                time.sleep(0.01)
+        assert raised.value.errno == errno.ECANCELED and group.stats().culprit == 1
         dist.barrier()
     group.abort()
 

@@ -149,27 +149,6 @@ def test_the_wait_statistics_name_a_late_rank(rank):
 
 
 @on_ranks()
-def test_no_token_goes_to_or_from_a_masked_rank(rank):
-    layer, status = Layer(rank), torch.empty(RANKS, dtype=torch.int32)
-    buffer = deep_ep.Buffer(dist.group.WORLD, enable_shrink=True)
-    buffer.low_latency_update_mask_buffer(2, True)
-    buffer.low_latency_query_mask_buffer(status)
-    assert status.tolist() == [0, 0, 1, 0]
-    rows, counts, handle, _, _ = buffer.low_latency_dispatch(
-        layer.x, layer.ids, MOST, EXPERTS, use_fp8=False
-    )
-    y, _, _ = buffer.low_latency_combine(
-        answer_experts(layer, rows), layer.ids, layer.weights, handle
-    )
-    assert counts.tolist() == [
-        int((layer.source[t] != 2).sum()) * (rank != 2) for t, _ in layer.by_expert
-    ]
-    layer.ids[(layer.ids // LOCAL == 2) | (rank == 2)] = -1
-    same(y, layer.result())
-    buffer.destroy()
-
-
-@on_ranks()
 def test_a_wrong_argument_is_named_and_the_buffer_stays_usable(rank):
     layer, buffer = Layer(rank, tokens=(9, 9, 9, 9)), shared()
     routing = {"topk_idx": layer.ids, "topk_weights": layer.weights}

@@ -105,7 +105,9 @@ def _handle_of(name: str, event: Event) -> EventHandle | None:
 
 
 class Base:
-    def __init__(self, group: Any, asked_bytes: int, timeout_ms: int = 0) -> None:
+    def __init__(
+        self, group: Any, asked_bytes: int, timeout_ms: int = 0, masks: bool = False
+    ) -> None:
         """Variables win over arguments, which callers seldom mean for ferry.
 
         A caller that asks for more than the default window gets it, as far as ferry can use it.
@@ -117,6 +119,7 @@ class Base:
             group,
             window_bytes=asked_bytes if larger else 0,
             timeout_ms=0 if os.environ.get("FERRY_TIMEOUT_MS", "").strip() else timeout_ms,
+            masks=masks,
         )
         self.runtime: Runtime | None = Runtime(self.core)
         self._device = self.core.device

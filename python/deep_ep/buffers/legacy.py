@@ -42,8 +42,7 @@ class Buffer(Normal, LowLatency):
         self.num_rdma_bytes = _checks.whole("num_rdma_bytes", num_rdma_bytes, most=1 << 39)
         self.low_latency_mode = low_latency_mode
         self.explicitly_destroy = explicitly_destroy
-        self.enable_shrink = enable_shrink
-        super().__init__(self.group, self.num_nvl_bytes + self.num_rdma_bytes)
+        super().__init__(self.group, self.num_nvl_bytes + self.num_rdma_bytes, enable_shrink)
         self.rank, self.group_size = self.core.rank, self.core.ranks
         self._scratch: dict[bool, Tensor] = {}
 

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+import ferry
 from ferry import _checks, _library
 from ferry._transfer import Arrivals, Finish, Plan, Sending, Shape
 
@@ -16,12 +17,9 @@ from .handles import LowLatencyHandle
 
 
 class LowLatency(Base):
-    enable_shrink: bool
-
-    def __init__(self, group: Any, asked_bytes: int) -> None:
-        super().__init__(group, asked_bytes)
-        # The last is the rank of the id -1.
-        self._masked = torch.zeros(self.core.ranks + 1, dtype=torch.bool, device=self._device)
+    def __init__(self, group: Any, asked_bytes: int, enable_shrink: bool) -> None:
+        super().__init__(group, asked_bytes, masks=enable_shrink)
+        self.enable_shrink = enable_shrink
         self._combine_area: Tensor | None = None
 
     def _hook(self, finish: Finish, *then: Callable[[], Any]) -> Finish:
@@ -49,10 +47,6 @@ class LowLatency(Base):
         if async_finish and return_recv_hook:
             raise ValueError("async_finish and return_recv_hook cannot both be set")
         return self._call(async_finish)
-
-    def _without_masked(self, ids: Tensor, local: int) -> Tensor:
-        owners = ids.floor_divide(local).clamp_(-1, self.core.ranks)
-        return ids.masked_fill(self._masked[owners] | self._masked[self.core.rank], -1)
 
     def _fp8_arrivals(self, local: int, stride: int, hidden: int, ue8m0: bool) -> Arrivals:
         """An expert's scales are column-major, as TMA wants them."""
@@ -103,8 +97,7 @@ class LowLatency(Base):
         with self._start(async_finish, return_recv_hook) as call:
             plan = Plan(self.core, shape)
             counts = plan.want("expert_rows")
-            sent = self._without_masked(ids, local) if self.enable_shrink else ids
-            sending = Sending(x, None, sent, None, 0, 0, quantise, costs)
+            sending = Sending(x, None, ids, None, 0, 0, quantise, costs)
             plan.hold(local * stride, sending)
             if use_fp8:
                 out = self._fp8_arrivals(local, stride, hidden, use_ue8m0)
@@ -166,23 +159,32 @@ class LowLatency(Base):
     def clean_low_latency_buffer(
         self, num_max_dispatch_tokens_per_rank: int, hidden: int, num_experts: int
     ) -> None:
-        """Both modes are one protocol here, and nothing in a window is ever cleared."""
+        """Nothing in a window needs clearing. DeepEP's also masks the ranks that miss it."""
+        if self.enable_shrink:
+            self.core.barrier()
         self.core.check()
 
-    def _masks(self) -> Tensor:
+    def _masks(self) -> ferry.Group:
         if not self.enable_shrink:
             raise ValueError("masks need a Buffer that was made with enable_shrink=True")
-        return self._masked[:-1]
+        return self.core
 
     def low_latency_update_mask_buffer(self, rank_to_mask: int, mask: bool = False) -> None:
-        """No token goes to a masked rank, and one that has masked itself sends none."""
-        self._masks()[_checks.whole("rank_to_mask", rank_to_mask, 0, self.core.ranks - 1)].fill_(
-            mask
-        )
+        """Masking is local. Readmitting is collective, and the readmitted rank calls it too."""
+        core = self._masks()
+        rank = _checks.whole("rank_to_mask", rank_to_mask, 0, core.ranks - 1)
+        if mask:
+            core.mask(rank)
+            return
+        kept = [] if rank == core.rank else core.masked().nonzero().flatten().tolist()
+        core.clear_masks()
+        for other in set(kept) - {rank}:
+            core.mask(other)
 
     def low_latency_query_mask_buffer(self, mask_status: Tensor) -> None:
         _checks.tensor("mask_status", mask_status, self._device, _checks.INT, (self.core.ranks,))
-        mask_status.copy_(self._masks())
+        self._masks().masked(mask_status)
 
     def low_latency_clean_mask_buffer(self) -> None:
-        self._masks().zero_()
+        """Collective: admits the ranks that call it within a deadline."""
+        self._masks().clear_masks()
