@@ -8,7 +8,6 @@ import itertools
 import os
 import threading
 import time
-import time
 
 import pytest
 import torch

@@ -213,16 +213,19 @@ static void held_advance(struct endpoint *e, uint64_t now_ns)
 static void carrier_advance(struct endpoint *e)
 {
 	struct packet **at = &e->leaving, *p;
-	int err, refusals = 0;
-	bool left;
+	bool left, refused[MAX_PEERS];
+	int err;
 
-	while ((p = *at) && refusals < 8) {
+	/* A dead peer is refused for ever, and must not hold up the others. */
+	memset(refused, 0, *at ? sizeof(refused) : 0);
+	while ((p = *at)) {
 		struct packet *next = p->next;
+		uint32_t peer = p->peer;
 
-		if (carrier_send(e->carrier, e->av->peer[p->peer].carried_to, p))
+		if (!refused[peer] && carrier_send(e->carrier, e->av->peer[peer].carried_to, p))
 			*at = next;
 		else
-			at = &p->next, refusals++;
+			at = &p->next, refused[peer] = true;
 	}
 	while ((p = carrier_poll(e->carrier, &left, &err))) {
 		if (left && p->op) {
