@@ -287,10 +287,13 @@ static size_t range_check(struct exchange *x, enum buffer_id id, struct range r,
 
 static size_t outputs_check(struct exchange *x, enum buffer_id first, enum buffer_id end)
 {
-	uint8_t *copy = host_alloc(x->stream ? PIECE_BYTES : 0);
-	size_t wrong = 0;
+	size_t wrong = 0, most = 0;
 	struct range r;
+	uint8_t *copy;
 
+	for (const struct buffer *b = x->buffers + first; x->stream && b < x->buffers + end; b++)
+		most = b->rows * b->row_bytes > most ? b->rows * b->row_bytes : most;
+	copy = host_alloc(most < PIECE_BYTES ? most : PIECE_BYTES);
 	for (enum buffer_id id = first; id < end; id++)
 		for (uint32_t nth = 0; range_of(x, id, nth, &r); nth++)
 			wrong += range_check(x, id, r, copy);

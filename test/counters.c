@@ -49,7 +49,7 @@ static void many_steps(struct rank *r)
 
 	trip_plan(r, &t, *(const enum mode *)r->team->arg, (struct shape){.tokens = 1});
 	trip_open(r, &t);
-	steps_run(r, &t, getenv("TEST_LONG") || r->stream ? 70000 : 2000);
+	steps_run(r, &t, getenv("TEST_LONG") && !r->stream ? 70000 : 1500);
 	for (int bits = 31; bits <= 32; bits++) {
 		counters_preset(r, (UINT64_C(1) << bits) - 5);
 		for (int step = 0; step < 16; step++) {

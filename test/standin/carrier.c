@@ -101,7 +101,13 @@ fi_addr_t carrier_address(struct carrier *c, const char *name)
 /* A peer that has gone looks like one that is slow, as it can on the real NICs. */
 bool carrier_send(struct carrier *c, fi_addr_t to, struct packet *p)
 {
-	if (fi_send(c->ep, &p->head, sizeof(p->head) + p->head.bytes, NULL, to, p))
+	int under_way = 0;
+
+	/* A sender that stops in a rendezvous keeps the receives that it has matched. */
+	for (const struct packet *other = c->sending; other; other = other->next)
+		under_way += other->peer == p->peer;
+	if (under_way == BUFFERS / 2 ||
+	    fi_send(c->ep, &p->head, sizeof(p->head) + p->head.bytes, NULL, to, p))
 		return false;
 	p->next = c->sending;
 	c->sending = p;
