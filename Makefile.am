@@ -168,7 +168,7 @@ AM_DISTCHECK_CONFIGURE_FLAGS = --without-cuda --enable-werror
 lint-flags:
 	@echo $(DEFS) $(DEFAULT_INCLUDES) $(AM_CPPFLAGS) $(AM_CFLAGS)
 
-dist_doc_DATA = LICENSE README.md docs/design.md docs/efa.md docs/install.md docs/performance.md \
+dist_doc_DATA = LICENSE README.md docs/design.md docs/efa.md docs/faults.md docs/install.md docs/performance.md \
 	docs/providers.md docs/python.md docs/slingshot.md docs/troubleshooting.md docs/usage.md \
 	docs/variables.md examples/efa.sbatch examples/moe_layer.c examples/slingshot.sbatch \
 	examples/train_moe.py
