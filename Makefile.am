@@ -2,6 +2,7 @@ ACLOCAL_AMFLAGS = -I m4
 
 INCLUDE_FLAGS = -I$(srcdir)/include -I$(srcdir)/src
 AM_CPPFLAGS = -D_GNU_SOURCE -include config.h $(INCLUDE_FLAGS) $(FABRIC_CFLAGS) $(HWLOC_CFLAGS) \
+	-I$(srcdir)/src/nccl_ep/include $(NCCL_CFLAGS) \
 	$(CUDA_CFLAGS) $(MPI_CFLAGS) $(CRITERION_CFLAGS) -DKERNELS_IMAGE='"$(KERNELS)"'
 # No fused multiply-add: CPU ranks, GPU ranks and the reference must round alike.
 AM_CFLAGS = -std=gnu11 -pthread -ffp-contract=off -ftree-vectorize \
@@ -14,7 +15,7 @@ endif
 
 # ---- The library ----
 
-include_HEADERS = include/ferry.h include/ferry_mpi.h
+include_HEADERS = include/ferry.h include/ferry_mpi.h include/ferry_nccl.h
 pkgconfig_DATA = ferry.pc
 lib_LTLIBRARIES = libferry.la
 
@@ -74,6 +75,30 @@ install-exec-hook:
 		$(LD) -r --whole-archive "$$archive" -o "$$archive.o" && \
 		$(OBJCOPY) --localize-hidden "$$archive.o" && rm "$$archive" && \
 		$(AR) rcs "$$archive" "$$archive.o" && rm "$$archive.o"; }
+
+# ---- NCCL EP's interface ----
+
+if HAVE_NCCL
+# A folder of its own, so that it never shadows NVIDIA's by accident.
+nccl_eplibdir = $(pkglibdir)/nccl_ep/lib
+nccl_epincludedir = $(pkglibdir)/nccl_ep/include
+nccl_epenumsdir = $(nccl_epincludedir)/nccl_ep
+nccl_epinclude_HEADERS = src/nccl_ep/include/nccl_ep.h
+nccl_epenums_HEADERS = src/nccl_ep/include/nccl_ep/ep_enums.h
+pkgconfig_DATA += ferry-nccl-ep.pc
+
+noinst_LTLIBRARIES += libep.la
+libep_la_SOURCES = src/nccl_ep/check.c src/nccl_ep/comm.c src/nccl_ep/group.c \
+	src/nccl_ep/handle.c src/nccl_ep/layer.h src/nccl_ep/transfer.c
+libep_la_CFLAGS = $(AM_CFLAGS) -fvisibility=hidden
+
+nccl_eplib_LTLIBRARIES = libnccl_ep.la
+libnccl_ep_la_SOURCES =
+libnccl_ep_la_LIBADD = libep.la libferry.la $(CUDART_LIBS)
+libnccl_ep_la_LDFLAGS = -version-info 1:0:1 -export-symbols-regex '^ncclEp'
+NCCL_EP_INSTALL = install-nccl_eplibLTLIBRARIES
+$(NCCL_EP_INSTALL): install-libLTLIBRARIES
+endif
 
 # ---- The reference and the tools ----
 
@@ -138,6 +163,13 @@ ferry_test_SOURCES = test/abort.c test/counters.c test/divisors.c test/errors.c 
 	test/shapes.c test/team.c test/team.h test/threads.c test/trace.c test/trip.c test/trip.h \
 	test/weights.c test/wire.c
 ferry_test_LDADD = libcheck.la libferry.la $(CRITERION_LIBS) -ldl
+if HAVE_NCCL
+# With CPU ranks, the tests stand in for the communicator.
+ferry_test_SOURCES += check/ep.c check/ep.h test/ep_team.c test/ep_team.h test/nccl_ep.c \
+	test/nccl_ep_errors.c
+ferry_test_LDADD += libep.la
+ferry_test_LDFLAGS = -Wl,--wrap=ferry_ep_join,--export-dynamic-symbol=ncclWinGetUserPtr
+endif
 endif
 
 if HAVE_MPI
@@ -146,6 +178,12 @@ check_PROGRAMS += ferry_perf_spoilt
 ferry_perf_spoilt_SOURCES = $(ferry_perf_SOURCES) test/spoil.c
 ferry_perf_spoilt_LDADD = $(TOOL_LIBS)
 ferry_perf_spoilt_LDFLAGS = -Wl,--wrap=ferry_combine,--wrap=MPI_Alltoallv,--wrap=burst_check
+if HAVE_NCCL
+noinst_PROGRAMS += ferry_ep_perf
+ferry_ep_perf_SOURCES = check/ep.c check/ep.h perf/nccl_ep.c
+ferry_ep_perf_LDADD = libcheck.la libnccl_ep.la libferry.la $(NCCL_LIBS) $(MPI_LIBS)
+TESTS += test/nccl_ep.sh
+endif
 installcheck-local:
 	$(srcdir)/test/installed.sh $(libdir)
 endif
@@ -164,11 +202,13 @@ fuzz_settings_LDFLAGS = -fsanitize=fuzzer
 
 AM_DISTCHECK_CONFIGURE_FLAGS = --without-cuda --enable-werror
 
-.PHONY: lint-flags
+.PHONY: lint-flags nccl-flags
+nccl-flags:
+	@echo $(NCCL_CFLAGS) $(CUDA_CFLAGS) $(MPI_CFLAGS) $(NCCL_LIBS) $(CUDART_LIBS) $(MPI_LIBS)
 lint-flags:
 	@echo $(DEFS) $(DEFAULT_INCLUDES) $(AM_CPPFLAGS) $(AM_CFLAGS)
 
-dist_doc_DATA = LICENSE README.md docs/design.md docs/efa.md docs/faults.md docs/install.md docs/performance.md \
+dist_doc_DATA = LICENSE README.md docs/design.md docs/efa.md docs/faults.md docs/install.md docs/nccl_ep.md examples/nccl_ep_layer.c docs/performance.md \
 	docs/providers.md docs/python.md docs/slingshot.md docs/troubleshooting.md docs/usage.md \
 	docs/variables.md examples/efa.sbatch examples/moe_layer.c examples/slingshot.sbatch \
 	examples/train_moe.py
@@ -180,7 +220,7 @@ EXTRA_DIST = $(KERNEL_FILES) src/libferry.map README .clang-format .clang-tidy s
 	test/model.sh test/mutants.sh test/protocol.pml test/perf.sh test/protocol.sh \
 	test/providers.sh test/races.sh test/roce.sh test/standin/engine.cu test/wheel.sh \
 	perf/model.py perf/overlap.py perf/plots.py perf/ring.cu MANIFEST.in pyproject.toml \
-	setup.py python test/fuzz.sh test/memory.sh test/sanitizer.sh
+	setup.py python test/fuzz.sh test/nccl_ep.sh test/memory.sh test/sanitizer.sh
 
 dist-hook:
 	cd $(distdir)/python && rm -rf *.egg-info ferry/libferry.so ferry_tools/ferry_info \

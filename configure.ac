@@ -22,12 +22,13 @@ dnl Only the headers are needed: the library is found at run time.
 PKG_CHECK_MODULES([FABRIC], [libfabric >= 1.14])
 PKG_CHECK_MODULES([HWLOC], [hwloc >= 2.1])
 FERRY_CUDA
+FERRY_NCCL
 FERRY_OPTIONAL([MPI], [mpi], [ompi-c], [ferry_perf, and the self-test between processes])
 FERRY_OPTIONAL([CRITERION], [criterion], [criterion], [the unit tests])
 
 AC_ARG_ENABLE([werror], [AS_HELP_STRING([--enable-werror], [treat warnings as errors])])
 AM_CONDITIONAL([WERROR], [test "$enable_werror" = yes])
 
-AC_CONFIG_FILES([Makefile ferry.pc])
+AC_CONFIG_FILES([Makefile ferry.pc ferry-nccl-ep.pc])
 AC_OUTPUT
-AC_MSG_NOTICE([GPU ranks: $have_cuda; ferry_perf: $have_mpi; unit tests: $have_criterion])
+AC_MSG_NOTICE([GPU ranks: $have_cuda; libnccl_ep: $have_nccl; ferry_perf: $have_mpi; unit tests: $have_criterion])

@@ -72,7 +72,8 @@ static int route_open(struct exchange *x)
 		.layout = job->layout,
 		.align = job->align,
 		.stride = job->stride,
-		.rows = x->starts[x->sections] + job->spare_rows,
+		.rows = job->rows ? job->rows : x->starts[x->sections] + job->spare_rows,
+		.flags = job->sorted ? FERRY_SORT_SLOTS : 0,
 		.rank_tokens = buffer_open(x, OUT_RANK_TOKENS, job->ranks, 4),
 		.expert_rows = buffer_open(x, OUT_EXPERT_ROWS, x->local_experts, 4),
 		.source_rows =
@@ -103,7 +104,9 @@ static void dispatch_open(struct exchange *x)
 
 	x->dispatch = (struct ferry_dispatch){
 		.size = sizeof(x->dispatch),
-		.flags = job->zero_pad ? FERRY_ZERO_PAD : 0,
+		.flags = (job->zero_pad ? FERRY_ZERO_PAD : 0) |
+			 (job->global_ids ? FERRY_GLOBAL_IDS : 0),
+		.out_id_bytes = job->out_id_bytes,
 		.format = job->format,
 		.hidden = job->hidden,
 		.scale_count = job->scale_count,
@@ -116,7 +119,9 @@ static void dispatch_open(struct exchange *x)
 		.out = buffer_open(x, OUT_ROWS, rows, out_bytes),
 		.out_scales = buffer_open(x, OUT_SCALES, rows, scales * scale_bytes),
 		.out_stride_bytes = job->gap_bytes ? out_bytes : 0,
-		.out_ids = buffer_open(x, OUT_IDS, listed, id_bytes * row_slots(job)),
+		.out_ids = buffer_open(x, OUT_IDS, listed,
+				       (job->out_id_bytes ? job->out_id_bytes : id_bytes) *
+					       row_slots(job)),
 		.out_weights = buffer_open(x, OUT_WEIGHTS, listed, sizeof(float) * row_slots(job)),
 		.out_sources = buffer_open(x, OUT_SOURCES, rows, 2 * sizeof(int32_t)),
 	};
@@ -187,6 +192,16 @@ void exchange_close(struct exchange *x)
 	stream_free(x->stream, x->route.recv_part);
 	free(x->section_rows);
 	free(x->starts);
+}
+
+void exchange_drop(struct exchange *x)
+{
+	x->route.flags |= FERRY_DROP;
+	ferry_route_bytes(x->group, &x->route, NULL, &x->recv_bytes);
+	stream_free(x->stream, x->route.recv_part);
+	x->route.recv_part = stream_alloc(x->stream, x->recv_bytes);
+	for (enum buffer_id id = OUT_RANK_TOKENS; id < OUT_ROWS; id++)
+		exchange_ignore(x, id);
 }
 
 void exchange_load(struct exchange *x)

@@ -67,6 +67,15 @@ int exchange_open(struct exchange *x, const struct job *job, uint32_t rank,
 		  struct ferry_group *group, struct stream *stream);
 void exchange_close(struct exchange *x);
 
+/* Leaves an output unchecked. */
+static inline void exchange_ignore(struct exchange *x, enum buffer_id id)
+{
+	x->buffers[id].rows = 0;
+}
+
+/* Gives the route FERRY_DROP, and ignores the counts, which then include what was dropped. */
+void exchange_drop(struct exchange *x);
+
 /* Refills the arrays after the job's seed or ids changed. The rows must still fit. */
 void exchange_load(struct exchange *x);
 

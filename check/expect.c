@@ -34,7 +34,7 @@ static void want_id(const struct exchange *x, enum buffer_id id, size_t row, siz
 {
 	int32_t narrow = (int32_t)value;
 
-	if (x->job->id_bytes == 4)
+	if ((id == OUT_IDS && x->job->out_id_bytes ? x->job->out_id_bytes : x->job->id_bytes) == 4)
 		want_put(x, id, row, column, &narrow, sizeof(narrow));
 	else
 		want_put(x, id, row, column, &value, sizeof(value));
@@ -102,6 +102,22 @@ static void expect_own(const struct exchange *x, struct token *t)
 	token_combine(t, (uint16_t *)want_at(x, OUT_SUMS, t->index));
 }
 
+/* The slot that a sorted row shows in a column. */
+static uint32_t slot_sorted(const struct exchange *x, const struct token *t, uint32_t column)
+{
+	uint32_t slots[FERRY_MAX_TOPK] = {0};
+
+	/* An insertion sort, in which -1 is the largest. */
+	for (uint32_t slot = 0, at; slot < x->job->topk; slot++) {
+		for (at = slot; at && (uint64_t)local_id(x, t->ids[slots[at - 1]]) >
+					      (uint64_t)local_id(x, t->ids[slot]);
+		     at--)
+			slots[at] = slots[at - 1];
+		slots[at] = slot;
+	}
+	return slots[column];
+}
+
 /* The row that a token gets for a slot, or for its first slot here if rows are per rank. */
 static void expect_row(const struct exchange *x, struct token *t, uint32_t slot, size_t row)
 {
@@ -112,11 +128,14 @@ static void expect_row(const struct exchange *x, struct token *t, uint32_t slot,
 	want_put(x, OUT_SOURCES, row, 0, source, sizeof(source));
 	want_put(x, IN_ANSWERS, row, 0, token_answer(t, slot), 2 * (size_t)x->job->hidden);
 	for (uint32_t column = 0; column < (per_expert(x) ? 1 : x->job->topk); column++) {
-		uint32_t shown = per_expert(x) ? slot : column;
+		uint32_t shown = per_expert(x)
+					 ? slot
+					 : (x->job->sorted ? slot_sorted(x, t, column) : column);
 		int64_t id = local_id(x, t->ids[shown]);
 		float weight = id < 0 ? 0 : early_weight(t, shown), grad = token_grad(t, shown);
 
-		want_id(x, OUT_IDS, row, column, id);
+		want_id(x, OUT_IDS, row, column,
+			id >= 0 && x->job->global_ids ? t->ids[shown] : id);
 		want_put(x, OUT_WEIGHTS, row, column, &weight, sizeof(weight));
 		if (id >= 0)
 			want_put(x, IN_GRADS, row, column, &grad, sizeof(grad));

@@ -22,12 +22,13 @@ struct job {
 	void (*edit)(uint32_t rank, uint32_t token, uint16_t *row); /* optional; changes a token */
 
 	/* As in ferry.h. */
-	uint32_t format, scale_count, scale_bytes, layout, align, stride, id_bytes;
+	uint32_t format, scale_count, scale_bytes, layout, align, stride, id_bytes, out_id_bytes;
 	uint32_t biases;
 	uint32_t sums; /* 0, FERRY_NO_NODE_SUM or FERRY_SUM_AT_HOME */
-	bool zero_pad, weighted, late_weights, grads;
+	bool zero_pad, weighted, late_weights, grads, global_ids, sorted;
 
 	uint32_t spare_rows; /* beyond those needed */
+	uint32_t rows;	     /* if set, every rank has this many instead */
 	uint32_t gap_bytes;  /* between rows; even */
 	bool column_scales;  /* column-major, within each section if there is a stride */
 	bool bare;	     /* ask for no ids or weights */

@@ -134,6 +134,16 @@ enum ferry_layout {
 	FERRY_PER_EXPERT, /* a row for each (token, slot); a section for each local expert */
 };
 
+enum ferry_route_flag {
+	/*
+	 * What would lie beyond `rows` is dropped, and adds nothing to a combine. The counts still
+	 * include it. Needs max_tokens, packed sections and node sums, and `rows` from the start.
+	 */
+	FERRY_DROP = 1,
+	/* FERRY_PER_RANK: a row's ids, weights and gradients go by rising expert, and then -1. */
+	FERRY_SORT_SLOTS = 2,
+};
+
 /*
  * Describes a route. The route itself is in the two parts, which hold no pointers: keep them to
  * dispatch or combine again, or copy them elsewhere. It is made by ferry_route(), or by a dispatch
@@ -158,6 +168,14 @@ struct ferry_route {
 	int32_t *expert_rows; /* [local experts] slots that name each expert */
 	int32_t *source_rows; /* [local experts][ranks] the same, by source rank */
 	int32_t *starts;      /* [sections + 1] each section's first row, then the rows needed */
+
+	uint32_t flags; /* enum ferry_route_flag */
+
+	/* Optional too, with padding. With FERRY_DROP, the first two stop at `rows`. */
+	uint32_t extent_bytes; /* of each number in them: 4, the default, or 8 */
+	void *section_firsts;  /* [sections] */
+	void *section_sizes;   /* [sections] */
+	void *rows_needed;     /* [1] */
 };
 
 /* Local. The send part grows with `tokens`, the receive part with `rows`. Either may be NULL. */
@@ -215,6 +233,7 @@ enum ferry_flag {
 	FERRY_SUM_GRADS = 32,	 /* combine: each is the sum over the ranks that hold the token */
 	FERRY_NO_NODE_SUM = 64,	 /* combine: the ranks' sums go home as they are */
 	FERRY_SUM_AT_HOME = 128, /* combine: so does each slot's row */
+	FERRY_GLOBAL_IDS = 256,	 /* dispatch: out_ids count from expert 0 */
 };
 
 /* `format`, `hidden` and the scales' count and width are the same on all ranks. */
@@ -223,10 +242,10 @@ struct ferry_dispatch {
 	uint32_t flags;
 	uint32_t format; /* enum ferry_format */
 	uint32_t hidden;
-	uint32_t scale_count; /* opaque scales of a row, for the formats that do not quantise */
-	uint32_t scale_bytes; /* of each: 1, 2 or 4, the default */
-	uint32_t sms;	      /* lowers the group's budget for this call */
-	uint32_t reserved;
+	uint32_t scale_count;  /* opaque scales of a row, for the formats that do not quantise */
+	uint32_t scale_bytes;  /* of each: 1, 2 or 4, the default */
+	uint32_t sms;	       /* lowers the group's budget for this call */
+	uint32_t out_id_bytes; /* 4 or 8; the route's id_bytes by default */
 
 	const void *ids;	 /* [tokens][topk], with FERRY_NEW_ROUTE */
 	const float *weights;	 /* [tokens][topk], optional; the route keeps them, at first 1 */
@@ -309,6 +328,9 @@ int ferry_barrier(struct ferry_group *group, void *stream);
 
 /* Local, in stream order. Fills either or both arrays of [ranks] with 0 and 1. */
 int ferry_mask_query(struct ferry_group *group, int32_t *masked, int32_t *live, void *stream);
+
+/* Local; never blocks. Fills host masked[ranks] with the masks that have been set so far. */
+int ferry_mask_peek(struct ferry_group *group, int32_t *masked);
 
 /* Local, in stream order: masks a rank without waiting for it. */
 int ferry_mask_set(struct ferry_group *group, uint32_t rank, void *stream);

@@ -20,6 +20,10 @@ static void bad_routes(struct rank *r, struct trip *t)
 	BAD_DISPATCH(route, tokens, UINT32_MAX, "the limit is 4194304");
 	BAD_DISPATCH(route, max_tokens, 7, "tokens is 8, but max_tokens is 7");
 	BAD_DISPATCH(route, id_bytes, 2, "id_bytes is 2");
+	BAD_DISPATCH(route, flags, 4, "no enum ferry_route_flag");
+	BAD_DISPATCH(route, flags, FERRY_DROP, "FERRY_DROP needs max_tokens");
+	BAD_DISPATCH(route, flags, FERRY_SORT_SLOTS, "needs FERRY_PER_RANK");
+	BAD_DISPATCH(route, extent_bytes, 2, "extent_bytes is 2");
 	BAD_DISPATCH(route, layout, 2, "layout is 2");
 	BAD_DISPATCH(route, align, 4, "align and stride are both set");
 	BAD_DISPATCH(route, rows, 63, "too few for 2 sections at a stride of 32");
@@ -36,7 +40,7 @@ static void bad_transfers(struct rank *r, struct trip *t)
 {
 	BAD_DISPATCH(dispatch, size, 8, "ferry_dispatch.size is 8");
 	BAD_DISPATCH(dispatch, flags, FERRY_GRADS, "which a dispatch does not take");
-	BAD_DISPATCH(dispatch, reserved, 1, "zero the struct first");
+	BAD_DISPATCH(dispatch, out_id_bytes, 1, "out_id_bytes is 1");
 	BAD_DISPATCH(dispatch, format, 9, "format is 9");
 	BAD_DISPATCH(dispatch, format, FERRY_FP8, "out_scales is NULL");
 	BAD_DISPATCH(dispatch, hidden, 0, "hidden is 0");

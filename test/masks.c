@@ -11,22 +11,17 @@ enum {
 	LOST = 3
 };
 
-/* The tokens still name the lost rank's experts, but all that is expected lacks them. */
+static void job_lose_rank(struct job *job)
+{
+	for (size_t at = 0; at < job_slots(job, job->ranks, 0); at++)
+		if (reference_owner(job, job->ids[at]) == LOST)
+			job->ids[at] = -1;
+}
+
 static void trip_open_without(struct rank *r, struct trip *t, enum mode mode)
 {
-	const uint32_t each[] = {8, 300, 8, 0};
-	size_t bytes;
-	int64_t *ids;
-
-	trip_plan(r, t, mode, (struct shape){.each = each});
-	bytes = sizeof(*ids) * each[r->id] * t->job.topk;
-	ids = memcpy(host_alloc(bytes), t->job.ids + job_slots(&t->job, r->id, 0), bytes);
-	for (size_t at = 0; at < job_slots(&t->job, r->ranks, 0); at++)
-		if (reference_owner(&t->job, t->job.ids[at]) == LOST)
-			t->job.ids[at] = -1;
-	trip_open(r, t);
-	stream_copy(r->stream, t->x.buffers[IN_IDS].at, ids, bytes);
-	free(ids);
+	trip_plan(r, t, mode, (struct shape){.each = (uint32_t[]){8, 300, 8, 0}});
+	trip_open_losing(r, t, job_lose_rank);
 }
 
 static void *trip_capture(struct rank *r, struct trip *t)
@@ -116,6 +111,9 @@ static void mask_is_set(struct rank *r)
 			stream_copy(r->stream, got, live, sizeof(got));
 			CHECK(r, !memcmp(got, (int32_t[]){1, 1, 1, 0}, sizeof(got)),
 			      "the live ranks");
+			OK(r, ferry_mask_peek(r->group, got));
+			CHECK(r, !memcmp(got, (int32_t[]){0, 0, 0, 1}, sizeof(got)),
+			      "the host's masks");
 			CHECK(r, !rank_stats(r).lapses, "it was waited for");
 		}
 		trip_close(r, &t);

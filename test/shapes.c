@@ -253,3 +253,31 @@ Test(shapes, ranks_may_be_processes)
 	layout_run((struct team){.processes = true}, 2);
 	layout_run((struct team){.processes = true, .provider = "shm"}, 2);
 }
+
+static void overflow_drops(struct rank *r)
+{
+	for (uint32_t i = 0; i < 4; i++) {
+		struct trip t;
+
+		trip_plan(r, &t, PREFILL, (struct shape){.tokens = 500, .topk = 3});
+		for (size_t at = 0; at < job_slots(&t.job, r->ranks, 0); at++)
+			t.job.ids[at] = (int64_t)(at * at / 7 % 7);
+		t.job.layout = i % 2;
+		t.job.align = i % 2 ? 16 : 0;
+		t.job.zero_pad = t.job.grads = true;
+		t.job.max_tokens = 500;
+		t.job.rows = i < 2 ? 48 : 1008;
+		trip_open_losing(r, &t, job_lose_overflow);
+		exchange_drop(&t.x);
+		rank_meet(r);
+		t.routing = ROUTE_FUSED;
+		trip_run(r, &t);
+		trip_close(r, &t);
+	}
+}
+
+Test(shapes, rows_that_overflow_may_be_dropped)
+{
+	team_run((struct team){.window_bytes = 1 << 20}, overflow_drops);
+	team_run((struct team){.per_node = 4}, overflow_drops);
+}

@@ -1,6 +1,7 @@
 /* SPDX-License-Identifier: MIT */
 #include "test/trip.h"
 #include <stdlib.h>
+#include <string.h>
 
 void trip_plan(struct rank *r, struct trip *t, enum mode mode, struct shape shape)
 {
@@ -41,6 +42,40 @@ void trip_open(struct rank *r, struct trip *t)
 	rank_meet(r);
 	OK(r, exchange_open(&t->x, &t->job, r->id, r->group, r->stream));
 	rank_meet(r);
+}
+
+void trip_open_losing(struct rank *r, struct trip *t, void (*lose)(struct job *job))
+{
+	size_t bytes = sizeof(*t->job.ids) * job_tokens(&t->job, r->id) * t->job.topk;
+	void *ids = memcpy(host_alloc(bytes), t->job.ids + job_slots(&t->job, r->id, 0), bytes);
+
+	lose(&t->job);
+	trip_open(r, t);
+	stream_copy(r->stream, t->x.buffers[IN_IDS].at, ids, bytes);
+	free(ids);
+}
+
+void job_lose_overflow(struct job *job)
+{
+	bool per_expert = job->layout == FERRY_PER_EXPERT;
+	uint32_t align = job->align ? job->align : 1, rows = 0;
+
+	for (uint32_t section = 0; section < (per_expert ? job->experts : job->ranks); section++) {
+		size_t last = SIZE_MAX;
+
+		if (!per_expert ||
+		    reference_first_expert(job, reference_owner(job, section)) == section)
+			rows = 0;
+		for (size_t at = 0; at < job_slots(job, job->ranks, 0); at++) {
+			if (per_expert ? job->ids[at] != section
+				       : reference_owner(job, job->ids[at]) != section)
+				continue;
+			rows += per_expert || at / job->topk != last;
+			last = at / job->topk;
+			job->ids[at] = rows > job->rows ? -1 : job->ids[at];
+		}
+		rows = (rows + align - 1) / align * align;
+	}
 }
 
 void trip_close(struct rank *r, struct trip *t)

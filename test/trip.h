@@ -33,6 +33,15 @@ void trip_choose(struct trip *t, int64_t id0, int64_t id1); /* for every token; 
 void trip_open(struct rank *r, struct trip *t);
 void trip_close(struct rank *r, struct trip *t);
 
+/*
+ * Opens it so that the tokens keep the job's ids, but all that is expected lacks the slots that
+ * `lose` sets to -1. Do not renew it.
+ */
+void trip_open_losing(struct rank *r, struct trip *t, void (*lose)(struct job *job));
+
+/* For that: the slots that FERRY_DROP loses, if `rows` is a multiple of the alignment. */
+void job_lose_overflow(struct job *job);
+
 void trip_renew(struct trip *t); /* new values, in the same places */
 
 /* An output, on the host. The caller frees it. */

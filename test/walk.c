@@ -26,6 +26,9 @@ static void layout_draw(uint64_t *state, struct job *job)
 	job->column_scales = one_in(state, 2);
 	job->gap_bytes = one_in(state, 3) ? 2 << random_below(state, 5) : 0;
 	job->bare = one_in(state, 5);
+	job->out_id_bytes = 4 * random_below(state, 3);
+	job->global_ids = one_in(state, 3);
+	job->sorted = job->layout == FERRY_PER_RANK && one_in(state, 3);
 }
 
 /* Every rank draws the same job. */

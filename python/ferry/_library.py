@@ -59,6 +59,8 @@ class Route(ctypes.Structure):
     _fields_ = _fields(
         (c_uint32, "size tokens max_tokens experts topk id_bytes layout align stride rows"),
         (c_void_p, "send_part recv_part rank_tokens expert_rows source_rows starts"),
+        (c_uint32, "flags extent_bytes"),
+        (c_void_p, "section_firsts section_sizes rows_needed"),
     )
 
 
@@ -68,7 +70,7 @@ class Counts(ctypes.Structure):
 
 class Dispatch(ctypes.Structure):
     _fields_ = _fields(
-        (c_uint32, "size flags format hidden scale_count scale_bytes sms reserved"),
+        (c_uint32, "size flags format hidden scale_count scale_bytes sms out_id_bytes"),
         (c_void_p, "ids weights x scales"),
         (c_uint64, "x_stride_bytes scale_row scale_column scale_section"),
         (c_void_p, "out out_scales"),

@@ -75,8 +75,10 @@ static int format_describe(struct call *k, const struct ferry_dispatch *a)
 {
 	uint64_t blocks = DIV_UP((uint64_t)a->hidden, FP8_BLOCK);
 
-	if (a->reserved)
-		return error_set(EINVAL, "reserved is %u: zero the struct first", a->reserved);
+	if (route_check_width("out_id_bytes", a->out_id_bytes))
+		return -EINVAL;
+	k->out_id_bytes = a->out_id_bytes ? a->out_id_bytes : k->route.id_bytes;
+	k->first_out_id = a->flags & FERRY_GLOBAL_IDS ? k->route.first_expert : 0;
 	if (a->format > FERRY_FP8_UE8M0)
 		return error_set(EINVAL, "format is %u, which is no enum ferry_format", a->format);
 	if (a->scale_bytes == 3 || a->scale_bytes > 4)
@@ -110,7 +112,7 @@ static int dispatch_arrays(const struct ferry_group *g, struct call *k,
 		{"scales", a->scales, k->scale_bytes, sends && a->scale_count},
 		{"out", a->out, out, receives},
 		{"out_scales", a->out_scales, k->scale_bytes, receives && k->scale_count},
-		{"out_ids", a->out_ids, k->route.id_bytes, false},
+		{"out_ids", a->out_ids, k->out_id_bytes, false},
 		{"out_weights", a->out_weights, 4, false},
 		{"out_sources", a->out_sources, 4, false},
 		{"out_places", a->out_places, 4, false},
@@ -118,6 +120,8 @@ static int dispatch_arrays(const struct ferry_group *g, struct call *k,
 	};
 	int err = POINTERS_CHECK(g, pointers);
 
+	if (!err && a->out_places && k->route.flags & FERRY_DROP)
+		err = error_set(EINVAL, "out_places is given, but the route has FERRY_DROP");
 	if (!err && a->ids && !k->fresh)
 		err = error_set(EINVAL,
 				"ids are given without FERRY_NEW_ROUTE: a kept route has its own");
@@ -148,6 +152,9 @@ static int args_finish(const struct ferry_group *g, struct call *k, uint64_t pay
 		{"expert_rows", r->out_expert_rows, 4, false},
 		{"source_rows", r->out_source_rows, 4, false},
 		{"starts", r->out_starts, 4, false},
+		{"section_firsts", r->out_firsts, MAX(r->extent_bytes, 4), false},
+		{"section_sizes", r->out_sizes, MAX(r->extent_bytes, 4), false},
+		{"rows_needed", r->out_needed, MAX(r->extent_bytes, 4), false},
 	};
 	int err = POINTERS_CHECK(g, pointers);
 
@@ -245,7 +252,8 @@ int args_dispatch(const struct ferry_group *g, const struct ferry_route *route,
 		.out_sources = a.out_sources,
 		.out_places = a.out_places,
 	};
-	err = basics_check(a.flags, FERRY_NEW_ROUTE | FERRY_ZERO_PAD, a.hidden, "dispatch");
+	err = basics_check(a.flags, FERRY_NEW_ROUTE | FERRY_ZERO_PAD | FERRY_GLOBAL_IDS, a.hidden,
+			   "dispatch");
 	if (!err)
 		err = route_describe(g, route, k);
 	k->view.wait_ns = a.wait_ns;
@@ -284,6 +292,10 @@ static int combine_arrays(const struct ferry_group *g, struct call *k,
 	    (!grads || k->route.per_expert || a->flags & SUM_FLAGS))
 		err = error_set(EINVAL,
 				"FERRY_SUM_GRADS needs FERRY_GRADS, FERRY_PER_RANK and node sums");
+	if (!err && a->flags & FERRY_SUM_GRADS && k->route.flags)
+		err = error_set(EINVAL, "FERRY_SUM_GRADS needs a route without flags");
+	if (!err && a->flags & SUM_FLAGS && k->route.flags & FERRY_DROP)
+		err = error_set(EINVAL, "FERRY_DROP needs node sums");
 	k->aligned = ((uintptr_t)a->bias[0] | (uintptr_t)a->bias[1]) % 16 == 0;
 	if (!err)
 		err = rows_describe(k, &k->in, "x", a->x, a->x_stride_bytes, bytes, 2);

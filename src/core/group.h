@@ -86,6 +86,7 @@ int window_finish(struct ferry_group *g);
 
 /* route.c: checks a route's shape, and a description that it turns into the steps' form. */
 int route_check_shape(uint32_t tokens, uint32_t experts, uint32_t topk);
+int route_check_width(const char *name, uint32_t bytes);
 int route_describe(const struct ferry_group *g, const struct ferry_route *from, struct call *call);
 int route_check_contents(const struct ferry_group *g, const struct call *call);
 

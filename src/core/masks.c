@@ -30,6 +30,17 @@ int ferry_mask_query(struct ferry_group *g, int32_t *masked, int32_t *live, void
 	return err ? err : masks_launch(g, &k, stream);
 }
 
+int ferry_mask_peek(struct ferry_group *g, int32_t *masked)
+{
+	int err = args_masks(g, CALL_MASK_SET, NULL, NULL, &(struct call){0});
+
+	if (!err && !masked)
+		return error_set(EINVAL, "masked is NULL");
+	for (uint32_t rank = 0; !err && rank < g->view.ranks; rank++)
+		masked[rank] = watch_masks(g->watch, rank);
+	return err;
+}
+
 int ferry_mask_set(struct ferry_group *g, uint32_t rank, void *stream)
 {
 	struct call k;

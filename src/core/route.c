@@ -17,13 +17,36 @@ int route_check_shape(uint32_t tokens, uint32_t experts, uint32_t topk)
 	return 0;
 }
 
-static int route_check(const struct ferry_route *d)
+int route_check_width(const char *name, uint32_t bytes)
+{
+	return bytes && bytes != 4 && bytes != 8
+		       ? error_set(EINVAL, "%s is %u: expected 4 or 8", name, bytes)
+		       : 0;
+}
+
+static int route_check_flags(const struct ferry_route *d)
+{
+	if (d->flags & ~(FERRY_DROP | FERRY_SORT_SLOTS))
+		return error_set(EINVAL,
+				 "a route's flags are %#x, which is no enum ferry_route_flag",
+				 d->flags);
+	if (d->flags & FERRY_DROP && (!d->max_tokens || d->stride))
+		return error_set(EINVAL, "FERRY_DROP needs max_tokens, and no stride");
+	if (d->flags & FERRY_SORT_SLOTS && d->layout != FERRY_PER_RANK)
+		return error_set(EINVAL, "FERRY_SORT_SLOTS needs FERRY_PER_RANK");
+	return route_check_width("extent_bytes", d->extent_bytes);
+}
+
+static int route_check(const struct ferry_route *d, uint32_t ranks)
 {
 	if (d->max_tokens && d->tokens > d->max_tokens)
 		return error_set(EINVAL, "tokens is %u, but max_tokens is %u", d->tokens,
 				 d->max_tokens);
-	if (d->id_bytes && d->id_bytes != 4 && d->id_bytes != 8)
-		return error_set(EINVAL, "id_bytes is %u: expected 4 or 8", d->id_bytes);
+	if (route_check_width("id_bytes", d->id_bytes) || route_check_flags(d))
+		return -EINVAL;
+	if (d->flags & FERRY_DROP && (uint64_t)ranks * d->max_tokens > INT32_MAX)
+		return error_set(EINVAL, "with FERRY_DROP, the limit of ranks * max_tokens is %d",
+				 INT32_MAX);
 	if (d->layout > FERRY_PER_EXPERT)
 		return error_set(EINVAL,
 				 "layout is %u: expected FERRY_PER_RANK or FERRY_PER_EXPERT",
@@ -61,12 +84,18 @@ static void route_derive(const struct ferry_group *g, const struct ferry_route *
 		.out_expert_rows = d->expert_rows,
 		.out_source_rows = d->source_rows,
 		.out_starts = d->starts,
+		.out_firsts = d->section_firsts,
+		.out_sizes = d->section_sizes,
+		.out_needed = d->rows_needed,
+		.flags = d->flags,
+		.extent_bytes = d->extent_bytes ? d->extent_bytes : 4,
+		.row_limit = d->flags & FERRY_DROP ? INT32_MAX : d->rows,
 	};
 	r->first_expert = route_first_expert(r, g->view.rank);
 	r->local_experts = route_first_expert(r, g->view.rank + 1) - r->first_expert;
 	r->sections = r->per_expert ? r->local_experts : ranks;
-	r->entries =
-		(uint32_t)MIN(r->rows, d->max_tokens ? (uint64_t)ranks * d->max_tokens : r->rows);
+	r->entries = (uint32_t)MIN(r->row_limit,
+				   d->max_tokens ? (uint64_t)ranks * d->max_tokens : r->rows);
 	r->direct = r->entries == (uint64_t)ranks * d->max_tokens ? d->max_tokens : 0;
 	r->columns = divisor_of(1 + r->local_experts);
 	r->tile_tokens = r->span;
@@ -74,7 +103,7 @@ static void route_derive(const struct ferry_group *g, const struct ferry_route *
 		r->tile_tokens = divisor_of(2 * r->tile_tokens.n);
 	r->tiles = DIV_UP(r->tokens, r->tile_tokens.n);
 	key = key_add(key_add(key_add(key, r->tokens), r->experts), r->topk);
-	r->key = key_add(key_add(key_add(key, r->per_expert), r->align), r->stride);
+	r->key = key_add(key_add(key_add(key, r->per_expert | r->flags << 1), r->align), r->stride);
 }
 
 /* The address of the next `bytes` of a part. Integers, since ferry_route_bytes() has no part. */
@@ -101,6 +130,8 @@ static void route_place(const struct view *v, const struct ferry_route *d, struc
 	r->picks = part_take(d->send_part, send, sizeof(struct pick) * r->tokens * r->topk);
 	r->entry_tokens = part_take(d->recv_part, recv, sizeof(uint32_t) * r->entries);
 	r->cells = part_take(d->recv_part, recv, sizeof(struct cell) * r->entries * r->topk);
+	if (r->flags & FERRY_SORT_SLOTS)
+		r->columns_of = part_take(d->recv_part, recv, (uint64_t)r->rows * r->topk);
 }
 
 static int route_read(const struct ferry_group *g, const struct ferry_route *from,
@@ -110,7 +141,7 @@ static int route_read(const struct ferry_group *g, const struct ferry_route *fro
 		    : error_set(EINVAL, "the group is NULL");
 
 	if (!err)
-		err = route_check(d);
+		err = route_check(d, g->view.ranks);
 	if (!err) {
 		route_derive(g, d, r);
 		route_place(&g->view, d, r, &bytes[0], &bytes[1]);

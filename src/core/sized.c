@@ -11,7 +11,7 @@ enum {
 
 /* These sizes are released. When a struct grows, its old size must still be taken, with zeros. */
 static_assert(sizeof(struct ferry_opts) == 88 && sizeof(struct ferry_stats) == 88 &&
-		      sizeof(struct ferry_route) == 88 && sizeof(struct ferry_counts) == 24 &&
+		      sizeof(struct ferry_route) == 120 && sizeof(struct ferry_counts) == 24 &&
 		      sizeof(struct ferry_dispatch) == 184 && sizeof(struct ferry_combine) == 96,
 	      "a public struct has changed");
 

@@ -153,9 +153,10 @@ struct route {
 	uint32_t key, tokens, experts, topk, id_bytes, per_expert, align, stride, rows;
 	uint32_t share, extra;		      /* experts / ranks, and the remainder */
 	uint32_t first_expert, local_experts; /* this rank's */
-	uint32_t sections;
-	uint32_t entries; /* tokens that the receive part holds */
-	uint32_t direct;  /* max_tokens, if it holds as many for every source; else 0 */
+	uint32_t sections, flags, extent_bytes;
+	uint32_t row_limit; /* a cell below it is this rank's, and from `rows` on it was dropped */
+	uint32_t entries;   /* tokens that the receive part holds */
+	uint32_t direct;    /* max_tokens, if it holds as many for every source; else 0 */
 	uint32_t tiles;
 	uint32_t expert_mask;		  /* experts that are equal under it share a mark */
 	struct divisor span, tile_tokens; /* powers of two */
@@ -176,9 +177,12 @@ struct route {
 	 * `direct`, every token of every source has one, which needs no search.
 	 */
 	uint32_t *entry_tokens;
-	struct cell *cells; /* [entries][topk] */
+	struct cell *cells;  /* [entries][topk] */
+	uint8_t *columns_of; /* [rows][topk] where each slot went, with FERRY_SORT_SLOTS; else NULL
+			      */
 
 	int32_t *out_rank_tokens, *out_expert_rows, *out_source_rows, *out_starts;
+	void *out_firsts, *out_sizes, *out_needed;
 };
 
 /* ---- Calls ---- */
@@ -275,6 +279,7 @@ struct call {
 	uint32_t biases;
 	struct array in, out;
 	void *out_ids;
+	uint32_t out_id_bytes, first_out_id;
 	float *out_weights; /* a combine's are gradients */
 	int32_t *out_sources, *out_places;
 	uint32_t *tallies;
@@ -330,6 +335,14 @@ STEP enum fault_code route_fault(const struct call *k)
 		return FAULT_NONE;
 	filled = r->head->filled == r->rows + 1 || k->shape[SHAPE_KIND] == CALL_DISPATCH;
 	return r->head->key != route_key(k) ? FAULT_ROUTE : (filled ? FAULT_NONE : FAULT_UNFILLED);
+}
+
+STEP void number_store(void *numbers, uint32_t bytes, size_t at, int32_t value)
+{
+	if (bytes == 4)
+		((int32_t *)numbers)[at] = value;
+	else
+		((int64_t *)numbers)[at] = value;
 }
 
 STEP int64_t route_id(const struct route *r, const void *ids, size_t at)

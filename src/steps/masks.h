@@ -25,7 +25,7 @@ STEP void source_void(const struct call *k, uint32_t source)
 		uint32_t section = r->per_expert ? i : source;
 		uint32_t first = r->starts[section] + (r->per_expert ? before[1 + i] : 0);
 
-		each_in (row, first, first + counts[r->per_expert ? 1 + i : 0])
+		each_in (row, first, MIN(first + counts[r->per_expert ? 1 + i : 0], r->rows))
 			row_void(k, row, section);
 	}
 	ROLLED

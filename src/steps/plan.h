@@ -130,6 +130,24 @@ STEP uint64_t plan_pack(const struct crew *c)
 	return c->desk->value;
 }
 
+/* After a barrier that follows the starts. */
+RARE void extents_write(const struct route *r)
+{
+	uint32_t end = r->flags & FERRY_DROP ? r->rows : INT32_MAX;
+
+	each_lane (i, r->sections) {
+		uint32_t first = MIN(r->starts[i], end);
+
+		if (r->out_firsts)
+			number_store(r->out_firsts, r->extent_bytes, i, (int32_t)first);
+		if (r->out_sizes)
+			number_store(r->out_sizes, r->extent_bytes, i,
+				     (int32_t)(MIN(r->starts[i + 1], end) - first));
+	}
+	if (r->out_needed && !lane())
+		number_store(r->out_needed, r->extent_bytes, 0, (int32_t)r->starts[r->sections]);
+}
+
 /* Makes the route from what was collected, and returns its head. */
 STEP struct route_head plan_make(const struct crew *c)
 {
@@ -143,6 +161,8 @@ STEP struct route_head plan_make(const struct crew *c)
 		crew_sync();
 	}
 	head.rows = r->stride ? (uint64_t)r->sections * r->stride : plan_pack(c);
+	if (r->out_firsts || r->out_sizes || r->out_needed)
+		extents_write(r);
 	head.most_tokens = c->desk->most_tokens;
 	head.overflow = c->desk->overflow;
 	return head;
@@ -154,7 +174,7 @@ STEP bool plan(const struct crew *c)
 	const struct call *k = c->call;
 	const struct route *r = &k->route;
 	struct route_head head = {0, 0, 0, 0, 0, 0};
-	uint64_t fit = k->moves ? r->rows : INT32_MAX;
+	uint64_t fit = k->moves ? r->row_limit : INT32_MAX;
 	bool ok;
 
 	if (!lane())

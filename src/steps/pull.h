@@ -17,10 +17,7 @@ STEP char *out_scales_of(const struct call *k, uint32_t row, uint32_t section)
 
 STEP void out_id_store(const struct call *k, size_t at, int32_t id)
 {
-	if (k->route.id_bytes == 4)
-		((int32_t *)k->out_ids)[at] = id;
-	else
-		((int64_t *)k->out_ids)[at] = id;
+	number_store(k->out_ids, k->out_id_bytes, at, id);
 }
 
 /* Ids, weights or gradients in each received row. */
@@ -66,6 +63,8 @@ STEP bool pull_seats(const struct crew *c, uint32_t source, struct slice s, char
 		}
 		d->rows.cell[p].row = (int32_t)row;
 		d->rows.expert[p] = (uint16_t)expert;
+		if (row >= r->rows)
+			continue;
 		j = lanes_add(&b->count[i], 1);
 		if (!j) {
 			d->rows.entry[i] = entries + in_rank;
@@ -77,6 +76,19 @@ STEP bool pull_seats(const struct crew *c, uint32_t source, struct slice s, char
 		b->many_scales[p - at.rest + j] = out_scales_of(k, row, section);
 	}
 	return crew_all(ok);
+}
+
+/* One lane: the place of slot p among its token's, which start at `first`, once they are sorted. */
+RARE uint32_t slot_sorted(const struct desk *d, uint32_t first, uint32_t topk, uint32_t p)
+{
+	uint32_t own = d->rows.cell[p].row < 0 ? (uint32_t)NOBODY : d->rows.expert[p], earlier = 0;
+
+	each_in (q, first, first + topk) {
+		uint32_t other = d->rows.cell[q].row < 0 ? (uint32_t)NOBODY : d->rows.expert[q];
+
+		earlier += other < own || (other == own && q < p);
+	}
+	return earlier;
 }
 
 /* Records the tokens in the route, and fills the small outputs. */
@@ -91,7 +103,7 @@ STEP void pull_record(const struct crew *c, uint32_t source, struct slice s)
 		bool came = d->rows.batch.count[i];
 		size_t entry = came ? d->rows.entry[i] : 0, at;
 		struct cell cell = d->rows.cell[p];
-		bool mine = cell.row >= 0;
+		bool mine = (uint32_t)cell.row < r->rows;
 
 		if (came || r->direct)
 			r->cells[(r->direct ? (size_t)source * r->direct + s.token + i : entry) *
@@ -107,8 +119,15 @@ STEP void pull_record(const struct crew *c, uint32_t source, struct slice s)
 			continue;
 		row = r->per_expert ? (uint32_t)cell.row : d->rows.row[i];
 		at = r->per_expert ? row : (size_t)row * r->topk + slot;
+		if (r->columns_of) {
+			uint32_t column = slot_sorted(d, p - slot, r->topk, p);
+
+			r->columns_of[at] = (uint8_t)column;
+			at = at - slot + column;
+		}
 		if (k->out_ids)
-			out_id_store(k, at, mine ? d->rows.expert[p] : -1);
+			out_id_store(k, at,
+				     mine ? (int32_t)(k->first_out_id + d->rows.expert[p]) : -1);
 		if (k->out_weights)
 			k->out_weights[at] = mine ? cell.weight : 0;
 		if (k->out_sources && (r->per_expert || !slot)) {
@@ -164,7 +183,7 @@ STEP void fill(const struct call *k, uint32_t nth)
 	for (uint32_t section = nth; section <= r->sections; section += k->fills) {
 		bool spare = section == r->sections;
 		uint32_t first = r->starts[section] + (spare ? 0 : section_rows(k, section));
-		uint32_t end = spare ? r->rows : r->starts[section + 1];
+		uint32_t end = spare ? r->rows : MIN(r->starts[section + 1], r->rows);
 
 		ROLLED
 		for (size_t at = (size_t)first * row_slots(r) + lane();

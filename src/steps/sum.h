@@ -90,7 +90,7 @@ STEP void terms_own(const struct crew *c, struct source from, struct slice s)
 		cell.row = kept->row;
 		cell.weight = weights ? weights[(size_t)(token + MIN(i, n - 1)) * r->topk + at.rest]
 				      : kept->weight;
-		if (i >= n || (uint32_t)cell.row >= r->rows)
+		if (i >= n || (uint32_t)cell.row >= r->row_limit)
 			continue;
 		if (weights && i - s.offset < s.n)
 			kept->weight = cell.weight;
@@ -110,6 +110,23 @@ STEP void terms_part(const struct crew *c, uint32_t i, uint32_t slots, char *par
 	ROLLED
 	for (; slots; slots &= slots - 1)
 		slot_parts(d)[i * c->call->route.topk + lowest_bit(slots)] = part;
+}
+
+RARE uint32_t slots_dropped(const struct route *r, const struct desk *d, uint32_t i)
+{
+	uint32_t dropped = 0;
+
+	each_in (slot, 0, r->topk)
+		dropped |= (uint32_t)((uint32_t)d->rows.cell[i * r->topk + slot].row >= r->rows)
+			   << slot;
+	return dropped;
+}
+
+/* One lane: a token's slots that have a row here. One without any still sends a sum, of nothing. */
+STEP uint32_t own_rows(const struct call *k, const struct desk *d, uint32_t i)
+{
+	return d->rows.own_slots[i] &
+	       ~(k->route.flags & FERRY_DROP ? slots_dropped(&k->route, d, i) : 0);
 }
 
 /* Whether own rows need a sum of their own. Slots that share a row add it once, unless weighted. */
@@ -132,7 +149,7 @@ STEP void terms_order(const struct crew *c, struct slice s, uint32_t biases)
 	each_lane (p, s.n * topk) {
 		uint32_t n = split(p, k->route.by_topk).whole, slot = p - n * topk,
 			 i = s.offset + n;
-		uint32_t own = d->rows.own_slots[i], parts = d->rows.last_slots[i];
+		uint32_t own = own_rows(k, d, i), parts = d->rows.last_slots[i];
 		struct cell cell = d->rows.cell[i * topk + slot];
 		char *part = slot_parts(d)[i * topk + slot];
 		uint32_t own_last = highest_bit(own | 1), own_at, at;
@@ -160,15 +177,17 @@ STEP void terms_order(const struct crew *c, struct slice s, uint32_t biases)
 /* One lane: a slot's gradient, from the rank that holds its expert or as the sum of all ranks'. */
 RARE float slot_grad(const struct call *k, struct desk *d, uint32_t i, uint32_t slot)
 {
-	uint32_t topk = k->route.topk, own = d->rows.own_slots[i];
+	uint32_t topk = k->route.topk, own = own_rows(k, d, i);
 	char *const *parts = slot_parts(d) + (size_t)i * topk;
 	bool summed = k->flags & FERRY_SUM_GRADS;
 	float grad = 0;
 
 	if (summed ? own : own >> slot & 1) {
 		size_t row = (size_t)d->rows.cell[i * topk + (summed ? lowest_bit(own) : slot)].row;
+		uint32_t column =
+			k->route.columns_of ? k->route.columns_of[row * topk + slot] % topk : slot;
 
-		grad = k->grads[k->route.per_expert ? row : row * topk + slot];
+		grad = k->grads[k->route.per_expert ? row : row * topk + column];
 	} else if (!summed && parts[slot]) {
 		grad = ((const float *)(parts[slot] + k->tail_at))[slot];
 	}
