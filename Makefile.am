@@ -21,11 +21,14 @@ lib_LTLIBRARIES = libferry.la
 
 STEPS = src/layout.h src/steps/batch.h src/steps/call.h src/steps/combine.h \
 	src/steps/count.h src/steps/crew.h src/steps/dispatch.h src/steps/forward.h \
-	src/steps/header.h src/steps/masks.h src/steps/pack.h src/steps/plan.h src/steps/produce.h \
+	src/steps/header.h src/steps/ledger.h src/steps/masks.h src/steps/pack.h src/steps/plan.h src/steps/produce.h \
 	src/steps/pull.h src/steps/rounds.h src/steps/stream.h src/steps/sum.h src/steps/tally.h
 KERNEL_FILES = src/gpu/kernels.cu src/gpu/lanes.cuh src/gpu/launch.h src/gpu/move.cuh \
 	src/gpu/pieces.cuh src/gpu/sum.cuh
 KERNELS = kernels.fatbin
+
+SHEET = src/core/exit.c src/core/exit.h src/profile/json.c src/profile/json.h \
+	src/profile/sheet.c src/profile/sheet.h
 
 # The tools reach inside, so the code is a library of its own first.
 noinst_LTLIBRARIES = libinner.la
@@ -40,9 +43,10 @@ libinner_la_SOURCES = $(STEPS) src/core/args.c src/core/args.h src/core/blame.c 
 	src/cpu/cpu.c src/cpu/lanes.h src/cpu/rows.h src/fabric/endpoint.c src/fabric/endpoint.h \
 	src/fabric/fabric.h src/fabric/immediates.c src/fabric/library.c src/fabric/library.h \
 	src/fabric/provider.c src/fabric/provider.h src/fabric/rules.c src/fabric/rules.h \
-	src/fabric/traffic.c src/proxy/exit.c src/proxy/exit.h src/proxy/proxy.c src/proxy/proxy.h \
+	src/fabric/traffic.c src/proxy/proxy.c src/proxy/proxy.h \
 	src/proxy/rail.c src/proxy/rail.h src/proxy/rest.h src/proxy/words.c src/topo/topo.c \
-	src/topo/topo.h
+	src/topo/topo.h src/core/status.c src/core/status.h $(SHEET) \
+	src/profile/profile.c src/profile/profile.h src/profile/ranges.c
 libinner_la_CFLAGS = $(AM_CFLAGS) -fvisibility=hidden
 libinner_la_LIBADD = $(HWLOC_LIBS) -ldl
 
@@ -75,6 +79,15 @@ install-exec-hook:
 		$(LD) -r --whole-archive "$$archive" -o "$$archive.o" && \
 		$(OBJCOPY) --localize-hidden "$$archive.o" && rm "$$archive" && \
 		$(AR) rcs "$$archive" "$$archive.o" && rm "$$archive.o"; }
+
+# ---- NCCL's profiler plugin, which needs no NCCL to build ----
+
+lib_LTLIBRARIES += libnccl-profiler-ferry.la
+libnccl_profiler_ferry_la_SOURCES = $(SHEET) src/core/error.c src/core/log.c src/core/thread.c \
+	src/profile/nccl_events.h src/profile/nccl_plugin.c
+libnccl_profiler_ferry_la_CFLAGS = $(AM_CFLAGS) -fvisibility=hidden -ffunction-sections
+libnccl_profiler_ferry_la_LDFLAGS = -module -shared -avoid-version -Wl,-z,nodelete,--gc-sections \
+	-export-symbols-regex '^ncclProfiler'
 
 # ---- NCCL EP's interface ----
 
@@ -114,7 +127,7 @@ TOOL_LIBS = libtools.la libcheck.la libinner.la $(MPI_LIBS)
 
 bin_PROGRAMS = ferry_info
 ferry_info_SOURCES = src/tools/crowd.c src/tools/crowd.h src/tools/ferry_info.c src/tools/info.h \
-	src/tools/raw.c src/tools/selftest.c src/tools/steps.c src/tools/survey.c src/tools/trial.h
+	src/tools/raw.c src/tools/selftest.c src/tools/status.c src/tools/steps.c src/tools/survey.c src/tools/trial.h
 ferry_info_LDADD = $(TOOL_LIBS)
 
 if HAVE_MPI
@@ -122,6 +135,18 @@ bin_PROGRAMS += ferry_perf
 ferry_perf_SOURCES = perf/bench.h perf/collective.c perf/ferry_perf.c perf/measure.c perf/nccl.c \
 	perf/options.c perf/options.h perf/report.c perf/routing.c perf/timing.c perf/wire.c
 ferry_perf_LDADD = $(TOOL_LIBS)
+endif
+
+REPORT = python/ferry_tools/__init__.py python/ferry_tools/page.py python/ferry_tools/profiles.py \
+	python/ferry_tools/report.py python/ferry_tools/words.py
+if HAVE_PYTHON
+bin_SCRIPTS = ferry_report
+ferry_report: $(REPORT)
+	$(AM_V_GEN)rm -rf $@.d && mkdir -p $@.d/ferry_tools && \
+		(cd $(srcdir) && cp $(REPORT) $(abs_builddir)/$@.d/ferry_tools) && \
+		$(PYTHON) -m zipapp $@.d -m ferry_tools.report:main -p '/usr/bin/env python3' -o $@ && \
+		rm -rf $@.d
+CLEANFILES += ferry_report
 endif
 
 noinst_PROGRAMS = ferry_ring
@@ -132,7 +157,7 @@ ring.fatbin: perf/ring.cu perf/ring.h perf/ring_steps.h $(KERNEL_FILES) $(STEPS)
 
 # ---- Tests ----
 
-TESTS = test/info.py ferry_ring
+TESTS = test/info.py test/report.py ferry_ring
 check_PROGRAMS =
 
 # libfabric loads whatever is named lib*-fi.so. The -rpath makes libtool build it shared.
@@ -157,18 +182,20 @@ endif
 if HAVE_CRITERION
 check_PROGRAMS += ferry_test
 TESTS += ferry_test
-ferry_test_SOURCES = test/abort.c test/counters.c test/divisors.c test/errors.c test/faults.c test/huge.c test/masks.c test/gpudirect.c test/graphs.c \
+ferry_test_SOURCES = test/abort.c test/counters.c test/divisors.c test/errors.c test/faults.c test/huge.c test/plugin.c test/profile.c test/masks.c test/gpudirect.c test/graphs.c \
 	test/groups.c test/hostile.c test/life.c test/limits.c test/numbers.c test/paced.c \
 	test/posing.c test/posing.h test/providers.c test/injury.c test/injury.h test/remains.c test/remains.h test/soak.c test/walk.c test/walk.h test/reuse.c test/settings.c \
 	test/shapes.c test/team.c test/team.h test/threads.c test/trace.c test/trip.c test/trip.h \
 	test/weights.c test/wire.c
 ferry_test_LDADD = libcheck.la libferry.la $(CRITERION_LIBS) -ldl
+ferry_test_LDFLAGS = -Wl,--export-dynamic-symbol=InitializeInjectionNvtx2
+EXTRA_ferry_test_DEPENDENCIES = libnccl-profiler-ferry.la
 if HAVE_NCCL
 # With CPU ranks, the tests stand in for the communicator.
 ferry_test_SOURCES += check/ep.c check/ep.h test/ep_team.c test/ep_team.h test/nccl_ep.c \
 	test/nccl_ep_errors.c
 ferry_test_LDADD += libep.la
-ferry_test_LDFLAGS = -Wl,--wrap=ferry_ep_join,--export-dynamic-symbol=ncclWinGetUserPtr
+ferry_test_LDFLAGS += -Wl,--wrap=ferry_ep_join,--export-dynamic-symbol=ncclWinGetUserPtr
 endif
 endif
 
@@ -208,20 +235,20 @@ nccl-flags:
 lint-flags:
 	@echo $(DEFS) $(DEFAULT_INCLUDES) $(AM_CPPFLAGS) $(AM_CFLAGS)
 
-dist_doc_DATA = LICENSE README.md docs/design.md docs/efa.md docs/faults.md docs/install.md docs/nccl_ep.md examples/nccl_ep_layer.c docs/performance.md \
+dist_doc_DATA = LICENSE README.md docs/design.md docs/efa.md docs/faults.md docs/install.md docs/nccl_ep.md docs/profile.md examples/nccl_ep_layer.c docs/performance.md \
 	docs/providers.md docs/python.md docs/slingshot.md docs/troubleshooting.md docs/usage.md \
 	docs/variables.md examples/efa.sbatch examples/moe_layer.c examples/slingshot.sbatch \
 	examples/train_moe.py
 plotsdir = $(docdir)/plots
 dist_plots_DATA = docs/plots/paced.svg docs/plots/rivals.svg docs/plots/scaling.svg \
-	docs/plots/sweep.svg docs/plots/wire.svg
+	docs/plots/sweep.svg docs/plots/wire.svg docs/plots/report.png
 EXTRA_DIST = $(KERNEL_FILES) src/libferry.map README .clang-format .clang-tidy scripts \
 	test/aarch64.sh test/hosts.sh test/info.py test/installed.sh test/machines.py \
 	test/model.sh test/mutants.sh test/protocol.pml test/perf.sh test/protocol.sh \
 	test/providers.sh test/races.sh test/roce.sh test/standin/engine.cu test/wheel.sh \
 	perf/model.py perf/overlap.py perf/plots.py perf/ring.cu MANIFEST.in pyproject.toml \
-	setup.py python test/fuzz.sh test/nccl_ep.sh test/memory.sh test/sanitizer.sh
+	setup.py python test/report.py perf/profile_check.py test/fuzz.sh test/nccl_ep.sh test/memory.sh test/sanitizer.sh
 
 dist-hook:
-	cd $(distdir)/python && rm -rf *.egg-info ferry/libferry.so ferry_tools/ferry_info \
+	cd $(distdir)/python && rm -rf *.egg-info */*.so ferry_tools/ferry_info \
 		$$(find . -name __pycache__)

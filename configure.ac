@@ -23,6 +23,8 @@ PKG_CHECK_MODULES([FABRIC], [libfabric >= 1.14])
 PKG_CHECK_MODULES([HWLOC], [hwloc >= 2.1])
 FERRY_CUDA
 FERRY_NCCL
+AC_CHECK_PROGS([PYTHON], [python3])
+AM_CONDITIONAL([HAVE_PYTHON], [test -n "$PYTHON"])
 FERRY_OPTIONAL([MPI], [mpi], [ompi-c], [ferry_perf, and the self-test between processes])
 FERRY_OPTIONAL([CRITERION], [criterion], [criterion], [the unit tests])
 

@@ -1,4 +1,4 @@
-"""Builds libferry and ferry_info with autotools, and puts them into the Python packages."""
+"""Builds the C parts with autotools, and puts them into the Python packages."""
 
 import os
 import re
@@ -13,7 +13,9 @@ from setuptools.command.bdist_wheel import bdist_wheel
 from setuptools.command.build_py import build_py
 
 TOP = Path(__file__).resolve().parent
-SOURCES = "configure.ac Makefile.am ferry.pc.in README m4 include src check perf test".split()
+SOURCES = "configure.ac Makefile.am README m4 include src check perf test".split()
+SOURCES += ["ferry.pc.in", "ferry-nccl-ep.pc.in"]
+PLUGIN = "libnccl-profiler-ferry"
 PACKAGES = "gcc make autoconf automake libtool pkg-config libfabric-dev libhwloc-dev"
 
 
@@ -44,9 +46,10 @@ class BuildWithLibrary(build_py):
             run(folder, "autoreconf", "--install")
             run(folder, "./configure", "--disable-static", "--without-criterion", *flags)
             jobs = f"-j{min(len(os.sched_getaffinity(0)), 16)}"
-            run(folder, "make", jobs, "libferry.la", "ferry_info")
+            run(folder, "make", jobs, "libferry.la", "ferry_info", f"{PLUGIN}.la")
             shutil.copy(folder / ".libs/libferry.so", packages / "ferry")
             shutil.copy(folder / "ferry_info", packages / "ferry_tools")
+            shutil.copy(folder / f".libs/{PLUGIN}.so", packages / "ferry_tools")
 
 
 class PlatformDistribution(Distribution):

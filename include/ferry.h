@@ -74,8 +74,8 @@ struct ferry_opts {
 	 */
 	uint32_t max_tokens, hidden, experts, topk;
 
-	uint32_t masks; /* 1 on all ranks: go on without a rank that fails; see "Masks" */
-	uint32_t reserved;
+	uint32_t masks;	  /* 1 on all ranks: go on without a rank that fails; see "Masks" */
+	uint32_t profile; /* 1: keep a profile, even if FERRY_PROFILE names no folder for it */
 };
 
 /*
@@ -340,6 +340,48 @@ int ferry_mask_set(struct ferry_group *group, uint32_t rank, void *stream);
  * deadline, whatever calls they have missed. Routes from before are refused; graphs stay good.
  */
 int ferry_mask_clear(struct ferry_group *group, void *stream);
+
+/* ---- Profiles ---- */
+
+#define FERRY_SIZE_RANGES 48 /* range i has the calls of 2^(i - 1) up to 2^i - 1 bytes */
+#define FERRY_MAX_NICS 4
+
+enum ferry_operation {
+	FERRY_OP_BARRIER,
+	FERRY_OP_ROUTE,
+	FERRY_OP_DISPATCH,
+	FERRY_OP_COMBINE,
+	FERRY_OPERATIONS,
+};
+
+/* Calls that have ended. Times are the device's, and leave out the gap between a call's halves. */
+struct ferry_calls {
+	uint64_t calls;
+	uint64_t bytes; /* of the rank's own tokens, with their scales, once each */
+	uint64_t ns;
+	uint64_t wait_ns; /* the part of that which was a launch's longest wait for another rank */
+};
+
+struct ferry_nic {
+	uint64_t writes, bytes; /* messages included */
+	uint64_t retries;	/* writes that found no room at first */
+	uint64_t busy_ns;	/* with a write under way */
+};
+
+/* All since create. The arrays are the caller's, on the host, and optional. */
+struct ferry_profile {
+	uint32_t size;
+	uint32_t nics;	     /* out: in the order of the statistics' `nics` */
+	uint64_t elapsed_ns; /* out */
+	struct ferry_nic nic[FERRY_MAX_NICS];
+	struct ferry_calls (*operations)[FERRY_SIZE_RANGES]; /* [FERRY_OPERATIONS] */
+	uint64_t *peer_rows,
+		*peer_bytes;   /* [ranks] tokens that dispatches have brought from each */
+	uint64_t *expert_rows; /* [FERRY_MAX_EXPERTS] slots; 0 for other ranks' experts */
+};
+
+/* Local. Waits for no call, so synchronise first. -ENOTSUP if the group keeps no profile. */
+int ferry_group_profile(struct ferry_group *group, struct ferry_profile *profile);
 
 #pragma GCC visibility pop
 #ifdef __cplusplus

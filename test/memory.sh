@@ -4,12 +4,12 @@ set -euo pipefail
 
 # shellcheck source=test/sanitizer.sh
 source "$(dirname "$0")/sanitizer.sh"
-sanitizer_build memory 'ferry_test libstandin-fi.la' --with-criterion --disable-static \
+sanitizer_build memory 'ferry_test ferry_info ferry_report libstandin-fi.la' --with-criterion --disable-static \
 	CFLAGS='-O1 -g -fsanitize=address,undefined -fno-sanitize-recover=all'
 
 printf 'leak:%s\n' libcriterion fi_getparams >foreign
 export LSAN_OPTIONS=suppressions=$PWD/foreign TEST_DEVICE=cpu
-[[ -n ${TEST_LONG:-} ]] && suites='*' || suites='@(aborts|errors|life|limits|masks|settings|soak|weights)'
+[[ -n ${TEST_LONG:-} ]] && suites='*' || suites='@(aborts|errors|life|faults|limits|masks|plugin|settings|soak|weights)'
 sanitized ./ferry_test --filter "$suites/*"
 # A leak is found after Criterion has counted its test as passed.
 ! grep -q 'SUMMARY: .*Sanitizer' log || { cat log && exit 1; }

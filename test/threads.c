@@ -29,7 +29,7 @@ static int threads_list(pid_t ids[MAX_THREADS], bool proxies)
 		snprintf(path, sizeof(path), "/proc/self/task/%s/comm", entry->d_name);
 		file = fopen(path, "re");
 		if (file && fgets(name, sizeof(name), file) && *entry->d_name != '.' &&
-		    (!proxies || !strcmp(name, "ferry-proxy\n")))
+		    (!proxies || !strncmp(name, "ferry-proxy-", 12)))
 			ids[n++] = (pid_t)strtol(entry->d_name, NULL, 10);
 		if (file)
 			fclose(file);

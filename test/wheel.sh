@@ -35,8 +35,10 @@ install_and_use() {
 
 	python3 -m pip install --quiet --disable-pip-version-check --no-deps --target "$target" "$1"
 	[[ -z $(find "$target" -name 'libfabric*') ]]
-	PYTHONPATH=$target GLOO_SOCKET_IFNAME=lo python3 use.py "$target"
+	PYTHONPATH=$target FERRY_PROFILE=profile GLOO_SOCKET_IFNAME=lo python3 use.py "$target"
 	PYTHONPATH=$target "$target/bin/ferry_info" -p shm | grep -x 'provider: shm' >/dev/null
+	PYTHONPATH=$target "$target/bin/ferry_report" profile | grep dispatch >/dev/null
+	[[ -f $target/ferry_tools/libnccl-profiler-ferry.so ]]
 	rm -rf "$target"
 	echo "  pip install ${1##*/} works"
 }

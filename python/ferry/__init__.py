@@ -9,8 +9,19 @@ from ._library import Error, lib
 from ._rivals import warn_of_rivals
 from .calls import Received, Route, combine, dispatch
 from .group import Group, Stats, window_bytes
+from .profile import Profile
 
-__all__ = ["Error", "Group", "Received", "Route", "Stats", "combine", "dispatch", "window_bytes"]
+__all__ = [
+    "Error",
+    "Group",
+    "Profile",
+    "Received",
+    "Route",
+    "Stats",
+    "combine",
+    "dispatch",
+    "window_bytes",
+]
 __version__: str = lib.ferry_version().decode()
 
 warn_of_rivals()

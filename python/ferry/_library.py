@@ -11,7 +11,8 @@ BF16, BYTES, FP8, FP8_POW2, FP8_UE8M0 = range(5)
 NEW_ROUTE, ZERO_PAD, WEIGHTED, GRADS, NEW_WEIGHTS, SUM_GRADS, NO_NODE_SUM, SUM_AT_HOME = (
     1 << bit for bit in range(8)
 )
-MAX_TOPK, MAX_TOKENS = 32, 1 << 22
+MAX_TOPK, MAX_TOKENS, MAX_EXPERTS = 32, 1 << 22, 1 << 14
+OPERATIONS, SIZE_RANGES = ("barrier", "route", "dispatch", "combine"), 48
 
 AllGather = ctypes.CFUNCTYPE(c_int, c_void_p, c_void_p, c_size_t, c_void_p)
 
@@ -37,7 +38,7 @@ class Opts(ctypes.Structure):
         (c_char_p, "provider"),
         (c_uint64, "window_bytes"),
         (c_uint32, "timeout_ms ranks_per_node node sms max_tokens hidden experts topk"),
-        (c_uint32, "masks reserved"),
+        (c_uint32, "masks profile"),
     )
 
 
@@ -90,6 +91,15 @@ class Combine(ctypes.Structure):
     )
 
 
+class Profile(ctypes.Structure):
+    _fields_ = _fields(
+        (c_uint32, "size nics"),
+        (c_uint64, "elapsed_ns"),
+        (c_uint64 * 4 * 4, "nic"),
+        (c_void_p, "operations peer_rows peer_bytes expert_rows"),
+    )
+
+
 def failure(result: int) -> Error:
     """For a call that has just returned `result`, not 0, on this thread."""
     return Error(lib.ferry_last_error().decode(errors="replace"), -result)
@@ -108,6 +118,7 @@ def _load() -> ctypes.CDLL:
         "group_error": [group],
         "group_abort": [group],
         "group_stats": [group, POINTER(Stats)],
+        "group_profile": [group, POINTER(Profile)],
         "window_bytes": [c_uint32, POINTER(c_uint64)],
         "route_bytes": [group, route, POINTER(c_size_t), POINTER(c_size_t)],
         "route": [group, route, c_void_p, POINTER(Counts), stream],

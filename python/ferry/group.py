@@ -6,6 +6,7 @@ import os
 import threading
 import weakref
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ import torch
 from . import _checks, _library
 from ._bootstrap import Peers, peers_of
 from ._library import lib
+from .profile import Profile, read
 
 #: Operators can take numbers but no objects.
 groups: "weakref.WeakValueDictionary[int, Group]" = weakref.WeakValueDictionary()
@@ -111,6 +113,7 @@ class Group:
         ranks_per_node: int = 0,
         sms: int = 0,
         masks: bool = False,
+        profile: bool = False,
     ) -> None:
         self.device = _device_of(device)
         peers = peers_of(group, self.device)
@@ -123,6 +126,7 @@ class Group:
             ranks_per_node=_checks.whole("ranks_per_node", ranks_per_node),
             sms=_checks.whole("sms", sms),
             masks=bool(masks),
+            profile=bool(profile),
         )
         self._handle = _create(opts, peers)
         # A call holds the first while it waits, so an abort has its own.
@@ -192,6 +196,10 @@ class Group:
             None if s.culprit < 0 else s.culprit,
             s.lapses,
         )
+
+    def profile(self) -> Profile:
+        """The calls that have ended, with `profile=True` or FERRY_PROFILE. Synchronise first."""
+        return read(partial(self.ask, lib.ferry_group_profile), self.ranks, self.stats().nics)
 
     def _stats(self) -> _library.Stats:
         stats = _library.Stats(ctypes.sizeof(_library.Stats))

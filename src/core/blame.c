@@ -89,7 +89,7 @@ static bool rail_is_deaf(const struct watch *w, uint32_t rail)
 	return !hears || (w->self.rails[rail].pulse.beat && is_silent(w, &w->self, rail));
 }
 
-static uint32_t depth_of(const struct watch *w, const struct contact *c)
+uint32_t contact_depth(const struct watch *w, const struct contact *c)
 {
 	return contact_silence_ns(c) < w->timeout_ns / 4 ? c->pulse.beat & PULSE_DEPTH : 0;
 }
@@ -108,7 +108,7 @@ static struct fault wait_fault(const struct watch *w, const struct contact *c)
 			  .who = c->rank,
 			  .by = (uint16_t)g->view.rank,
 			  .code = c->code,
-			  .cause = depth_of(w, c) == PULSE_DEPTH ? CAUSE_CYCLE : CAUSE_LATE};
+			  .cause = contact_depth(w, c) == PULSE_DEPTH ? CAUSE_CYCLE : CAUSE_LATE};
 
 	if (!is_silent(w, c, c->worst))
 		return f;
@@ -195,15 +195,15 @@ uint64_t blame_tick(struct watch *w)
 	for (struct contact *c = w->contacts; c < w->contacts + w->n; c++) {
 		bool cycle;
 
-		if (c->mail && !g->opts.masks)
+		if (c->mail && g->proxy && !g->opts.masks)
 			lag_note(w, c);
 		if (c->pulse.beat & PULSE_MASKED && c->pulse.joining == c->pulse.joined)
 			sentence(w, c, NULL);
 		if (!c->waited_ns)
 			continue;
 		waits = true;
-		depth = MIN(depth, depth_of(w, c) + 1);
-		cycle = depth_of(w, c) == PULSE_DEPTH && c->waited_ns >= w->timeout_ns;
+		depth = MIN(depth, contact_depth(w, c) + 1);
+		cycle = contact_depth(w, c) == PULSE_DEPTH && c->waited_ns >= w->timeout_ns;
 		if ((cycle || is_overdue(w, c)) &&
 		    (!guilty || contact_silence_ns(c) > contact_silence_ns(guilty)))
 			guilty = c;

@@ -3,6 +3,7 @@
 #include "core/args.h"
 #include "core/error.h"
 #include "core/sized.h"
+#include "profile/profile.h"
 #include <string.h>
 
 static int launch(struct ferry_group *g, struct call *k, uint32_t halves, void *stream)
@@ -17,7 +18,9 @@ static int launch(struct ferry_group *g, struct call *k, uint32_t halves, void *
 					 : (halves == HALF_SEND ? "the start of " : ""),
 		 call_kind_names[k->shape[SHAPE_KIND]], k->route.tokens, k->shape[SHAPE_HIDDEN],
 		 k->channel, k->sms);
+	range_begin(k);
 	err = g->device->ops->launch(g->device, k, stream);
+	range_end();
 	/* A CPU rank has finished by now. A GPU's failure shows at the next call. */
 	return err || g->device->id != FERRY_DEVICE_CPU ? err : fault_check(g);
 }
@@ -50,7 +53,10 @@ static int call_start(struct ferry_group *g, struct call *k, struct call *first,
 		err = channel_choose(g, k);
 	if (!err)
 		err = route_check_contents(g, k);
+	if (!err && g->profile)
+		profile_aim(k);
 	if (!err && first) {
+		first->entry = k->entry;
 		first->channel = k->channel;
 		err = launch(g, first, HALF_SEND | HALF_COMPLETE, stream);
 	}

@@ -35,6 +35,10 @@ struct device_ops {
 	int (*launch)(struct device *d, const struct call *call, void *stream);
 	/* Waits until a stream sets a flag, or ends. With no flag, only refuses a capture. */
 	int (*wait)(struct device *d, void *stream, const uint64_t *flag);
+	/* Makes the profile's zeroed ledger, and the host's copy. Closing frees both. */
+	int (*ledger)(struct device *d, struct ledger **own, const struct ledger **copy);
+	/* Brings that copy up to date, beside whatever is running. One thread at a time. */
+	int (*fetch)(struct device *d);
 	/* Waits for everything that was launched. */
 	void (*drain)(struct device *d);
 	void (*close)(struct device *d);

@@ -5,12 +5,14 @@
 #include "core/hello.h"
 #include "core/sized.h"
 #include "core/watch.h"
+#include "profile/profile.h"
 #include "proxy/proxy.h"
 #include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/random.h>
 #include <unistd.h>
 
 /* The first thing that ranks gather, so it is the same in every release. */
@@ -82,9 +84,9 @@ static int stage_device(struct boot *b)
 		settings_report(&g->settings, &g->log);
 	if (!err && id < FERRY_DEVICE_CPU)
 		err = error_set(EINVAL, "device is %d: use one of the FERRY_DEVICE_ values", id);
-	if (!err && (g->opts.masks > 1 || g->opts.reserved))
-		err = error_set(EINVAL, "masks is %u and reserved is %u: expected 0 or 1, and 0",
-				g->opts.masks, g->opts.reserved);
+	if (!err && (g->opts.masks > 1 || g->opts.profile > 1))
+		err = error_set(EINVAL, "masks is %u and profile is %u: expected 0 or 1",
+				g->opts.masks, g->opts.profile);
 	if (!err && id != FERRY_DEVICE_CPU)
 		err = gpu_open(id, &g->device);
 	if (id == FERRY_DEVICE_CPU ? !err : id == FERRY_DEVICE_AUTO && err == -ENODEV)
@@ -172,11 +174,15 @@ static int stage_watch(struct ferry_group *g)
 	struct home mine = {0};
 	int err;
 
+	mine.birth = clock_ns();
+	(void)!getrandom(&mine.birth, sizeof(mine.birth), GRND_NONBLOCK);
 	memcpy(mine.host, g->log.host, sizeof(mine.host));
 	for (uint32_t i = 0; i < g->wire.rails; i++)
 		memcpy(mine.nics[i], g->wire.provider.nic[g->wire.places[i].nic].name,
 		       sizeof(mine.nics[i]));
 	err = group_gather(g, &mine, sizeof(mine), (void **)&g->homes);
+	if (!err)
+		err = profile_open(g);
 	return err ? err : watch_open(g);
 }
 
@@ -270,6 +276,7 @@ void ferry_group_destroy(struct ferry_group *g)
 		g->device->ops->drain(g->device);
 	watch_close(g->watch);
 	proxy_close(g->proxy);
+	profile_close(g->profile);
 	if (g->device) {
 		g->device->ops->lend(g->device, NULL, 0);
 		wire_close(&g->wire);
@@ -309,8 +316,12 @@ int ferry_group_stats(struct ferry_group *g, struct ferry_stats *stats)
 		.culprit = failure ? (int32_t)fault_culprit(failure) : -1,
 		.lapses = __atomic_load_n(&g->watch->lapses, __ATOMIC_RELAXED),
 	};
-	for (uint32_t i = 0; i < g->wire.rails; i++)
-		fabric_count(g->wire.fabrics[i], &all.wire_bytes, &all.writes);
+	for (uint32_t i = 0; i < g->wire.rails; i++) {
+		struct ferry_nic nic = fabric_count(g->wire.fabrics[i]);
+
+		all.wire_bytes += nic.bytes;
+		all.writes += nic.writes;
+	}
 	memcpy(stats, &all, MIN(stats->size, sizeof(all)));
 	return 0;
 }

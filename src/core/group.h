@@ -13,6 +13,7 @@
 
 /* Where a rank runs, for messages. */
 struct home {
+	uint64_t birth; /* a random number; rank 0's names the group */
 	char host[65];
 	char nics[MAX_RAILS][sizeof(((struct nic *)0)->name)];
 };
@@ -25,7 +26,8 @@ struct ferry_group {
 	struct wire wire;
 	struct proxy *proxy; /* NULL without wires */
 	struct watch *watch;
-	struct home *homes; /* [ranks] */
+	struct profile *profile; /* or NULL */
+	struct home *homes;	 /* [ranks] */
 
 	struct view view;
 	struct nodes nodes;

@@ -12,7 +12,8 @@ enum {
 /* These sizes are released. When a struct grows, its old size must still be taken, with zeros. */
 static_assert(sizeof(struct ferry_opts) == 88 && sizeof(struct ferry_stats) == 88 &&
 		      sizeof(struct ferry_route) == 120 && sizeof(struct ferry_counts) == 24 &&
-		      sizeof(struct ferry_dispatch) == 184 && sizeof(struct ferry_combine) == 96,
+		      sizeof(struct ferry_dispatch) == 184 && sizeof(struct ferry_combine) == 96 &&
+		      sizeof(struct ferry_profile) == 176,
 	      "a public struct has changed");
 
 int sized_copy_from(void *to, size_t bytes, const void *from, size_t first_bytes, const char *name)

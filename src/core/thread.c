@@ -1,5 +1,6 @@
 /* SPDX-License-Identifier: MIT */
 #include "core/thread.h"
+#include "core/clock.h"
 #include "core/error.h"
 #include <signal.h>
 #include <string.h>
@@ -24,4 +25,23 @@ int thread_start(pthread_t *thread, const char *name, const cpu_set_t *cpus, voi
 		return error_set(err, "cannot start the thread %s: %s", name, strerror(err));
 	pthread_setname_np(*thread, name);
 	return 0;
+}
+
+void thread_condition_init(pthread_cond_t *condition)
+{
+	pthread_condattr_t attr;
+
+	pthread_condattr_init(&attr);
+	pthread_condattr_setclock(&attr, CLOCK_MONOTONIC);
+	pthread_cond_init(condition, &attr);
+	pthread_condattr_destroy(&attr);
+}
+
+void thread_wait(pthread_cond_t *condition, pthread_mutex_t *lock, uint64_t ns)
+{
+	const uint64_t second = 1000 * NS_PER_MS, until_ns = clock_ns() + ns;
+
+	pthread_cond_timedwait(
+		condition, lock,
+		&(struct timespec){(time_t)(until_ns / second), (long)(until_ns % second)});
 }

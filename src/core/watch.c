@@ -6,6 +6,7 @@
 #include "core/thread.h"
 #include "proxy/proxy.h"
 #include <stdlib.h>
+#include <unistd.h>
 
 enum {
 	TICKS = 64, /* in a deadline: a cycle of waits takes up to half as many to show */
@@ -103,6 +104,7 @@ static void watch_tick(struct watch *w, uint64_t expected_ns)
 		bits = w->pulse.joining > w->pulse.joined ? PULSE_ASKS | 1 : blame_tick(w);
 	w->pulse.beat = (w->pulse.beat / PULSE_BEAT + 1) * PULSE_BEAT | bits;
 	pulse_store(&group_mail(g)->pulse, w->pulse);
+	status_publish(w);
 }
 
 static void *watch_run(void *arg)
@@ -111,16 +113,13 @@ static void *watch_run(void *arg)
 
 	pthread_mutex_lock(&w->lock);
 	for (uint64_t tick_ns = 0; !w->leaving;) {
-		uint64_t ms = MIN(w->timeout_ns / TICKS / NS_PER_MS, LONGEST_TICK_MS), until_ns;
+		uint64_t ms = MIN(w->timeout_ns / TICKS / NS_PER_MS, LONGEST_TICK_MS);
 
 		watch_tick(w, tick_ns);
 		if (ms < SHORTEST_TICK_MS || w->pulse.joining > w->pulse.joined)
 			ms = SHORTEST_TICK_MS;
 		tick_ns = ms * NS_PER_MS;
-		until_ns = clock_ns() + tick_ns;
-		pthread_cond_timedwait(&w->changed, &w->lock,
-				       &(struct timespec){(time_t)(until_ns / (1000 * NS_PER_MS)),
-							  (long)(until_ns % (1000 * NS_PER_MS))});
+		thread_wait(&w->changed, &w->lock, tick_ns);
 	}
 	pthread_mutex_unlock(&w->lock);
 	return NULL;
@@ -137,7 +136,6 @@ int watch_open(struct ferry_group *g)
 	const struct view *v = &g->view;
 	uint32_t wires = g->proxy ? v->wires : 0;
 	struct watch *w = calloc(1, sizeof(*w) + (wires + g->nodes.sharers) * sizeof(*w->contacts));
-	pthread_condattr_t attr;
 	int err;
 
 	if (!w)
@@ -156,10 +154,8 @@ int watch_open(struct ferry_group *g)
 					       .mail = (struct mail *)(g->far +
 								       i * v->far_layout.bytes)});
 	pthread_mutex_init(&w->lock, NULL);
-	pthread_condattr_init(&attr);
-	pthread_condattr_setclock(&attr, CLOCK_MONOTONIC);
-	pthread_cond_init(&w->changed, &attr);
-	pthread_condattr_destroy(&attr);
+	thread_condition_init(&w->changed);
+	w->status = status_open();
 	err = thread_start(&w->thread, "ferry-watch", NULL, watch_run, w);
 	w->started = !err;
 	return err;
@@ -177,6 +173,8 @@ void watch_close(struct watch *w)
 		pthread_join(w->thread, NULL);
 	/* The others must hear of a last call's failure, even if the caller never asked. */
 	fault_find(w->group);
+	if (w->status >= 0)
+		close(w->status);
 	pthread_cond_destroy(&w->changed);
 	pthread_mutex_destroy(&w->lock);
 	free(w);

@@ -36,6 +36,7 @@ struct watch {
 	pthread_mutex_t lock;
 	pthread_cond_t changed;
 	bool started, leaving;
+	int status;	 /* a file, or -1 */
 	uint32_t lapses; /* any thread may read it */
 
 	uint64_t now_ns, timeout_ns;
@@ -74,6 +75,13 @@ void watch_close(struct watch *w);
 
 /* blame.c: a tick's judgement. Returns the rank's depth, with PULSE_ASKS if it needs answers. */
 uint64_t blame_tick(struct watch *w);
+
+/* How far it is from a rank that waits for nobody; 0 if it is one, or is silent. */
+uint32_t contact_depth(const struct watch *w, const struct contact *c);
+
+/* status.c: what ferry_info --status reads. */
+int status_open(void);
+void status_publish(const struct watch *w);
 
 /* masks.c: a tick of a clear. */
 void join_tick(struct watch *w);

@@ -26,6 +26,7 @@ struct cpu {
 	uint64_t window_bytes;
 	uint32_t locals, helpers;
 	const struct call *call; /* NULL tells the helpers to leave */
+	struct ledger *ledgers;	 /* its own, and the copy */
 	sem_t begin, end;
 	pthread_t threads[MAX_THREADS];
 };
@@ -109,6 +110,27 @@ static int cpu_wait(struct device *d, void *stream, const uint64_t *flag)
 	return 0;
 }
 
+static int cpu_ledger(struct device *d, struct ledger **own, const struct ledger **copy)
+{
+	struct cpu *c = (struct cpu *)d;
+
+	*own = c->ledgers = aligned_alloc(LINE_BYTES, 2 * sizeof(**own));
+	if (!*own)
+		return error_memory();
+	*copy = (struct ledger *)memset(*own, 0, 2 * sizeof(**own)) + 1;
+	return 0;
+}
+
+static int cpu_fetch(struct device *d)
+{
+	uint64_t *words = (uint64_t *)((struct cpu *)d)->ledgers;
+	const size_t n = sizeof(struct ledger) / sizeof(*words);
+
+	for (size_t i = offsetof(struct ledger, operations) / sizeof(*words); i < n; i++)
+		words[n + i] = counter_peek(&words[i]);
+	return 0;
+}
+
 static void cpu_nothing(struct device *d)
 {
 	(void)d;
@@ -143,14 +165,16 @@ static void cpu_close(struct device *d)
 	sem_destroy(&c->end);
 	if (c->near)
 		munmap(c->near, c->window_bytes * c->locals);
+	free(c->ledgers);
 	free(c);
 }
 
 int cpu_open(uint32_t threads, struct device **out)
 {
 	static const struct device_ops ops = {
-		cpu_create,  cpu_attach, cpu_pin,  cpu_upload,	cpu_lend,  cpu_nothing,
-		cpu_reaches, cpu_launch, cpu_wait, cpu_nothing, cpu_close,
+		cpu_create,  cpu_attach,  cpu_pin,    cpu_upload, cpu_lend,
+		cpu_nothing, cpu_reaches, cpu_launch, cpu_wait,	  cpu_ledger,
+		cpu_fetch,   cpu_nothing, cpu_close,
 	};
 	struct cpu *c = calloc(1, sizeof(*c));
 

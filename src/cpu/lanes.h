@@ -14,6 +14,7 @@
 enum {
 	LANES = 1,
 	MAX_LANES = 1,
+	CALLS_PER_REPORT = 1, /* of progress, where no proxy needs it */
 	SPINS_PER_CHECK = 8,
 };
 
@@ -83,6 +84,23 @@ STEP bool counter_claim(uint64_t *counter, uint64_t was, uint64_t value)
 {
 	return __atomic_compare_exchange_n(counter, &was, value, false, __ATOMIC_RELAXED,
 					   __ATOMIC_RELAXED);
+}
+
+/* For statistics: these three order nothing, and the last two wait for no answer. */
+STEP uint64_t counter_peek(const uint64_t *counter)
+{
+	return __atomic_load_n(counter, __ATOMIC_RELAXED);
+}
+
+STEP void counter_post(uint64_t *counter, uint64_t n)
+{
+	__atomic_fetch_add(counter, n, __ATOMIC_RELAXED);
+}
+
+STEP void counter_raise(uint64_t *counter, uint64_t value)
+{
+	for (uint64_t was = 0; was < value && !counter_claim(counter, was, value);)
+		was = counter_peek(counter);
 }
 
 /* Between ranks, and with the proxy. */

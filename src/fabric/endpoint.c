@@ -289,7 +289,8 @@ void fabric_close(struct fabric *f)
 	if (!f)
 		return;
 	f->listener = (struct fabric_listener){0};
-	while (f->writes && clock_ns() - began_ns < f->o.provider->rules->quiet_ms * NS_PER_MS &&
+	while (f->counts.writes &&
+	       clock_ns() - began_ns < f->o.provider->rules->quiet_ms * NS_PER_MS &&
 	       fabric_poll(f, tags, &n) >= 0)
 		clock_idle(++polls);
 	objects_close(f);

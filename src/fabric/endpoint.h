@@ -52,7 +52,7 @@ struct link {
 	uint32_t pending[2];	  /* operations, by `vital` */
 	uint32_t queued, *queue;  /* [quota] tags that await a note */
 	bool vital;		  /* a note that matters is due */
-	bool due, greeted, heard;
+	bool due, greeted, heard, refused;
 };
 
 struct fabric {
@@ -78,7 +78,9 @@ struct fabric {
 	uint32_t given, safe, flushing, arrived, arrivals[MAX_UNREAD];
 	bool flush_pending, flush_proven;
 
-	uint64_t bytes, writes;
+	struct ferry_nic counts;
+	uint64_t busy_since_ns;
+	uint32_t writing; /* writes that have not completed */
 };
 
 /* Returns 0, or reports libfabric's `result` after "cannot `what`". `cure` may be NULL. */

@@ -7,6 +7,7 @@
 #define FERRY_FABRIC_FABRIC_H
 
 #include "fabric/provider.h"
+#include <ferry.h>
 
 enum {
 	FABRIC_BATCH = 32, /* tags that one poll can return */
@@ -84,7 +85,7 @@ bool fabric_busy(const struct fabric *f, uint32_t link, bool words);
 /* Whether the peer is known to have all that was written to it, and not lost. */
 bool fabric_settled(const struct fabric *f, uint32_t link);
 
-/* Any thread: adds what has been given to the provider since the greetings. */
-void fabric_count(const struct fabric *f, uint64_t *bytes, uint64_t *writes);
+/* Any thread: what has been given to the provider since the greetings. */
+struct ferry_nic fabric_count(const struct fabric *f);
 
 #endif

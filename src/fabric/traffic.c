@@ -4,12 +4,19 @@
  * once the provider has confirmed delivery. Either way it counts against its link's quota until the
  * peer says that it has taken it, which bounds what an endpoint can be left holding.
  */
+#include "core/clock.h"
 #include "core/error.h"
 #include "fabric/endpoint.h"
 #include "layout.h"
 #include <string.h>
 
 #define LINK_MASK ((1U << FABRIC_LINK_BITS) - 1)
+
+/* Relaxed: statistics vouch for nothing. */
+static void count(uint64_t *counter, uint64_t n)
+{
+	__atomic_store_n(counter, *counter + n, __ATOMIC_RELAXED);
+}
 
 static struct link *op_link(const struct fabric *f, const struct op *op)
 {
@@ -63,9 +70,10 @@ static int op_posted(struct fabric *f, struct op *op, ssize_t result, uint64_t c
 		return op->vital ? op_failed(f, op, (int)-result, NULL) : 0;
 	f->free_ops = op->next;
 	op_link(f, op)->pending[op->vital]++;
-	/* Relaxed: statistics vouch for nothing. */
-	__atomic_store_n(&f->bytes, f->bytes + counted_bytes, __ATOMIC_RELAXED);
-	__atomic_store_n(&f->writes, f->writes + !!counted_bytes, __ATOMIC_RELAXED);
+	count(&f->counts.bytes, counted_bytes);
+	count(&f->counts.writes, !!counted_bytes);
+	if (op->kind == OP_WRITE && !f->writing++)
+		f->busy_since_ns = clock_ns();
 	return 0;
 }
 
@@ -74,6 +82,8 @@ static void op_free(struct fabric *f, struct op *op)
 	struct op **list = op->kind == OP_RECEIVE ? &f->idle_receives : &f->free_ops;
 
 	op_link(f, op)->pending[op->vital] -= op->kind != OP_RECEIVE;
+	if (op->kind == OP_WRITE && !--f->writing)
+		count(&f->counts.busy_ns, clock_ns() - f->busy_since_ns);
 	op->next = *list;
 	*list = op;
 }
@@ -100,7 +110,7 @@ static bool link_is_full(const struct fabric *f, const struct link *l)
 	       l->queued + l->pending[true] >= f->quota || l->pending[true] >= f->shares[true];
 }
 
-int fabric_write(struct fabric *f, uint32_t tag, uint64_t from, uint64_t to, uint64_t bytes)
+static int write_post(struct fabric *f, uint32_t tag, uint64_t from, uint64_t to, uint64_t bytes)
 {
 	struct link *l = &f->links[tag & LINK_MASK];
 	struct op *op = link_is_full(f, l) ? NULL : op_prepare(f, OP_WRITE, tag, true);
@@ -121,6 +131,16 @@ int fabric_write(struct fabric *f, uint32_t tag, uint64_t from, uint64_t to, uin
 		result = fi_writemsg(f->ep, &write, FI_COMPLETION | FI_DELIVERY_COMPLETE);
 	l->given += result != -FI_EAGAIN;
 	return op_posted(f, op, result, bytes);
+}
+
+int fabric_write(struct fabric *f, uint32_t tag, uint64_t from, uint64_t to, uint64_t bytes)
+{
+	struct link *l = &f->links[tag & LINK_MASK];
+	int err = write_post(f, tag, from, to, bytes);
+
+	count(&f->counts.retries, err == -EAGAIN && !l->refused);
+	l->refused = err == -EAGAIN;
+	return err;
 }
 
 static int note_post(struct fabric *f, uint32_t link, struct note note, bool vital, bool counted)
@@ -379,8 +399,10 @@ int fabric_awaited(const struct fabric *f)
 	return f->o.flush && !f->flush_proven ? (int)f->peers.rank : -1;
 }
 
-void fabric_count(const struct fabric *f, uint64_t *bytes, uint64_t *writes)
+struct ferry_nic fabric_count(const struct fabric *f)
 {
-	*bytes += __atomic_load_n(&f->bytes, __ATOMIC_RELAXED);
-	*writes += __atomic_load_n(&f->writes, __ATOMIC_RELAXED);
+	return (struct ferry_nic){__atomic_load_n(&f->counts.writes, __ATOMIC_RELAXED),
+				  __atomic_load_n(&f->counts.bytes, __ATOMIC_RELAXED),
+				  __atomic_load_n(&f->counts.retries, __ATOMIC_RELAXED),
+				  __atomic_load_n(&f->counts.busy_ns, __ATOMIC_RELAXED)};
 }

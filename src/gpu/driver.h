@@ -16,7 +16,9 @@
 	X(cuMemCreate) X(cuMemRelease) X(cuMemMap) X(cuMemUnmap) X(cuMemSetAccess) \
 	X(cuMemExportToShareableHandle) X(cuMemImportFromShareableHandle) \
 	X(cuMemHostRegister) X(cuMemHostUnregister) X(cuMemHostGetDevicePointer) \
-	X(cuMemGetHandleForAddressRange) X(cuPointerGetAttribute)
+	X(cuMemGetHandleForAddressRange) X(cuPointerGetAttribute) \
+	X(cuStreamCreate) X(cuStreamDestroy) X(cuMemAllocHost) X(cuMemFreeHost) X(cuMemcpyDtoHAsync) \
+	X(cuThreadExchangeStreamCaptureMode)
 /* clang-format on */
 
 struct driver {

@@ -12,7 +12,8 @@
 #define HANDLE_TYPE CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR
 
 enum {
-	POLLS_PER_QUERY = 16384
+	POLLS_PER_QUERY = 16384,
+	FETCH_MS = 2000,
 };
 
 /* kernels.cu, as nvcc compiled it. */
@@ -34,6 +35,9 @@ struct gpu {
 	uint64_t window_bytes;
 	uint32_t locals;
 	char *pinned;
+	CUdeviceptr ledger;
+	void *ledger_copy;
+	CUstream fetches;
 };
 
 /* Any thread may call, so each operation makes the context current, and restores the caller's. */
@@ -193,6 +197,42 @@ static int gpu_wait(struct device *d, void *stream, const uint64_t *flag)
 	return err;
 }
 
+static int gpu_ledger(struct device *d, struct ledger **own, const struct ledger **copy)
+{
+	struct gpu *g = enter(d);
+	CUresult r = driver.cuMemAlloc(&g->ledger, sizeof(**own));
+
+	if (!r)
+		r = driver.cuMemAllocHost(&g->ledger_copy, sizeof(**own));
+	if (!r)
+		r = driver.cuStreamCreate(&g->fetches, CU_STREAM_NON_BLOCKING);
+	*own = (struct ledger *)pointer_of(g->ledger);
+	*copy = g->ledger_copy;
+	if (leave(r, "allocate a profile"))
+		return -ENOMEM;
+	return gpu_upload(d, *own, memset(g->ledger_copy, 0, sizeof(**own)), sizeof(**own));
+}
+
+/* In CUDA's default mode, these calls would spoil any capture that another thread has begun. */
+static int gpu_fetch(struct device *d)
+{
+	struct gpu *g = enter(d);
+	CUstreamCaptureMode mode = CU_STREAM_CAPTURE_MODE_RELAXED;
+	uint64_t deadline_ns = clock_ns() + FETCH_MS * NS_PER_MS;
+	CUresult r = driver.cuThreadExchangeStreamCaptureMode(&mode);
+
+	if (!r)
+		r = driver.cuMemcpyDtoHAsync(g->ledger_copy, g->ledger, sizeof(struct ledger),
+					     g->fetches);
+	for (r = r ? r : CUDA_ERROR_NOT_READY;
+	     r == CUDA_ERROR_NOT_READY && clock_ns() < deadline_ns;) {
+		clock_idle(IDLE_YIELDS + 100);
+		r = driver.cuStreamQuery(g->fetches);
+	}
+	driver.cuThreadExchangeStreamCaptureMode(&mode);
+	return leave(r, "read the profile");
+}
+
 static void gpu_drain(struct device *d)
 {
 	enter(d);
@@ -206,6 +246,12 @@ static void gpu_close(struct device *d)
 
 	if (g->own)
 		driver.cuMemRelease(g->own);
+	if (g->fetches)
+		driver.cuStreamDestroy(g->fetches);
+	if (g->ledger)
+		driver.cuMemFree(g->ledger);
+	if (g->ledger_copy)
+		driver.cuMemFreeHost(g->ledger_copy);
 	if (g->pinned)
 		driver.cuMemHostUnregister(g->pinned);
 	for (uint32_t i = 0; g->near && i < g->locals; i++)
@@ -310,8 +356,8 @@ static int gpu_describe(struct gpu *g, int ordinal)
 int gpu_open(int32_t id, struct device **out)
 {
 	static const struct device_ops ops = {
-		gpu_create,  gpu_attach, gpu_pin,  gpu_upload, gpu_lend,  gpu_lent,
-		gpu_reaches, gpu_launch, gpu_wait, gpu_drain,  gpu_close,
+		gpu_create, gpu_attach, gpu_pin,    gpu_upload, gpu_lend,  gpu_lent,  gpu_reaches,
+		gpu_launch, gpu_wait,	gpu_ledger, gpu_fetch,	gpu_drain, gpu_close,
 	};
 	int err = driver_load(), ordinal = id - FERRY_DEVICE_GPU(0);
 	struct gpu *g;

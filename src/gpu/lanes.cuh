@@ -14,6 +14,7 @@
 
 enum {
 	SPINS_PER_CHECK = 16384, /* a check reads host memory */
+	CALLS_PER_REPORT = 64,
 };
 
 STEP uint32_t lane(void)
@@ -83,6 +84,22 @@ STEP void counter_set(uint64_t *counter, uint64_t value)
 STEP uint64_t counter_next(uint64_t *counter)
 {
 	return atomicAdd((unsigned long long *)counter, 1);
+}
+
+STEP uint64_t counter_peek(const uint64_t *counter)
+{
+	return *(const volatile uint64_t *)counter;
+}
+
+STEP void counter_post(uint64_t *counter, uint64_t n)
+{
+	asm volatile("red.relaxed.gpu.global.add.u64 [%0], %1;" ::"l"(counter), "l"(n));
+}
+
+STEP void counter_raise(uint64_t *counter, uint64_t value)
+{
+	asm volatile("red.relaxed.gpu.global.max.u64 [%0], %1;" ::"l"(counter), "l"(value)
+		     : "memory");
 }
 
 STEP bool counter_claim(uint64_t *counter, uint64_t was, uint64_t value)

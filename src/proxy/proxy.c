@@ -139,6 +139,7 @@ static void exit_stop(struct running *r)
 static int rail_start(struct proxy *p, uint32_t index)
 {
 	struct rail *r = &p->rails[index];
+	char name[] = "ferry-proxy-0";
 	int err;
 
 	*r = (struct rail){.proxy = p, .fabric = p->o.rails[index].fabric, .index = index};
@@ -146,7 +147,8 @@ static int rail_start(struct proxy *p, uint32_t index)
 	r->park = calloc((size_t)1 << p->o.layout.ring_bits, sizeof(*r->park));
 	if (!r->peers || !r->park)
 		return error_memory();
-	err = thread_start(&r->thread, "ferry-proxy", &p->o.rails[index].cpus, rail_run, r);
+	name[sizeof(name) - 2] = (char)('0' + index);
+	err = thread_start(&r->thread, name, &p->o.rails[index].cpus, rail_run, r);
 	if (err == -EINVAL)
 		return error_set(EINVAL, "FERRY_PROXY_CPUS names CPUs that this job may not use");
 	p->started += !err;
@@ -155,6 +157,7 @@ static int rail_start(struct proxy *p, uint32_t index)
 
 int proxy_open(const struct proxy_opts *opts, struct proxy **out)
 {
+	static pthread_once_t once = PTHREAD_ONCE_INIT;
 	struct proxy *p = aligned_alloc(LINE_BYTES, sizeof(*p));
 	int err = 0;
 
@@ -171,7 +174,7 @@ int proxy_open(const struct proxy_opts *opts, struct proxy **out)
 		return err;
 	}
 	p->running = (struct running){.warn = exit_warn, .stop = exit_stop};
-	running_add(&p->running);
+	running_add(&p->running, &once);
 	*out = p;
 	return 0;
 }

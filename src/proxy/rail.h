@@ -4,8 +4,8 @@
 #define FERRY_PROXY_RAIL_H
 
 #include "core/error.h"
+#include "core/exit.h"
 #include "fabric/fabric.h"
-#include "proxy/exit.h"
 #include "proxy/proxy.h"
 #include <pthread.h>
 

@@ -72,6 +72,16 @@ struct neighbour {
 	alignas(LINE_BYTES) uint64_t parts[MAX_SLOTS]; /* of what this rank stages there */
 };
 
+/* A rank's profile, in its own memory. Its launches follow each other, so one may have the first
+ * two. */
+struct ledger {
+	uint64_t began; /* the complement of the clock at the first crew's start, or 0 */
+	uint64_t longest_wait_ns;
+	alignas(LINE_BYTES) struct ferry_calls operations[FERRY_OPERATIONS][FERRY_SIZE_RANGES];
+	uint64_t peer_rows[FERRY_MAX_RANKS], peer_bytes[FERRY_MAX_RANKS];
+	uint64_t expert_rows[FERRY_MAX_EXPERTS];
+};
+
 /* A rank, seen from this node. */
 struct place {
 	uint16_t node;
@@ -97,8 +107,9 @@ struct view {
 	uint32_t wires;	 /* the links that have a NIC; they come first */
 	uint32_t sharer; /* this rank's place among the windows that it maps */
 	uint64_t timeout_ns;
-	uint64_t *masks;   /* [ranks] as the steps know them, then the clears so far; or NULL */
-	uint64_t *wait_ns; /* [ranks] the call's own, or NULL */
+	uint64_t *masks;       /* [ranks] as the steps know them, then the clears so far; or NULL */
+	uint64_t *wait_ns;     /* [ranks] the call's own, or NULL */
+	struct ledger *ledger; /* or NULL */
 
 	char *near, *far; /* the node's windows, side by side */
 	uint64_t near_bytes;
@@ -287,6 +298,9 @@ struct call {
 	int32_t *host_counts; /* tokens by rank, rows by expert */
 	uint64_t mask_value;  /* the rank to mask, or the round to go on from */
 	int32_t *out_masked, *out_live;
+
+	struct ferry_calls *entry; /* in the ledger */
+	uint32_t token_bytes;
 };
 
 static_assert(FERRY_MAX_EXPERTS <= SEAT_NONE &&

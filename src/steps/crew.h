@@ -116,6 +116,15 @@ RARE bool fail(const struct view *v, enum fault_code code, uint32_t who, uint32_
 	return false;
 }
 
+/* Brings the status of a node without proxies up to date, for the ranks that are not running too.
+ */
+STEP void progress_show(const struct view *v)
+{
+	each_in (i, 0, v->links ? 0 : v->locals * CHANNELS)
+		flag_free(&((struct mail *)far_window(v, i / CHANNELS))->progress[i % CHANNELS],
+			  counter_peek(&control_of(v, i / CHANNELS)->channel[i % CHANNELS].round));
+}
+
 /*
  * The watch keeps the deadline, since only it can tell a silent rank from one that waits too. A
  * wait shows itself to it, and does as told. It ends by itself only if the watch has stopped.
@@ -144,8 +153,11 @@ RARE uint64_t wait_long(const struct view *v, const uint64_t *flag, uint64_t wan
 			break;
 		}
 		waited_ns += step_ns = clock_ns() - began_ns - waited_ns;
-		if (waited_ns >= STAMP_NS)
+		if (waited_ns >= STAMP_NS) {
 			flag_free(&regard->wait, waited_ns << WAIT_CODE_BITS | code);
+			if (peer && CALLS_PER_REPORT > 1)
+				progress_show(v);
+		}
 		seen = flag_get(&mail->pulse.beat);
 		unwatched_ns =
 			seen == beat ? unwatched_ns + MIN(step_ns, (uint64_t)LONGEST_STEP_NS) : 0;
@@ -157,6 +169,8 @@ RARE uint64_t wait_long(const struct view *v, const uint64_t *flag, uint64_t wan
 		flag_free(&regard->wait, 0);
 	if (peer && v->wait_ns)
 		counter_add(&v->wait_ns[who], clock_ns() - began_ns);
+	if (peer && v->ledger && who != v->rank)
+		counter_raise(&v->ledger->longest_wait_ns, clock_ns() - began_ns);
 	return seen;
 }
 

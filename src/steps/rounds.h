@@ -3,6 +3,7 @@
 #ifndef FERRY_STEPS_ROUNDS_H
 #define FERRY_STEPS_ROUNDS_H
 
+#include "steps/ledger.h"
 #include "steps/stream.h"
 
 /* Waits until all who share a box with this rank have consumed what last used a chunk's slot. */
@@ -40,7 +41,8 @@ STEP void report_progress(const struct call *k, uint64_t rounds, bool only)
 					 ? &neighbour_of(k, i, v->local)->progress
 					 : &((struct mail *)far_window(v, i))->progress[k->channel];
 
-		if (i == v->local && !v->links)
+		/* With no proxy, only the status needs it, and a write to the host delays a GPU. */
+		if (i == v->local && !v->links && rounds / CALL_STEP % CALLS_PER_REPORT)
 			continue;
 		if (only)
 			flag_free(flag, rounds);
@@ -119,6 +121,7 @@ STEP bool crew_begin(struct crew *c, const struct call *k, struct desk *desk)
 	if (!lane()) {
 		desk->round = round;
 		desk->turn = turn;
+		ledger_begin(&k->view);
 	}
 	c->chunks = chunks_of(k, most_tokens);
 	fault = route_fault(k);
@@ -139,8 +142,13 @@ STEP bool crew_end(const struct crew *c, uint32_t streamed_chunks, uint64_t turn
 	bool only = streamed_chunks <= k->slots.n && !k->view.masks, last = false;
 
 	/* A barrier followed the ticket. Only earlier reports, or rows to void, need a fence. */
-	if (!lane())
+	if (!lane()) {
+		struct lap lap = ledger_lap(&k->view);
+
 		last = (only ? counter_next(left) : counter_add(left, 1)) == k->crews - 1;
+		if (last && k->view.ledger)
+			ledger_end(k, lap);
+	}
 	if (!crew_count(last))
 		return false;
 	if (!lane())

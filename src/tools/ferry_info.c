@@ -21,6 +21,7 @@ static const char help[] =
 	"      --selftest       prove the fabric. Under mpirun or srun the ranks test each other,\n"
 	"                       so put them on different machines. Alone, it tests against itself.\n"
 	"      --cpu            test CPU ranks, even if there is a GPU\n"
+	"      --status         show your live groups on this machine, and whom they wait for\n"
 	"      --json           print one line of JSON\n"
 	"  -h, --help, --version\n"
 	"\n"
@@ -31,6 +32,7 @@ static const struct option flags[] = {
 	{"verbose", no_argument, NULL, 'v'},
 	{"env", no_argument, NULL, 'e'},
 	{"selftest", no_argument, NULL, 's'},
+	{"status", no_argument, NULL, 't'},
 	{"cpu", no_argument, NULL, 'c'},
 	{"json", no_argument, NULL, 'j'},
 	{"help", no_argument, NULL, 'h'},
@@ -84,12 +86,17 @@ int main(int argc, char **argv)
 		return refuse("unexpected argument: ", argv[optind]);
 	if (given['s'] ? given['e'] : given['c'])
 		return refuse(given['s'] ? "--env cannot go with" : "--cpu needs", " --selftest");
-	if (settings_take(&s, provider, given))
+	if (given['t'] && (given['s'] || given['e']))
+		return refuse("--status cannot go with ", given['s'] ? "--selftest" : "--env");
+	if (!given['t'] && settings_take(&s, provider, given))
 		return refuse(ferry_last_error(), "");
 	if (given['s'])
 		return selftest(&s, given['c'], given['j']);
 	print_begin(given['j']);
-	status = given['e'] ? survey_variables(&s) : survey_machine(&s, given['v']);
+	if (given['t'])
+		status = status_show();
+	else
+		status = given['e'] ? survey_variables(&s) : survey_machine(&s, given['v']);
 	print_end();
 	return status;
 }

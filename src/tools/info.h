@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: MIT */
-/* ferry_info's three jobs. Each returns the exit status. */
+/* ferry_info's jobs. Each returns the exit status. */
 #ifndef FERRY_TOOLS_INFO_H
 #define FERRY_TOOLS_INFO_H
 
@@ -7,6 +7,7 @@
 
 int survey_variables(const struct settings *s);
 int survey_machine(const struct settings *s, bool verbose);
+int status_show(void);
 int selftest(const struct settings *s, bool on_cpu, bool json);
 
 #endif

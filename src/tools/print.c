@@ -1,5 +1,6 @@
 /* SPDX-License-Identifier: MIT */
 #include "tools/print.h"
+#include "profile/json.h"
 #include <math.h>
 #include <stdarg.h>
 #include <stdio.h>
@@ -69,40 +70,17 @@ void print_end(void)
 	fflush(stdout);
 }
 
-/* The length of the well-formed UTF-8 character at `at`, or 0. */
-static int character_bytes(const unsigned char *at)
-{
-	int n = *at < 0x80 ? 1 : (*at < 0xc2 ? 0 : (*at < 0xe0 ? 2 : (*at < 0xf0 ? 3 : 4)));
-	unsigned pair = (unsigned)at[0] << 8 | at[1];
-
-	for (int i = 1; i < n; i++)
-		if (at[i] >> 6 != 2)
-			return 0;
-	if ((pair >= 0xe080 && pair < 0xe0a0) || (pair >= 0xeda0 && pair < 0xee00) ||
-	    (pair >= 0xf080 && pair < 0xf090) || pair >= 0xf490)
-		return 0;
-	return n;
-}
-
 void print_text(const char *key, const char *format, ...)
 {
-	unsigned char text[2048];
+	char text[2048];
 	va_list args;
 
 	va_start(args, format);
-	vsnprintf((char *)text, sizeof(text), format, args);
+	vsnprintf(text, sizeof(text), format, args);
 	va_end(args);
 	key_print(key);
-	fputs(out.json ? "\"" : "", stdout);
-	for (const unsigned char *at = text; *at;) {
-		int n = character_bytes(at);
-
-		if (!n || *at < ' ' || (out.json && (*at == '"' || *at == '\\')))
-			printf("\\u%04x", *at++);
-		else
-			at += fwrite(at, 1, (size_t)n, stdout) ? n : 1;
-	}
-	putchar(out.json ? '"' : '\n');
+	json_text(stdout, text, out.json);
+	fputs(out.json ? "" : "\n", stdout);
 }
 
 void print_number(const char *key, double number)

@@ -1,6 +1,5 @@
 /* SPDX-License-Identifier: MIT */
-#include "proxy/exit.h"
-#include <pthread.h>
+#include "core/exit.h"
 #include <stdlib.h>
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
@@ -29,11 +28,9 @@ static void handlers_install(void)
 	atexit(all_stop);
 }
 
-void running_add(struct running *r)
+void running_add(struct running *r, pthread_once_t *once)
 {
-	static pthread_once_t once = PTHREAD_ONCE_INIT;
-
-	pthread_once(&once, handlers_install);
+	pthread_once(once, handlers_install);
 	pthread_mutex_lock(&lock);
 	r->next = all;
 	all = r;

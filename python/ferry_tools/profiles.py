@@ -1,0 +1,139 @@
+"""Reads a folder of profiles, and merges the ranks. docs/profile.md has the format."""
+
+from __future__ import annotations
+
+import json
+import statistics
+from collections import Counter
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+FORMAT = 1
+MOST_BYTES, MOST_RANKS, MOST_EXPERTS = 1 << 22, 2048, 16384
+#: A straggler costs the others at least this share of their time in calls.
+NOTABLE = 0.2
+
+_OPERATION = {"name": str} | dict.fromkeys(("from_bytes", "calls", "bytes", "ns", "wait_ns"), int)
+_NIC = {"name": str} | dict.fromkeys(("writes", "bytes", "retries", "busy_ns"), int)
+_COMMON: dict[str, Any] = {"source": str, "host": str, "ended": bool, "operations": [_OPERATION]}
+_COMMON |= dict.fromkeys(("began", "elapsed_ns", "rank", "ranks"), int)
+_GROUP: dict[str, Any] = {"group": str, "first_expert": int, "nics": [_NIC]}
+_GROUP |= {key: [int] for key in ("peer_rows", "peer_bytes", "expert_rows")}
+
+Sheet = dict[str, Any]
+
+
+def _check(value: Any, form: Any, name: str) -> None:
+    """A form is a type, a list of one form, or a dict of the forms that must be there."""
+    kind = form if isinstance(form, type) else type(form)
+    if type(value) is not kind or (kind is int and not 0 <= value < 2**64):
+        raise ValueError(f"{name} is missing or damaged")
+    if isinstance(form, dict):
+        for key, inner in form.items():
+            _check(value.get(key), inner, key)
+    elif isinstance(form, list):
+        for item in value:
+            _check(item, form[0], name)
+
+
+def _read(path: Path) -> Sheet:
+    if not path.is_file():
+        raise ValueError("it is not a file")
+    if path.stat().st_size > MOST_BYTES:
+        raise ValueError(f"it is larger than any profile: the limit is {MOST_BYTES >> 20} MiB")
+    try:
+        sheet = json.loads(path.read_bytes())
+    except (ValueError, RecursionError):
+        raise ValueError("it is cut short, or is not JSON") from None
+    if not isinstance(sheet, dict) or "ferry_profile" not in sheet:
+        raise ValueError("it is not a ferry profile")
+    if sheet["ferry_profile"] != FORMAT:
+        raise ValueError(f"its format is not {FORMAT}: use the ferry_report of its release")
+    _check(sheet, _COMMON, "the profile")
+    if sheet["source"] == "ferry":
+        _check(sheet, _GROUP, "the profile")
+        if not (
+            sheet["rank"] < sheet["ranks"] <= MOST_RANKS
+            and sheet["ranks"] == len(sheet["peer_rows"]) == len(sheet["peer_bytes"])
+            and sheet["first_expert"] + len(sheet["expert_rows"]) <= MOST_EXPERTS
+        ):
+            raise ValueError("its ranks or experts are out of range")
+    return sheet
+
+
+def total(sheet: Sheet, key: str) -> int:
+    return sum(operation[key] for operation in sheet["operations"])
+
+
+@dataclass
+class Line:
+    """One operation and size range, summed over the ranks."""
+
+    source: str
+    name: str
+    from_bytes: int
+    sums: Counter[str] = field(default_factory=Counter)
+
+
+@dataclass
+class Group:
+    name: str
+    size: int
+    ranks: dict[int, Sheet] = field(default_factory=dict)
+
+    def experts(self) -> Counter[int]:
+        rows: Counter[int] = Counter()
+        for sheet in self.ranks.values():
+            rows.update(dict(enumerate(sheet["expert_rows"], sheet["first_expert"])))
+        return rows
+
+    def straggler(self) -> tuple[int, float] | None:
+        """The rank that waits least, since the rest wait for it, and by how many ns a call."""
+        ran = {rank: s for rank, s in self.ranks.items() if total(s, "calls")}
+        waits = {rank: total(s, "wait_ns") / total(s, "calls") for rank, s in ran.items()}
+        if len(waits) < 2:
+            return None
+        last = min(waits, key=waits.__getitem__)
+        others = [rank for rank in ran if rank != last]
+        lead = statistics.median(waits[rank] for rank in others) - waits[last]
+        each = statistics.median(total(ran[r], "ns") / total(ran[r], "calls") for r in others)
+        return (last, lead) if lead > NOTABLE * each else None
+
+
+@dataclass
+class Job:
+    sheets: list[Sheet] = field(default_factory=list)
+    groups: list[Group] = field(default_factory=list)
+    lines: list[Line] = field(default_factory=list)
+    #: The names of files, and why.
+    skipped: list[tuple[str, str]] = field(default_factory=list)
+
+
+def load(folder: Path) -> Job:
+    job = Job()
+    groups: dict[tuple[str, int], Group] = {}
+    lines: dict[tuple[str, str, int], Line] = {}
+    for path in sorted(folder.iterdir()):
+        if path.name.startswith(".") and path.name.endswith(".json.draft"):
+            continue
+        try:
+            sheet = _read(path)
+            if sheet["source"] == "ferry":
+                name = sheet["group"], sheet["ranks"]
+                ranks = groups.setdefault(name, Group(*name)).ranks
+                if ranks.setdefault(sheet["rank"], sheet) is not sheet:
+                    raise ValueError(f"another file has rank {sheet['rank']} of its group")
+        except (OSError, ValueError) as problem:
+            job.skipped.append((path.name, getattr(problem, "strerror", None) or str(problem)))
+            continue
+        job.sheets.append(sheet)
+        for operation in filter(lambda o: o["calls"], sheet["operations"]):
+            key = sheet["source"], operation["name"], operation["from_bytes"]
+            sums = lines.setdefault(key, Line(*key)).sums
+            sums.update({k: operation[k] for k in ("calls", "bytes", "ns", "wait_ns")}, ranks=1)
+    job.lines = [lines[key] for key in sorted(lines)]
+    job.groups = sorted(
+        groups.values(), key=lambda g: -sum(total(s, "ns") for s in g.ranks.values())
+    )
+    return job

@@ -1,0 +1,21 @@
+/* SPDX-License-Identifier: MIT */
+/* A group's profile, and the ranges that NVIDIA's tools show. */
+#ifndef FERRY_PROFILE_PROFILE_H
+#define FERRY_PROFILE_PROFILE_H
+
+#include "core/group.h"
+
+/* Starts one if the options or the variable ask for it. Closing accepts NULL. */
+int profile_open(struct ferry_group *g);
+void profile_close(struct profile *p);
+
+/* Gives a call its entry in the ledger. */
+void profile_aim(struct call *k);
+
+enum ferry_operation operation_of(const struct call *k);
+
+/* ranges.c */
+void range_begin(const struct call *k);
+void range_end(void);
+
+#endif

@@ -1,0 +1,133 @@
+#!/usr/bin/env python3
+"""From the build folder: ferry_report on profiles of format 1, good and bad."""
+
+import json
+import os
+import subprocess
+import tempfile
+import unittest
+from html.parser import HTMLParser
+from pathlib import Path
+
+TOOL = Path("ferry_report").resolve()
+MARKUP = "<script>alert(1)</script><img src=x>&\"'"
+
+
+def operation(name, ns, wait_ns=0):
+    return dict(name=name, from_bytes=4096, calls=10, bytes=51200, ns=ns, wait_ns=wait_ns)
+
+
+def sheet(rank, ranks=4, late=2, **changes):
+    wait_ns = 10_000 if rank == late else 900_000
+    return {
+        "ferry_profile": 1,
+        "source": "ferry",
+        "began": 1,
+        "elapsed_ns": 10**9,
+        "ended": True,
+        "pid": 1,
+        "host": f"node{rank // 2}",
+        "group": "abc",
+        "rank": rank,
+        "ranks": ranks,
+        "first_expert": 2 * rank,
+        "operations": [operation("dispatch", 100_000 + wait_ns, wait_ns)],
+        "peer_rows": [5] * ranks,
+        "peer_bytes": [500] * ranks,
+        "expert_rows": [10, 90 if rank == 1 else 10],
+        "nics": [dict(name="cxi0", writes=7, bytes=9, retries=rank, busy_ns=rank * 10**8)],
+    } | changes
+
+
+class Page(HTMLParser):
+    def __init__(self, path):
+        super().__init__()
+        self.tags, self.attributes, self.text = set(), set(), ""
+        self.feed(path.read_text())
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.add(tag)
+        self.attributes |= {name for name, _ in attributes}
+
+    def handle_data(self, data):
+        self.text += data
+
+
+class Report(unittest.TestCase):
+    def setUp(self):
+        scratch = tempfile.TemporaryDirectory()
+        self.addCleanup(scratch.cleanup)
+        self.folder, self.page = Path(scratch.name, "in"), Path(scratch.name, "ferry_report.html")
+        self.folder.mkdir()
+
+    def report(self, *sheets, status=0):
+        for i, one in enumerate(sheets):
+            (self.folder / f"{i}.json").write_text(json.dumps(one))
+        done = subprocess.run(
+            [TOOL, self.folder, "--html"], cwd=self.page.parent, capture_output=True, text=True
+        )
+        self.assertEqual(done.returncode, status, done.stderr)
+        self.assertNotIn("Traceback", done.stderr)
+        return " ".join(done.stdout.split()), done.stderr
+
+    def test_ranks_are_merged_beside_nccl(self):
+        nccl = sheet(0, source="nccl", operations=[operation("AllGather", 5_000_000)])
+        text, errors = self.report(*map(sheet, range(4)), nccl)
+        self.assertEqual(errors, "")
+        self.assertIn("ferry dispatch 4 KiB+ 4 10 50 KiB 778 us 77.8 us 87%", text)
+        self.assertIn("nccl AllGather 4 KiB+ 1 10 50 KiB 5 ms 500 us -", text)
+        self.assertIn("Straggler: rank 2 (node1): the others wait 89 us a call", text)
+        self.assertIn("Hottest experts: 3 (4.5x)", text)
+        self.assertIn("Busiest NIC: cxi0 of rank 3 (node1): busy 30.0%, 7 writes, 3 retries", text)
+        for title in "Traffic", "Expert load", "Wait by rank", "Time by size":
+            self.assertIn(title, Page(self.page).text)
+
+    def test_even_ranks_have_no_straggler_and_a_missing_one_is_named(self):
+        text, _ = self.report(*(sheet(rank, late=None) for rank in (0, 1, 3)))
+        self.assertIn("No profile: rank 2 Straggler: none stands out", text)
+
+    def test_bad_files_are_named_and_skipped(self):
+        bad = {
+            "cut.json": (json.dumps(sheet(1))[:200], "cut short"),
+            "deep.json": ("[" * 100_000, "not JSON"),
+            "foreign.json": ('{"rank": 1}', "not a ferry profile"),
+            "newer.json": (json.dumps(sheet(1, ferry_profile=2)), "format is not 1"),
+            "typed.json": (json.dumps(sheet(1, peer_rows=["5"] * 4)), "peer_rows is missing"),
+            "wide.json": (json.dumps(sheet(1) | {"ranks": 10**9}), "out of range"),
+            "twice.json": (json.dumps(sheet(0)), "another file has rank 0"),
+            "huge.json": (" " * (5 << 20), "the limit is 4 MiB"),
+        }
+        for name, (text, _) in bad.items():
+            (self.folder / name).write_text(text)
+        os.mkfifo(self.folder / "pipe")
+        text, errors = self.report(sheet(0), sheet(2))
+        self.assertIn("2 profiles", text)
+        for name, (_, why) in (bad | {"pipe": ("", "not a file")}).items():
+            self.assertRegex(errors, f"skipped {name}: .*{why}")
+            self.assertIn(name, Page(self.page).text)
+
+    def test_markup_stays_text(self):
+        (self.folder / "<img src=x>").touch()
+        names = {"host": MARKUP + "\x1b[2J\ud800", "group": MARKUP}
+        text, _ = self.report(*(sheet(rank, **names) for rank in range(4)))
+        page = Page(self.page)
+        self.assertIn(f"rank 2 ({MARKUP}", page.text)
+        self.assertFalse(page.tags & {"script", "img", "link"} or page.attributes & {"src", "href"})
+        self.assertNotIn("\x1b", text)
+
+    def test_a_large_job_makes_a_small_page(self):
+        text, _ = self.report(*(sheet(rank, 1024, late=777) for rank in range(1024)))
+        self.assertIn("Straggler: rank 777", text)
+        self.assertIn("rank 777 (node388) waited", Page(self.page).text)
+        self.assertLess(self.page.stat().st_size, 1 << 20)
+
+    def test_a_group_without_calls_and_a_folder_without_profiles(self):
+        self.assertIn("has no profile", self.report(status=1)[1])
+        idle = sheet(0, 1, operations=[], expert_rows=[], peer_bytes=[0], nics=[])
+        self.assertIn("Group abc, of 1 rank", self.report(idle)[0])
+        self.folder /= "absent"
+        self.assertIn("No such file", self.report(status=1)[1])
+
+
+if __name__ == "__main__":
+    unittest.main()
