@@ -3,7 +3,7 @@ ACLOCAL_AMFLAGS = -I m4
 INCLUDE_FLAGS = -I$(srcdir)/include -I$(srcdir)/src
 AM_CPPFLAGS = -D_GNU_SOURCE -include config.h $(INCLUDE_FLAGS) $(FABRIC_CFLAGS) $(HWLOC_CFLAGS) \
 	-I$(srcdir)/src/nccl_ep/include $(NCCL_CFLAGS) \
-	$(CUDA_CFLAGS) $(MPI_CFLAGS) $(CRITERION_CFLAGS) -DKERNELS_IMAGE='"$(KERNELS)"'
+	$(CUDA_CFLAGS) $(MPI_CFLAGS) $(CRITERION_CFLAGS)
 # No fused multiply-add: CPU ranks, GPU ranks and the reference must round alike.
 AM_CFLAGS = -std=gnu11 -pthread -ffp-contract=off -ftree-vectorize \
 	-Wall -Wextra -Wshadow -Wstrict-prototypes -Wmissing-prototypes
@@ -25,7 +25,7 @@ STEPS = src/layout.h src/steps/batch.h src/steps/call.h src/steps/combine.h \
 	src/steps/pull.h src/steps/rounds.h src/steps/stream.h src/steps/sum.h src/steps/tally.h
 KERNEL_FILES = src/gpu/kernels.cu src/gpu/lanes.cuh src/gpu/launch.h src/gpu/move.cuh \
 	src/gpu/pieces.cuh src/gpu/sum.cuh
-KERNELS = kernels.fatbin
+KERNELS = kernels-plain.fatbin kernels-profiled.fatbin kernels-full.fatbin
 
 SHEET = src/core/exit.c src/core/exit.h src/profile/json.c src/profile/json.h \
 	src/profile/sheet.c src/profile/sheet.h
@@ -70,7 +70,7 @@ FATBIN = $(nvcc_verbose)$(NVCC) -fatbin -I$(srcdir) $(INCLUDE_FLAGS) $(AM_NVCCFL
 KERNELS_USER = src/gpu/libinner_la-gpu.lo
 $(KERNELS_USER): $(KERNELS)
 $(KERNELS): $(KERNEL_FILES) $(STEPS) include/ferry.h Makefile
-	$(FATBIN) $(srcdir)/src/gpu/kernels.cu
+	$(FATBIN) -DBUILD=BUILD_$$(echo $@ | sed 's/.*-//; s/\..*//' | tr a-z A-Z) $(srcdir)/src/gpu/kernels.cu
 CLEANFILES = $(KERNELS) ring.fatbin standin.fatbin
 
 # An archive shows even hidden names to the program. As one object, it can make them local.

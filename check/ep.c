@@ -17,6 +17,7 @@ void ep_job(struct job *job, enum ep_mode mode)
 	job->stride = strides[mode];
 	job->weighted = job->late_weights = job->bare = mode == LL_EXPERTS;
 	job->out_id_bytes = mode == LL_RANKS ? 4 : 8;
+	job->all_weights = mode == LL_RANKS;
 	job->sorted = mode == HT_FLAT;
 	job->align = mode == HT_EXPERTS ? job->align : 0;
 	job->zero_pad = job->align > 1;

@@ -105,7 +105,8 @@ static void dispatch_open(struct exchange *x)
 	x->dispatch = (struct ferry_dispatch){
 		.size = sizeof(x->dispatch),
 		.flags = (job->zero_pad ? FERRY_ZERO_PAD : 0) |
-			 (job->global_ids ? FERRY_GLOBAL_IDS : 0),
+			 (job->global_ids ? FERRY_GLOBAL_IDS : 0) |
+			 (job->all_weights ? FERRY_ALL_WEIGHTS : 0),
 		.out_id_bytes = job->out_id_bytes,
 		.format = job->format,
 		.hidden = job->hidden,

@@ -132,7 +132,8 @@ static void expect_row(const struct exchange *x, struct token *t, uint32_t slot,
 					 ? slot
 					 : (x->job->sorted ? slot_sorted(x, t, column) : column);
 		int64_t id = local_id(x, t->ids[shown]);
-		float weight = id < 0 ? 0 : early_weight(t, shown), grad = token_grad(t, shown);
+		float weight = id < 0 && !x->job->all_weights ? 0 : early_weight(t, shown),
+		      grad = token_grad(t, shown);
 
 		want_id(x, OUT_IDS, row, column,
 			id >= 0 && x->job->global_ids ? t->ids[shown] : id);

@@ -25,7 +25,7 @@ struct job {
 	uint32_t format, scale_count, scale_bytes, layout, align, stride, id_bytes, out_id_bytes;
 	uint32_t biases;
 	uint32_t sums; /* 0, FERRY_NO_NODE_SUM or FERRY_SUM_AT_HOME */
-	bool zero_pad, weighted, late_weights, grads, global_ids, sorted;
+	bool zero_pad, weighted, late_weights, grads, global_ids, all_weights, sorted;
 
 	uint32_t spare_rows; /* beyond those needed */
 	uint32_t rows;	     /* if set, every rank has this many instead */

@@ -234,6 +234,7 @@ enum ferry_flag {
 	FERRY_NO_NODE_SUM = 64,	 /* combine: the ranks' sums go home as they are */
 	FERRY_SUM_AT_HOME = 128, /* combine: so does each slot's row */
 	FERRY_GLOBAL_IDS = 256,	 /* dispatch: out_ids count from expert 0 */
+	FERRY_ALL_WEIGHTS = 512, /* dispatch: out_weights has those of other ranks' slots too */
 };
 
 /* `format`, `hidden` and the scales' count and width are the same on all ranks. */

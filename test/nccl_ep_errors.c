@@ -136,6 +136,23 @@ static void bad_halves(struct rank *r, struct ep *e)
 	BAD(e->dispatch.send_only, 0, ep_dispatch(e), Usage, "awaits ncclEpComplete");
 }
 
+static void bad_eager_output(struct rank *r)
+{
+	struct ep_trip p;
+
+	ep_trip_plan(r, &p);
+	p.t.job.rows = 0;
+	ep_trip_shape(&p, HT_FLAT);
+	ep_trip_open(&p, HT_FLAT);
+	EP(r, ep_update(&p.e));
+	if (!r->id)
+		BAD(p.e.tensors[OUT_ROWS].sizes[0], p.t.x.route.rows - 1, ep_dispatch(&p.e),
+		    Argument, "expected at least");
+	p.e.tensors[IN_ANSWERS].sizes[0] += 5;
+	ep_trip_run(&p);
+	ep_trip_close(&p);
+}
+
 static void mistakes_run(struct rank *r)
 {
 	for (enum ep_mode mode = LL_EXPERTS; mode <= HT_EXPERTS; mode += HT_EXPERTS) {
@@ -158,6 +175,7 @@ static void mistakes_run(struct rank *r)
 		ep_trip_run(&p);
 		ep_trip_close(&p);
 	}
+	bad_eager_output(r);
 }
 
 Test(nccl_ep_errors, a_mistake_is_refused_with_its_reason_and_the_group_stays_usable)

@@ -133,7 +133,7 @@ static void walk_goes_on(struct rank *r)
 	struct walk w;
 
 	walk_injured(r, &w, i);
-	while (w.moves < 2 * MOVES) {
+	while (w.moves < UINT64_C(2) * MOVES) {
 		if (w.moves == MOVES)
 			rank_await(r, &i->struck, 1);
 		OK(r, walk_move(r, &w));
@@ -152,7 +152,7 @@ static void walk_goes_on(struct rank *r)
 	OK(r, ferry_mask_clear(r->group, r->stream));
 	for (struct leg *l = w.legs; l < w.legs + TRIPS; l++)
 		l->trip.routing = ROUTE_FUSED;
-	while (w.moves < 3 * MOVES)
+	while (w.moves < UINT64_C(3) * MOVES)
 		OK(r, walk_move(r, &w));
 	OK(r, walk_finish(r, &w));
 	CHECK(r, remains_masked(r, &w.legs->remains) == (i->harm == HARM_KILL ? victim : 0),

@@ -1,5 +1,6 @@
 /* SPDX-License-Identifier: MIT */
 #include "test/team.h"
+#include <assert.h>
 #include <dirent.h>
 #include <fcntl.h>
 #include <pthread.h>
@@ -90,6 +91,7 @@ void rank_meet(struct rank *r)
 {
 	uint32_t *arrivals = &r->board->arrivals[r->shrunk];
 
+	assert(r->ranks);
 	rank_await(r, arrivals,
 		   (__atomic_fetch_add(arrivals, 1, __ATOMIC_ACQ_REL) / r->ranks + 1) * r->ranks);
 }

@@ -28,6 +28,7 @@ static void layout_draw(uint64_t *state, struct job *job)
 	job->bare = one_in(state, 5);
 	job->out_id_bytes = 4 * random_below(state, 3);
 	job->global_ids = one_in(state, 3);
+	job->all_weights = one_in(state, 3);
 	job->sorted = job->layout == FERRY_PER_RANK && one_in(state, 3);
 }
 

@@ -252,8 +252,9 @@ int args_dispatch(const struct ferry_group *g, const struct ferry_route *route,
 		.out_sources = a.out_sources,
 		.out_places = a.out_places,
 	};
-	err = basics_check(a.flags, FERRY_NEW_ROUTE | FERRY_ZERO_PAD | FERRY_GLOBAL_IDS, a.hidden,
-			   "dispatch");
+	err = basics_check(a.flags,
+			   FERRY_NEW_ROUTE | FERRY_ZERO_PAD | FERRY_GLOBAL_IDS | FERRY_ALL_WEIGHTS,
+			   a.hidden, "dispatch");
 	if (!err)
 		err = route_describe(g, route, k);
 	k->view.wait_ns = a.wait_ns;

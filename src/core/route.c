@@ -89,12 +89,11 @@ static void route_derive(const struct ferry_group *g, const struct ferry_route *
 		.out_needed = d->rows_needed,
 		.flags = d->flags,
 		.extent_bytes = d->extent_bytes ? d->extent_bytes : 4,
-		.row_limit = d->flags & FERRY_DROP ? INT32_MAX : d->rows,
 	};
 	r->first_expert = route_first_expert(r, g->view.rank);
 	r->local_experts = route_first_expert(r, g->view.rank + 1) - r->first_expert;
 	r->sections = r->per_expert ? r->local_experts : ranks;
-	r->entries = (uint32_t)MIN(r->row_limit,
+	r->entries = (uint32_t)MIN(route_limit(r),
 				   d->max_tokens ? (uint64_t)ranks * d->max_tokens : r->rows);
 	r->direct = r->entries == (uint64_t)ranks * d->max_tokens ? d->max_tokens : 0;
 	r->columns = divisor_of(1 + r->local_experts);

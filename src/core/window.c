@@ -78,7 +78,7 @@ int window_plan(struct ferry_group *g)
 	v->neighbours_at = carve(&end, near_boxes * sizeof(struct neighbour));
 	v->ready_at = carve(&end, sizeof(struct flags) * v->ranks * CHANNELS);
 	v->mirrors_at = carve(&end, sizeof(struct flags) * most_links(g) * CHANNELS);
-	g->masks_at = carve(&end, g->opts.masks * (v->ranks + 1) * sizeof(*v->masks));
+	g->masks_at = carve(&end, sizeof(*v->masks) * g->opts.masks * (v->ranks + 1));
 	g->tables_at = end;
 	v->boxes_at = tables_place(g, NULL, NULL);
 

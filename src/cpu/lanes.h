@@ -14,6 +14,7 @@
 enum {
 	LANES = 1,
 	MAX_LANES = 1,
+	SPINS_PER_TIMING = 1, /* of a wait, for the profile */
 	CALLS_PER_REPORT = 1, /* of progress, where no proxy needs it */
 	SPINS_PER_CHECK = 8,
 };

@@ -17,16 +17,20 @@ enum {
 };
 
 /* kernels.cu, as nvcc compiled it. */
-__asm__(".pushsection .rodata\n.balign 16\nkernels_image: .incbin \"" KERNELS_IMAGE
-	"\"\n.popsection");
-extern const char kernels_image[] __attribute__((visibility("hidden")));
+#define IMAGE(build)                                                                               \
+	__asm__(".pushsection .rodata\n.balign 16\nkernels_" #build ": .incbin \"kernels-" #build  \
+		".fatbin\"\n.popsection");                                                         \
+	extern const char kernels_##build[] __attribute__((visibility("hidden")))
+IMAGE(plain);
+IMAGE(profiled);
+IMAGE(full);
 
 struct gpu {
 	struct device device;
 	CUdevice handle;
 	CUcontext context; /* the primary one, which CUDA's runtime uses too */
-	CUmodule module;
-	CUfunction dispatch, combine, local;
+	CUmodule modules[BUILDS];
+	CUfunction dispatch[BUILDS], combine[BUILDS], local;
 	CUmemAllocationProp memory;
 	CUdeviceptr near;
 	CUmemGenericAllocationHandle
@@ -148,17 +152,26 @@ static bool gpu_reaches(struct device *d, const void *at)
 	return seen == (CUdeviceptr)at;
 }
 
+static CUfunction kernel_of(const struct gpu *g, const struct call *k)
+{
+	enum build build = k->view.ledger ? BUILD_PROFILED : BUILD_PLAIN;
+
+	if (k->shape[SHAPE_KIND] >= CALL_TALLY)
+		return g->local;
+	if (k->view.masks || k->route.flags || (k->fresh && route_has_extents(&k->route)))
+		build = BUILD_FULL;
+	return (k->shape[SHAPE_KIND] == CALL_COMBINE ? g->combine : g->dispatch)[build];
+}
+
 static int gpu_launch(struct device *d, const struct call *call, void *stream)
 {
 	struct gpu *g = enter(d);
-	uint32_t kind = call->shape[SHAPE_KIND];
-	CUfunction kernel =
-		kind >= CALL_TALLY ? g->local : (kind == CALL_COMBINE ? g->combine : g->dispatch);
+	CUfunction kernel = kernel_of(g, call);
 	uint32_t crews = call->crews / call->sms;
 	void *args[] = {(void *)call};
 	CUresult r = CUDA_SUCCESS;
 
-	if (kind == CALL_TALLY)
+	if (call->shape[SHAPE_KIND] == CALL_TALLY)
 		r = driver.cuMemsetD32Async((CUdeviceptr)call->tallies, 0, tally_bins(call),
 					    stream);
 	if (!r)
@@ -258,8 +271,8 @@ static void gpu_close(struct device *d)
 		driver.cuMemUnmap(g->near + i * g->window_bytes, g->window_bytes);
 	if (g->near)
 		driver.cuMemAddressFree(g->near, g->window_bytes * g->locals);
-	if (g->module)
-		driver.cuModuleUnload(g->module);
+	for (int i = 0; i < BUILDS && g->modules[i]; i++)
+		driver.cuModuleUnload(g->modules[i]);
 	leave(CUDA_SUCCESS, NULL);
 	driver.cuDevicePrimaryCtxRelease(g->handle);
 	free(g);
@@ -283,16 +296,22 @@ static int capture_check(struct gpu *g)
 /* Loading a kernel at its first launch could wait for kernels that wait for that launch. */
 static int kernels_load(struct gpu *g)
 {
-	CUresult r;
+	const char *const images[BUILDS] = {kernels_plain, kernels_profiled, kernels_full};
+	CUresult r = CUDA_SUCCESS;
 
 	enter(&g->device);
-	r = driver.cuModuleLoadData(&g->module, kernels_image);
+	for (int i = 0; !r && i < BUILDS; i++) {
+		r = driver.cuModuleLoadData(&g->modules[i], images[i]);
+		if (!r)
+			r = driver.cuModuleGetFunction(&g->dispatch[i], g->modules[i],
+						       "ferry_dispatch_kernel");
+		if (!r)
+			r = driver.cuModuleGetFunction(&g->combine[i], g->modules[i],
+						       "ferry_combine_kernel");
+	}
 	if (!r)
-		r = driver.cuModuleGetFunction(&g->dispatch, g->module, "ferry_dispatch_kernel");
-	if (!r)
-		r = driver.cuModuleGetFunction(&g->combine, g->module, "ferry_combine_kernel");
-	if (!r)
-		r = driver.cuModuleGetFunction(&g->local, g->module, "ferry_local_kernel");
+		r = driver.cuModuleGetFunction(&g->local, g->modules[BUILD_FULL],
+					       "ferry_local_kernel");
 	return leave(r, "load the kernels (configure's --with-cuda-arch lists the GPUs they suit)");
 }
 

@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: MIT */
-/* The steps, compiled for GPUs. */
+/* The steps, compiled for GPUs, once for each BUILD. */
 #include "gpu/move.cuh"
 #include "gpu/sum.cuh"
 

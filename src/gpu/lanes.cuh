@@ -14,6 +14,7 @@
 
 enum {
 	SPINS_PER_CHECK = 16384, /* a check reads host memory */
+	SPINS_PER_TIMING = 8,
 	CALLS_PER_REPORT = 64,
 };
 
@@ -88,7 +89,10 @@ STEP uint64_t counter_next(uint64_t *counter)
 
 STEP uint64_t counter_peek(const uint64_t *counter)
 {
-	return *(const volatile uint64_t *)counter;
+	uint64_t value;
+
+	asm volatile("ld.relaxed.gpu.global.u64 %0, [%1];" : "=l"(value) : "l"(counter) : "memory");
+	return value;
 }
 
 STEP void counter_post(uint64_t *counter, uint64_t n)

@@ -67,7 +67,7 @@ void *ferry_ep_tensor(const char *name, const ncclEpTensor_t *t, struct form *f)
 	    !ARGUMENT(t->ndim == f->ndim, "%s has %u dimensions: expected %u", name, t->ndim,
 		      f->ndim))
 		return NULL;
-	for (unsigned i = 0; i < f->ndim; i++) {
+	for (unsigned i = 0; t->sizes && i < f->ndim; i++) {
 		size_t most = i ? 1 << 28 : INT32_MAX;
 		bool slack = f->slack && !i;
 
@@ -96,8 +96,7 @@ ncclResult_t ncclEpTensorAlloc(ncclEpTensor_t **tensor, unsigned int ndim, ncclD
 	READ(unused, config, 8);
 	if (!GIVEN(tensor) || !GIVEN(sizes) || !ARGUMENT(ndim, "ndim is 0"))
 		return RESULT;
-	t = malloc(sizeof(*t) + ndim * sizeof(*sizes));
-	if (!t)
+	if (!(t = malloc(sizeof(*t) + ndim * sizeof(*sizes))))
 		return ncclSystemError;
 	*t = (ncclEpTensor_t){sizeof(*t), ALLOCATED_MAGIC, ndim, datatype,
 			      .sizes = memcpy(t + 1, sizes, ndim * sizeof(*sizes))};

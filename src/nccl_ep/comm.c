@@ -1,8 +1,5 @@
 /* SPDX-License-Identifier: MIT */
-/*
- * The communicator belongs to the program's own NCCL. So the layer links none, which a preload
- * would put ahead of that one, and finds the one that is there.
- */
+/* The layer finds the program's NCCL. A preload would put one that it linked ahead of that. */
 #include "nccl_ep/layer.h"
 #include <dlfcn.h>
 

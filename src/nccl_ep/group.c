@@ -64,8 +64,7 @@ ncclResult_t ncclEpCreateGroup(ncclEpGroup_t *group, ncclComm_t comm,
 
 	if (!GIVEN(group) || !GIVEN(config) || !config_check(&k) || !GIVEN(comm))
 		return RESULT;
-	g = malloc(sizeof(*g));
-	if (!g)
+	if (!(g = malloc(sizeof(*g))))
 		return ncclSystemError;
 	*g = (struct ncclEpGroup){.config = k, .comm = comm};
 	ferry_ep_join(g, &opts);

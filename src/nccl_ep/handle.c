@@ -16,10 +16,11 @@ static size_t handle_plan(ncclEpHandle_t h, ncclEpLayout_t layout,
 
 	READ(options, config, 16);
 	h->fast = k->algorithm == NCCL_EP_ALGO_LOW_LATENCY;
+	h->eager = !h->fast && !k->max_recv_tokens_per_rank;
 	h->most_topk = topk > 0 ? (uint32_t)topk : (k->num_topk ? k->num_topk : FERRY_MAX_TOPK);
 	align = experts && !h->fast ? options.dispatch_output_per_expert_alignment : 0;
 	rows = h->fast && experts ? most * k->num_experts : all;
-	rows = h->fast || !k->max_recv_tokens_per_rank ? rows : k->max_recv_tokens_per_rank;
+	rows = h->fast || h->eager ? rows : k->max_recv_tokens_per_rank;
 	ARGUMENT(experts || layout == (h->fast ? NCCL_EP_LAYOUT_RANK_MAJOR : NCCL_EP_LAYOUT_FLAT),
 		 "layout is %u, which this group's algorithm does not have", layout);
 	ARGUMENT(topk > 0 || !h->fast, "num_topk is %d, but low latency needs it", topk);
@@ -112,6 +113,7 @@ ncclResult_t ncclEpUpdateHandle(ncclEpHandle_t handle, const ncclEpTensor_t *top
 {
 	struct form form = FORM(INTEGERS, 2, ANY, ANY);
 	ncclEpLayoutInfo_t info = {0};
+	struct ferry_counts counts = {.size = sizeof(counts)};
 	struct ferry_route r, counted;
 	const void *ids;
 
@@ -133,10 +135,13 @@ ncclResult_t ncclEpUpdateHandle(ncclEpHandle_t handle, const ncclEpTensor_t *top
 	r.id_bytes = form.element_bytes;
 	counted = r;
 	counters_describe(handle->group->ranks, &info, &counted);
-	if (RESULT || (!handle->fast && ferry_ep_note(ferry_route(handle->group->core, &counted,
-								  ids, NULL, stream))))
+	if (!RESULT && !handle->fast)
+		ferry_ep_note(ferry_route(handle->group->core, &counted, ids,
+					  handle->eager ? &counts : NULL, stream));
+	if (RESULT)
 		return RESULT;
 	handle->route = r;
+	handle->route.rows = handle->eager ? counts.rows : r.rows;
 	handle->ids = ids;
 	handle->updated = true;
 	return ncclSuccess;

@@ -19,7 +19,7 @@ struct ncclEpHandle {
 	ncclEpGroup_t group;
 	struct ferry_route route; /* its tokens and rows are each call's own */
 	uint32_t most_topk;
-	bool fast, owned, updated; /* `fast` is low latency */
+	bool fast, eager, owned, updated; /* `fast` is low latency */
 	const void *ids;
 	uint32_t call; /* that awaits ncclEpComplete(), or 0 */
 	cudaStream_t stream;

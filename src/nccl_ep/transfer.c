@@ -18,17 +18,16 @@ static size_t slots_of(const struct ferry_route *r)
 	return r->layout == FERRY_PER_EXPERT ? 0 : r->topk;
 }
 
-/* A handle over copied memory learns its tokens from the tensors, as an eager one does its rows. */
+/* A handle over copied memory learns its tokens from the tensors, and if eager its rows. */
 static struct ferry_route route_of(ncclEpHandle_t h, ncclEpPassDir_t direction,
 				   const ncclEpTensor_t *own, const ncclEpTensor_t *theirs)
 {
 	struct ferry_route r = h->route;
-	bool eager = !h->fast && !h->group->config.max_recv_tokens_per_rank;
 	size_t most = r.layout == FERRY_PER_EXPERT ? INT32_MAX : r.rows;
 
 	if (!h->updated && own && own->sizes && own->ndim)
 		r.tokens = own->sizes[0] < UINT32_MAX ? (uint32_t)own->sizes[0] : UINT32_MAX;
-	if (eager && theirs && theirs->sizes && theirs->ndim)
+	if (!h->updated && h->eager && theirs && theirs->sizes && theirs->ndim)
 		r.rows = (uint32_t)(theirs->sizes[0] < most ? theirs->sizes[0] : most);
 	ARGUMENT(direction <= NCCL_EP_BWD_PASS, "pass_direction is %u", direction);
 	USAGE(!direction || !h->fast, "low latency has no backward pass");
@@ -123,7 +122,7 @@ ncclResult_t ncclEpDispatch(ncclEpHandle_t handle, const ncclEpDispatchInputs_t 
 		  (r.align > 1 ? FERRY_ZERO_PAD : 0);
 	if (handle->fast &&
 	    USAGE(handle->updated, "a low-latency dispatch needs an update's topk_idx")) {
-		d.flags |= FERRY_NEW_ROUTE;
+		d.flags |= FERRY_NEW_ROUTE | FERRY_ALL_WEIGHTS;
 		d.ids = handle->ids;
 		r.expert_rows =
 			OPTIONAL(info.expert_counters,

@@ -19,26 +19,25 @@ struct peer {
 	bool ask_due, answer_due, verdict_due, verdict_heard;
 };
 
-/* A thread's own, up to `stopped`. */
+/* A thread's own, up to `troubled`. */
 struct rail {
 	alignas(LINE_BYTES) struct proxy *proxy;
 	struct fabric *fabric;
-	uint32_t index;
+	uint32_t index, parked;
 	pthread_t thread;
 	uint64_t head;		   /* descriptors taken */
 	uint64_t refused_since_ns; /* for the one at the head, or 0 */
 	uint64_t passes;
-	uint32_t parked;
 	struct desc *park;  /* as many as the ring holds */
 	struct peer *peers; /* [links + 1] */
 	uint64_t all_credited[CHANNELS], beat;
 	bool words_due, judged;
 
 	/* Each flag follows what it vouches for, which is then never changed. */
-	int stopped;
 	bool troubled, told;
-	char trouble[ERROR_BYTES];
+	int stopped;
 	struct fault verdict;
+	char trouble[ERROR_BYTES];
 };
 
 struct proxy {

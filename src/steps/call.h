@@ -18,6 +18,23 @@ enum {
 	NOBODY = UINT16_MAX,
 };
 
+/*
+ * A decode's time follows the code and the arguments that it touches, so a GPU has three builds of
+ * the steps. Each can do all that the one before can, and a call takes the first that will do.
+ */
+enum build {
+	BUILD_PLAIN,
+	BUILD_PROFILED,
+	BUILD_FULL, /* masks, and a route's flags and extents */
+	BUILDS,
+};
+
+#ifndef BUILD
+#define BUILD BUILD_FULL
+#endif
+#define PROFILED(view) (BUILD >= BUILD_PROFILED && (view)->ledger)
+#define IN_FULL(condition) (BUILD == BUILD_FULL && (condition))
+
 /* A GPU divides slowly, so the host finds the inverse of whatever the steps divide by. */
 struct divisor {
 	uint32_t n, inverse;
@@ -165,9 +182,8 @@ struct route {
 	uint32_t share, extra;		      /* experts / ranks, and the remainder */
 	uint32_t first_expert, local_experts; /* this rank's */
 	uint32_t sections, flags, extent_bytes;
-	uint32_t row_limit; /* a cell below it is this rank's, and from `rows` on it was dropped */
-	uint32_t entries;   /* tokens that the receive part holds */
-	uint32_t direct;    /* max_tokens, if it holds as many for every source; else 0 */
+	uint32_t entries; /* tokens that the receive part holds */
+	uint32_t direct;  /* max_tokens, if it holds as many for every source; else 0 */
 	uint32_t tiles;
 	uint32_t expert_mask;		  /* experts that are equal under it share a mark */
 	struct divisor span, tile_tokens; /* powers of two */
@@ -189,8 +205,7 @@ struct route {
 	 */
 	uint32_t *entry_tokens;
 	struct cell *cells;  /* [entries][topk] */
-	uint8_t *columns_of; /* [rows][topk] where each slot went, with FERRY_SORT_SLOTS; else NULL
-			      */
+	uint8_t *columns_of; /* [rows][topk] with FERRY_SORT_SLOTS: where each slot went */
 
 	int32_t *out_rank_tokens, *out_expert_rows, *out_source_rows, *out_starts;
 	void *out_firsts, *out_sizes, *out_needed;
@@ -333,10 +348,21 @@ static inline size_t tally_bins(const struct call *k)
 	return (size_t)k->view.ranks + k->view.nodes + k->route.experts;
 }
 
+STEP bool route_has_extents(const struct route *r)
+{
+	return r->out_firsts || r->out_sizes || r->out_needed;
+}
+
+/* A cell below this is the rank's own, and from `rows` on it was dropped. */
+STEP uint32_t route_limit(const struct route *r)
+{
+	return IN_FULL(r->flags & FERRY_DROP) ? INT32_MAX : r->rows;
+}
+
 /* A route may lack the ranks that were masked, so none outlives a clear. */
 STEP uint32_t route_key(const struct call *k)
 {
-	return k->route.key + (k->view.masks ? (uint32_t)k->view.masks[k->view.ranks] : 0);
+	return k->route.key + (IN_FULL(k->view.masks) ? (uint32_t)k->view.masks[k->view.ranks] : 0);
 }
 
 /* What is wrong with the kept route that a call names, if anything. */

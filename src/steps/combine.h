@@ -58,7 +58,7 @@ STEP bool home(const struct crew *c, uint32_t chunk, uint32_t part)
 	}
 	if (!crew_all(ok))
 		return false;
-	if (v->masks)
+	if (IN_FULL(v->masks))
 		terms_drop(k, c->desk, s);
 	terms_deliver(c, s, TO_HOME, NULL);
 	return true;

@@ -87,12 +87,12 @@ STEP struct channel *channel_of(const struct call *k)
 /* Any one lane. A mask may be set at any moment of a call, and then stays. */
 STEP bool is_masked(const struct view *v, uint32_t rank)
 {
-	return v->masks && flag_get(&v->masks[rank]);
+	return IN_FULL(v->masks) && flag_get(&v->masks[rank]);
 }
 
 STEP bool crew_masked(const struct view *v, uint32_t rank)
 {
-	return v->masks && crew_count(!lane() && is_masked(v, rank));
+	return IN_FULL(v->masks) && crew_count(!lane() && is_masked(v, rank));
 }
 
 /* Any one lane: fails the group, unless it has failed already. Returns false. */
@@ -143,11 +143,14 @@ RARE uint64_t wait_long(const struct view *v, const uint64_t *flag, uint64_t wan
 		uint64_t step_ns;
 
 		lane_idle(spins);
+		/* While it lasts, since afterwards it would hold up the work. */
+		if (spins % SPINS_PER_TIMING == 0 && peer && PROFILED(v) && who != v->rank)
+			counter_raise(&v->ledger->longest_wait_ns, clock_ns() - began_ns);
 		if (spins % SPINS_PER_CHECK)
 			continue;
 		if (flag_get(&control_of(v, v->local)->failed) || flag_get(&mail->abort))
 			return fail(v, FAULT_ABORTED, 0, 0, 0, 0);
-		if (peer && v->masks && flag_get(&regard->masked)) {
+		if (peer && IN_FULL(v->masks) && flag_get(&regard->masked)) {
 			counter_set(&v->masks[who], 1);
 			seen = SKIPPED;
 			break;
@@ -169,8 +172,6 @@ RARE uint64_t wait_long(const struct view *v, const uint64_t *flag, uint64_t wan
 		flag_free(&regard->wait, 0);
 	if (peer && v->wait_ns)
 		counter_add(&v->wait_ns[who], clock_ns() - began_ns);
-	if (peer && v->ledger && who != v->rank)
-		counter_raise(&v->ledger->longest_wait_ns, clock_ns() - began_ns);
 	return seen;
 }
 

@@ -61,7 +61,7 @@ STEP bool dispatch_item(struct crew *c, uint64_t i, struct split *packs)
 	}
 	acks = c->chunks > k->slots.n;
 	if (!completes || i >= (uint64_t)c->chunks * k->chunk_items[acks].n) {
-		if (crew_end(c, c->chunks, 0) && v->masks && k->payload_bytes)
+		if (crew_end(c, c->chunks, 0) && IN_FULL(v->masks) && k->payload_bytes)
 			sources_void(k, c->desk);
 		return false;
 	}

@@ -95,7 +95,7 @@ STEP bool headers_await(const struct crew *c, bool all)
 		if (!crew_all(ok))
 			return false;
 	}
-	if (k->view.masks) {
+	if (IN_FULL(k->view.masks)) {
 		each_lane (rank, k->view.ranks)
 			c->desk->absent[rank] = is_masked(&k->view, rank);
 		crew_sync();
@@ -106,7 +106,7 @@ STEP bool headers_await(const struct crew *c, bool all)
 /* After headers_await(): whether a source is left out, and so has no header. */
 STEP bool is_absent(const struct crew *c, uint32_t source)
 {
-	return c->call->view.masks && c->desk->absent[source];
+	return IN_FULL(c->call->view.masks) && c->desk->absent[source];
 }
 
 /* Compares their shapes with this rank's. Each lane has its own result. */

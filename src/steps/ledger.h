@@ -12,30 +12,32 @@ struct lap {
 	uint64_t began, longest_wait_ns;
 };
 
-/* The first lane of each crew. */
+/* The first and last lanes are busy as a crew begins. A barrier must follow. */
 STEP void ledger_begin(const struct view *v)
 {
-	if (v->ledger)
+	if (PROFILED(v) && lane() == LANES / 2)
 		counter_raise(&v->ledger->began, ~clock_ns());
 }
 
-/* The same lane, as it leaves. */
+/* One lane of a crew that leaves. */
 STEP struct lap ledger_lap(const struct view *v)
 {
 	struct lap lap = {0, 0};
 
-	if (v->ledger) {
+	if (PROFILED(v)) {
 		lap.began = counter_peek(&v->ledger->began);
 		lap.longest_wait_ns = counter_peek(&v->ledger->longest_wait_ns);
 	}
 	return lap;
 }
 
-/* And if it is the last. New weights that went first are part of their combine. */
-STEP void ledger_end(const struct call *k, struct lap lap)
+/* Once it knows whether it is the last. New weights that went first are part of their combine. */
+STEP void ledger_end(const struct call *k, struct lap lap, bool last)
 {
-	uint64_t ns = clock_ns() - ~lap.began;
+	uint64_t ns = PROFILED(&k->view) ? clock_ns() - ~lap.began : 0;
 
+	if (!PROFILED(&k->view) || !last)
+		return;
 	k->view.ledger->began = k->view.ledger->longest_wait_ns = 0;
 	counter_post(&k->entry->ns, ns);
 	counter_post(&k->entry->wait_ns, MIN(lap.longest_wait_ns, ns));

@@ -161,7 +161,7 @@ STEP struct route_head plan_make(const struct crew *c)
 		crew_sync();
 	}
 	head.rows = r->stride ? (uint64_t)r->sections * r->stride : plan_pack(c);
-	if (r->out_firsts || r->out_sizes || r->out_needed)
+	if (IN_FULL(route_has_extents(r)))
 		extents_write(r);
 	head.most_tokens = c->desk->most_tokens;
 	head.overflow = c->desk->overflow;
@@ -174,7 +174,7 @@ STEP bool plan(const struct crew *c)
 	const struct call *k = c->call;
 	const struct route *r = &k->route;
 	struct route_head head = {0, 0, 0, 0, 0, 0};
-	uint64_t fit = k->moves ? r->row_limit : INT32_MAX;
+	uint64_t fit = k->moves ? route_limit(r) : INT32_MAX;
 	bool ok;
 
 	if (!lane())
@@ -206,7 +206,7 @@ STEP bool plan(const struct crew *c)
 			    c->desk->round + CALL_STEP + (k->moves ? head.most_tokens : 0));
 	}
 	credits_mirror(k);
-	if (k->view.ledger && k->payload_bytes)
+	if (PROFILED(&k->view) && k->payload_bytes)
 		ledger_rows(k);
 	return true;
 }

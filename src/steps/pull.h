@@ -63,7 +63,7 @@ STEP bool pull_seats(const struct crew *c, uint32_t source, struct slice s, char
 		}
 		d->rows.cell[p].row = (int32_t)row;
 		d->rows.expert[p] = (uint16_t)expert;
-		if (row >= r->rows)
+		if (IN_FULL(row >= r->rows))
 			continue;
 		j = lanes_add(&b->count[i], 1);
 		if (!j) {
@@ -103,7 +103,7 @@ STEP void pull_record(const struct crew *c, uint32_t source, struct slice s)
 		bool came = d->rows.batch.count[i];
 		size_t entry = came ? d->rows.entry[i] : 0, at;
 		struct cell cell = d->rows.cell[p];
-		bool mine = (uint32_t)cell.row < r->rows;
+		bool mine = cell.row >= 0 && !IN_FULL((uint32_t)cell.row >= r->rows);
 
 		if (came || r->direct)
 			r->cells[(r->direct ? (size_t)source * r->direct + s.token + i : entry) *
@@ -119,7 +119,7 @@ STEP void pull_record(const struct crew *c, uint32_t source, struct slice s)
 			continue;
 		row = r->per_expert ? (uint32_t)cell.row : d->rows.row[i];
 		at = r->per_expert ? row : (size_t)row * r->topk + slot;
-		if (r->columns_of) {
+		if (IN_FULL(r->columns_of)) {
 			uint32_t column = slot_sorted(d, p - slot, r->topk, p);
 
 			r->columns_of[at] = (uint8_t)column;
@@ -129,7 +129,7 @@ STEP void pull_record(const struct crew *c, uint32_t source, struct slice s)
 			out_id_store(k, at,
 				     mine ? (int32_t)(k->first_out_id + d->rows.expert[p]) : -1);
 		if (k->out_weights)
-			k->out_weights[at] = mine ? cell.weight : 0;
+			k->out_weights[at] = mine || k->flags & FERRY_ALL_WEIGHTS ? cell.weight : 0;
 		if (k->out_sources && (r->per_expert || !slot)) {
 			k->out_sources[2 * (size_t)row] = (int32_t)source;
 			k->out_sources[2 * (size_t)row + 1] = (int32_t)(s.token + i);

@@ -49,8 +49,9 @@ STEP void report_progress(const struct call *k, uint64_t rounds, bool only)
 		else
 			flag_set(flag, rounds);
 	}
-	each_last_lane (i, v->links - v->wires)
-		near_link_raise(k, v->wires + i, FLAG_CREDIT, rounds);
+	if (IN_FULL(v->masks))
+		each_last_lane (i, v->links - v->wires)
+			near_link_raise(k, v->wires + i, FLAG_CREDIT, rounds);
 }
 
 /* Whether a later chunk of this call needs the slot of this one. */
@@ -121,8 +122,8 @@ STEP bool crew_begin(struct crew *c, const struct call *k, struct desk *desk)
 	if (!lane()) {
 		desk->round = round;
 		desk->turn = turn;
-		ledger_begin(&k->view);
 	}
+	ledger_begin(&k->view);
 	c->chunks = chunks_of(k, most_tokens);
 	fault = route_fault(k);
 	if (fault)
@@ -139,15 +140,14 @@ STEP bool crew_end(const struct crew *c, uint32_t streamed_chunks, uint64_t turn
 	const struct call *k = c->call;
 	struct channel *channel = channel_of(k);
 	uint64_t rounds = c->desk->round + CALL_STEP, *left = &channel->left;
-	bool only = streamed_chunks <= k->slots.n && !k->view.masks, last = false;
+	bool only = streamed_chunks <= k->slots.n && !IN_FULL(k->view.masks), last = false;
 
 	/* A barrier followed the ticket. Only earlier reports, or rows to void, need a fence. */
 	if (!lane()) {
 		struct lap lap = ledger_lap(&k->view);
 
 		last = (only ? counter_next(left) : counter_add(left, 1)) == k->crews - 1;
-		if (last && k->view.ledger)
-			ledger_end(k, lap);
+		ledger_end(k, lap, last);
 	}
 	if (!crew_count(last))
 		return false;

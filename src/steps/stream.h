@@ -54,7 +54,7 @@ STEP char *near_box(const struct call *k, uint32_t local, uint32_t writer)
 
 STEP bool link_is_near(const struct view *v, uint32_t link)
 {
-	return v->masks && link >= v->wires;
+	return IN_FULL(v->masks) && link >= v->wires;
 }
 
 /* The other end of a near link: how far that rank's window is from this one's, and its link. */
@@ -259,7 +259,7 @@ STEP void ring_post(const struct call *k, uint32_t link, uint32_t flag, uint64_t
 STEP void post(const struct call *k, uint32_t link, uint32_t flag, uint64_t stamp, uint32_t offset,
 	       uint32_t bytes)
 {
-	if (k->view.masks && is_masked(&k->view, k->view.peers[link]))
+	if (IN_FULL(k->view.masks) && is_masked(&k->view, k->view.peers[link]))
 		return;
 	if (link_is_near(&k->view, link))
 		near_link_raise(k, link, flag, stamp);

@@ -90,7 +90,7 @@ STEP void terms_own(const struct crew *c, struct source from, struct slice s)
 		cell.row = kept->row;
 		cell.weight = weights ? weights[(size_t)(token + MIN(i, n - 1)) * r->topk + at.rest]
 				      : kept->weight;
-		if (i >= n || (uint32_t)cell.row >= r->row_limit)
+		if (i >= n || (uint32_t)cell.row >= route_limit(r))
 			continue;
 		if (weights && i - s.offset < s.n)
 			kept->weight = cell.weight;
@@ -126,7 +126,7 @@ RARE uint32_t slots_dropped(const struct route *r, const struct desk *d, uint32_
 STEP uint32_t own_rows(const struct call *k, const struct desk *d, uint32_t i)
 {
 	return d->rows.own_slots[i] &
-	       ~(k->route.flags & FERRY_DROP ? slots_dropped(&k->route, d, i) : 0);
+	       ~(IN_FULL(k->route.flags & FERRY_DROP) ? slots_dropped(&k->route, d, i) : 0);
 }
 
 /* Whether own rows need a sum of their own. Slots that share a row add it once, unless weighted. */
@@ -184,8 +184,9 @@ RARE float slot_grad(const struct call *k, struct desk *d, uint32_t i, uint32_t 
 
 	if (summed ? own : own >> slot & 1) {
 		size_t row = (size_t)d->rows.cell[i * topk + (summed ? lowest_bit(own) : slot)].row;
-		uint32_t column =
-			k->route.columns_of ? k->route.columns_of[row * topk + slot] % topk : slot;
+		uint32_t column = IN_FULL(k->route.columns_of)
+					  ? k->route.columns_of[row * topk + slot] % topk
+					  : slot;
 
 		grad = k->grads[k->route.per_expert ? row : row * topk + column];
 	} else if (!summed && parts[slot]) {

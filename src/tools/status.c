@@ -8,6 +8,7 @@
 #include <fcntl.h>
 #include <glob.h>
 #include <inttypes.h>
+#include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -77,8 +78,7 @@ static void rank_print(const struct sighting *at)
 	if (s->code) {
 		print_number("for_rank", s->awaited);
 		print_text("to", "%s", wait_names[s->code]);
-		print_number("seconds", (double)(s->waited_ns / NS_PER_MS) /
-						1000); /* NOLINT(bugprone-integer-division) */
+		print_number("seconds", round((double)s->waited_ns / NS_PER_MS) / 1000);
 	}
 	if (s->code && s->others)
 		print_number("other_ranks_awaited", s->others);
