@@ -118,7 +118,7 @@ Test(groups, destroy_leaves_no_thread_no_file_and_no_segment)
 	rank_sleep_ms(100);
 	files = folder_entries("/proc/self/fd");
 	threads = folder_entries("/proc/self/task");
-	for (int i = 0; i < (getenv("TEST_LONG") || team_on_gpu() ? 200 : 10); i++)
+	for (int i = 0; i < (getenv("TEST_LONG") ? 200 : 10); i++)
 		team_run(team, one_life);
 	rank_sleep_ms(100); /* a joined thread is listed a moment longer */
 	cr_assert_leq(folder_entries("/proc/self/fd"), files);

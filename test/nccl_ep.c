@@ -41,6 +41,9 @@ static void layouts_run(struct rank *r)
 		p.t.job.global_ids = variant == 2;
 		p.t.job.grads = variant % 2;
 		p.t.job.rows = variant == 1 ? 0 : p.t.job.rows;
+		/* With eager outputs, rank 3's are empty. */
+		for (size_t at = 0; variant == 1 && at < job_slots(&p.t.job, r->ranks, 0); at++)
+			p.t.job.ids[at] = p.t.job.ids[at] / LOCAL == 3 ? -1 : p.t.job.ids[at];
 		ep_trip_shape(&p, mode);
 		ep_trip_open(&p, mode);
 		p.e.dispatch.send_only = p.e.combine.send_only = variant == 1;

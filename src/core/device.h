@@ -36,7 +36,7 @@ struct device_ops {
 	/* Waits until a stream sets a flag, or ends. With no flag, only refuses a capture. */
 	int (*wait)(struct device *d, void *stream, const uint64_t *flag);
 	/* Makes the profile's zeroed ledger, and the host's copy. Closing frees both. */
-	int (*ledger)(struct device *d, struct ledger **own, const struct ledger **copy);
+	int (*ledger)(struct device *d, struct ledger **own, struct ledger **copy);
 	/* Brings that copy up to date, beside whatever is running. One thread at a time. */
 	int (*fetch)(struct device *d);
 	/* Waits for everything that was launched. */

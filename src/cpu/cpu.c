@@ -110,7 +110,7 @@ static int cpu_wait(struct device *d, void *stream, const uint64_t *flag)
 	return 0;
 }
 
-static int cpu_ledger(struct device *d, struct ledger **own, const struct ledger **copy)
+static int cpu_ledger(struct device *d, struct ledger **own, struct ledger **copy)
 {
 	struct cpu *c = (struct cpu *)d;
 
@@ -126,7 +126,7 @@ static int cpu_fetch(struct device *d)
 	uint64_t *words = (uint64_t *)((struct cpu *)d)->ledgers;
 	const size_t n = sizeof(struct ledger) / sizeof(*words);
 
-	for (size_t i = offsetof(struct ledger, operations) / sizeof(*words); i < n; i++)
+	for (size_t i = 0; i < n; i++)
 		words[n + i] = counter_peek(&words[i]);
 	return 0;
 }

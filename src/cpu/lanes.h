@@ -87,7 +87,7 @@ STEP bool counter_claim(uint64_t *counter, uint64_t was, uint64_t value)
 					   __ATOMIC_RELAXED);
 }
 
-/* For statistics: these three order nothing, and the last two wait for no answer. */
+/* For statistics: these three order nothing. The last returns the old value. */
 STEP uint64_t counter_peek(const uint64_t *counter)
 {
 	return __atomic_load_n(counter, __ATOMIC_RELAXED);
@@ -98,10 +98,13 @@ STEP void counter_post(uint64_t *counter, uint64_t n)
 	__atomic_fetch_add(counter, n, __ATOMIC_RELAXED);
 }
 
-STEP void counter_raise(uint64_t *counter, uint64_t value)
+STEP uint64_t counter_raise(uint64_t *counter, uint64_t value)
 {
-	for (uint64_t was = 0; was < value && !counter_claim(counter, was, value);)
+	uint64_t was = counter_peek(counter);
+
+	while (was < value && !counter_claim(counter, was, value))
 		was = counter_peek(counter);
+	return was;
 }
 
 /* Between ranks, and with the proxy. */

@@ -210,7 +210,7 @@ static int gpu_wait(struct device *d, void *stream, const uint64_t *flag)
 	return err;
 }
 
-static int gpu_ledger(struct device *d, struct ledger **own, const struct ledger **copy)
+static int gpu_ledger(struct device *d, struct ledger **own, struct ledger **copy)
 {
 	struct gpu *g = enter(d);
 	CUresult r = driver.cuMemAlloc(&g->ledger, sizeof(**own));

@@ -100,10 +100,9 @@ STEP void counter_post(uint64_t *counter, uint64_t n)
 	asm volatile("red.relaxed.gpu.global.add.u64 [%0], %1;" ::"l"(counter), "l"(n));
 }
 
-STEP void counter_raise(uint64_t *counter, uint64_t value)
+STEP uint64_t counter_raise(uint64_t *counter, uint64_t value)
 {
-	asm volatile("red.relaxed.gpu.global.max.u64 [%0], %1;" ::"l"(counter), "l"(value)
-		     : "memory");
+	return atomicMax((unsigned long long *)counter, value);
 }
 
 STEP bool counter_claim(uint64_t *counter, uint64_t was, uint64_t value)

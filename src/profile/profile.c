@@ -16,7 +16,7 @@ struct profile {
 	struct ferry_group *group;
 	uint64_t began_ns;
 	pthread_mutex_t lock; /* guards the copy */
-	const struct ledger *copy;
+	struct ledger *copy;
 };
 
 enum ferry_operation operation_of(const struct call *k)
@@ -33,9 +33,26 @@ enum ferry_operation operation_of(const struct call *k)
 void profile_aim(struct call *k)
 {
 	k->token_bytes = k->payload_bytes + k->scale_count * k->scale_bytes;
-	k->entry =
+	k->view.entry =
 		&k->view.ledger->operations[operation_of(k)]
 					   [size_range((uint64_t)k->route.tokens * k->token_bytes)];
+}
+
+/* With the lock held. A launch that is under way has given its entry only its start, or its end. */
+static int profile_fetch(struct profile *p)
+{
+	int err = p->group->device->ops->fetch(p->group->device);
+
+	for (size_t i = 0; i < (size_t)FERRY_OPERATIONS * FERRY_SIZE_RANGES; i++) {
+		struct ferry_calls *c =
+			&p->copy->operations[i / FERRY_SIZE_RANGES][i % FERRY_SIZE_RANGES];
+
+		if (c->ns > LEDGER_EPOCH / 2)
+			c->ns += (int64_t)c->ns < 0 ? p->copy->began : -p->copy->began;
+		c->ns = c->ns > LEDGER_EPOCH / 2 ? 0 : c->ns;
+		c->wait_ns = MIN(c->wait_ns, c->ns);
+	}
+	return err;
 }
 
 static void numbers_write(FILE *to, const char *key, const uint64_t *numbers, uint32_t n)
@@ -73,7 +90,7 @@ static void profile_write(struct sheet *s, FILE *to)
 	uint32_t first = 0, end = FERRY_MAX_EXPERTS;
 
 	pthread_mutex_lock(&p->lock);
-	g->device->ops->fetch(g->device);
+	profile_fetch(p);
 	while (end && !experts[end - 1])
 		end--;
 	while (first < end && !experts[first])
@@ -139,7 +156,7 @@ int ferry_group_profile(struct ferry_group *g, struct ferry_profile *profile)
 				     ENOTSUP,
 				     "the group keeps no profile: set FERRY_PROFILE, or its option `profile`");
 	pthread_mutex_lock(&p->lock);
-	err = g->device->ops->fetch(g->device);
+	err = profile_fetch(p);
 	array_give(asked.operations, p->copy->operations, sizeof(p->copy->operations));
 	array_give(asked.peer_rows, p->copy->peer_rows, g->view.ranks * sizeof(uint64_t));
 	array_give(asked.peer_bytes, p->copy->peer_bytes, g->view.ranks * sizeof(uint64_t));

@@ -20,7 +20,7 @@ enum {
 
 /*
  * A decode's time follows the code and the arguments that it touches, so a GPU has three builds of
- * the steps. Each can do all that the one before can, and a call takes the first that will do.
+ * the steps. A call takes the smallest that will do.
  */
 enum build {
 	BUILD_PLAIN,
@@ -32,7 +32,7 @@ enum build {
 #ifndef BUILD
 #define BUILD BUILD_FULL
 #endif
-#define PROFILED(view) (BUILD >= BUILD_PROFILED && (view)->ledger)
+#define PROFILED(view) (BUILD == BUILD_PROFILED || IN_FULL((view)->ledger))
 #define IN_FULL(condition) (BUILD == BUILD_FULL && (condition))
 
 /* A GPU divides slowly, so the host finds the inverse of whatever the steps divide by. */
@@ -89,11 +89,12 @@ struct neighbour {
 	alignas(LINE_BYTES) uint64_t parts[MAX_SLOTS]; /* of what this rank stages there */
 };
 
-/* A rank's profile, in its own memory. Its launches follow each other, so one may have the first
- * two. */
+/* Added to the ledger's clock, so that a time which lacks a launch's start or end stands out. */
+#define LEDGER_EPOCH (UINT64_C(1) << 61)
+
+/* A rank's profile, in its own memory. */
 struct ledger {
-	uint64_t began; /* the complement of the clock at the first crew's start, or 0 */
-	uint64_t longest_wait_ns;
+	uint64_t began, longest_wait_ns; /* of the latest launch */
 	alignas(LINE_BYTES) struct ferry_calls operations[FERRY_OPERATIONS][FERRY_SIZE_RANGES];
 	uint64_t peer_rows[FERRY_MAX_RANKS], peer_bytes[FERRY_MAX_RANKS];
 	uint64_t expert_rows[FERRY_MAX_EXPERTS];
@@ -127,6 +128,7 @@ struct view {
 	uint64_t *masks;       /* [ranks] as the steps know them, then the clears so far; or NULL */
 	uint64_t *wait_ns;     /* [ranks] the call's own, or NULL */
 	struct ledger *ledger; /* or NULL */
+	struct ferry_calls *entry; /* the call's own, in that */
 
 	char *near, *far; /* the node's windows, side by side */
 	uint64_t near_bytes;
@@ -313,9 +315,7 @@ struct call {
 	int32_t *host_counts; /* tokens by rank, rows by expert */
 	uint64_t mask_value;  /* the rank to mask, or the round to go on from */
 	int32_t *out_masked, *out_live;
-
-	struct ferry_calls *entry; /* in the ledger */
-	uint32_t token_bytes;
+	uint32_t token_bytes; /* for the ledger */
 };
 
 static_assert(FERRY_MAX_EXPERTS <= SEAT_NONE &&

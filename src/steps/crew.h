@@ -31,7 +31,7 @@ enum {
 /* The memory that a crew's lanes share. Nothing in the union outlives an item. */
 struct desk {
 	uint64_t round, turn; /* the channel's, as the call began */
-	uint64_t ticket[2], planned, value;
+	uint64_t ticket[2], planned, value, began;
 	uint32_t mask, most_tokens, overflow;
 	union {
 		struct {
@@ -116,6 +116,15 @@ RARE bool fail(const struct view *v, enum fault_code code, uint32_t who, uint32_
 	return false;
 }
 
+/* The profile counts a launch's longest wait. */
+STEP void wait_note(const struct view *v, uint64_t ns)
+{
+	uint64_t longest_ns = counter_raise(&v->ledger->longest_wait_ns, ns);
+
+	if (ns > longest_ns)
+		counter_post(&v->entry->wait_ns, ns - longest_ns);
+}
+
 /* Brings the status of a node without proxies up to date, for the ranks that are not running too.
  */
 STEP void progress_show(const struct view *v)
@@ -145,7 +154,7 @@ RARE uint64_t wait_long(const struct view *v, const uint64_t *flag, uint64_t wan
 		lane_idle(spins);
 		/* While it lasts, since afterwards it would hold up the work. */
 		if (spins % SPINS_PER_TIMING == 0 && peer && PROFILED(v) && who != v->rank)
-			counter_raise(&v->ledger->longest_wait_ns, clock_ns() - began_ns);
+			wait_note(v, clock_ns() - began_ns);
 		if (spins % SPINS_PER_CHECK)
 			continue;
 		if (flag_get(&control_of(v, v->local)->failed) || flag_get(&mail->abort))

@@ -89,6 +89,7 @@ STEP void dispatch_run(const struct call *k, struct desk *desk)
 {
 	struct crew c;
 
+	ledger_begin(k, desk);
 	if (!crew_begin(&c, k, desk))
 		return;
 	for (;; crew_next(&c)) {

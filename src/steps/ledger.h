@@ -1,53 +1,20 @@
 /* SPDX-License-Identifier: MIT */
 /*
- * The profile's share of a call. A decode has no time to spare, so this only posts sums, and its
- * two loads travel beside an atomic that the call needs anyway.
+ * The profile's share of a launch. A decode has no time to spare, so nearly all of it falls to the
+ * first crew that leaves: it takes its own start from the entry's time, and the last adds its end.
  */
 #ifndef FERRY_STEPS_LEDGER_H
 #define FERRY_STEPS_LEDGER_H
 
 #include "steps/crew.h"
 
-struct lap {
-	uint64_t began, longest_wait_ns;
-};
-
 /* The first and last lanes are busy as a crew begins. A barrier must follow. */
-STEP void ledger_begin(const struct view *v)
+STEP void ledger_begin(const struct call *k, struct desk *d)
 {
-	if (PROFILED(v) && lane() == LANES / 2)
-		counter_raise(&v->ledger->began, ~clock_ns());
+	if (PROFILED(&k->view) && lane() == LANES / 2)
+		d->began = LEDGER_EPOCH + clock_ns();
 }
 
-/* One lane of a crew that leaves. */
-STEP struct lap ledger_lap(const struct view *v)
-{
-	struct lap lap = {0, 0};
-
-	if (PROFILED(v)) {
-		lap.began = counter_peek(&v->ledger->began);
-		lap.longest_wait_ns = counter_peek(&v->ledger->longest_wait_ns);
-	}
-	return lap;
-}
-
-/* Once it knows whether it is the last. New weights that went first are part of their combine. */
-STEP void ledger_end(const struct call *k, struct lap lap, bool last)
-{
-	uint64_t ns = PROFILED(&k->view) ? clock_ns() - ~lap.began : 0;
-
-	if (!PROFILED(&k->view) || !last)
-		return;
-	k->view.ledger->began = k->view.ledger->longest_wait_ns = 0;
-	counter_post(&k->entry->ns, ns);
-	counter_post(&k->entry->wait_ns, MIN(lap.longest_wait_ns, ns));
-	if (k->halves & HALF_COMPLETE && k->shape[SHAPE_KIND] != CALL_WEIGHTS) {
-		counter_post(&k->entry->calls, 1);
-		counter_post(&k->entry->bytes, (uint64_t)k->route.tokens * k->token_bytes);
-	}
-}
-
-/* A dispatch's planning crew, once the pulls have begun. */
 STEP void ledger_rows(const struct call *k)
 {
 	const struct route *r = &k->route;
@@ -61,6 +28,39 @@ STEP void ledger_rows(const struct call *k)
 
 		counter_post(&ledger->peer_rows[source], rows);
 		counter_post(&ledger->peer_bytes[source], rows * k->token_bytes);
+	}
+}
+
+/* New weights that went first are part of their combine. */
+RARE void ledger_first(const struct call *k, const struct desk *d)
+{
+	struct ferry_calls *entry = k->view.entry;
+	bool ends = k->halves & HALF_COMPLETE && k->shape[SHAPE_KIND] != CALL_WEIGHTS;
+
+	if (!lane()) {
+		flag_free(&k->view.ledger->began, d->began);
+		counter_post(&entry->ns, -d->began);
+		counter_post(&entry->calls, ends);
+		counter_post(&entry->bytes, ends ? (uint64_t)k->route.tokens * k->token_bytes : 0);
+	}
+	if (ends && k->payload_bytes && k->shape[SHAPE_KIND] != CALL_COMBINE)
+		ledger_rows(k);
+}
+
+/* For a crew that leaves, but not last. Only its first lane knows how many have left before it. */
+STEP void ledger_leave(const struct call *k, const struct desk *d, uint64_t before)
+{
+	if (PROFILED(&k->view) && crew_count(!lane() && !before))
+		ledger_first(k, d);
+}
+
+STEP void ledger_last(const struct call *k, const struct desk *d)
+{
+	if (PROFILED(&k->view) && k->crews == 1)
+		ledger_first(k, d);
+	if (PROFILED(&k->view) && lane() == LANES / 2) {
+		counter_post(&k->view.entry->ns, LEDGER_EPOCH + clock_ns());
+		flag_free(&k->view.ledger->longest_wait_ns, 0);
 	}
 }
 

@@ -123,7 +123,6 @@ STEP bool crew_begin(struct crew *c, const struct call *k, struct desk *desk)
 		desk->round = round;
 		desk->turn = turn;
 	}
-	ledger_begin(&k->view);
 	c->chunks = chunks_of(k, most_tokens);
 	fault = route_fault(k);
 	if (fault)
@@ -139,18 +138,17 @@ STEP bool crew_end(const struct crew *c, uint32_t streamed_chunks, uint64_t turn
 {
 	const struct call *k = c->call;
 	struct channel *channel = channel_of(k);
-	uint64_t rounds = c->desk->round + CALL_STEP, *left = &channel->left;
-	bool only = streamed_chunks <= k->slots.n && !IN_FULL(k->view.masks), last = false;
+	uint64_t rounds = c->desk->round + CALL_STEP, *left = &channel->left, before = 0;
+	bool only = streamed_chunks <= k->slots.n && !IN_FULL(k->view.masks);
 
 	/* A barrier followed the ticket. Only earlier reports, or rows to void, need a fence. */
-	if (!lane()) {
-		struct lap lap = ledger_lap(&k->view);
-
-		last = (only ? counter_next(left) : counter_add(left, 1)) == k->crews - 1;
-		ledger_end(k, lap, last);
-	}
-	if (!crew_count(last))
+	if (!lane())
+		before = only ? counter_next(left) : counter_add(left, 1);
+	if (!crew_count(!lane() && before == k->crews - 1)) {
+		ledger_leave(k, c->desk, before);
 		return false;
+	}
+	ledger_last(k, c->desk);
 	if (!lane())
 		channel->ticket = *left = 0;
 	if (!(k->halves & HALF_COMPLETE))
