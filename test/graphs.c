@@ -165,7 +165,8 @@ static void sms_are_taken(struct rank *r)
 
 Test(graphs, another_collective_may_hold_half_the_sms_in_either_order)
 {
-	team_run((struct team){0}, sms_are_taken);
+	/* With more ranks on one card, the others could leave a rank no SM at all. */
+	team_run((struct team){.ranks = 2, .per_node = 1}, sms_are_taken);
 }
 
 Test(graphs, launches_may_block)

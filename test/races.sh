@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# From the build folder: the ring and the proxy under ThreadSanitizer. Criterion cannot run under
+# From the build folder: the ring, the proxy, the watch and the profile under ThreadSanitizer. Criterion cannot run under
 # it, so the self-test drives them, with its ranks as threads.
 set -euo pipefail
 
@@ -12,7 +12,8 @@ export TSAN_OPTIONS=halt_on_error=1 FI_PROVIDER_PATH=$PWD/.libs FERRY_WINDOW_BYT
 selftest() {
 	sanitized ./ferry_info --selftest "$@"
 }
-STANDIN='cxi-2.5 nics=8' FERRY_GDR_FLUSH=on selftest -p cxi
+STANDIN='cxi-2.5 nics=8' FERRY_GDR_FLUSH=on FERRY_PROFILE=profile selftest -p cxi
+rm -r profile
 if [[ -n ${TEST_LONG:-} ]]; then
 	selftest -p tcp
 	STANDIN='cxi-1.22 nics=8' selftest -p cxi

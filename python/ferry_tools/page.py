@@ -113,14 +113,14 @@ def _traffic(group: Group) -> Markup:
             place = LEFT + j * width, TOP + i * height, width, height
             marks += [_box("move", hint, *place, opacity=sent / most)] if sent else []
     each = f", in blocks of {run} ranks" if run > 1 else ""
-    note = f"Dispatched{each}; the strongest is {words.size(most)}"
+    note = f"Dispatched{each}: {words.size(min(map(min, cells)))} to {words.size(most)}"
     return _chart("Traffic", note, "to rank", n, marks)
 
 
 def _experts(group: Group) -> Markup:
     rows = group.experts()
     bars = [(rows[e], 0, f"expert {e}: {rows[e]:,}") for e in range(max(rows, default=0) + 1)]
-    top = f"{max(rows.values(), default=0):.3g}"
+    top = words.count(max(rows.values(), default=0))
     return _chart("Expert load", "Rows that each expert got", "expert", len(bars), _bars(bars, top))
 
 

@@ -23,6 +23,10 @@ def size(n: float) -> str:
     return _scaled(n, 1024, "B", "KiB", "MiB", "GiB", "TiB")
 
 
+def count(n: float) -> str:
+    return _scaled(n, 1000, "", "k", "M", "G", "T").strip()
+
+
 def duration(ns: float) -> str:
     return _scaled(ns / 1000, 1000, "us", "ms", "s")
 

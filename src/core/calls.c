@@ -56,7 +56,7 @@ static int call_start(struct ferry_group *g, struct call *k, struct call *first,
 	if (!err && g->profile)
 		profile_aim(k);
 	if (!err && first) {
-		first->view.entry = k->view.entry;
+		first->entry = k->entry;
 		first->channel = k->channel;
 		err = launch(g, first, HALF_SEND | HALF_COMPLETE, stream);
 	}

@@ -33,7 +33,7 @@ enum ferry_operation operation_of(const struct call *k)
 void profile_aim(struct call *k)
 {
 	k->token_bytes = k->payload_bytes + k->scale_count * k->scale_bytes;
-	k->view.entry =
+	k->entry =
 		&k->view.ledger->operations[operation_of(k)]
 					   [size_range((uint64_t)k->route.tokens * k->token_bytes)];
 }

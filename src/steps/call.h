@@ -128,7 +128,6 @@ struct view {
 	uint64_t *masks;       /* [ranks] as the steps know them, then the clears so far; or NULL */
 	uint64_t *wait_ns;     /* [ranks] the call's own, or NULL */
 	struct ledger *ledger; /* or NULL */
-	struct ferry_calls *entry; /* the call's own, in that */
 
 	char *near, *far; /* the node's windows, side by side */
 	uint64_t near_bytes;
@@ -292,6 +291,7 @@ struct call {
 	struct divisor slots, round_chunks;
 
 	/* How this rank spreads the work. Each chunk is cut into parts, by token. */
+	struct ferry_calls *entry; /* in the ledger; beside `crews`, which every crew has loaded */
 	uint32_t sms, crews, fills;
 	uint32_t ahead,
 		lag; /* chunks that packs lead pulls by; turns that node sums trail stages by */

@@ -31,7 +31,7 @@ enum {
 /* The memory that a crew's lanes share. Nothing in the union outlives an item. */
 struct desk {
 	uint64_t round, turn; /* the channel's, as the call began */
-	uint64_t ticket[2], planned, value, began;
+	uint64_t ticket[2], planned, value;
 	uint32_t mask, most_tokens, overflow;
 	union {
 		struct {
@@ -48,6 +48,7 @@ struct desk {
 			uint32_t own_slots[MAX_SPAN], last_slots[MAX_SPAN];
 		} rows;
 	};
+	uint64_t began; /* for the profile */
 };
 
 /* Each lane has its own copy, and all copies are equal. */
@@ -116,13 +117,13 @@ RARE bool fail(const struct view *v, enum fault_code code, uint32_t who, uint32_
 	return false;
 }
 
-/* The profile counts a launch's longest wait. */
+/* The profile counts a launch's longest wait. A view is the start of its call. */
 STEP void wait_note(const struct view *v, uint64_t ns)
 {
 	uint64_t longest_ns = counter_raise(&v->ledger->longest_wait_ns, ns);
 
 	if (ns > longest_ns)
-		counter_post(&v->entry->wait_ns, ns - longest_ns);
+		counter_post(&((const struct call *)v)->entry->wait_ns, ns - longest_ns);
 }
 
 /* Brings the status of a node without proxies up to date, for the ranks that are not running too.

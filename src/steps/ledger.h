@@ -34,7 +34,7 @@ STEP void ledger_rows(const struct call *k)
 /* New weights that went first are part of their combine. */
 RARE void ledger_first(const struct call *k, const struct desk *d)
 {
-	struct ferry_calls *entry = k->view.entry;
+	struct ferry_calls *entry = k->entry;
 	bool ends = k->halves & HALF_COMPLETE && k->shape[SHAPE_KIND] != CALL_WEIGHTS;
 
 	if (!lane()) {
@@ -47,10 +47,10 @@ RARE void ledger_first(const struct call *k, const struct desk *d)
 		ledger_rows(k);
 }
 
-/* For a crew that leaves, but not last. Only its first lane knows how many have left before it. */
-STEP void ledger_leave(const struct call *k, const struct desk *d, uint64_t before)
+/* For a crew that leaves, but not last. Only its first lane knows whether it is the first. */
+STEP void ledger_leave(const struct call *k, const struct desk *d, bool first)
 {
-	if (PROFILED(&k->view) && crew_count(!lane() && !before))
+	if (PROFILED(&k->view) && crew_count(first))
 		ledger_first(k, d);
 }
 
@@ -59,7 +59,7 @@ STEP void ledger_last(const struct call *k, const struct desk *d)
 	if (PROFILED(&k->view) && k->crews == 1)
 		ledger_first(k, d);
 	if (PROFILED(&k->view) && lane() == LANES / 2) {
-		counter_post(&k->view.entry->ns, LEDGER_EPOCH + clock_ns());
+		counter_post(&k->entry->ns, LEDGER_EPOCH + clock_ns());
 		flag_free(&k->view.ledger->longest_wait_ns, 0);
 	}
 }

@@ -138,14 +138,19 @@ STEP bool crew_end(const struct crew *c, uint32_t streamed_chunks, uint64_t turn
 {
 	const struct call *k = c->call;
 	struct channel *channel = channel_of(k);
-	uint64_t rounds = c->desk->round + CALL_STEP, *left = &channel->left, before = 0;
-	bool only = streamed_chunks <= k->slots.n && !IN_FULL(k->view.masks);
+	uint64_t rounds = c->desk->round + CALL_STEP, *left = &channel->left;
+	bool only = streamed_chunks <= k->slots.n && !IN_FULL(k->view.masks), first = false,
+	     last = false;
 
 	/* A barrier followed the ticket. Only earlier reports, or rows to void, need a fence. */
-	if (!lane())
-		before = only ? counter_next(left) : counter_add(left, 1);
-	if (!crew_count(!lane() && before == k->crews - 1)) {
-		ledger_leave(k, c->desk, before);
+	if (!lane()) {
+		uint64_t before = only ? counter_next(left) : counter_add(left, 1);
+
+		first = !before;
+		last = before == k->crews - 1;
+	}
+	if (!crew_count(last)) {
+		ledger_leave(k, c->desk, first);
 		return false;
 	}
 	ledger_last(k, c->desk);
