@@ -481,7 +481,10 @@ inline combine_complete()
 	}
 }
 
-/* A call's rounds and turns follow those of the channel's call before it. */
+/*
+ * A call's rounds and turns follow those of the channel's call before it. The steps leave a gap
+ * between calls' rounds, which changes no comparison.
+ */
 inline crew_begin(nth)
 {
 	id = program.id[nth];

@@ -64,7 +64,7 @@ class Report(unittest.TestCase):
         for i, one in enumerate(sheets):
             (self.folder / f"{i}.json").write_text(json.dumps(one))
         done = subprocess.run(
-            [TOOL, self.folder, "--html"], cwd=self.page.parent, capture_output=True, text=True
+            [TOOL, "--html", self.folder], cwd=self.page.parent, capture_output=True, text=True
         )
         self.assertEqual(done.returncode, status, done.stderr)
         self.assertNotIn("Traceback", done.stderr)

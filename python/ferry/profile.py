@@ -44,9 +44,8 @@ def read(fill: Callable[[_library.Profile], None], ranks: int, nics: list[str]) 
     calls = (ctypes.c_uint64 * 4 * _library.SIZE_RANGES * len(_library.OPERATIONS))()
     rows, sizes, experts = ((ctypes.c_uint64 * n)() for n in (ranks, ranks, _library.MAX_EXPERTS))
     raw = _library.Profile(ctypes.sizeof(_library.Profile))
-    raw.operations, raw.peer_rows, raw.peer_bytes, raw.expert_rows = map(
-        ctypes.addressof, (calls, rows, sizes, experts)
-    )
+    raw.operations, raw.expert_rows = ctypes.addressof(calls), ctypes.addressof(experts)
+    raw.peer_rows, raw.peer_bytes = ctypes.addressof(rows), ctypes.addressof(sizes)
     fill(raw)
     return Profile(
         raw.elapsed_ns,

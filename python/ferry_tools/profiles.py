@@ -26,8 +26,8 @@ Sheet = dict[str, Any]
 
 def _check(value: Any, form: Any, name: str) -> None:
     """A form is a type, a list of one form, or a dict of the forms that must be there."""
-    kind = form if isinstance(form, type) else type(form)
-    if type(value) is not kind or (kind is int and not 0 <= value < 2**64):
+    fits = type(value) is (form if isinstance(form, type) else type(form))
+    if not fits or (form is int and not 0 <= value < 2**64):
         raise ValueError(f"{name} is missing or damaged")
     if isinstance(form, dict):
         for key, inner in form.items():

@@ -11,6 +11,7 @@ from . import page, words
 from .profiles import Job, load
 
 MOST_GROUPS = 8
+PAGE = Path("ferry_report.html")
 
 
 def table(job: Job) -> str:
@@ -29,16 +30,20 @@ def table(job: Job) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser("ferry_report", description=__doc__)
-    parser.add_argument("folder", metavar="DIR", type=Path)
+    parser.add_argument("folder", metavar="DIR", type=Path, nargs="?")
     parser.add_argument(
         "--html",
         metavar="FILE",
         type=Path,
         nargs="?",
-        const=Path("ferry_report.html"),
-        help="also write one page with charts (ferry_report.html)",
+        const=PAGE,
+        help=f"also write one page with charts ({PAGE})",
     )
     args = parser.parse_args()
+    if args.folder is None and args.html in (None, PAGE):
+        parser.error("DIR is missing")
+    if args.folder is None:
+        args.folder, args.html = args.html, PAGE
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:

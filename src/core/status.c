@@ -17,6 +17,15 @@ int status_open(void)
 	return file;
 }
 
+/* A forked child may keep the file, and must not show a group that has gone. */
+void status_close(int file)
+{
+	if (file < 0)
+		return;
+	(void)!ftruncate(file, 0);
+	close(file);
+}
+
 static void wait_note(const struct watch *w, struct status *s)
 {
 	const struct contact *chosen = NULL;

@@ -6,7 +6,6 @@
 #include "core/thread.h"
 #include "proxy/proxy.h"
 #include <stdlib.h>
-#include <unistd.h>
 
 enum {
 	TICKS = 64, /* in a deadline: a cycle of waits takes up to half as many to show */
@@ -173,8 +172,7 @@ void watch_close(struct watch *w)
 		pthread_join(w->thread, NULL);
 	/* The others must hear of a last call's failure, even if the caller never asked. */
 	fault_find(w->group);
-	if (w->status >= 0)
-		close(w->status);
+	status_close(w->status);
 	pthread_cond_destroy(&w->changed);
 	pthread_mutex_destroy(&w->lock);
 	free(w);

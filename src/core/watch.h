@@ -81,6 +81,7 @@ uint32_t contact_depth(const struct watch *w, const struct contact *c);
 
 /* status.c: what ferry_info --status reads. */
 int status_open(void);
+void status_close(int file);
 void status_publish(const struct watch *w);
 
 /* masks.c: a tick of a clear. */
