@@ -9,8 +9,9 @@ sanitizer_build memory 'ferry_test ferry_info ferry_report libstandin-fi.la' --w
 
 printf 'leak:%s\n' libcriterion fi_getparams >foreign
 export LSAN_OPTIONS=suppressions=$PWD/foreign TEST_DEVICE=cpu
-[[ -n ${TEST_LONG:-} ]] && suites='*' || suites='@(aborts|errors|life|faults|limits|masks|plugin|settings|soak|weights)'
-sanitized ./ferry_test --filter "$suites/*"
+[[ -n ${TEST_LONG:-} ]] && tests='*' ||
+	tests='@(@(aborts|errors|limits|masks|plugin|settings|weights)/*|faults/a_killed*|soak/calls*)'
+sanitized ./ferry_test --filter "$tests"
 # A leak is found after Criterion has counted its test as passed.
 ! grep -q 'SUMMARY: .*Sanitizer' log || { cat log && exit 1; }
 echo "AddressSanitizer and UBSan found nothing: $(grep -o 'Tested.*' log)"

@@ -11,6 +11,7 @@ fail() {
 	exit 1
 }
 
+unset MAKEFLAGS
 make -s install DESTDIR="$scratch" >"$scratch/log" 2>&1 || fail "$(cat "$scratch/log")"
 libdir=$(dirname "$(find "$scratch" -name libferry.a)")
 home=$libdir/ferry/nccl_ep

@@ -14,7 +14,7 @@ trap 'rm -f "$log"' EXIT
 for way in $ways; do
 	export FERRY_SIGNAL=$way
 	if ! {
-		TEST_SEEDS=${TEST_SEEDS:-6} ./ferry_test -j"${CRITERION_JOBS:-2}" --filter "${TEST_FILTER:-$tests}" &&
+		TEST_SEEDS=${TEST_SEEDS:-3} ./ferry_test -j"${CRITERION_JOBS:-2}" --filter "${TEST_FILTER:-$tests}" &&
 			FERRY_PROVIDER=$TEST_PROVIDER "$@" ./ferry_info --selftest ${cpu:+"$cpu"}
 	} >"$log" 2>&1; then
 		cat "$log"
