@@ -12,7 +12,7 @@ TestSuite(soak, .timeout = 86400);
 
 enum {
 	MOVES = 24,
-	DEADLINE_MS = 1000,
+	DEADLINE_MS = 1000, /* twice that with masks, where a rank that starves for it is masked */
 	HANG_S = 120,
 	GROWTH_BYTES = 2 << 20,
 };
@@ -185,7 +185,7 @@ static uint64_t fault_run(struct injury *i, uint64_t seed, bool masks)
 	i->delay_us = random_below(&state, 3000);
 	nodes[0] += harm_is_a_nics(i->harm) && !has_two_nodes(&team);
 	team.provider = harm_is_a_nics(i->harm) || one_in(&state, 2) ? NULL : "tcp";
-	team.timeout_ms = (uint32_t)team_number("TEST_DEADLINE_MS", DEADLINE_MS);
+	team.timeout_ms = (uint32_t)team_number("TEST_DEADLINE_MS", DEADLINE_MS << masks);
 	team.masks = masks;
 	team.arg = i;
 	team_run(team, masks ? walk_goes_on : walk_fails);
