@@ -19,10 +19,11 @@ include_HEADERS = include/ferry.h include/ferry_mpi.h include/ferry_nccl.h
 pkgconfig_DATA = ferry.pc
 lib_LTLIBRARIES = libferry.la
 
-STEPS = src/layout.h src/steps/batch.h src/steps/call.h src/steps/combine.h \
+STEPS = src/layout.h src/steps/batch.h src/steps/builds.h src/steps/call.h src/steps/combine.h \
 	src/steps/count.h src/steps/crew.h src/steps/dispatch.h src/steps/forward.h \
 	src/steps/header.h src/steps/ledger.h src/steps/masks.h src/steps/pack.h src/steps/plan.h src/steps/produce.h \
-	src/steps/pull.h src/steps/rounds.h src/steps/stream.h src/steps/sum.h src/steps/tally.h
+	src/steps/pull.h src/steps/rounds.h src/steps/stream.h src/steps/sum.h src/steps/tally.h \
+	src/steps/waits.h
 KERNEL_FILES = src/gpu/kernels.cu src/gpu/lanes.cuh src/gpu/launch.h src/gpu/move.cuh \
 	src/gpu/pieces.cuh src/gpu/sum.cuh
 KERNELS = kernels-plain.fatbin kernels-profiled.fatbin kernels-full.fatbin
@@ -56,7 +57,8 @@ libferry_la_LDFLAGS = -version-info $(FERRY_ABI) -Wl,--version-script=$(srcdir)/
 EXTRA_libferry_la_DEPENDENCIES = src/libferry.map
 
 if HAVE_CUDA
-libinner_la_SOURCES += src/gpu/driver.c src/gpu/driver.h src/gpu/gpu.c
+libinner_la_SOURCES += src/gpu/driver.c src/gpu/driver.h src/gpu/gpu.c src/gpu/gpu.h \
+	src/gpu/launch.c src/gpu/ledger.c
 else
 libinner_la_SOURCES += src/gpu/absent.c
 endif
@@ -66,8 +68,8 @@ nvcc_verbose_ = $(nvcc_verbose_@AM_DEFAULT_V@)
 nvcc_verbose_0 = @echo "  NVCC    " $@;
 FATBIN = $(nvcc_verbose)$(NVCC) -fatbin -I$(srcdir) $(INCLUDE_FLAGS) $(AM_NVCCFLAGS) $(NVCCFLAGS) -o $@
 
-# gpu.c embeds the compiled kernels, so the library needs neither CUDA's runtime nor C++'s.
-KERNELS_USER = src/gpu/libinner_la-gpu.lo
+# launch.c embeds the compiled kernels, so the library needs neither CUDA's runtime nor C++'s.
+KERNELS_USER = src/gpu/libinner_la-launch.lo
 $(KERNELS_USER): $(KERNELS)
 $(KERNELS): $(KERNEL_FILES) $(STEPS) include/ferry.h Makefile
 	$(FATBIN) -DBUILD=BUILD_$$(echo $@ | sed 's/.*-//; s/\..*//' | tr a-z A-Z) $(srcdir)/src/gpu/kernels.cu

@@ -11,7 +11,7 @@ STEP bool echo_await(const struct call *k, uint32_t first_slot, uint32_t slots, 
 {
 	uint32_t slot = first_slot + (n & (slots - 1));
 
-	return wait_long(&k->view, link_flag(k, slot % RING_LINKS, slot / RING_LINKS),
+	return wait_long(k, link_flag(k, slot % RING_LINKS, slot / RING_LINKS),
 			 (n >> lowest_bit(slots)) + 1, FAULT_WAIT_ROWS, 0);
 }
 

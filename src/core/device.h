@@ -46,7 +46,10 @@ struct device_ops {
 
 int cpu_open(uint32_t threads, struct device **out);
 
-/* `id` may be FERRY_DEVICE_AUTO. Returns -ENODEV if there is no GPU at all. */
-int gpu_open(int32_t id, struct device **out);
+/*
+ * `id` may be FERRY_DEVICE_AUTO, and `least` is the smallest build that suits the group. Returns
+ * -ENODEV if there is no GPU at all.
+ */
+int gpu_open(int32_t id, enum build least, struct device **out);
 
 #endif

@@ -78,6 +78,7 @@ static int stage_device(struct boot *b)
 {
 	struct ferry_group *g = b->group;
 	int32_t id = g->opts.device;
+	enum build least = profile_is_wanted(g) ? BUILD_PROFILED : BUILD_PLAIN;
 	int err = log_open(&g->log, &g->settings, g->opts.rank);
 
 	if (!err)
@@ -88,7 +89,7 @@ static int stage_device(struct boot *b)
 		err = error_set(EINVAL, "masks is %u and profile is %u: expected 0 or 1",
 				g->opts.masks, g->opts.profile);
 	if (!err && id != FERRY_DEVICE_CPU)
-		err = gpu_open(id, &g->device);
+		err = gpu_open(id, g->opts.masks ? BUILD_FULL : least, &g->device);
 	if (id == FERRY_DEVICE_CPU ? !err : id == FERRY_DEVICE_AUTO && err == -ENODEV)
 		err = cpu_open(g->opts.sms, &g->device);
 	if (!err)

@@ -3,8 +3,8 @@
 #include "core/device.h"
 #include "core/error.h"
 
-int gpu_open(int32_t id, struct device **out)
+int gpu_open(int32_t id, enum build least, struct device **out)
 {
-	(void)id, (void)out;
+	(void)id, (void)least, (void)out;
 	return error_set(ENODEV, "no GPU: this ferry was built without CUDA");
 }

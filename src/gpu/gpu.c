@@ -1,68 +1,13 @@
 /* SPDX-License-Identifier: MIT */
-/* A GPU rank: its kernels, and windows that a node shares by reference-counted handles. */
-#include "core/clock.h"
-#include "core/device.h"
+/* A GPU rank: its life, and windows that a node shares by reference-counted handles. */
+#include "gpu/gpu.h"
 #include "core/error.h"
-#include "gpu/driver.h"
 #include "gpu/launch.h"
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
 #define HANDLE_TYPE CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR
-
-enum {
-	POLLS_PER_QUERY = 16384,
-	FETCH_MS = 2000,
-};
-
-/* kernels.cu, as nvcc compiled it. */
-#define IMAGE(build)                                                                               \
-	__asm__(".pushsection .rodata\n.balign 16\nkernels_" #build ": .incbin \"kernels-" #build  \
-		".fatbin\"\n.popsection");                                                         \
-	extern const char kernels_##build[] __attribute__((visibility("hidden")))
-IMAGE(plain);
-IMAGE(profiled);
-IMAGE(full);
-
-struct gpu {
-	struct device device;
-	CUdevice handle;
-	CUcontext context; /* the primary one, which CUDA's runtime uses too */
-	CUmodule modules[BUILDS];
-	CUfunction dispatch[BUILDS], combine[BUILDS], local;
-	CUmemAllocationProp memory;
-	CUdeviceptr near;
-	CUmemGenericAllocationHandle
-		own; /* until it is mapped: an import may not be exported again */
-	int own_fd;
-	uint64_t window_bytes;
-	uint32_t locals;
-	char *pinned;
-	CUdeviceptr ledger;
-	void *ledger_copy;
-	CUstream fetches;
-};
-
-/* Any thread may call, so each operation makes the context current, and restores the caller's. */
-static struct gpu *enter(struct device *d)
-{
-	driver.cuCtxPushCurrent(((struct gpu *)d)->context);
-	return (struct gpu *)d;
-}
-
-static int leave(CUresult result, const char *what)
-{
-	CUcontext ours;
-
-	driver.cuCtxPopCurrent(&ours);
-	return driver_check(result, what);
-}
-
-static char *pointer_of(CUdeviceptr address)
-{
-	return (char *)address; /* NOLINT(performance-no-int-to-ptr) */
-}
 
 static int gpu_create(struct device *d, uint64_t bytes, uint32_t locals, char **base, int *fd)
 {
@@ -152,100 +97,6 @@ static bool gpu_reaches(struct device *d, const void *at)
 	return seen == (CUdeviceptr)at;
 }
 
-static CUfunction kernel_of(const struct gpu *g, const struct call *k)
-{
-	enum build build = k->view.ledger ? BUILD_PROFILED : BUILD_PLAIN;
-
-	if (k->shape[SHAPE_KIND] >= CALL_TALLY)
-		return g->local;
-	if (k->view.masks || k->route.flags || (k->fresh && route_has_extents(&k->route)))
-		build = BUILD_FULL;
-	return (k->shape[SHAPE_KIND] == CALL_COMBINE ? g->combine : g->dispatch)[build];
-}
-
-static int gpu_launch(struct device *d, const struct call *call, void *stream)
-{
-	struct gpu *g = enter(d);
-	CUfunction kernel = kernel_of(g, call);
-	uint32_t crews = call->crews / call->sms;
-	void *args[] = {(void *)call};
-	CUresult r = CUDA_SUCCESS;
-
-	if (call->shape[SHAPE_KIND] == CALL_TALLY)
-		r = driver.cuMemsetD32Async((CUdeviceptr)call->tallies, 0, tally_bins(call),
-					    stream);
-	if (!r)
-		r = driver.cuLaunchKernel(kernel, call->sms, 1, 1, MAX_LANES / crews, crews, 1, 0,
-					  stream, args, NULL);
-	return leave(r, "launch a kernel");
-}
-
-/* The flag comes several microseconds before the driver says that the stream is done. */
-static CUresult flag_await(void *stream, const uint64_t *flag)
-{
-	CUresult r = CUDA_ERROR_NOT_READY;
-
-	/* Pairs with the release in plan(): the counts are complete. */
-	for (uint32_t polls = 1; !__atomic_load_n(flag, __ATOMIC_ACQUIRE); polls++) {
-		clock_pause();
-		if (polls % POLLS_PER_QUERY == 0 &&
-		    (r = driver.cuStreamQuery(stream)) != CUDA_ERROR_NOT_READY)
-			return r;
-	}
-	return CUDA_SUCCESS;
-}
-
-static int gpu_wait(struct device *d, void *stream, const uint64_t *flag)
-{
-	CUstreamCaptureStatus capture = CU_STREAM_CAPTURE_STATUS_NONE;
-	int err;
-
-	enter(d);
-	err = leave(flag ? flag_await(stream, flag) : driver.cuStreamIsCapturing(stream, &capture),
-		    "wait for the stream");
-	if (!err && capture != CU_STREAM_CAPTURE_STATUS_NONE)
-		err = error_set(EINVAL,
-				"the host cannot wait inside a stream capture: ask for no counts, "
-				"size the outputs for the worst case, and clear masks outside it");
-	return err;
-}
-
-static int gpu_ledger(struct device *d, struct ledger **own, struct ledger **copy)
-{
-	struct gpu *g = enter(d);
-	CUresult r = driver.cuMemAlloc(&g->ledger, sizeof(**own));
-
-	if (!r)
-		r = driver.cuMemAllocHost(&g->ledger_copy, sizeof(**own));
-	if (!r)
-		r = driver.cuStreamCreate(&g->fetches, CU_STREAM_NON_BLOCKING);
-	*own = (struct ledger *)pointer_of(g->ledger);
-	*copy = g->ledger_copy;
-	if (leave(r, "allocate a profile"))
-		return -ENOMEM;
-	return gpu_upload(d, *own, memset(g->ledger_copy, 0, sizeof(**own)), sizeof(**own));
-}
-
-/* In CUDA's default mode, these calls would spoil any capture that another thread has begun. */
-static int gpu_fetch(struct device *d)
-{
-	struct gpu *g = enter(d);
-	CUstreamCaptureMode mode = CU_STREAM_CAPTURE_MODE_RELAXED;
-	uint64_t deadline_ns = clock_ns() + FETCH_MS * NS_PER_MS;
-	CUresult r = driver.cuThreadExchangeStreamCaptureMode(&mode);
-
-	if (!r)
-		r = driver.cuMemcpyDtoHAsync(g->ledger_copy, g->ledger, sizeof(struct ledger),
-					     g->fetches);
-	for (r = r ? r : CUDA_ERROR_NOT_READY;
-	     r == CUDA_ERROR_NOT_READY && clock_ns() < deadline_ns;) {
-		clock_idle(IDLE_YIELDS + 100);
-		r = driver.cuStreamQuery(g->fetches);
-	}
-	driver.cuThreadExchangeStreamCaptureMode(&mode);
-	return leave(r, "read the profile");
-}
-
 static void gpu_drain(struct device *d)
 {
 	enter(d);
@@ -271,8 +122,10 @@ static void gpu_close(struct device *d)
 		driver.cuMemUnmap(g->near + i * g->window_bytes, g->window_bytes);
 	if (g->near)
 		driver.cuMemAddressFree(g->near, g->window_bytes * g->locals);
-	for (int i = 0; i < BUILDS && g->modules[i]; i++)
-		driver.cuModuleUnload(g->modules[i]);
+	if (g->full.module)
+		driver.cuModuleUnload(g->full.module);
+	if (g->least.module)
+		driver.cuModuleUnload(g->least.module);
 	leave(CUDA_SUCCESS, NULL);
 	driver.cuDevicePrimaryCtxRelease(g->handle);
 	free(g);
@@ -291,28 +144,6 @@ static int capture_check(struct gpu *g)
 	return leave(r, r == CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED
 				? "create a group inside a stream capture"
 				: "allocate GPU memory");
-}
-
-/* Loading a kernel at its first launch could wait for kernels that wait for that launch. */
-static int kernels_load(struct gpu *g)
-{
-	const char *const images[BUILDS] = {kernels_plain, kernels_profiled, kernels_full};
-	CUresult r = CUDA_SUCCESS;
-
-	enter(&g->device);
-	for (int i = 0; !r && i < BUILDS; i++) {
-		r = driver.cuModuleLoadData(&g->modules[i], images[i]);
-		if (!r)
-			r = driver.cuModuleGetFunction(&g->dispatch[i], g->modules[i],
-						       "ferry_dispatch_kernel");
-		if (!r)
-			r = driver.cuModuleGetFunction(&g->combine[i], g->modules[i],
-						       "ferry_combine_kernel");
-	}
-	if (!r)
-		r = driver.cuModuleGetFunction(&g->local, g->modules[BUILD_FULL],
-					       "ferry_local_kernel");
-	return leave(r, "load the kernels (configure's --with-cuda-arch lists the GPUs they suit)");
 }
 
 /* 0 for an attribute that the driver does not know. */
@@ -372,7 +203,7 @@ static int gpu_describe(struct gpu *g, int ordinal)
 	return driver_check(r, "open the GPU");
 }
 
-int gpu_open(int32_t id, struct device **out)
+int gpu_open(int32_t id, enum build least, struct device **out)
 {
 	static const struct device_ops ops = {
 		gpu_create, gpu_attach, gpu_pin,    gpu_upload, gpu_lend,  gpu_lent,  gpu_reaches,
@@ -396,7 +227,7 @@ int gpu_open(int32_t id, struct device **out)
 	}
 	err = capture_check(g);
 	if (!err)
-		err = kernels_load(g);
+		err = kernels_load(g, least);
 	if (err)
 		gpu_close(&g->device);
 	else

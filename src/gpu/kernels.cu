@@ -23,6 +23,8 @@ KERNEL ferry_combine_kernel(const __grid_constant__ struct call call)
 
 KERNEL ferry_local_kernel(const __grid_constant__ struct call call)
 {
+	if (BUILD != BUILD_FULL)
+		return;
 	if (call.shape[SHAPE_KIND] == CALL_TALLY)
 		tally_run(&call, desks, blockIdx.x);
 	else

@@ -14,7 +14,6 @@ static_assert(FERRY_MAX_NICS == MAX_RAILS, "a profile has room for every rail");
 struct profile {
 	struct sheet sheet;
 	struct ferry_group *group;
-	uint64_t began_ns;
 	pthread_mutex_t lock; /* guards the copy */
 	struct ledger *copy;
 };
@@ -107,6 +106,11 @@ static void profile_write(struct sheet *s, FILE *to)
 	nics_write(to, g);
 }
 
+bool profile_is_wanted(const struct ferry_group *g)
+{
+	return *g->settings.text[SET_PROFILE] || g->opts.profile;
+}
+
 int profile_open(struct ferry_group *g)
 {
 	const char *folder = g->settings.text[SET_PROFILE];
@@ -114,14 +118,14 @@ int profile_open(struct ferry_group *g)
 	char name[32];
 	int err;
 
-	if (!*folder && !g->opts.profile)
+	if (!profile_is_wanted(g))
 		return 0;
 	p = g->profile = calloc(1, sizeof(*p));
 	if (!p)
 		return error_memory();
 	p->sheet = (struct sheet){.log = &g->log, .source = "ferry", .write = profile_write};
 	p->group = g;
-	p->began_ns = clock_ns();
+	p->sheet.began_ns = clock_ns();
 	pthread_mutex_init(&p->lock, NULL);
 	snprintf(name, sizeof(name), "%016" PRIx64 "-%u", g->homes->birth, g->view.rank);
 	err = g->device->ops->ledger(g->device, &g->view.ledger, &p->copy);
@@ -163,7 +167,7 @@ int ferry_group_profile(struct ferry_group *g, struct ferry_profile *profile)
 	array_give(asked.expert_rows, p->copy->expert_rows, sizeof(p->copy->expert_rows));
 	pthread_mutex_unlock(&p->lock);
 	profile->nics = g->wire.rails;
-	profile->elapsed_ns = clock_ns() - p->began_ns;
+	profile->elapsed_ns = clock_ns() - p->sheet.began_ns;
 	for (uint32_t i = 0; i < FERRY_MAX_NICS; i++)
 		profile->nic[i] = i < g->wire.rails ? fabric_count(g->wire.fabrics[i])
 						    : (struct ferry_nic){0};

@@ -5,7 +5,10 @@
 
 #include "core/group.h"
 
-/* Starts one if the options or the variable ask for it. Closing accepts NULL. */
+/* Whether the options or the variable ask for one. */
+bool profile_is_wanted(const struct ferry_group *g);
+
+/* Starts one if so. Closing accepts NULL. */
 int profile_open(struct ferry_group *g);
 void profile_close(struct profile *p);
 

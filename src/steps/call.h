@@ -4,6 +4,7 @@
 #define FERRY_STEPS_CALL_H
 
 #include "layout.h"
+#include "steps/builds.h"
 #include <ferry.h>
 
 enum {
@@ -17,23 +18,6 @@ enum {
 	FP8_BLOCK = 128,	       /* columns that share a scale */
 	NOBODY = UINT16_MAX,
 };
-
-/*
- * A decode's time follows the code and the arguments that it touches, so a GPU has three builds of
- * the steps. A call takes the smallest that will do.
- */
-enum build {
-	BUILD_PLAIN,
-	BUILD_PROFILED,
-	BUILD_FULL, /* masks, and a route's flags and extents */
-	BUILDS,
-};
-
-#ifndef BUILD
-#define BUILD BUILD_FULL
-#endif
-#define PROFILED(view) (BUILD == BUILD_PROFILED || IN_FULL((view)->ledger))
-#define IN_FULL(condition) (BUILD == BUILD_FULL && (condition))
 
 /* A GPU divides slowly, so the host finds the inverse of whatever the steps divide by. */
 struct divisor {

@@ -3,7 +3,7 @@
 #ifndef FERRY_STEPS_COUNT_H
 #define FERRY_STEPS_COUNT_H
 
-#include "steps/crew.h"
+#include "steps/waits.h"
 
 enum {
 	TALLIES_IN_FLIGHT = 8

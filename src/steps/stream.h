@@ -3,7 +3,7 @@
 #ifndef FERRY_STEPS_STREAM_H
 #define FERRY_STEPS_STREAM_H
 
-#include "steps/crew.h"
+#include "steps/waits.h"
 
 /* The tokens of one part of a chunk. */
 struct slice {
@@ -162,16 +162,16 @@ RARE void near_link_raise(const struct call *k, uint32_t link, uint32_t flag, ui
 		 2 * stamp);
 }
 
-RARE bool mirror_watch(const struct view *v, uint64_t *mirror, const uint64_t *flag, uint64_t want,
+RARE bool mirror_watch(const struct call *k, uint64_t *mirror, const uint64_t *flag, uint64_t want,
 		       enum fault_code code, uint32_t who)
 {
 	uint64_t seen;
 
 	while ((seen = flag_get(mirror)) / 2 < want) {
 		if (seen % 2 || !flag) {
-			seen = wait_long(v, mirror, seen + 1, code, who);
+			seen = wait_long(k, mirror, seen + 1, code, who);
 		} else if (counter_claim(mirror, seen, seen + 1)) {
-			uint64_t raised = wait_long(v, flag, seen / 2 + 1, code, who);
+			uint64_t raised = wait_long(k, flag, seen / 2 + 1, code, who);
 
 			if (raised)
 				counter_set(mirror, raised == SKIPPED ? seen : 2 * raised);
@@ -197,7 +197,7 @@ STEP bool wait_far(const struct call *k, uint32_t link, uint32_t flag, uint64_t 
 	uint64_t *mirror = mirror_of(&k->view, link, k->channel, flag);
 
 	return flag_get(mirror) / 2 >= want ||
-	       mirror_watch(&k->view, mirror,
+	       mirror_watch(k, mirror,
 			    link_is_near(&k->view, link) ? NULL : link_flag(k, link, flag), want,
 			    code, who);
 }

@@ -148,7 +148,7 @@ static void gpus_find(struct machine *m)
 	int err = 0;
 
 	while (!*m->s->text[SET_TOPO_FILE] && m->gpus < MAX_GPUS &&
-	       !(err = gpu_open(FERRY_DEVICE_GPU((int32_t)m->gpus), &d))) {
+	       !(err = gpu_open(FERRY_DEVICE_GPU((int32_t)m->gpus), BUILD_FULL, &d))) {
 		m->gpu[m->gpus++] = *d;
 		d->ops->close(d);
 	}

@@ -1,0 +1,62 @@
+/* SPDX-License-Identifier: MIT */
+/* A GPU rank, as the files that make up its operations share it. */
+#ifndef FERRY_GPU_GPU_H
+#define FERRY_GPU_GPU_H
+
+#include "core/device.h"
+#include "gpu/driver.h"
+
+/* One build. */
+struct kernels {
+	CUmodule module;
+	CUfunction dispatch, combine, local;
+};
+
+struct gpu {
+	struct device device;
+	CUdevice handle;
+	CUcontext context;	    /* the primary one, which CUDA's runtime uses too */
+	struct kernels full, least; /* the second is zero if every call needs the first */
+	CUmemAllocationProp memory;
+	CUdeviceptr near;
+	CUmemGenericAllocationHandle
+		own; /* until it is mapped: an import may not be exported again */
+	int own_fd;
+	uint64_t window_bytes;
+	uint32_t locals;
+	char *pinned;
+	CUdeviceptr ledger;
+	void *ledger_copy;
+	CUstream fetches;
+};
+
+/* Any thread may call, so each operation makes the context current, and restores the caller's. */
+static inline struct gpu *enter(struct device *d)
+{
+	driver.cuCtxPushCurrent(((struct gpu *)d)->context);
+	return (struct gpu *)d;
+}
+
+static inline int leave(CUresult result, const char *what)
+{
+	CUcontext ours;
+
+	driver.cuCtxPopCurrent(&ours);
+	return driver_check(result, what);
+}
+
+static inline char *pointer_of(CUdeviceptr address)
+{
+	return (char *)address; /* NOLINT(performance-no-int-to-ptr) */
+}
+
+/* launch.c */
+int kernels_load(struct gpu *g, enum build least);
+int gpu_launch(struct device *d, const struct call *call, void *stream);
+int gpu_wait(struct device *d, void *stream, const uint64_t *flag);
+
+/* ledger.c */
+int gpu_ledger(struct device *d, struct ledger **own, struct ledger **copy);
+int gpu_fetch(struct device *d);
+
+#endif
