@@ -63,6 +63,8 @@ static int cpu_launch(struct device *d, const struct call *call, void *stream)
 	(void)stream;
 	if (call->shape[SHAPE_KIND] == CALL_TALLY)
 		memset(call->tallies, 0, sizeof(*call->tallies) * tally_bins(call));
+	if (call->shape[SHAPE_KIND] < CALL_TALLY)
+		ledger_begin(call);
 	c->call = call;
 	for (uint32_t i = 1; i < call->crews; i++)
 		sem_post(&c->begin);

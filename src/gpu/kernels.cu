@@ -11,13 +11,21 @@
 
 static __shared__ struct desk desks[CREWS_PER_SM];
 
+STEP void launch_begin(const struct call *k)
+{
+	if (!blockIdx.x && !threadIdx.y)
+		ledger_begin(k);
+}
+
 KERNEL ferry_dispatch_kernel(const __grid_constant__ struct call call)
 {
+	launch_begin(&call);
 	dispatch_run(&call, &desks[threadIdx.y]);
 }
 
 KERNEL ferry_combine_kernel(const __grid_constant__ struct call call)
 {
+	launch_begin(&call);
 	combine_run(&call, &desks[threadIdx.y]);
 }
 

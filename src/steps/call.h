@@ -275,7 +275,7 @@ struct call {
 	struct divisor slots, round_chunks;
 
 	/* How this rank spreads the work. Each chunk is cut into parts, by token. */
-	struct ferry_calls *entry; /* in the ledger; beside `crews`, which every crew has loaded */
+	struct ferry_calls *entry; /* in the ledger; beside `crews`, which its users have loaded */
 	uint32_t sms, crews, fills;
 	uint32_t ahead,
 		lag; /* chunks that packs lead pulls by; turns that node sums trail stages by */

@@ -144,7 +144,6 @@ STEP void combine_run(const struct call *k, struct desk *desk)
 	const struct view *v = &k->view;
 	struct crew c;
 
-	ledger_begin(k, desk);
 	if (!crew_begin(&c, k, desk))
 		return;
 	for (;; crew_next(&c)) {

@@ -40,7 +40,6 @@ struct desk {
 			uint32_t own_slots[MAX_SPAN], last_slots[MAX_SPAN];
 		} rows;
 	};
-	uint64_t began; /* for the profile */
 };
 
 /* Each lane has its own copy, and all copies are equal. */

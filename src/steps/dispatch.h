@@ -89,7 +89,6 @@ STEP void dispatch_run(const struct call *k, struct desk *desk)
 {
 	struct crew c;
 
-	ledger_begin(k, desk);
 	if (!crew_begin(&c, k, desk))
 		return;
 	for (;; crew_next(&c)) {

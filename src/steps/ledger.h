@@ -1,20 +1,41 @@
 /* SPDX-License-Identifier: MIT */
 /*
- * The profile's share of a launch. A decode has no time to spare, so nearly all of it falls to the
- * first crew that leaves: it takes its own start from the entry's time, and the last adds its end.
+ * The profile's share of a launch. A decode has no time to spare, so it falls to crews that nobody
+ * waits for. One takes the launch's start from the entry's time, and the last adds its end.
  */
 #ifndef FERRY_STEPS_LEDGER_H
 #define FERRY_STEPS_LEDGER_H
 
 #include "steps/crew.h"
 
-/* The first and last lanes are busy as a crew begins. A barrier must follow. */
-STEP void ledger_begin(const struct call *k, struct desk *d)
+/* The first and last lanes are busy as a crew begins and ends. */
+STEP bool lane_keeps_ledger(const struct call *k)
 {
-	if (PROFILED(&k->view) && lane() == LANES / 2)
-		d->began = LEDGER_EPOCH + clock_ns();
+	return PROFILED(&k->view) && lane() == LANES / 2;
 }
 
+STEP uint64_t ledger_clock(const struct call *k)
+{
+	return lane_keeps_ledger(k) ? LEDGER_EPOCH + clock_ns() : 0;
+}
+
+/* For the crew that starts first. New weights that went first are part of their combine. */
+STEP void ledger_begin(const struct call *k)
+{
+	const struct view *v = &k->view;
+	uint64_t began = ledger_clock(k);
+	bool ends = k->halves & HALF_COMPLETE && k->shape[SHAPE_KIND] != CALL_WEIGHTS;
+
+	if (!lane_keeps_ledger(k) || counter_peek(&control_of(v, v->local)->failed))
+		return;
+	flag_free(&v->ledger->began, began);
+	flag_free(&v->ledger->longest_wait_ns, 0);
+	counter_post(&k->entry->ns, -began);
+	counter_post(&k->entry->calls, ends);
+	counter_post(&k->entry->bytes, ends ? (uint64_t)k->route.tokens * k->token_bytes : 0);
+}
+
+/* For the crew that has made a dispatch's plan, once the others can go on. */
 STEP void ledger_rows(const struct call *k)
 {
 	const struct route *r = &k->route;
@@ -31,37 +52,11 @@ STEP void ledger_rows(const struct call *k)
 	}
 }
 
-/* New weights that went first are part of their combine. */
-RARE void ledger_first(const struct call *k, const struct desk *d)
+/* For the last crew, with a ledger_clock() that it read while it learnt that it was the last. */
+STEP void ledger_end(const struct call *k, uint64_t ended)
 {
-	struct ferry_calls *entry = k->entry;
-	bool ends = k->halves & HALF_COMPLETE && k->shape[SHAPE_KIND] != CALL_WEIGHTS;
-
-	if (!lane()) {
-		flag_free(&k->view.ledger->began, d->began);
-		counter_post(&entry->ns, -d->began);
-		counter_post(&entry->calls, ends);
-		counter_post(&entry->bytes, ends ? (uint64_t)k->route.tokens * k->token_bytes : 0);
-	}
-	if (ends && k->payload_bytes && k->shape[SHAPE_KIND] != CALL_COMBINE)
-		ledger_rows(k);
-}
-
-/* For a crew that leaves, but not last. Only its first lane knows whether it is the first. */
-STEP void ledger_leave(const struct call *k, const struct desk *d, bool first)
-{
-	if (PROFILED(&k->view) && crew_count(first))
-		ledger_first(k, d);
-}
-
-STEP void ledger_last(const struct call *k, const struct desk *d)
-{
-	if (PROFILED(&k->view) && k->crews == 1)
-		ledger_first(k, d);
-	if (PROFILED(&k->view) && lane() == LANES / 2) {
-		counter_post(&k->entry->ns, LEDGER_EPOCH + clock_ns());
-		flag_free(&k->view.ledger->longest_wait_ns, 0);
-	}
+	if (lane_keeps_ledger(k))
+		counter_post(&k->entry->ns, ended);
 }
 
 #endif

@@ -206,6 +206,8 @@ STEP bool plan(const struct crew *c)
 			    c->desk->round + CALL_STEP + (k->moves ? head.most_tokens : 0));
 	}
 	credits_mirror(k);
+	if (PROFILED(&k->view) && k->payload_bytes)
+		ledger_rows(k);
 	return true;
 }
 

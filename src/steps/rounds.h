@@ -139,21 +139,15 @@ STEP bool crew_end(const struct crew *c, uint32_t streamed_chunks, uint64_t turn
 	const struct call *k = c->call;
 	struct channel *channel = channel_of(k);
 	uint64_t rounds = c->desk->round + CALL_STEP, *left = &channel->left;
-	bool only = streamed_chunks <= k->slots.n && !IN_FULL(k->view.masks), first = false,
-	     last = false;
+	uint64_t ended = ledger_clock(k);
+	bool only = streamed_chunks <= k->slots.n && !IN_FULL(k->view.masks), last = false;
 
 	/* A barrier followed the ticket. Only earlier reports, or rows to void, need a fence. */
-	if (!lane()) {
-		uint64_t before = only ? counter_next(left) : counter_add(left, 1);
-
-		first = !before;
-		last = before == k->crews - 1;
-	}
-	if (!crew_count(last)) {
-		ledger_leave(k, c->desk, first);
+	if (!lane())
+		last = (only ? counter_next(left) : counter_add(left, 1)) == k->crews - 1;
+	if (!crew_count(last))
 		return false;
-	}
-	ledger_last(k, c->desk);
+	ledger_end(k, ended);
 	if (!lane())
 		channel->ticket = *left = 0;
 	if (!(k->halves & HALF_COMPLETE))
