@@ -91,8 +91,8 @@ static void report_json(const struct bench *b, const struct ferry_stats *s)
 	json_phases("busiest_wire_bytes", r->busiest_wire_bytes, 1);
 	json_phases("writes", r->writes, 1);
 	print_text("wire_limit_from", "%s", limits_find(b, limits));
-	json_phases("wire_limit_us", limits, 10);
-	json_phases("mean_wire_limit_us", means, 10);
+	json_phases("wire_limit_us", limits, 100);
+	json_phases("mean_wire_limit_us", means, 100);
 	print_number("link_gb_per_s", b->o->link_gb_per_s > 0 ? b->o->link_gb_per_s : NAN);
 	print_number("link_latency_us", b->o->link_latency_us > 0 ? b->o->link_latency_us : NAN);
 	print_list("against");
