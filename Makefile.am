@@ -161,6 +161,7 @@ ring.fatbin: perf/ring.cu perf/ring.h perf/ring_steps.h $(KERNEL_FILES) $(STEPS)
 
 TESTS = test/info.py test/report.py ferry_ring
 check_PROGRAMS =
+EXTRA_PROGRAMS =
 
 # libfabric loads whatever is named lib*-fi.so. The -rpath makes libtool build it shared.
 check_LTLIBRARIES = libstandin-fi.la
@@ -184,14 +185,23 @@ endif
 if HAVE_CRITERION
 check_PROGRAMS += ferry_test
 TESTS += ferry_test
-ferry_test_SOURCES = test/abort.c test/counters.c test/divisors.c test/errors.c test/faults.c test/huge.c test/plugin.c test/profile.c test/masks.c test/gpudirect.c test/graphs.c \
-	test/groups.c test/hostile.c test/life.c test/limits.c test/numbers.c test/paced.c \
-	test/posing.c test/posing.h test/providers.c test/injury.c test/injury.h test/remains.c test/remains.h test/soak.c test/walk.c test/walk.h test/reuse.c test/settings.c \
-	test/shapes.c test/team.c test/team.h test/threads.c test/trace.c test/trip.c test/trip.h \
-	test/weights.c test/wire.c
+TEAM_TESTS = test/injury.c test/injury.h test/posing.c test/posing.h test/remains.c test/remains.h \
+	test/team.c test/team.h test/trip.c test/trip.h test/walk.c test/walk.h \
+	test/abort.c test/masks.c test/soak.c
+ferry_test_SOURCES = $(TEAM_TESTS) test/counters.c test/divisors.c test/errors.c test/faults.c \
+	test/gpudirect.c test/graphs.c test/groups.c test/hostile.c test/huge.c test/life.c \
+	test/limits.c test/numbers.c test/paced.c test/plugin.c test/profile.c test/providers.c \
+	test/reuse.c test/settings.c test/shapes.c test/threads.c test/trace.c test/weights.c test/wire.c
 ferry_test_LDADD = libcheck.la libferry.la $(CRITERION_LIBS) -ldl
 ferry_test_LDFLAGS = -Wl,--export-dynamic-symbol=InitializeInjectionNvtx2
 EXTRA_ferry_test_DEPENDENCIES = libnccl-profiler-ferry.la
+
+# test/races.sh builds this one.
+EXTRA_PROGRAMS += ferry_alone
+ferry_alone_SOURCES = $(TEAM_TESTS) test/alone.c
+ferry_alone_LDADD = libcheck.la libferry.la $(CRITERION_LIBS) -ldl
+ferry_alone_LDFLAGS = -export-dynamic
+
 if HAVE_NCCL
 # With CPU ranks, the tests stand in for the communicator.
 ferry_test_SOURCES += check/ep.c check/ep.h test/ep_team.c test/ep_team.h test/nccl_ep.c \
@@ -218,7 +228,7 @@ installcheck-local:
 endif
 
 # test/fuzz.sh builds these, with clang.
-EXTRA_PROGRAMS = fuzz_bootstrap fuzz_peers fuzz_routes fuzz_settings
+EXTRA_PROGRAMS += fuzz_bootstrap fuzz_peers fuzz_routes fuzz_settings
 LDADD = libcheck.la libinner.la
 fuzz_bootstrap_SOURCES = test/fuzz/bootstrap.c test/fuzz/fuzz.h
 fuzz_bootstrap_LDFLAGS = -fsanitize=fuzzer

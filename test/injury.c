@@ -64,7 +64,7 @@ void injury_named(struct rank *r, struct injury *i, int err)
 	char words[128], host[65] = "";
 
 	CHECK(r, err && ferry_group_error(r->group) == err, ferry_last_error());
-	CHECK(r, i->struck, ferry_last_error());
+	CHECK(r, __atomic_load_n(&i->struck, __ATOMIC_ACQUIRE), ferry_last_error());
 	/* It may be the last to hear, and by then nobody need be listening. */
 	if (r->id == i->victim && (i->harm == HARM_LATE || i->harm == HARM_STOP))
 		return;

@@ -141,9 +141,9 @@ static void walk_goes_on(struct rank *r)
 	OK(r, walk_finish(r, &w));
 	OK(r, ferry_barrier(r->group, r->stream));
 	masked = remains_masked(r, &w.legs->remains);
-	/* A neighbour does not need the victim's NIC, and a failed write parts only its two ends.
-	 */
-	CHECK(r, r->id == i->victim || !(masked & ~victim), "a healthy rank was masked");
+	/* On a starved machine, checking a result can make a rank late indeed. */
+	CHECK(r, r->id == i->victim || !(masked & ~victim), log_find("is running, but late"));
+	/* A neighbour does not need the victim's NIC; a failed write parts only its two ends. */
 	CHECK(r, masked || harm_is_a_nics(i->harm), "the victim was not masked");
 	CHECK(r, r->id != i->victim || masked, "the victim masked nobody");
 	injury_end(r, i);

@@ -310,6 +310,21 @@ void log_capture(void)
 	setenv("FERRY_DEBUG_FILE", path, 1);
 }
 
+const char *log_find(const char *words)
+{
+	static _Thread_local char found[1024];
+	FILE *file = fopen(getenv("FERRY_DEBUG_FILE"), "re");
+	char line[sizeof(found)];
+
+	*found = 0;
+	while (file && fgets(line, sizeof(line), file))
+		if (strstr(line, words))
+			memcpy(found, line, sizeof(found));
+	if (file)
+		fclose(file);
+	return found;
+}
+
 int log_count(const char *words)
 {
 	return lines_count(getenv("FERRY_DEBUG_FILE"), words);

@@ -55,6 +55,7 @@ int lines_count(const char *path, const char *words); /* those that have these w
 /* Sends ferry's log to a file, and counts its lines that have these words. */
 void log_capture(void);
 int log_count(const char *words);
+const char *log_find(const char *words); /* the last such line, or "" */
 
 struct ferry_opts rank_opts(struct rank *r);
 struct ferry_stats rank_stats(struct rank *r);

@@ -1,6 +1,7 @@
 /* SPDX-License-Identifier: MIT */
 #include "test/walk.h"
 #include <stdio.h>
+#include <sys/param.h>
 
 static void ids_draw(uint64_t *state, struct job *job)
 {
@@ -35,7 +36,9 @@ static void layout_draw(uint64_t *state, struct job *job)
 /* Every rank draws the same job. */
 static void trip_draw(struct rank *r, uint64_t *state, struct trip *t, bool small)
 {
-	uint32_t each[MOST_RANKS], most = small || one_in(state, 3) ? 10 : 700;
+	/* With masks a rank works each sum out twice, and must still keep the deadline. */
+	uint32_t large = r->team->masks ? 200 : 700;
+	uint32_t each[MOST_RANKS], most = small || one_in(state, 3) ? 10 : large;
 	struct shape shape = {.each = each, .experts = 1 + random_below(state, 300)};
 	uint32_t sums = one_in(state, 3) ? FERRY_NO_NODE_SUM << random_below(state, 2) : 0;
 	struct job *job = &t->job;
@@ -72,7 +75,8 @@ static void trip_draw(struct rank *r, uint64_t *state, struct trip *t, bool smal
 
 struct team team_draw(uint64_t *state, uint32_t least_ranks, uint32_t nodes[MOST_RANKS])
 {
-	uint32_t ranks = least_ranks + random_below(state, MOST_RANKS + 1 - least_ranks);
+	uint64_t most = MAX(MIN(team_number("TEST_RANKS", MOST_RANKS), MOST_RANKS), least_ranks);
+	uint32_t ranks = least_ranks + random_below(state, (uint32_t)most + 1 - least_ranks);
 	uint32_t labels = 1 + random_below(state, ranks);
 	struct team team = {.ranks = ranks, .nodes = nodes};
 
@@ -81,6 +85,10 @@ struct team team_draw(uint64_t *state, uint32_t least_ranks, uint32_t nodes[MOST
 	/* At worst a rank has 4 boxes for each other rank; each gets at least 12 KiB. */
 	team.window_bytes = (300 + 52 * ranks * (1 + random_below(state, 3))) << 10;
 	team.sms = team_on_gpu() && one_in(state, 2) ? 0 : 1 + random_below(state, 4);
+#ifdef __SANITIZE_THREAD__ /* which cannot see that a neighbour's flags order this rank's crews */
+	for (uint32_t i = 0; team.sms > 1 && i < ranks; i++)
+		nodes[i] = i;
+#endif
 	return team;
 }
 

@@ -357,7 +357,8 @@ STEP enum fault_code route_fault(const struct call *k)
 
 	if (!k->moves || k->fresh)
 		return FAULT_NONE;
-	filled = r->head->filled == r->rows + 1 || k->shape[SHAPE_KIND] == CALL_DISPATCH;
+	/* In a dispatch, another crew may be writing it. */
+	filled = k->shape[SHAPE_KIND] == CALL_DISPATCH || r->head->filled == r->rows + 1;
 	return r->head->key != route_key(k) ? FAULT_ROUTE : (filled ? FAULT_NONE : FAULT_UNFILLED);
 }
 

@@ -119,12 +119,15 @@ STEP bool headers_check(const struct crew *c, bool all)
 		uint32_t source = all ? i : neighbour_rank(&k->view, i), field;
 		const struct header *h = (const struct header *)source_box(k, source);
 		uint32_t most = k->route.direct ? k->route.direct : FERRY_MAX_TOKENS;
-		uint32_t differ = (uint32_t)(h->tokens > most) << SHAPE_FIELDS;
+		uint32_t differ;
 
+		if (is_absent(c, source))
+			continue;
+		differ = (uint32_t)(h->tokens > most) << SHAPE_FIELDS;
 		UNROLL
 		for (field = 0; field < SHAPE_FIELDS; field++)
 			differ |= (uint32_t)(h->shape[field] != shape_field(c, field)) << field;
-		if (!differ || is_absent(c, source))
+		if (!differ)
 			continue;
 		field = lowest_bit(differ) % SHAPE_FIELDS;
 		ok = fail(&k->view, differ == 1U << SHAPE_FIELDS ? FAULT_GARBLED : FAULT_SHAPE,
