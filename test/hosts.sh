@@ -57,6 +57,7 @@ selftest() {
 	"${mpirun[@]}" ./ferry_info --selftest --cpu >"$TEST_HOSTS/out" 2>"$TEST_HOSTS/error"
 }
 
+[[ -n ${TEST_LONG:-} ]] || export TEST_SIGNAL=immediate
 FERRY_SOCKET_IFNAME=cable0 "$(dirname "$0")/protocol.sh" "${mpirun[@]}"
 
 # Unasked, tcp comes with one warning. Named interfaces are striped.

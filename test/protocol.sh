@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Usage: test/protocol.sh [LAUNCHER]...
 # From the build folder: the protocol's tests and the self-test, over TEST_PROVIDER, with each way of
-# signalling. The launcher, if any, starts the self-test.
+# signalling, or with TEST_SIGNAL's alone. The launcher, if any, starts the self-test.
 set -euo pipefail
 
 tests='@(soak/calls*|reuse/two_calls*|reuse/copied*|shapes/nodes_may*|shapes/ranks_without*)'
@@ -10,7 +10,7 @@ log=$(mktemp)
 trap 'rm -f "$log"' EXIT
 
 # cxi 1.22 has no immediates, so auto is a message too. Elsewhere a fall back to messages would fail.
-[[ ${STANDIN:-} == cxi-1.22* ]] && ways=auto || ways='immediate message'
+[[ ${STANDIN:-} == cxi-1.22* ]] && ways=auto || ways=${TEST_SIGNAL:-immediate message}
 for way in $ways; do
 	export FERRY_SIGNAL=$way
 	if ! {

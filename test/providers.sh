@@ -1,7 +1,8 @@
 #!/usr/bin/env bash
 # Usage: test/providers.sh [FOLDER]
 # From the build folder: the protocol on each pose of the stand-in, with the system's libfabric and
-# with the 2.x release in FOLDER. TEST_LONG tries every pairing, and more suites once on each pose.
+# with the 2.x release in FOLDER. TEST_LONG tries every pairing with both ways of signalling, and more
+# suites once on each pose.
 set -euo pipefail
 
 protocol=$(dirname "$0")/protocol.sh
@@ -18,8 +19,11 @@ pose_run() {
 	unset STANDIN
 }
 
-# The argument is the library's number, 0 or 1, and picks half the poses.
+# The argument is the library's number, 0 or 1, and picks half the poses and a way of signalling.
 library_run() {
+	local ways=(message immediate)
+
+	[[ -n ${TEST_LONG:-} ]] || local -x TEST_SIGNAL=${ways[$1]}
 	FERRY_SOCKET_IFNAME=lo ./ferry_info -p tcp | grep ^libfabric:
 	for i in "${!poses[@]}"; do
 		if [[ -n ${TEST_LONG:-} ]]; then

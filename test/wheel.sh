@@ -7,7 +7,7 @@ top=$(realpath "$(dirname "$0")/..")
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
 unset LD_LIBRARY_PATH PYTHONPATH
-[[ -n ${TEST_LONG:-} ]] || export CONFIGURE_FLAGS=--without-cuda
+[[ -n ${TEST_LONG:-} ]] || export CONFIGURE_FLAGS='--without-cuda CFLAGS=-O0'
 cd "$scratch"
 
 cat >use.py <<'END'

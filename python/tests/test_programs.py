@@ -89,12 +89,14 @@ def test_a_group_may_come_from_mpi4py_and_be_left_to_the_exit():
 
 
 def test_training_follows_the_allgather_dispatcher():
-    torchrun = sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=4", "--standalone"
-    sizes = [] if ON_GPU else "--steps 25 --batch 4 --context 32 --hidden 64 --rate 0.01".split()
-    losses = []
+    ranks = 4 if ON_GPU else 2
+    torchrun = sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"
+    sizes = [] if ON_GPU else "--steps 25 --batch 8 --context 32 --hidden 64 --rate 0.01".split()
+    nodes, losses = {"FERRY_RANKS_PER_NODE": str(ranks // 2)}, []
     for dispatcher in "ferry", "allgather":
         program = TOP / "examples/train_moe.py", "--json", "--dispatcher", dispatcher, *sizes
-        printed = run(*torchrun, "--local-addr=127.0.0.1", *program).stdout.splitlines()[-1]
+        done = run(*torchrun, "--standalone", "--local-addr=127.0.0.1", *program, **nodes)
+        printed = done.stdout.splitlines()[-1]
         print(printed)
         losses.append(json.loads(printed)["losses"])
     assert losses[0][-1] < 0.65 * losses[0][0]
