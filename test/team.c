@@ -217,7 +217,6 @@ void team_run(struct team team, void (*body)(struct rank *r))
 	pthread_t threads[MAX_RANKS] = {0};
 
 	cr_assert(n <= MAX_RANKS);
-	team.processes |= team_number("TEST_PROCESSES", 0);
 	process_prepare();
 	for (uint32_t i = 0; i < n; i++) {
 		ranks[i] = (struct rank){
