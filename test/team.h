@@ -1,8 +1,8 @@
 /* SPDX-License-Identifier: MIT */
 /*
  * Runs a test's body once for each rank, as threads or as processes. The ranks are CPU ranks, or
- * share GPU 0 if TEST_DEVICE=gpu. TEST_PROCESSES=1 makes all ranks processes. TEST_HOSTS may name a
- * folder of network namespaces, 0 and 1, which the nodes then take in turn.
+ * share GPU 0 if TEST_DEVICE=gpu. TEST_HOSTS may name a folder of network namespaces, 0 and 1,
+ * which the nodes then take in turn.
  */
 #ifndef FERRY_TEST_TEAM_H
 #define FERRY_TEST_TEAM_H
