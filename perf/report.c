@@ -29,7 +29,7 @@ static const char *limits_find(const struct bench *b, double us[ROUND_TRIP])
 
 static void json_us(const char *key, double us)
 {
-	print_number(key, round(100 * us) / 100);
+	print_number(key, rint(100 * us) / 100);
 }
 
 static void json_times(const struct timing *t)
