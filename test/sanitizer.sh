@@ -1,7 +1,8 @@
 # shellcheck shell=bash
 top=$(realpath "$(dirname "${BASH_SOURCE[0]}")/..")
 
-# Usage: sanitizer_build FOLDER 'TARGET...' [CONFIGURE_ARGUMENT...]. It stays in the folder.
+# Usage: sanitizer_build FOLDER 'TARGET...' [CONFIGURE_ARGUMENT...]. It stays in the folder,
+# or with TEST_BUILD_ONLY ends the script.
 sanitizer_build() {
 	local targets
 
@@ -9,6 +10,7 @@ sanitizer_build() {
 	mkdir -p "$1" && cd "$1" || exit
 	[[ -f Makefile ]] || "$top/configure" --quiet --without-cuda --without-mpi "${@:3}" >/dev/null
 	make -s -j"$(nproc)" "${targets[@]}" >/dev/null
+	[[ -z ${TEST_BUILD_ONLY:-} ]] || exit 0
 }
 
 # Runs a program that was built with a sanitizer, and shows its output, in `log`, only if it fails.
