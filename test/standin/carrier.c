@@ -27,9 +27,16 @@ static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static struct carrier *retired;
 static uint32_t in_use;
 
+/* rxm fails a receive that matches a rendezvous whose sender has died, and drops that message. */
 static void buffer_post(struct carrier *c, char *buffer)
 {
-	MUST(fi_recv(c->ep, buffer, BUFFER_BYTES, NULL, FI_ADDR_UNSPEC, buffer));
+	for (int dropped = 0;; dropped++) {
+		ssize_t err = fi_recv(c->ep, buffer, BUFFER_BYTES, NULL, FI_ADDR_UNSPEC, buffer);
+
+		if (!err)
+			return;
+		RULE(dropped < MAX_PEERS * BUFFERS, "the carrier failed in fi_recv: %zd", err);
+	}
 }
 
 struct carrier *carrier_open(bool shm, char name[NAME_BYTES])
