@@ -26,7 +26,8 @@ STEPS = src/layout.h src/steps/batch.h src/steps/builds.h src/steps/call.h src/s
 	src/steps/waits.h
 KERNEL_FILES = src/gpu/kernels.cu src/gpu/lanes.cuh src/gpu/launch.h src/gpu/move.cuh \
 	src/gpu/pieces.cuh src/gpu/sum.cuh
-KERNELS = kernels-plain.fatbin kernels-profiled.fatbin kernels-full.fatbin
+# The slowest to compile comes first.
+KERNELS = kernels-full.fatbin kernels-profiled.fatbin kernels-plain.fatbin
 
 SHEET = src/core/exit.c src/core/exit.h src/profile/json.c src/profile/json.h \
 	src/profile/sheet.c src/profile/sheet.h
