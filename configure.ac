@@ -1,5 +1,5 @@
 AC_PREREQ([2.69])
-AC_INIT([ferry], [0.1.0])
+AC_INIT([ferry], [0.2.0])
 AC_CONFIG_SRCDIR([include/ferry.h])
 AC_CONFIG_AUX_DIR([build-aux])
 AC_CONFIG_MACRO_DIRS([m4])
@@ -8,7 +8,7 @@ AM_INIT_AUTOMAKE([foreign subdir-objects serial-tests tar-ustar -Wall])
 AM_SILENT_RULES([yes])
 
 dnl libtool's current:revision:age. It follows the interface, not the release.
-AC_SUBST([FERRY_ABI], [0:0:0])
+AC_SUBST([FERRY_ABI], [1:0:1])
 
 AC_PROG_CC
 AM_PROG_AR

@@ -38,6 +38,11 @@ void *stream_capture_end(struct stream *s)
 	CUDA(cudaGraphUpload(ready, (void *)s));
 	return ready;
 }
+
+bool stream_has_trapped(struct stream *s)
+{
+	return cudaStreamSynchronize((void *)s) == cudaErrorLaunchFailure;
+}
 #else
 /* There is no GPU, so no stream is opened and none of these calls is reached. */
 #pragma GCC diagnostic ignored "-Wunused-parameter"
@@ -49,6 +54,11 @@ int stream_gpus(void)
 }
 
 void *stream_capture_end(struct stream *s)
+{
+	abort();
+}
+
+bool stream_has_trapped(struct stream *s)
 {
 	abort();
 }

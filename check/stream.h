@@ -13,6 +13,7 @@ int stream_gpus(void);
 struct stream *stream_open(int gpu); /* also makes that GPU the thread's own */
 void stream_close(struct stream *s);
 void stream_wait(struct stream *s);
+bool stream_has_trapped(struct stream *s); /* waits too */
 
 /* These two may wait for the whole GPU, and so for other ranks that are threads on it. */
 void *stream_alloc(struct stream *s, size_t bytes);

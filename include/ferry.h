@@ -16,8 +16,11 @@
  * Errors   Calls return 0 or a negative errno, and ferry_last_error() gives the cause. A bad
  *          argument is refused before anything is sent, and the group stays usable. A failure
  *          under way (a deadline, ranks that disagree, too many rows, a bad id in GPU memory)
- *          leaves outputs undefined, sticks, and reaches all ranks: see ferry_group_error().
- * Structs  Zero a struct and set `size` to its sizeof. Zero means default in every other field.
+ *          sticks, is logged, and reaches all ranks: see ferry_group_error().
+ * Failures The call that fails, and every later call or replay, delivers nothing that could pass
+ * for a result. Its counts are 0. Every bit of its rows, scales, weights, sums and gradients is 1,
+ * which is NaN in any float, and its ids and sources are -1. Structs  Zero a struct and set `size`
+ * to its sizeof. Zero means default in every other field.
  */
 #ifndef FERRY_H
 #define FERRY_H
@@ -52,6 +55,12 @@ struct ferry_group;
 /* Gathers `bytes` of host memory from every rank into `all`, by rank. Returns 0 on success. */
 typedef int ferry_allgather_fn(const void *mine, void *all, size_t bytes, void *context);
 
+/* Runs on the caller's thread, ten times a second while a call blocks. All but 0 aborts the group.
+ */
+typedef int ferry_poll_fn(void *context);
+
+#define FERRY_JOB_RANK(rank) ((rank) + 1)
+
 struct ferry_opts {
 	uint32_t size;
 	uint32_t rank, ranks;
@@ -76,11 +85,22 @@ struct ferry_opts {
 
 	uint32_t masks;	  /* 1 on all ranks: go on without a rank that fails; see "Masks" */
 	uint32_t profile; /* 1: keep a profile, even if FERRY_PROFILE names no folder for it */
+
+	/* 1: a kernel of a failed group traps, once the failure is logged. That ends its context.
+	 */
+	uint32_t traps;
+	/* FERRY_JOB_RANK(n), for messages. By default, what the launcher's variables say. */
+	uint32_t job_rank;
+	/* Optional, for handling signals. It may ask for this group's error or statistics, or
+	 * abort. */
+	ferry_poll_fn *poll;
+	void *poll_context;
 };
 
 /*
  * Collective and blocking: succeeds on all ranks or fails on all. Allocates all that the group will
- * ever use, so it cannot run inside a stream capture.
+ * ever use, so it cannot run inside a stream capture. In a child that is forked later, the group's
+ * calls return -EPERM, and destroy does nothing.
  */
 int ferry_group_create(const struct ferry_opts *opts, struct ferry_group **group);
 

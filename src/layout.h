@@ -133,7 +133,7 @@ struct mail {
 	uint64_t faulted; /* after `fault` */
 	uint64_t routed;  /* 1 + the rows of ferry_route(), after its counts; cleared by the host */
 	/* By the host. */
-	alignas(LINE_BYTES) uint64_t abort; /* end every wait */
+	alignas(LINE_BYTES) uint64_t abort; /* end every wait: the failure has been logged */
 	struct pulse pulse;
 	struct fault verdict; /* the group's first failure */
 	uint64_t judged;      /* after `verdict` */

@@ -25,14 +25,6 @@ static int phase_run(struct rank *r, struct trip *t, int phase)
 	return phase == 1 ? exchange_combine(&t->x, NULL) : ferry_barrier(r->group, r->stream);
 }
 
-static void group_replace(struct rank *r)
-{
-	struct ferry_opts opts = rank_opts(r);
-
-	ferry_group_destroy(r->group);
-	OK(r, ferry_group_create(&opts, &r->group));
-}
-
 /* Rank 3 misses the dispatch, the combine or the barrier. */
 static void wait_is_aborted(struct rank *r)
 {
@@ -55,7 +47,7 @@ static void wait_is_aborted(struct rank *r)
 			REFUSED(r, ferry_group_error(r->group), ECANCELED, "aborted the group");
 			REFUSED(r, ferry_barrier(r->group, r->stream), ECANCELED, "aborted");
 			trip_close(r, &t);
-			group_replace(r);
+			rank_regroup(r);
 		}
 	}
 	trip_default(r);

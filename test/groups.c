@@ -4,6 +4,7 @@
 #include <errno.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/resource.h>
 #include <unistd.h>
 
 TestSuite(groups, .timeout = 120);
@@ -140,4 +141,31 @@ Test(groups, windows_are_not_shared_with_another_user)
 		cr_skip_test("needs root, to become another user");
 	team_run((struct team){.ranks = 2, .timeout_ms = 1000, .processes = true, .no_group = true},
 		 users_differ);
+}
+
+/* Whichever step of create finds no file free, the others then wait for that rank in vain. */
+static void files_run_out(struct rank *r)
+{
+	struct ferry_opts opts = rank_opts(r);
+	int first_free = dup(0), err = -EMFILE;
+	struct rlimit files;
+
+	close(first_free);
+	getrlimit(RLIMIT_NOFILE, &files);
+	for (int spare = 0; err; spare++) {
+		files.rlim_cur = r->id == 3 ? (rlim_t)first_free + spare : files.rlim_max;
+		CHECK(r, spare < 99 && !setrlimit(RLIMIT_NOFILE, &files), "create never worked");
+		err = ferry_group_create(&opts, &r->group);
+		CHECK(r, !err || strstr(ferry_last_error(), "rank 3"), ferry_last_error());
+	}
+}
+
+Test(groups, a_rank_that_lacks_files_is_named_and_not_one_that_waited_for_it)
+{
+	if (team_on_gpu())
+		cr_skip_test("CUDA needs files of its own");
+	team_run(
+		(struct team){
+			.timeout_ms = 1000, .per_node = 4, .processes = true, .no_group = true},
+		files_run_out);
 }

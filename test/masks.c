@@ -24,19 +24,6 @@ static void trip_open_without(struct rank *r, struct trip *t, enum mode mode)
 	trip_open_losing(r, t, job_lose_rank);
 }
 
-static void *trip_capture(struct rank *r, struct trip *t)
-{
-	void *graph;
-
-	stream_capture(r->stream);
-	OK(r, exchange_dispatch(&t->x, ROUTE_FUSED, NULL));
-	COMBINE(r, t, NULL);
-	graph = stream_capture_end(r->stream);
-	CHECK(r, graph, "the capture was spoilt");
-	stream_wait(r->stream);
-	return graph;
-}
-
 static void trip_replay(struct rank *r, struct trip *t, void *graph)
 {
 	if (graph) {

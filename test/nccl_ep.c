@@ -3,6 +3,7 @@
 #include "test/ep_team.h"
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 TestSuite(nccl_ep, .timeout = 240);
 
@@ -286,4 +287,33 @@ Test(nccl_ep, a_silent_rank_is_masked_reported_and_readmitted)
 	ep_log_capture();
 	setenv("NCCL_EP_TIMEOUT_MS", "2000", 1);
 	ep_team_run((struct team){.masks = true}, one_is_masked);
+}
+
+static void one_never_calls(struct rank *r)
+{
+	struct ep_trip p;
+
+	ep_trip_plan(r, &p);
+	ep_trip_shape(&p, LL_EXPERTS);
+	ep_trip_open(&p, LL_EXPERTS);
+	EP(r, ep_update(&p.e));
+	ep_trip_run(&p);
+	rank_meet(r);
+	if (!r->id && r->stream)
+		CHECK(r, !ep_dispatch(&p.e) && stream_has_trapped(r->stream), "it did not trap");
+	if (!r->id) {
+		CHECK(r, ep_combine(&p.e) == ncclRemoteError, "the failure was not returned");
+		CHECK(r, *log_find("[0] FERRY ERROR rank "), "the failure was not logged");
+	}
+	rank_meet(r);
+	if (r->stream)
+		_exit(0);
+	ep_trip_close(&p);
+}
+
+Test(nccl_ep, without_masks_a_failure_is_logged_and_stops_the_caller)
+{
+	ep_log_capture();
+	setenv("NCCL_EP_TIMEOUT_MS", "3000", 1);
+	ep_team_run((struct team){0}, one_never_calls);
 }

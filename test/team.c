@@ -155,7 +155,16 @@ struct ferry_opts rank_opts(struct rank *r)
 		.node = t->nodes ? t->nodes[r->id] : 0,
 		.sms = t->sms,
 		.masks = t->masks,
+		.traps = t->traps,
 	};
+}
+
+void rank_regroup(struct rank *r)
+{
+	struct ferry_opts opts = rank_opts(r);
+
+	ferry_group_destroy(r->group);
+	OK(r, ferry_group_create(&opts, &r->group));
 }
 
 struct ferry_stats rank_stats(struct rank *r)

@@ -19,7 +19,7 @@ struct team {
 	const char *provider;
 	uint64_t window_bytes;
 	uint32_t timeout_ms, sms;
-	bool masks;
+	bool masks, traps;
 	bool processes;
 	bool mortal;   /* one of them may be killed */
 	bool no_group; /* the body creates its own */
@@ -68,6 +68,9 @@ void rank_await(struct rank *r, const uint32_t *word, uint32_t value);
 
 /* The rest go on as a smaller team, and the one that they drop ends here. */
 void rank_drop(struct rank *r, uint32_t dropped);
+
+/* Collective: destroys the rank's group, and creates another. */
+void rank_regroup(struct rank *r);
 
 /* How a call that returned `err` ended, on either device. */
 int rank_outcome(struct rank *r, int err);

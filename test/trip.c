@@ -131,6 +131,19 @@ void trip_once(struct rank *r, struct trip *t)
 	trip_close(r, t);
 }
 
+void *trip_capture(struct rank *r, struct trip *t)
+{
+	void *graph;
+
+	stream_capture(r->stream);
+	OK(r, exchange_dispatch(&t->x, ROUTE_FUSED, NULL));
+	COMBINE(r, t, NULL);
+	graph = stream_capture_end(r->stream);
+	CHECK(r, graph, "the capture was spoilt");
+	stream_wait(r->stream);
+	return graph;
+}
+
 void trip_default(struct rank *r)
 {
 	each_mode (mode) {
@@ -139,6 +152,33 @@ void trip_default(struct rank *r)
 		trip_plan(r, &t, mode, (struct shape){0});
 		trip_once(r, &t);
 	}
+}
+
+/* Every byte of the outputs from `first` up to `end` is `byte`. Then every one is `next`. */
+static void outputs_are(struct rank *r, struct trip *t, enum buffer_id first, enum buffer_id end,
+			uint8_t byte, uint8_t next)
+{
+	for (enum buffer_id id = first; id < end; id++) {
+		const struct buffer *b = &t->x.buffers[id];
+		uint8_t *got = trip_read(t, id);
+
+		for (size_t i = 0; i < b->rows * b->row_bytes; i++)
+			CHECK(r, got[i] == byte, "a failed call left what could pass for a result");
+		stream_fill(r->stream, b->at, next, b->rows * b->row_bytes);
+		free(got);
+	}
+}
+
+void trip_check_no_rows(struct rank *r, struct trip *t)
+{
+	if (t->routing != ROUTE_KEPT)
+		outputs_are(r, t, OUT_RANK_TOKENS, OUT_ROWS, 0, 1);
+	outputs_are(r, t, OUT_ROWS, OUT_SUMS, 0xff, 0);
+}
+
+void trip_check_no_sums(struct rank *r, struct trip *t)
+{
+	outputs_are(r, t, OUT_SUMS, BUFFERS, 0xff, 0);
 }
 
 void trip_check_gain(struct rank *r, struct trip *t, float gain)

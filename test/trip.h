@@ -63,10 +63,15 @@ const char *trip_problem(struct trip *t);
 		REFUSED(r, call, code, words);                                                     \
 	} while (0)
 
-void trip_check(struct rank *r, struct trip *t); /* both outputs, and the group's error */
-void trip_run(struct rank *r, struct trip *t);	 /* dispatch, combine and check */
-void trip_once(struct rank *r, struct trip *t);	 /* open, run and close */
-void trip_default(struct rank *r);		 /* the default shape, once in each mode */
+void trip_check(struct rank *r, struct trip *t);    /* both outputs, and the group's error */
+void trip_run(struct rank *r, struct trip *t);	    /* dispatch, combine and check */
+void trip_once(struct rank *r, struct trip *t);	    /* open, run and close */
+void *trip_capture(struct rank *r, struct trip *t); /* a graph of a dispatch and a combine */
+void trip_default(struct rank *r);		    /* the default shape, once in each mode */
+
+/* These outputs are as a failed call leaves them. They are then made to differ from that. */
+void trip_check_no_rows(struct rank *r, struct trip *t);
+void trip_check_no_sums(struct rank *r, struct trip *t);
 
 /* The combine's result is `gain` times the tokens, without asking the reference. Before a check. */
 void trip_check_gain(struct rank *r, struct trip *t, float gain);

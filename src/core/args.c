@@ -164,8 +164,10 @@ static int args_finish(const struct ferry_group *g, struct call *k, uint64_t pay
 
 int args_barrier(const struct ferry_group *g, struct call *k)
 {
-	if (!g)
-		return error_set(EINVAL, "the group is NULL");
+	int err = group_check(g);
+
+	if (err)
+		return err;
 	*k = (struct call){.view = g->view, .shape[SHAPE_KIND] = CALL_BARRIER};
 	return args_finish(g, k, 0, 1);
 }
@@ -215,9 +217,10 @@ int args_masks(const struct ferry_group *g, enum call_kind kind, int32_t *masked
 		{"masked", masked, 4, kind == CALL_MASK_QUERY && !live},
 		{"live", live, 4, false},
 	};
+	int err = group_check(g);
 
-	if (!g)
-		return error_set(EINVAL, "the group is NULL");
+	if (err)
+		return err;
 	if (!g->opts.masks)
 		return error_set(ENOTSUP, "the group was created without `masks`");
 	*k = (struct call){.view = g->view,

@@ -21,8 +21,34 @@ static int launch(struct ferry_group *g, struct call *k, uint32_t halves, void *
 	range_begin(k);
 	err = g->device->ops->launch(g->device, k, stream);
 	range_end();
-	/* A CPU rank has finished by now. A GPU's failure shows at the next call. */
-	return err || g->device->id != FERRY_DEVICE_CPU ? err : fault_check(g);
+	return err;
+}
+
+/* Returns the group's failure, if any, and then spoils the call's outputs in stream order. */
+static int failure_apply(struct ferry_group *g, const struct call *k, void *stream)
+{
+	struct call spoil;
+
+	if (!fault_check(g))
+		return 0;
+	spoil = *k;
+	spoil.halves = HALF_SPOIL;
+	spoil.sms = spoil.crews = 1;
+	/* This fails too if an earlier kernel has trapped, and the first cause is the one to give.
+	 */
+	g->device->ops->launch(g->device, &spoil, stream);
+	return fault_check(g);
+}
+
+/* A CPU rank has finished when its launch returns. A GPU's failure shows at the next call. */
+static int launch_outcome(struct ferry_group *g, const struct call *k, void *stream)
+{
+	if (g->device->id != FERRY_DEVICE_CPU)
+		return 0;
+	/* Steps that have failed have spoilt the outputs themselves. */
+	if (group_mail(g)->faulted)
+		return fault_check(g);
+	return failure_apply(g, k, stream);
 }
 
 /*
@@ -47,7 +73,7 @@ static int channel_choose(const struct ferry_group *g, struct call *k)
 static int call_start(struct ferry_group *g, struct call *k, struct call *first, void *stream,
 		      uint32_t *id)
 {
-	int err = fault_check(g);
+	int err = failure_apply(g, k, stream);
 
 	if (!err)
 		err = channel_choose(g, k);
@@ -62,6 +88,8 @@ static int call_start(struct ferry_group *g, struct call *k, struct call *first,
 	}
 	if (!err)
 		err = launch(g, k, id ? HALF_SEND : HALF_SEND | HALF_COMPLETE, stream);
+	if (!err)
+		err = launch_outcome(g, k, stream);
 	if (!err && id) {
 		g->calls_opened = g->calls_opened % UINT32_MAX + 1;
 		g->open[k->channel] = *k;
@@ -73,11 +101,12 @@ static int call_start(struct ferry_group *g, struct call *k, struct call *first,
 static int call_run(struct ferry_group *g, struct call *k, struct call *first, void *stream,
 		    uint32_t *id)
 {
-	int err;
+	int err = group_enter(g);
 
-	pthread_mutex_lock(&g->lock);
+	if (err)
+		return err;
 	err = call_start(g, k, first, stream, id);
-	pthread_mutex_unlock(&g->lock);
+	group_leave(g);
 	return err;
 }
 
@@ -119,9 +148,11 @@ int ferry_route(struct ferry_group *g, const struct ferry_route *route, const vo
 		err = sized_copy(&checked, sizeof(checked), counts, "ferry_counts");
 	if (err || !counts)
 		return err ? err : call_run(g, &k, NULL, stream, NULL);
-	pthread_mutex_lock(&g->lock);
+	err = group_enter(g);
+	if (err)
+		return err;
 	err = route_count(g, &k, counts, stream);
-	pthread_mutex_unlock(&g->lock);
+	group_leave(g);
 	return err;
 }
 
@@ -131,12 +162,7 @@ int ferry_tally(struct ferry_group *g, const struct ferry_route *route, const vo
 	struct call k;
 	int err = args_tally(g, route, ids, counts, in_rank, &k);
 
-	if (err)
-		return err;
-	pthread_mutex_lock(&g->lock);
-	err = g->device->ops->launch(g->device, &k, stream);
-	pthread_mutex_unlock(&g->lock);
-	return err;
+	return err ? err : g->device->ops->launch(g->device, &k, stream);
 }
 
 int ferry_dispatch(struct ferry_group *g, const struct ferry_route *route,
@@ -157,23 +183,35 @@ int ferry_combine(struct ferry_group *g, const struct ferry_route *route,
 	return err ? err : call_run(g, &k, weights.moves ? &weights : NULL, stream, call);
 }
 
-int ferry_complete(struct ferry_group *g, uint32_t call, void *stream)
+static int call_complete(struct ferry_group *g, uint32_t call, void *stream)
 {
-	uint32_t channel;
+	uint32_t channel = g->open_id[1] == call;
+	struct call *k = &g->open[channel];
 	int err;
 
-	if (!g)
-		return error_set(EINVAL, "the group is NULL");
-	pthread_mutex_lock(&g->lock);
-	channel = g->open_id[1] == call;
-	err = fault_check(g);
-	if (!err && (!call || g->open_id[channel] != call))
-		err = error_set(EINVAL, "call %u is not open", call);
+	if (!call || g->open_id[channel] != call) {
+		err = fault_check(g);
+		return err ? err : error_set(EINVAL, "call %u is not open", call);
+	}
+	err = failure_apply(g, k, stream);
 	if (!err)
-		err = launch(g, &g->open[channel], HALF_COMPLETE, stream);
+		err = launch(g, k, HALF_COMPLETE, stream);
 	if (!err)
-		g->open_id[channel] = 0;
-	pthread_mutex_unlock(&g->lock);
+		err = launch_outcome(g, k, stream);
+	g->open_id[channel] = 0;
+	return err;
+}
+
+int ferry_complete(struct ferry_group *g, uint32_t call, void *stream)
+{
+	int err = group_check(g);
+
+	if (!err)
+		err = group_enter(g);
+	if (err)
+		return err;
+	err = call_complete(g, call, stream);
+	group_leave(g);
 	return err;
 }
 

@@ -8,10 +8,6 @@
 #include <inttypes.h>
 #include <string.h>
 
-enum {
-	HOME_BYTES = 160
-};
-
 static const char *const shape_names[SHAPE_FIELDS] = {
 	[SHAPE_MAX_TOKENS] = "max_tokens",
 	[SHAPE_EXPERTS] = "experts",
@@ -69,16 +65,6 @@ uint32_t fault_culprit(const struct fault *f)
 	return wait || f->code == FAULT_SHAPE || f->code == FAULT_GARBLED || f->code == FAULT_WRITE
 		       ? f->who
 		       : f->by;
-}
-
-/* Other ranks wrote these names, so they may lack an end. */
-static const char *home_text(const struct ferry_group *g, uint32_t rank, uint32_t rail,
-			     char text[HOME_BYTES])
-{
-	*text = 0;
-	text_add(text, HOME_BYTES, "host %.64s, %s%.63s", g->homes[rank].host,
-		 g->wire.rails ? "NIC " : "no NIC", g->homes[rank].nics[rail]);
-	return text;
 }
 
 static int shape_describe(const struct fault *f)
@@ -146,17 +132,19 @@ static int deed_describe(const struct ferry_group *g, const struct fault *f)
 
 int fault_describe(const struct ferry_group *g, const struct fault *f)
 {
-	uint32_t culprit = fault_culprit(f);
-	char home[HOME_BYTES];
+	char culprit[HOME_BYTES], witness[HOME_BYTES];
 	int err;
 
-	if (f->code == FAULT_SHAPE)
-		return shape_describe(f);
+	home_text(g, fault_culprit(f), f->rail, culprit);
+	home_text(g, f->by, f->rail, witness);
+	if (f->code == FAULT_SHAPE) {
+		err = shape_describe(f);
+		error_text("%s: those are %s and %s", ferry_last_error(), culprit, witness);
+		return err;
+	}
 	err = deed_describe(g, f);
-	error_text("rank %u (%s) %s", culprit, home_text(g, culprit, f->rail, home),
-		   ferry_last_error());
-	if (culprit != f->by)
-		error_text("%s; seen from %s", ferry_last_error(),
-			   home_text(g, f->by, f->rail, home));
+	error_text("%s %s", culprit, ferry_last_error());
+	if (fault_culprit(f) != f->by)
+		error_text("%s; seen from %s", ferry_last_error(), witness);
 	return err;
 }

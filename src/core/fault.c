@@ -29,6 +29,9 @@ void fault_declare(struct ferry_group *g, struct fault f)
 	pthread_mutex_lock(&g->verdict_lock);
 	if (!mail->judged) {
 		mail->verdict = own.code ? own : f;
+		fault_describe(g, &mail->verdict);
+		/* A trap says nothing of its cause, so no setting may hide this line then. */
+		log_error(&g->log, g->opts.traps, ferry_last_error());
 		__atomic_store_n(&mail->judged, 1, __ATOMIC_RELEASE);
 	}
 	pthread_mutex_unlock(&g->verdict_lock);
@@ -71,13 +74,17 @@ bool fault_is_valid(const struct ferry_group *g, const struct fault *f)
 
 int ferry_group_error(struct ferry_group *g)
 {
-	return g ? fault_check(g) : error_set(EINVAL, "the group is NULL");
+	int err = group_check(g);
+
+	return err ? err : fault_check(g);
 }
 
 int ferry_group_abort(struct ferry_group *g)
 {
-	if (!g)
-		return error_set(EINVAL, "the group is NULL");
-	fault_declare(g, (struct fault){.by = (uint16_t)g->view.rank, .code = FAULT_CANCELED});
-	return 0;
+	int err = group_check(g);
+
+	if (!err)
+		fault_declare(g,
+			      (struct fault){.by = (uint16_t)g->view.rank, .code = FAULT_CANCELED});
+	return err;
 }

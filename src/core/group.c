@@ -3,16 +3,17 @@
 #include "core/clock.h"
 #include "core/error.h"
 #include "core/hello.h"
+#include "core/interrupt.h"
 #include "core/sized.h"
 #include "core/watch.h"
 #include "profile/profile.h"
 #include "proxy/proxy.h"
 #include <inttypes.h>
+#include <poll.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
-#include <sys/random.h>
 #include <unistd.h>
 
 /* The first thing that ranks gather, so it is the same in every release. */
@@ -46,7 +47,35 @@ int group_gather(const struct ferry_group *g, const void *mine, size_t bytes, vo
 	return err ? error_set(ECOMM, "the caller's all-gather failed with %d", err) : 0;
 }
 
-/* Gives every rank the error of the lowest rank that has one. */
+static int outcome_check(const struct outcome *all, uint32_t rank)
+{
+	if (memcmp(all[rank].version, all->version, sizeof(all->version)) != 0)
+		return error_set(EINVAL, "rank %u runs ferry %.16s, but rank 0 runs %.16s", rank,
+				 all[rank].version, all->version);
+	if (all[rank].err > 0 || all[rank].err < -MAX_ERRNO)
+		return error_set(EPROTO, "the all-gather garbled what rank %u sent", rank);
+	return 0;
+}
+
+/* The lowest rank's error. A timeout comes last, since it may be a wait for a rank that failed. */
+static int outcome_choose(const struct outcome *all, uint32_t ranks)
+{
+	const struct outcome *chosen = all;
+
+	for (const struct outcome *o = all; o < all + ranks; o++)
+		if (!chosen->err || (chosen->err == -ETIMEDOUT && o->err && o->err != -ETIMEDOUT))
+			chosen = o;
+	if (!chosen->err)
+		return 0;
+	/* An error that the first and last ranks both have is nobody's in particular. */
+	if (chosen == all && !memcmp(all, &all[ranks - 1], sizeof(*all)))
+		error_text("%.*s", ERROR_BYTES, chosen->text);
+	else
+		error_text("rank %td: %.*s", chosen - all, ERROR_BYTES, chosen->text);
+	return chosen->err;
+}
+
+/* Gives every rank the same error, if any has one. */
 static int outcome_share(const struct ferry_group *g, int err)
 {
 	struct outcome mine = {PACKAGE_VERSION, .err = err}, *all = NULL;
@@ -55,21 +84,10 @@ static int outcome_share(const struct ferry_group *g, int err)
 		return err;
 	snprintf(mine.text, sizeof(mine.text), "%s", err ? ferry_last_error() : "");
 	err = group_gather(g, &mine, sizeof(mine), (void **)&all);
-	for (uint32_t rank = 0; !err && rank < g->opts.ranks; rank++) {
-		const struct outcome *theirs = &all[rank];
-
-		err = theirs->err;
-		if (memcmp(theirs->version, all->version, sizeof(all->version)) != 0)
-			err = error_set(EINVAL, "rank %u runs ferry %.16s, but rank 0 runs %.16s",
-					rank, theirs->version, all->version);
-		else if (err > 0 || err < -MAX_ERRNO)
-			err = error_set(EPROTO, "the all-gather garbled what rank %u sent", rank);
-		/* An error that the last rank has too is nobody's in particular. */
-		else if (err && !rank && !memcmp(theirs, &all[g->opts.ranks - 1], sizeof(mine)))
-			error_text("%.*s", ERROR_BYTES, theirs->text);
-		else if (err)
-			error_text("rank %u: %.*s", rank, ERROR_BYTES, theirs->text);
-	}
+	for (uint32_t rank = 0; !err && rank < g->opts.ranks; rank++)
+		err = outcome_check(all, rank);
+	if (!err)
+		err = outcome_choose(all, g->opts.ranks);
 	free(all);
 	return err;
 }
@@ -88,6 +106,9 @@ static int stage_device(struct boot *b)
 	if (!err && (g->opts.masks > 1 || g->opts.profile > 1))
 		err = error_set(EINVAL, "masks is %u and profile is %u: expected 0 or 1",
 				g->opts.masks, g->opts.profile);
+	if (!err && (g->opts.traps > 1 || (g->opts.traps && g->opts.masks)))
+		err = error_set(EINVAL, "traps is %u: expected 0, or 1 in a group without masks",
+				g->opts.traps);
 	if (!err && id != FERRY_DEVICE_CPU)
 		err = gpu_open(id, g->opts.masks ? BUILD_FULL : least, &g->device);
 	if (id == FERRY_DEVICE_CPU ? !err : id == FERRY_DEVICE_AUTO && err == -ENODEV)
@@ -106,6 +127,7 @@ static int stage_nodes(struct boot *b)
 
 	g->view.rank = g->opts.rank;
 	g->view.ranks = g->opts.ranks;
+	g->view.traps = g->opts.traps;
 	g->view.timeout_ns = g->opts.timeout_ms * NS_PER_MS;
 	if (!err)
 		err = hello_read(g, b->hellos);
@@ -146,6 +168,21 @@ static void files_close(const int fds[SHARE_FILES])
 			close(fds[i]);
 }
 
+/* Waits here, where it can poll, until a neighbour has connected. */
+static int window_receive(const struct boot *b, uint32_t *sharer, int fds[SHARE_FILES])
+{
+	uint32_t timeout_ms = b->group->opts.timeout_ms;
+	uint64_t deadline_ns = clock_ns() + timeout_ms * NS_PER_MS;
+
+	while (poll(&(struct pollfd){b->listener, POLLIN, 0}, 1, INTERRUPT_MS) <= 0) {
+		if (interrupt_poll())
+			return error_set(ECOMM, "create was interrupted");
+		if (clock_ns() > deadline_ns)
+			return share_timeout(timeout_ms);
+	}
+	return share_receive(b->listener, sharer, fds, timeout_ms);
+}
+
 /* One send for each receive keeps few files in flight. A failure to map leaves nobody waiting. */
 static int stage_share(struct boot *b)
 {
@@ -161,7 +198,7 @@ static int stage_share(struct boot *b)
 		uint32_t sharer;
 
 		if (!err)
-			err = share_receive(b->listener, &sharer, fds, g->opts.timeout_ms);
+			err = window_receive(b, &sharer, fds);
 		if (err)
 			return err;
 		unmapped = unmapped ? unmapped : window_attach(g, sharer, fds);
@@ -172,16 +209,9 @@ static int stage_share(struct boot *b)
 
 static int stage_watch(struct ferry_group *g)
 {
-	struct home mine = {0};
-	int err;
+	const struct home mine = home_find(g);
+	int err = group_gather(g, &mine, sizeof(mine), (void **)&g->homes);
 
-	mine.birth = clock_ns();
-	(void)!getrandom(&mine.birth, sizeof(mine.birth), GRND_NONBLOCK);
-	memcpy(mine.host, g->log.host, sizeof(mine.host));
-	for (uint32_t i = 0; i < g->wire.rails; i++)
-		memcpy(mine.nics[i], g->wire.provider.nic[g->wire.places[i].nic].name,
-		       sizeof(mine.nics[i]));
-	err = group_gather(g, &mine, sizeof(mine), (void **)&g->homes);
 	if (!err)
 		err = profile_open(g);
 	return err ? err : watch_open(g);
@@ -221,9 +251,11 @@ static int group_try(const struct ferry_opts *o, const struct settings *s, int e
 	g->opts.timeout_ms = (uint32_t)s->number[SET_TIMEOUT_MS];
 	g->opts.sms = (uint32_t)s->number[SET_SMS];
 	g->settings = *s;
-	pthread_mutex_init(&g->lock, NULL);
+	group_guard(g);
 	pthread_mutex_init(&g->verdict_lock, NULL);
+	interrupt_set(g);
 	err = boot_run(g, err, proxied);
+	interrupt_set(NULL);
 	if (err == -ENODIRECT && s->number[SET_GDR] == CHOICE_ON)
 		err = error_set(ENODEV, "FERRY_GDR is on, but %s", ferry_last_error());
 	else if (err == -ENODIRECT)
@@ -269,12 +301,20 @@ int ferry_group_create(const struct ferry_opts *opts, struct ferry_group **group
 	return group_open(&o, &s, settings_read(&s, &o), true, group);
 }
 
+static void *device_drain(void *device)
+{
+	((struct device *)device)->ops->drain(device);
+	return NULL;
+}
+
 void ferry_group_destroy(struct ferry_group *g)
 {
-	if (!g)
+	if (!g || group_check(g))
 		return;
+	interrupt_set(g);
 	if (g->view.far)
-		g->device->ops->drain(g->device);
+		interrupt_during(device_drain, g->device);
+	interrupt_set(NULL);
 	watch_close(g->watch);
 	proxy_close(g->proxy);
 	profile_close(g->profile);
@@ -298,9 +338,13 @@ int ferry_group_stats(struct ferry_group *g, struct ferry_stats *stats)
 {
 	struct ferry_stats all;
 	const struct fault *failure;
+	int err;
 
 	if (!g || !stats || stats->size < offsetof(struct ferry_stats, nics))
 		return error_set(EINVAL, "stats need a group, and a struct with its size set");
+	err = group_check(g);
+	if (err)
+		return err;
 	failure = fault_find(g);
 	all = (struct ferry_stats){
 		.size = stats->size,

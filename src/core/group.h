@@ -4,19 +4,13 @@
 #define FERRY_CORE_GROUP_H
 
 #include "core/device.h"
+#include "core/home.h"
 #include "core/key.h"
 #include "core/log.h"
 #include "core/nodes.h"
 #include "core/share.h"
 #include "core/wire.h"
 #include <pthread.h>
-
-/* Where a rank runs, for messages. */
-struct home {
-	uint64_t birth; /* a random number; rank 0's names the group */
-	char host[65];
-	char nics[MAX_RAILS][sizeof(((struct nic *)0)->name)];
-};
 
 struct ferry_group {
 	struct ferry_opts opts; /* variables have filled in only the timeout and the SMs */
@@ -39,6 +33,7 @@ struct ferry_group {
 	uint64_t masks_at;
 	char *near, *far; /* the sharers' windows; the far ones at the host's addresses */
 	pthread_mutex_t verdict_lock;
+	uint32_t forks; /* that had led to the process that made it */
 
 	pthread_mutex_t lock; /* one call at a time; guards the rest */
 	uint32_t calls_opened;
@@ -79,6 +74,15 @@ static inline uint64_t carve(uint64_t *end, uint64_t bytes)
 int group_open(const struct ferry_opts *opts, struct settings *s, int err, bool proxied,
 	       struct ferry_group **out);
 int group_gather(const struct ferry_group *g, const void *mine, size_t bytes, void **all);
+
+/*
+ * guard.c: who may use a group. Every public call starts with the check, which refuses NULL, and a
+ * group that a parent process made. A thread that has entered has the lock, and polls as it blocks.
+ */
+void group_guard(struct ferry_group *g);
+int group_check(const struct ferry_group *g);
+int group_enter(struct ferry_group *g);
+void group_leave(struct ferry_group *g);
 
 /* window.c: lays out the rank's windows, then makes them, then shares them with its node. */
 int window_plan(struct ferry_group *g);

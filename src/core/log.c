@@ -9,6 +9,10 @@
 #include <string.h>
 #include <unistd.h>
 
+enum {
+	TEXT_BYTES = 1024
+};
+
 static int path_expand(const struct log *log, const char *pattern, char path[PATH_MAX])
 {
 	int n = 0;
@@ -76,23 +80,34 @@ static bool warned_before(const char *text)
 	return false;
 }
 
+static void line_write(const struct log *log, const char *label, const char *text)
+{
+	char line[TEXT_BYTES + 128];
+	int n = snprintf(line, sizeof(line), "%s:%d [%u] FERRY %s %.*s\n", log->host, getpid(),
+			 log->rank, label, TEXT_BYTES, text);
+
+	/* A log that cannot be written has nowhere to say so. */
+	(void)!TEMP_FAILURE_RETRY(write(log->fd, line, (size_t)n));
+}
+
 void log_line(const struct log *log, enum log_level level, enum log_subject subject,
 	      const char *format, ...)
 {
 	static const char *const levels[] = {"", "VERSION", "WARN", "INFO", "TRACE"};
-	char text[1024], line[sizeof(text) + 128];
+	char text[TEXT_BYTES];
 	va_list args;
-	int n;
 
 	if (level > log->level || (subject && !(log->subjects >> subject & 1)))
 		return;
 	va_start(args, format);
 	vsnprintf(text, sizeof(text), format, args);
 	va_end(args);
-	if (level == LOG_WARN && warned_before(text))
-		return;
-	n = snprintf(line, sizeof(line), "%s:%d [%u] FERRY %s %s\n", log->host, getpid(), log->rank,
-		     levels[level], text);
-	/* A log that cannot be written has nowhere to say so. */
-	(void)!TEMP_FAILURE_RETRY(write(log->fd, line, (size_t)n));
+	if (level != LOG_WARN || !warned_before(text))
+		line_write(log, levels[level], text);
+}
+
+void log_error(const struct log *log, bool always, const char *text)
+{
+	if (always || log->level >= LOG_WARN)
+		line_write(log, "ERROR", text);
 }

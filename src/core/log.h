@@ -38,6 +38,9 @@ __attribute__((format(printf, 4, 5))) void log_line(const struct log *log, enum 
 						    enum log_subject subject, const char *format,
 						    ...);
 
+/* A failure. It is shown wherever warnings are, or `always`, however often its words have been. */
+void log_error(const struct log *log, bool always, const char *text);
+
 /* A process gives each warning once, however many groups it makes. */
 #define log_warn(log, ...) log_line(log, LOG_WARN, LOG_ANY, __VA_ARGS__)
 #define log_info(log, subject, ...) log_line(log, LOG_INFO, subject, __VA_ARGS__)

@@ -136,9 +136,10 @@ static void route_place(const struct view *v, const struct ferry_route *d, struc
 static int route_read(const struct ferry_group *g, const struct ferry_route *from,
 		      struct ferry_route *d, struct route *r, uint64_t bytes[2])
 {
-	int err = g ? sized_copy(d, sizeof(*d), from, "ferry_route")
-		    : error_set(EINVAL, "the group is NULL");
+	int err = group_check(g);
 
+	if (!err)
+		err = sized_copy(d, sizeof(*d), from, "ferry_route");
 	if (!err)
 		err = route_check(d, g->view.ranks);
 	if (!err) {

@@ -89,10 +89,15 @@ static bool files_pass(int sock, bool send, uint32_t *local, int fds[SHARE_FILES
 		return TEMP_FAILURE_RETRY(sendmsg(sock, &message, MSG_NOSIGNAL)) > 0;
 	}
 	got = TEMP_FAILURE_RETRY(recvmsg(sock, &message, MSG_CMSG_CLOEXEC));
-	if (got >= 0)
-		errno = message.msg_flags & MSG_CTRUNC ? EMFILE : EPROTO;
+	if (got < 0)
+		return false;
 	memcpy(fds, CMSG_DATA(files), bytes);
-	return got == sizeof(*local) && files->cmsg_len == CMSG_LEN(bytes);
+	if (got == sizeof(*local) && files->cmsg_len == CMSG_LEN(bytes))
+		return true;
+	for (size_t i = 0; CMSG_LEN((i + 1) * sizeof(int)) <= files->cmsg_len; i++)
+		close(fds[i]);
+	errno = message.msg_flags & MSG_CTRUNC ? EMFILE : EPROTO;
+	return false;
 }
 
 int share_send(const struct share_address *to, uint32_t local, const int fds[SHARE_FILES],
@@ -132,6 +137,11 @@ int share_receive(int listener, uint32_t *local, int fds[SHARE_FILES], uint32_t 
 		if (ours)
 			return err;
 	}
+	return share_timeout(timeout_ms);
+}
+
+int share_timeout(uint32_t timeout_ms)
+{
 	return error_set(ETIMEDOUT, "a rank of this node did not share its window within %u ms",
 			 timeout_ms);
 }

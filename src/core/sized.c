@@ -9,8 +9,8 @@ enum {
 	MAX_STRUCT_BYTES = 4096
 };
 
-/* These sizes are released. When a struct grows, its old size must still be taken, with zeros. */
-static_assert(sizeof(struct ferry_opts) == 88 && sizeof(struct ferry_stats) == 88 &&
+/* When a struct grows, its released sizes must still be taken, with zeros for the rest. */
+static_assert(sizeof(struct ferry_opts) == 112 && sizeof(struct ferry_stats) == 88 &&
 		      sizeof(struct ferry_route) == 120 && sizeof(struct ferry_counts) == 24 &&
 		      sizeof(struct ferry_dispatch) == 184 && sizeof(struct ferry_combine) == 96 &&
 		      sizeof(struct ferry_profile) == 176,

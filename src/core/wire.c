@@ -2,6 +2,7 @@
 #include "core/clock.h"
 #include "core/error.h"
 #include "core/group.h"
+#include "core/interrupt.h"
 #include "core/names.h"
 #include "fabric/library.h"
 #include "proxy/proxy.h"
@@ -244,6 +245,8 @@ int wire_greet(struct ferry_group *g)
 		}
 		if (awaited < 0)
 			return 0;
+		if (interrupt_poll())
+			return error_set(ECOMM, "create was interrupted");
 		if (clock_ns() > deadline_ns)
 			return error_set(ETIMEDOUT,
 					 "heard nothing from rank %d on %s (provider %s) in %u ms: "

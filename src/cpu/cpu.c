@@ -35,7 +35,9 @@ static void crew_run(const struct call *call)
 {
 	struct desk desk;
 
-	if (call->shape[SHAPE_KIND] > CALL_TALLY)
+	if (call->halves & HALF_SPOIL)
+		failure_deliver(call);
+	else if (call->shape[SHAPE_KIND] > CALL_TALLY)
 		masks_run(call);
 	else if (call->shape[SHAPE_KIND] == CALL_TALLY)
 		tally_run(call, &desk, 0);
@@ -56,6 +58,17 @@ static void *helper_run(void *arg)
 	return NULL;
 }
 
+/* This needs no deadline of its own: each of a helper's waits has one. */
+static void helper_await(struct cpu *c)
+{
+	for (;; interrupt_poll()) {
+		struct timespec until = interrupt_due();
+
+		if (!sem_timedwait(&c->end, &until))
+			return;
+	}
+}
+
 static int cpu_launch(struct device *d, const struct call *call, void *stream)
 {
 	struct cpu *c = (struct cpu *)d;
@@ -63,15 +76,15 @@ static int cpu_launch(struct device *d, const struct call *call, void *stream)
 	(void)stream;
 	if (call->shape[SHAPE_KIND] == CALL_TALLY)
 		memset(call->tallies, 0, sizeof(*call->tallies) * tally_bins(call));
-	if (call->shape[SHAPE_KIND] < CALL_TALLY)
+	if (call->halves & (HALF_SEND | HALF_COMPLETE))
 		ledger_begin(call);
-	c->call = call;
+	if (call->crews > 1)
+		c->call = call;
 	for (uint32_t i = 1; i < call->crews; i++)
 		sem_post(&c->begin);
 	crew_run(call);
-	/* This needs no deadline of its own: each of a helper's waits has one. */
 	for (uint32_t i = 1; i < call->crews; i++)
-		TEMP_FAILURE_RETRY(sem_wait(&c->end));
+		helper_await(c);
 	return 0;
 }
 

@@ -4,6 +4,7 @@
 #define FERRY_CPU_LANES_H
 
 #include "core/clock.h"
+#include "core/interrupt.h"
 #include "layout.h"
 #include <string.h>
 
@@ -17,6 +18,7 @@ enum {
 	SPINS_PER_TIMING = 1, /* of a wait, for the profile */
 	CALLS_PER_REPORT = 1, /* of progress, where no proxy needs it */
 	SPINS_PER_CHECK = 8,
+	LOG_WAIT_NS = 1, /* for the host to log a failure: here the caller does, as it returns */
 };
 
 STEP uint32_t lane(void)
@@ -137,7 +139,13 @@ STEP void desc_set(struct desc *to, struct desc d)
 
 STEP void lane_idle(uint32_t spins)
 {
+	interrupt_poll();
 	clock_idle(spins);
+}
+
+/* Ends the device's context. A CPU rank's call returns its failure instead. */
+STEP void lanes_trap(void)
+{
 }
 
 STEP uint32_t bits_below(uint32_t n)

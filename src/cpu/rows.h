@@ -37,10 +37,10 @@ STEP uint8_t e4m3_round(float value)
 	return (uint8_t)(size > 0x7f800000 ? 0x7f : sign | code);
 }
 
-STEP void rows_clear(char *at, uint32_t bytes)
+STEP void rows_fill(char *at, uint32_t bytes, uint8_t byte)
 {
 	if (bytes)
-		memset(at, 0, bytes);
+		memset(at, byte, bytes);
 }
 
 STEP void rows_move(const struct batch *b, struct flow f, struct scales s)

@@ -15,6 +15,10 @@ STEP void launch_begin(const struct call *k)
 {
 	if (!blockIdx.x && !threadIdx.y)
 		ledger_begin(k);
+	/* Reading host memory takes a microsecond, so this crew leaves the first tickets to others.
+	 */
+	if (blockIdx.x == gridDim.x - 1 && threadIdx.y == blockDim.y - 1)
+		host_heed(k);
 }
 
 KERNEL ferry_dispatch_kernel(const __grid_constant__ struct call call)
@@ -33,7 +37,9 @@ KERNEL ferry_local_kernel(const __grid_constant__ struct call call)
 {
 	if (BUILD != BUILD_FULL)
 		return;
-	if (call.shape[SHAPE_KIND] == CALL_TALLY)
+	if (call.halves & HALF_SPOIL)
+		failure_deliver(&call);
+	else if (call.shape[SHAPE_KIND] == CALL_TALLY)
 		tally_run(&call, desks, blockIdx.x);
 	else
 		masks_run(&call);

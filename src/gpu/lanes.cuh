@@ -18,6 +18,8 @@ enum {
 	CALLS_PER_REPORT = 64,
 };
 
+#define LOG_WAIT_NS UINT64_C(5000000000)
+
 STEP uint32_t lane(void)
 {
 	return threadIdx.x;
@@ -153,6 +155,11 @@ STEP void lane_idle(uint32_t spins)
 {
 	if (spins > 64)
 		__nanosleep(200);
+}
+
+STEP void lanes_trap(void)
+{
+	__trap();
 }
 
 STEP uint32_t bits_below(uint32_t n)

@@ -3,6 +3,7 @@
 #include "gpu/launch.h"
 #include "core/clock.h"
 #include "core/error.h"
+#include "core/interrupt.h"
 #include "gpu/gpu.h"
 
 enum {
@@ -50,7 +51,7 @@ static CUfunction kernel_of(const struct gpu *g, const struct call *k)
 		!g->least.module || k->route.flags || (k->fresh && route_has_extents(&k->route));
 	const struct kernels *build = full ? &g->full : &g->least;
 
-	if (k->shape[SHAPE_KIND] >= CALL_TALLY)
+	if (k->shape[SHAPE_KIND] >= CALL_TALLY || k->halves & HALF_SPOIL)
 		return g->full.local;
 	return k->shape[SHAPE_KIND] == CALL_COMBINE ? build->combine : build->dispatch;
 }
@@ -80,9 +81,12 @@ static CUresult flag_await(void *stream, const uint64_t *flag)
 	/* Pairs with the release in plan(): the counts are complete. */
 	for (uint32_t polls = 1; !__atomic_load_n(flag, __ATOMIC_ACQUIRE); polls++) {
 		clock_pause();
-		if (polls % POLLS_PER_QUERY == 0 &&
-		    (r = driver.cuStreamQuery(stream)) != CUDA_ERROR_NOT_READY)
+		if (polls % POLLS_PER_QUERY)
+			continue;
+		r = driver.cuStreamQuery(stream);
+		if (r != CUDA_ERROR_NOT_READY)
 			return r;
+		interrupt_poll();
 	}
 	return CUDA_SUCCESS;
 }

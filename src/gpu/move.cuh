@@ -12,13 +12,14 @@ enum {
 	PIECE_SCALES = 2, /* of a lane */
 };
 
-STEP void rows_clear(char *at, uint32_t bytes)
+STEP void rows_fill(char *at, uint32_t bytes, uint8_t byte)
 {
+	const uint32_t word = byte * 0x01010101U;
 	enum access how = ((uintptr_t)at | bytes) % VEC_BYTES ? RAGGED : KEPT;
 
 	ROLLED
 	for (uint32_t offset = lane() * VEC_BYTES; offset < bytes; offset += LANES * VEC_BYTES)
-		vec_store(how, at, offset, bytes, make_uint4(0, 0, 0, 0));
+		vec_store(how, at, offset, bytes, make_uint4(word, word, word, word));
 }
 
 /* Deals the pieces of the rows that have partners to the warps, in turn. */

@@ -60,6 +60,7 @@ ncclResult_t ncclEpCreateGroup(ncclEpGroup_t *group, ncclComm_t comm,
 		.experts = k.num_experts,
 		.topk = k.num_topk,
 		.masks = !!k.enable_mask,
+		.traps = !k.enable_mask,
 	};
 
 	if (!GIVEN(group) || !GIVEN(config) || !config_check(&k) || !GIVEN(comm))

@@ -98,6 +98,8 @@ static void profile_write(struct sheet *s, FILE *to)
 		",\n\"group\": \"%016" PRIx64
 		"\", \"rank\": %u, \"ranks\": %u, \"first_expert\": %u",
 		g->homes->birth, g->view.rank, g->view.ranks, first);
+	if (g->homes[g->view.rank].job_rank >= 0)
+		fprintf(to, ", \"job_rank\": %d", g->homes[g->view.rank].job_rank);
 	sheet_operations(to, names, FERRY_OPERATIONS, p->copy->operations);
 	numbers_write(to, "peer_rows", p->copy->peer_rows, g->view.ranks);
 	numbers_write(to, "peer_bytes", p->copy->peer_bytes, g->view.ranks);
@@ -150,15 +152,17 @@ static void array_give(void *to, const void *from, size_t bytes)
 int ferry_group_profile(struct ferry_group *g, struct ferry_profile *profile)
 {
 	struct ferry_profile asked;
-	struct profile *p = g ? g->profile : NULL;
-	int err = g ? sized_copy(&asked, sizeof(asked), profile, "ferry_profile")
-		    : error_set(EINVAL, "the group is NULL");
+	struct profile *p;
+	int err = group_check(g);
 
-	if (err || !p)
-		return err ? err
-			   : error_set(
-				     ENOTSUP,
-				     "the group keeps no profile: set FERRY_PROFILE, or its option `profile`");
+	if (!err)
+		err = sized_copy(&asked, sizeof(asked), profile, "ferry_profile");
+	if (err)
+		return err;
+	p = g->profile;
+	if (!p)
+		return error_set(ENOTSUP, "the group keeps no profile: set FERRY_PROFILE, or its "
+					  "option `profile`");
 	pthread_mutex_lock(&p->lock);
 	err = profile_fetch(p);
 	array_give(asked.operations, p->copy->operations, sizeof(p->copy->operations));

@@ -50,6 +50,15 @@ static bool verdict_is_out(const struct rail *r)
 	return true;
 }
 
+static bool has_failed(const struct proxy *p)
+{
+	for (uint32_t rail = 0; rail < p->o.layout.rails; rail++)
+		if (proxy_stopped(p, rail))
+			return true;
+	/* Relaxed: it only says how long to stay. */
+	return __atomic_load_n(&p->mail->abort, __ATOMIC_RELAXED);
+}
+
 static bool rail_may_leave(const struct rail *r)
 {
 	struct proxy *p = r->proxy;
@@ -59,8 +68,8 @@ static bool rail_may_leave(const struct rail *r)
 	if (!closing_ns)
 		return false;
 	waited_ms = (clock_ns() - closing_ns) / NS_PER_MS;
-	/* Relaxed: after a failure, only the verdict matters. */
-	if (__atomic_load_n(&p->mail->abort, __ATOMIC_RELAXED))
+	/* After a failure, only the verdict matters. */
+	if (has_failed(p))
 		return p->o.masks || verdict_is_out(r) ||
 		       waited_ms >= MIN(p->closing_ms, VERDICT_MS);
 	/* Relaxed: the other rails only leave on it. */
@@ -84,9 +93,8 @@ static void *rail_run(void *arg)
 	}
 	if (done < 0) {
 		rail_note_trouble(r);
-		/* Pairs with the acquire in proxy_stopped(), also for steps that see the abort. */
+		/* Pairs with the acquire in proxy_stopped(), by which the watch fails the group. */
 		__atomic_store_n(&r->stopped, -done, __ATOMIC_RELEASE);
-		__atomic_store_n(&r->proxy->mail->abort, 1, __ATOMIC_RELEASE);
 	}
 	return NULL;
 }

@@ -6,7 +6,7 @@
  *   rows_move(b, flow, scales)      copy `one` to each of `many`, and their scales likewise
  *   rows_quantise(b, flow, format)  the same from BF16 to FP8, with scales to `many_scales`
  *   rows_sum(b, flow)               add up `many` into `one`, unless that is NULL
- *   rows_clear(at, bytes)
+ *   rows_fill(at, bytes, byte)
  */
 #ifndef FERRY_STEPS_BATCH_H
 #define FERRY_STEPS_BATCH_H

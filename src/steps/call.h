@@ -47,12 +47,15 @@ STEP struct split split(uint32_t p, struct divisor by)
 
 /* ---- The near window: the rank's own memory, mapped by its node ---- */
 
+/* Stays in a channel's `left` once the group has failed, so the last crew learns that for free. */
+#define LEFT_FAILED (UINT64_C(1) << 32)
+
 /* A channel's state. It advances on the device, so that graphs can replay a call. */
 struct channel {
 	alignas(LINE_BYTES) uint64_t round; /* CALL_STEP for each earlier call */
 	uint64_t turn;			    /* turns of the staging rings in all earlier calls */
 	alignas(LINE_BYTES) uint64_t ticket;
-	alignas(LINE_BYTES) uint64_t left;    /* crews that found no more work */
+	alignas(LINE_BYTES) uint64_t left;    /* crews that have ended, plus LEFT_FAILED */
 	alignas(LINE_BYTES) uint64_t counted; /* tiles */
 	alignas(LINE_BYTES) uint64_t planned; /* round + CALL_STEP + the most tokens of a rank */
 	alignas(LINE_BYTES) uint64_t consumed[ROUNDS];
@@ -108,6 +111,7 @@ struct view {
 	uint32_t turns;	 /* 1 + the most that land on any rank of the node */
 	uint32_t wires;	 /* the links that have a NIC; they come first */
 	uint32_t sharer; /* this rank's place among the windows that it maps */
+	uint32_t traps;
 	uint64_t timeout_ns;
 	uint64_t *masks;       /* [ranks] as the steps know them, then the clears so far; or NULL */
 	uint64_t *wait_ns;     /* [ranks] the call's own, or NULL */
@@ -212,9 +216,11 @@ enum call_kind {
 	CALL_MASK_CLEAR,
 };
 
+/* What a launch runs of its call. */
 enum call_half {
 	HALF_SEND = 1,
 	HALF_COMPLETE = 2,
+	HALF_SPOIL = 4, /* neither: the host has refused the call, since the group has failed */
 };
 
 /* Which end is the caller's array. No call touches that twice, so a cache need not keep it. */

@@ -15,7 +15,7 @@
 #ifndef FERRY_STEPS_COMBINE_H
 #define FERRY_STEPS_COMBINE_H
 
-#include "steps/masks.h"
+#include "steps/launch.h"
 #include "steps/produce.h"
 
 /* Adds up what the nodes have sent for some of this rank's tokens. */
@@ -91,12 +91,18 @@ STEP struct product early_product(const struct call *k, uint64_t i, uint64_t n)
 	return p;
 }
 
+/* On one node the sums go straight to the output, and no chunk passes through a box. */
+STEP uint32_t streamed_chunks(const struct crew *c)
+{
+	return c->call->view.nodes > 1 ? c->chunks : 0;
+}
+
 /* Runs item i, or describes it in *p if it produces. False when there is nothing more to do. */
 STEP bool combine_item(struct crew *c, uint64_t i, struct product *p)
 {
 	const struct call *k = c->call;
 	const struct view *v = &k->view;
-	uint32_t streamed = v->nodes > 1 ? c->chunks : 0, chunk;
+	uint32_t streamed = streamed_chunks(c), chunk;
 	bool acks = streamed > k->slots.n, sends = k->halves & HALF_SEND;
 	bool completes = k->halves & HALF_COMPLETE && v->nodes > 1;
 	uint64_t turns = (uint64_t)c->chunks * v->turns;
@@ -120,10 +126,8 @@ STEP bool combine_item(struct crew *c, uint64_t i, struct product *p)
 		return relay_header(c, (uint32_t)i);
 	if (completes && among(&i, 1))
 		return agree(c, true);
-	if (!completes || i >= (uint64_t)streamed * k->chunk_items[acks].n) {
-		crew_end(c, streamed, turns);
+	if (!completes || i >= (uint64_t)streamed * k->chunk_items[acks].n)
 		return false;
-	}
 	at = split_long(i, k->chunk_items[acks]);
 	chunk = at.whole;
 	i = at.rest;
@@ -139,18 +143,16 @@ STEP bool combine_item(struct crew *c, uint64_t i, struct product *p)
 	return true;
 }
 
-STEP void combine_run(const struct call *k, struct desk *desk)
+STEP void combine_items(struct crew *c)
 {
+	const struct call *k = c->call;
 	const struct view *v = &k->view;
-	struct crew c;
 
-	if (!crew_begin(&c, k, desk))
-		return;
-	for (;; crew_next(&c)) {
+	for (;; crew_next(c)) {
 		struct product p = {0, 0, 0, 0};
 		struct split at;
 
-		if (!combine_item(&c, crew_ticket(&c), &p))
+		if (!combine_item(c, crew_ticket(c), &p))
 			return;
 		at = split(p.i, k->send_parts);
 		if (p.i >= k->turn_stages.n) {
@@ -159,10 +161,19 @@ STEP void combine_run(const struct call *k, struct desk *desk)
 			p.number -= k->lag;
 		}
 		if (p.number >= p.first && p.number < p.end &&
-		    !produce(&c, turn_of(&c, p.number, after(v->local, at.whole + 1, v->locals)),
+		    !produce(c, turn_of(c, p.number, after(v->local, at.whole + 1, v->locals)),
 			     at.rest))
 			return;
 	}
+}
+
+STEP void combine_run(const struct call *k, struct desk *desk)
+{
+	struct crew c;
+
+	if (crew_begin(&c, k, desk))
+		combine_items(&c);
+	crew_end(&c, streamed_chunks(&c), (uint64_t)c.chunks * k->view.turns);
 }
 
 #endif

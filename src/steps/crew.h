@@ -23,7 +23,7 @@
 /* The memory that a crew's lanes share. Nothing in the union outlives an item. */
 struct desk {
 	uint64_t round, turn; /* the channel's, as the call began */
-	uint64_t ticket[2], planned, value;
+	uint64_t ticket[2], planned, value, left;
 	uint32_t mask, most_tokens, overflow;
 	union {
 		struct {
@@ -102,6 +102,9 @@ RARE bool fail(const struct view *v, enum fault_code code, uint32_t who, uint32_
 
 	if (counter_add(&control_of(v, v->local)->failed, 1))
 		return false;
+	/* This lane's crew has yet to leave, so the last one is sure to see it. */
+	each_in (channel, 0, CHANNELS)
+		counter_add(&control_of(v, v->local)->channel[channel].left, LEFT_FAILED);
 	own_mail(v)->fault = f;
 	/* Pairs with the acquire in fault_find(). */
 	flag_set(&own_mail(v)->faulted, 1);

@@ -15,7 +15,7 @@
 #ifndef FERRY_STEPS_DISPATCH_H
 #define FERRY_STEPS_DISPATCH_H
 
-#include "steps/masks.h"
+#include "steps/launch.h"
 
 STEP bool relay_chunk(const struct crew *c, uint32_t nth, uint32_t chunk)
 {
@@ -60,11 +60,8 @@ STEP bool dispatch_item(struct crew *c, uint64_t i, struct split *packs)
 		return true;
 	}
 	acks = c->chunks > k->slots.n;
-	if (!completes || i >= (uint64_t)c->chunks * k->chunk_items[acks].n) {
-		if (crew_end(c, c->chunks, 0) && IN_FULL(v->masks) && k->payload_bytes)
-			sources_void(k, c->desk);
+	if (!completes || i >= (uint64_t)c->chunks * k->chunk_items[acks].n)
 		return false;
-	}
 	at = split_long(i, k->chunk_items[acks]);
 	chunk = at.whole;
 	i = at.rest;
@@ -85,19 +82,24 @@ STEP bool dispatch_item(struct crew *c, uint64_t i, struct split *packs)
 	return true;
 }
 
+STEP void dispatch_items(struct crew *c)
+{
+	for (;; crew_next(c)) {
+		struct split packs = {UINT32_MAX, 0};
+
+		if (!dispatch_item(c, crew_ticket(c), &packs) ||
+		    (packs.whole != UINT32_MAX && !pack(c, packs.whole, packs.rest)))
+			return;
+	}
+}
+
 STEP void dispatch_run(const struct call *k, struct desk *desk)
 {
 	struct crew c;
 
-	if (!crew_begin(&c, k, desk))
-		return;
-	for (;; crew_next(&c)) {
-		struct split packs = {UINT32_MAX, 0};
-
-		if (!dispatch_item(&c, crew_ticket(&c), &packs) ||
-		    (packs.whole != UINT32_MAX && !pack(&c, packs.whole, packs.rest)))
-			return;
-	}
+	if (crew_begin(&c, k, desk))
+		dispatch_items(&c);
+	crew_end(&c, c.chunks, 0);
 }
 
 #endif

@@ -6,15 +6,6 @@
 #include "steps/pull.h"
 #include "steps/sum.h"
 
-STEP void row_void(const struct call *k, uint32_t row, uint32_t section)
-{
-	pad_row(k, row, section);
-	each_lane (i, k->out_ids ? row_slots(&k->route) : 0)
-		out_id_store(k, (size_t)row * row_slots(&k->route) + i, -1);
-	each_lane (i, k->out_sources ? 2 : 0)
-		k->out_sources[2 * (size_t)row + i] = -1;
-}
-
 STEP void source_void(const struct call *k, uint32_t source)
 {
 	const struct route *r = &k->route;
@@ -25,8 +16,10 @@ STEP void source_void(const struct call *k, uint32_t source)
 		uint32_t section = r->per_expert ? i : source;
 		uint32_t first = r->starts[section] + (r->per_expert ? before[1 + i] : 0);
 
-		each_in (row, first, MIN(first + counts[r->per_expert ? 1 + i : 0], r->rows))
-			row_void(k, row, section);
+		each_in (row, first, MIN(first + counts[r->per_expert ? 1 + i : 0], r->rows)) {
+			row_fill(k, row, section, 0);
+			row_disown(k, row);
+		}
 	}
 	ROLLED
 	for (size_t at = (size_t)before[0] * r->topk + lane();
@@ -36,10 +29,10 @@ STEP void source_void(const struct call *k, uint32_t source)
 }
 
 /*
- * For a dispatch's last crew. A source that was masked after its counts came has places for rows,
- * of which some may be missing. All of them are cleared, so that none passes for a token.
+ * A source that was masked after its counts came has places for rows, of which some may be missing.
+ * All of them are cleared, so that none passes for a token.
  */
-RARE void sources_void(const struct call *k, struct desk *d)
+STEP void sources_void(const struct call *k, struct desk *d)
 {
 	const struct route *r = &k->route;
 	bool any = false;
@@ -52,6 +45,13 @@ RARE void sources_void(const struct call *k, struct desk *d)
 	each_in (source, 0, k->view.ranks)
 		if (d->absent[source])
 			source_void(k, source);
+}
+
+/* For the crew that ends a call. */
+RARE void masks_end(const struct call *k, struct desk *d)
+{
+	if (k->shape[SHAPE_KIND] != CALL_COMBINE && k->payload_bytes)
+		sources_void(k, d);
 }
 
 /* At home: takes masked ranks' parts out of a slice's sums. A token loses all of a rank or none. */

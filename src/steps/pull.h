@@ -164,14 +164,26 @@ STEP bool pull(struct crew *c, uint32_t source, uint32_t chunk, uint32_t part)
 	return true;
 }
 
-STEP void pad_row(const struct call *k, uint32_t row, uint32_t section)
+/* Sets every byte of a received row, of its scales and of its weights. */
+STEP void row_fill(const struct call *k, uint32_t row, uint32_t section, uint8_t byte)
 {
-	rows_clear(k->out.rows + row * k->out.row_step, k->payload_bytes);
+	const uint32_t word = byte * 0x01010101U;
+
+	rows_fill(k->out.rows + row * k->out.row_step, k->payload_bytes, byte);
 	each_lane (i, k->scale_count)
 		scale_store(out_scales_of(k, row, section) + i * k->out.scale_column_step,
-			    k->scale_bytes, 0);
+			    k->scale_bytes, word);
 	each_lane (i, k->out_weights ? row_slots(&k->route) : 0)
-		k->out_weights[(size_t)row * row_slots(&k->route) + i] = 0;
+		k->out_weights[(size_t)row * row_slots(&k->route) + i] = float_of(word);
+}
+
+/* Gives a received row ids and a source of -1. */
+STEP void row_disown(const struct call *k, uint32_t row)
+{
+	each_lane (i, k->out_ids ? row_slots(&k->route) : 0)
+		out_id_store(k, (size_t)row * row_slots(&k->route) + i, -1);
+	each_lane (i, k->out_sources ? 2 : 0)
+		k->out_sources[2 * (size_t)row + i] = -1;
 }
 
 /* Marks the rows that receive nothing: those after each section, and those after the last. */
@@ -191,7 +203,7 @@ STEP void fill(const struct call *k, uint32_t nth)
 			out_id_store(k, at, -1);
 		if (k->flags & FERRY_ZERO_PAD && !spare)
 			each_in (row, first, end)
-				pad_row(k, row, section);
+				row_fill(k, row, section, 0);
 	}
 }
 

@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: MIT */
-/* Rounds: when a slot may be written again, and a call's first and last steps on its channel. */
+/* Rounds: when a slot may be written again. */
 #ifndef FERRY_STEPS_ROUNDS_H
 #define FERRY_STEPS_ROUNDS_H
 
@@ -99,65 +99,6 @@ STEP bool acknowledge(const struct crew *c, uint32_t step, uint32_t readers)
 	crew_sync();
 	if (!lane())
 		counter_set(progress, c->desk->round + round + 1);
-	return true;
-}
-
-/*
- * Sets a crew up, with its first ticket. False if the group has failed, or if a kept route is not
- * what was described.
- */
-STEP bool crew_begin(struct crew *c, const struct call *k, struct desk *desk)
-{
-	const struct route *r = &k->route;
-	uint64_t round = channel_of(k)->round, turn = channel_of(k)->turn;
-	uint32_t most_tokens = k->moves && !k->fresh ? r->head->most_tokens : 0;
-	enum fault_code fault;
-
-	c->call = k;
-	c->desk = desk;
-	c->room = 0;
-	c->counted = !k->fresh || !r->tiles;
-	c->planned = c->odd = false;
-	ticket_draw(c);
-	if (!lane()) {
-		desk->round = round;
-		desk->turn = turn;
-	}
-	c->chunks = chunks_of(k, most_tokens);
-	fault = route_fault(k);
-	if (fault)
-		return fail(&k->view, fault, 0, 0, 0, 0);
-	return crew_all(lane() || !flag_get(&control_of(&k->view, k->view.local)->failed));
-}
-
-/*
- * For a crew whose ticket is beyond the list. The last readies the channel for the next launch.
- * True for the one that ends the whole call.
- */
-STEP bool crew_end(const struct crew *c, uint32_t streamed_chunks, uint64_t turns)
-{
-	const struct call *k = c->call;
-	struct channel *channel = channel_of(k);
-	uint64_t rounds = c->desk->round + CALL_STEP, *left = &channel->left;
-	uint64_t ended = ledger_clock(k);
-	bool only = streamed_chunks <= k->slots.n && !IN_FULL(k->view.masks), last = false;
-
-	/* A barrier followed the ticket. Only earlier reports, or rows to void, need a fence. */
-	if (!lane())
-		last = (only ? counter_next(left) : counter_add(left, 1)) == k->crews - 1;
-	if (!crew_count(last))
-		return false;
-	ledger_end(k, ended);
-	if (!lane())
-		channel->ticket = *left = 0;
-	if (!(k->halves & HALF_COMPLETE))
-		return false;
-	if (!lane()) {
-		channel->counted = 0;
-		channel->round = rounds;
-		channel->turn = c->desk->turn + turns;
-	}
-	report_progress(k, rounds, only);
 	return true;
 }
 
