@@ -23,7 +23,7 @@ STEPS = src/layout.h src/steps/batch.h src/steps/builds.h src/steps/call.h src/s
 	src/steps/count.h src/steps/crew.h src/steps/dispatch.h src/steps/forward.h \
 	src/steps/header.h src/steps/launch.h src/steps/ledger.h src/steps/masks.h src/steps/pack.h \
 	src/steps/plan.h src/steps/produce.h src/steps/pull.h src/steps/rounds.h src/steps/spoil.h \
-	src/steps/stream.h src/steps/sum.h src/steps/tally.h src/steps/waits.h
+	src/steps/stream.h src/steps/sum.h src/steps/tally.h src/steps/waits.h src/steps/weights.h
 KERNEL_FILES = src/gpu/kernels.cu src/gpu/lanes.cuh src/gpu/launch.h src/gpu/move.cuh \
 	src/gpu/pieces.cuh src/gpu/sum.cuh
 # The slowest to compile comes first.
@@ -191,7 +191,7 @@ TEAM_TESTS = test/injury.c test/injury.h test/posing.c test/posing.h test/remain
 	test/team.c test/team.h test/trip.c test/trip.h test/walk.c test/walk.h \
 	test/abort.c test/masks.c test/soak.c
 ferry_test_SOURCES = $(TEAM_TESTS) test/counters.c test/divisors.c test/errors.c test/faults.c \
-	test/failures.c test/signals.c \
+	test/agreement.c test/failures.c test/inputs.c test/signals.c \
 	test/gpudirect.c test/graphs.c test/groups.c test/hostile.c test/huge.c test/life.c \
 	test/limits.c test/numbers.c test/paced.c test/plugin.c test/profile.c test/providers.c \
 	test/reuse.c test/settings.c test/shapes.c test/threads.c test/trace.c test/weights.c test/wire.c

@@ -229,10 +229,10 @@ void exchange_load(struct exchange *x)
 }
 
 /* As a caller who sizes its outputs by the counts: the route is made before it has any rows. */
-int exchange_route(struct exchange *x)
+static int route_count(struct exchange *x, const struct ferry_dispatch *announced)
 {
 	int32_t rank_tokens[FERRY_MAX_RANKS], expert_rows[FERRY_MAX_EXPERTS];
-	struct ferry_counts counts = {sizeof(counts), 0, rank_tokens, expert_rows};
+	struct ferry_counts counts = {sizeof(counts), 0, rank_tokens, expert_rows, announced};
 	struct ferry_route route = x->route;
 	int err;
 
@@ -250,11 +250,18 @@ int exchange_route(struct exchange *x)
 	return err;
 }
 
+int exchange_route(struct exchange *x)
+{
+	return route_count(x, NULL);
+}
+
 int exchange_dispatch(struct exchange *x, enum routing routing, uint32_t *call)
 {
 	struct ferry_dispatch args = x->dispatch;
 	int err = routing == ROUTE_FIRST ? exchange_route(x) : 0;
 
+	if (routing == ROUTE_ANNOUNCED)
+		err = route_count(x, &args);
 	if (routing == ROUTE_FUSED)
 		args.flags |= FERRY_NEW_ROUTE;
 	else

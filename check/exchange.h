@@ -60,6 +60,7 @@ enum routing {
 	ROUTE_FUSED, /* inside the dispatch */
 	ROUTE_FIRST, /* by ferry_route(), with the counts read on the host */
 	ROUTE_KEPT,
+	ROUTE_ANNOUNCED, /* as ROUTE_FIRST here, and as ROUTE_FUSED to the other ranks */
 };
 
 /* Allocates, and loads the job. Returns ferry's error if the shape is refused; close it anyway. */

@@ -196,6 +196,10 @@ struct ferry_route {
 	void *section_firsts;  /* [sections] */
 	void *section_sizes;   /* [sections] */
 	void *rows_needed;     /* [1] */
+
+	/* Columns of this rank's own ids and weights, if fewer than topk. The rest count as -1. */
+	uint32_t own_topk;
+	uint32_t reserved;
 };
 
 /* Local. The send part grows with `tokens`, the receive part with `rows`. Either may be NULL. */
@@ -207,11 +211,18 @@ struct ferry_counts {
 	uint32_t rows;	      /* out: the rows needed, with padding */
 	int32_t *rank_tokens; /* host, optional; as in struct ferry_route */
 	int32_t *expert_rows;
+
+	/* Optional: the group's next call. Its arrays are not read yet. */
+	const struct ferry_dispatch *dispatch;
 };
 
 /*
  * Makes a route from ids[tokens][topk], where -1 is no expert, and moves no token. With `counts`
  * it waits for them, so that the caller can size its outputs; that cannot be captured.
+ *
+ * If `counts` names the dispatch that follows on this route, the two are one call to the other
+ * ranks: a whole dispatch with FERRY_NEW_ROUTE. Each rank may then choose for itself whether to
+ * wait.
  */
 int ferry_route(struct ferry_group *group, const struct ferry_route *route, const void *ids,
 		struct ferry_counts *counts, void *stream);
@@ -255,9 +266,10 @@ enum ferry_flag {
 	FERRY_SUM_AT_HOME = 128, /* combine: so does each slot's row */
 	FERRY_GLOBAL_IDS = 256,	 /* dispatch: out_ids count from expert 0 */
 	FERRY_ALL_WEIGHTS = 512, /* dispatch: out_weights has those of other ranks' slots too */
+	FERRY_ROW_WEIGHTS = 1024, /* combine: apply `weights` of the rows, not those of the route */
 };
 
-/* `format`, `hidden` and the scales' count and width are the same on all ranks. */
+/* `format`, `hidden`, the scales' count and width, and the dtypes are the same on all ranks. */
 struct ferry_dispatch {
 	uint32_t size;
 	uint32_t flags;
@@ -290,6 +302,20 @@ struct ferry_dispatch {
 	int32_t *out_sources; /* [rows][2] the source rank and token */
 	int32_t *out_places;  /* [tokens received][topk] each slot's row, or -1; by source, token */
 	uint64_t *wait_ns;    /* [ranks] adds each wait for a rank; waits that overlap all count */
+
+	/* Optional names for what opaque rows and scales hold, such as "bf16". They are compared.
+	 */
+	char dtype[4], scale_dtype[4];
+
+	/*
+	 * 1: the send half finishes with `x`. If `max_tokens` are more than the window holds, or
+	 * the route has no such bound, the whole call then runs in the send half.
+	 */
+	uint32_t send_all;
+
+	/* One bit of the caller's rides along. The optional output is 1 if any rank's was. */
+	uint32_t vote;
+	int32_t *out_vote;
 };
 
 /*
@@ -314,12 +340,26 @@ struct ferry_combine {
 	uint64_t x_stride_bytes;
 	const void *bias[2];  /* BF16 [tokens][hidden], dense, optional */
 	const float *grads;   /* with FERRY_GRADS: shaped like out_weights of the dispatch */
-	const float *weights; /* with FERRY_NEW_WEIGHTS: [tokens][topk] */
+	const float *weights; /* FERRY_NEW_WEIGHTS: [tokens][topk]; FERRY_ROW_WEIGHTS: as grads */
 
 	void *out; /* BF16 [tokens][hidden] */
 	uint64_t out_stride_bytes;
-	float *out_grads;  /* with FERRY_GRADS: [tokens][topk], 0 where the id is -1 */
-	uint64_t *wait_ns; /* optional, as in a dispatch */
+	float *out_grads; /* with FERRY_GRADS: [tokens][topk], 0 where the id is -1 */
+
+	uint64_t *wait_ns; /* these four are as in a dispatch */
+	uint32_t send_all, vote;
+	int32_t *out_vote;
+
+	/*
+	 * Optional, with FERRY_NEW_WEIGHTS and node sums: the experts that those weights are for,
+	 * as [tokens][topk]. A token may have its route's in any order, and adds only those that it
+	 * has.
+	 */
+	const void *ids;
+
+	/* `x` and its like end this many rows before the route's `rows`, after the last token's. */
+	uint32_t missing_rows;
+	uint32_t reserved;
 };
 
 /*

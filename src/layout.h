@@ -85,6 +85,8 @@ enum fault_code {
 	FAULT_STRIDE,	/* a section has `got` rows, and the stride is `want` */
 	FAULT_ROUTE,	/* the send part was not made as described */
 	FAULT_UNFILLED, /* the receive part was not filled as described */
+	FAULT_SHORT,	/* the rows that a combine lacks include a token's */
+	FAULT_LATE_ID,	/* a combine gives token `who` the id `got`, which its route has not */
 	FAULT_GARBLED,	/* rank `who` sent something out of range */
 	/* The host finds the rest. */
 	FAULT_CANCELED,

@@ -2,6 +2,8 @@
 /* Bad arguments are refused and do no harm; failures under way end the call, and stick. */
 #include "test/trip.h"
 #include <errno.h>
+#include <stdlib.h>
+#include <string.h>
 
 TestSuite(errors, .timeout = 120);
 
@@ -19,6 +21,7 @@ static void bad_routes(struct rank *r, struct trip *t)
 	BAD_DISPATCH(route, experts, 1 << 30, "the limits are 1 and 16384");
 	BAD_DISPATCH(route, tokens, UINT32_MAX, "the limit is 4194304");
 	BAD_DISPATCH(route, max_tokens, 7, "tokens is 8, but max_tokens is 7");
+	BAD_DISPATCH(route, own_topk, 3, "own_topk is 3, but topk is 2");
 	BAD_DISPATCH(route, id_bytes, 2, "id_bytes is 2");
 	BAD_DISPATCH(route, flags, 4, "no enum ferry_route_flag");
 	BAD_DISPATCH(route, flags, FERRY_DROP, "FERRY_DROP needs max_tokens");
@@ -53,7 +56,7 @@ static void bad_transfers(struct rank *r, struct trip *t)
 	BAD_DISPATCH(dispatch, scale_bytes, 3, "scale_bytes is 3");
 	BAD_DISPATCH(dispatch, scale_strides.section, 1, "scale_strides.section is only");
 	SPOIL(dispatch, hidden, UINT32_MAX, exchange_dispatch(&bad, ROUTE_FUSED, NULL), EMSGSIZE,
-	      "FERRY_WINDOW_BYTES");
+	      "a limit of 16 MiB");
 	REFUSED(r, ferry_dispatch(r->group, &t->x.route, &t->x.dispatch, r->stream, NULL), EINVAL,
 		"ids are given without FERRY_NEW_ROUTE");
 	BAD_COMBINE(x, NULL, "x is NULL");
@@ -61,6 +64,10 @@ static void bad_transfers(struct rank *r, struct trip *t)
 	BAD_COMBINE(flags, FERRY_GRADS, "grads is NULL");
 	BAD_COMBINE(flags, FERRY_NEW_ROUTE, "which a combine does not take");
 	BAD_COMBINE(weights, t->x.dispatch.weights, "without FERRY_NEW_WEIGHTS");
+	BAD_COMBINE(ids, t->x.dispatch.ids, "ids need FERRY_NEW_WEIGHTS");
+	BAD_COMBINE(flags, FERRY_ROW_WEIGHTS, "FERRY_ROW_WEIGHTS is given without FERRY_WEIGHTED");
+	BAD_COMBINE(flags, FERRY_WEIGHTED | FERRY_ROW_WEIGHTS, "weights is NULL");
+	BAD_COMBINE(missing_rows, 65, "missing_rows is 65");
 	REFUSED(r, ferry_complete(r->group, 0, r->stream), EINVAL, "call 0 is not open");
 }
 
@@ -102,6 +109,45 @@ static void newer_struct(struct rank *r)
 Test(errors, a_newer_struct_is_taken_unless_it_sets_an_unknown_field)
 {
 	team_run((struct team){.ranks = 1}, newer_struct);
+}
+
+/* The structs of ferry 0.1.0 end earlier, and what follows them is not theirs. */
+static void older_structs(struct rank *r)
+{
+	struct ferry_counts counts = {.size = 24, .dispatch = (void *)r};
+	struct trip t;
+
+	trip_plan(r, &t, DECODE, (struct shape){0});
+	trip_open(r, &t);
+	memset((char *)&t.x.route + (t.x.route.size = 120), 0xff, sizeof(t.x.route) - 120);
+	memset((char *)&t.x.dispatch + (t.x.dispatch.size = 184), 0xff, sizeof(t.x.dispatch) - 184);
+	memset((char *)&t.x.combine + (t.x.combine.size = 96), 0xff, sizeof(t.x.combine) - 96);
+	OK(r, ferry_route(r->group, &t.x.route, t.x.dispatch.ids, &counts, r->stream));
+	trip_run(r, &t);
+	trip_close(r, &t);
+}
+
+Test(errors, the_released_structs_are_still_taken)
+{
+	team_run((struct team){0}, older_structs);
+}
+
+static void window_is_advised(struct rank *r)
+{
+	struct ferry_opts opts = rank_opts(r);
+	const char *advice = "set FERRY_WINDOW_BYTES to ";
+
+	opts.hidden = 300000;
+	REFUSED(r, ferry_group_create(&opts, &r->group), EMSGSIZE, advice);
+	opts.window_bytes = strtoull(strstr(ferry_last_error(), advice) + strlen(advice), NULL, 10)
+			    << 20;
+	CHECK(r, opts.window_bytes < 32 << 20, ferry_last_error());
+	OK(r, ferry_group_create(&opts, &r->group));
+}
+
+Test(errors, rows_that_are_too_long_get_the_size_of_a_window_that_takes_them)
+{
+	team_run((struct team){.window_bytes = 1 << 20, .no_group = true}, window_is_advised);
 }
 
 static const char *const shape_fields[] = {"max_tokens", "hidden", "experts", "topk"};

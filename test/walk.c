@@ -116,7 +116,7 @@ void walk_close(struct rank *r, struct walk *w)
 }
 
 /* Completes the leg's open call, or starts its next one: whole, or only the send half. */
-static int leg_call(struct rank *r, struct leg *l, bool half)
+static int leg_call(struct rank *r, struct walk *w, struct leg *l, bool half)
 {
 	uint32_t open = l->call, *call = half ? &l->call : NULL;
 	struct exchange *x = &l->trip.x;
@@ -129,6 +129,9 @@ static int leg_call(struct rank *r, struct leg *l, bool half)
 		remains_begin(r, &l->remains);
 	if (l->combines)
 		return exchange_combine(x, call);
+	/* Each rank's own choice. With masks, the counts need not be the reference's. */
+	if (l->trip.routing == ROUTE_FUSED && !half && !r->team->masks && one_in(&w->own, 2))
+		return exchange_dispatch(x, ROUTE_ANNOUNCED, NULL);
 	if (!r->team->masks || l->trip.routing != ROUTE_FIRST)
 		return exchange_dispatch(x, l->trip.routing, call);
 	err = ferry_route(r->group, &x->route, x->dispatch.ids, NULL, r->stream);
@@ -149,7 +152,7 @@ static void leg_check(struct rank *r, struct leg *l)
 
 static int leg_move(struct rank *r, struct walk *w, struct leg *l, bool half)
 {
-	int err = leg_call(r, l, half);
+	int err = leg_call(r, w, l, half);
 
 	/* A CPU rank's result stands, whatever has happened to the group since. */
 	if (!err && !l->call && r->stream)

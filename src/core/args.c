@@ -3,6 +3,7 @@
 #include "core/error.h"
 #include "core/sized.h"
 #include <inttypes.h>
+#include <string.h>
 
 #define SUM_FLAGS (FERRY_NO_NODE_SUM | FERRY_SUM_AT_HOME)
 
@@ -97,6 +98,8 @@ static int format_describe(struct call *k, const struct ferry_dispatch *a)
 	k->shape[SHAPE_HIDDEN] = a->hidden;
 	k->shape[SHAPE_SCALE_COUNT] = k->scale_count;
 	k->shape[SHAPE_SCALE_BYTES] = k->scale_bytes;
+	memcpy(&k->shape[SHAPE_DTYPE], a->dtype, sizeof(a->dtype));
+	memcpy(&k->shape[SHAPE_SCALE_DTYPE], a->scale_dtype, sizeof(a->scale_dtype));
 	return 0;
 }
 
@@ -116,6 +119,7 @@ static int dispatch_arrays(const struct ferry_group *g, struct call *k,
 		{"out_weights", a->out_weights, 4, false},
 		{"out_sources", a->out_sources, 4, false},
 		{"out_places", a->out_places, 4, false},
+		{"out_vote", a->out_vote, 4, false},
 		{"wait_ns", a->wait_ns, 8, false},
 	};
 	int err = POINTERS_CHECK(g, pointers);
@@ -232,12 +236,44 @@ int args_masks(const struct ferry_group *g, enum call_kind kind, int32_t *masked
 	return POINTERS_CHECK(g, pointers);
 }
 
+static int dispatch_read(struct ferry_dispatch *a, const struct ferry_dispatch *args)
+{
+	const uint32_t known =
+		FERRY_NEW_ROUTE | FERRY_ZERO_PAD | FERRY_GLOBAL_IDS | FERRY_ALL_WEIGHTS;
+	int err = sized_copy_from(a, sizeof(*a), args, offsetof(struct ferry_dispatch, out_places),
+				  "ferry_dispatch");
+
+	return err ? err : basics_check(a->flags, known, a->hidden, "dispatch");
+}
+
+static uint64_t dispatch_payload_bytes(const struct ferry_dispatch *a)
+{
+	return (uint64_t)a->hidden * (a->format == FERRY_BF16 ? 2 : 1);
+}
+
+int args_announce(const struct ferry_group *g, const struct ferry_dispatch *args, struct call *k)
+{
+	struct call dispatch = *k;
+	struct ferry_dispatch a;
+	int err = dispatch_read(&a, args);
+
+	if (!err)
+		err = format_describe(&dispatch, &a);
+	if (!err)
+		err = geometry_cut(g, &dispatch, dispatch_payload_bytes(&a));
+	if (err)
+		return err;
+	memcpy(k->shape, dispatch.shape, sizeof(k->shape));
+	k->shape[SHAPE_KIND] = CALL_ROUTE_AND_DISPATCH;
+	k->vote = a.vote != 0;
+	return 0;
+}
+
 int args_dispatch(const struct ferry_group *g, const struct ferry_route *route,
 		  const struct ferry_dispatch *args, struct call *k)
 {
 	struct ferry_dispatch a;
-	int err = sized_copy_from(&a, sizeof(a), args, offsetof(struct ferry_dispatch, out_places),
-				  "ferry_dispatch");
+	int err = dispatch_read(&a, args);
 
 	if (err)
 		return err;
@@ -254,99 +290,142 @@ int args_dispatch(const struct ferry_group *g, const struct ferry_route *route,
 		.out_weights = a.out_weights,
 		.out_sources = a.out_sources,
 		.out_places = a.out_places,
+		.send_all = a.send_all,
+		.vote = a.vote != 0,
+		.out_vote = a.out_vote,
 	};
-	err = basics_check(a.flags,
-			   FERRY_NEW_ROUTE | FERRY_ZERO_PAD | FERRY_GLOBAL_IDS | FERRY_ALL_WEIGHTS,
-			   a.hidden, "dispatch");
-	if (!err)
-		err = route_describe(g, route, k);
+	err = route_describe(g, route, k);
 	k->view.wait_ns = a.wait_ns;
 	if (!err)
 		err = format_describe(k, &a);
 	if (!err)
 		err = dispatch_arrays(g, k, &a);
-	return err ? err : args_finish(g, k, (uint64_t)a.hidden << (a.format == FERRY_BF16), a.sms);
+	return err ? err : args_finish(g, k, dispatch_payload_bytes(&a), a.sms);
+}
+
+static int combine_flags_check(const struct route *r, const struct ferry_combine *a)
+{
+	bool grads = a->flags & FERRY_GRADS, forwards = a->flags & SUM_FLAGS;
+	bool new_weights = a->flags & FERRY_NEW_WEIGHTS, row_weights = a->flags & FERRY_ROW_WEIGHTS;
+
+	if (!grads && (a->grads || a->out_grads))
+		return error_set(EINVAL, "grads or out_grads is given without FERRY_GRADS");
+	if (!new_weights && !row_weights && a->weights)
+		return error_set(
+			EINVAL, "weights are given without FERRY_NEW_WEIGHTS or FERRY_ROW_WEIGHTS");
+	if ((new_weights || row_weights) && !(a->flags & FERRY_WEIGHTED))
+		return error_set(EINVAL, "%s is given without FERRY_WEIGHTED",
+				 new_weights ? "FERRY_NEW_WEIGHTS" : "FERRY_ROW_WEIGHTS");
+	if (row_weights && (new_weights || grads))
+		return error_set(EINVAL,
+				 "FERRY_ROW_WEIGHTS excludes FERRY_NEW_WEIGHTS and FERRY_GRADS");
+	if (a->ids && (!new_weights || forwards))
+		return error_set(EINVAL, "a combine's ids need FERRY_NEW_WEIGHTS and node sums");
+	if (a->flags & FERRY_SUM_GRADS && (!grads || r->per_expert || forwards))
+		return error_set(EINVAL,
+				 "FERRY_SUM_GRADS needs FERRY_GRADS, FERRY_PER_RANK and node sums");
+	if (a->flags & FERRY_SUM_GRADS && r->flags)
+		return error_set(EINVAL, "FERRY_SUM_GRADS needs a route without flags");
+	if (forwards && r->flags & FERRY_DROP)
+		return error_set(EINVAL, "FERRY_DROP needs node sums");
+	if (a->missing_rows > r->rows)
+		return error_set(EINVAL, "missing_rows is %u, but the route's `rows` is %u",
+				 a->missing_rows, r->rows);
+	return 0;
 }
 
 static int combine_arrays(const struct ferry_group *g, struct call *k,
 			  const struct ferry_combine *a)
 {
-	bool homes = k->route.tokens, holds = k->route.rows;
-	bool grads = a->flags & FERRY_GRADS, weights = a->flags & FERRY_NEW_WEIGHTS;
+	bool homes = k->route.tokens, holds = k->route.rows > a->missing_rows;
+	bool grads = a->flags & FERRY_GRADS;
+	bool weights =
+		(homes && a->flags & FERRY_NEW_WEIGHTS) || (holds && a->flags & FERRY_ROW_WEIGHTS);
 	const struct pointer pointers[] = {
 		{"x", a->x, 2, holds},
 		{"bias[0]", a->bias[0], 2, false},
 		{"bias[1]", a->bias[1], 2, false},
 		{"grads", a->grads, 4, holds && grads},
-		{"weights", a->weights, 4, homes && weights},
+		{"weights", a->weights, 4, weights},
+		{"ids", a->ids, k->route.id_bytes, false},
 		{"out", a->out, 2, homes},
 		{"out_grads", a->out_grads, 4, homes && grads},
+		{"out_vote", a->out_vote, 4, false},
 		{"wait_ns", a->wait_ns, 8, false},
 	};
 	uint64_t bytes = 2 * (uint64_t)a->hidden;
 	int err = POINTERS_CHECK(g, pointers);
 
-	if (!err && !grads && (a->grads || a->out_grads))
-		err = error_set(EINVAL, "grads or out_grads is given without FERRY_GRADS");
-	if (!err && !weights && a->weights)
-		err = error_set(EINVAL, "weights are given without FERRY_NEW_WEIGHTS");
-	if (!err && weights && !(a->flags & FERRY_WEIGHTED))
-		err = error_set(EINVAL, "FERRY_NEW_WEIGHTS is given without FERRY_WEIGHTED");
-	if (!err && a->flags & FERRY_SUM_GRADS &&
-	    (!grads || k->route.per_expert || a->flags & SUM_FLAGS))
-		err = error_set(EINVAL,
-				"FERRY_SUM_GRADS needs FERRY_GRADS, FERRY_PER_RANK and node sums");
-	if (!err && a->flags & FERRY_SUM_GRADS && k->route.flags)
-		err = error_set(EINVAL, "FERRY_SUM_GRADS needs a route without flags");
-	if (!err && a->flags & SUM_FLAGS && k->route.flags & FERRY_DROP)
-		err = error_set(EINVAL, "FERRY_DROP needs node sums");
 	k->aligned = ((uintptr_t)a->bias[0] | (uintptr_t)a->bias[1]) % 16 == 0;
 	if (!err)
 		err = rows_describe(k, &k->in, "x", a->x, a->x_stride_bytes, bytes, 2);
 	if (!err)
 		err = rows_describe(k, &k->out, "out", a->out, a->out_stride_bytes, bytes, 2);
+	for (int i = 0; i < BIASES; i++)
+		if (a->bias[i])
+			k->bias[k->biases++] = a->bias[i];
+	k->grads = a->flags & FERRY_ROW_WEIGHTS ? a->weights : a->grads;
+	k->out_weights = a->out_grads;
+	k->out_vote = a->out_vote;
+	k->missing_rows = a->missing_rows;
 	return err;
+}
+
+/* New weights go in the header if they fit, and else first, as a dispatch of no rows. */
+static int combine_weights(const struct ferry_group *g, struct call *k,
+			   const struct ferry_combine *a, struct call *first)
+{
+	uint64_t token_bytes = 2 * (uint64_t)a->hidden * (a->flags & SUM_FLAGS ? k->route.topk : 1);
+
+	k->weights = a->weights;
+	k->late_ids = a->ids;
+	if (g->view.ranks == 1 || geometry_fit_weights(g, k, token_bytes))
+		return 0;
+	*first = *k;
+	first->shape[SHAPE_KIND] = CALL_WEIGHTS;
+	k->weights = NULL;
+	return args_finish(g, first, 0, a->sms);
+}
+
+static void combine_sums(struct call *k, const struct ferry_combine *a)
+{
+	/* Unweighted rows that are per rank have no sum before the node's. */
+	k->apart =
+		a->flags & FERRY_SUM_AT_HOME && (k->route.per_expert || a->flags & FERRY_WEIGHTED);
+	k->forwards = k->apart || (a->flags & SUM_FLAGS && k->view.nodes > 1);
+	k->flags = a->flags;
+	/* Rows that are weighted at home take their weights along, as they would gradients. */
+	if (k->apart && a->flags & FERRY_ROW_WEIGHTS)
+		k->flags |= FERRY_GRADS;
+	k->shape[SHAPE_HIDDEN] = a->hidden;
+	k->shape[SHAPE_FLAGS] = a->flags | (k->apart ? FLAG_APART : 0);
+	k->send_all = a->send_all;
+	k->vote = a->vote != 0;
 }
 
 int args_combine(const struct ferry_group *g, const struct ferry_route *route,
 		 const struct ferry_combine *args, struct call *k, struct call *weights)
 {
+	const uint32_t known = FERRY_WEIGHTED | FERRY_GRADS | FERRY_NEW_WEIGHTS | FERRY_SUM_GRADS |
+			       FERRY_ROW_WEIGHTS | SUM_FLAGS;
 	struct ferry_combine a;
 	int err = sized_copy_from(&a, sizeof(a), args, offsetof(struct ferry_combine, wait_ns),
 				  "ferry_combine");
 
 	if (err)
 		return err;
-	*k = (struct call){.shape[SHAPE_KIND] = CALL_WEIGHTS, .moves = true, .weights = a.weights};
-	err = basics_check(a.flags,
-			   FERRY_WEIGHTED | FERRY_GRADS | FERRY_NEW_WEIGHTS | FERRY_SUM_GRADS |
-				   SUM_FLAGS,
-			   a.hidden, "combine");
+	*k = (struct call){.shape[SHAPE_KIND] = CALL_COMBINE, .moves = true};
+	err = basics_check(a.flags, known, a.hidden, "combine");
 	if (!err)
 		err = route_describe(g, route, k);
 	k->view.wait_ns = a.wait_ns;
-	/* New weights go in the header if they fit, and else first, as a dispatch of no rows. */
-	if (!err && a.flags & FERRY_NEW_WEIGHTS && g->view.ranks > 1 &&
-	    !geometry_fit_weights(
-		    g, k, 2 * (uint64_t)a.hidden * (a.flags & SUM_FLAGS ? k->route.topk : 1))) {
-		*weights = *k;
-		k->weights = NULL;
-		err = args_finish(g, weights, 0, a.sms);
-	}
-	k->shape[SHAPE_KIND] = CALL_COMBINE;
-	k->shape[SHAPE_HIDDEN] = a.hidden;
-	k->shape[SHAPE_GRADS] = !!(a.flags & FERRY_GRADS) + !!(a.flags & FERRY_SUM_GRADS);
-	k->shape[SHAPE_SUMS] = a.flags & SUM_FLAGS ? a.flags & (SUM_FLAGS | FERRY_WEIGHTED) : 0;
-	/* Unweighted rows that are per rank have no sum before the node's. */
-	k->apart = a.flags & FERRY_SUM_AT_HOME && (k->route.per_expert || a.flags & FERRY_WEIGHTED);
-	k->forwards = k->apart || (a.flags & SUM_FLAGS && k->view.nodes > 1);
-	k->flags = a.flags;
-	for (int i = 0; i < 2; i++)
-		if (a.bias[i])
-			k->bias[k->biases++] = a.bias[i];
-	k->grads = a.grads;
-	k->out_weights = a.out_grads;
 	if (!err)
-		err = combine_arrays(g, k, &a);
+		err = combine_flags_check(&k->route, &a);
+	if (!err && a.flags & FERRY_NEW_WEIGHTS)
+		err = combine_weights(g, k, &a, weights);
+	if (err)
+		return err;
+	combine_sums(k, &a);
+	err = combine_arrays(g, k, &a);
 	return err ? err : args_finish(g, k, 2 * (uint64_t)a.hidden, a.sms);
 }

@@ -10,6 +10,8 @@ int args_tally(const struct ferry_group *g, const struct ferry_route *route, con
 	       int32_t *counts, uint8_t *in_rank, struct call *k);
 int args_route(const struct ferry_group *g, const struct ferry_route *route, const void *ids,
 	       struct call *call);
+/* Makes a route's call the first launch of a dispatch. */
+int args_announce(const struct ferry_group *g, const struct ferry_dispatch *args, struct call *k);
 int args_masks(const struct ferry_group *g, enum call_kind kind, int32_t *masked, int32_t *live,
 	       struct call *k);
 int args_dispatch(const struct ferry_group *g, const struct ferry_route *route,

@@ -6,6 +6,15 @@
 #include "profile/profile.h"
 #include <string.h>
 
+#define ANNOUNCED "a route has announced its dispatch, which must be the group's next call"
+
+static const char *part_name(uint32_t halves)
+{
+	if (halves & HALF_PAUSE || !(halves & HALF_COMPLETE))
+		return "the start of ";
+	return halves == HALF_BOTH ? "" : "the end of ";
+}
+
 static int launch(struct ferry_group *g, struct call *k, uint32_t halves, void *stream)
 {
 	int err;
@@ -14,10 +23,8 @@ static int launch(struct ferry_group *g, struct call *k, uint32_t halves, void *
 	if (halves & HALF_SEND)
 		spread_work(g, k);
 	log_line(&g->log, LOG_TRACE, LOG_CALL, "%s%s: %u tokens, hidden %u, channel %u, %u SMs",
-		 halves == HALF_COMPLETE ? "the end of "
-					 : (halves == HALF_SEND ? "the start of " : ""),
-		 call_kind_names[k->shape[SHAPE_KIND]], k->route.tokens, k->shape[SHAPE_HIDDEN],
-		 k->channel, k->sms);
+		 part_name(halves), call_kind_names[k->shape[SHAPE_KIND]], k->route.tokens,
+		 k->shape[SHAPE_HIDDEN], k->channel, k->sms);
 	range_begin(k);
 	err = g->device->ops->launch(g->device, k, stream);
 	range_end();
@@ -31,6 +38,7 @@ static int failure_apply(struct ferry_group *g, const struct call *k, void *stre
 
 	if (!fault_check(g))
 		return 0;
+	g->paused = false;
 	spoil = *k;
 	spoil.halves = HALF_SPOIL;
 	spoil.sms = spoil.crews = 1;
@@ -69,6 +77,37 @@ static int channel_choose(const struct ferry_group *g, struct call *k)
 	return 0;
 }
 
+/* Makes a dispatch the second launch of the call that its route began. */
+static int call_resume(struct ferry_group *g, struct call *k, bool open)
+{
+	const struct call *route = &g->announced;
+
+	if (k->shape[SHAPE_KIND] != CALL_DISPATCH || k->route.head != route->route.head)
+		return error_set(EBUSY, ANNOUNCED);
+	if (open)
+		return error_set(EINVAL, "a dispatch that its route has announced runs whole");
+	k->shape[SHAPE_KIND] = CALL_ROUTE_AND_DISPATCH;
+	k->channel = route->channel;
+	k->vote = route->vote;
+	if (memcmp(k->shape, route->shape, sizeof(k->shape)) != 0)
+		return error_set(EINVAL, "the dispatch has another shape than its route announced");
+	return 0;
+}
+
+/* What a call's first launch runs. It is `open` if ferry_complete() is to follow. */
+static uint32_t halves_choose(const struct ferry_group *g, const struct call *k, bool open)
+{
+	uint32_t halves = HALF_BOTH;
+
+	if (open && (!k->send_all || geometry_fits_send_half(k)))
+		halves = HALF_SEND;
+	if (g->paused)
+		return halves | HALF_RESUME;
+	if (k->shape[SHAPE_KIND] == CALL_ROUTE_AND_DISPATCH && !k->moves)
+		return halves | HALF_PAUSE;
+	return halves;
+}
+
 /* With the lock held. `first` is an optional call that runs whole, on the same channel. */
 static int call_start(struct ferry_group *g, struct call *k, struct call *first, void *stream,
 		      uint32_t *id)
@@ -76,7 +115,7 @@ static int call_start(struct ferry_group *g, struct call *k, struct call *first,
 	int err = failure_apply(g, k, stream);
 
 	if (!err)
-		err = channel_choose(g, k);
+		err = g->paused ? call_resume(g, k, id) : channel_choose(g, k);
 	if (!err)
 		err = route_check_contents(g, k);
 	if (!err && g->profile)
@@ -84,12 +123,14 @@ static int call_start(struct ferry_group *g, struct call *k, struct call *first,
 	if (!err && first) {
 		first->entry = k->entry;
 		first->channel = k->channel;
-		err = launch(g, first, HALF_SEND | HALF_COMPLETE, stream);
+		err = launch(g, first, HALF_BOTH, stream);
 	}
 	if (!err)
-		err = launch(g, k, id ? HALF_SEND : HALF_SEND | HALF_COMPLETE, stream);
-	if (!err)
-		err = launch_outcome(g, k, stream);
+		err = launch(g, k, halves_choose(g, k, id), stream);
+	if (err)
+		return err;
+	g->paused = false;
+	err = launch_outcome(g, k, stream);
 	if (!err && id) {
 		g->calls_opened = g->calls_opened % UINT32_MAX + 1;
 		g->open[k->channel] = *k;
@@ -129,6 +170,8 @@ static int route_count(struct ferry_group *g, struct call *k, struct ferry_count
 		err = fault_check(g);
 	if (err)
 		return err;
+	g->paused = k->halves & HALF_PAUSE;
+	g->announced = *k;
 	counts->rows = (uint32_t)(*routed - 1);
 	if (counts->rank_tokens)
 		memcpy(counts->rank_tokens, got, sizeof(*got) * v->ranks);
@@ -145,7 +188,10 @@ int ferry_route(struct ferry_group *g, const struct ferry_route *route, const vo
 	int err = args_route(g, route, ids, &k);
 
 	if (!err && counts)
-		err = sized_copy(&checked, sizeof(checked), counts, "ferry_counts");
+		err = sized_copy_from(&checked, sizeof(checked), counts,
+				      offsetof(struct ferry_counts, dispatch), "ferry_counts");
+	if (!err && counts && checked.dispatch)
+		err = args_announce(g, checked.dispatch, &k);
 	if (err || !counts)
 		return err ? err : call_run(g, &k, NULL, stream, NULL);
 	err = group_enter(g);
@@ -193,8 +239,10 @@ static int call_complete(struct ferry_group *g, uint32_t call, void *stream)
 		err = fault_check(g);
 		return err ? err : error_set(EINVAL, "call %u is not open", call);
 	}
+	if (g->paused)
+		return error_set(EBUSY, ANNOUNCED);
 	err = failure_apply(g, k, stream);
-	if (!err)
+	if (!err && !(k->halves & HALF_COMPLETE))
 		err = launch(g, k, HALF_COMPLETE, stream);
 	if (!err)
 		err = launch_outcome(g, k, stream);

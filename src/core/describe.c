@@ -5,20 +5,21 @@
 #include "core/names.h"
 #include "fabric/library.h"
 #include "proxy/proxy.h"
+#include <ctype.h>
 #include <inttypes.h>
 #include <string.h>
 
-static const char *const shape_names[SHAPE_FIELDS] = {
+static const char *const shape_names[SHAPE_ROW_BYTES + 1] = {
 	[SHAPE_MAX_TOKENS] = "max_tokens",
 	[SHAPE_EXPERTS] = "experts",
 	[SHAPE_TOPK] = "topk",
 	[SHAPE_FORMAT] = "format",
+	[SHAPE_DTYPE] = "the rows' dtype",
 	[SHAPE_HIDDEN] = "hidden",
+	[SHAPE_ROW_BYTES] = "hidden, in bytes,",
+	[SHAPE_SCALE_DTYPE] = "the scales' dtype",
 	[SHAPE_SCALE_COUNT] = "scale_count",
 	[SHAPE_SCALE_BYTES] = "scale_bytes",
-	[SHAPE_GRADS] = "FERRY_GRADS (2 with FERRY_SUM_GRADS)",
-	[SHAPE_SUMS] = "the sum of FERRY_NO_NODE_SUM and FERRY_SUM_AT_HOME, with FERRY_WEIGHTED,",
-	[SHAPE_WEIGHTS] = "FERRY_NEW_WEIGHTS",
 };
 
 const char *const call_kind_names[] = {
@@ -55,6 +56,8 @@ int fault_bad_route(enum fault_code code)
 	if (code == FAULT_ROUTE)
 		return error_set(EINVAL, "send_part holds no route that was made on this rank with "
 					 "these tokens, experts, topk, layout, align and stride");
+	if (code == FAULT_SHORT)
+		return error_set(EINVAL, "x ends before the last row that its route has filled");
 	return error_set(EINVAL, "recv_part was not filled by a dispatch with this many rows");
 }
 
@@ -67,10 +70,60 @@ uint32_t fault_culprit(const struct fault *f)
 		       : f->by;
 }
 
+static int flags_describe(const struct fault *f)
+{
+#define NAMED(flag)                                                                                \
+	{                                                                                          \
+		flag, #flag                                                                        \
+	}
+	static const struct {
+		uint32_t flag;
+		const char *name;
+	} flags[] = {
+		NAMED(FERRY_WEIGHTED),	  NAMED(FERRY_GRADS),	    NAMED(FERRY_NEW_WEIGHTS),
+		NAMED(FERRY_SUM_GRADS),	  NAMED(FERRY_NO_NODE_SUM), NAMED(FERRY_SUM_AT_HOME),
+		NAMED(FERRY_ROW_WEIGHTS),
+	};
+
+	for (size_t i = 0; i < sizeof(flags) / sizeof(*flags); i++) {
+		bool ours = f->want & flags[i].flag, theirs = f->got & flags[i].flag;
+
+		if (ours != theirs)
+			return error_set(EINVAL, "a combine has %s on rank %u, but not on rank %u",
+					 flags[i].name, ours ? f->by : f->who,
+					 ours ? f->who : f->by);
+	}
+	return error_set(
+		EINVAL,
+		"rank %u and rank %u have routes of different layouts, which a combine with "
+		"FERRY_SUM_AT_HOME cannot mix",
+		f->who, f->by);
+}
+
+/* Another rank wrote it, so it may be any bytes. */
+static const char *dtype_text(uint32_t dtype, char text[5])
+{
+	memcpy(text, &dtype, 4);
+	text[4] = 0;
+	for (char *at = text; *at; at++)
+		if (!isgraph((unsigned char)*at))
+			*at = '?';
+	return *text ? text : "unnamed";
+}
+
 static int shape_describe(const struct fault *f)
 {
+	char theirs[5], ours[5];
+
+	if (f->field == SHAPE_FLAGS)
+		return flags_describe(f);
+	if (f->field == SHAPE_DTYPE || f->field == SHAPE_SCALE_DTYPE)
+		return error_set(EINVAL, "%s is %s on rank %u, but %s on rank %u",
+				 shape_names[f->field], dtype_text((uint32_t)f->got, theirs),
+				 f->who, dtype_text(f->want, ours), f->by);
 	if (f->field == SHAPE_ROUTE)
-		return error_set(EINVAL, "rank %u and rank %u passed routes from different calls",
+		return error_set(EINVAL,
+				 "rank %u and rank %u passed routes from different calls or groups",
 				 f->who, f->by);
 	if (f->field == SHAPE_KIND)
 		return error_set(EINVAL, "rank %u called %s, but rank %u called %s", f->who,
@@ -110,9 +163,15 @@ static int deed_describe(const struct ferry_group *g, const struct fault *f)
 	case FAULT_ID:
 	case FAULT_ROUTE:
 	case FAULT_UNFILLED:
+	case FAULT_SHORT:
 		err = f->code == FAULT_ID ? fault_bad_id(f->who, f->got, f->want)
 					  : fault_bad_route(f->code);
 		return error_set(-err, "made a bad call: %s", ferry_last_error());
+	case FAULT_LATE_ID:
+		return error_set(EINVAL,
+				 "made a bad call: its combine names expert %" PRId64
+				 " for token %u, more often than its dispatch did",
+				 f->got, f->who);
 	case FAULT_ROWS:
 	case FAULT_STRIDE:
 		return error_set(EOVERFLOW, "needs %" PRId64 " rows%s is %u", f->got,

@@ -67,7 +67,7 @@ bool fault_is_valid(const struct ferry_group *g, const struct fault *f)
 	    f->rail >= MAX(g->wire.rails, 1))
 		return false;
 	if (f->code == FAULT_SHAPE)
-		return f->field < SHAPE_FIELDS &&
+		return f->field <= SHAPE_ROW_BYTES &&
 		       (f->field != SHAPE_KIND || f->want <= CALL_COMBINE);
 	return f->code < FAULT_WRITE || (g->proxy && f->got > 0 && f->got <= MAX_ERRNO);
 }

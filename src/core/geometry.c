@@ -9,7 +9,7 @@ enum {
 	WANTED_SLOTS = MAX_SLOTS / 4, /* with fewer, crews run into each other */
 	TURN_ROWS = 128, /* the most that one node sum reads: they should still be cached */
 	FEWEST_SLOTS = 2 * ROUNDS,
-	WEIGHT_BYTES = 32 << 10, /* the most in a header: one crew copies them */
+	WEIGHT_BYTES = 44 << 10, /* the most in a header: one crew copies them */
 };
 
 static uint64_t slot_bytes(uint64_t row_bytes, uint32_t tokens)
@@ -36,18 +36,42 @@ bool geometry_fit_weights(const struct ferry_group *g, struct call *k, uint64_t 
 {
 	uint64_t box = g->view.far_layout.box_bytes;
 
-	k->shape[SHAPE_WEIGHTS] = weight_bytes(k) &&
-				  weight_bytes(k) <= MIN(box / 16, WEIGHT_BYTES) &&
-				  FEWEST_SLOTS * token_bytes <= box;
-	return k->shape[SHAPE_WEIGHTS];
+	k->header_weights = weight_bytes(k) && weight_bytes(k) <= MIN(box / 16, WEIGHT_BYTES) &&
+			    FEWEST_SLOTS * token_bytes <= box;
+	return k->header_weights;
+}
+
+static int box_refuse(const struct ferry_group *g, const struct call *k, uint64_t row_bytes,
+		      uint64_t box_bytes)
+{
+	uint64_t budget = window_budget_for(g, box_bytes);
+
+	error_text("rows of %" PRIu64 " bytes and %u experts need %" PRIu64 " bytes a stream",
+		   row_bytes, k->route.experts, box_bytes);
+	if (!budget)
+		return error_set(EMSGSIZE, "%s, and in any window a stream has a limit of 16 MiB",
+				 ferry_last_error());
+	return error_set(EMSGSIZE,
+			 "%s, and this window has %u: set FERRY_WINDOW_BYTES to %" PRIu64
+			 "M or more",
+			 ferry_last_error(), g->view.far_layout.box_bytes, DIV_UP(budget, 1 << 20));
+}
+
+bool geometry_fits_send_half(const struct call *k)
+{
+	uint32_t most = k->shape[SHAPE_MAX_TOKENS];
+
+	if (k->shape[SHAPE_KIND] == CALL_COMBINE && k->view.nodes == 1)
+		return true;
+	return most && most <= k->slots.n * k->chunk_tokens;
 }
 
 int geometry_cut(const struct ferry_group *g, struct call *k, uint64_t payload_bytes)
 {
 	uint64_t topk = k->route.topk, box = g->view.far_layout.box_bytes;
-	uint64_t body = k->shape[SHAPE_WEIGHTS] ? weight_bytes(k)
-						: sizeof(uint32_t) * g->nodes.most_locals *
-							  k->route.header_columns.n;
+	uint64_t body = k->header_weights ? weight_bytes(k)
+					  : sizeof(uint32_t) * g->nodes.most_locals *
+						    k->route.header_columns.n;
 	uint64_t header = ROUND_UP(sizeof(struct header) + body, MIN_WRITE_BYTES);
 	uint64_t tail = ROUND_UP(payload_bytes, 16), scales, row, needed, wanted;
 	uint32_t tokens = route_span(k->route.topk), each = k->forwards ? k->route.topk : 1;
@@ -64,11 +88,7 @@ int geometry_cut(const struct ferry_group *g, struct call *k, uint64_t payload_b
 								    : ROUND_UP(row, SECTOR_BYTES);
 	needed = header + ROUNDS * slot_bytes(row, each);
 	if (needed > box)
-		return error_set(EMSGSIZE,
-				 "rows of %" PRIu64 " bytes and %u experts need %" PRIu64
-				 " bytes a stream, and this window has %" PRIu64
-				 ": FERRY_WINDOW_BYTES raises that, up to a limit of 16 MiB",
-				 payload_bytes * each, k->route.experts, needed, box);
+		return box_refuse(g, k, payload_bytes * each, needed);
 	while (k->shape[SHAPE_KIND] == CALL_COMBINE && tokens > 8 &&
 	       tokens * g->nodes.most_locals > TURN_ROWS)
 		tokens /= 2;

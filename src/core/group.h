@@ -31,6 +31,7 @@ struct ferry_group {
 	uint64_t tables_at; /* in the near window */
 	uint64_t boxes_at, boxes_bytes; /* of the links, in the near window or the far one */
 	uint64_t masks_at;
+	uint32_t boxes;	  /* of both windows */
 	char *near, *far; /* the sharers' windows; the far ones at the host's addresses */
 	pthread_mutex_t verdict_lock;
 	uint32_t forks; /* that had led to the process that made it */
@@ -39,6 +40,8 @@ struct ferry_group {
 	uint32_t calls_opened;
 	uint32_t open_id[CHANNELS]; /* or 0 */
 	struct call open[CHANNELS];
+	bool paused; /* a route has announced a dispatch, which has yet to come */
+	struct call announced;
 };
 
 static inline char *group_far(const struct ferry_group *g)
@@ -90,6 +93,9 @@ int window_create(struct ferry_group *g, int fds[SHARE_FILES]);
 int window_attach(struct ferry_group *g, uint32_t sharer, const int fds[SHARE_FILES]);
 int window_finish(struct ferry_group *g);
 
+/* A budget that would give larger boxes this size, or 0 if none would. */
+uint64_t window_budget_for(const struct ferry_group *g, uint64_t box_bytes);
+
 /* route.c: checks a route's shape, and a description that it turns into the steps' form. */
 int route_check_shape(uint32_t tokens, uint32_t experts, uint32_t topk);
 int route_check_width(const char *name, uint32_t bytes);
@@ -103,6 +109,9 @@ int route_check_contents(const struct ferry_group *g, const struct call *call);
 bool geometry_fit_weights(const struct ferry_group *g, struct call *call, uint64_t token_bytes);
 int geometry_cut(const struct ferry_group *g, struct call *call, uint64_t payload_bytes);
 double geometry_share(uint32_t places, uint32_t topk);
+
+/* Whether a send half is sure to send all rows. It follows from the shape, so all ranks agree. */
+bool geometry_fits_send_half(const struct call *call);
 
 /* spread.c: cuts the chunks into items for this rank's crews, before a call's first launch. */
 void spread_work(const struct ferry_group *g, struct call *call);

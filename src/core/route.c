@@ -42,6 +42,8 @@ static int route_check(const struct ferry_route *d, uint32_t ranks)
 	if (d->max_tokens && d->tokens > d->max_tokens)
 		return error_set(EINVAL, "tokens is %u, but max_tokens is %u", d->tokens,
 				 d->max_tokens);
+	if (d->own_topk > d->topk)
+		return error_set(EINVAL, "own_topk is %u, but topk is %u", d->own_topk, d->topk);
 	if (route_check_width("id_bytes", d->id_bytes) || route_check_flags(d))
 		return -EINVAL;
 	if (d->flags & FERRY_DROP && (uint64_t)ranks * d->max_tokens > INT32_MAX)
@@ -67,6 +69,7 @@ static void route_derive(const struct ferry_group *g, const struct ferry_route *
 		.tokens = d->tokens,
 		.experts = d->experts,
 		.topk = d->topk,
+		.own_topk = d->own_topk ? d->own_topk : d->topk,
 		.id_bytes = d->id_bytes ? d->id_bytes : 8,
 		.per_expert = d->layout == FERRY_PER_EXPERT,
 		.align = MAX(d->align, 1),
@@ -139,7 +142,8 @@ static int route_read(const struct ferry_group *g, const struct ferry_route *fro
 	int err = group_check(g);
 
 	if (!err)
-		err = sized_copy(d, sizeof(*d), from, "ferry_route");
+		err = sized_copy_from(d, sizeof(*d), from, offsetof(struct ferry_route, own_topk),
+				      "ferry_route");
 	if (!err)
 		err = route_check(d, g->view.ranks);
 	if (!err) {
@@ -177,6 +181,8 @@ int route_describe(const struct ferry_group *g, const struct ferry_route *from, 
 	call->shape[SHAPE_MAX_TOKENS] = d.max_tokens;
 	call->shape[SHAPE_EXPERTS] = d.experts;
 	call->shape[SHAPE_TOPK] = d.topk;
+	/* Groups number their calls alike, and each takes the others' routes. */
+	call->shape[SHAPE_ROUTE] = (uint32_t)g->homes->birth;
 	if ((uint64_t)r->sections * r->stride > (call->moves ? r->rows : INT32_MAX))
 		return error_set(EINVAL, "rows is %u, too few for %u sections at a stride of %u",
 				 r->rows, r->sections, r->stride);
@@ -190,11 +196,13 @@ int route_check_contents(const struct ferry_group *g, const struct call *call)
 
 	if (g->device->id != FERRY_DEVICE_CPU)
 		return 0;
-	for (size_t at = 0; call->fresh && at < (size_t)r->tokens * r->topk; at++) {
-		int64_t id = route_id(r, call->ids, at);
+	for (uint32_t token = 0; call->fresh && token < r->tokens; token++) {
+		for (uint32_t slot = 0; slot < r->own_topk; slot++) {
+			int64_t id = route_id(r, call->ids, token, slot);
 
-		if (id < -1 || id >= r->experts)
-			return fault_bad_id((uint32_t)(at / r->topk), id, r->experts);
+			if (id < -1 || id >= r->experts)
+				return fault_bad_id(token, id, r->experts);
+		}
 	}
 	return route_fault(call) ? fault_bad_route(route_fault(call)) : 0;
 }

@@ -11,8 +11,8 @@ enum {
 
 /* When a struct grows, its released sizes must still be taken, with zeros for the rest. */
 static_assert(sizeof(struct ferry_opts) == 112 && sizeof(struct ferry_stats) == 88 &&
-		      sizeof(struct ferry_route) == 120 && sizeof(struct ferry_counts) == 24 &&
-		      sizeof(struct ferry_dispatch) == 184 && sizeof(struct ferry_combine) == 96 &&
+		      sizeof(struct ferry_route) == 128 && sizeof(struct ferry_counts) == 32 &&
+		      sizeof(struct ferry_dispatch) == 208 && sizeof(struct ferry_combine) == 128 &&
 		      sizeof(struct ferry_profile) == 176,
 	      "a public struct has changed");
 

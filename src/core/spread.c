@@ -65,7 +65,7 @@ static void combine_spread(struct call *k, struct load l)
 {
 	const struct view *v = &k->view;
 	uint64_t turns = l.chunks * v->turns;
-	double bytes = geometry_share(v->ranks, k->route.topk) * k->slot_bytes;
+	double bytes = geometry_share(v->ranks, k->route.own_topk) * k->slot_bytes;
 	uint32_t stages = parts_cached(k, l, turns * MAX(v->locals - 1, 1), bytes);
 	/* A node's sum reads from all its ranks, but writes less. */
 	uint32_t sums = parts_cached(k, l, turns, bytes * v->locals / 2),
@@ -110,7 +110,7 @@ void spread_work(const struct ferry_group *g, struct call *k)
 				    : (k->shape[SHAPE_MAX_TOKENS] ? k->shape[SHAPE_MAX_TOKENS]
 								  : FERRY_MAX_TOKENS);
 	double bytes = (double)tokens * k->row_bytes,
-	       copies = v->ranks * geometry_share(v->ranks, r->topk);
+	       copies = v->ranks * geometry_share(v->ranks, r->own_topk);
 	struct load l = {.chunks = DIV_UP(tokens, k->chunk_tokens)};
 	bool wired = v->nodes > 1, fits = l.chunks <= k->slots.n;
 
@@ -118,7 +118,7 @@ void spread_work(const struct ferry_group *g, struct call *k)
 		k->sms = MIN(k->sms, r->tiles + 1);
 	/* A crew that watches host memory slows its SM's others down. */
 	k->crews = crews_for(g, k, wired && fits ? bytes : copies * bytes);
-	k->large = 2 * bytes * (r->per_expert ? r->topk : copies) > g->cache_bytes
+	k->large = 2 * bytes * (r->per_expert ? r->own_topk : copies) > g->cache_bytes
 			   ? FROM_CALLER | TO_CALLER
 			   : 0;
 	l.item_bytes = (double)g->cache_bytes / k->crews;

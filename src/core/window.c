@@ -82,6 +82,7 @@ int window_plan(struct ferry_group *g)
 	g->tables_at = end;
 	v->boxes_at = tables_place(g, NULL, NULL);
 
+	g->boxes = (uint32_t)(near_boxes + far_boxes);
 	/* A GPU rounds up to whole pages. Leave room for that, unless the budget is only a few. */
 	fixed = far_end + v->boxes_at + 2 * (uint64_t)PAGE_BYTES;
 	least = fixed + (near_boxes + far_boxes) * MIN_BOX_BYTES;
@@ -103,6 +104,15 @@ int window_plan(struct ferry_group *g)
 	v->near_bytes = ROUND_UP(end + (g->wire.direct ? g->boxes_bytes : 0),
 				 MAX(g->device->granule_bytes, PAGE_BYTES));
 	return 0;
+}
+
+uint64_t window_budget_for(const struct ferry_group *g, uint64_t box_bytes)
+{
+	uint64_t more = ROUND_UP(box_bytes, MIN_WRITE_BYTES) - g->view.far_layout.box_bytes;
+
+	if (box_bytes > MAX_BOX_BYTES)
+		return 0;
+	return g->settings.number[SET_WINDOW_BYTES] + more * g->boxes + GPU_PAGE_BYTES;
 }
 
 int ferry_window_bytes(uint32_t ranks, uint64_t *bytes)

@@ -76,7 +76,7 @@ static int cpu_launch(struct device *d, const struct call *call, void *stream)
 	(void)stream;
 	if (call->shape[SHAPE_KIND] == CALL_TALLY)
 		memset(call->tallies, 0, sizeof(*call->tallies) * tally_bins(call));
-	if (call->halves & (HALF_SEND | HALF_COMPLETE))
+	if (call->halves & HALF_BOTH)
 		ledger_begin(call);
 	if (call->crews > 1)
 		c->call = call;

@@ -47,8 +47,7 @@ int kernels_load(struct gpu *g, enum build least)
 
 static CUfunction kernel_of(const struct gpu *g, const struct call *k)
 {
-	bool full =
-		!g->least.module || k->route.flags || (k->fresh && route_has_extents(&k->route));
+	bool full = !g->least.module || call_needs_full(k);
 	const struct kernels *build = full ? &g->full : &g->least;
 
 	if (k->shape[SHAPE_KIND] >= CALL_TALLY || k->halves & HALF_SPOIL)

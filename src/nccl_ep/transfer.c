@@ -1,6 +1,7 @@
 /* SPDX-License-Identifier: MIT */
 /* Dispatch, combine and complete: each is one call of ferry's. */
 #include "nccl_ep/layer.h"
+#include <string.h>
 
 #define FLOATS TYPE(ncclFloat32)
 
@@ -36,6 +37,18 @@ static struct ferry_route route_of(ncclEpHandle_t h, ncclEpPassDir_t direction,
 	return r;
 }
 
+/* Rows travel as bytes, so the ranks compare the name of their one type. */
+static void dtype_name(char name[4], unsigned types)
+{
+	/* By ncclDataType_t. */
+	static const char names[][5] = {"i8",  "u8",  "i32",  "u32",  "i64",  "u64", "f16",
+					"f32", "f64", "bf16", "e4m3", "e5m2", "e2m1"};
+
+	for (size_t type = 0; type < sizeof(names) / sizeof(*names); type++)
+		if (types == TYPE(type))
+			memcpy(name, names[type], 4);
+}
+
 static void rows_describe(ncclEpHandle_t h, const struct ferry_route *r,
 			  const ncclEpDispatchInputs_t *inputs,
 			  const ncclEpDispatchOutputs_t *outputs, ncclEpDispQuant_t recipe,
@@ -49,6 +62,7 @@ static void rows_describe(ncclEpHandle_t h, const struct ferry_route *r,
 			 (!outputs->scales || recipe),
 		 "scales are given that quant_recipe %u does not take", recipe);
 	d->x = TENSOR(inputs->tokens, &in);
+	dtype_name(d->dtype, in.types);
 	d->hidden = (uint32_t)in.sizes[1] * (quantises ? 1 : in.element_bytes);
 	/* FP8 is type 10, which older headers do not name. */
 	out = received(h, r, quantises ? TYPE(10) | TYPE(ncclUint8) : in.types, in.sizes[1]);
@@ -59,6 +73,7 @@ static void rows_describe(ncclEpHandle_t h, const struct ferry_route *r,
 		  quantises ? (d->hidden + 127) / 128 : ANY);
 	if (!quantises) {
 		d->scales = TENSOR(inputs->scales, &in);
+		dtype_name(d->scale_dtype, in.types);
 		/* Whole words move faster. */
 		d->scale_count = (uint32_t)in.sizes[1] * in.element_bytes;
 		d->scale_bytes = d->scale_count % 4 ? 1 : 4;
@@ -90,7 +105,7 @@ ncclResult_t ncclEpDispatch(ncclEpHandle_t handle, const ncclEpDispatchInputs_t 
 			    const ncclEpLayoutInfo_t *layout_info,
 			    const ncclEpDispatchConfig_t *config, cudaStream_t stream)
 {
-	struct ferry_dispatch d = {sizeof(d), .format = FERRY_BYTES};
+	struct ferry_dispatch d = {sizeof(d), .format = FERRY_BYTES, .send_all = 1};
 	ncclEpDispatchInputs_t in = {0};
 	ncclEpDispatchOutputs_t out = {0};
 	ncclEpDispatchConfig_t k = {0};
@@ -167,7 +182,7 @@ ncclResult_t ncclEpCombine(ncclEpHandle_t handle, const ncclEpCombineInputs_t *i
 			   const ncclEpCombineOutputs_t *outputs,
 			   const ncclEpCombineConfig_t *config, cudaStream_t stream)
 {
-	struct ferry_combine d = {.size = sizeof(d)};
+	struct ferry_combine d = {.size = sizeof(d), .send_all = 1};
 	ncclEpCombineInputs_t in = {0};
 	ncclEpCombineOutputs_t out = {0};
 	ncclEpCombineConfig_t k = {0};

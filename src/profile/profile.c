@@ -21,11 +21,16 @@ struct profile {
 enum ferry_operation operation_of(const struct call *k)
 {
 	static const enum ferry_operation operations[] = {
-		[CALL_BARRIER] = FERRY_OP_BARRIER,   [CALL_ROUTE] = FERRY_OP_ROUTE,
-		[CALL_DISPATCH] = FERRY_OP_DISPATCH, [CALL_ROUTE_AND_DISPATCH] = FERRY_OP_DISPATCH,
-		[CALL_WEIGHTS] = FERRY_OP_COMBINE,   [CALL_COMBINE] = FERRY_OP_COMBINE,
+		[CALL_BARRIER] = FERRY_OP_BARRIER,
+		[CALL_DISPATCH] = FERRY_OP_DISPATCH,
+		[CALL_ROUTE_AND_DISPATCH] = FERRY_OP_DISPATCH,
+		[CALL_WEIGHTS] = FERRY_OP_COMBINE,
+		[CALL_COMBINE] = FERRY_OP_COMBINE,
 	};
 
+	/* Also the first launch of a dispatch whose host waits for the counts. */
+	if (k->fresh && !k->moves)
+		return FERRY_OP_ROUTE;
 	return operations[k->shape[SHAPE_KIND]];
 }
 

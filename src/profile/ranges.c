@@ -19,7 +19,7 @@ void range_begin(const struct call *k)
 	static const char *const names[FERRY_OPERATIONS][3] = {NAMES("barrier"), NAMES("route"),
 							       NAMES("dispatch"), NAMES("combine")};
 
-	nvtxRangePushA(names[operation_of(k)][k->halves - 1]);
+	nvtxRangePushA(names[operation_of(k)][(k->halves & HALF_BOTH) - 1]);
 }
 
 void range_end(void)

@@ -173,7 +173,7 @@ struct route {
 	uint32_t sections, flags, extent_bytes;
 	uint32_t entries; /* tokens that the receive part holds */
 	uint32_t direct;  /* max_tokens, if it holds as many for every source; else 0 */
-	uint32_t tiles;
+	uint32_t tiles, own_topk;
 	uint32_t expert_mask;		  /* experts that are equal under it share a mark */
 	struct divisor span, tile_tokens; /* powers of two */
 	struct divisor by_topk, by_share[2] /* and one more */, columns, header_columns;
@@ -220,7 +220,11 @@ enum call_kind {
 enum call_half {
 	HALF_SEND = 1,
 	HALF_COMPLETE = 2,
+	HALF_BOTH = HALF_SEND | HALF_COMPLETE,
 	HALF_SPOIL = 4, /* neither: the host has refused the call, since the group has failed */
+	/* Beside the halves. A dispatch whose host waits for the counts takes two launches. */
+	HALF_PAUSE = 8,	  /* the first makes the route, and leaves the call unfinished */
+	HALF_RESUME = 16, /* the second moves the rows, and sends no header */
 };
 
 /* Which end is the caller's array. No call touches that twice, so a cache need not keep it. */
@@ -236,15 +240,25 @@ enum shape_field {
 	SHAPE_EXPERTS,
 	SHAPE_TOPK,
 	SHAPE_FORMAT,
+	SHAPE_DTYPE,
 	SHAPE_HIDDEN,
+	SHAPE_SCALE_DTYPE,
 	SHAPE_SCALE_COUNT,
 	SHAPE_SCALE_BYTES,
-	SHAPE_GRADS,
-	SHAPE_SUMS,
-	SHAPE_WEIGHTS,
-	SHAPE_ROUTE, /* the route's id, which only the device knows */
+	SHAPE_FLAGS, /* a combine's, with FLAG_APART */
+	SHAPE_ROUTE, /* the route's id, which the device works out; the host gives the group's part
+		      */
 	SHAPE_FIELDS,
+	SHAPE_ROW_BYTES = SHAPE_FIELDS, /* only in a fault: `hidden`, where that counts bytes */
 };
+
+enum {
+	FLAG_APART =
+		1 << 30 /* `apart` follows from the layout, in which ranks may otherwise differ */
+};
+
+/* The bits of the weight of a slot that a combine's ids leave out: a NaN that no sum makes. */
+#define WEIGHT_DROPPED 0xffa5a5a5U
 
 /*
  * Opens a box. A new route's counts follow: [the node's ranks][1 + the most local experts]. So do
@@ -252,7 +266,7 @@ enum shape_field {
  */
 struct header {
 	alignas(64) uint32_t shape[SHAPE_FIELDS];
-	uint32_t tokens;
+	uint32_t tokens, vote;
 };
 
 /* Rows and their scales in the caller's memory. Steps are in bytes. */
@@ -266,8 +280,10 @@ struct call {
 	struct route route;
 	uint32_t shape[SHAPE_FIELDS];
 	uint32_t flags, channel, halves;
-	uint32_t fresh; /* the call makes the route */
-	uint32_t moves; /* it has rows to send, or weights */
+	uint32_t fresh;		 /* the call makes the route */
+	uint32_t moves;		 /* it has rows to send, or weights */
+	uint32_t header_weights; /* a combine's new weights ride in its headers */
+	uint32_t vote;
 
 	/* A row in a box is its payload, then seats, weights and scales, or gradients. */
 	uint32_t payload_bytes, scale_count, scale_bytes;
@@ -291,8 +307,8 @@ struct call {
 	struct divisor turns, turn_stages, turn_items;
 	struct divisor chunk_items[2]; /* in the complete half, without and with rounds */
 
-	const void *ids;
-	const float *weights, *grads;
+	const void *ids, *late_ids;   /* the second are a combine's */
+	const float *weights, *grads; /* FERRY_ROW_WEIGHTS has its weights in `grads` */
 	const char *bias[BIASES];
 	uint32_t biases;
 	struct array in, out;
@@ -306,6 +322,8 @@ struct call {
 	uint64_t mask_value;  /* the rank to mask, or the round to go on from */
 	int32_t *out_masked, *out_live;
 	uint32_t token_bytes; /* for the ledger */
+	uint32_t missing_rows, send_all;
+	int32_t *out_vote;
 };
 
 static_assert(FERRY_MAX_EXPERTS <= SEAT_NONE &&
@@ -338,11 +356,6 @@ static inline size_t tally_bins(const struct call *k)
 	return (size_t)k->view.ranks + k->view.nodes + k->route.experts;
 }
 
-STEP bool route_has_extents(const struct route *r)
-{
-	return r->out_firsts || r->out_sizes || r->out_needed;
-}
-
 /* A cell below this is the rank's own, and from `rows` on it was dropped. */
 STEP uint32_t route_limit(const struct route *r)
 {
@@ -355,17 +368,52 @@ STEP uint32_t route_key(const struct call *k)
 	return k->route.key + (IN_FULL(k->view.masks) ? (uint32_t)k->view.masks[k->view.ranks] : 0);
 }
 
+STEP uint32_t section_rows(const struct call *k, uint32_t section)
+{
+	const struct route *r = &k->route;
+
+	return r->per_expert ? r->before[k->view.ranks * r->columns.n + 1 + section]
+			     : r->counts[(size_t)section * r->columns.n];
+}
+
+/* Where the last section's tokens end. */
+STEP uint32_t route_rows_used(const struct call *k)
+{
+	const struct route *r = &k->route;
+
+	if (!r->sections)
+		return 0;
+	return r->starts[r->sections - 1] + section_rows(k, r->sections - 1);
+}
+
 /* What is wrong with the kept route that a call names, if anything. */
 STEP enum fault_code route_fault(const struct call *k)
 {
 	const struct route *r = &k->route;
-	bool filled;
+	uint32_t key, filled;
 
 	if (!k->moves || k->fresh)
 		return FAULT_NONE;
-	/* In a dispatch, another crew may be writing it. */
-	filled = k->shape[SHAPE_KIND] == CALL_DISPATCH || r->head->filled == r->rows + 1;
-	return r->head->key != route_key(k) ? FAULT_ROUTE : (filled ? FAULT_NONE : FAULT_UNFILLED);
+	/* In a dispatch, another crew may be writing the second. */
+	key = r->head->key;
+	filled = k->shape[SHAPE_KIND] < CALL_WEIGHTS ? r->rows + 1 : r->head->filled;
+	if (key != route_key(k))
+		return FAULT_ROUTE;
+	if (filled != r->rows + 1)
+		return FAULT_UNFILLED;
+	if (IN_FULL(k->missing_rows) && route_rows_used(k) > r->rows - k->missing_rows)
+		return FAULT_SHORT;
+	return FAULT_NONE;
+}
+
+/* Whether a call has code that only the full build holds. Masks are the group's to say. */
+static inline bool call_needs_full(const struct call *k)
+{
+	const struct route *r = &k->route;
+	bool extents = r->out_firsts || r->out_sizes || r->out_needed;
+
+	return r->flags || (k->fresh && extents) || k->flags & FERRY_ROW_WEIGHTS ||
+	       k->missing_rows || k->out_vote;
 }
 
 STEP void number_store(void *numbers, uint32_t bytes, size_t at, int32_t value)
@@ -376,8 +424,13 @@ STEP void number_store(void *numbers, uint32_t bytes, size_t at, int32_t value)
 		((int64_t *)numbers)[at] = value;
 }
 
-STEP int64_t route_id(const struct route *r, const void *ids, size_t at)
+/* A slot of this rank's own ids. */
+STEP int64_t route_id(const struct route *r, const void *ids, uint32_t token, uint32_t slot)
 {
+	size_t at = (size_t)token * r->own_topk + slot;
+
+	if (slot >= r->own_topk)
+		return -1;
 	return r->id_bytes == 4 ? ((const int32_t *)ids)[at] : ((const int64_t *)ids)[at];
 }
 

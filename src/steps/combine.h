@@ -107,7 +107,7 @@ STEP bool combine_item(struct crew *c, uint64_t i, struct product *p)
 	bool completes = k->halves & HALF_COMPLETE && v->nodes > 1;
 	uint64_t turns = (uint64_t)c->chunks * v->turns;
 	uint64_t early = acks ? (uint64_t)k->slots.n * v->turns : turns;
-	uint32_t relays = k->shape[SHAPE_WEIGHTS] ? v->landed : 0;
+	uint32_t relays = k->header_weights ? v->landed : 0;
 	struct split at;
 
 	if (sends) {

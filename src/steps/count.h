@@ -29,8 +29,8 @@ STEP uint32_t *expert_mark(const struct call *k, struct desk *d, uint32_t expert
 STEP bool span_mark(const struct call *k, struct desk *d, uint32_t token, uint32_t slots, bool *ok)
 {
 	const struct route *r = &k->route;
-	size_t first = (size_t)token * r->topk;
-	int64_t id = lane() < slots ? route_id(r, k->ids, first + lane()) : -1;
+	struct split at = split(lane(), r->by_topk);
+	int64_t id = lane() < slots ? route_id(r, k->ids, token + at.whole, at.rest) : -1;
 	bool exact = r->experts - 1 <= r->expert_mask;
 
 	lanes_clear(d->count.tokens, k->view.ranks + MIN(r->experts - 1, r->expert_mask) + 1);
@@ -39,7 +39,7 @@ STEP bool span_mark(const struct call *k, struct desk *d, uint32_t token, uint32
 		uint32_t i = split(p, r->by_topk).whole, bit = 1U << i, expert;
 
 		if (p >= LANES)
-			id = route_id(r, k->ids, first + p);
+			id = route_id(r, k->ids, token + i, p - i * r->topk);
 		expert = (uint64_t)id < r->experts ? (uint32_t)id : (uint32_t)SEAT_NONE;
 		d->count.expert[p] = (uint16_t)expert;
 		if (expert != SEAT_NONE) {

@@ -37,7 +37,7 @@ struct desk {
 			struct cell cell[BATCH_TERMS];
 			uint16_t expert[BATCH_TERMS];
 			uint32_t entry[MAX_SPAN], row[MAX_SPAN];
-			uint32_t own_slots[MAX_SPAN], last_slots[MAX_SPAN];
+			uint32_t own_slots[MAX_SPAN], dropped_slots[MAX_SPAN], last_slots[MAX_SPAN];
 		} rows;
 	};
 };

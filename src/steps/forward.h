@@ -97,6 +97,18 @@ RARE void terms_forward(const struct call *k, struct desk *d, struct slice s, en
 	rows_sum(b, flow_of(k, s.n * topk, 1, FROM_CALLER));
 }
 
+/* One lane: the weight of a slot's row that has come home. Its token is the chunk's i-th. */
+STEP float part_weight(const struct call *k, struct desk *d, uint32_t token, uint32_t i,
+		       uint32_t slot)
+{
+	/* The row's own has come with it, as a gradient does. */
+	if (IN_FULL(k->flags & FERRY_ROW_WEIGHTS))
+		return slot_grad(k, d, i, slot);
+	if (k->weights)
+		return given_weight(k, token, slot);
+	return k->route.picks[(size_t)token * k->route.topk + slot].weight;
+}
+
 /* As terms_order() at home, where every slot is a term: one weighted sum, which is rounded once. */
 RARE void terms_order_apart(const struct call *k, struct desk *d, struct slice s)
 {
@@ -107,7 +119,6 @@ RARE void terms_order_apart(const struct call *k, struct desk *d, struct slice s
 		uint32_t n = p / topk, slot = p % topk, i = s.offset + n;
 		uint32_t own = d->rows.own_slots[i], slots = own | d->rows.last_slots[i];
 		uint32_t at = n * (topk + BIASES) + k->biases + bit_count(slots & bits_below(slot));
-		size_t pick = (size_t)s.token * topk + p;
 		struct cell cell = d->rows.cell[i * topk + slot];
 
 		if (!slot) {
@@ -121,7 +132,7 @@ RARE void terms_order_apart(const struct call *k, struct desk *d, struct slice s
 			b->many[at] = k->in.rows + cell.row * k->in.row_step;
 		} else {
 			b->many[at] = slot_parts(d)[i * topk + slot];
-			cell.weight = k->weights ? k->weights[pick] : k->route.picks[pick].weight;
+			cell.weight = part_weight(k, d, s.token + n, i, slot);
 		}
 		b->weight[at] = k->flags & FERRY_WEIGHTED ? cell.weight : 1;
 	}

@@ -5,6 +5,7 @@
 
 #include "steps/count.h"
 #include "steps/rounds.h"
+#include "steps/weights.h"
 
 STEP uint32_t shape_field(const struct crew *c, uint32_t field)
 {
@@ -13,16 +14,19 @@ STEP uint32_t shape_field(const struct crew *c, uint32_t field)
 	if (field != SHAPE_ROUTE)
 		return k->shape[field];
 	if (k->fresh)
-		return (uint32_t)(c->desk->round / CALL_STEP * CHANNELS + k->channel);
+		return k->shape[field] +
+		       (uint32_t)(c->desk->round / CALL_STEP * CHANNELS + k->channel);
 	return k->moves ? k->route.head->id : 0;
 }
 
-/* A combine's new weights for a source's tokens, or NULL if the route has them. */
-STEP const float *late_weights(const struct call *k, uint32_t source)
+/* One lane: the new weight of a slot of a source's token, in a combine that has such weights. */
+STEP float late_weight(const struct call *k, uint32_t source, uint32_t token, uint32_t slot)
 {
-	if (!k->shape[SHAPE_WEIGHTS] || source == k->view.rank)
-		return k->weights;
-	return (const float *)((const struct header *)source_box(k, source) + 1);
+	const struct header *h = (const struct header *)source_box(k, source);
+
+	if (source == k->view.rank)
+		return own_weight(k, token, slot);
+	return ((const float *)(h + 1))[token * k->route.topk + slot];
 }
 
 /* Every call sends one header to each node, even with no tokens. */
@@ -34,9 +38,7 @@ STEP bool send_header(struct crew *c, uint32_t node)
 	struct header *h = (struct header *)node_box(k, node, OUTBOX);
 	struct node to = v->node_at[node];
 	uint32_t counts = k->fresh ? to.size * r->header_columns.n : 0;
-	uint32_t weights = k->shape[SHAPE_WEIGHTS] ? r->tokens * r->topk : 0;
-	const float *__restrict__ from = k->weights;
-	float *__restrict__ copy = (float *)(h + 1);
+	uint32_t weights = k->header_weights ? r->tokens * r->topk : 0;
 
 	if (!await_room(c, 0))
 		return false;
@@ -44,10 +46,11 @@ STEP bool send_header(struct crew *c, uint32_t node)
 		return true;
 	each_last_lane (field, SHAPE_FIELDS)
 		h->shape[field] = shape_field(c, field);
-	if (!lane())
+	if (!lane()) {
 		h->tokens = r->tokens;
-	for (uint32_t p = lane(); p < weights; p += LANES)
-		copy[p] = from[p];
+		h->vote = k->vote;
+	}
+	weights_copy(k, (float *)(h + 1), weights);
 	if (!await_counts(c))
 		return false;
 	each_lane (p, counts) {
@@ -120,6 +123,7 @@ STEP bool headers_check(const struct crew *c, bool all)
 		const struct header *h = (const struct header *)source_box(k, source);
 		uint32_t most = k->route.direct ? k->route.direct : FERRY_MAX_TOKENS;
 		uint32_t differ;
+		bool bytes;
 
 		if (is_absent(c, source))
 			continue;
@@ -130,10 +134,25 @@ STEP bool headers_check(const struct crew *c, bool all)
 		if (!differ)
 			continue;
 		field = lowest_bit(differ) % SHAPE_FIELDS;
+		bytes = field == SHAPE_HIDDEN && k->shape[SHAPE_FORMAT] == FERRY_BYTES;
 		ok = fail(&k->view, differ == 1U << SHAPE_FIELDS ? FAULT_GARBLED : FAULT_SHAPE,
-			  source, field, h->shape[field], shape_field(c, field));
+			  source, bytes ? (uint32_t)SHAPE_ROW_BYTES : field, h->shape[field],
+			  shape_field(c, field));
 	}
 	return ok;
+}
+
+/* For the crew that ends a call, while all its headers are still there. */
+RARE void votes_count(const struct call *k)
+{
+	bool any = k->vote;
+
+	each_lane (source, k->view.ranks)
+		if (source != k->view.rank && !is_masked(&k->view, source))
+			any |= ((const struct header *)source_box(k, source))->vote != 0;
+	any = crew_count(any) != 0;
+	if (!lane())
+		*k->out_vote = any;
 }
 
 STEP bool agree(const struct crew *c, bool all)

@@ -54,9 +54,9 @@ STEP void crew_end(const struct crew *c, uint32_t streamed, uint64_t turns)
 	const struct call *k = c->call;
 	struct channel *channel = channel_of(k);
 	uint64_t ended = ledger_clock(k), rounds, left;
-	bool only = streamed <= k->slots.n && !IN_FULL(k->view.masks);
+	bool only = streamed <= k->slots.n && !IN_FULL(k->view.masks || k->out_vote);
 
-	/* Only earlier reports, or rows to void, need a fence. */
+	/* Only earlier reports, rows to void, or votes to count need a fence. */
 	crew_sync();
 	if (!lane())
 		c->desk->left =
@@ -76,6 +76,13 @@ STEP void crew_end(const struct crew *c, uint32_t streamed, uint64_t turns)
 	ledger_end(k, ended);
 	if (!(k->halves & HALF_COMPLETE))
 		return;
+	if (k->halves & HALF_PAUSE) {
+		if (!lane())
+			channel->counted = channel->planned = 0;
+		return;
+	}
+	if (IN_FULL(k->out_vote))
+		votes_count(k);
 	rounds = c->desk->round + CALL_STEP;
 	if (!lane()) {
 		channel->counted = 0;

@@ -5,6 +5,7 @@
 
 #include "steps/count.h"
 #include "steps/rounds.h"
+#include "steps/weights.h"
 
 /* A row's seats follow its payload, and its weights follow those. */
 STEP uint64_t *row_seats(const struct call *k, char *row)
@@ -57,7 +58,8 @@ STEP void pack_seats(const struct crew *c, struct slice s)
 		struct pick pick = r->picks[at];
 
 		if (k->weights)
-			r->picks[at].weight = pick.weight = k->weights[at];
+			r->picks[at].weight = pick.weight =
+				own_weight(k, s.token + slot.whole, slot.rest);
 		if (pick.rank != NOBODY) {
 			uint32_t bin = k->view.ranks + (uint32_t)(pick.seat & SEAT_NONE);
 

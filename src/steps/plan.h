@@ -80,14 +80,6 @@ STEP void plan_sum(const struct crew *c)
 	}
 }
 
-STEP uint32_t section_rows(const struct call *k, uint32_t section)
-{
-	const struct route *r = &k->route;
-
-	return r->per_expert ? r->before[k->view.ranks * r->columns.n + 1 + section]
-			     : r->counts[(size_t)section * r->columns.n];
-}
-
 STEP uint64_t section_room(const struct call *k, uint32_t section)
 {
 	uint32_t rows = section_rows(k, section), align = k->route.align;
@@ -161,7 +153,7 @@ STEP struct route_head plan_make(const struct crew *c)
 		crew_sync();
 	}
 	head.rows = r->stride ? (uint64_t)r->sections * r->stride : plan_pack(c);
-	if (IN_FULL(route_has_extents(r)))
+	if (IN_FULL(r->out_firsts || r->out_sizes || r->out_needed))
 		extents_write(r);
 	head.most_tokens = c->desk->most_tokens;
 	head.overflow = c->desk->overflow;
@@ -201,7 +193,7 @@ STEP bool plan(const struct crew *c)
 	if (!lane()) {
 		if (k->moves && head.filled != r->rows + 1)
 			r->head->filled = r->rows + 1;
-		/* Never cleared: a crew may still be looking when another ends the call. */
+		/* It rises from call to call, so only a pause has to clear it. */
 		counter_set(&channel_of(k)->planned,
 			    c->desk->round + CALL_STEP + (k->moves ? head.most_tokens : 0));
 	}

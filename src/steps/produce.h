@@ -50,7 +50,7 @@ STEP bool turn_begin(const struct crew *c, struct turn t, struct slice s)
 	bool stages = t.landing != v->local, ok = true;
 
 	terms_reset(c);
-	if (k->shape[SHAPE_WEIGHTS] && t.from.sent && t.from.rank != v->rank && !lane())
+	if (k->header_weights && t.from.sent && t.from.rank != v->rank && !lane())
 		ok = wait_for(c, ready_flag(k, v->local, t.from.rank, FLAG_HEADER),
 			      c->desk->round + 1, FAULT_WAIT_HEADER, t.from.rank);
 	if (!crew_all(ok))
@@ -105,8 +105,11 @@ STEP void picks_reweigh(const struct call *k, struct slice s)
 {
 	size_t first = (size_t)s.token * k->route.topk;
 
-	each_last_lane (p, s.n * k->route.topk)
-		k->route.picks[first + p].weight = k->weights[first + p];
+	each_last_lane (p, s.n * k->route.topk) {
+		struct split at = split(p, k->route.by_topk);
+
+		k->route.picks[first + p].weight = own_weight(k, s.token + at.whole, at.rest);
+	}
 }
 
 /* The first lane, once all parts of a node's sum are done: sends it, and frees its turn's slot. */

@@ -59,6 +59,7 @@ RARE void outputs_spoil(const struct call *k)
 {
 	if (k->fresh)
 		counts_clear(k);
+	numbers_clear(k->out_vote, 4, 1);
 	if (k->shape[SHAPE_KIND] == CALL_COMBINE)
 		sums_spoil(k);
 	else if (k->payload_bytes)

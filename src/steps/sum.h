@@ -25,7 +25,7 @@ STEP void terms_reset(const struct crew *c)
 	struct desk *d = c->desk;
 
 	each_lane (i, k->chunk_tokens)
-		d->rows.own_slots[i] = d->rows.last_slots[i] = 0;
+		d->rows.own_slots[i] = d->rows.dropped_slots[i] = d->rows.last_slots[i] = 0;
 	if (!lane())
 		d->mask = 0;
 	each_lane (p, k->flags & FERRY_GRADS ? k->chunk_tokens * k->route.topk : 0)
@@ -67,12 +67,22 @@ STEP struct source entries_search(const struct call *k, struct source from, uint
 	return from;
 }
 
+/* One lane: what the caller gives for a slot of a received row, be that a gradient or a weight. */
+STEP float row_value(const struct call *k, size_t row, uint32_t slot)
+{
+	const struct route *r = &k->route;
+	uint32_t column =
+		IN_FULL(r->columns_of) ? r->columns_of[row * r->topk + slot] % r->topk : slot;
+
+	return k->grads[r->per_expert ? row : row * r->topk + column];
+}
+
 /* Looks up this rank's rows of a slice's chunk, and keeps new weights. A barrier must follow. */
 STEP void terms_own(const struct crew *c, struct source from, struct slice s)
 {
 	const struct call *k = c->call;
 	const struct route *r = &k->route;
-	const float *weights = late_weights(k, from.rank);
+	const bool reweighs = k->header_weights || k->weights;
 	struct desk *d = c->desk;
 	uint32_t token = s.token - s.offset, n = MIN(from.sent - token, k->chunk_tokens);
 
@@ -86,14 +96,20 @@ STEP void terms_own(const struct crew *c, struct source from, struct slice s)
 		struct split at = split(p, r->by_topk);
 		struct cell *kept = &r->cells[(size_t)from.first * r->topk + p], cell;
 		uint32_t i = r->direct ? at.whole : r->entry_tokens[from.first + at.whole] - token;
+		bool beyond;
 
 		cell.row = kept->row;
-		cell.weight = weights ? weights[(size_t)(token + MIN(i, n - 1)) * r->topk + at.rest]
-				      : kept->weight;
+		cell.weight = reweighs ? late_weight(k, from.rank, token + MIN(i, n - 1), at.rest)
+				       : kept->weight;
 		if (i >= n || (uint32_t)cell.row >= route_limit(r))
 			continue;
-		if (weights && i - s.offset < s.n)
+		if (reweighs && i - s.offset < s.n)
 			kept->weight = cell.weight;
+		beyond = IN_FULL((uint32_t)cell.row >= r->rows);
+		if (IN_FULL(k->flags & FERRY_ROW_WEIGHTS) && !beyond)
+			cell.weight = row_value(k, (size_t)cell.row, at.rest);
+		if (beyond || (bits_of(cell.weight) == WEIGHT_DROPPED && k->flags & FERRY_WEIGHTED))
+			lanes_or(&d->rows.dropped_slots[i], 1U << at.rest);
 		d->rows.cell[i * r->topk + at.rest] = cell;
 		if (!lanes_or(&d->rows.own_slots[i], 1U << at.rest))
 			lanes_or(&d->mask, 1U << i);
@@ -112,21 +128,10 @@ STEP void terms_part(const struct crew *c, uint32_t i, uint32_t slots, char *par
 		slot_parts(d)[i * c->call->route.topk + lowest_bit(slots)] = part;
 }
 
-RARE uint32_t slots_dropped(const struct route *r, const struct desk *d, uint32_t i)
-{
-	uint32_t dropped = 0;
-
-	each_in (slot, 0, r->topk)
-		dropped |= (uint32_t)((uint32_t)d->rows.cell[i * r->topk + slot].row >= r->rows)
-			   << slot;
-	return dropped;
-}
-
 /* One lane: a token's slots that have a row here. One without any still sends a sum, of nothing. */
-STEP uint32_t own_rows(const struct call *k, const struct desk *d, uint32_t i)
+STEP uint32_t own_rows(const struct desk *d, uint32_t i)
 {
-	return d->rows.own_slots[i] &
-	       ~(IN_FULL(k->route.flags & FERRY_DROP) ? slots_dropped(&k->route, d, i) : 0);
+	return d->rows.own_slots[i] & ~d->rows.dropped_slots[i];
 }
 
 /* Whether own rows need a sum of their own. Slots that share a row add it once, unless weighted. */
@@ -149,7 +154,7 @@ STEP void terms_order(const struct crew *c, struct slice s, uint32_t biases)
 	each_lane (p, s.n * topk) {
 		uint32_t n = split(p, k->route.by_topk).whole, slot = p - n * topk,
 			 i = s.offset + n;
-		uint32_t own = own_rows(k, d, i), parts = d->rows.last_slots[i];
+		uint32_t own = own_rows(d, i), parts = d->rows.last_slots[i];
 		struct cell cell = d->rows.cell[i * topk + slot];
 		char *part = slot_parts(d)[i * topk + slot];
 		uint32_t own_last = highest_bit(own | 1), own_at, at;
@@ -177,18 +182,15 @@ STEP void terms_order(const struct crew *c, struct slice s, uint32_t biases)
 /* One lane: a slot's gradient, from the rank that holds its expert or as the sum of all ranks'. */
 RARE float slot_grad(const struct call *k, struct desk *d, uint32_t i, uint32_t slot)
 {
-	uint32_t topk = k->route.topk, own = own_rows(k, d, i);
+	uint32_t topk = k->route.topk, own = own_rows(d, i);
 	char *const *parts = slot_parts(d) + (size_t)i * topk;
 	bool summed = k->flags & FERRY_SUM_GRADS;
 	float grad = 0;
 
 	if (summed ? own : own >> slot & 1) {
 		size_t row = (size_t)d->rows.cell[i * topk + (summed ? lowest_bit(own) : slot)].row;
-		uint32_t column = IN_FULL(k->route.columns_of)
-					  ? k->route.columns_of[row * topk + slot] % topk
-					  : slot;
 
-		grad = k->grads[k->route.per_expert ? row : row * topk + column];
+		grad = row_value(k, row, slot);
 	} else if (!summed && parts[slot]) {
 		grad = ((const float *)(parts[slot] + k->tail_at))[slot];
 	}
@@ -245,7 +247,7 @@ STEP void terms_sum(const struct crew *c, struct slice s, enum target target, ch
 		}
 	}
 	crew_sync();
-	if (k->flags & FERRY_GRADS)
+	if (k->flags & FERRY_GRADS && !IN_FULL(k->flags & FERRY_ROW_WEIGHTS))
 		grads_move(c, s, target == TO_HOME);
 	rows_sum(b, flow_of(k, s.n, width, FROM_CALLER | (target == TO_HOME ? TO_CALLER : 0)));
 }
