@@ -38,6 +38,7 @@ libinner_la_SOURCES = $(STEPS) src/core/args.c src/core/args.h src/core/blame.c 
 	src/core/calls.c src/core/clock.h src/core/describe.c src/core/device.h src/core/error.c \
 	src/core/error.h src/core/fault.c src/core/geometry.c src/core/group.c src/core/group.h \
 	src/core/guard.c src/core/home.c src/core/home.h src/core/interrupt.c src/core/interrupt.h \
+	src/core/join.c src/core/lapse.c src/core/presence.c \
 	src/core/hello.c src/core/hello.h src/core/key.h src/core/log.c src/core/log.h \
 	src/core/masks.c src/core/names.c src/core/names.h src/core/nodes.c src/core/nodes.h \
 	src/core/route.c src/core/settings.c src/core/settings.h src/core/share.c src/core/share.h \

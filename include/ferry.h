@@ -136,7 +136,7 @@ struct ferry_stats {
 	const char *signal;	     /* "immediate" or "message", as FERRY_SIGNAL; or "none" */
 	uint32_t gpudirect;	     /* 1 if the NICs read and write GPU memory */
 	uint32_t flush;		     /* 1 if the proxy reads back before it announces a write */
-	int32_t culprit;	     /* the rank at fault, once the group has failed; else -1 */
+	int32_t culprit;	     /* the rank at fault in a failure or an exclusion; else -1 */
 	uint32_t lapses;	     /* how often this rank has masked another unasked */
 };
 
@@ -385,9 +385,13 @@ int ferry_barrier(struct ferry_group *group, void *stream);
  * A masked rank's tokens count as none. If their places were fixed already, the dispatch fills them
  * with zeros, and their ids and sources with -1. A combine treats its experts' slots as -1; during
  * the one that masks it, a token has either all of that rank's rows or none.
+ *
+ * A rank is excluded once more ranks have masked it than are left to it, or once it hears nothing
+ * on its own NIC. Its calls and replays then fail as under "Failures", with -ENOTCONN, until a
+ * clear or a reset readmits it. A rank that has only outlived the others goes on.
  */
 
-/* Local, in stream order. Fills either or both arrays of [ranks] with 0 and 1. */
+/* Local, on any stream and during any call. Fills either or both arrays of [ranks] with 0 and 1. */
 int ferry_mask_query(struct ferry_group *group, int32_t *masked, int32_t *live, void *stream);
 
 /* Local; never blocks. Fills host masked[ranks] with the masks that have been set so far. */
@@ -401,6 +405,14 @@ int ferry_mask_set(struct ferry_group *group, uint32_t rank, void *stream);
  * deadline, whatever calls they have missed. Routes from before are refused; graphs stay good.
  */
 int ferry_mask_clear(struct ferry_group *group, void *stream);
+
+/*
+ * The same in two steps, so that ranks may come at any time. This one is local, waits only for the
+ * stream, and lifts all masks. The next call or replay then admits the ranks that have made it too.
+ * That waits a deadline for a rank that was not masked, 2 s for one that was, and not at all for
+ * one that ferry_mask_set() has masked since.
+ */
+int ferry_mask_reset(struct ferry_group *group, void *stream);
 
 /* ---- Profiles ---- */
 

@@ -102,6 +102,7 @@ enum fault_cause {
 	CAUSE_SILENT, /* it does not answer on `rail` */
 	CAUSE_DEAF,   /* it is the witness, and hears nobody on `rail` */
 	CAUSE_CYCLE,  /* all that it waits for are waiting too */
+	CAUSE_ENDED,  /* it is a neighbour whose process has died, or has destroyed the group */
 	CAUSES,
 };
 
@@ -124,6 +125,7 @@ enum {
 	PULSE_ASKS = 16,    /* it wants an answer */
 	PULSE_MASKED = 32,  /* these two are for one hearer: it has masked that rank */
 	PULSE_SETTLED = 64, /* all that it has written to that rank has arrived */
+	PULSE_OUT = 128,    /* it has failed or is excluded, so its masks say nothing of others */
 	PULSE_BEAT = 1 << 8,
 };
 
@@ -134,20 +136,31 @@ struct mail {
 	alignas(LINE_BYTES) struct fault fault;
 	uint64_t faulted; /* after `fault` */
 	uint64_t routed;  /* 1 + the rows of ferry_route(), after its counts; cleared by the host */
+	uint64_t clear_awaited; /* the clear, counted from 1, without which a launch cannot begin */
 	/* By the host. */
 	alignas(LINE_BYTES) uint64_t abort; /* end every wait: the failure has been logged */
 	struct pulse pulse;
-	struct fault verdict; /* the group's first failure */
-	uint64_t judged;      /* after `verdict` */
+	struct fault verdict;  /* the group's first failure */
+	uint64_t judged;       /* after `verdict` */
+	uint64_t excluded;     /* before the masks that an exclusion sets */
+	uint64_t resume_round; /* which the latest clear has agreed on */
+	uint64_t cleared; /* after that, `excluded` and the masks: the clears that have ended */
+	alignas(LINE_BYTES) char presence[LINE_BYTES]; /* the watch's mutex, for its neighbours */
 };
 
 enum {
 	WAIT_CODE_BITS = 8
 };
 
+enum mask {
+	MASK_NONE,
+	MASK_FOUND, /* by the watch, or from before the latest clear */
+	MASK_ASKED, /* by the caller */
+};
+
 struct regard {
 	uint64_t wait;	 /* while a step awaits that rank: the nanoseconds, then the fault_code */
-	uint64_t masked; /* the steps follow this at their next long wait for that rank */
+	uint64_t masked; /* enum mask; the steps follow it at their next long wait for that rank */
 };
 
 /* Where things are in a host window: the same on every rank of a group. */
@@ -202,7 +215,7 @@ STEP uint64_t *far_flag(const struct far_layout *far, char *window, uint32_t lin
 
 static_assert(sizeof(struct desc) == 16, "a descriptor is 16 bytes");
 static_assert(sizeof(struct flags) == 1152, "C and CUDA agree on the flags");
-static_assert(sizeof(struct mail) == 384 && sizeof(struct fault) == 24, "and on the mail");
+static_assert(sizeof(struct mail) == 512 && sizeof(struct fault) == 24, "and on the mail");
 static_assert(FLAG_CREDIT < 1 << (TAG_ROUND_SHIFT - TAG_FLAG_SHIFT), "a tag can name any flag");
 
 #endif

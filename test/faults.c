@@ -2,7 +2,9 @@
 /* One rank's failure reaches all, under its name. test/soak.c has the same at random points. */
 #include "test/injury.h"
 #include <errno.h>
+#include <signal.h>
 #include <stdlib.h>
+#include <unistd.h>
 
 TestSuite(faults, .timeout = 120);
 
@@ -49,6 +51,66 @@ Test(faults, a_killed_rank_is_named_within_two_deadlines)
 			 one_is_killed);
 		cr_assert_lt(i->slowest_ms, 4000);
 	}
+}
+
+/* The deadline outlasts the test. */
+static void neighbour_ends(struct rank *r)
+{
+	bool destroys = r->team->arg;
+	int err;
+
+	OK(r, rank_outcome(r, ferry_barrier(r->group, r->stream)));
+	rank_meet(r);
+	if (r->id == 3 && destroys)
+		ferry_group_destroy(r->group);
+	else if (r->id == 3)
+		raise(SIGKILL);
+	rank_drop(r, 3);
+	err = rank_outcome(r, ferry_barrier(r->group, r->stream));
+	if (r->team->masks) {
+		CHECK(r, !err && rank_stats(r).lapses == 1, ferry_last_error());
+		return;
+	}
+	REFUSED(r, err, ETIMEDOUT, "has died, or has destroyed its group");
+	CHECK(r, rank_stats(r).culprit == 3, ferry_last_error());
+}
+
+Test(faults, a_neighbour_that_has_ended_is_known_at_once)
+{
+	struct team team = {.per_node = 4, .timeout_ms = 600000, .processes = true, .mortal = true};
+
+	log_capture();
+	team_run(team, neighbour_ends);
+	team.masks = true;
+	team_run(team, neighbour_ends);
+	team.masks = false;
+	team.arg = "destroys";
+	team_run(team, neighbour_ends);
+	/* No write goes to it, and the other node hears by its neighbour. */
+	team.nodes = (uint32_t[]){0, 1, 1, 1};
+	team.arg = NULL;
+	team_run(team, neighbour_ends);
+}
+
+static void one_is_stopped(struct rank *r)
+{
+	pid_t pids[2];
+
+	rank_gather(r, &(pid_t){getpid()}, pids, sizeof(*pids));
+	if (r->id) {
+		raise(SIGSTOP);
+	} else {
+		REFUSED(r, rank_outcome(r, ferry_barrier(r->group, r->stream)), ETIMEDOUT,
+			"rank 1");
+		kill(pids[1], SIGCONT);
+	}
+}
+
+Test(faults, a_long_silence_gets_a_warning_before_the_deadline)
+{
+	log_capture();
+	team_run((struct team){.ranks = 2, .timeout_ms = 6000, .processes = true}, one_is_stopped);
+	cr_assert_eq(log_count("is awaited, and has not answered for 5 s"), 1);
 }
 
 static void one_is_absent(struct rank *r)

@@ -2,6 +2,7 @@
 /* Seeded walks: whole, long, or with a fault at a random point. scripts/soak sets their number. */
 #include "test/injury.h"
 #include "test/walk.h"
+#include <errno.h>
 #include <malloc.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -125,34 +126,55 @@ static void walk_fails(struct rank *r)
 	injury_regroup(r, i);
 }
 
+/* An excluded rank can only end its open calls. */
+static void walk_survive(struct rank *r, struct walk *w, struct injury *i)
+{
+	int err = 0;
+
+	while (!err && w->moves < UINT64_C(2) * MOVES) {
+		if (w->moves == MOVES)
+			rank_await(r, &i->struck, 1);
+		err = walk_move(r, w);
+	}
+	if (!err)
+		err = walk_finish(r, w);
+	if (!err)
+		err = rank_outcome(r, ferry_barrier(r->group, r->stream));
+	CHECK(r, !err || err == -ENOTCONN, ferry_last_error());
+	for (struct leg *l = w->legs; l < w->legs + TRIPS; l++)
+		if (l->call)
+			REFUSED(r, ferry_complete(r->group, l->call, r->stream), ENOTCONN,
+				"readmits");
+}
+
 /* All make the same moves, and the victim's last few come after its fault. */
 static void walk_goes_on(struct rank *r)
 {
 	struct injury *i = (struct injury *)r->team->arg;
 	uint32_t masked, victim = 1U << i->victim;
+	bool excluded;
 	struct walk w;
 
 	walk_injured(r, &w, i);
-	while (w.moves < UINT64_C(2) * MOVES) {
-		if (w.moves == MOVES)
-			rank_await(r, &i->struck, 1);
-		OK(r, walk_move(r, &w));
-	}
-	OK(r, walk_finish(r, &w));
-	OK(r, ferry_barrier(r->group, r->stream));
+	walk_survive(r, &w, i);
 	masked = remains_masked(r, &w.legs->remains);
+	excluded = ferry_group_error(r->group) == -ENOTCONN;
 	/* On a starved machine, checking a result can make a rank late indeed. */
-	CHECK(r, r->id == i->victim || !(masked & ~victim), log_find("is running, but late"));
-	/* A neighbour does not need the victim's NIC; a failed write parts only its two ends. */
-	CHECK(r, masked || harm_is_a_nics(i->harm), "the victim was not masked");
-	CHECK(r, r->id != i->victim || masked, "the victim masked nobody");
+	CHECK(r, r->id == i->victim || excluded || !(masked & ~victim),
+	      log_find("is running, but late"));
+	/* A failed write parts only its two ends, and of two ranks that excludes the target. */
+	CHECK(r, r->id == i->victim || !excluded || (r->ranks == 2 && harm_is_a_nics(i->harm)),
+	      "a healthy rank was excluded");
+	CHECK(r, masked || excluded || harm_is_a_nics(i->harm), "the victim was not masked");
+	CHECK(r, r->id != i->victim || masked || excluded, "the victim masked nobody");
+	CHECK(r, r->id != i->victim || excluded || harm_is_a_nics(i->harm),
+	      "the victim went on alone");
 	injury_end(r, i);
 	if (i->harm != HARM_KILL)
 		rank_meet(r);
 	OK(r, ferry_mask_clear(r->group, r->stream));
-	for (struct leg *l = w.legs; l < w.legs + TRIPS; l++)
-		l->trip.routing = ROUTE_FUSED;
-	while (w.moves < UINT64_C(3) * MOVES)
+	walk_restart(&w, i->seed);
+	while (w.moves < MOVES)
 		OK(r, walk_move(r, &w));
 	OK(r, walk_finish(r, &w));
 	CHECK(r, remains_masked(r, &w.legs->remains) == (i->harm == HARM_KILL ? victim : 0),

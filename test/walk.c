@@ -115,6 +115,19 @@ void walk_close(struct rank *r, struct walk *w)
 	rank_meet(r);
 }
 
+void walk_restart(struct walk *w, uint64_t seed)
+{
+	w->state = seed;
+	w->moves = 0;
+	for (struct leg *l = w->legs; l < w->legs + TRIPS; l++) {
+		l->call = 0;
+		l->combines = false;
+		l->trip.routing = ROUTE_FUSED;
+		l->trip.job.seed = random_next(&w->state);
+		trip_renew(&l->trip);
+	}
+}
+
 /* Completes the leg's open call, or starts its next one: whole, or only the send half. */
 static int leg_call(struct rank *r, struct walk *w, struct leg *l, bool half)
 {

@@ -39,6 +39,9 @@ struct team team_draw(uint64_t *state, uint32_t least_ranks, uint32_t nodes[MOST
 void walk_open(struct rank *r, struct walk *w, uint64_t seed, bool brisk);
 void walk_close(struct rank *r, struct walk *w);
 
+/* With no call open: brings ranks that have made different moves to the same new start. */
+void walk_restart(struct walk *w, uint64_t seed);
+
 /* One call or half, or all that are needed to end every trip. Both return ferry's error. */
 int walk_move(struct rank *r, struct walk *w);
 int walk_finish(struct rank *r, struct walk *w);

@@ -7,11 +7,12 @@
 #include "core/clock.h"
 #include "core/error.h"
 #include "core/watch.h"
-#include "proxy/proxy.h"
 
 enum {
 	ANSWER_MS = 1000, /* for the target of a failed write to show that it lives */
 	ANSWERS = 3,	  /* the first may have been on their way */
+	VAIN_TICKS = 3,	  /* the first may show waits that had yet to see a rank's last flags */
+	SUSPECT_MS = 5000,
 };
 
 /* A remote rank's header and tokens come by way of its landing rank. */
@@ -79,10 +80,10 @@ static bool is_silent(const struct watch *w, const struct contact *c, uint32_t r
 	return c->rails[rail].silent_ns >= w->timeout_ns / 2;
 }
 
-/* Its own pulse no longer returns, or none comes from any of several nodes. */
+/* Its own pulse no longer returns, or none comes from any of several nodes that must be there. */
 static bool rail_is_deaf(const struct watch *w, uint32_t rail)
 {
-	bool hears = w->group->view.nodes <= 2;
+	bool hears = w->group->view.nodes <= 2 || w->group->opts.masks;
 
 	for (const struct contact *c = w->contacts; c < w->contacts + w->n; c++)
 		hears |= !c->mail && !is_silent(w, c, rail);
@@ -94,9 +95,31 @@ uint32_t contact_depth(const struct watch *w, const struct contact *c)
 	return contact_silence_ns(c) < w->timeout_ns / 4 ? c->pulse.beat & PULSE_DEPTH : 0;
 }
 
+/* A neighbour may end once its own calls have. It is at fault only if it is awaited after that. */
+static void end_note(struct contact *c)
+{
+	if (!c->waited_ns)
+		c->vain_ticks = 0;
+	else if (c->waited_ns != c->vain_ns)
+		c->vain_ticks++;
+	c->vain_ns = c->waited_ns;
+}
+
+/* The deadline may be minutes away. */
+static void silence_warn(const struct watch *w, const struct contact *c)
+{
+	char home[HOME_BYTES];
+
+	if (MIN(contact_silence_ns(c), c->waited_ns) >= SUSPECT_MS * NS_PER_MS)
+		log_warn(&w->group->log, "%s is awaited, and has not answered for %d s",
+			 home_text(w->group, c->rank, c->worst, home), SUSPECT_MS / 1000);
+}
+
 /* A rank that has not answered for a deadline is overdue as soon as it is awaited. */
 static bool is_overdue(const struct watch *w, const struct contact *c)
 {
+	if (c->vain_ticks >= VAIN_TICKS)
+		return true;
 	return c->waited_ns && (contact_silence_ns(c) >= w->timeout_ns + w->timeout_ns / 8 ||
 				MIN(c->waited_ns, w->now_ns - c->excused_ns) >= w->timeout_ns);
 }
@@ -110,11 +133,13 @@ static struct fault wait_fault(const struct watch *w, const struct contact *c)
 			  .code = c->code,
 			  .cause = contact_depth(w, c) == PULSE_DEPTH ? CAUSE_CYCLE : CAUSE_LATE};
 
-	if (!is_silent(w, c, c->worst))
+	if (c->ended)
+		f.cause = CAUSE_ENDED;
+	if (c->ended || !is_silent(w, c, c->worst))
 		return f;
 	f.rail = (uint8_t)c->worst;
 	f.cause = CAUSE_SILENT;
-	if (!c->mail && !g->opts.masks && rail_is_deaf(w, f.rail)) {
+	if (!c->mail && rail_is_deaf(w, f.rail)) {
 		f.who = f.by;
 		f.cause = CAUSE_DEAF;
 	}
@@ -122,23 +147,14 @@ static struct fault wait_fault(const struct watch *w, const struct contact *c)
 }
 
 /* With masks the group goes on without the rank, unless no one rank is at fault. */
-static void sentence(struct watch *w, const struct contact *c, const struct fault *f)
+static void sentence(struct watch *w, struct contact *c, const struct fault *f)
 {
-	struct ferry_group *g = w->group;
-
-	if (f && (!g->opts.masks || f->cause == CAUSE_CYCLE || c == &w->self)) {
-		fault_declare(g, *f);
-		return;
-	}
-	if (watch_masks(w, c->rank))
-		return;
-	__atomic_store_n(&w->lapses, w->lapses + 1, __ATOMIC_RELAXED);
-	watch_mask(w, c->rank, true);
-	if (f)
-		fault_describe(g, f);
-	log_line(&g->log, f ? LOG_WARN : LOG_INFO, LOG_ANY, "lapse %u: masked rank %u: %s",
-		 w->lapses, c->rank,
-		 f ? ferry_last_error() : "it has masked this rank, or has failed");
+	if (!w->group->opts.masks || f->cause == CAUSE_CYCLE || c == &w->self)
+		fault_declare(w->group, *f);
+	else if (f->cause == CAUSE_DEAF)
+		rank_exclude(w);
+	else
+		lapse_add(w, c, f);
 }
 
 /* A write fails if either end has: if the target still answers, it was this one. */
@@ -146,7 +162,7 @@ static void writes_judge(struct watch *w)
 {
 	const struct ferry_group *g = w->group;
 	struct fault *f = &w->broken;
-	const struct contact *c;
+	struct contact *c;
 
 	for (uint32_t i = 0; g->proxy && i < g->view.wires * g->wire.rails; i++) {
 		uint32_t link = i / g->wire.rails, rail = i % g->wire.rails;
@@ -184,7 +200,7 @@ static void writes_judge(struct watch *w)
 uint64_t blame_tick(struct watch *w)
 {
 	const struct ferry_group *g = w->group;
-	const struct contact *guilty = NULL;
+	struct contact *guilty = NULL;
 	uint64_t longest_ns = waits_read(w), depth = PULSE_DEPTH;
 	bool waits = false, asks;
 
@@ -197,10 +213,13 @@ uint64_t blame_tick(struct watch *w)
 
 		if (c->mail && g->proxy && !g->opts.masks)
 			lag_note(w, c);
-		if (c->pulse.beat & PULSE_MASKED && c->pulse.joining == c->pulse.joined)
-			sentence(w, c, NULL);
+		if (c->pulse.beat & PULSE_MASKED && !pulse_is_joining(c->pulse))
+			lapse_add(w, c, NULL);
+		if (c->ended)
+			end_note(c);
 		if (!c->waited_ns)
 			continue;
+		silence_warn(w, c);
 		waits = true;
 		depth = MIN(depth, contact_depth(w, c) + 1);
 		cycle = contact_depth(w, c) == PULSE_DEPTH && c->waited_ns >= w->timeout_ns;
@@ -208,6 +227,9 @@ uint64_t blame_tick(struct watch *w)
 		    (!guilty || contact_silence_ns(c) > contact_silence_ns(guilty)))
 			guilty = c;
 	}
+	/* The caller's own masks, too, leave fewer ranks. */
+	if (g->opts.masks && lapses_outweigh(w, NULL))
+		rank_exclude(w);
 	/* A wait on this rank's own work outlasts the wait behind it. */
 	if (waits)
 		w->self.excused_ns = w->now_ns;

@@ -31,12 +31,14 @@ static int launch(struct ferry_group *g, struct call *k, uint32_t halves, void *
 	return err;
 }
 
-/* Returns the group's failure, if any, and then spoils the call's outputs in stream order. */
+/* Returns the group's failure or the rank's exclusion, if any, and then spoils the call's outputs
+ * in stream order. */
 static int failure_apply(struct ferry_group *g, const struct call *k, void *stream)
 {
 	struct call spoil;
+	int err = health_check(g);
 
-	if (!fault_check(g))
+	if (!err)
 		return 0;
 	g->paused = false;
 	spoil = *k;
@@ -45,13 +47,16 @@ static int failure_apply(struct ferry_group *g, const struct call *k, void *stre
 	/* This fails too if an earlier kernel has trapped, and the first cause is the one to give.
 	 */
 	g->device->ops->launch(g->device, &spoil, stream);
-	return fault_check(g);
+	return health_check(g);
 }
 
 /* A CPU rank has finished when its launch returns. A GPU's failure shows at the next call. */
-static int launch_outcome(struct ferry_group *g, const struct call *k, void *stream)
+static int launch_outcome(struct ferry_group *g, const struct call *k, bool open, void *stream)
 {
 	if (g->device->id != FERRY_DEVICE_CPU)
+		return 0;
+	/* An excluded rank may use the channel again, so its call must be left to end. */
+	if (open && !fault_check(g))
 		return 0;
 	/* Steps that have failed have spoilt the outputs themselves. */
 	if (group_mail(g)->faulted)
@@ -130,7 +135,7 @@ static int call_start(struct ferry_group *g, struct call *k, struct call *first,
 	if (err)
 		return err;
 	g->paused = false;
-	err = launch_outcome(g, k, stream);
+	err = launch_outcome(g, k, id, stream);
 	if (!err && id) {
 		g->calls_opened = g->calls_opened % UINT32_MAX + 1;
 		g->open[k->channel] = *k;
@@ -167,7 +172,7 @@ static int route_count(struct ferry_group *g, struct call *k, struct ferry_count
 	if (!err)
 		err = g->device->ops->wait(g->device, stream, routed);
 	if (!err)
-		err = fault_check(g);
+		err = health_check(g);
 	if (err)
 		return err;
 	g->paused = k->halves & HALF_PAUSE;
@@ -233,7 +238,7 @@ static int call_complete(struct ferry_group *g, uint32_t call, void *stream)
 {
 	uint32_t channel = g->open_id[1] == call;
 	struct call *k = &g->open[channel];
-	int err;
+	int err = 0;
 
 	if (!call || g->open_id[channel] != call) {
 		err = fault_check(g);
@@ -241,13 +246,10 @@ static int call_complete(struct ferry_group *g, uint32_t call, void *stream)
 	}
 	if (g->paused)
 		return error_set(EBUSY, ANNOUNCED);
-	err = failure_apply(g, k, stream);
-	if (!err && !(k->halves & HALF_COMPLETE))
-		err = launch(g, k, HALF_COMPLETE, stream);
-	if (!err)
-		err = launch_outcome(g, k, stream);
 	g->open_id[channel] = 0;
-	return err;
+	if (!fault_check(g) && !(k->halves & HALF_COMPLETE))
+		err = launch(g, k, HALF_COMPLETE, stream);
+	return err ? err : failure_apply(g, k, stream);
 }
 
 int ferry_complete(struct ferry_group *g, uint32_t call, void *stream)

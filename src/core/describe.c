@@ -42,6 +42,7 @@ static const char *const cause_names[CAUSES] = {
 	[CAUSE_LATE] = "is running, but late",
 	[CAUSE_SILENT] = "does not answer",
 	[CAUSE_DEAF] = "hears nothing on its NIC",
+	[CAUSE_ENDED] = "has died, or has destroyed its group",
 	[CAUSE_CYCLE] = "waits too, as when ranks make different calls or a write is lost",
 };
 
@@ -156,6 +157,9 @@ static int deed_describe(const struct ferry_group *g, const struct fault *f)
 
 	switch (f->code) {
 	case FAULT_WAIT_HEADER ... FAULT_WAIT_SELF:
+		if (f->cause == CAUSE_ENDED)
+			return error_set(ETIMEDOUT, "%s: it did not %s", cause_names[f->cause],
+					 wait_names[f->code]);
 		return error_set(ETIMEDOUT,
 				 "%s: %s did not %s in %" PRId64 " ms (FERRY_TIMEOUT_MS)",
 				 cause_names[f->cause], f->cause == CAUSE_DEAF ? "a peer" : "it",

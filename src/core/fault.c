@@ -76,7 +76,7 @@ int ferry_group_error(struct ferry_group *g)
 {
 	int err = group_check(g);
 
-	return err ? err : fault_check(g);
+	return err ? err : health_check(g);
 }
 
 int ferry_group_abort(struct ferry_group *g)

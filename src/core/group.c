@@ -334,10 +334,18 @@ void ferry_group_destroy(struct ferry_group *g)
 	free(g);
 }
 
+static int32_t culprit_find(struct ferry_group *g)
+{
+	const struct fault *failure = fault_find(g);
+
+	if (failure)
+		return (int32_t)fault_culprit(failure);
+	return exclusion_check(g) ? (int32_t)g->view.rank : -1;
+}
+
 int ferry_group_stats(struct ferry_group *g, struct ferry_stats *stats)
 {
 	struct ferry_stats all;
-	const struct fault *failure;
 	int err;
 
 	if (!g || !stats || stats->size < offsetof(struct ferry_stats, nics))
@@ -345,7 +353,6 @@ int ferry_group_stats(struct ferry_group *g, struct ferry_stats *stats)
 	err = group_check(g);
 	if (err)
 		return err;
-	failure = fault_find(g);
 	all = (struct ferry_stats){
 		.size = stats->size,
 		.device = g->device->id,
@@ -358,7 +365,7 @@ int ferry_group_stats(struct ferry_group *g, struct ferry_stats *stats)
 		.signal = g->wire.rails ? (g->wire.immediates ? "immediate" : "message") : "none",
 		.gpudirect = g->wire.direct && g->device->id != FERRY_DEVICE_CPU,
 		.flush = g->wire.flush,
-		.culprit = failure ? (int32_t)fault_culprit(failure) : -1,
+		.culprit = culprit_find(g),
 		.lapses = __atomic_load_n(&g->watch->lapses, __ATOMIC_RELAXED),
 	};
 	for (uint32_t i = 0; i < g->wire.rails; i++) {

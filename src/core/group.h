@@ -126,6 +126,17 @@ const struct fault *fault_find(struct ferry_group *g);
 int fault_check(struct ferry_group *g);
 bool fault_is_valid(const struct ferry_group *g, const struct fault *f);
 
+/* lapse.c: -ENOTCONN while the rank is excluded. */
+int exclusion_check(const struct ferry_group *g);
+
+/* Whatever keeps the rank's calls from having results. */
+static inline int health_check(struct ferry_group *g)
+{
+	int err = fault_check(g);
+
+	return err ? err : exclusion_check(g);
+}
+
 /* describe.c */
 extern const char *const call_kind_names[], *const wait_names[];
 uint32_t fault_culprit(const struct fault *f);

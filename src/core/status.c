@@ -62,7 +62,7 @@ void status_publish(const struct watch *w)
 	for (uint32_t i = 0; i < CHANNELS; i++)
 		s.step +=
 			__atomic_load_n(&group_mail(g)->progress[i], __ATOMIC_RELAXED) / CALL_STEP;
-	if (fault_find(g) && fault_check(g))
+	if (fault_find(g) ? fault_check(g) : exclusion_check(g))
 		snprintf(s.failure, sizeof(s.failure), "%s", ferry_last_error());
 	wait_note(w, &s);
 	(void)!pwrite(w->status, &s, sizeof(s), 0);

@@ -4,7 +4,6 @@
 #include "core/clock.h"
 #include "core/error.h"
 #include "core/thread.h"
-#include "proxy/proxy.h"
 #include <stdlib.h>
 
 enum {
@@ -19,12 +18,9 @@ static struct pulse pulse_read(const struct watch *w, const struct contact *c, u
 
 	if (!c->mail)
 		return proxy_pulse(w->group->proxy, rail, c->link);
-	p = pulse_load(&c->mail->pulse);
+	p = pulse_for(c->mail, w->group->view.rank);
 	/* A neighbour writes straight into this rank's window, so nothing is ever on its way. */
 	p.beat |= PULSE_SETTLED;
-	if (__atomic_load_n(&mail_regard((struct mail *)c->mail, w->group->view.rank)->masked,
-			    __ATOMIC_RELAXED))
-		p.beat |= PULSE_MASKED;
 	return p;
 }
 
@@ -32,6 +28,9 @@ static void contact_hear(struct watch *w, struct contact *c, uint64_t tick_ns)
 {
 	uint32_t depth;
 
+	/* Before its last pulse and its verdict are read, which may say why. */
+	if (c->mail && c->pulse.beat >= PULSE_BEAT && !c->ended)
+		c->ended = presence_has_ended(c->mail);
 	for (uint32_t i = 0; i < (c->mail ? 1 : w->group->wire.rails); i++) {
 		struct pulse p = pulse_read(w, c, i);
 
@@ -74,15 +73,31 @@ static void verdicts_hear(struct watch *w)
 /* A rank that was itself stopped has heard nothing, and must give the others their time again. */
 static void watch_resume(struct watch *w)
 {
-	w->self.excused_ns = w->broken_ns = w->join_ns = w->now_ns;
+	w->self.excused_ns = w->broken_ns = w->now_ns;
+	w->join_ns = 0;
 	for (uint32_t i = 0; i < w->n; i++)
 		w->contacts[i].excused_ns = w->now_ns;
+}
+
+/* Returns the bits of the rank's next pulse. */
+static uint64_t watch_judge(struct watch *w)
+{
+	struct ferry_group *g = w->group;
+	uint64_t bits = 0;
+
+	if (fault_find(g))
+		return g->opts.masks ? PULSE_MASKED | PULSE_OUT : 0;
+	if (!pulse_is_joining(w->pulse))
+		bits = blame_tick(w);
+	else if (join_tick(w))
+		bits = PULSE_ASKS | 1;
+	return exclusion_check(g) ? bits | PULSE_OUT : bits;
 }
 
 static void watch_tick(struct watch *w, uint64_t expected_ns)
 {
 	struct ferry_group *g = w->group;
-	uint64_t tick_ns = clock_ns() - w->now_ns, bits = 0;
+	uint64_t tick_ns = clock_ns() - w->now_ns, bits;
 
 	w->now_ns += tick_ns;
 	if (tick_ns > MAX(w->timeout_ns / 2, 8 * expected_ns)) {
@@ -95,12 +110,7 @@ static void watch_tick(struct watch *w, uint64_t expected_ns)
 		contact_hear(w, &w->self, tick_ns);
 	if (!g->opts.masks)
 		verdicts_hear(w);
-	if (w->pulse.joining > w->pulse.joined)
-		join_tick(w);
-	if (fault_find(g))
-		bits = g->opts.masks ? PULSE_MASKED : 0;
-	else
-		bits = w->pulse.joining > w->pulse.joined ? PULSE_ASKS | 1 : blame_tick(w);
+	bits = watch_judge(w);
 	w->pulse.beat = (w->pulse.beat / PULSE_BEAT + 1) * PULSE_BEAT | bits;
 	pulse_store(&group_mail(g)->pulse, w->pulse);
 	status_publish(w);
@@ -110,17 +120,21 @@ static void *watch_run(void *arg)
 {
 	struct watch *w = arg;
 
+	presence_hold(group_mail(w->group));
 	pthread_mutex_lock(&w->lock);
 	for (uint64_t tick_ns = 0; !w->leaving;) {
 		uint64_t ms = MIN(w->timeout_ns / TICKS / NS_PER_MS, LONGEST_TICK_MS);
 
 		watch_tick(w, tick_ns);
-		if (ms < SHORTEST_TICK_MS || w->pulse.joining > w->pulse.joined)
+		if (ms < SHORTEST_TICK_MS || (pulse_is_joining(w->pulse) && w->join_ns))
 			ms = SHORTEST_TICK_MS;
 		tick_ns = ms * NS_PER_MS;
 		thread_wait(&w->changed, &w->lock, tick_ns);
 	}
 	pthread_mutex_unlock(&w->lock);
+	/* The others must hear of a last call's failure, even if the caller never asked. */
+	fault_find(w->group);
+	presence_release(group_mail(w->group));
 	return NULL;
 }
 
@@ -155,6 +169,7 @@ int watch_open(struct ferry_group *g)
 	pthread_mutex_init(&w->lock, NULL);
 	thread_condition_init(&w->changed);
 	w->status = status_open();
+	presence_init(group_mail(g));
 	err = thread_start(&w->thread, "ferry-watch", NULL, watch_run, w);
 	w->started = !err;
 	return err;
@@ -170,8 +185,6 @@ void watch_close(struct watch *w)
 	pthread_mutex_unlock(&w->lock);
 	if (w->started)
 		pthread_join(w->thread, NULL);
-	/* The others must hear of a last call's failure, even if the caller never asked. */
-	fault_find(w->group);
 	status_close(w->status);
 	pthread_cond_destroy(&w->changed);
 	pthread_mutex_destroy(&w->lock);

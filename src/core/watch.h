@@ -7,6 +7,7 @@
 #define FERRY_CORE_WATCH_H
 
 #include "core/group.h"
+#include "proxy/proxy.h"
 
 /* A rank whose pulse this one can hear: by a wire, or in a window that both map. */
 struct contact {
@@ -26,7 +27,13 @@ struct contact {
 	uint64_t waited_ns;
 	enum fault_code code;
 
-	uint64_t progress[CHANNELS], lags_since_ns; /* of a neighbour */
+	bool excludes; /* it masked this rank before this one masked it */
+
+	/* Of a neighbour. */
+	uint64_t progress[CHANNELS], lags_since_ns;
+	bool ended;
+	uint32_t vain_ticks; /* since then, in which a wait for it went on */
+	uint64_t vain_ns;    /* that wait, at the last of them */
 };
 
 /* All is the thread's own, or its holder's who has the lock. */
@@ -45,7 +52,11 @@ struct watch {
 
 	struct fault broken; /* a failed write, while it is unknown whose fault that was */
 	uint64_t broken_ns, answers;
-	uint64_t join_ns;
+
+	uint64_t clears;    /* that have begun */
+	uint64_t join_ns;   /* since when the latest has been awaited */
+	bool patient;	    /* it gives a masked rank a whole deadline too, if that answers */
+	uint32_t excluders; /* when this rank was excluded; any thread may read it */
 
 	struct contact self; /* by way of its own NICs */
 	uint32_t n;
@@ -60,13 +71,17 @@ static inline uint64_t contact_silence_ns(const struct contact *c)
 
 static inline bool watch_masks(const struct watch *w, uint32_t rank)
 {
-	return __atomic_load_n(&mail_regard(group_mail(w->group), rank)->masked, __ATOMIC_RELAXED);
+	return mask_load(group_mail(w->group), rank);
 }
 
-static inline void watch_mask(const struct watch *w, uint32_t rank, bool masked)
+static inline void watch_mask(const struct watch *w, uint32_t rank, enum mask mask)
 {
-	__atomic_store_n(&mail_regard(group_mail(w->group), rank)->masked, masked,
-			 __ATOMIC_RELAXED);
+	__atomic_store_n(&mail_regard(group_mail(w->group), rank)->masked, mask, __ATOMIC_RELEASE);
+}
+
+static inline bool pulse_is_joining(struct pulse p)
+{
+	return p.joining > p.joined;
 }
 
 /* watch.c. Closing accepts NULL. */
@@ -84,7 +99,25 @@ int status_open(void);
 void status_close(int file);
 void status_publish(const struct watch *w);
 
-/* masks.c: a tick of a clear. */
-void join_tick(struct watch *w);
+/* join.c: a clear. Its tick says whether a launch is waiting for it. */
+void join_begin(struct watch *w, bool patient);
+bool join_tick(struct watch *w);
+
+/* Any thread: whether a rank is masked, given that a clear lifts the masks as it begins. */
+bool join_masks(struct watch *w, uint32_t rank);
+
+/* lapse.c: masks that the watch sets. `f` is NULL if the contact has masked this rank, or is out.
+ */
+void lapse_add(struct watch *w, struct contact *c, const struct fault *f);
+
+/* Whether more ranks have masked this one than are left to it, once it has lost `lost`, if any. */
+bool lapses_outweigh(const struct watch *w, const struct contact *lost);
+void rank_exclude(struct watch *w);
+
+/* presence.c: tells at once that a neighbour has ended. The watch's thread holds its rank's. */
+void presence_init(struct mail *own);
+void presence_hold(struct mail *own);
+void presence_release(struct mail *own);
+bool presence_has_ended(const struct mail *neighbour);
 
 #endif

@@ -76,8 +76,10 @@ static int cpu_launch(struct device *d, const struct call *call, void *stream)
 	(void)stream;
 	if (call->shape[SHAPE_KIND] == CALL_TALLY)
 		memset(call->tallies, 0, sizeof(*call->tallies) * tally_bins(call));
-	if (call->halves & HALF_BOTH)
+	if (call->halves & HALF_BOTH) {
 		ledger_begin(call);
+		host_heed(call);
+	}
 	if (call->crews > 1)
 		c->call = call;
 	for (uint32_t i = 1; i < call->crews; i++)

@@ -37,7 +37,7 @@ ncclResult_t ferry_ep_note(int err)
 		result = ncclInvalidArgument;
 	if (err == -EBUSY || err == -ENOTSUP || err == -EMSGSIZE)
 		result = ncclInvalidUsage;
-	if (err == -ETIMEDOUT || err == -EIO || err == -EPROTO)
+	if (err == -ETIMEDOUT || err == -EIO || err == -EPROTO || err == -ENOTCONN)
 		result = ncclRemoteError;
 	if (err)
 		ferry_ep_holds(false, result, "%s", ferry_last_error());

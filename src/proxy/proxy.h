@@ -59,6 +59,28 @@ static inline struct pulse pulse_load(const struct pulse *from)
 	return p;
 }
 
+static inline enum mask mask_load(const struct mail *mail, uint32_t rank)
+{
+	return __atomic_load_n(&mail_regard((struct mail *)mail, rank)->masked, __ATOMIC_ACQUIRE);
+}
+
+/*
+ * A rank's pulse, with whether it has masked the hearer. The two are of one moment, since a clear
+ * changes the masks before the pulse, and an exclusion after it.
+ */
+static inline struct pulse pulse_for(const struct mail *mail, uint32_t hearer)
+{
+	for (;;) {
+		enum mask mask = mask_load(mail, hearer);
+		struct pulse p = pulse_load(&mail->pulse);
+
+		if (mask)
+			p.beat |= PULSE_MASKED;
+		if (mask == mask_load(mail, hearer))
+			return p;
+	}
+}
+
 static inline void pulse_store(struct pulse *to, struct pulse p)
 {
 	__atomic_store_n(&to->beat, p.beat, __ATOMIC_RELEASE);

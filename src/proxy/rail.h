@@ -17,6 +17,7 @@ struct peer {
 	uint64_t refused_in;	     /* the last pass over the parked writes that it refused */
 	uint64_t credited[CHANNELS]; /* by the first rail, which sends all credits */
 	bool ask_due, answer_due, verdict_due, verdict_heard;
+	bool left_out; /* it is masked, and has had the one pulse that says so */
 };
 
 /* A thread's own, up to `troubled`. */
@@ -53,11 +54,9 @@ struct proxy {
 	struct rail rails[MAX_RAILS];
 };
 
-/* Relaxed: a mask vouches for nothing. */
 static inline bool link_is_masked(const struct proxy *p, uint32_t link)
 {
-	return p->o.masks && link < p->o.links &&
-	       __atomic_load_n(&mail_regard(p->mail, p->o.peers[link])->masked, __ATOMIC_RELAXED);
+	return p->o.masks && link < p->o.links && mask_load(p->mail, p->o.peers[link]);
 }
 
 static inline uint64_t progress_of(const struct proxy *p, uint32_t local, uint32_t channel)

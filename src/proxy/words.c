@@ -108,7 +108,11 @@ static void asks_renew(struct rail *r, struct pulse pulse)
 
 		if (left_out)
 			fabric_drop(r->fabric, link);
-		peer->answer_due = false;
+		/* A rank that was only late must learn of its mask, even if this one is gone by
+		 * then. */
+		if (!left_out)
+			peer->left_out = false;
+		peer->answer_due = left_out && !peer->left_out;
 		peer->ask_due = (pulse.beat & PULSE_ASKS && !left_out) ||
 				(link == p->o.links && !peer->heard.beat);
 	}
@@ -120,13 +124,16 @@ static bool pulse_tell(struct rail *r, uint32_t link)
 	const struct proxy *p = r->proxy;
 	union word word = {.pulse = pulse_load(&p->mail->pulse)};
 
+	if (link < p->o.links)
+		word.pulse = pulse_for(p->mail, p->o.peers[link]);
 	if (!r->peers[link].ask_due)
 		word.pulse.beat &= ~(uint64_t)PULSE_ASKS;
-	if (link_is_masked(p, link))
-		word.pulse.beat |= PULSE_MASKED;
 	if (rail_has_sent(r, link) && fabric_settled(r->fabric, link))
 		word.pulse.beat |= PULSE_SETTLED;
-	return !fabric_tell(r->fabric, link, WORD_PULSE, &word);
+	if (fabric_tell(r->fabric, link, WORD_PULSE, &word))
+		return false;
+	r->peers[link].left_out = word.pulse.beat & PULSE_MASKED;
+	return true;
 }
 
 static void dues_send(struct rail *r)

@@ -61,12 +61,15 @@ struct channel {
 	alignas(LINE_BYTES) uint64_t consumed[ROUNDS];
 	uint64_t parts[MAX_SLOTS]; /* finished parts of the chunk in each slot */
 	uint64_t freed[MAX_SLOTS]; /* the last turn summed out of each staging slot */
+	uint64_t rejoining,
+		rejoined; /* the latest clear that a crew has begun, and ended, to apply */
 };
 
 struct control {
 	struct channel channel[CHANNELS];
 	alignas(LINE_BYTES) uint64_t posted[MAX_RAILS]; /* descriptors */
 	alignas(LINE_BYTES) uint64_t failed;
+	uint64_t excluded; /* as the steps know it */
 };
 
 /* What a rank keeps about one rank of its node, itself included. */
@@ -213,7 +216,8 @@ enum call_kind {
 	CALL_TALLY,
 	CALL_MASK_SET,
 	CALL_MASK_QUERY,
-	CALL_MASK_CLEAR,
+	CALL_MASK_RESET,
+	CALL_REJOIN, /* does no more than any launch does first after a reset */
 };
 
 /* What a launch runs of its call. */
@@ -319,7 +323,7 @@ struct call {
 	uint32_t *tallies;
 	uint8_t *in_rank;
 	int32_t *host_counts; /* tokens by rank, rows by expert */
-	uint64_t mask_value;  /* the rank to mask, or the round to go on from */
+	uint32_t rank_to_mask;
 	int32_t *out_masked, *out_live;
 	uint32_t token_bytes; /* for the ledger */
 	uint32_t missing_rows, send_all;

@@ -87,6 +87,13 @@ STEP bool crew_masked(const struct view *v, uint32_t rank)
 	return IN_FULL(v->masks) && crew_count(!lane() && is_masked(v, rank));
 }
 
+/* Any one lane. Only a reset takes an exclusion back. */
+STEP void exclusion_heed(const struct view *v)
+{
+	if (flag_get(&own_mail(v)->excluded))
+		counter_set(&control_of(v, v->local)->excluded, 1);
+}
+
 /* Any one lane: fails the group, unless it has failed already. Returns false. */
 RARE bool fail(const struct view *v, enum fault_code code, uint32_t who, uint32_t field,
 	       int64_t got, int64_t want)

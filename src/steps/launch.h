@@ -4,16 +4,17 @@
 #define FERRY_STEPS_LAUNCH_H
 
 #include "steps/masks.h"
-#include "steps/spoil.h"
 
 /*
  * For one crew, before it begins. A replay makes no host call, and reads host memory only in a long
- * wait, so without this it could run on after the host had failed the group.
+ * wait, so without this it could run on after the host had failed the group, or excluded the rank.
  */
 STEP void host_heed(const struct call *k)
 {
 	if (!lane() && flag_get(&own_mail(&k->view)->abort))
 		fail(&k->view, FAULT_ABORTED, 0, 0, 0, 0);
+	if (IN_FULL(k->view.masks) && lane() == LANES - 1)
+		exclusion_heed(&k->view);
 	crew_sync();
 }
 
@@ -24,10 +25,14 @@ STEP void host_heed(const struct call *k)
 STEP bool crew_begin(struct crew *c, const struct call *k, struct desk *desk)
 {
 	const struct route *r = &k->route;
-	uint64_t round = channel_of(k)->round, turn = channel_of(k)->turn;
 	uint32_t most_tokens = k->moves && !k->fresh ? r->head->most_tokens : 0;
 	enum fault_code fault;
+	uint64_t round, turn;
 
+	if (IN_FULL(k->view.masks))
+		rejoin(k);
+	round = channel_of(k)->round;
+	turn = channel_of(k)->turn;
 	c->call = k;
 	c->desk = desk;
 	c->room = 0;

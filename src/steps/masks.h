@@ -3,7 +3,7 @@
 #ifndef FERRY_STEPS_MASKS_H
 #define FERRY_STEPS_MASKS_H
 
-#include "steps/pull.h"
+#include "steps/spoil.h"
 #include "steps/sum.h"
 
 STEP void source_void(const struct call *k, uint32_t source)
@@ -50,7 +50,11 @@ STEP void sources_void(const struct call *k, struct desk *d)
 /* For the crew that ends a call. */
 RARE void masks_end(const struct call *k, struct desk *d)
 {
-	if (k->shape[SHAPE_KIND] != CALL_COMBINE && k->payload_bytes)
+	const struct view *v = &k->view;
+
+	if (crew_count(!lane() && flag_get(&control_of(v, v->local)->excluded)))
+		outputs_spoil(k);
+	else if (k->shape[SHAPE_KIND] != CALL_COMBINE && k->payload_bytes)
 		sources_void(k, d);
 }
 
@@ -76,34 +80,76 @@ RARE void terms_drop(const struct call *k, struct desk *d, struct slice s)
 	crew_sync();
 }
 
-/* For one crew. A clear takes the host's masks, and moves one channel on to the agreed call. */
+/* Takes the masks that a clear has left, and moves the channel on to the call that it agreed on. */
+STEP void clear_apply(const struct call *k, uint64_t clear)
+{
+	const struct view *v = &k->view;
+	struct channel *channel = channel_of(k);
+	struct mail *mail = own_mail(v);
+	uint64_t round;
+
+	if (!lane())
+		flag_set(&mail->clear_awaited, clear);
+	/* Pairs with the release in join_end(). */
+	if (!crew_all(lane() || wait_long(k, &mail->cleared, clear, FAULT_WAIT_SELF, 0)))
+		return;
+	round = mail->resume_round;
+	each_lane (rank, v->ranks)
+		counter_set(&v->masks[rank],
+			    flag_get(&mail_regard(mail, rank)->masked) != MASK_NONE);
+	crew_sync();
+	if (!lane()) {
+		exclusion_heed(v);
+		channel->round = MAX(channel->round, round);
+	}
+	report_progress(k, round, false);
+	crew_sync();
+	if (!lane())
+		counter_set(&channel->rejoined, clear);
+}
+
+/*
+ * Before all else, in a channel's first launch after a reset: one crew waits for the watch to end
+ * the clear, and the others for that crew. So a graph's replay can be that launch.
+ */
+RARE void rejoin(const struct call *k)
+{
+	struct channel *channel = channel_of(k);
+	uint64_t clear = k->view.masks[k->view.ranks];
+
+	if (crew_all(lane() || flag_get(&channel->rejoined) == clear))
+		return;
+	if (crew_count(!lane() && counter_raise(&channel->rejoining, clear) < clear))
+		clear_apply(k, clear);
+	else if (!lane())
+		wait_long(k, &channel->rejoined, clear, FAULT_WAIT_SELF, 0);
+	crew_sync();
+}
+
+/* For one crew. */
 STEP void masks_run(const struct call *k)
 {
 	const struct view *v = &k->view;
 	uint32_t kind = k->shape[SHAPE_KIND];
 
+	if (kind == CALL_REJOIN)
+		rejoin(k);
+	if (kind == CALL_MASK_SET && !lane()) {
+		flag_set(&mail_regard(own_mail(v), k->rank_to_mask)->masked, MASK_ASKED);
+		counter_set(&v->masks[k->rank_to_mask], 1);
+	}
+	if (kind == CALL_MASK_RESET && !lane()) {
+		v->masks[v->ranks]++;
+		counter_set(&control_of(v, v->local)->excluded, 0);
+	}
 	each_lane (rank, v->ranks) {
-		uint64_t *host = &mail_regard(own_mail(v), rank)->masked;
-
-		if (kind == CALL_MASK_SET && rank == k->mask_value) {
-			flag_set(host, 1);
-			counter_set(&v->masks[rank], 1);
-		}
-		if (kind == CALL_MASK_CLEAR)
-			counter_set(&v->masks[rank], flag_get(host));
+		if (kind == CALL_MASK_RESET)
+			counter_set(&v->masks[rank], 0);
 		if (k->out_masked)
 			k->out_masked[rank] = is_masked(v, rank);
 		if (k->out_live)
 			k->out_live[rank] = !is_masked(v, rank);
 	}
-	if (kind != CALL_MASK_CLEAR)
-		return;
-	if (!lane()) {
-		v->masks[v->ranks]++;
-		channel_of(k)->round = MAX(channel_of(k)->round, k->mask_value);
-	}
-	crew_sync();
-	report_progress(k, k->mask_value, false);
 }
 
 #endif

@@ -57,6 +57,7 @@ RARE uint64_t wait_long(const struct call *k, const uint64_t *flag, uint64_t wan
 		if (flag_get(&control_of(v, v->local)->failed) || flag_get(&mail->abort))
 			return fail(v, FAULT_ABORTED, 0, 0, 0, 0);
 		if (peer && IN_FULL(v->masks) && flag_get(&regard->masked)) {
+			exclusion_heed(v);
 			counter_set(&v->masks[who], 1);
 			seen = SKIPPED;
 			break;
