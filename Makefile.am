@@ -38,7 +38,7 @@ libinner_la_SOURCES = $(STEPS) src/core/args.c src/core/args.h src/core/blame.c 
 	src/core/calls.c src/core/clock.h src/core/describe.c src/core/device.h src/core/error.c \
 	src/core/error.h src/core/fault.c src/core/geometry.c src/core/group.c src/core/group.h \
 	src/core/guard.c src/core/home.c src/core/home.h src/core/interrupt.c src/core/interrupt.h \
-	src/core/join.c src/core/lapse.c src/core/presence.c \
+	src/core/budget.c src/core/join.c src/core/lapse.c src/core/presence.c \
 	src/core/hello.c src/core/hello.h src/core/key.h src/core/log.c src/core/log.h \
 	src/core/masks.c src/core/names.c src/core/names.h src/core/nodes.c src/core/nodes.h \
 	src/core/route.c src/core/settings.c src/core/settings.h src/core/share.c src/core/share.h \
@@ -192,7 +192,7 @@ TEAM_TESTS = test/injury.c test/injury.h test/posing.c test/posing.h test/remain
 	test/team.c test/team.h test/trip.c test/trip.h test/walk.c test/walk.h \
 	test/abort.c test/masks.c test/soak.c
 ferry_test_SOURCES = $(TEAM_TESTS) test/counters.c test/divisors.c test/errors.c test/faults.c \
-	test/agreement.c test/failures.c test/inputs.c test/signals.c \
+	test/agreement.c test/failures.c test/inputs.c test/signals.c test/strangers.c \
 	test/gpudirect.c test/graphs.c test/groups.c test/hostile.c test/huge.c test/life.c \
 	test/limits.c test/numbers.c test/paced.c test/plugin.c test/profile.c test/providers.c \
 	test/reuse.c test/settings.c test/shapes.c test/threads.c test/trace.c test/weights.c test/wire.c

@@ -75,7 +75,8 @@ struct ferry_opts {
 	uint32_t ranks_per_node; /* FERRY_RANKS_PER_NODE: splits a machine into nodes */
 
 	uint32_t node; /* ranks of one machine with different values are different nodes */
-	uint32_t sms;  /* FERRY_SMS: SMs that a call may hold; all. A CPU rank's threads; 1. */
+	uint32_t
+		sms; /* FERRY_SMS: SMs that a call may hold; up to half. A CPU rank's threads; 1. */
 
 	/*
 	 * A group serves calls of any shape. Give the one you expect, and create checks that all
@@ -127,7 +128,7 @@ struct ferry_stats {
 	uint32_t size;
 	int32_t device; /* FERRY_DEVICE_CPU or FERRY_DEVICE_GPU(n) */
 	uint32_t node, nodes;
-	uint32_t sms; /* the most that a call holds */
+	uint32_t sms; /* the most that a call holds, as things stand */
 	uint32_t reserved;
 	const char *provider; /* lives as long as the group; "none" with one node */
 	uint64_t window_bytes;

@@ -1,5 +1,6 @@
 /* SPDX-License-Identifier: MIT */
 /* ferry_perf: makes a group from the command line, and measures each case on it. */
+#include "fabric/rules.h"
 #include "perf/bench.h"
 #include <ferry_mpi.h>
 #include <stdio.h>
@@ -193,9 +194,14 @@ static int set_up(const struct options *o, struct trace *t)
 
 int main(int argc, char **argv)
 {
+	struct settings settings;
 	struct options o;
 	int status, threads;
 
+	/* MPI may start libfabric, which reads its variables only then. Create names a bad setting.
+	 */
+	if (!settings_read(&settings, NULL))
+		rules_prepare(&settings);
 	MPI_Init_thread(&argc, &argv, MPI_THREAD_FUNNELED, &threads);
 	MPI_Comm_rank(MPI_COMM_WORLD, &rank);
 	MPI_Comm_size(MPI_COMM_WORLD, &ranks);

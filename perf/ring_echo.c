@@ -122,10 +122,11 @@ struct fabric *echo_open(const uint16_t links[RING_LINKS], const uint64_t *gate)
 	static struct fi_rx_attr rx = {.size = MAX_RECEIVES};
 	static struct fi_info info = {.tx_attr = &tx, .rx_attr = &rx};
 	static const struct nic nic = {"echo", .info = &info};
-	static struct provider provider = {.name = "echo"};
+	static const struct rules rules;
+	static struct provider provider = {.name = "echo", .rules = &rules};
 	static struct fabric_address all[RING_LINKS];
 	const struct fabric_peers peers = {all,	  0,	      RING_LINKS, links,
-					   links, RING_LINKS, MAX_UNREAD};
+					   links, RING_LINKS, MAX_UNREAD, MAX_UNREAD};
 	struct fabric *f = &echo.fabric;
 
 	memset(&echo, 0, sizeof(echo));
@@ -134,7 +135,7 @@ struct fabric *echo_open(const uint16_t links[RING_LINKS], const uint64_t *gate)
 	f->av = &av;
 	f->cq = &cq;
 	f->ep = &ep;
-	f->region_mr = f->ops_mr = &mr;
+	f->mr[REGION_OUTBOXES] = f->mr[REGION_OPS] = &mr;
 	fabric_stock(f, echo.ops);
 	return fabric_connect(f, &peers) ? NULL : f;
 }

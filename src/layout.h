@@ -171,6 +171,7 @@ struct far_layout {
 	uint64_t counts_at; /* the counts of ferry_route(), for the host */
 	uint32_t box_bytes;
 	uint32_t ring_bits, rails;
+	uint32_t side_boxes; /* the links' outboxes, which as many inboxes follow */
 };
 
 enum box_side {
@@ -178,11 +179,11 @@ enum box_side {
 	INBOX,
 };
 
-/* Where a box is among those of the links: [link][channel][outbox, inbox]. */
+/* Where a box is among those of the links: [outbox, inbox][link][channel]. */
 STEP uint64_t far_box_at(const struct far_layout *far, uint32_t link, uint32_t channel,
 			 enum box_side side)
 {
-	return (((uint64_t)link * CHANNELS + channel) * 2 + side) * far->box_bytes;
+	return (uint64_t)(side * far->side_boxes + link * CHANNELS + channel) * far->box_bytes;
 }
 
 STEP struct regard *mail_regard(struct mail *mail, uint32_t rank)

@@ -169,6 +169,51 @@ Test(graphs, another_collective_may_hold_half_the_sms_in_either_order)
 	team_run((struct team){.ranks = 2, .per_node = 1}, sms_are_taken);
 }
 
+enum {
+	GROUPS = 3
+};
+
+/* Each rank starts with another group, whose kernel then waits while the next is launched. */
+static void groups_cross(struct rank *r)
+{
+	struct ferry_opts opts = rank_opts(r);
+	uint32_t alone = rank_stats(r).sms;
+	struct rank in[GROUPS];
+	struct trip t[GROUPS];
+
+	for (int i = 0; i < GROUPS; i++) {
+		in[i] = *r;
+		if (i) {
+			in[i].stream = stream_open(0);
+			OK(r, ferry_group_create(&opts, &in[i].group));
+		}
+		trip_plan(&in[i], &t[i], DECODE, (struct shape){.tokens = 2048});
+		trip_open(&in[i], &t[i]);
+	}
+	for (uint32_t i = 0; i < GROUPS; i++) {
+		DISPATCH(r, &t[(r->id + i) % GROUPS], NULL);
+		rank_sleep_ms(50);
+	}
+	for (int i = 0; i < GROUPS; i++) {
+		COMBINE(r, &t[i], NULL);
+		trip_check(r, &t[i]);
+	}
+	for (int i = 0; i < GROUPS; i++)
+		trip_close(r, &t[i]);
+	for (int i = 1; i < GROUPS; i++) {
+		ferry_group_destroy(in[i].group);
+		stream_close(in[i].stream);
+	}
+	rank_meet(r);
+	CHECK(r, rank_stats(r).sms == alone, "the others' SMs did not come back");
+}
+
+Test(graphs, groups_on_their_own_streams_start_in_any_order_with_the_default_sms)
+{
+	team_run((struct team){.ranks = GROUPS, .per_node = GROUPS, .timeout_ms = 5000},
+		 groups_cross);
+}
+
 Test(graphs, launches_may_block)
 {
 	setenv("CUDA_LAUNCH_BLOCKING", "1", 1);

@@ -34,4 +34,6 @@ mutant endpoint 's/fi_mr_enable(\*mr)/0/' 'providers/cxi_without*' 'a region tha
 mutant traffic 's/ | FI_DELIVERY_COMPLETE//' 'hostile/no_message*' 'exchange_(check_)?[a-z]+\('
 mutant traffic 's/l->given - l->credited >= f->quota + l->lost/false/' 'hostile/unread*' \
 	"immediates overflow cxi's control queue"
+mutant traffic 's/note->secret != f->self.secret/false/' 'strangers/cannot*' 'no peer should send|aborted'
+mutant traffic 's/sockets ? receiver->secret : 0/sockets * 0/' 'strangers/cannot*' 'routes from different calls'
 echo "All mutants were caught."

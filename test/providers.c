@@ -49,17 +49,65 @@ Test(providers, cxi_without_immediates_signals_by_message)
 	team_refused((struct team){0}, ENOSYS, "cxi needs libfabric 2.5");
 }
 
-Test(providers, cxi_has_no_immediates_if_libfabric_started_first)
+static void libfabric_start(void)
 {
 	void (*start)(void *, void *) = NULL;
 	void *params;
 	int count;
 
-	posing_start("cxi-2.5", "");
 	*(void **)&start = dlsym(dlopen("libfabric.so.1", RTLD_NOW), "fi_getparams");
 	start(&params, &count);
-	setenv("FERRY_GDR", "off", 1);
+}
+
+/* Rank 0 reads nothing for a while, and its three peers have 128 writes of 2 KiB each for it. */
+static void notes_pile_up(struct rank *r)
+{
+	struct trip t;
+	uint32_t call;
+
+	trip_plan(r, &t, DECODE, (struct shape){.tokens = 4096, .hidden = 8});
+	t.job.stride = 0;
+	trip_choose(&t, 0, 1);
+	trip_open(r, &t);
+	posing_plan()->deaf = !r->id;
+	rank_meet(r);
+	DISPATCH(r, &t, &call);
+	rank_sleep_ms(500);
+	CHECK(r, rank_stats(r).wire_bytes < UINT64_C(128) * 2048,
+	      "more tags than it has receives for");
+	rank_meet(r);
+	posing_plan()->deaf = 0;
+	OK(r, ferry_complete(r->group, call, r->stream));
+	DISPATCHED(r, &t);
+	trip_close(r, &t);
+}
+
+Test(providers, if_libfabric_started_first_cxi_gets_only_what_is_safe_without_its_variables)
+{
+	posing_start("cxi-2.5", "");
+	libfabric_start();
+	log_capture();
+	setenv("FERRY_DEBUG", "info", 1);
 	expect_choice("cxi", (struct choice){"cxi", "message", {0}});
+	cr_assert_null(getenv("FI_CXI_DISABLE_HOST_REGISTER"));
+	cr_assert(log_count("libfabric has started without FI_CXI_RX_MATCH_MODE=hybrid"));
+	cr_assert_eq(log_count("WARN no GPUDirect"), team_on_gpu());
+	team_run((struct team){.per_node = 1}, notes_pile_up);
+}
+
+static void is_direct(struct rank *r)
+{
+	CHECK(r, rank_stats(r).gpudirect == !!r->stream, "GPUDirect");
+	chosen(r);
+}
+
+Test(providers, variables_that_were_exported_count_whoever_started_libfabric)
+{
+	setenv("FI_CXI_ENABLE_WRITEDATA", "1", 1);
+	setenv("FI_CXI_DISABLE_HOST_REGISTER", "1", 1);
+	posing_start("cxi-2.5", "");
+	libfabric_start();
+	team_run((struct team){.arg = &(struct choice){"cxi", "immediate", {0}}}, is_direct);
 }
 
 Test(providers, too_small_a_universe_means_messages)

@@ -1,5 +1,6 @@
 /* SPDX-License-Identifier: MIT */
 /* What the fabric carries, and what the window costs. */
+#include "core/wire.h"
 #include "test/trip.h"
 
 TestSuite(wire, .timeout = 240);
@@ -85,4 +86,17 @@ Test(wire, a_call_far_larger_than_the_window_runs_in_rounds)
 	const struct load load = {{20000, 1024, 16, 2, NULL}, FERRY_BF16, 0, true};
 
 	team_run((struct team){.window_bytes = 2 << 20, .sms = 2, .arg = &load}, load_count);
+}
+
+Test(wire, the_proxy_flushes_wherever_cuda_promises_no_order_to_a_reader)
+{
+	const struct device hopper = {.order = ORDER_FOR_OWNER}, old = {.order = ORDER_FOR_NONE};
+	const struct device ordered = {.order = ORDER_FOR_ALL};
+	const struct claim claim = {.nearness = NEAR_SWITCH};
+
+	cr_assert(wire_needs_flush(CHOICE_AUTO, &hopper, &claim, true));
+	cr_assert(!wire_needs_flush(CHOICE_AUTO, &hopper, &claim, false));
+	cr_assert(wire_needs_flush(CHOICE_AUTO, &old, &claim, false));
+	cr_assert(!wire_needs_flush(CHOICE_AUTO, &ordered, &claim, true));
+	cr_assert(!wire_needs_flush(CHOICE_OFF, &hopper, &claim, true));
 }

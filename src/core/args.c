@@ -162,7 +162,9 @@ static int args_finish(const struct ferry_group *g, struct call *k, uint64_t pay
 	};
 	int err = POINTERS_CHECK(g, pointers);
 
-	k->sms = sms ? MIN(sms, g->sms) : g->sms;
+	k->sms = group_sms(g);
+	if (sms && sms < k->sms)
+		k->sms = sms;
 	return err ? err : geometry_cut(g, k, payload_bytes);
 }
 

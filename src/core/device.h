@@ -5,6 +5,13 @@
 
 #include "steps/call.h"
 
+/* Whose running kernels are sure to see a NIC's writes to a device in order. */
+enum write_order {
+	ORDER_FOR_ALL,
+	ORDER_FOR_OWNER,
+	ORDER_FOR_NONE,
+};
+
 struct device {
 	const struct device_ops *ops;
 	int32_t id; /* FERRY_DEVICE_CPU or FERRY_DEVICE_GPU(n) */
@@ -12,8 +19,8 @@ struct device {
 	uint64_t granule_bytes; /* a near window is a multiple of this */
 	char uuid[16];
 	char bus_id[16]; /* as in 0000:c1:00.0; empty for CPUs */
-	bool unordered;	 /* a running kernel may see a NIC's writes out of order */
-	bool coherent;	 /* it reaches the CPU by another link than PCIe */
+	enum write_order order;
+	bool coherent; /* it reaches the CPU by another link than PCIe */
 };
 
 struct device_ops {

@@ -270,6 +270,7 @@ static int group_try(const struct ferry_opts *o, const struct settings *s, int e
 		 o->rank, o->ranks, g->view.node, g->view.nodes,
 		 *g->device->bus_id ? "GPU " : "CPUs", g->device->bus_id,
 		 g->view.near_bytes + g->view.far_layout.bytes);
+	budget_join(g);
 	*out = g;
 	return 0;
 }
@@ -315,6 +316,7 @@ void ferry_group_destroy(struct ferry_group *g)
 	if (g->view.far)
 		interrupt_during(device_drain, g->device);
 	interrupt_set(NULL);
+	budget_leave(g);
 	watch_close(g->watch);
 	proxy_close(g->proxy);
 	profile_close(g->profile);
@@ -358,7 +360,7 @@ int ferry_group_stats(struct ferry_group *g, struct ferry_stats *stats)
 		.device = g->device->id,
 		.node = g->view.node,
 		.nodes = g->view.nodes,
-		.sms = g->sms,
+		.sms = group_sms(g),
 		.provider = g->wire.rails ? g->wire.provider.name : "none",
 		.window_bytes = g->view.near_bytes + g->view.far_layout.bytes,
 		.nics = g->wire.nics,

@@ -25,8 +25,10 @@ struct ferry_group {
 
 	struct view view;
 	struct nodes nodes;
-	uint32_t machine, machines; /* this rank's is named by its first rank */
-	uint32_t sms, cache_bytes;  /* its share of the device's */
+	uint32_t machine, machines;	/* this rank's is named by its first rank */
+	uint32_t most_sms, cache_bytes; /* its share of the device's */
+	uint32_t sms;			/* of those, for a call; see group_sms() */
+	struct ferry_group *next;	/* in budget.c's list */
 	uint32_t key;	    /* of the node layout: a route is good in any group with the same */
 	uint64_t tables_at; /* in the near window */
 	uint64_t boxes_at, boxes_bytes; /* of the links, in the near window or the far one */
@@ -52,6 +54,12 @@ static inline char *group_far(const struct ferry_group *g)
 static inline struct mail *group_mail(const struct ferry_group *g)
 {
 	return (struct mail *)group_far(g);
+}
+
+/* It changes as other groups come and go. Relaxed: any of its values will do for a call. */
+static inline uint32_t group_sms(const struct ferry_group *g)
+{
+	return __atomic_load_n(&g->sms, __ATOMIC_RELAXED);
 }
 
 /* This rank's outboxes and inboxes, at the addresses that the fabric is given. */
@@ -86,6 +94,10 @@ void group_guard(struct ferry_group *g);
 int group_check(const struct ferry_group *g);
 int group_enter(struct ferry_group *g);
 void group_leave(struct ferry_group *g);
+
+/* budget.c: shares a GPU among the process's groups. Leaving accepts one that has not joined. */
+void budget_join(struct ferry_group *g);
+void budget_leave(struct ferry_group *g);
 
 /* window.c: lays out the rank's windows, then makes them, then shares them with its node. */
 int window_plan(struct ferry_group *g);

@@ -112,8 +112,21 @@ static int sms_assign(struct ferry_group *g, const struct hello *all)
 		return error_set(EINVAL, "%u ranks share a GPU of %u SMs, and each needs one",
 				 sharing, g->device->sms);
 	g->cache_bytes = g->device->cache_bytes / sharing;
-	g->sms = MIN(g->device->sms / sharing, g->opts.sms ? g->opts.sms : UINT32_MAX);
+	g->sms = g->most_sms =
+		MIN(g->device->sms / sharing, g->opts.sms ? g->opts.sms : UINT32_MAX);
 	return 0;
+}
+
+/* With masks, a rank reads only its own inboxes. */
+static bool has_neighbour_gpus(const struct ferry_group *g, const struct hello *all)
+{
+	const struct place *places = g->nodes.places;
+
+	for (uint32_t rank = 0; !g->opts.masks && rank < g->opts.ranks; rank++)
+		if (places[rank].node == places[g->opts.rank].node &&
+		    memcmp(all[rank].gpu, g->device->uuid, sizeof(all->gpu)) != 0)
+			return true;
+	return false;
 }
 
 int hello_read(struct ferry_group *g, const struct hello *all)
@@ -125,5 +138,6 @@ int hello_read(struct ferry_group *g, const struct hello *all)
 			return err;
 	}
 	nodes_assign(g, all);
+	g->wire.neighbour_gpus = has_neighbour_gpus(g, all);
 	return sms_assign(g, all);
 }

@@ -134,7 +134,7 @@ const struct setting setting_table[SETTINGS] = {
 		"The deadline of each wait.",
 		parse_number, "a whole number from 1 to 4294967295", NULL, UINT32_MAX},
 	[SET_SMS] = {"FERRY_SMS", "",
-		"The SMs that a call may hold, or a CPU rank's threads. Unset: all SMs, or one thread.",
+		"The SMs that a call may hold, or a CPU rank's threads. Unset: up to half, or one thread.",
 		parse_number, "a whole number from 1 to 4294967295", NULL, UINT32_MAX},
 	[SET_CHECK_POINTERS] = {"FERRY_CHECK_POINTERS", "off",
 		"Refuses a call whose arrays are not in memory that the rank can reach. Slower.",

@@ -66,6 +66,7 @@ int window_plan(struct ferry_group *g)
 	while (UINT64_C(1) << far->ring_bits < links * CHANNELS * (MAX_SLOTS + 1))
 		far->ring_bits++;
 	far->rails = g->wire.rails;
+	far->side_boxes = (uint32_t)links * CHANNELS;
 	carve(&end, sizeof(struct mail) + v->ranks * sizeof(struct regard));
 	far->flags_at = carve(&end, links * CHANNELS * sizeof(struct flags));
 	far->ring_at = carve(&end, far->rails * sizeof(struct desc) << far->ring_bits);

@@ -56,6 +56,8 @@ int wire_survey(struct ferry_group *g)
 			 "using tcp between nodes, which is slow (%s); FERRY_PROVIDER=tcp "
 			 "silences this",
 			 p->passed_over);
+	if (!err)
+		rules_report(p->rules, &g->log);
 	w->direct = s->number[SET_GDR] != CHOICE_OFF;
 	if (!err && w->direct && g->device->id != FERRY_DEVICE_CPU)
 		err = gpu_reach(g);
@@ -80,14 +82,6 @@ static int providers_compare(const struct ferry_group *g, char (*names)[WORD_BYT
 	return 0;
 }
 
-/* NCCL's rule: old GPUs, and those whose link to the CPU can overtake their PCIe switch. */
-bool wire_needs_flush(const struct settings *s, const struct device *d, const struct claim *claim)
-{
-	if (s->number[SET_GDR_FLUSH] != CHOICE_AUTO)
-		return s->number[SET_GDR_FLUSH];
-	return d->unordered || (d->coherent && claim->nearness == NEAR_SWITCH);
-}
-
 static void rails_deal(struct ferry_group *g, const struct claim *claims)
 {
 	struct wire *w = &g->wire;
@@ -95,7 +89,8 @@ static void rails_deal(struct ferry_group *g, const struct claim *claims)
 
 	w->rails = topo_rails(claims, g->view.ranks, MAX_RAILS);
 	topo_deal(w->topo, claims, g->view.ranks, g->view.rank, w->rails, w->places);
-	w->flush = w->direct && wire_needs_flush(&g->settings, g->device, &w->claim);
+	w->flush = w->direct && wire_needs_flush(g->settings.number[SET_GDR_FLUSH], g->device,
+						 &w->claim, w->neighbour_gpus);
 	for (uint32_t i = 0; i < w->rails; i++) {
 		const char *name = w->provider.nic[w->places[i].nic].name;
 		char cpus[256];
@@ -137,6 +132,7 @@ int wire_open(struct ferry_group *g)
 		.provider = &w->provider,
 		.region = group_boxes(g),
 		.bytes = g->boxes_bytes,
+		.inboxes_at = far_box_at(far, 0, 0, INBOX),
 		.largest_write = far->box_bytes / ROUNDS,
 		.gpu = on_gpu ? g->device->id - FERRY_DEVICE_GPU(0) : -1,
 		.flush = w->flush,
@@ -202,6 +198,7 @@ int wire_connect(struct ferry_group *g)
 		.peers = g->nodes.peers,
 		.back_links = g->nodes.back_links,
 		.most_links = g->nodes.most_wires,
+		.notes = UINT32_MAX,
 	};
 	int err = 0;
 
@@ -209,6 +206,8 @@ int wire_connect(struct ferry_group *g)
 		err = group_gather(g, &w->addresses[i], sizeof(**all), (void **)&all[i]);
 	if (!err)
 		err = signal_agree(g, all, &peers.immediates);
+	for (uint32_t rank = 0; !err && w->rails && rank < g->view.ranks; rank++)
+		peers.notes = MIN(peers.notes, all[0][rank].notes);
 	for (uint32_t i = 0; i < w->rails; i++) {
 		peers.all = all[i];
 		err = err ? err : fabric_connect(w->fabrics[i], &peers);

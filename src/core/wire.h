@@ -3,6 +3,7 @@
 #ifndef FERRY_CORE_WIRE_H
 #define FERRY_CORE_WIRE_H
 
+#include "core/device.h"
 #include "fabric/fabric.h"
 #include "layout.h"
 #include "topo/topo.h"
@@ -19,7 +20,8 @@ struct wire {
 	struct fabric *fabrics[MAX_RAILS];
 	struct fabric_address addresses[MAX_RAILS];
 	char nics[MAX_RAILS * sizeof(((struct nic *)0)->name)]; /* their names */
-	bool direct; /* the boxes are in the rank's own memory, not the host's */
+	bool direct;	     /* the boxes are in the rank's own memory, not the host's */
+	bool neighbour_gpus; /* other GPUs read those boxes too */
 	bool flush, immediates;
 };
 
@@ -41,9 +43,19 @@ void wire_warn_indirect(const struct ferry_group *g);
 /* The CPUs that proxy threads may use. */
 int wire_cpus(const struct settings *s, cpu_set_t *cpus);
 
-/* Whether a NIC's writes to this device, from that near, need a flush before a kernel reads them.
+/*
+ * Whether a NIC's writes to a device, from that near, need a flush before kernels read them. It has
+ * `neighbours` if those include another GPU's. The rest is NCCL's rule: old GPUs, and those whose
+ * link to the CPU can overtake their PCIe switch.
  */
-struct device;
-bool wire_needs_flush(const struct settings *s, const struct device *d, const struct claim *claim);
+static inline bool wire_needs_flush(enum choice asked, const struct device *d,
+				    const struct claim *claim, bool neighbours)
+{
+	if (asked != CHOICE_AUTO)
+		return asked == CHOICE_ON;
+	if (d->order == ORDER_FOR_NONE || (d->order == ORDER_FOR_OWNER && neighbours))
+		return true;
+	return d->coherent && claim->nearness == NEAR_SWITCH;
+}
 
 #endif

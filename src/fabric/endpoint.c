@@ -9,6 +9,8 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/random.h>
+#include <unistd.h>
 
 /* What libfabric added after the oldest headers that ferry builds with. */
 #define MR_DMABUF (UINT64_C(1) << 40)
@@ -108,35 +110,71 @@ static int endpoint_open(struct fabric *f)
 				  f->o.provider->rules->enable_cure);
 }
 
-/* Returns libfabric's result. `gpu` and `dmabuf` are as in struct fabric_opts. */
-static int memory_register(struct fabric *f, struct iovec memory, uint64_t access, int gpu,
-			   int dmabuf, struct fid_mr **mr)
+/* A key or a secret. getrandom() gives so few bytes whole, and may only have to wait for the first.
+ */
+static int secret_make(uint64_t *secret)
 {
-	const struct dmabuf file = {dmabuf, 0, memory.iov_len, memory.iov_base};
+	if (TEMP_FAILURE_RETRY(getrandom(secret, sizeof(*secret), 0)) < 0)
+		return error_system("make a secret key");
+	return 0;
+}
+
+struct memory {
+	char *at;
+	uint64_t bytes, access;
+	bool in_region; /* and so where the options say */
+};
+
+/* Returns libfabric's result. A provider that chooses its own keys ignores `key`. */
+static int memory_register(struct fabric *f, struct memory m, uint64_t key, struct fid_mr **mr)
+{
+	const struct fi_domain_attr *domain = f->o.nic->info->domain_attr;
+	const struct dmabuf file = {f->o.dmabuf, m.in_region ? (uint64_t)(m.at - f->o.region) : 0,
+				    m.bytes, f->o.region};
+	const struct iovec range = {m.at, m.bytes};
 	/* From API 1.20 libfabric reads further than older headers say. */
 	struct {
 		struct fi_mr_attr attr;
 		uint64_t padding[8];
-	} padded = {{.iov_count = 1, .access = access, .requested_key = access}, {0}};
+	} padded = {{.iov_count = 1, .access = m.access, .requested_key = key}, {0}};
 	int result = -FI_ENOSYS;
 
-	if (gpu >= 0) {
+	if (domain->mr_key_size && domain->mr_key_size < sizeof(key))
+		padded.attr.requested_key >>= 8 * (sizeof(key) - domain->mr_key_size);
+	if (m.in_region && f->o.gpu >= 0) {
 		padded.attr.iface = FI_HMEM_CUDA;
-		padded.attr.device.cuda = gpu;
+		padded.attr.device.cuda = f->o.gpu;
 	}
 	padded.attr.mr_iov = (const struct iovec *)&file;
-	if (dmabuf >= 0 && f->o.provider->rules->dmabuf && library.api >= FI_VERSION(1, 20))
+	if (m.in_region && file.fd >= 0 && f->o.provider->rules->dmabuf &&
+	    library.api >= FI_VERSION(1, 20))
 		result = fi_mr_regattr(f->domain, &padded.attr, MR_DMABUF, mr);
-	padded.attr.mr_iov = &memory;
+	padded.attr.mr_iov = &range;
 	if (result)
 		result = fi_mr_regattr(f->domain, &padded.attr, 0, mr);
 	if (result) {
 		*mr = NULL;
-	} else if (f->o.nic->info->domain_attr->mr_mode & FI_MR_ENDPOINT) {
+	} else if (domain->mr_mode & FI_MR_ENDPOINT) {
 		result = fi_mr_bind(*mr, &f->ep->fid, 0);
 		result = result ? result : fi_mr_enable(*mr);
 	}
 	return result;
+}
+
+static int region_open(struct fabric *f, enum region region, struct memory m)
+{
+	uint64_t key;
+	int err = secret_make(&key), result;
+
+	if (err)
+		return err;
+	result = memory_register(f, m, key, &f->mr[region]);
+	if (m.in_region && f->o.gpu >= 0 &&
+	    fabric_check(f, result, "register GPU memory",
+			 "it needs a libfabric built with CUDA, and dmabuf or nvidia-peermem"))
+		return -ENODIRECT;
+	return fabric_check(f, result, m.in_region ? "register the window" : "register host memory",
+			    "is ulimit -l unlimited?");
 }
 
 void fabric_stock(struct fabric *f, struct op *ops)
@@ -157,6 +195,7 @@ void fabric_stock(struct fabric *f, struct op *ops)
 /* The operations hold the notes, so they are registered too: on pages that no child inherits. */
 static int ops_open(struct fabric *f)
 {
+	const uint64_t access = FI_SEND | FI_RECV | (f->o.flush ? FI_READ : 0);
 	void *pages =
 		mmap(NULL, OPS_BYTES, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
 
@@ -164,36 +203,61 @@ static int ops_open(struct fabric *f)
 		return error_memory();
 	madvise(pages, OPS_BYTES, MADV_DONTFORK);
 	fabric_stock(f, pages);
-	return fabric_check(f,
-			    memory_register(f, (struct iovec){pages, OPS_BYTES},
-					    FI_SEND | FI_RECV | FI_READ, -1, -1, &f->ops_mr),
-			    "register host memory", "is ulimit -l unlimited?");
+	return region_open(f, REGION_OPS, (struct memory){pages, OPS_BYTES, access, false});
 }
 
-static int region_open(struct fabric *f, struct fabric_address *address)
+/* How a remote access names the first byte of a registration. */
+static uint64_t remote_start(const struct fabric *f, const char *at)
 {
-	const struct fi_info *info = f->o.nic->info;
-	size_t name_bytes = sizeof(address->name);
-	int result;
+	return f->o.nic->info->domain_attr->mr_mode & FI_MR_VIRT_ADDR ? (uintptr_t)at : 0;
+}
 
-	if (info->ep_attr->max_msg_size < f->o.largest_write)
+static int boxes_open(struct fabric *f)
+{
+	const uint64_t flush_at = f->o.bytes - sizeof(uint32_t);
+	const struct memory outboxes = {f->o.region, f->o.inboxes_at, FI_WRITE, true};
+	const struct memory inboxes = {f->o.region + f->o.inboxes_at, flush_at - f->o.inboxes_at,
+				       FI_REMOTE_WRITE, true};
+	const struct memory flush = {f->o.region + flush_at, sizeof(uint32_t), FI_REMOTE_READ,
+				     true};
+	size_t most = f->o.nic->info->ep_attr->max_msg_size;
+	int err;
+
+	if (most < f->o.largest_write)
 		return error_set(EMSGSIZE,
 				 "provider %s takes %zu bytes a write, and this window's can have "
 				 "%" PRIu64 ": lower FERRY_WINDOW_BYTES",
-				 f->o.provider->name, info->ep_attr->max_msg_size,
-				 f->o.largest_write);
-	result = memory_register(f, (struct iovec){f->o.region, f->o.bytes},
-				 FI_WRITE | FI_REMOTE_WRITE | FI_REMOTE_READ, f->o.gpu, f->o.dmabuf,
-				 &f->region_mr);
-	if (f->o.gpu >= 0 &&
-	    fabric_check(f, result, "register GPU memory",
-			 "it needs a libfabric built with CUDA, and dmabuf or nvidia-peermem"))
-		return -ENODIRECT;
-	if (result)
-		return fabric_check(f, result, "register the window", "is ulimit -l unlimited?");
-	f->self.key = address->key = fi_mr_key(f->region_mr);
-	if (info->domain_attr->mr_mode & FI_MR_VIRT_ADDR)
-		f->self.base = address->base = (uintptr_t)f->o.region;
+				 f->o.provider->name, most, f->o.largest_write);
+	err = region_open(f, REGION_OUTBOXES, outboxes);
+	if (!err)
+		err = region_open(f, REGION_INBOXES, inboxes);
+	if (!err && f->o.flush)
+		err = region_open(f, REGION_FLUSH, flush);
+	if (err)
+		return err;
+	f->self.key = fi_mr_key(f->mr[REGION_INBOXES]);
+	/* Writers count from the start of the whole region. */
+	f->self.base = remote_start(f, inboxes.at) - f->o.inboxes_at;
+	if (f->o.flush)
+		f->flush_key = fi_mr_key(f->mr[REGION_FLUSH]);
+	f->flush_address = remote_start(f, flush.at);
+	return 0;
+}
+
+static int address_make(struct fabric *f, struct fabric_address *address)
+{
+	size_t name_bytes = sizeof(address->name);
+	int err = secret_make(&f->self.secret), result;
+
+	if (err)
+		return err;
+	address->key = f->self.key;
+	address->base = f->self.base;
+	address->secret = f->self.secret;
+	address->notes = MAX_UNREAD;
+	/* Then every note must find a receive posted. Words get the other half. */
+	if (rules_lack(f->o.provider->rules, NEED_EARLY_MESSAGES))
+		address->notes = (uint32_t)MIN(f->o.nic->info->rx_attr->size, MAX_RECEIVES) / 2;
 	result = fi_getname(&f->ep->fid, address->name, &name_bytes);
 	if (!result && fi_av_insert(f->av, address->name, 1, &f->self.address, 0, NULL) != 1)
 		result = -FI_EADDRNOTAVAIL;
@@ -216,7 +280,9 @@ int fabric_open(const struct fabric_opts *opts, struct fabric_address *address, 
 	if (!err)
 		err = ops_open(f);
 	if (!err)
-		err = region_open(f, address);
+		err = boxes_open(f);
+	if (!err)
+		err = address_make(f, address);
 	pthread_mutex_unlock(&library_lock);
 	if (!err)
 		err = immediates_count(f, address);
@@ -229,11 +295,11 @@ int fabric_open(const struct fabric_opts *opts, struct fabric_address *address, 
 
 int fabric_connect(struct fabric *f, const struct fabric_peers *peers)
 {
-	uint32_t unread = peers->immediates ? peers->immediates : MAX_UNREAD;
+	uint32_t unread = peers->immediates ? peers->immediates : peers->notes;
 	uint32_t sends = (uint32_t)MIN(f->o.nic->info->tx_attr->size, MAX_SENDS);
 	int err = 0;
 
-	f->quota = MIN(unread / peers->most_links, MAX_QUOTA);
+	f->quota = MIN(MAX(unread / peers->most_links, 2), MAX_QUOTA);
 	f->shares[false] = MAX(sends / 4 / peers->most_links, 2);
 	f->shares[true] = MAX((sends - sends / 4) / peers->most_links, 1);
 	f->links = calloc(peers->links + 1, sizeof(*f->links));
@@ -241,15 +307,18 @@ int fabric_connect(struct fabric *f, const struct fabric_peers *peers)
 	if (!f->links || !f->due)
 		return error_memory();
 	f->peers = *peers;
-	f->links[peers->links].address = f->self.address;
+	f->links[peers->links] = f->self;
 	pthread_mutex_lock(&library_lock);
 	for (uint32_t i = 0; !err && i < peers->links; i++) {
 		const struct fabric_address *peer = &peers->all[peers->peers[i]];
 		struct link *link = &f->links[i];
 
 		/* The first note is the greeting, which brings the connection up. */
-		*link = (struct link){
-			.key = peer->key, .base = peer->base, .due = true, .vital = true};
+		*link = (struct link){.key = peer->key,
+				      .base = peer->base,
+				      .secret = peer->secret,
+				      .due = true,
+				      .vital = true};
 		link->queue = f->due + peers->links + (size_t)i * f->quota;
 		f->due[f->dues++] = i;
 		if (fi_av_insert(f->av, peer->name, 1, &link->address, 0, NULL) != 1)
@@ -266,8 +335,10 @@ static void objects_close(struct fabric *f)
 	/* A region that is bound to the endpoint goes before it. Any other may still be in use. */
 	bool bound = f->o.nic->info->domain_attr->mr_mode & FI_MR_ENDPOINT;
 	void *const objects[] = {bound ? NULL : f->ep,
-				 f->region_mr,
-				 f->ops_mr,
+				 f->mr[REGION_FLUSH],
+				 f->mr[REGION_INBOXES],
+				 f->mr[REGION_OUTBOXES],
+				 f->mr[REGION_OPS],
 				 bound ? f->ep : NULL,
 				 f->cq,
 				 f->av,

@@ -5,7 +5,6 @@
 
 #include "fabric/fabric.h"
 #include "fabric/library.h"
-#include <assert.h>
 #include <rdma/fi_rma.h>
 
 enum {
@@ -13,18 +12,29 @@ enum {
 	MAX_RECEIVES = 256,
 	MAX_UNREAD = 4096, /* tags on their way to one endpoint, from all its peers */
 	MAX_QUOTA = 512,   /* from one peer */
-	NOTE_TAGS = 6,	   /* so that a note is small enough for efa-direct to inject */
+	NOTE_TAGS = 4,	   /* so that a note of tags is small enough for efa-direct to inject */
 };
 
 /* The only message: a word, or tags. An empty one is a greeting, or says what has been taken. */
 struct note {
+	uint64_t secret; /* the receiver's */
 	uint16_t link;
 	uint8_t n, kind; /* of the tags, or of the word */
 	uint32_t taken;	 /* of the tags that came the other way */
-	uint32_t tags[NOTE_TAGS];
+	union {
+		uint32_t tags[NOTE_TAGS];
+		char word[FABRIC_WORD_BYTES];
+	};
 };
 
-static_assert(NOTE_TAGS * sizeof(uint32_t) == FABRIC_WORD_BYTES, "a word takes the tags' place");
+/* What is registered, each with only the rights that it needs. */
+enum region {
+	REGION_OUTBOXES,
+	REGION_INBOXES,
+	REGION_FLUSH, /* one word, which is all that can be read remotely */
+	REGION_OPS,
+	REGIONS,
+};
 
 enum op_kind {
 	OP_WRITE,
@@ -45,7 +55,7 @@ struct op {
 /* The counts of tags run freely. A sender stays within `quota` of what the peer has taken. */
 struct link {
 	fi_addr_t address;
-	uint64_t key, base;
+	uint64_t key, base, secret;
 	uint32_t given, credited; /* tags accepted for the peer; those that it has taken */
 	uint32_t taken, told;	  /* tags from the peer; those that it knows to be taken */
 	uint32_t lost;		  /* of those given, the ones that it will never take */
@@ -62,8 +72,9 @@ struct fabric {
 	struct fid_av *av;
 	struct fid_cq *cq;
 	struct fid_ep *ep;
-	struct fid_mr *region_mr, *ops_mr;
+	struct fid_mr *mr[REGIONS];
 	struct link self;
+	uint64_t flush_key, flush_address;
 
 	struct fabric_peers peers;
 	struct fabric_listener listener;

@@ -1,7 +1,8 @@
 /* SPDX-License-Identifier: MIT */
 /*
  * One endpoint on one NIC, and one region that peers write to. A write carries a tag, which the
- * peer gets once the write is in place. A word is a small message. Nothing is ordered.
+ * peer gets once the write is in place. A word is a small message. Nothing is ordered. Whoever has
+ * not been given the endpoint's address, with its key and its secret, is ignored.
  */
 #ifndef FERRY_FABRIC_FABRIC_H
 #define FERRY_FABRIC_FABRIC_H
@@ -10,9 +11,9 @@
 #include <ferry.h>
 
 enum {
-	FABRIC_BATCH = 32, /* tags that one poll can return */
-	FABRIC_WORD_BYTES = 24,
-	FABRIC_LINK_BITS = 11, /* a tag's low bits: the link that it leaves or arrives by */
+	FABRIC_BATCH = 32,	/* tags that one poll can return */
+	FABRIC_WORD_BYTES = 24, /* at most */
+	FABRIC_LINK_BITS = 11,	/* a tag's low bits: the link that it leaves or arrives by */
 };
 
 struct fabric;
@@ -21,7 +22,9 @@ struct fabric_opts {
 	const struct provider *provider; /* must outlive the fabric, as must the NIC */
 	const struct nic *nic;
 	char *region; /* whole pages; a flush reads the last word, so leave that alone */
-	uint64_t bytes, largest_write;
+	uint64_t bytes;
+	uint64_t inboxes_at; /* writes come from before this, and go to the rest */
+	uint64_t largest_write;
 	int gpu;	 /* the ordinal of the GPU that holds the region, or -1 */
 	int dmabuf;	 /* the region as a file, or -1 */
 	bool flush;	 /* a write counts as placed only after a read from the region */
@@ -31,7 +34,8 @@ struct fabric_opts {
 
 struct fabric_address {
 	char name[256];
-	uint64_t key, base;
+	uint64_t key, base, secret;
+	uint32_t notes;	       /* how many tags it can hold unread in messages */
 	uint32_t immediates;   /* how many it can hold unread; 0 if it has none */
 	uint32_t claimed_bits; /* of an immediate, by the provider's word */
 };
@@ -44,6 +48,7 @@ struct fabric_peers {
 	const uint16_t *back_links; /* [links] this rank's link at each peer */
 	uint32_t most_links;	    /* of any rank */
 	uint32_t immediates;	    /* the fewest of any rank, or 0 to send messages instead */
+	uint32_t notes;		    /* the fewest of any rank */
 };
 
 /* With a GPU, its context must be current. A failure that is the GPU's is -ENODIRECT. */
@@ -71,7 +76,7 @@ void fabric_listen(struct fabric *f, struct fabric_listener listener);
  * from 1 to 255, and only the first counts as traffic.
  */
 int fabric_write(struct fabric *f, uint32_t tag, uint64_t from, uint64_t to, uint64_t bytes);
-int fabric_tell(struct fabric *f, uint32_t link, uint32_t kind, const void *word);
+int fabric_tell(struct fabric *f, uint32_t link, uint32_t kind, const void *word, size_t bytes);
 
 /* Gives up the tags that have yet to leave for a link. */
 void fabric_drop(struct fabric *f, uint32_t link);

@@ -19,8 +19,9 @@ static ssize_t immediate_probe(struct fabric *f)
 
 		if (posted == -FI_EAGAIN)
 			posted = fi_writedata(f->ep, f->o.region, MIN_WRITE_BYTES,
-					      fi_mr_desc(f->region_mr), pattern, f->self.address,
-					      f->self.base + MIN_WRITE_BYTES, f->self.key, f->ops);
+					      fi_mr_desc(f->mr[REGION_OUTBOXES]), pattern,
+					      f->self.address, f->self.base + f->o.inboxes_at,
+					      f->self.key, f->ops);
 		if (posted && posted != -FI_EAGAIN)
 			return posted;
 		got = fi_cq_read(f->cq, &entry, 1);

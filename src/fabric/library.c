@@ -48,3 +48,19 @@ int library_load(void)
 			 "libfabric, or add its folder to LD_LIBRARY_PATH (%s)",
 			 problem);
 }
+
+/* Starting defines the variable "provider". Asking for it starts nothing. */
+bool library_has_started(void)
+{
+	void *handle = dlopen(LIBRARY_NAME, RTLD_LAZY | RTLD_NOLOAD);
+	int (*param_get)(void *provider, const char *name, void *value);
+	bool started;
+	char *value;
+
+	if (!handle)
+		return false;
+	param_get = dlsym(handle, "fi_param_get");
+	started = param_get && param_get(NULL, "provider", &value) != -FI_ENOENT;
+	dlclose(handle);
+	return started;
+}

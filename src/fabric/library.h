@@ -6,6 +6,7 @@
 #include <pthread.h>
 #include <rdma/fabric.h>
 #include <rdma/fi_errno.h>
+#include <stdbool.h>
 
 /* All else is reached through the objects that these return. */
 #define LIBRARY_CALLS(X)                                                                           \
@@ -24,5 +25,8 @@ extern struct library library;
 extern pthread_mutex_t library_lock;
 
 int library_load(void);
+
+/* Whether libfabric has read its variables, for ferry or for anything else in this process. */
+bool library_has_started(void);
 
 #endif

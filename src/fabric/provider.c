@@ -188,6 +188,12 @@ int provider_reach_gpu(struct provider *p, const struct settings *s)
 {
 	if (!p->rules->gpudirect)
 		return error_set(ENODIRECT, "provider %s " NO_GPU_NICS, p->name);
+	if (rules_lack(p->rules, NEED_NO_CUDA_CALL))
+		return error_set(ENODIRECT,
+				 "libfabric was started before ferry, as MPI or NCCL may do, and "
+				 "without " NEED_NO_CUDA_CALL "=1, so %s could deadlock on GPU "
+				 "memory: export that in the job script",
+				 p->name);
 	provider_list(p, s, false, true);
 	if (p->usable)
 		return 0;

@@ -1,6 +1,8 @@
 /* SPDX-License-Identifier: MIT */
 #include "fabric/rules.h"
+#include "core/log.h"
 #include "core/names.h"
+#include "fabric/library.h"
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
@@ -22,8 +24,8 @@ const struct rules rules_table[] = {
 
 const struct need need_table[] = {
 	{"cxi", "FI_CXI_ENABLE_WRITEDATA", "1", "immediates, from libfabric 2.5", .immediates = true},
-	{"cxi", "FI_CXI_DISABLE_HOST_REGISTER", "1", "no CUDA call while a kernel waits", .unless = NULL},
-	{"cxi", "FI_CXI_RX_MATCH_MODE", "hybrid", "no abort on many early messages", .unless = NULL},
+	{"cxi", NEED_NO_CUDA_CALL, "1", "no CUDA call while a kernel waits", .unless = NULL},
+	{"cxi", NEED_EARLY_MESSAGES, "hybrid", "no abort on many early messages", .unless = NULL},
 	{"cxi", "FI_MR_CACHE_MAX_SIZE", "-1", "large windows stay registered", .shared = true},
 	{"cxi", "CXI_FORK_SAFE", "1", "the program may fork", .unless = NULL},
 	{"cxi", "CXI_FORK_SAFE_HP", "1", "the same with huge pages", .unless = NULL},
@@ -45,6 +47,8 @@ void rules_prepare(const struct settings *s)
 {
 	const char *asked = s->text[SET_PROVIDER];
 
+	if (library_has_started())
+		return;
 	for (const struct rules *r = rules_table; r->name; r++) {
 		bool likely = *asked || (r->hardware && !access(r->hardware, F_OK));
 
@@ -57,4 +61,25 @@ void rules_prepare(const struct settings *s)
 				setenv(n->name, n->value, 0);
 		}
 	}
+}
+
+static bool need_is_unmet(const struct need *n, const struct rules *rules)
+{
+	return rules->family && !strcmp(n->family, rules->family) && !getenv(n->name);
+}
+
+bool rules_lack(const struct rules *rules, const char *name)
+{
+	for (const struct need *n = need_table; n->name; n++)
+		if (!strcmp(n->name, name))
+			return need_is_unmet(n, rules);
+	return false;
+}
+
+void rules_report(const struct rules *rules, const struct log *log)
+{
+	for (const struct need *n = need_table; n->name; n++)
+		if (need_is_unmet(n, rules))
+			log_info(log, LOG_NET, "libfabric has started without %s=%s (%s)", n->name,
+				 n->value, n->reason);
 }

@@ -33,10 +33,23 @@ struct need {
 
 extern const struct need need_table[];
 
+/* Those without which ferry does less, to stay safe. */
+#define NEED_NO_CUDA_CALL "FI_CXI_DISABLE_HOST_REGISTER"
+#define NEED_EARLY_MESSAGES "FI_CXI_RX_MATCH_MODE"
+
 /* Whether FERRY_PROVIDER's text admits a provider. An empty one admits all. */
 bool rules_admit(const struct rules *rules, const char *asked);
 
-/* Sets what the admitted providers need, where the user has not. libfabric reads it only once. */
+/*
+ * Sets what the admitted providers need, where the user has not. libfabric reads it only once, so
+ * after that this sets nothing: a variable that is set is one that libfabric has.
+ */
 void rules_prepare(const struct settings *s);
+
+/* Whether a provider needs this variable, and libfabric has started without it. */
+bool rules_lack(const struct rules *rules, const char *name);
+
+/* Logs all that it lacks. */
+void rules_report(const struct rules *rules, const struct log *log);
 
 #endif

@@ -110,14 +110,24 @@ static bool link_is_full(const struct fabric *f, const struct link *l)
 	       l->queued + l->pending[true] >= f->quota || l->pending[true] >= f->shares[true];
 }
 
+/*
+ * tcp delivers the immediate of a write that names no memory, and so has needed no key. But its
+ * immediates have 64 bits, so they can be sealed with the receiver's secret.
+ */
+static uint64_t immediate_seal(const struct fabric *f, const struct link *receiver)
+{
+	return f->o.provider->rules->sockets ? receiver->secret : 0;
+}
+
 static int write_post(struct fabric *f, uint32_t tag, uint64_t from, uint64_t to, uint64_t bytes)
 {
 	struct link *l = &f->links[tag & LINK_MASK];
 	struct op *op = link_is_full(f, l) ? NULL : op_prepare(f, OP_WRITE, tag, true);
-	void *desc = fi_mr_desc(f->region_mr);
+	void *desc = fi_mr_desc(f->mr[REGION_OUTBOXES]);
 	const struct iovec source = {f->o.region + from, bytes};
 	const struct fi_rma_iov target = {l->base + to, bytes, l->key};
 	const struct fi_msg_rma write = {&source, &desc, 1, l->address, &target, 1, op, 0};
+	const uint32_t immediate = (tag & ~LINK_MASK) | f->peers.back_links[tag & LINK_MASK];
 	ssize_t result;
 
 	if (!op)
@@ -125,8 +135,8 @@ static int write_post(struct fabric *f, uint32_t tag, uint64_t from, uint64_t to
 	/* cxi refuses an immediate in fi_writemsg(). A plain completion can precede the data. */
 	if (f->peers.immediates)
 		result = fi_writedata(f->ep, source.iov_base, bytes, desc,
-				      (tag & ~LINK_MASK) | f->peers.back_links[tag & LINK_MASK],
-				      l->address, target.addr, l->key, op);
+				      immediate ^ immediate_seal(f, l), l->address, target.addr,
+				      l->key, op);
 	else
 		result = fi_writemsg(f->ep, &write, FI_COMPLETION | FI_DELIVERY_COMPLETE);
 	l->given += result != -FI_EAGAIN;
@@ -143,13 +153,13 @@ int fabric_write(struct fabric *f, uint32_t tag, uint64_t from, uint64_t to, uin
 	return err;
 }
 
-static int note_post(struct fabric *f, uint32_t link, struct note note, bool vital, bool counted)
+static int note_post(struct fabric *f, uint32_t link, struct note note, size_t bytes, bool vital,
+		     bool counted)
 {
 	struct link *l = &f->links[link];
 	struct op *op = op_prepare(f, OP_NOTE, link, vital);
-	void *desc = fi_mr_desc(f->ops_mr);
-	struct iovec body = {NULL, offsetof(struct note, tags) +
-					   (note.kind ? NOTE_TAGS : note.n) * sizeof(uint32_t)};
+	void *desc = fi_mr_desc(f->mr[REGION_OPS]);
+	struct iovec body = {NULL, offsetof(struct note, tags) + bytes};
 	const struct fi_msg message = {&body, &desc, 1, l->address, op, 0};
 	/* Sites make cxi send all but injected messages by rendezvous. */
 	bool inject = body.iov_len <= f->o.nic->info->tx_attr->inject_size;
@@ -159,6 +169,7 @@ static int note_post(struct fabric *f, uint32_t link, struct note note, bool vit
 		return -EAGAIN;
 	note.link = link < f->peers.links ? f->peers.back_links[link] : (uint16_t)link;
 	note.taken = l->taken;
+	note.secret = l->secret;
 	op->note = note;
 	body.iov_base = &op->note;
 	err = op_posted(f, op,
@@ -168,14 +179,14 @@ static int note_post(struct fabric *f, uint32_t link, struct note note, bool vit
 	return err;
 }
 
-int fabric_tell(struct fabric *f, uint32_t link, uint32_t kind, const void *word)
+int fabric_tell(struct fabric *f, uint32_t link, uint32_t kind, const void *word, size_t bytes)
 {
 	struct note note = {.kind = (uint8_t)kind};
 
 	if (f->links[link].pending[false] >= f->shares[false])
 		return -EAGAIN;
-	memcpy(note.tags, word, FABRIC_WORD_BYTES);
-	return note_post(f, link, note, false, kind == 1);
+	memcpy(note.word, word, bytes);
+	return note_post(f, link, note, bytes, false, kind == 1);
 }
 
 void fabric_drop(struct fabric *f, uint32_t link)
@@ -199,7 +210,7 @@ static int note_send(struct fabric *f, uint32_t link)
 	int err;
 
 	memcpy(note.tags, l->queue, note.n * sizeof(uint32_t));
-	err = note_post(f, link, note, l->vital, l->greeted);
+	err = note_post(f, link, note, note.n * sizeof(uint32_t), l->vital, l->greeted);
 	if (err)
 		return err;
 	l->queued -= note.n;
@@ -232,9 +243,12 @@ static int notes_send(struct fabric *f)
 static int receives_post(struct fabric *f)
 {
 	for (struct op *op; (op = f->idle_receives); f->idle_receives = op->next) {
-		ssize_t result = fi_recv(f->ep, &op->note, sizeof(op->note), fi_mr_desc(f->ops_mr),
-					 FI_ADDR_UNSPEC, op);
+		ssize_t result;
 
+		/* Or a stranger's empty message would repeat the last note. */
+		op->note.secret = 0;
+		result = fi_recv(f->ep, &op->note, sizeof(op->note), fi_mr_desc(f->mr[REGION_OPS]),
+				 FI_ADDR_UNSPEC, op);
 		if (result)
 			return result == -FI_EAGAIN ? 0 : op_failed(f, op, (int)-result, NULL);
 	}
@@ -254,11 +268,21 @@ static int tag_arrive(struct fabric *f, uint32_t tag)
 	return 0;
 }
 
+static int immediate_read(struct fabric *f, uint64_t data)
+{
+	uint64_t seal = immediate_seal(f, &f->self), tag = data ^ seal;
+	bool forged = seal && (tag > UINT32_MAX || (tag & LINK_MASK) >= f->peers.links);
+
+	return forged || !f->peers.immediates ? 0 : tag_arrive(f, (uint32_t)tag);
+}
+
 static int note_read(struct fabric *f, const struct note *note)
 {
 	struct link *l;
 	int err = 0;
 
+	if (note->secret != f->self.secret)
+		return 0;
 	if (note->link >= f->peers.links + !!note->kind || note->n > (note->kind ? 0 : NOTE_TAGS))
 		return garbled(f);
 	l = &f->links[note->link];
@@ -267,7 +291,7 @@ static int note_read(struct fabric *f, const struct note *note)
 	if (note->taken - l->credited <= l->given - l->credited)
 		l->credited = note->taken;
 	if (note->kind && f->listener.heard)
-		f->listener.heard(f->listener.context, note->link, note->kind, note->tags);
+		f->listener.heard(f->listener.context, note->link, note->kind, note->word);
 	for (uint32_t i = 0; !err && i < note->n; i++)
 		err = tag_arrive(f, (note->tags[i] & ~LINK_MASK) | note->link);
 	return err;
@@ -303,10 +327,11 @@ static int failure_read(struct fabric *f)
 		if (op->kind != OP_RECEIVE)
 			return op->vital ? op_failed(f, op, e->err, detail) : 1;
 	}
-	/* A peer may leave, or die, in the middle of a note or a write. Nothing says which peer. */
-	if (e->err == FI_ECANCELED || e->err == FI_ENOTCONN)
-		return 1;
-	return link_failed(f, f->peers.links, e->err, fabric_check(f, e->err, "receive", detail));
+	/*
+	 * Nothing says who sent what failed to arrive: a stranger, or a peer that has left. If it
+	 * was needed, its sender's own failure or a deadline will tell.
+	 */
+	return 1;
 }
 
 static int entries_read(struct fabric *f)
@@ -318,10 +343,12 @@ static int entries_read(struct fabric *f)
 		return failure_read(f);
 	if (got < 0)
 		return got == -FI_EAGAIN ? 0 : fabric_check(f, got, "read its completions", NULL);
-	/* An arrival has no context of ours. This rank's own writes complete with FI_WRITE. */
+	/* An arrival has no context of ours. This rank's own writes, and messages, may have data
+	 * too. */
 	for (int i = 0; !err && i < got; i++) {
-		if (entries[i].flags & FI_REMOTE_CQ_DATA && !(entries[i].flags & FI_WRITE))
-			err = tag_arrive(f, (uint32_t)entries[i].data);
+		if (entries[i].flags & FI_REMOTE_CQ_DATA &&
+		    !(entries[i].flags & (FI_WRITE | FI_RECV)))
+			err = immediate_read(f, entries[i].data);
 		else
 			err = op_complete(f, entries[i].op_context);
 	}
@@ -343,9 +370,8 @@ static int arrivals_flush(struct fabric *f)
 	    !(op = op_prepare(f, OP_FLUSH, f->peers.links, true)))
 		return 0;
 	err = op_posted(f, op,
-			fi_read(f->ep, &op->note, sizeof(uint32_t), fi_mr_desc(f->ops_mr),
-				f->self.address, f->self.base + f->o.bytes - sizeof(uint32_t),
-				f->self.key, op),
+			fi_read(f->ep, &op->note, sizeof(uint32_t), fi_mr_desc(f->mr[REGION_OPS]),
+				f->self.address, f->flush_address, f->flush_key, op),
 			0);
 	f->flushing = f->arrived;
 	f->flush_pending = !err;

@@ -154,6 +154,18 @@ static int attribute_of(const struct gpu *g, CUdevice_attribute attribute)
 	return driver.cuDeviceGetAttribute(&value, attribute, g->handle) ? 0 : value;
 }
 
+static enum write_order write_order_of(const struct gpu *g)
+{
+	int promised = attribute_of(g, CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WRITES_ORDERING);
+
+	if (attribute_of(g, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) < 9 ||
+	    promised < CU_GPU_DIRECT_RDMA_WRITES_ORDERING_OWNER)
+		return ORDER_FOR_NONE;
+	if (promised < CU_GPU_DIRECT_RDMA_WRITES_ORDERING_ALL_DEVICES)
+		return ORDER_FOR_OWNER;
+	return ORDER_FOR_ALL;
+}
+
 static void gpu_describe_bus(struct gpu *g)
 {
 	struct device *d = &g->device;
@@ -162,9 +174,7 @@ static void gpu_describe_bus(struct gpu *g)
 		 attribute_of(g, CU_DEVICE_ATTRIBUTE_PCI_DOMAIN_ID) & 0xffff,
 		 attribute_of(g, CU_DEVICE_ATTRIBUTE_PCI_BUS_ID) & 0xff,
 		 attribute_of(g, CU_DEVICE_ATTRIBUTE_PCI_DEVICE_ID) & 0xff);
-	d->unordered = attribute_of(g, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) < 9 ||
-		       attribute_of(g, CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WRITES_ORDERING) <
-			       CU_GPU_DIRECT_RDMA_WRITES_ORDERING_OWNER;
+	d->order = write_order_of(g);
 	d->coherent = attribute_of(g, CU_DEVICE_ATTRIBUTE_HOST_NATIVE_ATOMIC_SUPPORTED);
 	g->memory.allocFlags.gpuDirectRDMACapable =
 		attribute_of(g, CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED) != 0;

@@ -83,7 +83,7 @@ static int credits_send(struct rail *r)
 		if (!memcmp(credited, word.credits, sizeof(word.credits)) ||
 		    link_is_masked(p, link))
 			continue;
-		if (fabric_tell(r->fabric, link, WORD_CREDITS, &word)) {
+		if (fabric_tell(r->fabric, link, WORD_CREDITS, &word, sizeof(word.credits))) {
 			refused = true;
 		} else {
 			memcpy(credited, word.credits, sizeof(word.credits));
@@ -130,7 +130,7 @@ static bool pulse_tell(struct rail *r, uint32_t link)
 		word.pulse.beat &= ~(uint64_t)PULSE_ASKS;
 	if (rail_has_sent(r, link) && fabric_settled(r->fabric, link))
 		word.pulse.beat |= PULSE_SETTLED;
-	if (fabric_tell(r->fabric, link, WORD_PULSE, &word))
+	if (fabric_tell(r->fabric, link, WORD_PULSE, &word, sizeof(word.pulse)))
 		return false;
 	r->peers[link].left_out = word.pulse.beat & PULSE_MASKED;
 	return true;
@@ -145,8 +145,8 @@ static void dues_send(struct rail *r)
 		struct peer *peer = &r->peers[link];
 
 		if (peer->verdict_due)
-			peer->verdict_due =
-				fabric_tell(r->fabric, link, WORD_VERDICT, &p->mail->verdict);
+			peer->verdict_due = fabric_tell(r->fabric, link, WORD_VERDICT,
+							&p->mail->verdict, sizeof(struct fault));
 		if ((peer->ask_due || peer->answer_due) && pulse_tell(r, link))
 			peer->ask_due = peer->answer_due = false;
 		r->words_due |= peer->verdict_due || peer->ask_due || peer->answer_due;

@@ -108,7 +108,7 @@ static int link_send(const struct burst *b, struct progress *p, struct fabric *f
 	int err;
 
 	if (due && p->links[link].got == due && !p->links[link].thanked &&
-	    !fabric_tell(f, link, WORD_THANKS, (char[FABRIC_WORD_BYTES]){0})) {
+	    !fabric_tell(f, link, WORD_THANKS, "", 0)) {
 		p->links[link].thanked = true;
 		p->thanks_left--;
 	}

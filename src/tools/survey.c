@@ -88,8 +88,13 @@ static void nic_print(const struct nic *nic, bool verbose)
 static int signal_print(const struct machine *m)
 {
 	static alignas(1 << 16) char pages[1 << 16];
-	struct fabric_opts opts = {&m->provider,  m->provider.nic, pages,
-				   sizeof(pages), .gpu = -1,	   .dmabuf = -1};
+	struct fabric_opts opts = {&m->provider,
+				   m->provider.nic,
+				   pages,
+				   sizeof(pages),
+				   .inboxes_at = sizeof(pages) / 2,
+				   .gpu = -1,
+				   .dmabuf = -1};
 	struct fabric_address address;
 	struct fabric *f;
 	int err;
@@ -169,7 +174,8 @@ static void rank_print(const struct machine *m, uint32_t rank, uint32_t ranks, u
 	print_text("on", "%s%s", m->gpus ? "GPU " : "CPUs", m->gpu[rank].bus_id);
 	print_text("nics_are", "%s", topo_nearness(&m->claims[rank]));
 	if (!m->described)
-		print_bool("flush", wire_needs_flush(m->s, &m->gpu[rank], &m->claims[rank]));
+		print_bool("flush", wire_needs_flush(m->s->number[SET_GDR_FLUSH], &m->gpu[rank],
+						     &m->claims[rank], m->gpus > 1));
 	print_list("rails");
 	for (uint32_t i = 0; i < rails; i++) {
 		char cpus[256];

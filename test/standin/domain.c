@@ -48,7 +48,8 @@ static int region_close(struct fid *fid)
 	if (r->bound)
 		r->bound->regions--;
 	r->domain->children--;
-	gpu_close(r->gpu);
+	if (r->gpu && !--r->domain->gpu_regions)
+		gpu_close(r->gpu);
 	free(r);
 	return 0;
 }
@@ -93,9 +94,15 @@ static int region_place(struct region *r, const struct fi_mr_attr *attr, uint64_
 		return gpu ? -FI_ENOSYS : -FI_ENOMEM;
 	r->at = flags ? file->base + file->offset : attr->mr_iov->iov_base;
 	r->bytes = flags ? file->bytes : attr->mr_iov->iov_len;
-	r->gpu = gpu ? gpu_open(r->at, d->plan) : NULL;
-	if (gpu && d->plan->mb_per_s) {
-		RULE(!d->on_gpu, "a paced domain has one region on the GPU");
+	if (gpu && !d->gpu_regions++)
+		d->gpu = gpu_open(r->at, d->plan);
+	r->gpu = gpu ? d->gpu : NULL;
+	if (attr->access & FI_REMOTE_READ)
+		d->plan->readable_bytes += r->bytes;
+	if (attr->access & FI_REMOTE_WRITE && attr->access & FI_WRITE)
+		d->plan->writable_sources++;
+	if (gpu && d->plan->mb_per_s && attr->access & FI_REMOTE_WRITE) {
+		RULE(!d->on_gpu, "a paced domain has one target on the GPU");
 		d->on_gpu = r;
 	}
 	d->plan->by_dmabuf += gpu && flags;

@@ -63,6 +63,8 @@ struct standin_plan {
 	_Atomic uint32_t most_unread, immediates, reads, refusals;
 	_Atomic uint32_t by_dmabuf, by_address; /* registrations of GPU memory */
 	_Atomic uint64_t gpu_bytes;
+	_Atomic uint64_t readable_bytes;   /* that were registered for others to read */
+	_Atomic uint32_t writable_sources; /* regions that writes both come from and go to */
 	struct standin_plan *next;
 };
 

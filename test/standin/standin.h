@@ -53,7 +53,9 @@ struct domain {
 	bool writedata, hybrid;
 	bool entered;
 	struct region *regions[MAX_REGIONS];
-	struct region *on_gpu; /* when paced, there is one at most */
+	struct gpu *gpu; /* which its regions there share */
+	uint32_t gpu_regions;
+	struct region *on_gpu; /* when paced, the one of them that is written to */
 };
 
 struct region {
