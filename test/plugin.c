@@ -87,12 +87,12 @@ Test(plugin, a_call_lasts_from_its_first_channel_to_its_last_on_the_gpus_clock)
 	globfree(&files);
 }
 
-Test(plugin, without_a_folder_it_declines)
+Test(plugin, without_a_folder_it_asks_for_no_events)
 {
 	void *context;
 	int events = -1;
 
 	unsetenv("FERRY_PROFILE");
 	cr_assert(freopen("/dev/null", "we", stderr));
-	cr_assert(plugin->init(&context, &events, "", 1, 1, 2, 0, NULL) && !events);
+	cr_assert(!plugin->init(&context, &events, "", 1, 1, 2, 0, NULL) && !events);
 }

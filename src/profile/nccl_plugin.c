@@ -16,7 +16,6 @@
 
 enum {
 	RECORDS = 1 << 16, /* calls that the host may be ahead of the GPU */
-	REFUSED = 5,	   /* ncclInvalidUsage: NCCL goes on without the plugin */
 };
 
 /* The first is the sends and receives of one group, which run together, and the last the rest. */
@@ -170,7 +169,7 @@ static int communicator_add(void **context, int *events, const char *name, uint6
 	pthread_once(&once, sheet_start);
 	*context = &sheet;
 	*events = sheet.open ? EVENT_GROUP | EVENT_COLLECTIVE | EVENT_POINT | EVENT_CHANNEL : 0;
-	return sheet.open ? 0 : REFUSED;
+	return 0;
 }
 
 __attribute__((visibility("default"))) const struct nccl_profiler ncclProfiler_v4 = {
