@@ -89,7 +89,8 @@ install-exec-hook:
 
 lib_LTLIBRARIES += libnccl-profiler-ferry.la
 libnccl_profiler_ferry_la_SOURCES = $(SHEET) src/core/error.c src/core/log.c src/core/thread.c \
-	src/profile/nccl_events.h src/profile/nccl_plugin.c
+	src/profile/nccl_calls.c src/profile/nccl_calls.h src/profile/nccl_events.h \
+	src/profile/nccl_plugin.c src/profile/nccl_profile.c src/profile/nccl_profile.h
 libnccl_profiler_ferry_la_CFLAGS = $(AM_CFLAGS) -fvisibility=hidden -ffunction-sections
 libnccl_profiler_ferry_la_LDFLAGS = -module -shared -avoid-version -Wl,-z,nodelete,--gc-sections \
 	-export-symbols-regex '^ncclProfiler'
@@ -198,6 +199,7 @@ ferry_test_SOURCES = $(TEAM_TESTS) test/counters.c test/divisors.c test/errors.c
 	test/reuse.c test/settings.c test/shapes.c test/threads.c test/trace.c test/weights.c test/wire.c
 ferry_test_LDADD = libcheck.la libferry.la $(CRITERION_LIBS) -ldl
 ferry_test_LDFLAGS = -Wl,--export-dynamic-symbol=InitializeInjectionNvtx2
+ferry_test_SOURCES += test/nccl_host.c test/nccl_host.h
 EXTRA_ferry_test_DEPENDENCIES = libnccl-profiler-ferry.la
 
 # test/races.sh builds this one.

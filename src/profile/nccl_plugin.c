@@ -1,177 +1,142 @@
 /* SPDX-License-Identifier: MIT */
 /*
- * A profiler plugin for NCCL, which adds a process's collectives to the FERRY_PROFILE folder. A
- * call lasts from the first start to the last end of its channels, by the GPU's clock. NCCL never
- * says that those are all in, so each report corrects the totals.
+ * A profiler plugin for NCCL, in each version of its interface. NCCL takes the newest that it
+ * knows, so the version also tells what that NCCL can report.
+ *
+ * Nothing here returns an error: after an init that fails, NCCL 2.28 and later crash at a destroy.
  */
-#include "core/clock.h"
-#include "core/error.h"
-#include "layout.h"
-#include "profile/nccl_events.h"
-#include "profile/sheet.h"
-#include <inttypes.h>
-#include <stdlib.h>
-#include <string.h>
-#include <unistd.h>
+#include "profile/nccl_profile.h"
 
-enum {
-	RECORDS = 1 << 16, /* calls that the host may be ahead of the GPU */
+#define EXPORTED __attribute__((visibility("default")))
+
+static int init(int version, void **context, uint64_t hash, int *events, int ranks, int rank)
+{
+	*context = communicator_add(version, events, hash, ranks, rank);
+	return 0;
+}
+
+static int finalize(void *context)
+{
+	communicator_drop(context);
+	return 0;
+}
+
+/* ---- Version 4 ---- */
+
+static int init_v4(void **context, int *events, const char *name, uint64_t hash, int nodes,
+		   int ranks, int rank, void *logger)
+{
+	(void)name, (void)nodes, (void)logger;
+	return init(4, context, hash, events, ranks, rank);
+}
+
+static int start_v4(void *context, void **handle, const struct nccl_event_v4 *e)
+{
+	void *parent = e->parent;
+
+	/* Here a collective's parent is its launch, and not the program's call. */
+	if (e->type == EVENT_COLLECTIVE)
+		parent = NULL;
+	*handle = event_start(context, e->type, parent, &e->details);
+	return 0;
+}
+
+/* The host's events end before the GPU's begin, and a channel's end comes as a state. */
+static int stop_v4(void *handle)
+{
+	(void)handle;
+	return 0;
+}
+
+static int record_v4(void *handle, int state, const uint64_t *ns)
+{
+	if (state == STATE_CHANNEL_END && ns)
+		channel_end(handle, *ns);
+	return 0;
+}
+
+EXPORTED const struct nccl_profiler_v4 ncclProfiler_v4 = {
+	"ferry", init_v4, start_v4, stop_v4, record_v4, finalize,
 };
 
-/* The first is the sends and receives of one group, which run together, and the last the rest. */
-static const char *const names[] = {"SendRecv",	 "AllGather", "ReduceScatter", "AllReduce",
-				    "Broadcast", "Reduce",    "Other"};
+/* ---- Versions 5 to 7 ---- */
 
-#define OPERATIONS (sizeof(names) / sizeof(*names))
+static int init_v5(void **context, uint64_t hash, int *events, const char *name, int nodes,
+		   int ranks, int rank, void *logger)
+{
+	(void)name, (void)nodes, (void)logger;
+	return init(5, context, hash, events, ranks, rank);
+}
 
-struct record {
-	uintptr_t number; /* its handle */
-	size_t operation; /* OPERATIONS while a group has nothing of its own */
-	uint64_t bytes, first_ns, last_ns;
+static int init_v6(void **context, uint64_t hash, int *events, const char *name, int nodes,
+		   int ranks, int rank, void *logger)
+{
+	(void)name, (void)nodes, (void)logger;
+	return init(6, context, hash, events, ranks, rank);
+}
+
+static int init_v7(void **context, uint64_t hash, int *events, const char *name, int nodes,
+		   int ranks, int rank, void *logger)
+{
+	(void)name, (void)nodes, (void)logger;
+	return init(7, context, hash, events, ranks, rank);
+}
+
+static void *handle_v5(void *context, uint64_t type, void *parent, const union nccl_details *d)
+{
+	/* A point belongs to its launch, while its parent is the program's call. */
+	if (type == EVENT_POINT)
+		parent = d->point.group;
+	return event_start(context, type, parent, d);
+}
+
+static int start_v5(void *context, void **handle, const struct nccl_event_v5 *e)
+{
+	*handle = handle_v5(context, e->type, e->parent, &e->details);
+	return 0;
+}
+
+EXPORTED const struct nccl_profiler_v5 ncclProfiler_v5 = {
+	"ferry", init_v5, start_v5, stop_v4, record_v4, finalize,
 };
 
-static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER; /* guards the rest */
-static struct record records[RECORDS];
-static struct ferry_calls totals[OPERATIONS][FERRY_SIZE_RANGES];
-static uintptr_t last_number;
-static int most_ranks, own_rank; /* in the largest communicator */
+EXPORTED const struct nccl_profiler_v5 ncclProfiler_v6 = {
+	"ferry", init_v6, start_v5, stop_v4, record_v4, finalize,
+};
 
-/* `sign` is 1, or -1 to take it out again. */
-static void record_count(const struct record *r, uint64_t sign)
+EXPORTED const struct nccl_profiler_v5 ncclProfiler_v7 = {
+	"ferry", init_v7, start_v5, stop_v4, record_v4, finalize,
+};
+
+/* ---- Version 8 ---- */
+
+/* The config stays as it came, so NCCL reads no CPU clock for the plugin. */
+static int init_v8(void **context, uint64_t hash, int *events, const char *name, int nodes,
+		   int ranks, int rank, void *logger, void *config)
 {
-	struct ferry_calls *total;
-
-	if (r->operation == OPERATIONS)
-		return;
-	total = &totals[r->operation][size_range(r->bytes)];
-	total->calls += sign;
-	total->bytes += sign * r->bytes;
-	total->ns += sign * (r->last_ns > r->first_ns ? r->last_ns - r->first_ns : 0);
+	(void)name, (void)nodes, (void)logger, (void)config;
+	return init(8, context, hash, events, ranks, rank);
 }
 
-/* Adds the bytes and times of `more` to a record, unless a later one has taken its place. */
-static void record_extend(void *handle, struct record more)
+static int start_v8(void *context, void **handle, const struct nccl_event_v8 *e)
 {
-	struct record *r = &records[(uintptr_t)handle % RECORDS];
-
-	pthread_mutex_lock(&lock);
-	if (handle && r->number == (uintptr_t)handle) {
-		record_count(r, -1);
-		r->operation = MIN(r->operation, more.operation);
-		r->bytes += more.bytes;
-		r->first_ns = MIN(r->first_ns, more.first_ns);
-		r->last_ns = MAX(r->last_ns, more.last_ns);
-		record_count(r, 1);
-	}
-	pthread_mutex_unlock(&lock);
-}
-
-static void *record_new(void)
-{
-	uintptr_t number;
-
-	pthread_mutex_lock(&lock);
-	number = ++last_number;
-	records[number % RECORDS] = (struct record){number, OPERATIONS, .first_ns = UINT64_MAX};
-	pthread_mutex_unlock(&lock);
-	return (void *)number; /* NOLINT(performance-no-int-to-ptr) */
-}
-
-/* A type's name has its bits: ncclBfloat16, ncclFloat8e4m3. NCCL calls some single bytes Unknown.
- */
-static uint64_t bytes_of(const char *datatype, size_t count)
-{
-	uint64_t bits = strtoull(datatype + strcspn(datatype, "0123456789"), NULL, 10);
-
-	return count * MAX(bits / 8, 1);
-}
-
-static int event_start(void *context, void **handle, const struct nccl_event *e)
-{
-	struct record more = {0, OPERATIONS, .first_ns = UINT64_MAX};
-
-	(void)context;
-	*handle = e->type == EVENT_GROUP || e->type == EVENT_COLLECTIVE ? record_new() : e->parent;
-	if (e->type == EVENT_COLLECTIVE) {
-		for (more.operation = 1; more.operation + 1 < OPERATIONS; more.operation++)
-			if (!strcmp(e->collective.name, names[more.operation]))
-				break;
-		more.bytes = bytes_of(e->collective.datatype, e->collective.count);
-	} else if (e->type == EVENT_POINT) {
-		more.operation = 0;
-		more.bytes = strcmp(e->point.name, "Send")
-				     ? 0
-				     : bytes_of(e->point.datatype, e->point.count);
-	} else if (e->type == EVENT_CHANNEL) {
-		more.first_ns = e->channel.ns;
-	}
-	record_extend(*handle, more);
+	*handle = handle_v5(context, e->type, e->parent, &e->details);
 	return 0;
 }
 
-static int state_record(void *handle, int state, const uint64_t *ns)
+static int stop_v8(void *handle, const struct nccl_event_v8 *e)
 {
-	if (state == STATE_CHANNEL_END)
-		record_extend(handle, (struct record){0, OPERATIONS, 0, UINT64_MAX, *ns});
-	return 0;
+	(void)e;
+	return stop_v4(handle);
 }
 
-static int nothing(void *unused)
+static int record_v8(void *handle, int state, const struct nccl_state_v8 *arguments)
 {
-	(void)unused;
-	return 0;
+	if (!arguments)
+		return 0;
+	return record_v4(handle, state, &arguments->ns);
 }
 
-static void totals_write(struct sheet *s, FILE *to)
-{
-	struct ferry_calls copy[OPERATIONS][FERRY_SIZE_RANGES];
-	int rank, ranks;
-
-	(void)s;
-	pthread_mutex_lock(&lock);
-	memcpy(copy, totals, sizeof(copy));
-	rank = own_rank;
-	ranks = most_ranks;
-	pthread_mutex_unlock(&lock);
-	fprintf(to, ",\n\"rank\": %d, \"ranks\": %d", rank, ranks);
-	sheet_operations(to, names, OPERATIONS, copy);
-}
-
-static struct log own_log = {.level = LOG_WARN, .fd = STDERR_FILENO};
-static struct sheet sheet = {.log = &own_log, .source = "nccl", .write = totals_write};
-
-/* One file serves all communicators, until the process ends: the plugin is never unloaded. */
-static void sheet_start(void)
-{
-	const char *folder = getenv("FERRY_PROFILE");
-	char name[96];
-
-	own_log.rank = (uint32_t)own_rank;
-	gethostname(own_log.host, sizeof(own_log.host) - 1);
-	snprintf(name, sizeof(name), "%d-%d-%" PRIx64, own_rank, getpid(), clock_ns());
-	if (!folder || !*folder)
-		log_warn(&own_log,
-			 "NCCL's collectives are not profiled, since FERRY_PROFILE is unset");
-	else if (sheet_open(&sheet, folder, name))
-		log_warn(&own_log, "NCCL's collectives are not profiled: %s", ferry_last_error());
-}
-
-static int communicator_add(void **context, int *events, const char *name, uint64_t hash, int nodes,
-			    int ranks, int rank, void *logger)
-{
-	static pthread_once_t once = PTHREAD_ONCE_INIT;
-
-	(void)name, (void)hash, (void)nodes, (void)logger;
-	pthread_mutex_lock(&lock);
-	own_rank = ranks > most_ranks ? rank : own_rank;
-	most_ranks = MAX(most_ranks, ranks);
-	pthread_mutex_unlock(&lock);
-	pthread_once(&once, sheet_start);
-	*context = &sheet;
-	*events = sheet.open ? EVENT_GROUP | EVENT_COLLECTIVE | EVENT_POINT | EVENT_CHANNEL : 0;
-	return 0;
-}
-
-__attribute__((visibility("default"))) const struct nccl_profiler ncclProfiler_v4 = {
-	"ferry", communicator_add, event_start, nothing, state_record, nothing,
+EXPORTED const struct nccl_profiler_v8 ncclProfiler_v8 = {
+	"ferry", init_v8, start_v8, stop_v8, record_v8, finalize,
 };

@@ -15,12 +15,12 @@ enum {
 	PERIOD_MS = 3000,
 };
 
-void sheet_operations(FILE *to, const char *const *names, size_t n,
-		      const struct ferry_calls (*calls)[FERRY_SIZE_RANGES])
+void sheet_calls(FILE *to, const char *field, const char *const *names, size_t n,
+		 const struct ferry_calls (*calls)[FERRY_SIZE_RANGES])
 {
 	const char *comma = "";
 
-	fputs(",\n\"operations\": [", to);
+	fprintf(to, ",\n\"%s\": [", field);
 	for (size_t i = 0; i < n * FERRY_SIZE_RANGES; i++) {
 		const struct ferry_calls *c = &calls[i / FERRY_SIZE_RANGES][i % FERRY_SIZE_RANGES];
 
@@ -36,6 +36,12 @@ void sheet_operations(FILE *to, const char *const *names, size_t n,
 		comma = ",";
 	}
 	fputs("]", to);
+}
+
+void sheet_operations(FILE *to, const char *const *names, size_t n,
+		      const struct ferry_calls (*calls)[FERRY_SIZE_RANGES])
+{
+	sheet_calls(to, "operations", names, n, calls);
 }
 
 /* A reader finds the old file or the new one, even if the process is killed. Returns an errno. */

@@ -29,9 +29,11 @@ struct sheet {
 int sheet_open(struct sheet *s, const char *folder, const char *name);
 void sheet_close(struct sheet *s);
 
-/* For `write`: the field "operations". */
+/* For `write`: the field "operations", or another of that form. */
 void sheet_operations(FILE *to, const char *const *names, size_t n,
 		      const struct ferry_calls (*calls)[FERRY_SIZE_RANGES]);
+void sheet_calls(FILE *to, const char *field, const char *const *names, size_t n,
+		 const struct ferry_calls (*calls)[FERRY_SIZE_RANGES]);
 
 static inline uint32_t size_range(uint64_t bytes)
 {
