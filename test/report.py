@@ -82,6 +82,47 @@ class Report(unittest.TestCase):
         for title in "Traffic", "Expert load", "Wait by rank", "Time by size":
             self.assertIn(title, Page(self.page).text)
 
+    def assert_ranks(self, sheets, ranks, calls, doubt=False):
+        """Each file has 10 dispatches of 100 us."""
+        for old in self.folder.iterdir():
+            old.unlink()
+        same = {"operations": [operation("dispatch", 1_000_000)]}
+        text, errors = self.report(*(one | same for one in sheets))
+        self.assertEqual(errors, "")
+        time = f"{calls // 10} ms" if calls >= 10 else f"{calls * 100} us"
+        cells = f"{ranks} {calls} {calls * 5} KiB {time} 100 us"
+        self.assertIn(f"dispatch 4 KiB+ {cells}", text)
+        self.assertIn(cells.replace(" ", ""), Page(self.page).text.replace(" ", ""))
+        self.assertEqual("taken to share ranks" in text, doubt)
+        self.assertEqual("taken to share ranks" in Page(self.page).text, doubt)
+
+    def test_a_rank_counts_once_however_many_groups_it_has(self):
+        buffers = [sheet(r, group=g, pid=r) for g in "ab" for r in range(4)]
+        self.assert_ranks(buffers, 4, 20)
+        subgroups = [sheet(r % 2, 2, group=f"g{r // 2}", pid=r) for r in range(4)]
+        self.assert_ranks(subgroups, 4, 10)
+        self.assert_ranks([one | {"host": "h"} for one in buffers + subgroups], 4, 30)
+
+    def test_ranks_that_are_threads_count_apart(self):
+        self.assert_ranks([sheet(r, host="h") for r in range(4)], 4, 10)
+        buffers = [sheet(r, group=g, host="h") for g in "ab" for r in range(4)]
+        self.assert_ranks(buffers, 4, 20, doubt=True)
+        self.assert_ranks([one | {"job_rank": one["rank"]} for one in buffers], 4, 20)
+        self.assert_ranks(
+            [sheet(r % 2, 2, group=f"g{r // 2}", job_rank=r) for r in range(4)], 4, 10
+        )
+        self.assert_ranks([sheet(0, source="nccl", local_ranks=2)], 2, 5)
+
+    def test_a_restarted_rank_counts_once(self):
+        lives = [sheet(r, group=f"g{n}", pid=n + r, job_rank=r) for n in (0, 4) for r in range(4)]
+        self.assert_ranks(lives, 4, 20)
+        unnamed = [sheet(one["rank"], group=f"x{one['group']}", pid=one["pid"]) for one in lives]
+        self.assert_ranks(lives + unnamed, 4, 40)
+
+    def test_a_straggler_has_its_rank_in_the_job(self):
+        text, _ = self.report(*(sheet(rank, job_rank=rank + 4) for rank in range(4)))
+        self.assertIn("Straggler: rank 2 (node1, rank 6 of the job)", text)
+
     def test_even_ranks_have_no_straggler_and_a_missing_one_is_named(self):
         text, _ = self.report(*(sheet(rank, late=None) for rank in (0, 1, 3)))
         self.assertIn("No profile: rank 2 Straggler: none stands out", text)
@@ -94,6 +135,8 @@ class Report(unittest.TestCase):
             "newer.json": (json.dumps(sheet(1, ferry_profile=2)), "format is not 1"),
             "typed.json": (json.dumps(sheet(1, peer_rows=["5"] * 4)), "peer_rows is missing"),
             "wide.json": (json.dumps(sheet(1) | {"ranks": 10**9}), "out of range"),
+            "named.json": (json.dumps(sheet(1, job_rank=[1])), "job_rank is missing or damaged"),
+            "nobody.json": (json.dumps(sheet(1, local_ranks=0)), "out of range"),
             "twice.json": (json.dumps(sheet(0)), "another file has rank 0"),
             "huge.json": (" " * (5 << 20), "the limit is 4 MiB"),
         }

@@ -136,10 +136,10 @@ def _waits(group: Group) -> Markup:
 
 
 def _times(job: Job) -> Markup:
-    most = max((line.sums["ns"] / line.sums["ranks"] for line in job.lines), default=0) or 1
+    most = max((line.mean("ns") for line in job.lines), default=0) or 1
     rows = [tag("tr", *(tag("th", head) for head in (*words.HEADS, "Moving and waiting")))]
     for line in job.lines:
-        whole, wait = (100 * line.sums[k] / line.sums["ranks"] / most for k in ("ns", "wait_ns"))
+        whole, wait = (100 * line.mean(k) / most for k in ("ns", "wait_ns"))
         move = max(whole - wait, 0.0)
         parts = _box("move", "moving", 0, 0, move, 1), _box("wait", "waiting", move, 0, wait, 1)
         bar = tag("svg", *parts, viewBox="0 0 100 1", preserveAspectRatio="none")
@@ -149,7 +149,7 @@ def _times(job: Job) -> Markup:
 
 def page(job: Job, most_groups: int) -> str:
     body = [tag("h1", "ferry profile"), tag("p", words.title(job)), tag("h2", "Time by size")]
-    body += [tag("p", "Calls, bytes and time are a rank's mean."), _times(job)]
+    body += [tag("p", words.means(job)), _times(job)]
     for group in job.groups[:most_groups]:
         found = (
             tag(t, s)

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import json
 import statistics
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+
+from .ranks import Census, Sheet
 
 FORMAT = 1
 MOST_BYTES, MOST_RANKS, MOST_EXPERTS = 1 << 22, 2048, 16384
@@ -17,11 +19,10 @@ NOTABLE = 0.2
 _OPERATION = {"name": str} | dict.fromkeys(("from_bytes", "calls", "bytes", "ns", "wait_ns"), int)
 _NIC = {"name": str} | dict.fromkeys(("writes", "bytes", "retries", "busy_ns"), int)
 _COMMON: dict[str, Any] = {"source": str, "host": str, "ended": bool, "operations": [_OPERATION]}
-_COMMON |= dict.fromkeys(("began", "elapsed_ns", "rank", "ranks"), int)
+_COMMON |= dict.fromkeys(("began", "elapsed_ns", "pid", "rank", "ranks"), int)
 _GROUP: dict[str, Any] = {"group": str, "first_expert": int, "nics": [_NIC]}
 _GROUP |= {key: [int] for key in ("peer_rows", "peer_bytes", "expert_rows")}
-
-Sheet = dict[str, Any]
+_OPTIONAL: dict[str, Any] = {"job_rank": int, "local_ranks": int, "group": str}
 
 
 def _check(value: Any, form: Any, name: str) -> None:
@@ -51,6 +52,9 @@ def _read(path: Path) -> Sheet:
     if sheet["ferry_profile"] != FORMAT:
         raise ValueError(f"its format is not {FORMAT}: use the ferry_report of its release")
     _check(sheet, _COMMON, "the profile")
+    _check(sheet, {key: form for key, form in _OPTIONAL.items() if key in sheet}, "the profile")
+    if sheet.get("local_ranks") == 0:
+        raise ValueError("its ranks are out of range")
     if sheet["source"] == "ferry":
         _check(sheet, _GROUP, "the profile")
         if not (
@@ -74,6 +78,11 @@ class Line:
     name: str
     from_bytes: int
     sums: Counter[str] = field(default_factory=Counter)
+    #: Those that made such calls, in any of their groups.
+    ranks: int = 0
+
+    def mean(self, key: str) -> float:
+        return self.sums[key] / self.ranks
 
 
 @dataclass
@@ -108,12 +117,26 @@ class Job:
     lines: list[Line] = field(default_factory=list)
     #: The names of files, and why.
     skipped: list[tuple[str, str]] = field(default_factory=list)
+    ranks_in_doubt: bool = False
+
+
+def _lines(sheets: list[Sheet], census: Census) -> list[Line]:
+    lines: dict[tuple[str, str, int], Line] = {}
+    makers = defaultdict(list)
+    for sheet in sheets:
+        for operation in filter(lambda o: o["calls"], sheet["operations"]):
+            key = sheet["source"], operation["name"], operation["from_bytes"]
+            sums = lines.setdefault(key, Line(*key)).sums
+            sums.update({k: operation[k] for k in ("calls", "bytes", "ns", "wait_ns")})
+            makers[key].append(sheet)
+    for key, line in lines.items():
+        line.ranks = census.count(makers[key])
+    return [lines[key] for key in sorted(lines)]
 
 
 def load(folder: Path) -> Job:
     job = Job()
     groups: dict[tuple[str, int], Group] = {}
-    lines: dict[tuple[str, str, int], Line] = {}
     for path in sorted(folder.iterdir()):
         if path.name.startswith(".") and path.name.endswith(".json.draft"):
             continue
@@ -128,11 +151,9 @@ def load(folder: Path) -> Job:
             job.skipped.append((path.name, getattr(problem, "strerror", None) or str(problem)))
             continue
         job.sheets.append(sheet)
-        for operation in filter(lambda o: o["calls"], sheet["operations"]):
-            key = sheet["source"], operation["name"], operation["from_bytes"]
-            sums = lines.setdefault(key, Line(*key)).sums
-            sums.update({k: operation[k] for k in ("calls", "bytes", "ns", "wait_ns")}, ranks=1)
-    job.lines = [lines[key] for key in sorted(lines)]
+    census = Census(job.sheets)
+    job.lines = _lines(job.sheets, census)
+    job.ranks_in_doubt = census.is_in_doubt()
     job.groups = sorted(
         groups.values(), key=lambda g: -sum(total(s, "ns") for s in g.ranks.values())
     )

@@ -17,7 +17,7 @@ PAGE = Path("ferry_report.html")
 def table(job: Job) -> str:
     rows = [words.HEADS, *map(words.cells, job.lines)]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    out = [f"{words.title(job)}. Calls, bytes and time are a rank's mean.", ""]
+    out = [f"{words.title(job)}. {words.means(job)}", ""]
     for name, *rest in rows:
         out.append("  ".join([name.ljust(widths[0]), *map(str.rjust, rest, widths[1:])]))
     for group in job.groups[:MOST_GROUPS]:

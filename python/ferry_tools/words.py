@@ -36,10 +36,10 @@ def cells(line: Line) -> tuple[str, ...]:
     return (
         plain(f"{line.source} {line.name}"),
         f"{size(line.from_bytes)}+" if line.from_bytes else "0",
-        f"{sums['ranks']:,}",
-        f"{sums['calls'] / sums['ranks']:,.0f}",
-        size(sums["bytes"] / sums["ranks"]),
-        duration(sums["ns"] / sums["ranks"]),
+        f"{line.ranks:,}",
+        f"{line.mean('calls'):,.0f}",
+        size(line.mean("bytes")),
+        duration(line.mean("ns")),
         duration(sums["ns"] / sums["calls"]),
         f"{sums['wait_ns'] / max(sums['ns'], 1):.0%}" if line.source == "ferry" else "-",
     )
@@ -55,8 +55,19 @@ def title(job: Job) -> str:
     )
 
 
+def means(job: Job) -> str:
+    text = "Calls, bytes and time are a rank's mean."
+    if job.ranks_in_doubt:
+        text += " Threads have no job_rank here, so a process's groups are taken to share ranks."
+    return text
+
+
 def rank_name(group: Group, rank: int) -> str:
-    return f"rank {rank} ({plain(group.ranks[rank]['host'])})"
+    sheet = group.ranks[rank]
+    place = plain(sheet["host"])
+    if sheet.get("job_rank", rank) != rank:
+        place += f", rank {sheet['job_rank']} of the job"
+    return f"rank {rank} ({place})"
 
 
 def group_name(group: Group) -> str:
