@@ -143,8 +143,9 @@ ferry_perf_SOURCES = perf/bench.h perf/collective.c perf/ferry_perf.c perf/measu
 ferry_perf_LDADD = $(TOOL_LIBS)
 endif
 
-REPORT = python/ferry_tools/__init__.py python/ferry_tools/page.py python/ferry_tools/profiles.py \
-	python/ferry_tools/ranks.py python/ferry_tools/report.py python/ferry_tools/words.py
+REPORT = python/ferry_tools/__init__.py python/ferry_tools/gaps.py python/ferry_tools/page.py \
+	python/ferry_tools/profiles.py python/ferry_tools/ranks.py python/ferry_tools/report.py \
+	python/ferry_tools/words.py
 if HAVE_PYTHON
 bin_SCRIPTS = ferry_report
 ferry_report: $(REPORT)

@@ -11,6 +11,43 @@ from pathlib import Path
 
 TOOL = Path("ferry_report").resolve()
 MARKUP = "<script>alert(1)</script><img src=x>&\"'"
+# As release 0.1.0 wrote them, without any optional field.
+FIRST_FILES = (
+    """\
+{"ferry_profile": 1, "source": "ferry", "began": 1798551496, "elapsed_ns": 17035324,
+"ended": true, "pid": 9548, "host": "vm",
+"group": "9666a89e59b57327", "rank": 0, "ranks": 2, "first_expert": 0,
+"operations": [
+{"name": "dispatch", "from_bytes": 512, "calls": 4, "bytes": 2048, "ns": 412855, "wait_ns": 382738},
+{"name": "combine", "from_bytes": 512, "calls": 4, "bytes": 2048, "ns": 399268, "wait_ns": 368653}],
+"peer_rows": [12, 12],
+"peer_bytes": [1536, 1536],
+"expert_rows": [12, 16],
+"nics": [
+{"name": "lo", "writes": 24, "bytes": 6912, "retries": 0, "busy_ns": 179365}]}
+""",
+    """\
+{"ferry_profile": 1, "source": "ferry", "began": 1798551496, "elapsed_ns": 17057145,
+"ended": true, "pid": 9549, "host": "vm",
+"group": "9666a89e59b57327", "rank": 1, "ranks": 2, "first_expert": 2,
+"operations": [
+{"name": "dispatch", "from_bytes": 512, "calls": 4, "bytes": 2048, "ns": 410981, "wait_ns": 382006},
+{"name": "combine", "from_bytes": 512, "calls": 4, "bytes": 2048, "ns": 401212, "wait_ns": 370225}],
+"peer_rows": [16, 12],
+"peer_bytes": [2048, 1536],
+"expert_rows": [20, 16],
+"nics": [
+{"name": "lo", "writes": 24, "bytes": 6784, "retries": 0, "busy_ns": 189066}]}
+""",
+    """\
+{"ferry_profile": 1, "source": "nccl", "began": 1798551496, "elapsed_ns": 25885769,
+"ended": true, "pid": 9497, "host": "vm",
+"rank": 0, "ranks": 0,
+"operations": [
+{"name": "SendRecv", "from_bytes": 1024, "calls": 1, "bytes": 1200, "ns": 77, "wait_ns": 0},
+{"name": "AllGather", "from_bytes": 1024, "calls": 1, "bytes": 1200, "ns": 77, "wait_ns": 0}]}
+""",
+)
 
 
 def operation(name, ns, wait_ns=0):
@@ -81,6 +118,43 @@ class Report(unittest.TestCase):
         self.assertIn("Busiest NIC: cxi0 of rank 3 (node1): busy 30.0%, 7 writes, 3 retries", text)
         for title in "Traffic", "Expert load", "Wait by rank", "Time by size":
             self.assertIn(title, Page(self.page).text)
+
+    def test_files_without_optional_fields_open_whole(self):
+        for i, text in enumerate(FIRST_FILES):
+            (self.folder / f"{i}.json").write_text(text)
+        text, errors = self.report()
+        self.assertEqual(errors, "")
+        self.assertIn("ferry dispatch 512 B+ 2 4 2 KiB 412 us 103 us 93%", text)
+        self.assertIn("nccl AllGather 1 KiB+ 1 1 1.2 KiB 0.1 us 0.1 us -", text)
+        self.assertIn("Hottest experts: 2 (1.2x)", text)
+        self.assertIn("Busiest NIC: lo of rank 1 (vm)", text)
+        self.assertRegex(text, "Not seen: symmetric.*copy-engine.*broadcasts")
+
+    def test_what_nccl_hides_is_named_by_its_version(self):
+        kinds = "symmetric", "copy-engine", "broadcasts", "one-sided", "device API", "single rank"
+        for version, unseen, untimed in (
+            (4, {"symmetric", "single rank"}, set()),
+            (5, {"copy-engine", "device API", "single rank"}, {"symmetric"}),
+            *((later, set(kinds[3:]), set(kinds[:3])) for later in (6, 7, 8)),
+        ):
+            text, _ = self.report(sheet(0, source="nccl", nccl_interface=version))
+            for shown in text, Page(self.page).text:
+                first, _, second = shown.split("Not seen")[1].partition("Counted, but untimed")
+                self.assertEqual({kind for kind in kinds if kind in first}, unseen)
+                self.assertEqual({kind for kind in kinds if kind in second}, untimed)
+                self.assertNotIn("Times dropped", shown)
+        self.assertNotIn("NCCL", self.report(sheet(0))[0] + Page(self.page).text)
+
+    def test_untimed_calls_stay_out_of_the_times(self):
+        calls = {"operations": [operation("AllGather", 5_000_000)]}
+        calls["untimed"] = [operation("AllGather", 0)]
+        text, _ = self.report(
+            sheet(0, source="nccl", nccl_interface=7, times_dropped=True, **calls)
+        )
+        self.assertIn("nccl AllGather 4 KiB+ 1 10 50 KiB 5 ms 500 us -", text)
+        self.assertIn("nccl AllGather 4 KiB+ 1 10 50 KiB untimed - -", text)
+        for shown in text, Page(self.page).text:
+            self.assertRegex(shown, "Times dropped.*NCCL_ALLGATHERV_ENABLE=0")
 
     def assert_ranks(self, sheets, ranks, calls, doubt=False):
         """Each file has 10 dispatches of 100 us."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from html import escape
 
-from . import words
+from . import gaps, words
 from .profiles import Group, Job, total
 
 MOST_CELLS, MOST_BARS = 64, 256
@@ -147,16 +147,20 @@ def _times(job: Job) -> Markup:
     return tag("div", tag("table", *rows), class_="wide")
 
 
+def _findings(findings: Iterable[tuple[str, str]]) -> Markup:
+    parts = []
+    for what, finding in findings:
+        parts += [tag("dt", what), tag("dd", finding)]
+    return tag("dl", *parts)
+
+
 def page(job: Job, most_groups: int) -> str:
     body = [tag("h1", "ferry profile"), tag("p", words.title(job)), tag("h2", "Time by size")]
     body += [tag("p", words.means(job)), _times(job)]
+    if lacks := gaps.findings(job):
+        body += [tag("h2", gaps.TITLE), _findings(lacks)]
     for group in job.groups[:most_groups]:
-        found = (
-            tag(t, s)
-            for pair in words.findings(group)
-            for t, s in zip(("dt", "dd"), pair, strict=True)
-        )
-        body += [tag("h2", words.group_name(group)), tag("dl", *found)]
+        body += [tag("h2", words.group_name(group)), _findings(words.findings(group))]
         body.append(tag("div", _traffic(group), _experts(group), _waits(group), class_="charts"))
     if job.skipped:
         files = (tag("li", f"{words.plain(name)}: {why}") for name, why in job.skipped)

@@ -23,6 +23,7 @@ _COMMON |= dict.fromkeys(("began", "elapsed_ns", "pid", "rank", "ranks"), int)
 _GROUP: dict[str, Any] = {"group": str, "first_expert": int, "nics": [_NIC]}
 _GROUP |= {key: [int] for key in ("peer_rows", "peer_bytes", "expert_rows")}
 _OPTIONAL: dict[str, Any] = {"job_rank": int, "local_ranks": int, "group": str}
+_OPTIONAL |= {"nccl_interface": int, "times_dropped": bool, "untimed": [_OPERATION]}
 
 
 def _check(value: Any, form: Any, name: str) -> None:
@@ -77,6 +78,7 @@ class Line:
     source: str
     name: str
     from_bytes: int
+    untimed: bool
     sums: Counter[str] = field(default_factory=Counter)
     #: Those that made such calls, in any of their groups.
     ranks: int = 0
@@ -121,11 +123,15 @@ class Job:
 
 
 def _lines(sheets: list[Sheet], census: Census) -> list[Line]:
-    lines: dict[tuple[str, str, int], Line] = {}
+    lines: dict[tuple[str, str, int, bool], Line] = {}
     makers = defaultdict(list)
     for sheet in sheets:
-        for operation in filter(lambda o: o["calls"], sheet["operations"]):
-            key = sheet["source"], operation["name"], operation["from_bytes"]
+        entries = [(operation, False) for operation in sheet["operations"]]
+        entries += [(operation, True) for operation in sheet.get("untimed", [])]
+        for operation, untimed in entries:
+            if not operation["calls"]:
+                continue
+            key = sheet["source"], operation["name"], operation["from_bytes"], untimed
             sums = lines.setdefault(key, Line(*key)).sums
             sums.update({k: operation[k] for k in ("calls", "bytes", "ns", "wait_ns")})
             makers[key].append(sheet)

@@ -7,7 +7,7 @@ import io
 import sys
 from pathlib import Path
 
-from . import page, words
+from . import gaps, page, words
 from .profiles import Job, load
 
 MOST_GROUPS = 8
@@ -20,6 +20,9 @@ def table(job: Job) -> str:
     out = [f"{words.title(job)}. {words.means(job)}", ""]
     for name, *rest in rows:
         out.append("  ".join([name.ljust(widths[0]), *map(str.rjust, rest, widths[1:])]))
+    if lacks := gaps.findings(job):
+        out += ["", gaps.TITLE]
+        out += [f"  {what}: {finding}" for what, finding in lacks]
     for group in job.groups[:MOST_GROUPS]:
         out += ["", words.group_name(group)]
         out += [f"  {what}: {finding}" for what, finding in words.findings(group)]

@@ -33,14 +33,16 @@ def duration(ns: float) -> str:
 
 def cells(line: Line) -> tuple[str, ...]:
     sums = line.sums
+    times = duration(line.mean("ns")), duration(sums["ns"] / sums["calls"])
+    if line.untimed:
+        times = "untimed", "-"
     return (
         plain(f"{line.source} {line.name}"),
         f"{size(line.from_bytes)}+" if line.from_bytes else "0",
         f"{line.ranks:,}",
         f"{line.mean('calls'):,.0f}",
         size(line.mean("bytes")),
-        duration(line.mean("ns")),
-        duration(sums["ns"] / sums["calls"]),
+        *times,
         f"{sums['wait_ns'] / max(sums['ns'], 1):.0%}" if line.source == "ferry" else "-",
     )
 
