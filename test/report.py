@@ -187,6 +187,11 @@ class Report(unittest.TestCase):
         )
         self.assert_ranks([sheet(0, source="nccl", local_ranks=2)], 2, 5)
 
+    def test_a_call_of_one_thread_is_not_rounded_away(self):
+        once = operation("Reduce", 4000) | {"calls": 1}
+        text, _ = self.report(sheet(0, source="nccl", local_ranks=4, operations=[once]))
+        self.assertIn("nccl Reduce 4 KiB+ 4 0.2 12.5 KiB 1 us 4 us", text)
+
     def test_a_restarted_rank_counts_once(self):
         lives = [sheet(r, group=f"g{n}", pid=n + r, job_rank=r) for n in (0, 4) for r in range(4)]
         self.assert_ranks(lives, 4, 20)

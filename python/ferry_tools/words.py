@@ -33,6 +33,9 @@ def duration(ns: float) -> str:
 
 def cells(line: Line) -> tuple[str, ...]:
     sums = line.sums
+    calls = f"{line.mean('calls'):,.0f}"
+    if line.mean("calls") < 1:
+        calls = f"{line.mean('calls'):.1g}"
     times = duration(line.mean("ns")), duration(sums["ns"] / sums["calls"])
     if line.untimed:
         times = "untimed", "-"
@@ -40,7 +43,7 @@ def cells(line: Line) -> tuple[str, ...]:
         plain(f"{line.source} {line.name}"),
         f"{size(line.from_bytes)}+" if line.from_bytes else "0",
         f"{line.ranks:,}",
-        f"{line.mean('calls'):,.0f}",
+        calls,
         size(line.mean("bytes")),
         *times,
         f"{sums['wait_ns'] / max(sums['ns'], 1):.0%}" if line.source == "ferry" else "-",
