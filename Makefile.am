@@ -123,9 +123,16 @@ endif
 
 noinst_LTLIBRARIES += libcheck.la
 libcheck_la_SOURCES = check/exchange.c check/exchange.h check/expect.c check/job.c check/job.h \
-	check/numbers.h check/reference.c check/reference.h check/stream.c check/stream.h \
-	perf/table.c perf/table.h perf/trace.c perf/trace.h
+	check/numbers.h check/reference.c check/reference.h check/stream.c check/stream.h
 libcheck_la_LIBADD = $(CUDART_LIBS) -lm
+
+if HAVE_JSON
+noinst_LTLIBRARIES += libtrace.la
+libtrace_la_SOURCES = perf/header.c perf/header.h perf/reader.h perf/table.c perf/table.h \
+	perf/trace.c perf/trace.h perf/trace_json.c perf/trace_table.c
+libtrace_la_CFLAGS = $(AM_CFLAGS) $(JSON_CFLAGS)
+libtrace_la_LIBADD = $(JSON_LIBS) -lm
+endif
 
 noinst_LTLIBRARIES += libtools.la
 libtools_la_SOURCES = src/tools/burst.c src/tools/burst.h src/tools/print.c src/tools/print.h
@@ -136,11 +143,11 @@ ferry_info_SOURCES = src/tools/crowd.c src/tools/crowd.h src/tools/ferry_info.c 
 	src/tools/raw.c src/tools/selftest.c src/tools/status.c src/tools/steps.c src/tools/survey.c src/tools/trial.h
 ferry_info_LDADD = $(TOOL_LIBS)
 
-if HAVE_MPI
+if HAVE_PERF
 bin_PROGRAMS += ferry_perf
 ferry_perf_SOURCES = perf/bench.h perf/collective.c perf/ferry_perf.c perf/measure.c perf/nccl.c \
 	perf/options.c perf/options.h perf/report.c perf/routing.c perf/timing.c perf/wire.c
-ferry_perf_LDADD = $(TOOL_LIBS)
+ferry_perf_LDADD = libtrace.la $(TOOL_LIBS)
 endif
 
 REPORT = python/ferry_tools/__init__.py python/ferry_tools/gaps.py python/ferry_tools/page.py \
@@ -197,11 +204,16 @@ ferry_test_SOURCES = $(TEAM_TESTS) test/counters.c test/divisors.c test/errors.c
 	test/agreement.c test/failures.c test/inputs.c test/signals.c test/strangers.c \
 	test/gpudirect.c test/graphs.c test/groups.c test/hostile.c test/huge.c test/life.c \
 	test/limits.c test/numbers.c test/paced.c test/plugin.c test/profile.c test/providers.c \
-	test/reuse.c test/settings.c test/shapes.c test/threads.c test/trace.c test/weights.c test/wire.c
+	test/reuse.c test/settings.c test/shapes.c test/threads.c test/weights.c test/wire.c
 ferry_test_LDADD = libcheck.la libferry.la $(CRITERION_LIBS) -ldl
 ferry_test_LDFLAGS = -Wl,--export-dynamic-symbol=InitializeInjectionNvtx2
 ferry_test_SOURCES += test/nccl_host.c test/nccl_host.h
 EXTRA_ferry_test_DEPENDENCIES = libnccl-profiler-ferry.la
+
+if HAVE_JSON
+ferry_test_SOURCES += test/trace.c
+ferry_test_LDADD += libtrace.la
+endif
 
 # test/races.sh builds this one.
 EXTRA_PROGRAMS += ferry_alone
@@ -218,12 +230,15 @@ ferry_test_LDFLAGS += -Wl,--wrap=ferry_ep_join,--export-dynamic-symbol=ncclWinGe
 endif
 endif
 
-if HAVE_MPI
+if HAVE_PERF
 TESTS += test/perf.sh
 check_PROGRAMS += ferry_perf_spoilt
 ferry_perf_spoilt_SOURCES = $(ferry_perf_SOURCES) test/spoil.c
-ferry_perf_spoilt_LDADD = $(TOOL_LIBS)
+ferry_perf_spoilt_LDADD = libtrace.la $(TOOL_LIBS)
 ferry_perf_spoilt_LDFLAGS = -Wl,--wrap=ferry_combine,--wrap=MPI_Alltoallv,--wrap=burst_check
+endif
+
+if HAVE_MPI
 if HAVE_NCCL
 noinst_PROGRAMS += ferry_ep_perf
 ferry_ep_perf_SOURCES = check/ep.c check/ep.h perf/nccl_ep.c
@@ -242,6 +257,7 @@ fuzz_bootstrap_LDFLAGS = -fsanitize=fuzzer
 fuzz_peers_SOURCES = test/fuzz/peers.c test/fuzz/fuzz.h
 fuzz_peers_LDFLAGS = -fsanitize=fuzzer
 fuzz_routes_SOURCES = test/fuzz/routes.c test/fuzz/fuzz.h
+fuzz_routes_LDADD = libtrace.la
 fuzz_routes_LDFLAGS = -fsanitize=fuzzer
 fuzz_settings_SOURCES = test/fuzz/settings.c test/fuzz/fuzz.h
 fuzz_settings_LDFLAGS = -fsanitize=fuzzer

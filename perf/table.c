@@ -129,6 +129,7 @@ void table_split(const char *line, char separator, struct cells *cells)
 	cells->n = cells->numbers = 0;
 	for (uint32_t i = 0; line; i += i < TABLE_COLUMNS) {
 		line = cell_take(line, separator, cells->text[i]);
+		cells->all = i + 1;
 		if (cells->text[i][0])
 			cells->n = i + 1;
 		cells->numbers += table_number(cells->text[i], &value);
@@ -141,7 +142,7 @@ char table_separator(const char *line)
 	uint32_t most = 0;
 	char best = ',';
 
-	for (const char *separator = "\t;,| "; *separator; separator++) {
+	for (const char *separator = TABLE_SEPARATORS; *separator; separator++) {
 		table_split(line, *separator, &cells);
 		if (cells.numbers > most && strchr(line, *separator)) {
 			most = cells.numbers;

@@ -7,6 +7,8 @@
 #include <stddef.h>
 #include <stdint.h>
 
+#define TABLE_SEPARATORS "\t;,| "
+
 enum {
 	TABLE_COLUMNS = 128,
 	CELL_BYTES = 64,
@@ -14,7 +16,8 @@ enum {
 
 /* One line's cells, without padding, quotes, or empty cells at the end. */
 struct cells {
-	uint32_t n; /* one more than TABLE_COLUMNS if there were too many */
+	uint32_t n;   /* one more than TABLE_COLUMNS if there were too many */
+	uint32_t all; /* with the empty ones at the end */
 	uint32_t numbers;
 	char text[TABLE_COLUMNS + 1][CELL_BYTES];
 };

@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: MIT */
-/* Reads a routing trace: one token a line, its expert ids and then their weights. */
+/* Reads a routing trace: each token's expert ids and weights, from a table or from JSON lines. */
 #ifndef FERRY_PERF_TRACE_H
 #define FERRY_PERF_TRACE_H
 

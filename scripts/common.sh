@@ -55,7 +55,7 @@ builds_for_gpus() {
 # Builds in build/, configured with these arguments. Does only what is out of date.
 build() {
 	install_missing gcc libc6-dev make autoconf automake libtool pkg-config libfabric-dev \
-		libhwloc-dev libopenmpi-dev openmpi-bin
+		libhwloc-dev libjson-c-dev libopenmpi-dev openmpi-bin
 	if has_gpu && ! PATH=$PATH:${CUDA_HOME:-/usr/local/cuda}/bin command -v nvcc >/dev/null; then
 		install_missing nvidia-cuda-toolkit ||
 			echo "There is a GPU but no CUDA toolkit: building for CPU ranks alone" >&2

@@ -22,6 +22,9 @@ for text in '256 MiB' '^=cxi0, hsn' 0-3,8 '^init,net' writedata; do
 done
 printf '# title\nexpert0,expert1,weight0,weight1\n45,57,0.61,0.39\n6,-1,1,0\n' >corpus/routes/named
 printf '"3";"4";0,5;0,5\r\n' >corpus/routes/bare
+printf 'token,layer0_e1,2nd expert,num_experts,score\n0,1,2,64,0.5\n' >corpus/routes/others
+printf '{"type": "meta"}\n{"topk_ids": [[3, 4]], "topk_weights": [[0.5, 1]]}\n{"topk_ids": [5, -1]}\n' \
+	>corpus/routes/json
 
 for target in "${targets[@]}"; do
 	sanitized "./fuzz_$target" -max_total_time="$seconds" -timeout=20 "corpus/$target"

@@ -68,6 +68,11 @@ holds "correct and (experts, topk) == (8, 2) and dispatch_least_wire_bytes == 12
 	and (dispatch_wire_limit_us, dispatch_mean_wire_limit_us) == (25.6, 12.8)" \
 	--routes "$scratch/a b.csv" --tokens 2 --hidden 64 --link-gb-per-s 0.01 --link-latency-us 5
 
+printf 'token,layer,expert0,expert1\n0,0,40,41\n1,0,42,47\n' >"$scratch/named.csv"
+holds "correct and (experts, topk) == (48, 2)" --routes "$scratch/named.csv" --topk 2 --hidden 64
+printf '{"top_k": 3}\n{"topk_ids": [4, 11, 0], "topk_weights": [0.5, 0.25, 0.25]}\n' >"$scratch/a.jsonl"
+holds "correct and (experts, topk) == (12, 3)" --routes "$scratch/a.jsonl" --hidden 64
+
 "$launch" 2 "${perf[@]}" --hidden 64 | grep -E '^# Wrong bytes +: 0 OK$' >/dev/null
 ./ferry_perf --help | grep -e --routes >/dev/null
 
