@@ -131,6 +131,7 @@ STEP void masks_run(const struct call *k)
 {
 	const struct view *v = &k->view;
 	uint32_t kind = k->shape[SHAPE_KIND];
+	bool alone;
 
 	if (kind == CALL_REJOIN)
 		rejoin(k);
@@ -142,13 +143,20 @@ STEP void masks_run(const struct call *k)
 		v->masks[v->ranks]++;
 		counter_set(&control_of(v, v->local)->excluded, 0);
 	}
+	/* An excluded rank has lost all the others, though no call of its own may have found out.
+	 */
+	alone = kind == CALL_MASK_QUERY &&
+		crew_count(!lane() && (flag_get(&control_of(v, v->local)->excluded) ||
+				       flag_get(&own_mail(v)->excluded)));
 	each_lane (rank, v->ranks) {
+		bool masked = alone ? rank != v->rank : is_masked(v, rank);
+
 		if (kind == CALL_MASK_RESET)
 			counter_set(&v->masks[rank], 0);
 		if (k->out_masked)
-			k->out_masked[rank] = is_masked(v, rank);
+			k->out_masked[rank] = masked;
 		if (k->out_live)
-			k->out_live[rank] = !is_masked(v, rank);
+			k->out_live[rank] = !masked;
 	}
 }
 
