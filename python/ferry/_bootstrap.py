@@ -1,11 +1,19 @@
 """Turns a torch.distributed group or an mpi4py communicator into an all-gather for create."""
 
-from collections.abc import Callable
+import errno
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 import torch.distributed as dist
+
+from ._library import Error
+
+#: The longest that a refusal's words may be.
+_WORDS_BYTES = 256
 
 
 @dataclass(frozen=True)
@@ -30,19 +38,49 @@ def peers_of(communicator: Any, device: torch.device) -> Peers:
             f"group is {group!r}: expected a torch.distributed group that this rank is in, "
             "or an mpi4py communicator"
         )
-    on_cpu = "cpu:" in dist.get_backend_config(group)
+    # torch's own tables do not list a group that was built by hand.
+    on_cpu = any(kind.type == "cpu" for kind in group._device_types)
     if not on_cpu and device.type == "cpu":
         raise ValueError("group has no CPU backend, which CPU ranks need: use gloo")
 
     def gather(mine: bytes) -> bytes:
         part = torch.frombuffer(bytearray(mine), dtype=torch.uint8).to("cpu" if on_cpu else device)
         parts = part.new_empty(group.size(), len(mine))
-        dist.all_gather(list(parts), part, group=group)
+        work = dist.all_gather(list(parts), part, group=group, async_op=True)
+        # Signals' handlers cannot run inside wait().
+        while not work.is_completed():
+            time.sleep(0.0005)
+        work.wait()
         everyone = bytearray(parts.numel())
         torch.frombuffer(everyone, dtype=torch.uint8).copy_(parts.flatten())
         return bytes(everyone)
 
     return Peers(group.rank(), group.size(), gather)
+
+
+def job_rank() -> int | None:
+    """If this is None, the library asks the launcher's variables."""
+    return dist.get_rank() if dist.is_initialized() else None
+
+
+def refusals_hear(peers: Peers) -> None:
+    """A group's first all-gather. Raises if any rank has come to it by `refusal_shared`."""
+    heard = peers.gather(bytes(_WORDS_BYTES))
+    for rank in range(peers.ranks):
+        if words := heard[rank * _WORDS_BYTES :][:_WORDS_BYTES].rstrip(b"\0"):
+            raise Error(f"rank {rank}: {words.decode(errors='replace')}", errno.EINVAL)
+
+
+@contextmanager
+def refusal_shared(communicator: Any) -> Iterator[None]:
+    """For the checks before a group is created: the other ranks must not be left waiting."""
+    try:
+        yield
+    except Exception as problem:
+        words = f"{type(problem).__name__}: {problem}".encode()[:_WORDS_BYTES]
+        device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        peers_of(communicator, device).gather(words.ljust(_WORDS_BYTES, b"\0"))
+        raise
 
 
 def ranks_of(communicator: Any) -> int:

@@ -11,10 +11,12 @@ BF16, BYTES, FP8, FP8_POW2, FP8_UE8M0 = range(5)
 NEW_ROUTE, ZERO_PAD, WEIGHTED, GRADS, NEW_WEIGHTS, SUM_GRADS, NO_NODE_SUM, SUM_AT_HOME = (
     1 << bit for bit in range(8)
 )
+ROW_WEIGHTS = 1 << 10
 MAX_TOPK, MAX_TOKENS, MAX_EXPERTS = 32, 1 << 22, 1 << 14
 OPERATIONS, SIZE_RANGES = ("barrier", "route", "dispatch", "combine"), 48
 
 AllGather = ctypes.CFUNCTYPE(c_int, c_void_p, c_void_p, c_size_t, c_void_p)
+Poll = ctypes.CFUNCTYPE(c_int, c_void_p)
 
 
 class Error(RuntimeError):
@@ -38,7 +40,9 @@ class Opts(ctypes.Structure):
         (c_char_p, "provider"),
         (c_uint64, "window_bytes"),
         (c_uint32, "timeout_ms ranks_per_node node sms max_tokens hidden experts topk"),
-        (c_uint32, "masks profile"),
+        (c_uint32, "masks profile traps job_rank"),
+        (Poll, "poll"),
+        (c_void_p, "poll_context"),
     )
 
 
@@ -62,11 +66,12 @@ class Route(ctypes.Structure):
         (c_void_p, "send_part recv_part rank_tokens expert_rows source_rows starts"),
         (c_uint32, "flags extent_bytes"),
         (c_void_p, "section_firsts section_sizes rows_needed"),
+        (c_uint32, "own_topk reserved"),
     )
 
 
 class Counts(ctypes.Structure):
-    _fields_ = _fields((c_uint32, "size rows"), (c_void_p, "rank_tokens expert_rows"))
+    _fields_ = _fields((c_uint32, "size rows"), (c_void_p, "rank_tokens expert_rows dispatch"))
 
 
 class Dispatch(ctypes.Structure):
@@ -77,6 +82,8 @@ class Dispatch(ctypes.Structure):
         (c_void_p, "out out_scales"),
         (c_uint64, "out_stride_bytes out_scale_row out_scale_column out_scale_section"),
         (c_void_p, "out_ids out_weights out_sources out_places wait_ns"),
+        (c_uint32, "dtype scale_dtype send_all vote"),
+        (c_void_p, "out_vote"),
     )
 
 
@@ -88,6 +95,9 @@ class Combine(ctypes.Structure):
         (c_void_p, "bias_0 bias_1 grads weights out"),
         (c_uint64, "out_stride_bytes"),
         (c_void_p, "out_grads wait_ns"),
+        (c_uint32, "send_all vote"),
+        (c_void_p, "out_vote ids"),
+        (c_uint32, "missing_rows reserved"),
     )
 
 
@@ -130,6 +140,7 @@ def _load() -> ctypes.CDLL:
         "mask_query": [group, c_void_p, c_void_p, stream],
         "mask_set": [group, c_uint32, stream],
         "mask_clear": [group, stream],
+        "mask_reset": [group, stream],
     }
     for name, arguments in signatures.items():
         getattr(library, f"ferry_{name}").argtypes = arguments

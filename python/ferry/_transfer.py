@@ -1,8 +1,12 @@
 """The library's calls on tensors that have been checked. Both front ends are built on these."""
 
+import copy
 import ctypes
+import errno
 import functools
+import re
 import struct
+import sys
 from array import array
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -19,8 +23,9 @@ Finish = Callable[[], None]
 #: Where a dispatch puts rows, scales, ids and weights. With a stride, sections may be a dimension.
 Arrivals = tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]
 
-#: A route's size, then a `Shape`, then zeros. This is faster than ctypes' constructor.
-_ROUTE = struct.Struct(f"9I{ctypes.sizeof(_library.Route) - 36}x")
+#: A route's size, and a `Shape` in its places. This is faster than ctypes' constructor.
+_ROUTE = struct.Struct(f"9I{_library.Route.own_topk.offset - 36}xI4x")
+_POINTERS = [name for name, kind, *_ in _library.Route._fields_ if kind is ctypes.c_void_p]
 
 
 class Shape(NamedTuple):
@@ -34,6 +39,7 @@ class Shape(NamedTuple):
     layout: int = _library.PER_RANK
     align: int = 1
     stride: int = 0
+    own_topk: int = 0
 
 
 def local_experts(group: Group, experts: int) -> int:
@@ -76,16 +82,39 @@ def tally(group: Group, ids: Tensor, experts: int) -> tuple[Tensor, Tensor]:
     """Local: the counts of ferry_tally(), and bool [tokens, ranks]."""
     tokens, topk = ids.shape
     counts = ids.new_empty(group.ranks + group.nodes + experts, dtype=torch.int32)
-    in_rank = ids.new_empty(tokens, group.ranks, dtype=torch.bool)
+    in_rank: Any
+    if torch.is_inference_mode_enabled():
+        # Tensors of that mode do not count their changes.
+        with torch.inference_mode(False):
+            in_rank = torch.empty(tokens, group.ranks, dtype=torch.bool, device=group.device)
+    else:
+        in_rank = ids.new_empty(tokens, group.ranks, dtype=torch.bool)
+    in_rank.tallied = True
     route = _route_of(Shape(tokens, 0, experts, topk, ids.element_size()))
     stream = group.stream()
     group.ask(lib.ferry_tally, route, ids.data_ptr(), counts.data_ptr(), in_rank.data_ptr(), stream)
     return counts, in_rank
 
 
+def is_as_tallied(in_rank: Tensor) -> bool:
+    """Whether it came from `tally`, and has not been changed."""
+    return getattr(in_rank, "tallied", False) and not in_rank._version
+
+
 def _row_step(rows: Tensor) -> int:
     """A dimension of one element may have any stride, so a dense tensor's is not used."""
     return 0 if rows.is_contiguous() else rows.stride(-2) * rows.element_size()
+
+
+@functools.cache
+def _tag(dtype: torch.dtype) -> int:
+    """Four letters for the ranks to compare: bf16, f32, u8, e4m3, and E4M3 for its `fnuz`."""
+    name = str(dtype).removeprefix("torch.")
+    if small := re.search(r"e\dm\d", name):
+        name = small[0].upper() if name.endswith("fnuz") else small[0]
+    for word, letter in ("float", "f"), ("uint", "u"), ("int", "i"), ("complex", "c"):
+        name = name.replace(word, letter)
+    return int.from_bytes(name.encode()[:4], sys.byteorder)
 
 
 class Sending(_library.Dispatch):
@@ -103,14 +132,17 @@ class Sending(_library.Dispatch):
         wait_ns: Tensor | None = None,
     ) -> None:
         self.size, self.flags, self.format, self.sms = ctypes.sizeof(self), flags, quantise, sms
-        self.hidden = x.shape[1] * (x.element_size() if quantise == _library.BYTES else 1)
+        if quantise == _library.BYTES:
+            self.hidden, self.dtype = x.shape[1] * x.element_size(), _tag(x.dtype)
+        else:
+            self.hidden = x.shape[1]
         self.x, self.x_stride_bytes = x.data_ptr(), _row_step(x)
         if scales is not None:
             # Both zero would mean row-major, not one value for all.
             if scales.stride() == (0, 0) and scales.numel() > 1:
                 scales = scales.contiguous()
             self.scales, self.scale_count = scales.data_ptr(), scales.shape[1]
-            self.scale_bytes = scales.element_size()
+            self.scale_bytes, self.scale_dtype = scales.element_size(), _tag(scales.dtype)
             self.scale_row, self.scale_column = scales.stride()
         if ids is not None:
             self.ids, self.flags = ids.data_ptr(), flags | _library.NEW_ROUTE
@@ -125,8 +157,11 @@ class Plan:
     """A route and the memory that holds it. `count`, or a dispatch with ids, makes it.
 
     The GPU idles from the end of `count` until `dispatch`. Only what needs the number of rows
-    belongs between them: make the `Sending` before, and read the counts after.
+    belongs between them: make the `Sending` before, and read the counts after. The two are one
+    call to the other ranks, so put them in a `with` block of the plan.
     """
+
+    _counted = False
 
     def __init__(self, group: Group, shape: Shape) -> None:
         self.group, self.shape, self.rows = group, shape, 0
@@ -136,6 +171,30 @@ class Plan:
         self._route = _route_of(shape)
         send, self._recv = _growth(group.number, int(shape.experts), int(shape.topk), shape.layout)
         self._send_words = (send[0] + send[1] * shape.tokens + 3) // 4
+
+    def __enter__(self) -> "Plan":
+        self.group.exclusive().acquire()
+        return self
+
+    def __exit__(self, _kind: object, problem: object, _trace: object) -> None:
+        self.group.exclusive().release()
+        excluded = isinstance(problem, _library.Error) and problem.errno == errno.ENOTCONN
+        # Unless they have masked this rank, the others wait for rows that will now never come.
+        if self._counted and not excluded:
+            self.group.abort()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Plan":
+        """The route's parts hold no pointers, so only its description has to follow them."""
+        twin = copy.copy(self)
+        twin.memory = copy.deepcopy(self.memory, memo)
+        twin._held = copy.deepcopy(self._held, memo)
+        twin._route = _library.Route.from_buffer_copy(self._route)
+        for name in _POINTERS:
+            address = getattr(self._route, name) or 0
+            for old, new in zip(self.memory, twin.memory, strict=True):
+                if 0 <= address - old.data_ptr() < old.nbytes:
+                    setattr(twin._route, name, address - old.data_ptr() + new.data_ptr())
+        return twin
 
     def _words(self, count: int) -> Tensor:
         words = torch.empty(count, dtype=torch.int32, device=self.group.device)
@@ -151,16 +210,17 @@ class Plan:
         return found
 
     def count(
-        self, ids: Tensor, send_part: Tensor | None = None
+        self, ids: Tensor, sending: Sending, send_part: Tensor | None = None
     ) -> tuple[int, "array[int]", "array[int]"]:
         """Makes the route and waits. Returns the rows needed, and the counts by rank and expert."""
         by_rank, by_expert = array("i", (0,)) * self.group.ranks, array("i", (0,)) * self.local
         counts = _library.Counts()
         counts.size, counts.rank_tokens = ctypes.sizeof(counts), by_rank.buffer_info()[0]
-        counts.expert_rows = by_expert.buffer_info()[0]
+        counts.expert_rows, counts.dispatch = by_expert.buffer_info()[0], ctypes.addressof(sending)
         send_part = self._words(self._send_words) if send_part is None else send_part
         self._route.send_part, self._send_words = send_part.data_ptr(), 0
         self.group.enqueue(lib.ferry_route, (self._route, ids.data_ptr(), counts))
+        self._counted = True
         return counts.rows, by_rank, by_expert
 
     def lend(self, rows: int, send_part: Tensor, recv_part: Tensor) -> "Plan":
@@ -212,6 +272,7 @@ class Plan:
         if halves:
             return self._send(lib.ferry_dispatch, args, out)
         self.group.enqueue(lib.ferry_dispatch, (self._route, args), None)
+        self._counted = False
         return None
 
     def combine(
@@ -221,13 +282,16 @@ class Plan:
         *,
         biases: Sequence[Tensor] = (),
         weights: Tensor | None = None,
+        ids: Tensor | None = None,
         grads: tuple[Tensor, Tensor] | None = None,
+        missing_rows: int = 0,
+        vote: tuple[bool, Tensor | None] | None = None,
         flags: int = 0,
         sms: int = 0,
         wait_ns: Tensor | None = None,
         halves: bool = False,
     ) -> Finish | None:
-        """`weights` replace the route's, and are applied. `grads` go from one to the other."""
+        """As `struct ferry_combine`. Each pair is what this rank gives, and where it gets."""
         args = _library.Combine()
         args.x, args.x_stride_bytes = x.data_ptr(), _row_step(x)
         args.out, args.out_stride_bytes = out.data_ptr(), _row_step(out)
@@ -235,7 +299,12 @@ class Plan:
             args.bias_0, args.bias_1, *_ = *map(Tensor.data_ptr, biases), None
         if weights is not None:
             args.weights = weights.data_ptr()
-            flags |= _library.NEW_WEIGHTS | _library.WEIGHTED
+        if ids is not None:
+            args.ids = ids.data_ptr()
+        if missing_rows:
+            args.missing_rows = missing_rows
+        if vote is not None:
+            args.vote, args.out_vote = vote[0], None if vote[1] is None else vote[1].data_ptr()
         if grads is not None:
             args.grads, args.out_grads = grads[0].data_ptr(), grads[1].data_ptr()
             flags |= _library.GRADS
@@ -243,12 +312,14 @@ class Plan:
             args.wait_ns = wait_ns.data_ptr()
         args.size, args.flags, args.hidden, args.sms = ctypes.sizeof(args), flags, x.shape[-1], sms
         if halves:
-            return self._send(lib.ferry_combine, args, (x, out, biases, weights, grads, wait_ns))
+            return self._send(
+                lib.ferry_combine, args, (x, out, biases, weights, ids, grads, wait_ns)
+            )
         self.group.enqueue(lib.ferry_combine, (self._route, args), None)
         return None
 
     def _send(self, function: Any, args: Any, in_use: object) -> Finish:
-        call, kept = ctypes.c_uint32(), [args, in_use]
+        call, kept, args.send_all = ctypes.c_uint32(), [args, in_use], 1
         self.group.enqueue(function, (self._route, args), call)
 
         def finish() -> None:

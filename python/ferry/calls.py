@@ -1,7 +1,7 @@
 """Dispatch and combine, under autograd, CUDA graphs and torch.compile."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -19,7 +19,12 @@ class Route:
     _numbers: list[int]
     _send_part: Tensor
     _recv_part: Tensor
+    #: The sizes of the received ids and weights.
+    _slots: torch.Size
     _spare_rows: bool
+    _tie: Tensor
+    #: Where the ids were not -1. The caller may change those, and the backward must not follow.
+    _filled: Tensor | None
 
 
 @dataclass(frozen=True)
@@ -50,6 +55,42 @@ def _shape_of(ids: Tensor, experts: int, per: str, align: int, max_tokens: int) 
         _checks.whole("max_tokens", max_tokens)
     layout = _library.PER_EXPERT if per == "expert" else _library.PER_RANK
     return Shape(ids.shape[0], max_tokens, experts, ids.shape[1], ids.element_size(), layout, align)
+
+
+def _needs_grad(*tensors: Tensor | None) -> bool:
+    return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
+
+
+def _may_poll(group: Group, spare_rows: bool) -> bool:
+    """Whether a rank that needs no gradient itself can wait to learn if another does."""
+    if spare_rows or not torch.is_grad_enabled() or torch.compiler.is_compiling():
+        return False
+    return group.device.type == "cpu" or not torch.cuda.is_current_stream_capturing()
+
+
+def _tie(group: Group, given: Tensor | None, vote: bool, polls: bool) -> Tensor | None:
+    if polls:
+        return torch.empty(0, dtype=torch.float32, device=group.device, requires_grad=True)
+    if not vote or not torch.compiler.is_compiling():
+        return given
+    return group._anchors.tie if given is None else torch.cat([given, group._anchors.tie])
+
+
+def _in_order(group: Group, operator: Any, *args: Any) -> Any:
+    if not torch.compiler.is_compiling():
+        return operator(*args, None)
+    out = operator(*args, group._anchors.receipt)
+    group._anchors.receipt.copy_(out[-1])
+    return out
+
+
+def _gradients_check(x: Tensor, scales: Tensor | None, fp8: bool) -> None:
+    if _needs_grad(x) and fp8:
+        raise TypeError("x requires a gradient, which fp8=True cannot carry: train with fp8=False")
+    if _needs_grad(x) and x.dtype != torch.bfloat16:
+        raise TypeError("x requires a gradient, which only BF16 rows carry: pass x.bfloat16()")
+    if _needs_grad(scales):
+        raise TypeError("scales require a gradient, which they cannot carry: send BF16 rows")
 
 
 def dispatch(
@@ -84,8 +125,7 @@ def dispatch(
     slots = _checks.ids("ids", ids, device, tokens)
     _checks.optional("weights", weights, device, _checks.FLOAT, slots)
     _checks.scales("scales", scales, device, tokens)
-    if torch.is_grad_enabled() and x.requires_grad and (fp8 or x.dtype != torch.bfloat16):
-        raise TypeError("x requires a gradient, which only BF16 rows without fp8 have: detach it")
+    _gradients_check(x, scales, fp8)
     shape = _shape_of(ids, experts, per, align, max_tokens)
     if rows is not None and not torch.compiler.is_compiling():
         _checks.whole("rows", rows)
@@ -94,8 +134,14 @@ def dispatch(
     # An undefined row could hold a NaN, which would reach the gradient of an expert's weights.
     clear = rows is not None and torch.is_grad_enabled()
     numbers = [group.number, *shape]
-    out = _operators.dispatch(x, scales, ids, weights, numbers, rows, fp8, clear)
-    route = Route(group, numbers, out[6], out[7], rows is not None)
+    vote = _needs_grad(x, weights)
+    polls = not vote and _may_poll(group, rows is not None)
+    tensors = x, scales, ids, weights, _tie(group, None, vote, polls)
+    out = _in_order(group, _operators.dispatch, *tensors, numbers, rows, fp8, clear, vote, polls)
+    if polls and not out[9].item():
+        out = [each.detach() for each in out]
+    filled = out[2] >= 0 if torch.is_grad_enabled() else None
+    route = Route(group, numbers, out[6], out[7], out[2].shape, rows is not None, out[8], filled)
     scaled = fp8 or scales is not None
     return Received(out[0], out[1] if scaled else None, out[2], out[3], out[4], out[5], route)
 
@@ -105,18 +151,27 @@ def combine(
 ) -> Tensor:
     """Sums the experts' answers x, BF16 [rows, any hidden], at each token's own rank.
 
-    `weighted` first multiplies each by the weight that the dispatch carried. Sums are float32, and
-    are rounded on each rank, on each node and at home. With `at_home` they are rounded only there,
-    which gives the same bits on any nodes and sends more rows.
+    `weighted` first multiplies each by its weight in `received.weights`, which the caller may have
+    changed or replaced. Sums are float32, and are rounded on each rank, on each node and at home.
+    With `at_home` they are rounded only there, which gives the same bits on any nodes and sends
+    more rows. Both options are the same on all ranks.
     """
     if not isinstance(received, Received):
         raise TypeError(f"received is {type(received).__name__}: expected what dispatch returned")
     route = received.route
-    _checks.tensor("x", x, route.group.device, _checks.BF16, (received.x.shape[0], None), "any")
-    flags = (_library.WEIGHTED if weighted else 0) | (_library.SUM_AT_HOME if at_home else 0)
-    slots = (received.ids, received.weights) if weighted else (None, None)
-    parts = route._send_part, route._recv_part
-    out: Tensor = _operators.combine(
-        x, None, *parts, route._numbers, flags, route._spare_rows, *slots
-    )[0]
-    return out
+    group, parts = route.group, (route._send_part, route._recv_part)
+    _checks.tensor("x", x, group.device, _checks.BF16, (route._slots[0], None), "any")
+    weights, filled = received.weights if weighted else None, None
+    if weighted:
+        _checks.tensor(
+            "received.weights", weights, group.device, _checks.FLOAT, route._slots, "any"
+        )
+        if torch.is_grad_enabled():
+            filled = received.ids >= 0 if route._filled is None else route._filled
+    vote = _needs_grad(x, weights, route._tie)
+    polls = not vote and _may_poll(group, route._spare_rows)
+    tensors = x, weights, None, _tie(group, route._tie, vote, polls), *parts
+    options = route._numbers, at_home, filled, route._spare_rows, vote, polls
+    out: Tensor
+    out, _, votes = _in_order(group, _operators.combine, *tensors, *options)
+    return out.detach() if polls and not votes.item() else out

@@ -12,8 +12,10 @@ from typing import Any
 import torch
 
 from . import _checks, _library
-from ._bootstrap import Peers, peers_of
+from ._bootstrap import Peers, job_rank, peers_of, refusal_shared, refusals_hear
+from ._compiler import anchors_on
 from ._library import lib
+from ._signals import poll_for
 from .profile import Profile, read
 
 #: Operators can take numbers but no objects.
@@ -60,9 +62,7 @@ def _device_of(asked: torch.device | str | int | None) -> torch.device:
     )
 
 
-def _create(opts: _library.Opts, peers: Peers) -> ctypes.c_void_p:
-    raised: list[BaseException] = []
-
+def _create(opts: _library.Opts, peers: Peers, raised: list[BaseException]) -> ctypes.c_void_p:
     def allgather(mine: int, everyone: int, size: int, _context: int) -> int:
         try:
             ctypes.memmove(everyone, peers.gather(ctypes.string_at(mine, size)), size * peers.ranks)
@@ -72,18 +72,26 @@ def _create(opts: _library.Opts, peers: Peers) -> ctypes.c_void_p:
 
     opts.size, opts.rank, opts.ranks = ctypes.sizeof(opts), peers.rank, peers.ranks
     opts.allgather = _library.AllGather(allgather)
+    opts.job_rank = 0 if (rank := job_rank()) is None else rank + 1
     handle = ctypes.c_void_p()
     if result := lib.ferry_group_create(opts, handle):
         raise raised[0] if raised else _library.failure(result)
     return handle
 
 
-def _destroy(handle: ctypes.c_void_p, locks: tuple[Any, Any], owner: int) -> None:
-    # A forked child has neither the threads nor the windows.
-    if os.getpid() == owner:
-        with locks[0], locks[1]:
-            address, handle.value = handle.value, None
-        lib.ferry_group_destroy(address)
+def _destroy(handle: ctypes.c_void_p, locks: list[Any], _poll: object) -> None:
+    with locks[0], locks[1]:
+        address, handle.value = handle.value, None
+    lib.ferry_group_destroy(address)
+
+
+def _locks_renew() -> None:
+    """In a forked child, which gets the library's error, and must not wait for a lock before."""
+    for group in groups.values():
+        group._locks[:] = threading.RLock(), threading.RLock()
+
+
+os.register_at_fork(after_in_child=_locks_renew)
 
 
 def _capturing(stream: torch.cuda.Stream) -> bool:
@@ -99,7 +107,7 @@ class Group:
     none. The other options are as in `struct ferry_opts`; 0 leaves each to its variable.
 
     All ranks make the same calls in the same order. Calls go on the current stream, and any thread
-    may make one.
+    may make one. While a call blocks, signals' handlers run, and one that raises aborts the group.
     """
 
     def __init__(
@@ -114,35 +122,54 @@ class Group:
         sms: int = 0,
         masks: bool = False,
         profile: bool = False,
+        traps: bool = False,
     ) -> None:
-        self.device = _device_of(device)
+        #: What a signal's handler, or the all-gather, has raised inside the library.
+        self._raised: list[BaseException] = []
+        poll = poll_for(self._raised)
+        with refusal_shared(group):
+            self.device = _device_of(device)
+            opts = _library.Opts(
+                device=_library.DEVICE_CPU if self.device.type == "cpu" else self.device.index + 1,
+                provider=provider.encode() if provider else None,
+                window_bytes=_checks.whole("window_bytes", window_bytes, most=1 << 40),
+                timeout_ms=_checks.whole("timeout_ms", timeout_ms, most=2**32 - 1),
+                ranks_per_node=_checks.whole("ranks_per_node", ranks_per_node),
+                sms=_checks.whole("sms", sms),
+                masks=bool(masks),
+                profile=bool(profile),
+                traps=bool(traps),
+                poll=poll,
+            )
         peers = peers_of(group, self.device)
         self.rank, self.ranks = peers.rank, peers.ranks
-        opts = _library.Opts(
-            device=_library.DEVICE_CPU if self.device.type == "cpu" else self.device.index + 1,
-            provider=provider.encode() if provider else None,
-            window_bytes=_checks.whole("window_bytes", window_bytes, most=1 << 40),
-            timeout_ms=_checks.whole("timeout_ms", timeout_ms, most=2**32 - 1),
-            ranks_per_node=_checks.whole("ranks_per_node", ranks_per_node),
-            sms=_checks.whole("sms", sms),
-            masks=bool(masks),
-            profile=bool(profile),
-        )
-        self._handle = _create(opts, peers)
-        # A call holds the first while it waits, so an abort has its own.
-        locks = self._lock, self._abort_lock = threading.RLock(), threading.RLock()
+        refusals_hear(peers)
+        self._handle = _create(opts, peers, self._raised)
+        # A call holds the first while it waits, so whatever must not wait takes the second.
+        self._locks: list[Any] = [threading.RLock(), threading.RLock()]
         self._last: torch.cuda.Stream | None = None
-        self._finalize = weakref.finalize(self, _destroy, self._handle, locks, os.getpid())
+        self._finalize = weakref.finalize(self, _destroy, self._handle, self._locks, poll)
         nodes = peers.gather(self._stats().node.to_bytes(2, "little"))
         #: Each rank's node.
         self.node_of = [low | high << 8 for low, high in zip(nodes[::2], nodes[1::2], strict=True)]
         self.nodes = max(self.node_of) + 1
+        self._anchors = anchors_on(self.device)
         self.number = next(_numbers)
         groups[self.number] = self
 
     def destroy(self) -> None:
         """Waits for the GPU and frees the group, as garbage collection and exit also do."""
+        # A signal's handler may have interrupted a call, which still needs the group.
+        if self._locks[0]._is_owned():
+            self.abort()
+            return
         self._finalize()
+        if self._raised:
+            raise self._raised.pop()
+
+    def __deepcopy__(self, _: object) -> "Group":
+        """Only a collective call could make another, so copies of its holders share it."""
+        return self
 
     def __enter__(self) -> "Group":
         return self
@@ -156,13 +183,13 @@ class Group:
 
     def check(self) -> None:
         """Raises the group's first failure. On a GPU, synchronise before you ask."""
-        self.ask(lib.ferry_group_error)
+        self.ask(lib.ferry_group_error, at_once=True)
 
     def abort(self) -> None:
         """From any thread: ends this rank's waits. Its calls, and soon all ranks', raise."""
-        with self._abort_lock:
+        with self._locks[1]:
             if self._handle:
-                lib.ferry_group_abort(self._handle)
+                self.ask(lib.ferry_group_abort, at_once=True)
 
     def barrier(self) -> None:
         """Ends on each rank's stream once every rank's stream has reached it."""
@@ -184,6 +211,10 @@ class Group:
         """Collective and blocking: admits the ranks that call it within a deadline."""
         self.enqueue(lib.ferry_mask_clear, ())
 
+    def reset_masks(self) -> None:
+        """Local: lifts all masks. The next call admits the ranks that have done the same."""
+        self.enqueue(lib.ferry_mask_reset, ())
+
     def stats(self) -> Stats:
         s = self._stats()
         nics = s.nics.decode(errors="replace")
@@ -203,16 +234,23 @@ class Group:
 
     def _stats(self) -> _library.Stats:
         stats = _library.Stats(ctypes.sizeof(_library.Stats))
-        self.ask(lib.ferry_group_stats, stats)
+        self.ask(lib.ferry_group_stats, stats, at_once=True)
         return stats
 
-    def ask(self, function: Any, *args: Any) -> None:
-        """Makes a local call of the library."""
-        with self._lock:
+    def ask(self, function: Any, *args: Any, at_once: bool = False) -> None:
+        """Makes a call of the library. One `at_once` never blocks, and does not wait its turn."""
+        with self._locks[at_once]:
             if not self._handle:
                 raise _library.Error("the group has been destroyed")
-            if result := function(self._handle, *args):
+            result = function(self._handle, *args)
+            if self._raised and not at_once:
+                raise self._raised.pop()
+            if result:
                 raise _library.failure(result)
+
+    def exclusive(self) -> Any:
+        """For `with`: no other thread's call comes between those of the block."""
+        return self._locks[0]
 
     def stream(self) -> int | None:
         """The current stream's address. torch's public way builds an object, which is slow."""
@@ -222,7 +260,7 @@ class Group:
     def enqueue(self, function: Any, args: tuple[Any, ...], *more: Any) -> None:
         """Runs function(group, *args, stream, *more) after the last call, whatever its stream."""
         stream = self.stream()
-        with self._lock:
+        with self._locks[0]:
             if stream is not None and (self._last is None or self._last.cuda_stream != stream):
                 last, self._last = self._last, torch.cuda.current_stream(self.device)
                 # A capture can neither wait for work outside it, nor be waited for from there.

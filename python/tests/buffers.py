@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from layer import EXPERTS, LOCAL
+from layer import EXPERTS, LOCAL, MOST
 
 
 def normal_dispatch(buffer, layer, x=None, with_ids=True, **options):
@@ -26,6 +26,19 @@ def answer_experts(layer, rows):
     return rows * layer.gain(torch.arange(LOCAL))[:, None, None]
 
 
+def decode(buffer, layer):
+    rows, counts, handle, _, _ = buffer.low_latency_dispatch(
+        layer.x, layer.ids, MOST, EXPERTS, use_fp8=False
+    )
+    answers = answer_experts(layer, rows)
+    return counts.tolist(), buffer.low_latency_combine(answers, layer.ids, layer.weights, handle)[0]
+
+
+def prefill(buffer, layer):
+    x, ids, weights, counts, handle, _ = normal_dispatch(buffer, layer)
+    return counts, buffer.combine(layer.answer_tokens(x, ids, weights), handle)[0]
+
+
 def check_refusals(call, good):
     """Spoils each tensor's dtype, shape, strides and device in turn."""
     for name, value in good.items():
@@ -37,7 +50,7 @@ def check_refusals(call, good):
         if name == "x" and call.__name__ == "dispatch":
             del spoilt["dtype"]  # Its bytes travel as they are.
         if name == "topk_idx" and call.__name__ == "low_latency_combine":
-            del spoilt["strides"]  # It is not read.
+            del spoilt["strides"]  # Any will do.
         for fault, bad in spoilt.items():
             with pytest.raises((TypeError, ValueError), match=f"^{name} .*{fault}"):
                 call(**good | {name: bad})

@@ -18,7 +18,8 @@ needs_gpu = pytest.mark.skipif(not ON_GPU, reason="needs TEST_DEVICE=gpu")
 _pool = []
 
 
-def _serve(rank, store, pipe):
+def _serve(rank, store, pipe, variables):
+    os.environ.update(variables)
     torch.set_num_threads(1)
     timeout = datetime.timedelta(seconds=120)
     dist.init_process_group("gloo", f"file://{store}", timeout, RANKS, rank)
@@ -32,11 +33,11 @@ def _serve(rank, store, pipe):
             pipe.send(f"rank {rank}: {traceback.format_exc()}")
 
 
-def _start():
+def _start(**variables):
     context, store = multiprocessing.get_context("spawn"), tempfile.mktemp()
     for rank in range(RANKS):
         ours, theirs = context.Pipe()
-        process = context.Process(target=_serve, args=(rank, store, theirs), daemon=True)
+        process = context.Process(target=_serve, args=(rank, store, theirs, variables), daemon=True)
         process.start()
         theirs.close()
         _pool.append((process, ours))
@@ -72,17 +73,29 @@ def _run(task):
         pipes.remove(ready[0])
 
 
+def _run_trapping(task):
+    """A trap ends a process's use of the GPU, and would spoil MPS for the others."""
+    kept, _pool[:] = _pool[:], []
+    try:
+        _start(CUDA_MPS_PIPE_DIRECTORY="/nonexistent")
+        _run(task)
+        stop(gently=False)
+    finally:
+        _pool[:] = kept
+
+
 def _name_of(case):
     return str({key: getattr(value, "__name__", value) for key, value in case.items()} or "all")
 
 
-def on_ranks(*cases):
+def on_ranks(*cases, traps=False):
     """Turns body(rank, **case) into a test, once for each case."""
 
     def decorate(body):
         @pytest.mark.parametrize("case", cases or [{}], ids=_name_of)
         def test(case):
-            _run((body.__module__, body.__name__, case))
+            run = _run_trapping if traps and ON_GPU else _run
+            run((body.__module__, body.__name__, case))
 
         test.body = body
         return test

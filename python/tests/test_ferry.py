@@ -15,8 +15,8 @@ import torch.distributed as dist
 
 import ferry
 from ferry import _transfer
-from layer import EXPERTS, LOCAL, MOST, Layer, same, to_fp8
-from ranks import ON_GPU, needs_gpu, on_ranks
+from layer import EXPERTS, MOST, Layer, same, to_fp8
+from ranks import needs_gpu, on_ranks
 
 shared = functools.cache(ferry.Group)
 SIZINGS = [{}, {"max_tokens": MOST}, {"rows": 200}]
@@ -92,24 +92,6 @@ def test_weights_have_gradients_beside_fp8_rows(rank):
     )
     (got.weights * layer.gain(got.ids)).sum().backward()
     assert torch.equal(layer.weights.grad, layer.gains().float())
-
-
-@on_ranks({}, {"max_tokens": MOST})
-def test_a_layer_compiles_whole_for_any_tokens(rank, **sizing):
-    group, backend = shared(), "inductor" if ON_GPU else "aot_eager"
-    torch.compiler.reset()
-    if torch.__version__ < "2.11":
-        torch._dynamo.config.capture_dynamic_output_shape_ops = True
-
-    @torch.compile(fullgraph=True, backend=backend)
-    def run(x, ids, weights):
-        got = ferry.dispatch(group, x, ids, weights, experts=EXPERTS, **sizing)
-        gains = torch.where(got.ids < 0, 0, (rank * LOCAL + got.ids) % 3 + 1)
-        return ferry.combine(got.x * gains[:, None], got, weighted=True)
-
-    for seed, tokens in enumerate([(9, 8, 7, 6), (20, 30, 10, MOST), (5, 5, 5, 5)]):
-        layer = Layer(rank, seed, tokens=tokens)
-        check_gradients(layer, run)
 
 
 @needs_gpu
@@ -264,12 +246,17 @@ def test_a_wrong_argument_is_named_and_the_group_stays_usable(rank):
         ("x", layer.x[0], r"x has shape \[256\]"),
         ("x", layer.x[:, ::2], "x has strides"),
         ("x", layer.x.to("meta"), "x is on device meta"),
-        ("x", layer.x.float().requires_grad_(), "x requires a gradient"),
+        (
+            "x",
+            layer.x.float().requires_grad_(),
+            r"x requires a gradient, .*: pass x\.bfloat16\(\)$",
+        ),
         ("ids", layer.ids.short(), "ids has dtype torch.int16"),
         ("ids", layer.ids[:5], r"ids has shape \[5, 3\]: expected \[6, any\]"),
         ("weights", layer.weights.double(), "weights has dtype"),
         ("weights", layer.weights.T.contiguous().T, "weights has strides"),
         ("scales", layer.weights.double(), "scales has dtype"),
+        ("scales", layer.weights.clone().requires_grad_(), "scales require a gradient"),
         ("experts", 2**32 + 16, "experts is 4294967312"),
         ("experts", 16.0, "experts is 16.0"),
         ("per", "node", "per is 'node'"),

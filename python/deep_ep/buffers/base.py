@@ -9,9 +9,12 @@ from torch import Tensor
 
 import ferry
 from ferry import _checks, _library
+from ferry._bootstrap import refusal_shared
 from ferry._transfer import Arrivals, Plan
 
+from ..utils.compiler import uncompiled
 from ..utils.event import EventHandle, EventOverlap
+from .handles import origin_of
 
 Rows = Tensor | tuple[Tensor, Tensor]
 Event = EventOverlap | EventHandle | None
@@ -111,8 +114,10 @@ class Base:
         """Variables win over arguments, which callers seldom mean for ferry.
 
         A caller that asks for more than the default window gets it, as far as ferry can use it.
+        DeepEP's callers never ask whether a call has failed, so without masks a failure traps.
         """
-        default = ferry.window_bytes(2048)
+        with refusal_shared(group):
+            default = ferry.window_bytes(2048)
         larger = asked_bytes > default and not os.environ.get("FERRY_WINDOW_BYTES", "").strip()
         #: The ferry group, whose check() and stats() may be of use.
         self.core = ferry.Group(
@@ -120,11 +125,13 @@ class Base:
             window_bytes=asked_bytes if larger else 0,
             timeout_ms=0 if os.environ.get("FERRY_TIMEOUT_MS", "").strip() else timeout_ms,
             masks=masks,
+            traps=not masks,
         )
         self.runtime: Runtime | None = Runtime(self.core)
         self._device = self.core.device
         self._stream = torch.cuda.Stream(priority=-1) if self._device.type == "cuda" else None
 
+    @uncompiled
     def destroy(self) -> None:
         self.core.destroy()
         self.runtime = None
@@ -163,9 +170,10 @@ class Base:
 
     def _plan_of(self, handle: Any, kind: type, source: str) -> Plan:
         """A route holds no pointers, so a buffer that has replaced another can use its handles."""
-        if not isinstance(handle, kind):
+        whole = handle if isinstance(handle, kind) else origin_of(handle)
+        if not isinstance(whole, kind):
             raise TypeError(f"handle is {type(handle).__name__}: expected what {source} returned")
-        plan: Plan = handle.plan  # type: ignore[attr-defined]
+        plan: Plan = whole.plan  # type: ignore[attr-defined]
         if plan.group is not self.core:
             plan = copy.copy(plan)
             plan.group = self.core
@@ -183,16 +191,23 @@ class Base:
     ) -> tuple[Tensor, Tensor | None, EventOverlap]:
         """Adds each token's rows, unweighted. `weights` is a second payload."""
         device, tokens, topk = self._device, plan.shape.tokens, plan.shape.topk
-        _, hidden = _checks.tensor("x", x, device, _checks.BF16, (plan.rows, None), "rows")
+        # Expanded rows may end with the last token's. The library checks that they do not before.
+        expanded = plan.shape.layout == _library.PER_EXPERT
+        sizes = None if expanded else plan.rows, None
+        rows, hidden = _checks.tensor("x", x, device, _checks.BF16, sizes, "rows")
         if weights is not None:
-            _checks.tensor("topk_weights", weights, device, _checks.FLOAT, _slots(plan))
+            slots = (rows,) if expanded else (rows, topk)
+            _checks.tensor("topk_weights", weights, device, _checks.FLOAT, slots)
         biases = _checks.biases(bias, device, (tokens, hidden))
         with self._call(*when) as call:
             out, back, grads = x.new_empty(tokens, hidden), None, None
             if weights is not None:
                 back = weights.new_empty(tokens, topk)
                 grads = weights, back
-            plan.combine(x, out, biases=biases, grads=grads, flags=flags, sms=sms)
+            missing = max(plan.rows - rows, 0)
+            plan.combine(
+                x, out, biases=biases, grads=grads, missing_rows=missing, flags=flags, sms=sms
+            )
             return out, back, call.end(x, weights, out, back, *biases, *plan.memory)
 
 

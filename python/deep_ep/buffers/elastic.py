@@ -7,18 +7,21 @@ from torch import Tensor
 
 import ferry
 from ferry import _checks, _library
-from ferry._bootstrap import ranks_of
-from ferry._transfer import Sending, Shape
+from ferry._bootstrap import ranks_of, refusal_shared
+from ferry._transfer import Plan, Sending, Shape
 
+from ..utils.compiler import uncompiled
 from ..utils.event import EventHandle, EventOverlap
 from .base import Base, Event, Rows, arrivals, rows_of
 from .handles import EPHandle
 from .making import Making
+from .relayout import unexpand
 
 __all__ = ["EPHandle", "ElasticBuffer", "EventHandle", "EventOverlap"]
 
 #: The SMs of a call that is to overlap others.
 OVERLAP_SMS = 24
+CPU_TIMEOUT_SECS, GPU_TIMEOUT_SECS = 300, 100
 
 
 def _domains(core: ferry.Group) -> tuple[int, int]:
@@ -28,6 +31,7 @@ def _domains(core: ferry.Group) -> tuple[int, int]:
     return (core.nodes, each) if regular else (1, core.ranks)
 
 
+@uncompiled
 def get_physical_domain_size(group: Any) -> tuple[int, int]:
     """Collective: the nodes, and the ranks of each."""
     with ferry.Group(group) as core:
@@ -36,6 +40,15 @@ def get_physical_domain_size(group: Any) -> tuple[int, int]:
 
 def get_logical_domain_size(group: Any, allow_hybrid_mode: bool = True) -> tuple[int, int]:
     return get_physical_domain_size(group) if allow_hybrid_mode else (1, ranks_of(group))
+
+
+def _deadline(cpu_secs: int, gpu_secs: int) -> int:
+    """ferry has one for the host and the GPU: the longer of those that the caller has changed."""
+    cpu = _checks.whole("num_cpu_timeout_secs", cpu_secs, most=4_000_000)
+    gpu = _checks.whole("num_gpu_timeout_secs", gpu_secs, most=4_000_000)
+    if cpu == CPU_TIMEOUT_SECS:
+        return gpu
+    return cpu if gpu == GPU_TIMEOUT_SECS else max(cpu, gpu)
 
 
 def _absent(name: str) -> Any:
@@ -48,6 +61,7 @@ def _absent(name: str) -> Any:
 class ElasticBuffer(Base):
     """One ferry group. It serves any shape, with rows in one order. Creating it is collective."""
 
+    @uncompiled
     def __init__(
         self,
         group: Any,
@@ -63,27 +77,26 @@ class ElasticBuffer(Base):
         prefer_overlap_with_compute: bool = True,
         sl_idx: int = 3,
         num_allocated_qps: int = 0,
-        num_cpu_timeout_secs: int = 300,
-        num_gpu_timeout_secs: int = 100,
+        num_cpu_timeout_secs: int = CPU_TIMEOUT_SECS,
+        num_gpu_timeout_secs: int = GPU_TIMEOUT_SECS,
         explicitly_destroy: bool = False,
     ) -> None:
         self.group = group
-        self.num_max_tokens_per_rank = _checks.whole(
-            "num_max_tokens_per_rank", num_max_tokens_per_rank
-        )
-        hint = ferry.window_bytes(ranks_of(group))
-        self.num_bytes = (
-            hint if num_bytes is None else _checks.whole("num_bytes", num_bytes, most=1 << 40)
-        )
+        with refusal_shared(group):
+            self.num_max_tokens_per_rank = _checks.whole(
+                "num_max_tokens_per_rank", num_max_tokens_per_rank
+            )
+            hint = ferry.window_bytes(ranks_of(group))
+            self.num_bytes = (
+                hint if num_bytes is None else _checks.whole("num_bytes", num_bytes, most=1 << 40)
+            )
+            timeout_ms = 1000 * _deadline(num_cpu_timeout_secs, num_gpu_timeout_secs)
         self.deterministic = deterministic
         self.allow_hybrid_mode = allow_hybrid_mode
         self.allow_multiple_reduction = allow_multiple_reduction
         self.prefer_overlap_with_compute = prefer_overlap_with_compute
         self.explicitly_destroy = explicitly_destroy
         self.num_allocated_qps = num_allocated_qps or 1
-        timeout_ms = 1000 * _checks.whole(
-            "num_gpu_timeout_secs", num_gpu_timeout_secs, most=4_000_000
-        )
         super().__init__(group, self.num_bytes, timeout_ms)
         self.rank_idx, self.num_ranks = self.core.rank, self.core.ranks
         self.num_rdma_ranks, self.num_nvlink_ranks = self.get_physical_domain_size()
@@ -131,6 +144,7 @@ class ElasticBuffer(Base):
     def get_theoretical_num_qps(self, num_sms: int) -> int:
         return 1
 
+    @uncompiled
     def barrier(
         self, use_comm_stream: bool = True, with_cpu_sync: bool = False, sequential: bool = True
     ) -> None:
@@ -147,6 +161,7 @@ class ElasticBuffer(Base):
         layout, align = (_library.PER_EXPERT, align) if expand else (_library.PER_RANK, 1)
         return Shape(tokens, most, experts, topk, ids.element_size(), layout, align)
 
+    @uncompiled
     def dispatch(
         self,
         x: Rows,
@@ -178,6 +193,8 @@ class ElasticBuffer(Base):
             plan = self._plan_of(handle, EPHandle, "dispatch")
             if topk_idx is not None or do_cpu_sync:
                 raise ValueError("topk_idx and do_cpu_sync cannot be given with a handle")
+            if do_expand and not handle.do_expand:
+                raise ValueError("do_expand needs a handle that was made with it")
             rows, scales, _ = self._rows(x, plan.shape.tokens)
             ids, shape = handle.topk_idx, plan.shape
         else:
@@ -186,6 +203,7 @@ class ElasticBuffer(Base):
             assert topk_idx is not None
             ids = topk_idx
             shape = self._shape(ids, num_experts, num_max_tokens_per_rank, align, do_expand)
+            plan = Plan(self.core, shape)
         _checks.optional(
             "topk_weights", topk_weights, device, _checks.FLOAT, (shape.tokens, shape.topk)
         )
@@ -197,27 +215,30 @@ class ElasticBuffer(Base):
         waits = do_cpu_sync is None or do_cpu_sync
         routing = ids if handle is None and not waits else None
         flags = _library.ZERO_PAD if do_zero_padding else 0
-        with_ids = shape.layout == _library.PER_RANK
+        with_ids, by_column = shape.layout == _library.PER_RANK, use_tma_aligned_col_major_sf
         when = async_with_compute_stream, previous_event, allocate_on_comm_stream
 
         with self._call(*when, previous_event_before_epilogue) as call:
             sending, making = Sending(rows, scales, routing, topk_weights, flags, sms), None
-            if handle is None:
-                making = Making(self.core, shape, ids, sending, align, waits)
-                plan = making.plan
-            out = arrivals(plan, rows, scales, with_ids, topk_weights, use_tma_aligned_col_major_sf)
-            plan.dispatch(sending, out)
+            with plan:
+                if handle is None:
+                    making = Making(plan, ids, sending, align, waits)
+                out = arrivals(plan, rows, scales, with_ids, topk_weights, by_column)
+                plan.dispatch(sending, out)
             if making:
                 kept = ids.clone() if do_handle_copy else ids
                 handle = making.handle(kept, sms, self.num_scaleout_ranks)
             assert handle is not None
-            if stats is not None:
+            if handle.do_expand and not do_expand:
+                out = unexpand(handle, out, by_column)
+            if stats is not None and making:
                 stats.add_(handle.num_unaligned_recv_tokens_per_expert)
             overlap = call.end(rows, scales, ids, topk_weights, stats, *out, *handle.tensors())
         if making:
             handle.overlap = overlap
         return rows_of(out), out[2], out[3], handle, overlap
 
+    @uncompiled
     def combine(
         self,
         x: Tensor,

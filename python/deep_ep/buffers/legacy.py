@@ -7,11 +7,14 @@ from torch import Tensor
 
 import ferry
 from ferry import _checks
+from ferry._bootstrap import refusal_shared
 
 from ..config import Config
+from ..utils.compiler import uncompiled
 from ..utils.event import EventHandle, EventOverlap
 from .low_latency import LowLatency
 from .normal import Normal
+from .scratch import Untouched
 
 __all__ = ["Buffer", "Config", "EventHandle", "EventOverlap"]
 
@@ -21,6 +24,7 @@ class Buffer(Normal, LowLatency):
 
     num_sms: int = 20
 
+    @uncompiled
     def __init__(
         self,
         group: Any,
@@ -38,8 +42,9 @@ class Buffer(Normal, LowLatency):
         if group is None and comm is None:
             raise ValueError("either group or comm must be given")
         self.group = comm if group is None else group
-        self.num_nvl_bytes = _checks.whole("num_nvl_bytes", num_nvl_bytes, most=1 << 39)
-        self.num_rdma_bytes = _checks.whole("num_rdma_bytes", num_rdma_bytes, most=1 << 39)
+        with refusal_shared(self.group):
+            self.num_nvl_bytes = _checks.whole("num_nvl_bytes", num_nvl_bytes, most=1 << 39)
+            self.num_rdma_bytes = _checks.whole("num_rdma_bytes", num_rdma_bytes, most=1 << 39)
         self.low_latency_mode = low_latency_mode
         self.explicitly_destroy = explicitly_destroy
         super().__init__(self.group, self.num_nvl_bytes + self.num_rdma_bytes, enable_shrink)
@@ -74,6 +79,7 @@ class Buffer(Normal, LowLatency):
         """ferry's window does not depend on the shape: larger calls run in rounds."""
         return ferry.window_bytes(num_ranks)
 
+    @uncompiled
     def get_local_buffer_tensor(
         self,
         dtype: torch.dtype,
@@ -81,13 +87,22 @@ class Buffer(Normal, LowLatency):
         offset: int = 0,
         use_rdma_buffer: bool = False,
     ) -> Tensor:
-        """Memory of the size asked for at creation. Not the window, which must not be reset."""
-        if use_rdma_buffer not in self._scratch:
-            asked = self.num_rdma_bytes if use_rdma_buffer else self.num_nvl_bytes
-            self._scratch[use_rdma_buffer] = self._empty(torch.uint8, asked).zero_()
-        scratch = self._scratch[use_rdma_buffer]
-        whole = scratch[: len(scratch) - len(scratch) % dtype.itemsize].view(dtype)
-        rest = whole[_checks.whole("offset", offset, most=len(whole)) :]
-        if size is None:
-            return rest
-        return rest[: _checks.whole("size", torch.Size(size).numel(), most=len(rest))].view(size)
+        """Memory of the size asked for at creation. Not the window, which must not be reset.
+
+        It is allocated at its first use other than `zero_()`.
+        """
+        asked = self.num_rdma_bytes if use_rdma_buffer else self.num_nvl_bytes
+        first = _checks.whole("offset", offset, most=asked // dtype.itemsize)
+        rest = asked // dtype.itemsize - first
+        sizes = torch.Size([rest] if size is None else size)
+        count = _checks.whole("size", sizes.numel(), most=rest)
+
+        def view() -> Tensor:
+            if use_rdma_buffer not in self._scratch:
+                self._scratch[use_rdma_buffer] = self._empty(torch.uint8, asked).zero_()
+            part = self._scratch[use_rdma_buffer][first * dtype.itemsize :]
+            return part[: count * dtype.itemsize].view(dtype).view(sizes)
+
+        if size is not None or use_rdma_buffer in self._scratch:
+            return view()
+        return Untouched.of(self._empty(dtype, 1).zero_()[0], sizes, view)

@@ -11,9 +11,27 @@ import ferry
 from ferry import _checks, _library
 from ferry._transfer import Arrivals, Finish, Plan, Sending, Shape
 
+from ..utils.compiler import uncompiled
 from ..utils.event import EventOverlap
 from .base import Base, Call, Rows, rows_of
 from .handles import LowLatencyHandle
+
+#: DeepEP's limit. Each rank has its own top-K, so every route has room for this many slots.
+MOST_TOPK = 11
+_REWEIGH = _library.WEIGHTED | _library.NEW_WEIGHTS
+
+
+class _Hook:
+    """Enqueues its steps once, on its call's stream."""
+
+    def __init__(self, stream: torch.cuda.Stream | None, steps: list[Callable[[], Any]]) -> None:
+        self._stream, self._steps = stream, steps
+
+    @uncompiled
+    def __call__(self) -> None:
+        with torch.cuda.stream(self._stream):
+            while self._steps:
+                self._steps.pop(0)()
 
 
 class LowLatency(Base):
@@ -23,16 +41,8 @@ class LowLatency(Base):
         self._combine_area: Tensor | None = None
 
     def _hook(self, finish: Finish, *then: Callable[[], Any]) -> Finish:
-        """A hook enqueues its steps once, on its call's stream."""
         stream = torch.cuda.current_stream(self._device) if self._stream else None
-        steps = [finish, *then]
-
-        def hook() -> None:
-            with torch.cuda.stream(stream):
-                while steps:
-                    steps.pop(0)()
-
-        return hook
+        return _Hook(stream, [finish, *then])
 
     def _costs(self, name: str, costs: Any) -> Tensor | None:
         """DeepEP takes [ranks], and documents [ranks, ranks]: of that, this rank has its row."""
@@ -59,6 +69,7 @@ class LowLatency(Base):
         )
         return self._empty(torch.float8_e4m3fn, local, stride, hidden), scales, None, None
 
+    @uncompiled
     def low_latency_dispatch(
         self,
         x: Tensor,
@@ -90,8 +101,17 @@ class LowLatency(Base):
         costs = self._costs("dispatch_wait_recv_cost_stats", dispatch_wait_recv_cost_stats)
         quantise = _library.FP8 + bool(round_scale) + bool(use_ue8m0) if use_fp8 else _library.BYTES
         stride = self.core.ranks * most
+        slots = topk if self.core.ranks == 1 else max(topk, MOST_TOPK)
         shape = Shape(
-            tokens, most, num_experts, topk, ids.element_size(), _library.PER_EXPERT, 1, stride
+            tokens,
+            most,
+            num_experts,
+            slots,
+            ids.element_size(),
+            _library.PER_EXPERT,
+            1,
+            stride,
+            topk,
         )
 
         with self._start(async_finish, return_recv_hook) as call:
@@ -111,14 +131,16 @@ class LowLatency(Base):
             overlap = call.end(x, ids, stats, costs, *out, *plan.memory)
         return rows_of(out), counts, LowLatencyHandle(plan, hidden, overlap), overlap, hook
 
+    @uncompiled
     def get_next_low_latency_combine_buffer(self, handle: Any) -> Tensor:
         """Where to put the experts' answers for a combine with `zero_copy`."""
         plan = self._plan_of(handle, LowLatencyHandle, "low_latency_dispatch")
-        size = plan.local, plan.shape.stride, handle.hidden
+        size = plan.local, plan.shape.stride, int(handle[3])
         if self._combine_area is None or self._combine_area.shape != size:
             self._combine_area = self._empty(torch.bfloat16, *size)
         return self._combine_area
 
+    @uncompiled
     def low_latency_combine(
         self,
         x: Tensor,
@@ -132,9 +154,9 @@ class LowLatency(Base):
         out: Tensor | None = None,
         combine_wait_recv_cost_stats: Tensor | None = None,
     ) -> tuple[Tensor, EventOverlap, Finish | None]:
-        """Adds each token's rows, times their weights."""
+        """Adds the rows of the experts that `topk_idx` names, times their weights."""
         plan, device = self._plan_of(handle, LowLatencyHandle, "low_latency_dispatch"), self._device
-        tokens, topk, stride = plan.shape.tokens, plan.shape.topk, plan.shape.stride
+        tokens, topk, stride = plan.shape.tokens, plan.shape.own_topk, plan.shape.stride
         rows = self._combine_area if zero_copy else x
         if zero_copy and rows is None:
             raise ValueError("zero_copy needs get_next_low_latency_combine_buffer() first")
@@ -147,15 +169,25 @@ class LowLatency(Base):
         costs = self._costs("combine_wait_recv_cost_stats", combine_wait_recv_cost_stats)
         with self._start(async_finish, return_recv_hook) as call:
             out = rows.new_empty(tokens, hidden) if out is None else out
+            ids = topk_idx
+            if ids.element_size() != plan.shape.id_bytes or not ids.is_contiguous():
+                ids = ids.to(torch.int64 if plan.shape.id_bytes == 8 else torch.int32).contiguous()
             finish = plan.combine(
-                rows, out, weights=topk_weights, wait_ns=costs, halves=return_recv_hook
+                rows,
+                out,
+                weights=topk_weights,
+                ids=ids,
+                flags=_REWEIGH,
+                wait_ns=costs,
+                halves=return_recv_hook,
             )
             hook = None if finish is None else self._hook(finish)
-            overlap = call.end(rows, topk_weights, out, costs, *plan.memory)
+            overlap = call.end(rows, topk_idx, topk_weights, out, costs, *plan.memory)
         # The next area must be another, since this call may read its rows until its hook.
         self._combine_area = None if zero_copy else self._combine_area
         return out, overlap, hook
 
+    @uncompiled
     def clean_low_latency_buffer(
         self, num_max_dispatch_tokens_per_rank: int, hidden: int, num_experts: int
     ) -> None:
@@ -169,22 +201,27 @@ class LowLatency(Base):
             raise ValueError("masks need a Buffer that was made with enable_shrink=True")
         return self.core
 
+    @uncompiled
     def low_latency_update_mask_buffer(self, rank_to_mask: int, mask: bool = False) -> None:
-        """Masking is local. Readmitting is collective, and the readmitted rank calls it too."""
+        """Local. To readmit a rank, all ranks call it before their next call, that rank too."""
         core = self._masks()
         rank = _checks.whole("rank_to_mask", rank_to_mask, 0, core.ranks - 1)
         if mask:
             core.mask(rank)
             return
         kept = [] if rank == core.rank else core.masked().nonzero().flatten().tolist()
-        core.clear_masks()
+        core.reset_masks()
         for other in set(kept) - {rank}:
             core.mask(other)
 
+    @uncompiled
     def low_latency_query_mask_buffer(self, mask_status: Tensor) -> None:
+        """It follows the current stream alone, and so answers while a call on another is stuck."""
         _checks.tensor("mask_status", mask_status, self._device, _checks.INT, (self.core.ranks,))
-        self._masks().masked(mask_status)
+        core, query = self._masks(), _library.lib.ferry_mask_query
+        core.ask(query, mask_status.data_ptr(), None, core.stream(), at_once=True)
 
+    @uncompiled
     def low_latency_clean_mask_buffer(self) -> None:
-        """Collective: admits the ranks that call it within a deadline."""
-        self._masks().clear_masks()
+        """Local. The next call admits the ranks that have made this one too."""
+        self._masks().reset_masks()

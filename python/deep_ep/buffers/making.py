@@ -6,9 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-import ferry
 from ferry import _checks, _library
-from ferry._transfer import Plan, Sending, Shape, worst_rows
+from ferry._transfer import Plan, Sending, worst_rows
 
 from .handles import EPHandle
 
@@ -16,16 +15,8 @@ from .handles import EPHandle
 class Making:
     """A new route, from before its dispatch until it has a handle."""
 
-    def __init__(
-        self,
-        core: ferry.Group,
-        shape: Shape,
-        ids: Tensor,
-        sending: Sending,
-        align: int,
-        waits: bool,
-    ) -> None:
-        self.plan = plan = Plan(core, shape)
+    def __init__(self, plan: Plan, ids: Tensor, sending: Sending, align: int, waits: bool) -> None:
+        self.plan, core, shape = plan, plan.group, plan.shape
         self.align, self.expand = align, shape.layout == _library.PER_EXPERT
         self.by_rank, self.by_expert = plan.want("rank_tokens"), plan.want("expert_rows")
         self.starts = plan.want("starts") if self.expand else None
@@ -33,7 +24,7 @@ class Making:
         self.places: Tensor | None = None
         self.worst: int | None = None
         if waits:
-            rows, by_rank, self.counts = plan.count(ids)
+            rows, by_rank, self.counts = plan.count(ids, sending)
             self.tokens = sum(by_rank)
         else:
             self.tokens = core.ranks * shape.max_tokens

@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from ferry import _checks, _library
-from ferry._transfer import Plan, Sending, Shape, tally
+from ferry._transfer import Plan, Sending, Shape, is_as_tallied, tally
 
 from ..config import Config
+from ..utils.compiler import uncompiled
 from ..utils.event import EventOverlap
 from .base import Base, Event, Rows, When, arrivals, rows_of
 from .handles import NormalHandle
@@ -23,6 +24,7 @@ class Normal(Base):
             raise TypeError(f"config is {type(config).__name__}: expected a Config")
         return _checks.whole("config.num_sms", self.num_sms if config is None else config.num_sms)
 
+    @uncompiled
     def get_dispatch_layout(
         self,
         topk_idx: Tensor,
@@ -52,7 +54,16 @@ class Normal(Base):
         ids = ids.topk(most + 1).values
         return torch.where(ids[:, most:] < 0, ids[:, :most], ranks)
 
-    def _experts_count(self, per_expert: Tensor) -> list[int]:
+    def _ids_within(self, ids: Tensor, in_rank: Tensor, experts: int) -> Tensor:
+        """DeepEP follows `is_token_in_rank`, from which a caller may have taken ranks."""
+        if is_as_tallied(in_rank):
+            return ids
+        known = ids.clamp(0, experts - 1)
+        wanted = in_rank.gather(1, known.long() // (experts // self.core.ranks))
+        # An id that is out of range stays, to be refused.
+        return torch.where(wanted | (ids != known), ids, -1)
+
+    def _experts_count(self, per_expert: Tensor) -> Tensor:
         """Without ids the route knows no experts, so each rank is sent the counts of its own."""
         ranks = self.core.ranks
         plan = Plan(self.core, Shape(ranks, ranks, ranks, 1))
@@ -61,10 +72,9 @@ class Normal(Base):
         sending = Sending(per_expert.view(ranks, -1), ids=ids, sms=1)
         plan.hold(ranks, sending)
         plan.dispatch(sending, (counts, None, None, None))
-        found: list[int] = counts.sum(0).tolist()
-        self.core.check()
-        return found
+        return counts.sum(0)
 
+    @uncompiled
     def dispatch(
         self,
         x: Rows,
@@ -110,21 +120,26 @@ class Normal(Base):
             raise ValueError("topk_weights is given without topk_idx")
 
         with self._call(*when) as call:
-            ids = self._ids_of_ranks(in_rank) if topk_idx is None else topk_idx
-            experts = ranks if topk_idx is None else experts
-            plan = Plan(self.core, Shape(tokens, 0, experts, ids.shape[1], ids.element_size()))
-            sending = Sending(rows, scales, ids if worst else None, topk_weights, 0, sms)
             by_expert: Sequence[int]
-            held, by_rank, by_expert = (
-                (worst, plan.want("rank_tokens"), ()) if worst else plan.count(ids)
-            )
+            if topk_idx is None:
+                ids, experts = self._ids_of_ranks(in_rank), ranks
+                # Every rank takes part, whether or not it waits for the answer.
+                own_counts = self._experts_count(per_expert)
+            else:
+                ids = self._ids_within(topk_idx, in_rank, experts)
+            sending = Sending(rows, scales, ids if worst else None, topk_weights, 0, sms)
+            shape = Shape(tokens, 0, experts, ids.shape[1], ids.element_size())
+            with Plan(self.core, shape) as plan:
+                held, by_rank, by_expert = (
+                    (worst, plan.want("rank_tokens"), ()) if worst else plan.count(ids, sending)
+                )
+                plan.hold(held, sending)
+                out = arrivals(plan, rows, scales, topk_idx is not None, topk_weights)
+                plan.dispatch(sending, out)
             if topk_idx is None and not worst:
-                by_expert = self._experts_count(per_expert)
-            plan.hold(held, sending)
-            out = arrivals(plan, rows, scales, topk_idx is not None, topk_weights)
-            plan.dispatch(sending, out)
+                by_expert = own_counts.tolist()
             overlap = call.end(
-                rows, scales, ids, topk_weights, in_rank, per_expert, *out, *plan.memory
+                rows, scales, topk_idx, ids, topk_weights, in_rank, per_expert, *out, *plan.memory
             )
         counts = list(by_expert)
         if align > 1:
@@ -141,6 +156,7 @@ class Normal(Base):
             plan.dispatch(Sending(rows, scales, sms=sms), out)
             return rows_of(out), None, None, None, None, call.end(rows, scales, *out, *plan.memory)
 
+    @uncompiled
     def combine(
         self,
         x: Tensor,

@@ -5,15 +5,19 @@ from typing import Any
 
 import torch
 
+from .compiler import uncompiled
+
 
 class EventHandle:
     """A point in the current stream."""
 
+    @uncompiled
     def __init__(self) -> None:
         self.event = (
             torch.cuda.current_stream().record_event() if torch.cuda.is_available() else None
         )
 
+    @uncompiled
     def current_stream_wait(self) -> None:
         if self.event is not None:
             torch.cuda.current_stream().wait_event(self.event)
@@ -37,6 +41,11 @@ class EventOverlap:
             hook()
         if release_handle:
             self.event = self.extra_tensors = None
+
+    def settle(self) -> None:
+        """Orders the current stream after the call, and leaves the hook alone."""
+        if self.event is not None:
+            self.event.current_stream_wait()
 
     def register_hook_after_wait(self, hook_after_wait: Callable[[], Any]) -> None:
         """It runs once, after the next wait."""
