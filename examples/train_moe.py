@@ -198,15 +198,13 @@ def main() -> None:
     if gpus:
         device = torch.device("cuda", int(os.environ["LOCAL_RANK"]) % gpus)
         torch.cuda.set_device(device)
-    crowded = 0 < gpus < int(os.environ["LOCAL_WORLD_SIZE"])
-    if crowded:
+    if 0 < gpus < int(os.environ["LOCAL_WORLD_SIZE"]):
         # NCCL refuses ranks of one host that share a GPU.
         os.environ["NCCL_HOSTID"] = f"host{os.environ['RANK']}"
     dist.init_process_group("nccl" if gpus else "gloo")
     corpus = torch.frombuffer(bytearray(text), dtype=torch.uint8).to(device)
     if args.dispatcher == "ferry":
-        # On a shared GPU, ranks that wait must leave room for a late rank's matrix products.
-        with ferry.Group(sms=8 if crowded else 0) as group:
+        with ferry.Group() as group:
             train(args, corpus, ferry_dispatcher(group))
     else:
         train(args, corpus, allgather_dispatcher)

@@ -198,8 +198,7 @@ int main(int argc, char **argv)
 	struct options o;
 	int status, threads;
 
-	/* MPI may start libfabric, which reads its variables only then. Create names a bad setting.
-	 */
+	/* MPI may start libfabric, which then reads its variables. Create names a bad one. */
 	if (!settings_read(&settings, NULL))
 		rules_prepare(&settings);
 	MPI_Init_thread(&argc, &argv, MPI_THREAD_FUNNELED, &threads);

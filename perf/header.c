@@ -257,16 +257,3 @@ void header_read(struct header *h, const char *line, char separator)
 		h->kinds[i] = names[i].kind;
 	h->sure = is_sure(h, names);
 }
-
-bool header_has_series(const struct header *h, uint32_t first, uint32_t n)
-{
-	struct name one, other;
-
-	name_parse(&one, h->names.text[first]);
-	for (uint32_t i = first; i < first + n; i++) {
-		name_parse(&other, h->names.text[i]);
-		if (!other.numbers || !same_stem(&one, &other))
-			return false;
-	}
-	return true;
-}

@@ -29,7 +29,4 @@ struct header {
 /* `line` may be a comment, or a title. */
 void header_read(struct header *h, const char *line, char separator);
 
-/* Whether `n` names from `first` on differ only in their numbers, as gain0 and gain1 do. */
-bool header_has_series(const struct header *h, uint32_t first, uint32_t n);
-
 #endif

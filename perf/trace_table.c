@@ -78,11 +78,6 @@ static bool columns_by_name(struct table *t)
 	t->named = true;
 	if (!ends_like_weights(t))
 		return true;
-	if (h->names.n > topk && !header_has_series(h, topk, h->names.n - topk))
-		return reader_refuse(t->reader,
-				     "cannot tell whether '%s' is a weight: name the weights "
-				     "weight0, weight1 and so on, or remove it",
-				     h->names.text[topk]);
 	columns_span(&t->weights, topk, topk);
 	t->named = h->names.n == t->cells.n;
 	return true;
