@@ -21,9 +21,10 @@ lib_LTLIBRARIES = libferry.la
 
 STEPS = src/layout.h src/steps/batch.h src/steps/builds.h src/steps/call.h src/steps/combine.h \
 	src/steps/count.h src/steps/crew.h src/steps/dispatch.h src/steps/forward.h \
-	src/steps/header.h src/steps/launch.h src/steps/ledger.h src/steps/masks.h src/steps/pack.h \
-	src/steps/plan.h src/steps/produce.h src/steps/pull.h src/steps/rounds.h src/steps/spoil.h \
-	src/steps/stream.h src/steps/sum.h src/steps/tally.h src/steps/waits.h src/steps/weights.h
+	src/steps/header.h src/steps/launch.h src/steps/ledger.h src/steps/masks.h \
+	src/steps/pack.h src/steps/plan.h src/steps/produce.h src/steps/pull.h src/steps/rounds.h \
+	src/steps/spoil.h src/steps/stream.h src/steps/sum.h src/steps/tally.h src/steps/waits.h \
+	src/steps/weights.h
 KERNEL_FILES = src/gpu/kernels.cu src/gpu/lanes.cuh src/gpu/launch.h src/gpu/move.cuh \
 	src/gpu/pieces.cuh src/gpu/sum.cuh
 # The slowest to compile comes first.
@@ -34,23 +35,22 @@ SHEET = src/core/exit.c src/core/exit.h src/profile/json.c src/profile/json.h \
 
 # The tools reach inside, so the code is a library of its own first.
 noinst_LTLIBRARIES = libinner.la
-libinner_la_SOURCES = $(STEPS) src/core/args.c src/core/args.h src/core/blame.c \
-	src/core/calls.c src/core/clock.h src/core/describe.c src/core/device.h src/core/error.c \
-	src/core/error.h src/core/fault.c src/core/geometry.c src/core/group.c src/core/group.h \
-	src/core/guard.c src/core/home.c src/core/home.h src/core/interrupt.c src/core/interrupt.h \
-	src/core/budget.c src/core/join.c src/core/lapse.c src/core/presence.c \
-	src/core/hello.c src/core/hello.h src/core/key.h src/core/log.c src/core/log.h \
-	src/core/masks.c src/core/names.c src/core/names.h src/core/nodes.c src/core/nodes.h \
-	src/core/route.c src/core/settings.c src/core/settings.h src/core/share.c src/core/share.h \
-	src/core/sized.c src/core/sized.h src/core/spread.c src/core/thread.c src/core/thread.h \
-	src/core/watch.c src/core/watch.h src/core/window.c src/core/wire.c src/core/wire.h \
-	src/cpu/cpu.c src/cpu/lanes.h src/cpu/rows.h src/fabric/endpoint.c src/fabric/endpoint.h \
-	src/fabric/fabric.h src/fabric/immediates.c src/fabric/library.c src/fabric/library.h \
-	src/fabric/provider.c src/fabric/provider.h src/fabric/rules.c src/fabric/rules.h \
-	src/fabric/traffic.c src/proxy/proxy.c src/proxy/proxy.h \
-	src/proxy/rail.c src/proxy/rail.h src/proxy/rest.h src/proxy/words.c src/topo/topo.c \
-	src/topo/topo.h src/core/status.c src/core/status.h $(SHEET) \
-	src/profile/profile.c src/profile/profile.h src/profile/ranges.c
+libinner_la_SOURCES = $(STEPS) $(SHEET) src/core/args.c src/core/args.h src/core/blame.c \
+	src/core/budget.c src/core/calls.c src/core/clock.h src/core/describe.c src/core/device.h \
+	src/core/error.c src/core/error.h src/core/fault.c src/core/geometry.c src/core/group.c \
+	src/core/group.h src/core/guard.c src/core/hello.c src/core/hello.h src/core/home.c \
+	src/core/home.h src/core/interrupt.c src/core/interrupt.h src/core/join.c src/core/key.h \
+	src/core/lapse.c src/core/log.c src/core/log.h src/core/masks.c src/core/names.c \
+	src/core/names.h src/core/nodes.c src/core/nodes.h src/core/presence.c src/core/route.c \
+	src/core/settings.c src/core/settings.h src/core/share.c src/core/share.h src/core/sized.c \
+	src/core/sized.h src/core/spread.c src/core/status.c src/core/status.h src/core/thread.c \
+	src/core/thread.h src/core/watch.c src/core/watch.h src/core/window.c src/core/wire.c \
+	src/core/wire.h src/cpu/cpu.c src/cpu/lanes.h src/cpu/rows.h src/fabric/endpoint.c \
+	src/fabric/endpoint.h src/fabric/fabric.h src/fabric/immediates.c src/fabric/library.c \
+	src/fabric/library.h src/fabric/provider.c src/fabric/provider.h src/fabric/rules.c \
+	src/fabric/rules.h src/fabric/traffic.c src/profile/profile.c src/profile/profile.h \
+	src/profile/ranges.c src/proxy/proxy.c src/proxy/proxy.h src/proxy/rail.c src/proxy/rail.h \
+	src/proxy/rest.h src/proxy/words.c src/topo/topo.c src/topo/topo.h
 libinner_la_CFLAGS = $(AM_CFLAGS) -fvisibility=hidden
 libinner_la_LIBADD = $(HWLOC_LIBS) -ldl
 
@@ -200,11 +200,11 @@ TESTS += ferry_test
 TEAM_TESTS = test/injury.c test/injury.h test/posing.c test/posing.h test/remains.c test/remains.h \
 	test/team.c test/team.h test/trip.c test/trip.h test/walk.c test/walk.h \
 	test/abort.c test/masks.c test/soak.c
-ferry_test_SOURCES = $(TEAM_TESTS) test/counters.c test/divisors.c test/errors.c test/faults.c \
-	test/agreement.c test/failures.c test/inputs.c test/signals.c test/strangers.c \
-	test/gpudirect.c test/graphs.c test/groups.c test/hostile.c test/huge.c test/life.c \
-	test/limits.c test/numbers.c test/paced.c test/plugin.c test/profile.c test/providers.c \
-	test/reuse.c test/settings.c test/shapes.c test/threads.c test/weights.c test/wire.c
+ferry_test_SOURCES = $(TEAM_TESTS) test/agreement.c test/counters.c test/divisors.c test/errors.c \
+	test/failures.c test/faults.c test/gpudirect.c test/graphs.c test/groups.c test/hostile.c \
+	test/huge.c test/inputs.c test/life.c test/limits.c test/numbers.c test/paced.c \
+	test/plugin.c test/profile.c test/providers.c test/reuse.c test/settings.c test/shapes.c \
+	test/signals.c test/strangers.c test/threads.c test/weights.c test/wire.c
 ferry_test_LDADD = libcheck.la libferry.la $(CRITERION_LIBS) -ldl
 ferry_test_LDFLAGS = -Wl,--export-dynamic-symbol=InitializeInjectionNvtx2
 ferry_test_SOURCES += test/nccl_host.c test/nccl_host.h
@@ -277,12 +277,13 @@ dist_doc_DATA = LICENSE README.md docs/design.md docs/efa.md docs/faults.md docs
 plotsdir = $(docdir)/plots
 dist_plots_DATA = docs/plots/paced.svg docs/plots/rivals.svg docs/plots/scaling.svg \
 	docs/plots/sweep.svg docs/plots/wire.svg docs/plots/report.png
-EXTRA_DIST = $(KERNEL_FILES) src/libferry.map README .clang-format .clang-tidy scripts \
-	test/aarch64.sh test/hosts.sh test/info.py test/installed.sh test/machines.py \
-	test/model.sh test/mutants.sh test/protocol.pml test/perf.sh test/protocol.sh \
-	test/providers.sh test/races.sh test/roce.sh test/standin/engine.cu test/wheel.sh \
-	perf/model.py perf/overlap.py perf/plots.py perf/ring.cu MANIFEST.in pyproject.toml \
-	setup.py python test/report.py perf/profile_check.py test/fuzz.sh test/nccl_ep.sh test/memory.sh test/sanitizer.sh
+EXTRA_DIST = $(KERNEL_FILES) .clang-format .clang-tidy CHANGELOG.md MANIFEST.in README \
+	perf/model.py perf/overlap.py perf/plots.py perf/profile_check.py perf/ring.cu \
+	pyproject.toml python scripts setup.py src/libferry.map test/aarch64.sh test/fuzz.sh \
+	test/hosts.sh test/info.py test/installed.sh test/machines.py test/memory.sh test/model.sh \
+	test/mutants.sh test/nccl_ep.sh test/perf.sh test/protocol.pml test/protocol.sh \
+	test/providers.sh test/races.sh test/report.py test/roce.sh test/sanitizer.sh \
+	test/standin/engine.cu test/wheel.sh
 
 dist-hook:
 	cd $(distdir)/python && rm -rf *.egg-info */*.so ferry_tools/ferry_info \

@@ -18,9 +18,9 @@
  *          under way (a deadline, ranks that disagree, too many rows, a bad id in GPU memory)
  *          sticks, is logged, and reaches all ranks: see ferry_group_error().
  * Failures The call that fails, and every later call or replay, delivers nothing that could pass
- * for a result. Its counts are 0. Every bit of its rows, scales, weights, sums and gradients is 1,
- * which is NaN in any float, and its ids and sources are -1. Structs  Zero a struct and set `size`
- * to its sizeof. Zero means default in every other field.
+ *          for a result. Its counts are 0. Every bit of its rows, scales, weights, sums and
+ *          gradients is 1, which is NaN in any float, and its ids and sources are -1.
+ * Structs  Zero a struct and set `size` to its sizeof. Zero means default in every other field.
  */
 #ifndef FERRY_H
 #define FERRY_H
@@ -55,8 +55,7 @@ struct ferry_group;
 /* Gathers `bytes` of host memory from every rank into `all`, by rank. Returns 0 on success. */
 typedef int ferry_allgather_fn(const void *mine, void *all, size_t bytes, void *context);
 
-/* Runs on the caller's thread, ten times a second while a call blocks. All but 0 aborts the group.
- */
+/* Runs on the caller's thread, ten times a second while a call blocks. Nonzero aborts. */
 typedef int ferry_poll_fn(void *context);
 
 #define FERRY_JOB_RANK(rank) ((rank) + 1)
@@ -75,8 +74,7 @@ struct ferry_opts {
 	uint32_t ranks_per_node; /* FERRY_RANKS_PER_NODE: splits a machine into nodes */
 
 	uint32_t node; /* ranks of one machine with different values are different nodes */
-	uint32_t
-		sms; /* FERRY_SMS: SMs that a call may hold; up to half. A CPU rank's threads; 1. */
+	uint32_t sms;  /* FERRY_SMS: SMs of a call; up to half. A CPU rank's threads; 1. */
 
 	/*
 	 * A group serves calls of any shape. Give the one you expect, and create checks that all
@@ -87,13 +85,11 @@ struct ferry_opts {
 	uint32_t masks;	  /* 1 on all ranks: go on without a rank that fails; see "Masks" */
 	uint32_t profile; /* 1: keep a profile, even if FERRY_PROFILE names no folder for it */
 
-	/* 1: a kernel of a failed group traps, once the failure is logged. That ends its context.
-	 */
+	/* 1: a failed group's kernel traps once the failure is logged, and ends its context. */
 	uint32_t traps;
 	/* FERRY_JOB_RANK(n), for messages. By default, what the launcher's variables say. */
 	uint32_t job_rank;
-	/* Optional, for handling signals. It may ask for this group's error or statistics, or
-	 * abort. */
+	/* Optional, for signals. It may read this group's error or statistics, or abort it. */
 	ferry_poll_fn *poll;
 	void *poll_context;
 };
@@ -304,8 +300,7 @@ struct ferry_dispatch {
 	int32_t *out_places;  /* [tokens received][topk] each slot's row, or -1; by source, token */
 	uint64_t *wait_ns;    /* [ranks] adds each wait for a rank; waits that overlap all count */
 
-	/* Optional names for what opaque rows and scales hold, such as "bf16". They are compared.
-	 */
+	/* Optional names for what opaque rows and scales hold, such as "bf16". */
 	char dtype[4], scale_dtype[4];
 
 	/*

@@ -87,7 +87,7 @@ static void rows_differ(struct rank *r)
 		t.x.dispatch.hidden /= 2;
 	else if (r->id)
 		memcpy(strstr(words, "rows") ? t.x.dispatch.dtype : t.x.dispatch.scale_dtype,
-		       "f\n16", 4);
+		       (char[]){'f', '\n', '1', '6'}, 4);
 	REFUSED(r, rank_outcome(r, exchange_dispatch(&t.x, ROUTE_FUSED, NULL)), EINVAL, words);
 	CHECK(r, strstr(words, "bytes") || strstr(ferry_last_error(), "f?16 on rank 1"),
 	      ferry_last_error());

@@ -1,6 +1,5 @@
 /* SPDX-License-Identifier: MIT */
-/* What a failure leaves behind: outputs that cannot pass for a result, a line in the log, a trap.
- */
+/* What a failure leaves: outputs that cannot pass for a result, a line in the log, a trap. */
 #include "test/trip.h"
 #include <errno.h>
 #include <stdio.h>

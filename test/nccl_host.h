@@ -1,6 +1,5 @@
 /* SPDX-License-Identifier: MIT */
-/* Plays NCCL to the profiler plugin, in one version of the interface. Any error ends the process.
- */
+/* Plays NCCL to the profiler plugin, in one version of the interface. An error exits. */
 #ifndef FERRY_TEST_NCCL_HOST_H
 #define FERRY_TEST_NCCL_HOST_H
 

@@ -39,6 +39,7 @@ static int listeners_find(struct sockaddr_in found[], int most)
 		socklen_t flag_bytes = sizeof(int), name_bytes = sizeof(*found);
 		int listens = 0;
 
+		found[n] = (struct sockaddr_in){0};
 		if (!getsockopt(fd, SOL_SOCKET, SO_ACCEPTCONN, &listens, &flag_bytes) && listens &&
 		    !getsockname(fd, (struct sockaddr *)&found[n], &name_bytes) &&
 		    found[n].sin_family == AF_INET &&

@@ -1,5 +1,6 @@
 """Dispatch and combine, under autograd, CUDA graphs and torch.compile."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -76,7 +77,9 @@ def _tie(group: Group, given: Tensor | None, vote: bool, polls: bool) -> Tensor 
     return group._anchors.tie if given is None else torch.cat([given, group._anchors.tie])
 
 
-def _in_order(group: Group, operator: Any, *args: Any) -> Any:
+def _in_order(
+    group: Group, operator: Callable[..., Sequence[Tensor]], *args: Any
+) -> Sequence[Tensor]:
     if not torch.compiler.is_compiling():
         return operator(*args, None)
     out = operator(*args, group._anchors.receipt)
@@ -172,6 +175,5 @@ def combine(
     polls = not vote and _may_poll(group, route._spare_rows)
     tensors = x, weights, None, _tie(group, route._tie, vote, polls), *parts
     options = route._numbers, at_home, filled, route._spare_rows, vote, polls
-    out: Tensor
     out, _, votes = _in_order(group, _operators.combine, *tensors, *options)
     return out.detach() if polls and not votes.item() else out

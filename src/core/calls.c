@@ -31,8 +31,7 @@ static int launch(struct ferry_group *g, struct call *k, uint32_t halves, void *
 	return err;
 }
 
-/* Returns the group's failure or the rank's exclusion, if any, and then spoils the call's outputs
- * in stream order. */
+/* The group's failure or the rank's exclusion. With either, it spoils the call's outputs. */
 static int failure_apply(struct ferry_group *g, const struct call *k, void *stream)
 {
 	struct call spoil;
@@ -44,8 +43,7 @@ static int failure_apply(struct ferry_group *g, const struct call *k, void *stre
 	spoil = *k;
 	spoil.halves = HALF_SPOIL;
 	spoil.sms = spoil.crews = 1;
-	/* This fails too if an earlier kernel has trapped, and the first cause is the one to give.
-	 */
+	/* This fails too if an earlier kernel has trapped, but the first cause counts. */
 	g->device->ops->launch(g->device, &spoil, stream);
 	return health_check(g);
 }

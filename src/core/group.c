@@ -193,9 +193,9 @@ static int stage_share(struct boot *b)
 
 	for (uint32_t i = 1; i < n->sharers; i++) {
 		const struct hello *to = &b->hellos[n->sharer_ranks[(v->sharer + i) % n->sharers]];
-		int fds[SHARE_FILES],
-			err = share_send(&to->share, v->sharer, b->fds, g->opts.timeout_ms);
-		uint32_t sharer;
+		int err = share_send(&to->share, v->sharer, b->fds, g->opts.timeout_ms);
+		int fds[SHARE_FILES] = {-1, -1};
+		uint32_t sharer = 0;
 
 		if (!err)
 			err = window_receive(b, &sharer, fds);

@@ -15,8 +15,7 @@ struct ferry_group;
 /* Names the group whose call this thread is making, or NULL once that has ended. */
 void interrupt_set(struct ferry_group *g);
 
-/* For any loop that waits. True if the caller wants to stop; a whole group has then been aborted.
- */
+/* For any loop that waits. True if the caller wants to stop, which aborts a whole group. */
 bool interrupt_poll(void);
 
 /* When a wait that sleeps should end, in order to poll; by CLOCK_REALTIME. */

@@ -106,8 +106,7 @@ bool join_tick(struct watch *w);
 /* Any thread: whether a rank is masked, given that a clear lifts the masks as it begins. */
 bool join_masks(struct watch *w, uint32_t rank);
 
-/* lapse.c: masks that the watch sets. `f` is NULL if the contact has masked this rank, or is out.
- */
+/* lapse.c: the watch's masks. `f` is NULL if the contact has masked this rank, or is out. */
 void lapse_add(struct watch *w, struct contact *c, const struct fault *f);
 
 /* Whether more ranks have masked this one than are left to it, once it has lost `lost`, if any. */

@@ -110,8 +110,7 @@ static int endpoint_open(struct fabric *f)
 				  f->o.provider->rules->enable_cure);
 }
 
-/* A key or a secret. getrandom() gives so few bytes whole, and may only have to wait for the first.
- */
+/* getrandom() gives so few bytes whole, and may only have to wait for the first. */
 static int secret_make(uint64_t *secret)
 {
 	if (TEMP_FAILURE_RETRY(getrandom(secret, sizeof(*secret), 0)) < 0)

@@ -343,8 +343,7 @@ static int entries_read(struct fabric *f)
 		return failure_read(f);
 	if (got < 0)
 		return got == -FI_EAGAIN ? 0 : fabric_check(f, got, "read its completions", NULL);
-	/* An arrival has no context of ours. This rank's own writes, and messages, may have data
-	 * too. */
+	/* An arrival has no context of ours. Own writes, and messages, may have data too. */
 	for (int i = 0; !err && i < got; i++) {
 		if (entries[i].flags & FI_REMOTE_CQ_DATA &&
 		    !(entries[i].flags & (FI_WRITE | FI_RECV)))

@@ -15,8 +15,7 @@ STEP void launch_begin(const struct call *k)
 {
 	if (!blockIdx.x && !threadIdx.y)
 		ledger_begin(k);
-	/* Reading host memory takes a microsecond, so this crew leaves the first tickets to others.
-	 */
+	/* Reading host memory takes a microsecond, in which others draw the first tickets. */
 	if (blockIdx.x == gridDim.x - 1 && threadIdx.y == blockDim.y - 1)
 		host_heed(k);
 }

@@ -108,8 +108,7 @@ static void asks_renew(struct rail *r, struct pulse pulse)
 
 		if (left_out)
 			fabric_drop(r->fabric, link);
-		/* A rank that was only late must learn of its mask, even if this one is gone by
-		 * then. */
+		/* A late rank must learn of its mask, even if this one is gone by then. */
 		if (!left_out)
 			peer->left_out = false;
 		peer->answer_due = left_out && !peer->left_out;

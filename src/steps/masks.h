@@ -143,8 +143,7 @@ STEP void masks_run(const struct call *k)
 		v->masks[v->ranks]++;
 		counter_set(&control_of(v, v->local)->excluded, 0);
 	}
-	/* An excluded rank has lost all the others, though no call of its own may have found out.
-	 */
+	/* An excluded rank has lost all the others, even if no call of its own has run since. */
 	alone = kind == CALL_MASK_QUERY &&
 		crew_count(!lane() && (flag_get(&control_of(v, v->local)->excluded) ||
 				       flag_get(&own_mail(v)->excluded)));

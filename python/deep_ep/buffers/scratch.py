@@ -34,5 +34,6 @@ class Untouched(Tensor):
             if function not in _HARMLESS:
                 for each in tree_leaves((args, kwargs)):
                     if isinstance(each, Untouched):
-                        each.data, each.__class__ = each._allocate(), Tensor
+                        plain: Tensor = each
+                        plain.data, plain.__class__ = each._allocate(), Tensor
             return function(*args, **kwargs)
