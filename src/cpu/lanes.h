@@ -31,6 +31,10 @@ STEP void crew_sync(void)
 }
 
 /* A barrier that counts the lanes for which `yes` holds. */
+STEP void lanes_meet(void)
+{
+}
+
 STEP uint32_t crew_count(bool yes)
 {
 	return yes;

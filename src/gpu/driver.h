@@ -10,7 +10,8 @@
 	X(cuInit) X(cuGetErrorString) X(cuDeviceGet) X(cuDeviceGetAttribute) X(cuDeviceGetUuid) \
 	X(cuDevicePrimaryCtxRetain) X(cuDevicePrimaryCtxRelease) X(cuCtxGetDevice) \
 	X(cuCtxPushCurrent) X(cuCtxPopCurrent) X(cuCtxSynchronize) \
-	X(cuModuleLoadData) X(cuModuleGetFunction) X(cuModuleUnload) X(cuLaunchKernel) \
+	X(cuModuleLoadData) X(cuModuleGetFunction) X(cuModuleUnload) \
+	X(cuFuncSetAttribute) X(cuLaunchKernel) \
 	X(cuStreamSynchronize) X(cuStreamQuery) X(cuMemsetD32Async) X(cuStreamIsCapturing) X(cuMemAlloc) X(cuMemFree) X(cuMemcpyHtoD) \
 	X(cuMemGetAllocationGranularity) X(cuMemAddressReserve) X(cuMemAddressFree) \
 	X(cuMemCreate) X(cuMemRelease) X(cuMemMap) X(cuMemUnmap) X(cuMemSetAccess) \

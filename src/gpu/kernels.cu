@@ -9,7 +9,8 @@
 
 #define KERNEL extern "C" __global__ void __launch_bounds__(MAX_LANES, 1)
 
-static __shared__ struct desk desks[CREWS_PER_SM];
+extern __shared__ struct desk desks[];
+static_assert(CREWS_PER_SM * sizeof(struct desk) <= DESKS_BYTES, "each crew has a desk");
 
 STEP void launch_begin(const struct call *k)
 {

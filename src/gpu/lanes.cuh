@@ -30,6 +30,12 @@ STEP void crew_sync(void)
 	asm volatile("bar.sync %0, %1;" ::"r"(threadIdx.y), "r"(LANES) : "memory");
 }
 
+/* Only for speed: a load is three instructions unless the compiler sees that a warp is in step. */
+STEP void lanes_meet(void)
+{
+	__syncwarp();
+}
+
 STEP uint32_t crew_count(bool yes)
 {
 	uint32_t n;

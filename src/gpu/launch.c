@@ -19,17 +19,26 @@ IMAGE(plain);
 IMAGE(profiled);
 IMAGE(full);
 
+static CUresult kernel_find(CUfunction *kernel, CUmodule module, const char *name)
+{
+	CUresult r = driver.cuModuleGetFunction(kernel, module, name);
+
+	return r ? r
+		 : driver.cuFuncSetAttribute(
+			   *kernel, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, DESKS_BYTES);
+}
+
 static CUresult build_load(struct kernels *k, enum build build)
 {
 	const char *const images[BUILDS] = {kernels_plain, kernels_profiled, kernels_full};
 	CUresult r = driver.cuModuleLoadData(&k->module, images[build]);
 
 	if (!r)
-		r = driver.cuModuleGetFunction(&k->dispatch, k->module, "ferry_dispatch_kernel");
+		r = kernel_find(&k->dispatch, k->module, "ferry_dispatch_kernel");
 	if (!r)
-		r = driver.cuModuleGetFunction(&k->combine, k->module, "ferry_combine_kernel");
+		r = kernel_find(&k->combine, k->module, "ferry_combine_kernel");
 	if (!r && build == BUILD_FULL)
-		r = driver.cuModuleGetFunction(&k->local, k->module, "ferry_local_kernel");
+		r = kernel_find(&k->local, k->module, "ferry_local_kernel");
 	return r;
 }
 
@@ -67,8 +76,8 @@ int gpu_launch(struct device *d, const struct call *call, void *stream)
 		r = driver.cuMemsetD32Async((CUdeviceptr)call->tallies, 0, tally_bins(call),
 					    stream);
 	if (!r)
-		r = driver.cuLaunchKernel(kernel, call->sms, 1, 1, MAX_LANES / crews, crews, 1, 0,
-					  stream, args, NULL);
+		r = driver.cuLaunchKernel(kernel, call->sms, 1, 1, MAX_LANES / crews, crews, 1,
+					  DESKS_BYTES, stream, args, NULL);
 	return leave(r, "launch a kernel");
 }
 

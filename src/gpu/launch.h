@@ -7,6 +7,7 @@
 enum {
 	MAX_LANES = 512, /* of a block, which is one crew or is split among several */
 	CREWS_PER_SM = 4,
+	DESKS_BYTES = 55 << 10, /* of shared memory, which is more than a kernel can declare */
 };
 
 #endif

@@ -12,7 +12,7 @@ enum {
 	MAX_SPAN = 32,	/* tokens that one mask covers; no chunk has more */
 	MAX_TILES = 32, /* token ranges that are counted side by side */
 	BIASES = 2,
-	BATCH_TERMS = 320,	       /* rows that one batch can name: span * (topk + BIASES) */
+	BATCH_TERMS = 416,	       /* rows that one batch can name: span * (topk + BIASES) */
 	MARKS = FERRY_MAX_RANKS + 256, /* ranks and experts that a span can tell apart */
 	CHUNK_HEAD_BYTES = 128,	       /* masks, ahead of a chunk's rows */
 	FP8_BLOCK = 128,	       /* columns that share a scale */
@@ -61,8 +61,8 @@ struct channel {
 	alignas(LINE_BYTES) uint64_t consumed[ROUNDS];
 	uint64_t parts[MAX_SLOTS]; /* finished parts of the chunk in each slot */
 	uint64_t freed[MAX_SLOTS]; /* the last turn summed out of each staging slot */
-	uint64_t rejoining,
-		rejoined; /* the latest clear that a crew has begun, and ended, to apply */
+	uint64_t rejoining;	   /* the latest clear that a crew has begun to apply */
+	uint64_t rejoined;
 };
 
 struct control {
@@ -127,8 +127,7 @@ struct view {
 	uint64_t mirrors_at;	/* struct flags [link][channel]: see wait_far() */
 	uint64_t boxes_at;	/* [local][channel]: its staging ring here, or the rank's own box */
 	struct far_layout far_layout;
-	char *link_boxes; /* the first rank's: in its near window with GPUDirect, else its far one
-			   */
+	char *link_boxes; /* the first rank's: in its near window with GPUDirect, else the far */
 	uint64_t link_boxes_step;
 
 	const struct place *places; /* [ranks] */
@@ -250,15 +249,14 @@ enum shape_field {
 	SHAPE_SCALE_COUNT,
 	SHAPE_SCALE_BYTES,
 	SHAPE_FLAGS, /* a combine's, with FLAG_APART */
-	SHAPE_ROUTE, /* the route's id, which the device works out; the host gives the group's part
-		      */
+	SHAPE_ROUTE, /* its id, which the device works out. The host gives the group's part. */
 	SHAPE_FIELDS,
 	SHAPE_ROW_BYTES = SHAPE_FIELDS, /* only in a fault: `hidden`, where that counts bytes */
 };
 
 enum {
-	FLAG_APART =
-		1 << 30 /* `apart` follows from the layout, in which ranks may otherwise differ */
+	/* `apart` follows from the layout, in which ranks may otherwise differ. */
+	FLAG_APART = 1 << 30
 };
 
 /* The bits of the weight of a slot that a combine's ids leave out: a NaN that no sum makes. */
@@ -303,8 +301,8 @@ struct call {
 	/* How this rank spreads the work. Each chunk is cut into parts, by token. */
 	struct ferry_calls *entry; /* in the ledger; beside `crews`, which its users have loaded */
 	uint32_t sms, crews, fills;
-	uint32_t ahead,
-		lag; /* chunks that packs lead pulls by; turns that node sums trail stages by */
+	uint32_t ahead;	      /* chunks that packs lead pulls by */
+	uint32_t lag;	      /* turns that node sums trail stages by */
 	uint32_t plans_first; /* there are crews to spare for the waits on headers */
 	uint32_t large;	      /* both ends, if its rows are too many for a GPU's cache */
 	struct divisor send_parts, sum_parts, recv_parts;

@@ -20,11 +20,25 @@
 	ROLLED                                                                                     \
 	for (uint32_t i = LANES - 1 - lane(); (i) < (n); (i) += LANES)
 
+/* A source's tokens, and its entries in the route. */
+struct source {
+	uint32_t rank, sent, first, entries;
+};
+
+/* Of a combine: combine.h says what it is. */
+struct turn {
+	uint64_t stamp;
+	uint32_t chunk, slot; /* `slot` is in the staging rings */
+	uint32_t landing;
+	struct source from; /* `sent` is 0 if it has no such chunk, or if there is none */
+};
+
 /* The memory that a crew's lanes share. Nothing in the union outlives an item. */
 struct desk {
 	uint64_t round, turn; /* the channel's, as the call began */
 	uint64_t ticket[2], planned, value, left;
 	uint32_t mask, most_tokens, overflow;
+	struct turn in_hand; /* a sum needs nearly all registers, and would spill this */
 	union {
 		struct {
 			uint32_t tokens[MARKS]; /* of each rank, then of each expert */

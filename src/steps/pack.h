@@ -92,6 +92,7 @@ STEP bool pack(struct crew *c, uint32_t chunk, uint32_t part)
 	pack_places(c, chunk, s);
 	crew_sync();
 	pack_seats(c, s);
+	lanes_meet();
 	if (k->shape[SHAPE_FORMAT] >= FERRY_FP8)
 		rows_quantise(b, flow_of(k, s.n, k->route.topk, FROM_CALLER),
 			      k->shape[SHAPE_FORMAT]);

@@ -5,13 +5,6 @@
 
 #include "steps/forward.h"
 
-struct turn {
-	uint64_t stamp;
-	uint32_t chunk, slot; /* `slot` is in the staging rings */
-	uint32_t landing;
-	struct source from; /* `sent` is 0 if it has no such chunk, or if there is none */
-};
-
 STEP struct turn turn_of(const struct crew *c, uint64_t number, uint32_t landing)
 {
 	const struct call *k = c->call;
@@ -113,20 +106,40 @@ STEP void picks_reweigh(const struct call *k, struct slice s)
 }
 
 /* The first lane, once all parts of a node's sum are done: sends it, and frees its turn's slot. */
-STEP void node_sum_end(const struct crew *c, struct turn t)
+STEP void node_sum_end(const struct crew *c, const struct turn *t)
 {
 	const struct call *k = c->call;
 	const struct view *v = &k->view;
-	uint32_t slot = slot_of(k, t.chunk);
+	uint32_t slot = slot_of(k, t->chunk);
 
 	/* The source knows which chunks are empty, so those need no write. */
-	if (t.from.rank != v->rank && c->desk->mask)
-		post(k, v->places[t.from.rank].link, slot, stamp_of(c, t.chunk), row_at(k, slot, 0),
-		     bit_count(c->desk->mask) * k->row_bytes);
-	else if (t.from.rank == v->rank && t.from.sent && v->nodes > 1)
-		counter_set(ready_flag(k, v->local, v->rank, slot), stamp_of(c, t.chunk));
-	if (t.stamp - c->desk->turn + k->slots.n <= (uint64_t)c->chunks * v->turns)
-		near_set(k, &channel_of(k)->freed[t.slot], t.stamp);
+	if (t->from.rank != v->rank && c->desk->mask)
+		post(k, v->places[t->from.rank].link, slot, stamp_of(c, t->chunk),
+		     row_at(k, slot, 0), bit_count(c->desk->mask) * k->row_bytes);
+	else if (t->from.rank == v->rank && t->from.sent && v->nodes > 1)
+		counter_set(ready_flag(k, v->local, v->rank, slot), stamp_of(c, t->chunk));
+	if (t->stamp - c->desk->turn + k->slots.n <= (uint64_t)c->chunks * v->turns)
+		near_set(k, &channel_of(k)->freed[t->slot], t->stamp);
+}
+
+/* Counts a part of the desk's turn as done. The last part passes the turn on. */
+STEP void turn_end(const struct crew *c)
+{
+	const struct call *k = c->call;
+	const struct view *v = &k->view;
+	const struct turn *t = &c->desk->in_hand;
+	bool stages = t->landing != v->local;
+
+	if (v->nodes == 1 && !stages && t->chunk + k->slots.n >= c->chunks)
+		return; /* nobody will ask for the slot */
+	if (!lane_finishes(stages ? &neighbour_of(k, v->local, t->landing)->parts[t->slot]
+				  : &channel_of(k)->parts[t->slot],
+			   stages ? k->send_parts.n : k->sum_parts.n))
+		return;
+	if (stages)
+		flag_set(&neighbour_of(k, t->landing, v->local)->staged[t->slot], t->stamp);
+	else
+		node_sum_end(c, t);
 }
 
 /*
@@ -148,6 +161,8 @@ STEP bool produce(struct crew *c, struct turn t, uint32_t part)
 		return false;
 	if (streams && crew_masked(v, t.from.rank))
 		t.from.sent = s.n = 0;
+	if (!lane())
+		c->desk->in_hand = t;
 	if (!turn_begin(c, t, s))
 		return false;
 	if (stages)
@@ -158,16 +173,7 @@ STEP bool produce(struct crew *c, struct turn t, uint32_t part)
 		picks_reweigh(k, s);
 	terms_deliver(c, s, stages ? TO_STAGE : (streams ? TO_BOX : TO_HOME),
 		      box + row_at(k, stages ? t.slot : slot_of(k, t.chunk), 0));
-	if (v->nodes == 1 && !stages && t.chunk + k->slots.n >= c->chunks)
-		return true; /* nobody will ask for the slot */
-	if (!lane_finishes(stages ? &neighbour_of(k, v->local, t.landing)->parts[t.slot]
-				  : &channel_of(k)->parts[t.slot],
-			   parts.n))
-		return true;
-	if (stages)
-		flag_set(&neighbour_of(k, t.landing, v->local)->staged[t.slot], t.stamp);
-	else
-		node_sum_end(c, t);
+	turn_end(c);
 	return true;
 }
 

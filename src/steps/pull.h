@@ -160,6 +160,7 @@ STEP bool pull(struct crew *c, uint32_t source, uint32_t chunk, uint32_t part)
 	pull_record(c, source, s);
 	/* Slots that share a row have each listed it. */
 	flow.most = k->route.per_expert ? flow.most : 1;
+	lanes_meet();
 	rows_move(b, flow, scales_of(k, k->scale_bytes, k->out.scale_column_step));
 	return true;
 }

@@ -32,11 +32,6 @@ STEP void terms_reset(const struct crew *c)
 		slot_parts(d)[p] = NULL;
 }
 
-/* A source's tokens, and its entries in the route. */
-struct source {
-	uint32_t rank, sent, first, entries;
-};
-
 STEP struct source source_of(const struct route *r, uint32_t rank)
 {
 	struct source from = {rank, r->source_tokens[rank], r->before[(size_t)rank * r->columns.n],
