@@ -23,7 +23,7 @@ def normal_dispatch(buffer, layer, x=None, with_ids=True, **options):
 
 
 def answer_experts(layer, rows):
-    return rows * layer.gain(torch.arange(LOCAL))[:, None, None]
+    return rows * layer.gain(torch.arange(LOCAL, device=rows.device))[:, None, None]
 
 
 def decode(buffer, layer):

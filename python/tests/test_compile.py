@@ -30,10 +30,14 @@ def compiled(function, **options):
 
 @contextlib.contextmanager
 def calls_of_each_kind(count):
-    enqueue = ferry.Group.enqueue
-    with mock.patch.object(ferry.Group, "enqueue", autospec=True, side_effect=enqueue) as spy:
+    enqueue, made = ferry.Group.enqueue, []
+
+    def spy(group, function, *args):
+        made.append(function)
+        enqueue(group, function, *args)
+
+    with mock.patch.object(ferry.Group, "enqueue", spy):
         yield
-    made = [call.args[1] for call in spy.call_args_list]
     assert made.count(lib.ferry_dispatch) == made.count(lib.ferry_combine) == count
 
 

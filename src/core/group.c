@@ -127,7 +127,6 @@ static int stage_nodes(struct boot *b)
 
 	g->view.rank = g->opts.rank;
 	g->view.ranks = g->opts.ranks;
-	g->view.traps = g->opts.traps;
 	g->view.timeout_ns = g->opts.timeout_ms * NS_PER_MS;
 	if (!err)
 		err = hello_read(g, b->hellos);

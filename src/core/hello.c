@@ -100,14 +100,17 @@ static void nodes_assign(struct ferry_group *g, const struct hello *all)
 		g->key = key_add(g->key, (uint32_t)clock_ns());
 }
 
-/* Ranks wait for each other, so all that share a GPU must fit on it at once. */
+/* Ranks wait for each other, so all that share a GPU must fit on it at once. They trap in turn. */
 static int sms_assign(struct ferry_group *g, const struct hello *all)
 {
 	uint32_t sharing = 1;
 
-	for (uint32_t rank = 0; g->device->id != FERRY_DEVICE_CPU && rank < g->opts.ranks; rank++)
-		sharing += rank != g->opts.rank &&
-			   !memcmp(all[rank].gpu, g->device->uuid, sizeof(all->gpu));
+	for (uint32_t rank = 0; g->device->id != FERRY_DEVICE_CPU && rank < g->opts.ranks; rank++) {
+		if (rank == g->opts.rank)
+			g->view.traps = g->opts.traps ? sharing : 0;
+		else if (!memcmp(all[rank].gpu, g->device->uuid, sizeof(all->gpu)))
+			sharing++;
+	}
 	if (sharing > g->device->sms)
 		return error_set(EINVAL, "%u ranks share a GPU of %u SMs, and each needs one",
 				 sharing, g->device->sms);

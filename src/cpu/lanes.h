@@ -148,8 +148,9 @@ STEP void lane_idle(uint32_t spins)
 }
 
 /* Ends the device's context. A CPU rank's call returns its failure instead. */
-STEP void lanes_trap(void)
+STEP void lanes_trap(uint32_t turn)
 {
+	(void)turn;
 }
 
 STEP uint32_t bits_below(uint32_t n)

@@ -19,6 +19,7 @@ enum {
 };
 
 #define LOG_WAIT_NS UINT64_C(5000000000)
+#define TRAP_TURN_NS UINT64_C(500000000)
 
 STEP uint32_t lane(void)
 {
@@ -163,8 +164,11 @@ STEP void lane_idle(uint32_t spins)
 		__nanosleep(200);
 }
 
-STEP void lanes_trap(void)
+/* The driver can lose a trap that comes while it handles another process's, so they take turns. */
+STEP void lanes_trap(uint32_t turn)
 {
+	for (uint64_t began_ns = clock_ns(); clock_ns() - began_ns < turn * TRAP_TURN_NS;)
+		__nanosleep(1000);
 	__trap();
 }
 

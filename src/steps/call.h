@@ -114,7 +114,7 @@ struct view {
 	uint32_t turns;	 /* 1 + the most that land on any rank of the node */
 	uint32_t wires;	 /* the links that have a NIC; they come first */
 	uint32_t sharer; /* this rank's place among the windows that it maps */
-	uint32_t traps;
+	uint32_t traps;	 /* 0, or its turn to trap from 1 */
 	uint64_t timeout_ns;
 	uint64_t *masks;       /* [ranks] as the steps know them, then the clears so far; or NULL */
 	uint64_t *wait_ns;     /* [ranks] the call's own, or NULL */
@@ -415,7 +415,8 @@ static inline bool call_needs_full(const struct call *k)
 	bool extents = r->out_firsts || r->out_sizes || r->out_needed;
 
 	return r->flags || (k->fresh && extents) || k->flags & FERRY_ROW_WEIGHTS ||
-	       k->missing_rows || k->out_vote;
+	       k->missing_rows || k->out_vote ||
+	       (k->late_ids && k->shape[SHAPE_KIND] == CALL_WEIGHTS);
 }
 
 STEP void number_store(void *numbers, uint32_t bytes, size_t at, int32_t value)

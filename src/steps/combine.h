@@ -112,7 +112,8 @@ STEP bool combine_item(struct crew *c, uint64_t i, struct product *p)
 
 	if (sends) {
 		if (among(&i, v->ranks > 1 ? v->nodes : 0))
-			return send_header(c, (uint32_t)i);
+			return send_header(c, (uint32_t)i,
+					   k->header_weights ? k->route.tokens * k->route.topk : 0);
 		if (among(&i, relays))
 			return relay_header(c, (uint32_t)i);
 		if (among(&i, v->locals > 1))

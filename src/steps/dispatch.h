@@ -44,7 +44,7 @@ STEP bool dispatch_item(struct crew *c, uint64_t i, struct split *packs)
 	if (among(&i, sends && k->fresh ? k->route.tiles : 0))
 		return count(c, (uint32_t)i);
 	if (among(&i, sends && !(k->halves & HALF_RESUME) ? v->nodes : 0))
-		return send_header(c, (uint32_t)i);
+		return send_header(c, (uint32_t)i, 0);
 	if (among(&i, early_packs + plans)) {
 		uint32_t nth = (uint32_t)i - (k->plans_first ? 0 : early_packs);
 

@@ -29,8 +29,8 @@ STEP float late_weight(const struct call *k, uint32_t source, uint32_t token, ui
 	return ((const float *)(h + 1))[token * k->route.topk + slot];
 }
 
-/* Every call sends one header to each node, even with no tokens. */
-STEP bool send_header(struct crew *c, uint32_t node)
+/* Every call sends one header to each node, even with no tokens. A combine's may have weights. */
+STEP bool send_header(struct crew *c, uint32_t node, uint32_t weights)
 {
 	const struct call *k = c->call;
 	const struct view *v = &k->view;
@@ -38,7 +38,6 @@ STEP bool send_header(struct crew *c, uint32_t node)
 	struct header *h = (struct header *)node_box(k, node, OUTBOX);
 	struct node to = v->node_at[node];
 	uint32_t counts = k->fresh ? to.size * r->header_columns.n : 0;
-	uint32_t weights = k->header_weights ? r->tokens * r->topk : 0;
 
 	if (!await_room(c, 0))
 		return false;

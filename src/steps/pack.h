@@ -56,10 +56,13 @@ STEP void pack_seats(const struct crew *c, struct slice s)
 		size_t at = (size_t)s.token * r->topk + p;
 		struct split slot = split(p, r->by_topk);
 		struct pick pick = r->picks[at];
+		uint32_t token = s.token + slot.whole;
 
-		if (k->weights)
-			r->picks[at].weight = pick.weight =
-				own_weight(k, s.token + slot.whole, slot.rest);
+		if (k->weights) {
+			pick.weight = IN_FULL(k->late_ids) ? own_weight(k, token, slot.rest)
+							   : given_weight(k, token, slot.rest);
+			r->picks[at].weight = pick.weight;
+		}
 		if (pick.rank != NOBODY) {
 			uint32_t bin = k->view.ranks + (uint32_t)(pick.seat & SEAT_NONE);
 

@@ -104,7 +104,7 @@ RARE void failure_deliver(const struct call *k)
 	outputs_spoil(k);
 	crew_sync();
 	if (k->view.traps)
-		lanes_trap();
+		lanes_trap(k->view.traps - 1);
 }
 
 #endif
