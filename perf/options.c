@@ -33,7 +33,7 @@ static const char help[] =
 	"                    prefill: the host waits for the route's counts, unless in a graph,\n"
 	"                    FP8 is quantised already, and rows are per rank.\n"
 	"  --late-weights    a decode learns its weights only at the combine\n"
-	"  --sms N           SMs of a GPU rank (all, or its share), or threads of a CPU rank (1)\n"
+	"  --sms N           SMs of a GPU rank (half of its share), or threads of a CPU rank (1)\n"
 	"  --graph           replay CUDA graphs, of ten calls or round trips each\n"
 	"  --iters N         timed round trips (20)\n"
 	"  --routing LIST    uniform, the default: all experts are equally likely.\n"
