@@ -19,38 +19,38 @@ include_HEADERS = include/ferry.h include/ferry_mpi.h include/ferry_nccl.h
 pkgconfig_DATA = ferry.pc
 lib_LTLIBRARIES = libferry.la
 
-STEPS = src/layout.h src/steps/batch.h src/steps/builds.h src/steps/call.h src/steps/combine.h \
-	src/steps/count.h src/steps/crew.h src/steps/dispatch.h src/steps/forward.h \
-	src/steps/header.h src/steps/launch.h src/steps/ledger.h src/steps/masks.h \
-	src/steps/pack.h src/steps/plan.h src/steps/produce.h src/steps/pull.h src/steps/rounds.h \
-	src/steps/spoil.h src/steps/stream.h src/steps/sum.h src/steps/tally.h src/steps/waits.h \
-	src/steps/weights.h
-KERNEL_FILES = src/gpu/kernels.cu src/gpu/lanes.cuh src/gpu/launch.h src/gpu/move.cuh \
-	src/gpu/pieces.cuh src/gpu/sum.cuh
+STEPS = src/proto/host_window.h src/kernel/batch.h src/proto/builds.h src/proto/kernel_args.h src/kernel/combine/combine.h \
+	src/kernel/dispatch/count.h src/kernel/coop.h src/kernel/dispatch/dispatch.h src/kernel/combine/forward.h \
+	src/kernel/header.h src/kernel/launch.h src/kernel/counters.h src/kernel/masks.h \
+	src/kernel/dispatch/pack.h src/kernel/dispatch/plan.h src/kernel/combine/reduce.h src/kernel/dispatch/pull.h src/kernel/transport/credit.h \
+	src/kernel/spoil.h src/kernel/transport/buffers.h src/kernel/combine/operands.h src/kernel/dispatch/tally.h src/kernel/transport/wait.h \
+	src/kernel/weights.h
+KERNEL_FILES = src/gpu/kernels.cu src/kernel/arch/cuda.cuh src/proto/block.h src/kernel/arch/cuda_move.cuh \
+	src/kernel/arch/cuda_pieces.cuh src/kernel/arch/cuda_sum.cuh
 # The slowest to compile comes first.
 KERNELS = kernels-full.fatbin kernels-profiled.fatbin kernels-plain.fatbin
 
-SHEET = src/core/exit.c src/core/exit.h src/profile/json.c src/profile/json.h \
-	src/profile/sheet.c src/profile/sheet.h
+SHEET = src/util/exit.c src/util/exit.h src/profile/json.c src/profile/json.h \
+	src/profile/profile_file.c src/profile/profile_file.h
 
 # The tools reach inside, so the code is a library of its own first.
 noinst_LTLIBRARIES = libinner.la
-libinner_la_SOURCES = $(STEPS) $(SHEET) src/core/args.c src/core/args.h src/core/blame.c \
-	src/core/budget.c src/core/calls.c src/core/clock.h src/core/describe.c src/core/device.h \
-	src/core/error.c src/core/error.h src/core/fault.c src/core/geometry.c src/core/group.c \
-	src/core/group.h src/core/guard.c src/core/hello.c src/core/hello.h src/core/home.c \
-	src/core/home.h src/core/interrupt.c src/core/interrupt.h src/core/join.c src/core/key.h \
-	src/core/lapse.c src/core/log.c src/core/log.h src/core/masks.c src/core/names.c \
-	src/core/names.h src/core/nodes.c src/core/nodes.h src/core/presence.c src/core/route.c \
-	src/core/settings.c src/core/settings.h src/core/share.c src/core/share.h src/core/sized.c \
-	src/core/sized.h src/core/spread.c src/core/status.c src/core/status.h src/core/thread.c \
-	src/core/thread.h src/core/watch.c src/core/watch.h src/core/window.c src/core/wire.c \
-	src/core/wire.h src/cpu/cpu.c src/cpu/lanes.h src/cpu/rows.h src/fabric/endpoint.c \
-	src/fabric/endpoint.h src/fabric/fabric.h src/fabric/immediates.c src/fabric/library.c \
+libinner_la_SOURCES = $(STEPS) $(SHEET) src/api/args.c src/api/args.h src/health/blame.c \
+	src/api/budget.c src/api/calls.c src/util/clock.h src/health/describe.c src/proto/device.h \
+	src/util/error.c src/util/error.h src/health/first_error.c src/plan/chunking.c src/api/group.c \
+	src/api/group.h src/api/guard.c src/setup/peer_info.c src/setup/peer_info.h src/setup/host_info.c \
+	src/setup/host_info.h src/util/interrupt.c src/util/interrupt.h src/health/rejoin.c src/util/hash.h \
+	src/health/masking.c src/util/log.c src/util/log.h src/api/masks.c src/util/names.c \
+	src/util/names.h src/plan/rank_map.c src/plan/rank_map.h src/health/presence.c src/api/route.c \
+	src/config/settings.c src/config/settings.h src/util/share.c src/util/share.h src/api/sized.c \
+	src/api/sized.h src/plan/schedule.c src/health/status.c src/proto/status.h src/util/thread.c \
+	src/util/thread.h src/health/watchdog.c src/health/watchdog.h src/setup/windows.c src/setup/net.c \
+	src/setup/net.h src/cpu/cpu.c src/kernel/arch/cpu.h src/kernel/arch/cpu_rows.h src/fabric/endpoint.c \
+	src/fabric/state.h src/fabric/endpoint.h src/fabric/immediates.c src/fabric/library.c \
 	src/fabric/library.h src/fabric/provider.c src/fabric/provider.h src/fabric/rules.c \
 	src/fabric/rules.h src/fabric/traffic.c src/profile/profile.c src/profile/profile.h \
 	src/profile/ranges.c src/proxy/proxy.c src/proxy/proxy.h src/proxy/rail.c src/proxy/rail.h \
-	src/proxy/rest.h src/proxy/words.c src/topo/topo.c src/topo/topo.h
+	src/proxy/rest.h src/proxy/ctrl_msg.c src/topo/topo.c src/topo/topo.h
 libinner_la_CFLAGS = $(AM_CFLAGS) -fvisibility=hidden
 libinner_la_LIBADD = $(HWLOC_LIBS) -ldl
 
@@ -61,7 +61,7 @@ EXTRA_libferry_la_DEPENDENCIES = src/libferry.map
 
 if HAVE_CUDA
 libinner_la_SOURCES += src/gpu/driver.c src/gpu/driver.h src/gpu/gpu.c src/gpu/gpu.h \
-	src/gpu/launch.c src/gpu/ledger.c
+	src/gpu/launch.c src/gpu/counters.c
 else
 libinner_la_SOURCES += src/gpu/absent.c
 endif
@@ -88,7 +88,7 @@ install-exec-hook:
 # ---- NCCL's profiler plugin, which needs no NCCL to build ----
 
 lib_LTLIBRARIES += libnccl-profiler-ferry.la
-libnccl_profiler_ferry_la_SOURCES = $(SHEET) src/core/error.c src/core/log.c src/core/thread.c \
+libnccl_profiler_ferry_la_SOURCES = $(SHEET) src/util/error.c src/util/log.c src/util/thread.c \
 	src/profile/nccl_calls.c src/profile/nccl_calls.h src/profile/nccl_events.h \
 	src/profile/nccl_plugin.c src/profile/nccl_profile.c src/profile/nccl_profile.h
 libnccl_profiler_ferry_la_CFLAGS = $(AM_CFLAGS) -fvisibility=hidden -ffunction-sections
@@ -139,8 +139,8 @@ libtools_la_SOURCES = src/tools/burst.c src/tools/burst.h src/tools/print.c src/
 TOOL_LIBS = libtools.la libcheck.la libinner.la $(MPI_LIBS)
 
 bin_PROGRAMS = ferry_info
-ferry_info_SOURCES = src/tools/crowd.c src/tools/crowd.h src/tools/ferry_info.c src/tools/info.h \
-	src/tools/raw.c src/tools/selftest.c src/tools/status.c src/tools/steps.c src/tools/survey.c src/tools/trial.h
+ferry_info_SOURCES = src/tools/ranks.c src/tools/ranks.h src/tools/ferry_info.c src/tools/info.h \
+	src/tools/check_raw.c src/tools/selftest.c src/tools/status.c src/tools/check_calls.c src/tools/survey.c src/tools/check.h
 ferry_info_LDADD = $(TOOL_LIBS)
 
 if HAVE_PERF
@@ -164,27 +164,27 @@ CLEANFILES += ferry_report
 endif
 
 noinst_PROGRAMS = ferry_ring
-ferry_ring_SOURCES = perf/ring.c perf/ring.h perf/ring_echo.c perf/ring_post.c perf/ring_steps.h
+ferry_ring_SOURCES = perf/ring.c perf/ring.h perf/ring_echo.c perf/ring_post.c perf/ring_poster.h
 ferry_ring_LDADD = libinner.la
-ring.fatbin: perf/ring.cu perf/ring.h perf/ring_steps.h $(KERNEL_FILES) $(STEPS) Makefile
+ring.fatbin: perf/ring.cu perf/ring.h perf/ring_poster.h $(KERNEL_FILES) $(STEPS) Makefile
 	$(FATBIN) $(srcdir)/perf/ring.cu
 
 # ---- Tests ----
 
-TESTS = test/info.py test/report.py ferry_ring
+TESTS = test/tools/info.py test/tools/report.py ferry_ring
 check_PROGRAMS =
 EXTRA_PROGRAMS =
 
 # libfabric loads whatever is named lib*-fi.so. The -rpath makes libtool build it shared.
 check_LTLIBRARIES = libstandin-fi.la
-libstandin_fi_la_SOURCES = src/core/error.c src/core/share.c test/standin/carrier.c \
+libstandin_fi_la_SOURCES = src/util/error.c src/util/share.c test/standin/carrier.c \
 	test/standin/domain.c test/standin/endpoint.c test/standin/engine.h test/standin/gpu.c \
 	test/standin/lane.c test/standin/lane.h test/standin/network.c test/standin/pace.c \
 	test/standin/plan.h test/standin/post.c test/standin/provider.c test/standin/standin.h
 libstandin_fi_la_CFLAGS = $(AM_CFLAGS) -fvisibility=hidden
 libstandin_fi_la_LIBADD = $(FABRIC_LIBS) -ldl
 libstandin_fi_la_LDFLAGS = -module -shared -avoid-version -rpath $(libdir)
-standin.fatbin: test/standin/engine.cu test/standin/engine.h src/layout.h Makefile
+standin.fatbin: test/standin/engine.cu test/standin/engine.h src/proto/host_window.h Makefile
 	$(FATBIN) $(srcdir)/test/standin/engine.cu
 
 if HAVE_CUDA
@@ -197,43 +197,43 @@ endif
 if HAVE_CRITERION
 check_PROGRAMS += ferry_test
 TESTS += ferry_test
-TEAM_TESTS = test/injury.c test/injury.h test/posing.c test/posing.h test/remains.c test/remains.h \
-	test/team.c test/team.h test/trip.c test/trip.h test/walk.c test/walk.h \
-	test/abort.c test/masks.c test/soak.c
-ferry_test_SOURCES = $(TEAM_TESTS) test/agreement.c test/counters.c test/divisors.c test/errors.c \
-	test/failures.c test/faults.c test/gpudirect.c test/graphs.c test/groups.c test/hostile.c \
-	test/huge.c test/inputs.c test/life.c test/limits.c test/numbers.c test/paced.c \
-	test/plugin.c test/profile.c test/providers.c test/reuse.c test/settings.c test/shapes.c \
-	test/signals.c test/strangers.c test/threads.c test/weights.c test/wire.c
+TEAM_TESTS = test/support/inject.c test/support/inject.h test/support/personality.c test/support/personality.h test/support/survivors.c test/support/survivors.h \
+	test/support/team.c test/support/team.h test/support/round_trip.c test/support/round_trip.h test/support/walk.c test/support/walk.h \
+	test/faults/abort.c test/faults/masks.c test/faults/soak.c
+ferry_test_SOURCES = $(TEAM_TESTS) test/api/agreement.c test/api/counters.c test/unit/divisors.c test/api/errors.c \
+	test/faults/failures.c test/faults/faults.c test/providers/gpudirect.c test/api/graphs.c test/api/groups.c test/providers/hostile.c \
+	test/api/huge.c test/api/inputs.c test/faults/life.c test/api/limits.c test/api/numbers.c test/providers/paced.c \
+	test/tools/plugin.c test/api/profile.c test/providers/providers.c test/api/reuse.c test/api/settings.c test/api/shapes.c \
+	test/api/signals.c test/faults/strangers.c test/api/threads.c test/api/weights.c test/api/wire.c
 ferry_test_LDADD = libcheck.la libferry.la $(CRITERION_LIBS) -ldl
 ferry_test_LDFLAGS = -Wl,--export-dynamic-symbol=InitializeInjectionNvtx2
-ferry_test_SOURCES += test/nccl_host.c test/nccl_host.h
+ferry_test_SOURCES += test/tools/nccl_host.c test/tools/nccl_host.h
 EXTRA_ferry_test_DEPENDENCIES = libnccl-profiler-ferry.la
 
 if HAVE_JSON
-ferry_test_SOURCES += test/trace.c
+ferry_test_SOURCES += test/tools/trace.c
 ferry_test_LDADD += libtrace.la
 endif
 
-# test/races.sh builds this one.
+# test/builds/races.sh builds this one.
 EXTRA_PROGRAMS += ferry_alone
-ferry_alone_SOURCES = $(TEAM_TESTS) test/alone.c
+ferry_alone_SOURCES = $(TEAM_TESTS) test/support/alone.c
 ferry_alone_LDADD = libcheck.la libferry.la $(CRITERION_LIBS) -ldl
 ferry_alone_LDFLAGS = -export-dynamic
 
 if HAVE_NCCL
 # With CPU ranks, the tests stand in for the communicator.
-ferry_test_SOURCES += check/ep.c check/ep.h test/ep_team.c test/ep_team.h test/nccl_ep.c \
-	test/nccl_ep_errors.c
+ferry_test_SOURCES += check/ep.c check/ep.h test/support/ep_team.c test/support/ep_team.h test/api/nccl_ep.c \
+	test/api/nccl_ep_errors.c
 ferry_test_LDADD += libep.la
 ferry_test_LDFLAGS += -Wl,--wrap=ferry_ep_join,--export-dynamic-symbol=ncclWinGetUserPtr
 endif
 endif
 
 if HAVE_PERF
-TESTS += test/perf.sh
+TESTS += test/tools/perf.sh
 check_PROGRAMS += ferry_perf_spoilt
-ferry_perf_spoilt_SOURCES = $(ferry_perf_SOURCES) test/spoil.c
+ferry_perf_spoilt_SOURCES = $(ferry_perf_SOURCES) test/tools/spoil.c
 ferry_perf_spoilt_LDADD = libtrace.la $(TOOL_LIBS)
 ferry_perf_spoilt_LDFLAGS = -Wl,--wrap=ferry_combine,--wrap=MPI_Alltoallv,--wrap=burst_check
 endif
@@ -243,13 +243,13 @@ if HAVE_NCCL
 noinst_PROGRAMS += ferry_ep_perf
 ferry_ep_perf_SOURCES = check/ep.c check/ep.h perf/nccl_ep.c
 ferry_ep_perf_LDADD = libcheck.la libnccl_ep.la libferry.la $(NCCL_LIBS) $(MPI_LIBS)
-TESTS += test/nccl_ep.sh
+TESTS += test/builds/nccl_ep.sh
 endif
 installcheck-local:
-	$(srcdir)/test/installed.sh $(libdir)
+	$(srcdir)/test/builds/installed.sh $(libdir)
 endif
 
-# test/fuzz.sh builds these, with clang.
+# test/fuzz/fuzz.sh builds these, with clang.
 EXTRA_PROGRAMS += fuzz_bootstrap fuzz_peers fuzz_routes fuzz_settings
 LDADD = libcheck.la libinner.la
 fuzz_bootstrap_SOURCES = test/fuzz/bootstrap.c test/fuzz/fuzz.h
@@ -279,11 +279,11 @@ dist_plots_DATA = docs/plots/paced.svg docs/plots/rivals.svg docs/plots/scaling.
 	docs/plots/sweep.svg docs/plots/wire.svg docs/plots/report.png
 EXTRA_DIST = $(KERNEL_FILES) .clang-format .clang-tidy CHANGELOG.md MANIFEST.in README \
 	perf/model.py perf/overlap.py perf/plots.py perf/profile_check.py perf/ring.cu \
-	pyproject.toml python scripts setup.py src/libferry.map test/aarch64.sh test/fuzz.sh \
-	test/hosts.sh test/info.py test/installed.sh test/machines.py test/memory.sh test/model.sh \
-	test/mutants.sh test/nccl_ep.sh test/perf.sh test/protocol.pml test/protocol.sh \
-	test/providers.sh test/races.sh test/report.py test/roce.sh test/sanitizer.sh \
-	test/standin/engine.cu test/wheel.sh
+	pyproject.toml python scripts setup.py src/libferry.map test/builds/aarch64.sh test/fuzz/fuzz.sh \
+	test/providers/hosts.sh test/tools/info.py test/builds/installed.sh test/tools/machines.py test/builds/memory.sh test/model/model.sh \
+	test/providers/mutants.sh test/builds/nccl_ep.sh test/tools/perf.sh test/model/protocol.pml test/providers/protocol.sh \
+	test/providers/providers.sh test/builds/races.sh test/tools/report.py test/providers/roce.sh test/support/sanitizer.sh \
+	test/standin/engine.cu test/builds/wheel.sh
 
 dist-hook:
 	cd $(distdir)/python && rm -rf *.egg-info */*.so ferry_tools/ferry_info \

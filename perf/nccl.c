@@ -1,6 +1,6 @@
 /* SPDX-License-Identifier: MIT */
 /* NCCL, found at run time. The little of it that is used has been the same since 2.10. */
-#include "core/group.h"
+#include "api/group.h"
 #include "perf/bench.h"
 #include <dlfcn.h>
 #include <stdio.h>

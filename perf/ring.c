@@ -1,9 +1,9 @@
 /* SPDX-License-Identifier: MIT */
 /* ferry_ring: times the ring and one proxy thread, with no NIC under them. */
 #include "perf/ring.h"
-#include "core/clock.h"
-#include "core/error.h"
 #include "proxy/proxy.h"
+#include "util/clock.h"
+#include "util/error.h"
 #include <getopt.h>
 #include <inttypes.h>
 #include <stdio.h>

@@ -1,8 +1,8 @@
 /* SPDX-License-Identifier: MIT */
 /* The posters, compiled for GPUs. A block is one warp, or part of one. */
-#include "gpu/pieces.cuh"
+#include "kernel/arch/cuda_pieces.cuh"
 
-#include "perf/ring_steps.h"
+#include "perf/ring_poster.h"
 
 extern "C" __global__ void ring_kernel(const __grid_constant__ struct call call,
 				       struct ring_load load)

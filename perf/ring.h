@@ -3,7 +3,7 @@
 #ifndef FERRY_PERF_RING_H
 #define FERRY_PERF_RING_H
 
-#include "steps/call.h"
+#include "proto/kernel_args.h"
 
 enum {
 	RING_LINKS = 32,

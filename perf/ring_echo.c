@@ -1,9 +1,9 @@
 /* SPDX-License-Identifier: MIT */
 /* A libfabric endpoint that moves no bytes, and is its own peer on every link. It checks each
  * write. */
-#include "core/clock.h"
-#include "fabric/endpoint.h"
+#include "fabric/state.h"
 #include "perf/ring.h"
+#include "util/clock.h"
 #include <stdlib.h>
 #include <string.h>
 

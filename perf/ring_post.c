@@ -1,9 +1,9 @@
 /* SPDX-License-Identifier: MIT */
 /* Runs ferry_ring's posters, as a kernel or as threads. */
-#include "cpu/rows.h"
+#include "kernel/arch/cpu_rows.h"
 
-#include "core/error.h"
-#include "perf/ring_steps.h"
+#include "perf/ring_poster.h"
+#include "util/error.h"
 #include <pthread.h>
 
 static struct control control;

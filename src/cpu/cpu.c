@@ -1,13 +1,13 @@
 /* SPDX-License-Identifier: MIT */
 /* A CPU rank: the steps, compiled for threads. The caller is one crew, and helpers are the rest. */
-#include "cpu/rows.h"
+#include "kernel/arch/cpu_rows.h"
 
-#include "core/device.h"
-#include "core/error.h"
-#include "core/share.h"
-#include "steps/combine.h"
-#include "steps/dispatch.h"
-#include "steps/tally.h"
+#include "kernel/combine/combine.h"
+#include "kernel/dispatch/dispatch.h"
+#include "kernel/dispatch/tally.h"
+#include "proto/device.h"
+#include "util/error.h"
+#include "util/share.h"
 #include <pthread.h>
 #include <semaphore.h>
 #include <stdlib.h>

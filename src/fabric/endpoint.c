@@ -1,9 +1,9 @@
 /* SPDX-License-Identifier: MIT */
 /* Opens, connects and closes a fabric, in the modes that its provider asks for. */
-#include "fabric/endpoint.h"
-#include "core/clock.h"
-#include "core/error.h"
-#include "layout.h"
+#include "fabric/state.h"
+#include "proto/host_window.h"
+#include "util/clock.h"
+#include "util/error.h"
 #include <inttypes.h>
 #include <rdma/fi_cm.h>
 #include <stdlib.h>

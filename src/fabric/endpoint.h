@@ -1,112 +1,96 @@
 /* SPDX-License-Identifier: MIT */
-/* A fabric's state, as endpoint.c sets it up and traffic.c runs it. */
+/*
+ * One endpoint on one NIC, and one region that peers write to. A write carries a tag, which the
+ * peer gets once the write is in place. A word is a small message. Nothing is ordered. Whoever has
+ * not been given the endpoint's address, with its key and its secret, is ignored.
+ */
 #ifndef FERRY_FABRIC_ENDPOINT_H
 #define FERRY_FABRIC_ENDPOINT_H
 
-#include "fabric/fabric.h"
-#include "fabric/library.h"
-#include <rdma/fi_rma.h>
+#include "fabric/provider.h"
+#include <ferry.h>
 
 enum {
-	MAX_SENDS = 256, /* operations that have not completed */
-	MAX_RECEIVES = 256,
-	MAX_UNREAD = 4096, /* tags on their way to one endpoint, from all its peers */
-	MAX_QUOTA = 512,   /* from one peer */
-	NOTE_TAGS = 4,	   /* so that a note of tags is small enough for efa-direct to inject */
+	FABRIC_BATCH = 32,	/* tags that one poll can return */
+	FABRIC_WORD_BYTES = 24, /* at most */
+	FABRIC_LINK_BITS = 11,	/* a tag's low bits: the link that it leaves or arrives by */
 };
 
-/* The only message: a word, or tags. An empty one is a greeting, or says what has been taken. */
-struct note {
-	uint64_t secret; /* the receiver's */
-	uint16_t link;
-	uint8_t n, kind; /* of the tags, or of the word */
-	uint32_t taken;	 /* of the tags that came the other way */
-	union {
-		uint32_t tags[NOTE_TAGS];
-		char word[FABRIC_WORD_BYTES];
-	};
+struct fabric;
+
+struct fabric_opts {
+	const struct provider *provider; /* must outlive the fabric, as must the NIC */
+	const struct nic *nic;
+	char *region; /* whole pages; a flush reads the last word, so leave that alone */
+	uint64_t bytes;
+	uint64_t inboxes_at; /* writes come from before this, and go to the rest */
+	uint64_t largest_write;
+	int gpu;	 /* the ordinal of the GPU that holds the region, or -1 */
+	int dmabuf;	 /* the region as a file, or -1 */
+	bool flush;	 /* a write counts as placed only after a read from the region */
+	bool immediates; /* use them, if the provider has them */
+	uint32_t timeout_ms;
 };
 
-/* What is registered, each with only the rights that it needs. */
-enum region {
-	REGION_OUTBOXES,
-	REGION_INBOXES,
-	REGION_FLUSH, /* one word, which is all that can be read remotely */
-	REGION_OPS,
-	REGIONS,
-};
-
-enum op_kind {
-	OP_WRITE,
-	OP_NOTE,
-	OP_RECEIVE,
-	OP_FLUSH,
-};
-
-struct op {
-	struct fi_context2 context; /* the provider's, until the operation completes */
-	struct op *next;
-	enum op_kind kind;
-	uint32_t tag; /* of a write; only the link for a note */
-	bool vital;   /* otherwise its failure is ignored */
-	struct note note;
-};
-
-/* The counts of tags run freely. A sender stays within `quota` of what the peer has taken. */
-struct link {
-	fi_addr_t address;
+struct fabric_address {
+	char name[256];
 	uint64_t key, base, secret;
-	uint32_t given, credited; /* tags accepted for the peer; those that it has taken */
-	uint32_t taken, told;	  /* tags from the peer; those that it knows to be taken */
-	uint32_t lost;		  /* of those given, the ones that it will never take */
-	uint32_t pending[2];	  /* operations, by `vital` */
-	uint32_t queued, *queue;  /* [quota] tags that await a note */
-	bool vital;		  /* a note that matters is due */
-	bool due, greeted, heard, refused;
+	uint32_t notes;	       /* how many tags it can hold unread in messages */
+	uint32_t immediates;   /* how many it can hold unread; 0 if it has none */
+	uint32_t claimed_bits; /* of an immediate, by the provider's word */
 };
 
-struct fabric {
-	struct fabric_opts o;
-	struct fid_fabric *fabric;
-	struct fid_domain *domain;
-	struct fid_av *av;
-	struct fid_cq *cq;
-	struct fid_ep *ep;
-	struct fid_mr *mr[REGIONS];
-	struct link self;
-	uint64_t flush_key, flush_address;
-
-	struct fabric_peers peers;
-	struct fabric_listener listener;
-	uint32_t quota;
-	uint32_t shares[2];  /* of the operations, for a link's words and for its writes */
-	struct link *links;  /* [links], and one more that leads here */
-	uint32_t dues, *due; /* [links] those that need a note */
-
-	struct op *ops, *free_ops, *idle_receives;
-
-	/* Tags that have come. In order: given to the caller, safe, being flushed, the rest. */
-	uint32_t given, safe, flushing, arrived, arrivals[MAX_UNREAD];
-	bool flush_pending, flush_proven;
-
-	struct ferry_nic counts;
-	uint64_t busy_since_ns;
-	uint32_t writing; /* writes that have not completed */
+/* What all ranks have agreed on. The arrays must outlive the fabric. */
+struct fabric_peers {
+	const struct fabric_address *all; /* [ranks]; read during the call only */
+	uint32_t rank, links;
+	const uint16_t *peers;	    /* [links] ranks */
+	const uint16_t *back_links; /* [links] this rank's link at each peer */
+	uint32_t most_links;	    /* of any rank */
+	uint32_t immediates;	    /* the fewest of any rank, or 0 to send messages instead */
+	uint32_t notes;		    /* the fewest of any rank */
 };
 
-/* Returns 0, or reports libfabric's `result` after "cannot `what`". `cure` may be NULL. */
-int fabric_check(const struct fabric *f, ssize_t result, const char *what, const char *cure);
+/* With a GPU, its context must be current. A failure that is the GPU's is -ENODIRECT. */
+int fabric_open(const struct fabric_opts *opts, struct fabric_address *address,
+		struct fabric **out);
+int fabric_connect(struct fabric *f, const struct fabric_peers *peers);
+void fabric_close(struct fabric *f);
 
-/* Takes MAX_SENDS + MAX_RECEIVES operations, and uses as many as the provider's queues hold. */
-void fabric_stock(struct fabric *f, struct op *ops);
+/* One thread at a time for the rest. After connect, poll until no rank is awaited: -1. */
+int fabric_awaited(const struct fabric *f);
 
-/* Before any peer knows the endpoint: fills in what its address says of immediates. */
-int immediates_count(struct fabric *f, struct fabric_address *address);
-
-/* From API 1.20 libfabric's entry is longer than older headers say. */
-struct failure {
-	struct fi_cq_err_entry entry;
-	uint64_t padding[4];
+/* Polls and writes call these. The link after the last leads to this endpoint itself. */
+struct fabric_listener {
+	void (*heard)(void *context, uint32_t link, uint32_t kind, const void *word);
+	/* Optional: gets a link's failure, with the last error set, and the other links go on. */
+	void (*failed)(void *context, uint32_t link, int code);
+	void *context;
 };
+
+void fabric_listen(struct fabric *f, struct fabric_listener listener);
+
+/*
+ * These return -EAGAIN until a poll has made room. A link has only its share of that, so a dead one
+ * blocks no other. A word's failure is ignored: the peer may have finished and gone. Its `kind` is
+ * from 1 to 255, and only the first counts as traffic.
+ */
+int fabric_write(struct fabric *f, uint32_t tag, uint64_t from, uint64_t to, uint64_t bytes);
+int fabric_tell(struct fabric *f, uint32_t link, uint32_t kind, const void *word, size_t bytes);
+
+/* Gives up the tags that have yet to leave for a link. */
+void fabric_drop(struct fabric *f, uint32_t link);
+
+/* Drives the provider and collects tags. Returns how much it did, or an error. */
+int fabric_poll(struct fabric *f, uint32_t tags[FABRIC_BATCH], uint32_t *n);
+
+/* Whether a write or its tag has yet to leave by a link; with `words`, whether anything has. */
+bool fabric_busy(const struct fabric *f, uint32_t link, bool words);
+
+/* Whether the peer is known to have all that was written to it, and not lost. */
+bool fabric_settled(const struct fabric *f, uint32_t link);
+
+/* Any thread: what has been given to the provider since the greetings. */
+struct ferry_nic fabric_count(const struct fabric *f);
 
 #endif

@@ -1,8 +1,8 @@
 /* SPDX-License-Identifier: MIT */
 /* Finds out whether an endpoint has immediates, and how many it can hold unread. */
-#include "core/clock.h"
-#include "fabric/endpoint.h"
-#include "layout.h"
+#include "fabric/state.h"
+#include "proto/host_window.h"
+#include "util/clock.h"
 #include <stdlib.h>
 
 /* Writes to this endpoint, and awaits both ends' entries. Returns libfabric's result. */

@@ -1,6 +1,6 @@
 /* SPDX-License-Identifier: MIT */
 #include "fabric/library.h"
-#include "core/error.h"
+#include "util/error.h"
 #include <dlfcn.h>
 #include <stdio.h>
 #include <stdlib.h>

@@ -1,8 +1,8 @@
 /* SPDX-License-Identifier: MIT */
 #include "fabric/provider.h"
-#include "core/error.h"
-#include "core/names.h"
 #include "fabric/library.h"
+#include "util/error.h"
+#include "util/names.h"
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>

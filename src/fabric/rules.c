@@ -1,8 +1,8 @@
 /* SPDX-License-Identifier: MIT */
 #include "fabric/rules.h"
-#include "core/log.h"
-#include "core/names.h"
 #include "fabric/library.h"
+#include "util/log.h"
+#include "util/names.h"
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>

@@ -3,7 +3,7 @@
 #ifndef FERRY_FABRIC_RULES_H
 #define FERRY_FABRIC_RULES_H
 
-#include "core/settings.h"
+#include "config/settings.h"
 
 struct rules {
 	const char *name;     /* as users give it, and as ferry reports it */

@@ -4,10 +4,10 @@
  * once the provider has confirmed delivery. Either way it counts against its link's quota until the
  * peer says that it has taken it, which bounds what an endpoint can be left holding.
  */
-#include "core/clock.h"
-#include "core/error.h"
-#include "fabric/endpoint.h"
-#include "layout.h"
+#include "fabric/state.h"
+#include "proto/host_window.h"
+#include "util/clock.h"
+#include "util/error.h"
 #include <string.h>
 
 #define LINK_MASK ((1U << FABRIC_LINK_BITS) - 1)

@@ -1,7 +1,7 @@
 /* SPDX-License-Identifier: MIT */
 /* Takes the place of gpu.c in a build without CUDA. */
-#include "core/device.h"
-#include "core/error.h"
+#include "proto/device.h"
+#include "util/error.h"
 
 int gpu_open(int32_t id, enum build least, struct device **out)
 {

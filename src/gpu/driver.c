@@ -1,6 +1,6 @@
 /* SPDX-License-Identifier: MIT */
 #include "gpu/driver.h"
-#include "core/error.h"
+#include "util/error.h"
 #include <dlfcn.h>
 #include <pthread.h>
 #include <stddef.h>

@@ -1,8 +1,8 @@
 /* SPDX-License-Identifier: MIT */
 /* A GPU rank: its life, and windows that a node shares by reference-counted handles. */
 #include "gpu/gpu.h"
-#include "core/error.h"
-#include "gpu/launch.h"
+#include "proto/block.h"
+#include "util/error.h"
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>

@@ -3,8 +3,8 @@
 #ifndef FERRY_GPU_GPU_H
 #define FERRY_GPU_GPU_H
 
-#include "core/device.h"
 #include "gpu/driver.h"
+#include "proto/device.h"
 
 /* One build. */
 struct kernels {

@@ -1,11 +1,11 @@
 /* SPDX-License-Identifier: MIT */
 /* The steps, compiled for GPUs, once for each BUILD. */
-#include "gpu/move.cuh"
-#include "gpu/sum.cuh"
+#include "kernel/arch/cuda_move.cuh"
+#include "kernel/arch/cuda_sum.cuh"
 
-#include "steps/combine.h"
-#include "steps/dispatch.h"
-#include "steps/tally.h"
+#include "kernel/combine/combine.h"
+#include "kernel/dispatch/dispatch.h"
+#include "kernel/dispatch/tally.h"
 
 #define KERNEL extern "C" __global__ void __launch_bounds__(MAX_LANES, 1)
 

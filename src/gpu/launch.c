@@ -1,10 +1,10 @@
 /* SPDX-License-Identifier: MIT */
 /* Loads a GPU's kernels, launches them, and waits for them. */
-#include "gpu/launch.h"
-#include "core/clock.h"
-#include "core/error.h"
-#include "core/interrupt.h"
 #include "gpu/gpu.h"
+#include "proto/block.h"
+#include "util/clock.h"
+#include "util/error.h"
+#include "util/interrupt.h"
 
 enum {
 	POLLS_PER_QUERY = 16384

@@ -5,8 +5,8 @@
  * each later report corrects the totals.
  */
 #include "profile/nccl_calls.h"
-#include "layout.h"
-#include "profile/sheet.h"
+#include "profile/profile_file.h"
+#include "proto/host_window.h"
 #include <stdlib.h>
 #include <string.h>
 

@@ -1,11 +1,11 @@
 /* SPDX-License-Identifier: MIT */
 #include "profile/nccl_profile.h"
-#include "core/clock.h"
-#include "core/error.h"
-#include "core/thread.h"
-#include "layout.h"
 #include "profile/nccl_calls.h"
-#include "profile/sheet.h"
+#include "profile/profile_file.h"
+#include "proto/host_window.h"
+#include "util/clock.h"
+#include "util/error.h"
+#include "util/thread.h"
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>

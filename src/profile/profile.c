@@ -1,10 +1,10 @@
 /* SPDX-License-Identifier: MIT */
 #include "profile/profile.h"
-#include "core/clock.h"
-#include "core/error.h"
-#include "core/sized.h"
+#include "api/sized.h"
 #include "profile/json.h"
-#include "profile/sheet.h"
+#include "profile/profile_file.h"
+#include "util/clock.h"
+#include "util/error.h"
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>

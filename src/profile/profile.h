@@ -3,7 +3,7 @@
 #ifndef FERRY_PROFILE_PROFILE_H
 #define FERRY_PROFILE_PROFILE_H
 
-#include "core/group.h"
+#include "api/group.h"
 
 /* Whether the options or the variable ask for one. */
 bool profile_is_wanted(const struct ferry_group *g);

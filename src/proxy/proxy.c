@@ -1,9 +1,9 @@
 /* SPDX-License-Identifier: MIT */
 /* The life of a proxy's threads. */
-#include "core/clock.h"
-#include "core/thread.h"
 #include "proxy/rail.h"
 #include "proxy/rest.h"
+#include "util/clock.h"
+#include "util/thread.h"
 #include <stdlib.h>
 #include <string.h>
 

@@ -3,7 +3,7 @@
 #ifndef FERRY_PROXY_PROXY_H
 #define FERRY_PROXY_PROXY_H
 
-#include "layout.h"
+#include "proto/host_window.h"
 #include <sched.h>
 
 struct proxy;

@@ -1,7 +1,7 @@
 /* SPDX-License-Identifier: MIT */
 /* A rail's poll: descriptors become writes, and tags become flags. */
 #include "proxy/rail.h"
-#include "core/clock.h"
+#include "util/clock.h"
 #include <ferry.h>
 #include <stdio.h>
 

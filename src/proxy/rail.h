@@ -3,10 +3,10 @@
 #ifndef FERRY_PROXY_RAIL_H
 #define FERRY_PROXY_RAIL_H
 
-#include "core/error.h"
-#include "core/exit.h"
-#include "fabric/fabric.h"
+#include "fabric/endpoint.h"
 #include "proxy/proxy.h"
+#include "util/error.h"
+#include "util/exit.h"
 #include <pthread.h>
 
 /* What a rail keeps about a link. Other threads read the first two. */

@@ -7,7 +7,7 @@
 #ifndef FERRY_PROXY_REST_H
 #define FERRY_PROXY_REST_H
 
-#include "core/clock.h"
+#include "util/clock.h"
 #include <stdbool.h>
 #include <sys/resource.h>
 

@@ -1,8 +1,8 @@
 /* SPDX-License-Identifier: MIT */
 #include "tools/burst.h"
 #include "check/job.h"
-#include "core/clock.h"
-#include "core/error.h"
+#include "util/clock.h"
+#include "util/error.h"
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>

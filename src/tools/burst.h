@@ -3,8 +3,8 @@
 #ifndef FERRY_TOOLS_BURST_H
 #define FERRY_TOOLS_BURST_H
 
+#include "api/group.h"
 #include "check/stream.h"
-#include "core/group.h"
 
 /* Writes of one size, in one direction of a link. Both ends must give the same. */
 struct flow {

@@ -1,8 +1,8 @@
 /* SPDX-License-Identifier: MIT */
 /* ferry_info: reads the command line and the settings. */
-#include "core/log.h"
 #include "tools/info.h"
 #include "tools/print.h"
+#include "util/log.h"
 #include <getopt.h>
 #include <stdio.h>
 #include <stdlib.h>

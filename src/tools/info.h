@@ -3,7 +3,7 @@
 #ifndef FERRY_TOOLS_INFO_H
 #define FERRY_TOOLS_INFO_H
 
-#include "core/settings.h"
+#include "config/settings.h"
 
 int survey_variables(const struct settings *s);
 int survey_machine(const struct settings *s, bool verbose);

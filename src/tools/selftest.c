@@ -1,9 +1,9 @@
 /* SPDX-License-Identifier: MIT */
 /* Runs the self-test's trials in order, and prints a verdict for each. */
 #include "check/job.h"
+#include "tools/check.h"
 #include "tools/info.h"
 #include "tools/print.h"
-#include "tools/trial.h"
 #include <errno.h>
 #include <signal.h>
 #include <stdarg.h>

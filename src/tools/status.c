@@ -1,10 +1,10 @@
 /* SPDX-License-Identifier: MIT */
 /* ferry_info --status: reads what this user's ranks show of themselves. */
-#include "core/status.h"
-#include "core/clock.h"
-#include "core/group.h"
+#include "proto/status.h"
+#include "api/group.h"
 #include "tools/info.h"
 #include "tools/print.h"
+#include "util/clock.h"
 #include <fcntl.h>
 #include <glob.h>
 #include <inttypes.h>

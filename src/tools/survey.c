@@ -1,11 +1,11 @@
 /* SPDX-License-Identifier: MIT */
 /* Lists the settings, or what a group with a rank on each of this machine's GPUs would choose. */
-#include "core/device.h"
-#include "core/error.h"
-#include "core/wire.h"
 #include "fabric/library.h"
+#include "proto/device.h"
+#include "setup/net.h"
 #include "tools/info.h"
 #include "tools/print.h"
+#include "util/error.h"
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>

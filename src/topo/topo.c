@@ -1,8 +1,8 @@
 /* SPDX-License-Identifier: MIT */
 #include "topo/topo.h"
-#include "core/error.h"
-#include "core/key.h"
-#include "layout.h"
+#include "proto/host_window.h"
+#include "util/error.h"
+#include "util/hash.h"
 #include <hwloc.h>
 #include <pthread.h>
 #include <stdio.h>

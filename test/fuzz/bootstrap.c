@@ -3,7 +3,7 @@
  * Spoils what rank 0 gathers from the others at create: outcomes, hellos and claims to NICs. It
  * stops before their addresses are used, since a spoilt address could be anybody's.
  */
-#include "core/hello.h"
+#include "setup/peer_info.h"
 #include "test/fuzz/fuzz.h"
 #include <string.h>
 

@@ -5,7 +5,7 @@
  * the two are nodes, so rank 0 reads as it would from a NIC.
  */
 #include "check/exchange.h"
-#include "core/watch.h"
+#include "health/watchdog.h"
 #include "test/fuzz/fuzz.h"
 #include <errno.h>
 #include <string.h>

@@ -1,8 +1,8 @@
 /* SPDX-License-Identifier: MIT */
 /* Gives one text to every setting. It is refused by name, or its tidied form means the same. */
-#include "core/settings.h"
-#include "core/names.h"
+#include "config/settings.h"
 #include "test/fuzz/fuzz.h"
+#include "util/names.h"
 #include <errno.h>
 #include <string.h>
 

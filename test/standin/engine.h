@@ -3,7 +3,7 @@
 #ifndef FERRY_STANDIN_ENGINE_H
 #define FERRY_STANDIN_ENGINE_H
 
-#include "layout.h"
+#include "proto/host_window.h"
 
 enum {
 	ENGINE_LANES = 1024,

@@ -1,7 +1,7 @@
 /* SPDX-License-Identifier: MIT */
 /* Joins paced endpoints. A lane and a GPU region pass between them as ferry's own windows do. */
 #include "test/standin/lane.h"
-#include "core/share.h"
+#include "util/share.h"
 #include <poll.h>
 #include <sys/mman.h>
 #include <unistd.h>

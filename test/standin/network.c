@@ -4,8 +4,8 @@
  * comes as soon as it has left. The target then holds each fragment for a time of its own.
  */
 #include "check/job.h"
-#include "core/clock.h"
 #include "test/standin/standin.h"
+#include "util/clock.h"
 
 uint64_t network_due(struct endpoint *e, uint64_t bytes)
 {

@@ -4,8 +4,8 @@
  * the order of the first bytes, each at the link's rate. The bytes themselves move as fast as they
  * can, and an arrival shows once they are in place and the model says so.
  */
-#include "core/clock.h"
 #include "test/standin/lane.h"
+#include "util/clock.h"
 #include <inttypes.h>
 #include <stdio.h>
 #include <unistd.h>

@@ -1,0 +1,40 @@
+/* SPDX-License-Identifier: MIT */
+/* What a poster does, on either device. The device's lanes and rows come first. */
+#ifndef FERRY_PERF_RING_POSTER_H
+#define FERRY_PERF_RING_POSTER_H
+
+#include "kernel/transport/buffers.h"
+#include "perf/ring.h"
+
+/* Echoes keep the ring's order, so one vouches for all of its poster's earlier posts. */
+STEP bool echo_await(const struct call *k, uint32_t first_slot, uint32_t slots, uint32_t n)
+{
+	uint32_t slot = first_slot + (n & (slots - 1));
+
+	return wait_long(k, link_flag(k, slot % RING_LINKS, slot / RING_LINKS),
+			 (n >> lowest_bit(slots)) + 1, FAULT_WAIT_ROWS, 0);
+}
+
+/* Makes room for half its slots at a time. Their number is a power of two. */
+STEP void poster_run(const struct call *k, struct ring_load load, uint32_t poster)
+{
+	struct ring_window *w = (struct ring_window *)k->view.far;
+	const uint32_t first_slot = poster * load.slots, half = DIV_UP(load.slots, 2);
+	uint64_t began_ns = clock_ns();
+
+	for (uint32_t n = 0; n < load.posts; n++) {
+		uint32_t slot = first_slot + (n & (load.slots - 1));
+		uint32_t stamp = (n >> lowest_bit(load.slots)) + 1, mark = ring_mark(slot, stamp);
+
+		if (stamp > 1 && !(n & (half - 1)) &&
+		    !echo_await(k, first_slot, load.slots, n + half - 1 - load.slots))
+			return;
+		ring_post(k, slot % RING_LINKS, slot / RING_LINKS, stamp, mark & 0xffff,
+			  mark >> 16);
+	}
+	echo_await(k, first_slot, load.slots, load.posts - 1);
+	w->ended_ns[poster] = clock_ns();
+	w->began_ns[poster] = began_ns;
+}
+
+#endif

@@ -1,0 +1,46 @@
+/* SPDX-License-Identifier: MIT */
+/* A GPU's ledger, and the host's copy of it. */
+#include "gpu/gpu.h"
+#include "util/clock.h"
+#include <errno.h>
+#include <string.h>
+
+enum {
+	FETCH_MS = 2000
+};
+
+int gpu_ledger(struct device *d, struct ledger **own, struct ledger **copy)
+{
+	struct gpu *g = enter(d);
+	CUresult r = driver.cuMemAlloc(&g->ledger, sizeof(**own));
+
+	if (!r)
+		r = driver.cuMemAllocHost(&g->ledger_copy, sizeof(**own));
+	if (!r)
+		r = driver.cuStreamCreate(&g->fetches, CU_STREAM_NON_BLOCKING);
+	*own = (struct ledger *)pointer_of(g->ledger);
+	*copy = g->ledger_copy;
+	if (leave(r, "allocate a profile"))
+		return -ENOMEM;
+	return d->ops->upload(d, *own, memset(g->ledger_copy, 0, sizeof(**own)), sizeof(**own));
+}
+
+/* In CUDA's default mode, these calls would spoil any capture that another thread has begun. */
+int gpu_fetch(struct device *d)
+{
+	struct gpu *g = enter(d);
+	CUstreamCaptureMode mode = CU_STREAM_CAPTURE_MODE_RELAXED;
+	uint64_t deadline_ns = clock_ns() + FETCH_MS * NS_PER_MS;
+	CUresult r = driver.cuThreadExchangeStreamCaptureMode(&mode);
+
+	if (!r)
+		r = driver.cuMemcpyDtoHAsync(g->ledger_copy, g->ledger, sizeof(struct ledger),
+					     g->fetches);
+	for (r = r ? r : CUDA_ERROR_NOT_READY;
+	     r == CUDA_ERROR_NOT_READY && clock_ns() < deadline_ns;) {
+		clock_idle(IDLE_YIELDS + 100);
+		r = driver.cuStreamQuery(g->fetches);
+	}
+	driver.cuThreadExchangeStreamCaptureMode(&mode);
+	return leave(r, "read the profile");
+}

@@ -1,0 +1,205 @@
+/* SPDX-License-Identifier: MIT */
+/* The steps' vocabulary on a GPU, as cpu/lanes.h describes it. A crew is one row of a block. */
+#ifndef FERRY_KERNEL_ARCH_CUDA_CUH
+#define FERRY_KERNEL_ARCH_CUDA_CUH
+
+#include "proto/block.h"
+#include "proto/host_window.h"
+
+#define RARE static __device__ __noinline__
+#define LANES blockDim.x
+#define UNROLL _Pragma("unroll")
+/* A small call runs each instruction about once, so its time follows the size of its code. */
+#define ROLLED _Pragma("unroll 1")
+
+enum {
+	SPINS_PER_CHECK = 16384, /* a check reads host memory */
+	SPINS_PER_TIMING = 8,
+	CALLS_PER_REPORT = 64,
+};
+
+#define LOG_WAIT_NS UINT64_C(5000000000)
+#define TRAP_TURN_NS UINT64_C(500000000)
+
+STEP uint32_t lane(void)
+{
+	return threadIdx.x;
+}
+
+STEP void crew_sync(void)
+{
+	asm volatile("bar.sync %0, %1;" ::"r"(threadIdx.y), "r"(LANES) : "memory");
+}
+
+/* Only for speed: a load is three instructions unless the compiler sees that a warp is in step. */
+STEP void lanes_meet(void)
+{
+	__syncwarp();
+}
+
+STEP uint32_t crew_count(bool yes)
+{
+	uint32_t n;
+
+	asm volatile("{ .reg .pred p; setp.ne.u32 p, %3, 0; bar.red.popc.u32 %0, %1, %2, p; }"
+		     : "=r"(n)
+		     : "r"(threadIdx.y), "r"(LANES), "r"((uint32_t)yes)
+		     : "memory");
+	return n;
+}
+
+STEP uint32_t lanes_add(uint32_t *at, uint32_t n)
+{
+	return atomicAdd(at, n);
+}
+
+STEP uint32_t lanes_or(uint32_t *at, uint32_t bits)
+{
+	return atomicOr(at, bits);
+}
+
+STEP void lanes_and(uint32_t *at, uint32_t bits)
+{
+	atomicAnd(at, bits);
+}
+
+STEP void lanes_clear(uint32_t *at, uint32_t n)
+{
+	ROLLED
+	for (uint32_t i = lane(); i < n; i += LANES)
+		at[i] = 0;
+}
+
+STEP void lanes_max(uint32_t *at, uint32_t n)
+{
+	atomicMax(at, n);
+}
+
+STEP uint64_t counter_add(uint64_t *counter, uint64_t n)
+{
+	uint64_t old;
+
+	asm volatile("atom.acq_rel.gpu.global.add.u64 %0, [%1], %2;"
+		     : "=l"(old)
+		     : "l"(counter), "l"(n)
+		     : "memory");
+	return old;
+}
+
+STEP void counter_set(uint64_t *counter, uint64_t value)
+{
+	asm volatile("st.release.gpu.global.u64 [%0], %1;" ::"l"(counter), "l"(value) : "memory");
+}
+
+STEP uint64_t counter_next(uint64_t *counter)
+{
+	return atomicAdd((unsigned long long *)counter, 1);
+}
+
+STEP uint64_t counter_peek(const uint64_t *counter)
+{
+	uint64_t value;
+
+	asm volatile("ld.relaxed.gpu.global.u64 %0, [%1];" : "=l"(value) : "l"(counter) : "memory");
+	return value;
+}
+
+STEP void counter_post(uint64_t *counter, uint64_t n)
+{
+	asm volatile("red.relaxed.gpu.global.add.u64 [%0], %1;" ::"l"(counter), "l"(n));
+}
+
+STEP uint64_t counter_raise(uint64_t *counter, uint64_t value)
+{
+	return atomicMax((unsigned long long *)counter, value);
+}
+
+STEP bool counter_claim(uint64_t *counter, uint64_t was, uint64_t value)
+{
+	return atomicCAS((unsigned long long *)counter, was, value) == was;
+}
+
+STEP uint64_t flag_get(const uint64_t *flag)
+{
+	uint64_t value;
+
+	asm volatile("ld.acquire.sys.global.u64 %0, [%1];" : "=l"(value) : "l"(flag) : "memory");
+	return value;
+}
+
+STEP void flag_set(uint64_t *flag, uint64_t value)
+{
+	asm volatile("st.release.sys.global.u64 [%0], %1;" ::"l"(flag), "l"(value) : "memory");
+}
+
+/* A lane has what it loaded by its crew's barrier, so no fence is needed: that takes 1 to 2 us. */
+STEP void flag_free(uint64_t *flag, uint64_t value)
+{
+	asm volatile("st.relaxed.sys.global.u64 [%0], %1;" ::"l"(flag), "l"(value) : "memory");
+}
+
+STEP void desc_fence(void)
+{
+	asm volatile("fence.acq_rel.sys;" ::: "memory");
+}
+
+STEP void desc_set(struct desc *to, struct desc d)
+{
+	asm volatile("st.relaxed.sys.global.v2.u64 [%0], {%1, %2};" ::"l"(to), "l"(d.range),
+		     "l"(d.seal)
+		     : "memory");
+}
+
+STEP uint64_t clock_ns(void)
+{
+	uint64_t now;
+
+	asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
+	return now;
+}
+
+STEP void lane_idle(uint32_t spins)
+{
+	if (spins > 64)
+		__nanosleep(200);
+}
+
+/* The driver can lose a trap that comes while it handles another process's, so they take turns. */
+STEP void lanes_trap(uint32_t turn)
+{
+	for (uint64_t began_ns = clock_ns(); clock_ns() - began_ns < turn * TRAP_TURN_NS;)
+		__nanosleep(1000);
+	__trap();
+}
+
+STEP uint32_t bits_below(uint32_t n)
+{
+	return __funnelshift_lc(~0U, 0, n);
+}
+
+STEP uint32_t bit_count(uint32_t bits)
+{
+	return __popc(bits);
+}
+
+STEP uint32_t lowest_bit(uint32_t bits)
+{
+	return __ffs(bits) - 1;
+}
+
+STEP uint32_t highest_bit(uint32_t bits)
+{
+	return 31 - __clz(bits);
+}
+
+STEP uint32_t bits_of(float value)
+{
+	return __float_as_uint(value);
+}
+
+STEP float float_of(uint32_t bits)
+{
+	return __uint_as_float(bits);
+}
+
+#endif

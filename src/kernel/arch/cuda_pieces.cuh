@@ -1,0 +1,113 @@
+/* SPDX-License-Identifier: MIT */
+/*
+ * How a warp loads and stores a piece of a row. It issues all of a piece's loads before it uses
+ * one: pulling over NVLink needs some 75 KB in flight on an SM.
+ */
+#ifndef FERRY_KERNEL_ARCH_CUDA_PIECES_CUH
+#define FERRY_KERNEL_ARCH_CUDA_PIECES_CUH
+
+#include "kernel/arch/cuda.cuh"
+#include "kernel/batch.h"
+
+#define WARPS (LANES / WARP)
+
+enum {
+	WARP = 32,
+	PIECE_VECS = 14, /* the most of one row that a lane holds */
+	VEC_BYTES = 16,
+	WARP_BYTES = WARP * VEC_BYTES,
+};
+
+RARE uint4 vec_load_ragged(const char *at, uint32_t bytes)
+{
+	uint64_t low = 0, high = 0;
+
+	each_in (i, 0, MIN(bytes, (uint32_t)VEC_BYTES))
+		(i < 8 ? low : high) |= (uint64_t)(uint8_t)at[i] << i % 8 * 8;
+	return make_uint4(low, low >> 32, high, high >> 32);
+}
+
+RARE void vec_store_ragged(char *at, uint32_t bytes, uint4 v)
+{
+	uint64_t low = v.x | (uint64_t)v.y << 32, high = v.z | (uint64_t)v.w << 32;
+
+	each_in (i, 0, MIN(bytes, (uint32_t)VEC_BYTES))
+		at[i] = (char)((i < 8 ? low : high) >> i % 8 * 8);
+}
+
+/* A constant at each use. Rows that pass through leave the cache to those that are read again. */
+enum access {
+	RAGGED,
+	KEPT,
+	PASSING,
+};
+
+#define VEC_ACCESS(instruction, v, at, inside)                                                     \
+	asm volatile("{ .reg .pred p; setp.ne.u32 p, %5, 0; @p " instruction "; }"                 \
+		     : "+r"((v).x), "+r"((v).y), "+r"((v).z), "+r"((v).w)                          \
+		     : "l"(at), "r"((uint32_t)(inside)))
+
+/* The 16 bytes at `offset`, where `left` remain of the row from `at`. Past its end, `v`. */
+STEP uint4 vec_load(enum access how, const char *at, int32_t offset, int32_t left, uint4 v = {})
+{
+	if (how == RAGGED)
+		return offset < left ? vec_load_ragged(at + offset, left - offset) : v;
+	if (how == KEPT)
+		VEC_ACCESS("ld.global.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4]", v,
+			   at + offset, offset < left);
+	else
+		VEC_ACCESS("ld.global.cs.v4.u32 {%0, %1, %2, %3}, [%4]", v, at + offset,
+			   offset < left);
+	return v;
+}
+
+STEP void vec_store(enum access how, char *at, int32_t offset, int32_t left, uint4 v)
+{
+	if (how == RAGGED)
+		vec_store_ragged(at + offset, MAX(left - offset, 0), v);
+	else if (how == KEPT)
+		VEC_ACCESS("st.global.v4.u32 [%4], {%0, %1, %2, %3}", v, at + offset,
+			   offset < left);
+	else
+		VEC_ACCESS("st.global.cs.v4.u32 [%4], {%0, %1, %2, %3}", v, at + offset,
+			   offset < left);
+}
+
+/* A lane's share of a piece is `vecs` vectors, WARP_BYTES apart. `vecs` is a constant too. */
+STEP void piece_load(bool aligned, bool passing, uint4 *v, uint32_t vecs, const char *at,
+		     int32_t left)
+{
+	if (aligned && passing) {
+		UNROLL
+		for (uint32_t u = 0; u < vecs; u++)
+			v[u] = vec_load(PASSING, at, u * WARP_BYTES, left);
+		return;
+	}
+	UNROLL
+	for (uint32_t u = 0; u < vecs; u++)
+		v[u] = vec_load(aligned ? KEPT : RAGGED, at, u * WARP_BYTES, left);
+}
+
+STEP void piece_store(bool aligned, bool passing, const uint4 *v, uint32_t vecs, char *at,
+		      int32_t left)
+{
+	if (aligned && passing) {
+		UNROLL
+		for (uint32_t u = 0; u < vecs; u++)
+			vec_store(PASSING, at, u * WARP_BYTES, left, v[u]);
+		return;
+	}
+	UNROLL
+	for (uint32_t u = 0; u < vecs; u++)
+		vec_store(aligned ? KEPT : RAGGED, at, u * WARP_BYTES, left, v[u]);
+}
+
+/* Value i of the eight BF16 in a vector. */
+STEP float vec_value(uint4 v, uint32_t i)
+{
+	uint32_t pair = i < 4 ? (i < 2 ? v.x : v.y) : (i < 6 ? v.z : v.w);
+
+	return float_of(i % 2 ? pair & 0xffff0000 : pair << 16);
+}
+
+#endif

@@ -1,0 +1,45 @@
+/* SPDX-License-Identifier: MIT */
+/* A profile's file. A thread replaces it every few seconds, and once more at the end or at exit. */
+#ifndef FERRY_PROFILE_PROFILE_FILE_H
+#define FERRY_PROFILE_PROFILE_FILE_H
+
+#include "util/exit.h"
+#include "util/log.h"
+#include <stdio.h>
+
+struct sheet {
+	struct running running;
+
+	/* The owner's. `write` adds fields to the file's object, each after a comma. */
+	const struct log *log;
+	const char *source;
+	void (*write)(struct sheet *s, FILE *to);
+
+	int folder;
+	char name[128];
+	uint64_t began_ns;
+	time_t began;
+	pthread_t thread;
+	pthread_mutex_t lock;
+	pthread_cond_t changed;
+	bool open, leaving, joined;
+};
+
+/* Makes the folder if need be, and writes SOURCE-NAME.json there. Closing accepts a zeroed one. */
+int sheet_open(struct sheet *s, const char *folder, const char *name);
+void sheet_close(struct sheet *s);
+
+/* For `write`: the field "operations", or another of that form. */
+void sheet_operations(FILE *to, const char *const *names, size_t n,
+		      const struct ferry_calls (*calls)[FERRY_SIZE_RANGES]);
+void sheet_calls(FILE *to, const char *field, const char *const *names, size_t n,
+		 const struct ferry_calls (*calls)[FERRY_SIZE_RANGES]);
+
+static inline uint32_t size_range(uint64_t bytes)
+{
+	uint32_t range = bytes ? 64 - (uint32_t)__builtin_clzll(bytes) : 0;
+
+	return range < FERRY_SIZE_RANGES ? range : FERRY_SIZE_RANGES - 1;
+}
+
+#endif

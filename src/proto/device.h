@@ -1,0 +1,62 @@
+/* SPDX-License-Identifier: MIT */
+/* What runs a rank's steps and holds its near window: a GPU, or threads on host memory. */
+#ifndef FERRY_PROTO_DEVICE_H
+#define FERRY_PROTO_DEVICE_H
+
+#include "proto/kernel_args.h"
+
+/* Whose running kernels are sure to see a NIC's writes to a device in order. */
+enum write_order {
+	ORDER_FOR_ALL,
+	ORDER_FOR_OWNER,
+	ORDER_FOR_NONE,
+};
+
+struct device {
+	const struct device_ops *ops;
+	int32_t id; /* FERRY_DEVICE_CPU or FERRY_DEVICE_GPU(n) */
+	uint32_t sms, crews_per_sm, cache_bytes;
+	uint64_t granule_bytes; /* a near window is a multiple of this */
+	char uuid[16];
+	char bus_id[16]; /* as in 0000:c1:00.0; empty for CPUs */
+	enum write_order order;
+	bool coherent; /* it reaches the CPU by another link than PCIe */
+};
+
+struct device_ops {
+	/* Reserves addresses for the node's near windows, and makes this rank's as a file. */
+	int (*create)(struct device *d, uint64_t bytes, uint32_t locals, char **base, int *fd);
+	/* Maps a rank's near window into its place. The caller still owns the file. */
+	int (*attach)(struct device *d, char *at, int fd);
+	/* Makes host memory reachable by the steps, at *seen. */
+	int (*pin)(struct device *d, char *host, uint64_t bytes, char **seen);
+	int (*upload)(struct device *d, void *to, const void *from, size_t bytes);
+	/*
+	 * libfabric calls CUDA to register memory, so these two keep the context current between
+	 * them. The first returns the given memory as a dmabuf, for the caller to close, or -1.
+	 */
+	int (*lend)(struct device *d, char *at, uint64_t bytes);
+	void (*lent)(struct device *d);
+	/* Whether the steps can use this address. */
+	bool (*reaches)(struct device *d, const void *at);
+	int (*launch)(struct device *d, const struct call *call, void *stream);
+	/* Waits until a stream sets a flag, or ends. With no flag, only refuses a capture. */
+	int (*wait)(struct device *d, void *stream, const uint64_t *flag);
+	/* Makes the profile's zeroed ledger, and the host's copy. Closing frees both. */
+	int (*ledger)(struct device *d, struct ledger **own, struct ledger **copy);
+	/* Brings that copy up to date, beside whatever is running. One thread at a time. */
+	int (*fetch)(struct device *d);
+	/* Waits for everything that was launched. */
+	void (*drain)(struct device *d);
+	void (*close)(struct device *d);
+};
+
+int cpu_open(uint32_t threads, struct device **out);
+
+/*
+ * `id` may be FERRY_DEVICE_AUTO, and `least` is the smallest build that suits the group. Returns
+ * -ENODEV if there is no GPU at all.
+ */
+int gpu_open(int32_t id, enum build least, struct device **out);
+
+#endif

@@ -1,0 +1,36 @@
+/* SPDX-License-Identifier: MIT */
+/*
+ * The self-test's ranks. There are two or more sides: the launcher's processes, or two threads if
+ * there is no launcher. A side is one rank, or two threads on neighbouring GPUs.
+ */
+#ifndef FERRY_TOOLS_RANKS_H
+#define FERRY_TOOLS_RANKS_H
+
+#include "check/stream.h"
+#include <ferry.h>
+
+extern struct crowd {
+	int process, processes;
+	int local, locals; /* among the processes of this machine */
+	int gpus;	   /* 0 for CPU ranks */
+} crowd;
+
+struct member {
+	uint32_t rank, ranks, side;
+	int32_t device;
+	bool first; /* of its process */
+	struct stream *stream;
+	struct meeting *meeting;
+};
+
+/* Returns why the launcher's processes cannot work together, or NULL. */
+const char *crowd_start(bool on_cpu);
+void crowd_stop(void);
+
+void crowd_run(uint32_t side_ranks, void (*body)(struct member *m, void *arg), void *arg);
+
+/* Collective. The gather is a ferry_allgather_fn. */
+int member_gather(const void *mine, void *all, size_t bytes, void *member);
+double member_most(struct member *m, double mine);
+
+#endif

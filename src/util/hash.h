@@ -1,0 +1,22 @@
+/* SPDX-License-Identifier: MIT */
+/* FNV-1a over words. It tells honest mistakes apart, and no more. */
+#ifndef FERRY_UTIL_HASH_H
+#define FERRY_UTIL_HASH_H
+
+#include <stdint.h>
+
+static inline uint32_t key_add(uint32_t key, uint32_t word)
+{
+	key = (key ^ word) * 16777619;
+	return key ^ key >> 15;
+}
+
+static inline uint32_t key_text(uint32_t key, const char *text)
+{
+	do
+		key = key_add(key, (unsigned char)*text);
+	while (*text++);
+	return key;
+}
+
+#endif

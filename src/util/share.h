@@ -1,0 +1,30 @@
+/* SPDX-License-Identifier: MIT */
+/* Memory that a node's ranks share. It has no name, so it vanishes with its last user. */
+#ifndef FERRY_UTIL_SHARE_H
+#define FERRY_UTIL_SHARE_H
+
+#include <stdint.h>
+
+enum {
+	SHARE_FILES = 2 /* a near window and a far one */
+};
+
+struct share_address {
+	uint32_t bytes;
+	char name[12];
+};
+
+/* Reserves addresses for `locals` host segments, and makes this rank's as a file. */
+int share_create(uint64_t bytes, uint32_t locals, char **base, int *fd);
+int share_attach(char *at, uint64_t bytes, int fd);
+
+/* Files pass between ranks over abstract Unix sockets, and only between processes of one user. */
+int share_listen(struct share_address *address, int *listener);
+int share_send(const struct share_address *to, uint32_t local, const int fds[SHARE_FILES],
+	       uint32_t timeout_ms);
+int share_receive(int listener, uint32_t *local, int fds[SHARE_FILES], uint32_t timeout_ms);
+
+/* The error of a receive that has reached its deadline. */
+int share_timeout(uint32_t timeout_ms);
+
+#endif

@@ -1,0 +1,69 @@
+/* SPDX-License-Identifier: MIT */
+/* Counters that wrap. To bring them there in good time, this reaches inside an idle group. */
+#include "api/group.h"
+#include "fabric/state.h"
+#include "proxy/rail.h"
+#include "test/support/round_trip.h"
+#include <stdlib.h>
+
+TestSuite(counters, .timeout = 600);
+
+static void steps_run(struct rank *r, struct trip *t, uint32_t steps)
+{
+	for (uint32_t step = 0; step < steps; step++) {
+		trip_renew(t);
+		trip_run(r, t);
+	}
+}
+
+static void fabric_preset(struct fabric *f, uint32_t to)
+{
+	f->given = f->safe = f->flushing = f->arrived = to;
+	for (struct link *l = f->links; l < f->links + f->peers.links; l++)
+		l->given = l->credited = l->taken = l->told = to;
+}
+
+/* Rounds need no help: they pass 2^31 and 2^32 within 512 calls. */
+static void counters_preset(struct rank *r, uint64_t to)
+{
+	struct ferry_group *g = r->group;
+	struct control *control = (struct control *)(g->near + g->view.sharer * g->view.near_bytes);
+
+	rank_meet(r);
+	rank_sleep_ms(300);
+	g->calls_opened = (uint32_t)to;
+	for (uint32_t i = 0; i < CHANNELS; i++)
+		stream_copy(r->stream, &control->channel[i].turn, &to, sizeof(to));
+	for (uint32_t i = 0; i < g->wire.rails; i++) {
+		stream_copy(r->stream, &control->posted[i], &to, sizeof(to));
+		g->proxy->rails[i].head = to;
+		fabric_preset(g->wire.fabrics[i], (uint32_t)to);
+	}
+	rank_meet(r);
+}
+
+static void many_steps(struct rank *r)
+{
+	struct trip t;
+	uint32_t call;
+
+	trip_plan(r, &t, *(const enum mode *)r->team->arg, (struct shape){.tokens = 1});
+	trip_open(r, &t);
+	steps_run(r, &t, getenv("TEST_LONG") && !r->stream ? 70000 : 1500);
+	for (int bits = 31; bits <= 32; bits++) {
+		counters_preset(r, (UINT64_C(1) << bits) - 5);
+		for (int step = 0; step < 16; step++) {
+			steps_run(r, &t, 1);
+			DISPATCH(r, &t, &call);
+			OK(r, ferry_complete(r->group, call, r->stream));
+			DISPATCHED(r, &t);
+		}
+	}
+	trip_close(r, &t);
+}
+
+Test(counters, steps_are_exact_across_2_to_the_31_and_2_to_the_32)
+{
+	each_mode (mode)
+		team_run((struct team){.arg = &mode}, many_steps);
+}

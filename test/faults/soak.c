@@ -1,0 +1,248 @@
+/* SPDX-License-Identifier: MIT */
+/* Seeded walks: whole, long, or with a fault at a random point. scripts/soak sets their number. */
+#include "test/support/inject.h"
+#include "test/support/walk.h"
+#include <errno.h>
+#include <malloc.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+TestSuite(soak, .timeout = 86400);
+
+enum {
+	MOVES = 24,
+	DEADLINE_MS = 1000, /* twice that with masks, where a rank that starves for it is masked */
+	HANG_S = 120,
+	GROWTH_BYTES = 2 << 20,
+};
+
+#define each_seed(seed, fallback)                                                                  \
+	for (uint64_t seed = team_number("TEST_SEED", 0),                                          \
+		      end = (seed) + team_number("TEST_SEEDS", fallback);                          \
+	     (seed) < end; (seed)++)
+
+static void walk_whole(struct rank *r)
+{
+	struct walk w;
+
+	walk_open(r, &w, *(const uint64_t *)r->team->arg, false);
+	for (int move = 0; move < MOVES; move++)
+		OK(r, walk_move(r, &w));
+	OK(r, walk_finish(r, &w));
+	walk_close(r, &w);
+}
+
+Test(soak, calls_are_exact)
+{
+	each_seed (seed, 10) {
+		uint64_t state = ~seed;
+		uint32_t nodes[MOST_RANKS];
+		struct team team = team_draw(&state, 1, nodes);
+
+		team.provider = seed % 2 && !getenv("TEST_PROVIDER") ? "shm" : NULL;
+		team.masks = one_in(&state, 4);
+		team.arg = &seed;
+		team_run(team, walk_whole);
+	}
+}
+
+/* What is allocated, not what is resident: providers take long to touch all of their pools. */
+static size_t memory_used(struct rank *r)
+{
+	FILE *f = fopen("/proc/self/statm", "re");
+	char line[256];
+
+	CHECK(r, f && fgets(line, sizeof(line), f), "no statm");
+	fclose(f);
+	return strtoull(line, NULL, 10) * (size_t)getpagesize() + mallinfo2().uordblks +
+	       stream_used_bytes(r->stream);
+}
+
+static void walk_long(struct rank *r)
+{
+	uint64_t steps = team_number("TEST_STEPS", 1000);
+	size_t used[2];
+	struct walk w;
+
+	walk_open(r, &w, team_number("TEST_SEED", 0), true);
+	for (int i = 0; i < 2; i++) {
+		while (w.trips < (i ? steps : steps / 4))
+			OK(r, walk_move(r, &w));
+		used[i] = memory_used(r);
+	}
+	OK(r, walk_finish(r, &w));
+	CHECK(r, posing_plan()->overtaken, "the stand-in kept order");
+#ifndef __SANITIZE_ADDRESS__ /* which holds on to what is freed */
+	CHECK(r, used[1] < used[0] + GROWTH_BYTES, "memory grew");
+#endif
+	if (!r->id)
+		printf("%llu steps: %zu KiB allocated after a quarter, and %zu at the end\n",
+		       (unsigned long long)w.trips, used[0] >> 10, used[1] >> 10);
+	walk_close(r, &w);
+}
+
+Test(soak, a_long_run_under_reordering_is_exact_in_flat_memory)
+{
+	posing_start(NULL, "delay_us=30");
+	team_run((struct team){.ranks = 3, .window_bytes = 512 << 10}, walk_long);
+}
+
+static void walk_injured(struct rank *r, struct walk *w, struct injury *i)
+{
+	uint64_t state = i->seed;
+
+	walk_open(r, w, i->seed, false);
+	snprintf(r->note + strlen(r->note), sizeof(r->note) - strlen(r->note), " (%s on rank %u)",
+		 harm_names[i->harm], i->victim);
+	/* A hang ends the process, and so fails the test. */
+	alarm(HANG_S);
+	for (uint32_t moves = random_below(&state, MOVES); r->id == i->victim && moves; moves--)
+		OK(r, walk_move(r, w));
+	if (r->id == i->victim)
+		injury_start(r, i);
+}
+
+static void walk_fails(struct rank *r)
+{
+	struct injury *i = (struct injury *)r->team->arg;
+	struct walk w;
+	int err = 0;
+
+	walk_injured(r, &w, i);
+	while (!err)
+		err = walk_move(r, &w);
+	injury_named(r, i, err);
+	injury_end(r, i);
+	if (i->harm == HARM_KILL)
+		rank_drop(r, i->victim);
+	walk_close(r, &w);
+	ferry_group_destroy(r->group);
+	if (i->harm != HARM_KILL) {
+		rank_meet(r);
+		rank_drop(r, i->victim);
+	}
+	injury_regroup(r, i);
+}
+
+/* An excluded rank can only end its open calls. */
+static void walk_survive(struct rank *r, struct walk *w, struct injury *i)
+{
+	int err = 0;
+
+	while (!err && w->moves < UINT64_C(2) * MOVES) {
+		if (w->moves == MOVES)
+			rank_await(r, &i->struck, 1);
+		err = walk_move(r, w);
+	}
+	if (!err)
+		err = walk_finish(r, w);
+	if (!err)
+		err = rank_outcome(r, ferry_barrier(r->group, r->stream));
+	CHECK(r, !err || err == -ENOTCONN, ferry_last_error());
+	for (struct leg *l = w->legs; l < w->legs + TRIPS; l++)
+		if (l->call)
+			REFUSED(r, ferry_complete(r->group, l->call, r->stream), ENOTCONN,
+				"readmits");
+}
+
+/* All make the same moves, and the victim's last few come after its fault. */
+static void walk_goes_on(struct rank *r)
+{
+	struct injury *i = (struct injury *)r->team->arg;
+	uint32_t masked, victim = 1U << i->victim;
+	bool excluded;
+	struct walk w;
+
+	walk_injured(r, &w, i);
+	walk_survive(r, &w, i);
+	masked = remains_masked(r, &w.legs->remains);
+	excluded = ferry_group_error(r->group) == -ENOTCONN;
+	/* On a starved machine, checking a result can make a rank late indeed. */
+	CHECK(r, r->id == i->victim || excluded || !(masked & ~victim),
+	      log_find("is running, but late"));
+	/* A failed write parts only its two ends, and of two ranks that excludes the target. */
+	CHECK(r, r->id == i->victim || !excluded || (r->ranks == 2 && harm_is_a_nics(i->harm)),
+	      "a healthy rank was excluded");
+	CHECK(r, masked || excluded || harm_is_a_nics(i->harm), "the victim was not masked");
+	CHECK(r, r->id != i->victim || masked || excluded, "the victim masked nobody");
+	CHECK(r, r->id != i->victim || excluded || harm_is_a_nics(i->harm),
+	      "the victim went on alone");
+	injury_end(r, i);
+	if (i->harm != HARM_KILL)
+		rank_meet(r);
+	OK(r, ferry_mask_clear(r->group, r->stream));
+	walk_restart(&w, i->seed);
+	while (w.moves < MOVES)
+		OK(r, walk_move(r, &w));
+	OK(r, walk_finish(r, &w));
+	CHECK(r, remains_masked(r, &w.legs->remains) == (i->harm == HARM_KILL ? victim : 0),
+	      "the clear left the wrong masks");
+	if (i->harm == HARM_KILL)
+		rank_drop(r, i->victim);
+	walk_close(r, &w);
+}
+
+static bool has_two_nodes(const struct team *team)
+{
+	bool two = false;
+
+	for (uint32_t rank = 1; rank < team->ranks; rank++)
+		two |= team->nodes[rank] != team->nodes[0];
+	return two;
+}
+
+/* CPU ranks are processes. On a shared GPU those would take turns, so there they are threads. */
+static uint64_t fault_run(struct injury *i, uint64_t seed, bool masks)
+{
+	uint64_t state = ~seed;
+	uint32_t nodes[MOST_RANKS];
+	struct team team = team_draw(&state, 2, nodes);
+
+	team.processes = team.mortal = !team_on_gpu();
+	*i = (struct injury){.seed = seed, .harm = seed % (team.processes ? HARMS : HARM_STOP)};
+	i->harm = masks && i->harm == HARM_ABORT ? HARM_LATE : i->harm;
+	i->victim = random_below(&state, team.ranks);
+	i->delay_us = random_below(&state, 3000);
+	nodes[0] += harm_is_a_nics(i->harm) && !has_two_nodes(&team);
+	team.provider = harm_is_a_nics(i->harm) || one_in(&state, 2) ? NULL : "tcp";
+	team.timeout_ms = (uint32_t)team_number("TEST_DEADLINE_MS", DEADLINE_MS << masks);
+	team.masks = masks;
+	team.arg = i;
+	team_run(team, masks ? walk_goes_on : walk_fails);
+	return i->slowest_ms;
+}
+
+/* A first team starts libfabric, which is slow, so that the ranks forked later need not. */
+static struct injury *faults_prepare(void)
+{
+	log_capture();
+	posing_start(NULL, "");
+	team_run((struct team){0}, trip_default);
+	return team_shared(sizeof(struct injury));
+}
+
+Test(soak, a_fault_is_blamed_on_its_rank_and_the_rest_make_a_new_group)
+{
+	struct injury *i = faults_prepare();
+	uint64_t slowest_ms = 0, faults = 0;
+
+	each_seed (seed, HARMS) {
+		uint64_t ms = fault_run(i, seed, false);
+
+		slowest_ms = ms > slowest_ms ? ms : slowest_ms;
+		faults++;
+	}
+	printf("%llu faults: the last rank knew after %llu ms at most\n",
+	       (unsigned long long)faults, (unsigned long long)slowest_ms);
+}
+
+Test(soak, with_masks_the_rest_stay_exact_and_readmit_it)
+{
+	struct injury *i = faults_prepare();
+
+	/* The last harms, which are the worst, come first. */
+	each_seed (seed, 3)
+		fault_run(i, seed ^ (HARMS - 1), true);
+}

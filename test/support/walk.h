@@ -1,0 +1,49 @@
+/* SPDX-License-Identifier: MIT */
+/*
+ * A seeded walk: node layouts, shapes, call orders and delays, in windows so small that most calls
+ * take rounds. Every call that ends well is checked, element by element.
+ */
+#ifndef FERRY_TEST_SUPPORT_WALK_H
+#define FERRY_TEST_SUPPORT_WALK_H
+
+#include "test/support/survivors.h"
+
+enum {
+	MOST_RANKS = 8,
+	TRIPS = 3,
+};
+
+struct leg {
+	struct trip trip;
+	struct remains remains; /* with masks */
+	bool combines;		/* next, or now */
+	uint32_t call;		/* or 0 */
+};
+
+struct walk {
+	uint64_t state, own;   /* all ranks' dice, and this rank's */
+	uint64_t moves, trips; /* that have ended */
+	bool brisk;	       /* few tokens, and no delays */
+	struct leg legs[TRIPS];
+};
+
+static inline bool one_in(uint64_t *state, uint32_t n)
+{
+	return !random_below(state, n);
+}
+
+/* `nodes` must outlive the team. */
+struct team team_draw(uint64_t *state, uint32_t least_ranks, uint32_t nodes[MOST_RANKS]);
+
+/* Collective. */
+void walk_open(struct rank *r, struct walk *w, uint64_t seed, bool brisk);
+void walk_close(struct rank *r, struct walk *w);
+
+/* With no call open: brings ranks that have made different moves to the same new start. */
+void walk_restart(struct walk *w, uint64_t seed);
+
+/* One call or half, or all that are needed to end every trip. Both return ferry's error. */
+int walk_move(struct rank *r, struct walk *w);
+int walk_finish(struct rank *r, struct walk *w);
+
+#endif
