@@ -19,7 +19,7 @@ include_HEADERS = include/ferry.h include/ferry_mpi.h include/ferry_nccl.h
 pkgconfig_DATA = ferry.pc
 lib_LTLIBRARIES = libferry.la
 
-STEPS = src/proto/host_window.h src/kernel/batch.h src/proto/builds.h src/proto/kernel_args.h src/kernel/combine/combine.h \
+PROTOCOL = src/proto/host_window.h src/kernel/batch.h src/proto/builds.h src/proto/kernel_args.h src/kernel/combine/combine.h \
 	src/kernel/dispatch/count.h src/kernel/coop.h src/kernel/dispatch/dispatch.h src/kernel/combine/forward.h \
 	src/kernel/header.h src/kernel/launch.h src/kernel/counters.h src/kernel/masks.h \
 	src/kernel/dispatch/pack.h src/kernel/dispatch/plan.h src/kernel/combine/reduce.h src/kernel/dispatch/pull.h src/kernel/transport/credit.h \
@@ -30,12 +30,12 @@ KERNEL_FILES = src/gpu/kernels.cu src/kernel/arch/cuda.cuh src/proto/block.h src
 # The slowest to compile comes first.
 KERNELS = kernels-full.fatbin kernels-profiled.fatbin kernels-plain.fatbin
 
-SHEET = src/util/exit.c src/util/exit.h src/profile/json.c src/profile/json.h \
+PROFILE_FILE = src/util/exit.c src/util/exit.h src/profile/json.c src/profile/json.h \
 	src/profile/profile_file.c src/profile/profile_file.h
 
 # The tools reach inside, so the code is a library of its own first.
 noinst_LTLIBRARIES = libinner.la
-libinner_la_SOURCES = $(STEPS) $(SHEET) src/api/args.c src/api/args.h src/health/blame.c \
+libinner_la_SOURCES = $(PROTOCOL) $(PROFILE_FILE) src/api/args.c src/api/args.h src/health/blame.c \
 	src/api/budget.c src/api/calls.c src/util/clock.h src/health/describe.c src/proto/device.h \
 	src/util/error.c src/util/error.h src/health/first_error.c src/plan/chunking.c src/api/group.c \
 	src/api/group.h src/api/guard.c src/setup/peer_info.c src/setup/peer_info.h src/setup/host_info.c \
@@ -74,7 +74,7 @@ FATBIN = $(nvcc_verbose)$(NVCC) -fatbin -I$(srcdir) $(INCLUDE_FLAGS) $(AM_NVCCFL
 # launch.c embeds the compiled kernels, so the library needs neither CUDA's runtime nor C++'s.
 KERNELS_USER = src/gpu/libinner_la-launch.lo
 $(KERNELS_USER): $(KERNELS)
-$(KERNELS): $(KERNEL_FILES) $(STEPS) include/ferry.h Makefile
+$(KERNELS): $(KERNEL_FILES) $(PROTOCOL) include/ferry.h Makefile
 	$(FATBIN) -DBUILD=BUILD_$$(echo $@ | sed 's/.*-//; s/\..*//' | tr a-z A-Z) $(srcdir)/src/gpu/kernels.cu
 CLEANFILES = $(KERNELS) ring.fatbin standin.fatbin
 
@@ -88,7 +88,7 @@ install-exec-hook:
 # ---- NCCL's profiler plugin, which needs no NCCL to build ----
 
 lib_LTLIBRARIES += libnccl-profiler-ferry.la
-libnccl_profiler_ferry_la_SOURCES = $(SHEET) src/util/error.c src/util/log.c src/util/thread.c \
+libnccl_profiler_ferry_la_SOURCES = $(PROFILE_FILE) src/util/error.c src/util/log.c src/util/thread.c \
 	src/profile/nccl_calls.c src/profile/nccl_calls.h src/profile/nccl_events.h \
 	src/profile/nccl_plugin.c src/profile/nccl_profile.c src/profile/nccl_profile.h
 libnccl_profiler_ferry_la_CFLAGS = $(AM_CFLAGS) -fvisibility=hidden -ffunction-sections
@@ -166,7 +166,7 @@ endif
 noinst_PROGRAMS = ferry_ring
 ferry_ring_SOURCES = perf/ring.c perf/ring.h perf/ring_echo.c perf/ring_post.c perf/ring_poster.h
 ferry_ring_LDADD = libinner.la
-ring.fatbin: perf/ring.cu perf/ring.h perf/ring_poster.h $(KERNEL_FILES) $(STEPS) Makefile
+ring.fatbin: perf/ring.cu perf/ring.h perf/ring_poster.h $(KERNEL_FILES) $(PROTOCOL) Makefile
 	$(FATBIN) $(srcdir)/perf/ring.cu
 
 # ---- Tests ----

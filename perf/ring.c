@@ -69,14 +69,14 @@ static uint32_t cpus_split(void)
 
 static struct echo_counts run(struct ring_load load, bool gated)
 {
-	const struct far_layout layout = {sizeof(window), offsetof(struct ring_window, flags),
-					  offsetof(struct ring_window, descs),
-					  .ring_bits = __builtin_ctz(RING_SLOTS), .rails = 1};
-	struct call call = {.view = {.locals = 1,
-				     .links = RING_LINKS,
-				     .timeout_ns = TIMEOUT_MS * NS_PER_MS,
-				     .far = (char *)&window,
-				     .far_layout = layout}};
+	const struct host_layout layout = {sizeof(window), offsetof(struct ring_window, flags),
+					   offsetof(struct ring_window, descs),
+					   .ring_bits = __builtin_ctz(RING_SLOTS), .rails = 1};
+	struct kernel_args call = {.view = {.locals = 1,
+					    .links = RING_LINKS,
+					    .timeout_ns = TIMEOUT_MS * NS_PER_MS,
+					    .far = (char *)&window,
+					    .host_layout = layout}};
 	uint16_t links[RING_LINKS];
 	struct proxy_opts opts = {.rails = {{.cpus = proxy_cpus}},
 				  .layout = layout,
@@ -116,12 +116,12 @@ static void measure(struct ring_load load, bool gated, double medians[TIMES])
 		struct echo_counts seen = run(load, gated);
 		uint64_t began_ns = UINT64_MAX, ended_ns = 0;
 
-		if (seen.wrong || seen.writes != posts || window.mail.faulted)
+		if (seen.wrong || seen.writes != posts || window.ctrl.faulted)
 			must(error_set(EIO,
 				       "of %u descriptors from %u warps of %u lanes, %" PRIu64
 				       " came, and %" PRIu64 " were torn or out of turn%s",
 				       posts, load.warps, load.lanes, seen.writes, seen.wrong,
-				       window.mail.faulted ? "; a poster's wait timed out" : ""));
+				       window.ctrl.faulted ? "; a poster's wait timed out" : ""));
 		for (uint32_t p = 0; p < posters; p++) {
 			began_ns = MIN(began_ns, window.began_ns[p]);
 			ended_ns = MAX(ended_ns, window.ended_ns[p]);
@@ -197,7 +197,7 @@ int main(int argc, char **argv)
 		must(err == -ENODEV && !*device ? 0 : err);
 		on_gpu = !err;
 	}
-	measure((struct ring_load){1, 1, 1, MAX_STAMP - 1}, false, trip);
+	measure((struct ring_load){1, 1, 1, MAX_SEQ - 1}, false, trip);
 	measure((struct ring_load){1, 1, RING_SLOTS, RING_SLOTS}, true, work);
 	printf(json ? "{\"device\": \"%s\", \"round_trip_us\": %.3f, \"send_us\": %.4f, \"receive_us\": %.4f, \"rates\": ["
 		    : "# device %s\n# Round trip   : %.3f us\n# Proxy's work : %.4f us a write sent, %.4f us a write received\n#\n# warps   lanes        M/s\n",

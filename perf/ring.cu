@@ -4,7 +4,7 @@
 
 #include "perf/ring_poster.h"
 
-extern "C" __global__ void ring_kernel(const __grid_constant__ struct call call,
+extern "C" __global__ void ring_kernel(const __grid_constant__ struct kernel_args call,
 				       struct ring_load load)
 {
 	poster_run(&call, load, blockIdx.x * blockDim.x + threadIdx.x);

@@ -7,16 +7,15 @@
 
 enum {
 	RING_LINKS = 32,
-	RING_SLOTS = RING_LINKS * MAX_SLOTS, /* a flag each, and a descriptor of the ring */
-	MAX_STAMP =
-		1 << (31 - TAG_ROUND_SHIFT), /* that a tag can mean while no round is consumed */
+	RING_SLOTS = RING_LINKS * MAX_BUF_SLOTS, /* a flag each, and a descriptor of the ring */
+	MAX_SEQ = 1 << (31 - IMM_ROUND_SHIFT), /* that a tag can mean while no round is consumed */
 };
 
 /* All of a run's host memory. */
 struct ring_window {
-	struct mail mail;
-	struct regard regard;
-	struct flags flags[RING_LINKS * CHANNELS];
+	struct host_ctrl ctrl;
+	struct peer_state peer_state;
+	struct signals flags[RING_LINKS * CHANNELS];
 	struct desc descs[RING_SLOTS];
 	uint64_t began_ns[RING_SLOTS], ended_ns[RING_SLOTS]; /* by each poster */
 };
@@ -27,14 +26,14 @@ struct ring_load {
 };
 
 /* A write's offset is the low half of this and its size the high one, so that a tear shows. */
-STEP uint32_t ring_mark(uint32_t slot, uint32_t stamp)
+DEV_INLINE uint32_t ring_mark(uint32_t slot, uint32_t seq)
 {
-	return (stamp * RING_SLOTS + slot) * 0x9e3779b1 | MIN_WRITE_BYTES << 16;
+	return (seq * RING_SLOTS + slot) * 0x9e3779b1 | MIN_WRITE_BYTES << 16;
 }
 
 /* ring_post.c. Opening fails with -ENODEV if there is no GPU. A run returns when all have ended. */
 int posters_open_gpu(struct ring_window *window);
-int posters_run(struct call *call, struct ring_load load, bool gpu);
+int posters_run(struct kernel_args *call, struct ring_load load, bool gpu);
 
 /* ring_echo.c */
 struct echo_counts {
@@ -46,7 +45,7 @@ struct echo_counts {
  * A fabric whose writes come straight back as arrivals. With a gate, it takes no write until that
  * word is set, and echoes none until it has RING_SLOTS, so that each side can be timed alone.
  */
-struct fabric *echo_open(const uint16_t links[RING_LINKS], const uint64_t *gate);
+struct endpoint *echo_open(const uint16_t links[RING_LINKS], const uint64_t *gate);
 struct echo_counts echo_close(void);
 
 #endif

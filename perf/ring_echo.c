@@ -9,7 +9,7 @@
 
 enum {
 	ENTRIES = 2 * RING_SLOTS,
-	LINK_MASK = (1 << TAG_LINK_BITS) - 1,
+	LINK_MASK = (1 << IMM_LINK_BITS) - 1,
 };
 
 struct queue {
@@ -18,9 +18,9 @@ struct queue {
 };
 
 static struct {
-	struct fabric fabric;
+	struct endpoint fabric;
 	struct op ops[MAX_SENDS + MAX_RECEIVES], *receives[MAX_RECEIVES];
-	uint32_t posted_receives, stamps[RING_SLOTS];
+	uint32_t posted_receives, seqs[RING_SLOTS];
 	struct queue completions, arrivals;
 	const uint64_t *gate;
 	uint64_t began_ns;
@@ -46,8 +46,8 @@ static ssize_t write_data(struct fid_ep *ep, const void *from, size_t bytes, voi
 			  uint64_t data, fi_addr_t peer, uint64_t to, uint64_t key, void *context)
 {
 	uint32_t slot =
-		(uint8_t)(data >> TAG_FLAG_SHIFT) * RING_LINKS + (uint32_t)(data & LINK_MASK);
-	uint32_t stamp = (uint32_t)data >> TAG_ROUND_SHIFT;
+		(uint8_t)(data >> IMM_SIGNAL_SHIFT) * RING_LINKS + (uint32_t)(data & LINK_MASK);
+	uint32_t seq = (uint32_t)data >> IMM_ROUND_SHIFT;
 
 	(void)ep, (void)desc, (void)peer, (void)key;
 	if (echo.gate && !echo.counts.writes) {
@@ -55,8 +55,8 @@ static ssize_t write_data(struct fid_ep *ep, const void *from, size_t bytes, voi
 			return -FI_EAGAIN;
 		echo.began_ns = clock_ns();
 	}
-	echo.counts.wrong += slot >= RING_SLOTS || stamp != ++echo.stamps[slot] ||
-			     (bytes << 16 | to) != ring_mark(slot, stamp) ||
+	echo.counts.wrong += slot >= RING_SLOTS || seq != ++echo.seqs[slot] ||
+			     (bytes << 16 | to) != ring_mark(slot, seq) ||
 			     (uintptr_t)from != (uintptr_t)echo.region + to;
 	queue_push(&echo.completions, context, FI_RMA | FI_WRITE, 0);
 	queue_push(&echo.arrivals, NULL, FI_RMA | FI_REMOTE_WRITE | FI_REMOTE_CQ_DATA, data);
@@ -108,7 +108,7 @@ static int address_insert(struct fid_av *av, const void *name, size_t count, fi_
 	return 1;
 }
 
-struct fabric *echo_open(const uint16_t links[RING_LINKS], const uint64_t *gate)
+struct endpoint *echo_open(const uint16_t links[RING_LINKS], const uint64_t *gate)
 {
 	static struct fi_ops_msg messages = {.recv = receive_post, .sendmsg = send_message};
 	static struct fi_ops_rma writes = {.writedata = write_data};
@@ -118,26 +118,26 @@ struct fabric *echo_open(const uint16_t links[RING_LINKS], const uint64_t *gate)
 	static struct fid_cq cq = {.ops = &reads};
 	static struct fid_av av = {.ops = &inserts};
 	static struct fid_mr mr;
-	static struct fi_tx_attr tx = {.size = MAX_SENDS, .inject_size = sizeof(struct note)};
+	static struct fi_tx_attr tx = {.size = MAX_SENDS, .inject_size = sizeof(struct ctrl_msg)};
 	static struct fi_rx_attr rx = {.size = MAX_RECEIVES};
 	static struct fi_info info = {.tx_attr = &tx, .rx_attr = &rx};
 	static const struct nic nic = {"echo", .info = &info};
 	static const struct rules rules;
 	static struct provider provider = {.name = "echo", .rules = &rules};
-	static struct fabric_address all[RING_LINKS];
-	const struct fabric_peers peers = {all,	  0,	      RING_LINKS, links,
-					   links, RING_LINKS, MAX_UNREAD, MAX_UNREAD};
-	struct fabric *f = &echo.fabric;
+	static struct endpoint_address all[RING_LINKS];
+	const struct endpoint_peers peers = {all,   0,		RING_LINKS, links,
+					     links, RING_LINKS, MAX_UNREAD, MAX_UNREAD};
+	struct endpoint *f = &echo.fabric;
 
 	memset(&echo, 0, sizeof(echo));
 	echo.gate = gate;
-	f->o = (struct fabric_opts){&provider, &nic, .region = echo.region};
+	f->o = (struct endpoint_opts){&provider, &nic, .region = echo.region};
 	f->av = &av;
 	f->cq = &cq;
 	f->ep = &ep;
-	f->mr[REGION_OUTBOXES] = f->mr[REGION_OPS] = &mr;
-	fabric_stock(f, echo.ops);
-	return fabric_connect(f, &peers) ? NULL : f;
+	f->mr[REGION_SEND] = f->mr[REGION_OPS] = &mr;
+	endpoint_stock(f, echo.ops);
+	return endpoint_connect(f, &peers) ? NULL : f;
 }
 
 struct echo_counts echo_close(void)

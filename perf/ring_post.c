@@ -38,7 +38,7 @@ int posters_open_gpu(struct ring_window *window)
 	return driver_check(r, "prepare the GPU");
 }
 
-static int kernel_run(struct call call, struct ring_load load)
+static int kernel_run(struct kernel_args call, struct ring_load load)
 {
 	CUresult r = driver.cuMemcpyHtoD(near, &control, sizeof(control));
 
@@ -56,7 +56,7 @@ int posters_open_gpu(struct ring_window *window)
 	return error_set(ENODEV, "no GPU: this build has no CUDA");
 }
 
-static int kernel_run(struct call call, struct ring_load load)
+static int kernel_run(struct kernel_args call, struct ring_load load)
 {
 	(void)call, (void)load;
 	return posters_open_gpu(NULL);
@@ -64,7 +64,7 @@ static int kernel_run(struct call call, struct ring_load load)
 #endif
 
 struct poster {
-	const struct call *call;
+	const struct kernel_args *call;
 	struct ring_load load;
 	uint32_t id;
 	pthread_t thread;
@@ -78,7 +78,7 @@ static void *thread_run(void *arg)
 	return NULL;
 }
 
-int posters_run(struct call *call, struct ring_load load, bool gpu)
+int posters_run(struct kernel_args *call, struct ring_load load, bool gpu)
 {
 	struct poster posters[load.warps];
 	uint32_t n = 0;

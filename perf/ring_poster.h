@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: MIT */
-/* What a poster does, on either device. The device's lanes and rows come first. */
+/* What a poster does, on either device. The device's threads and rows come first. */
 #ifndef FERRY_PERF_RING_POSTER_H
 #define FERRY_PERF_RING_POSTER_H
 
@@ -7,7 +7,8 @@
 #include "perf/ring.h"
 
 /* Echoes keep the ring's order, so one vouches for all of its poster's earlier posts. */
-STEP bool echo_await(const struct call *k, uint32_t first_slot, uint32_t slots, uint32_t n)
+DEV_INLINE bool echo_await(const struct kernel_args *k, uint32_t first_slot, uint32_t slots,
+			   uint32_t n)
 {
 	uint32_t slot = first_slot + (n & (slots - 1));
 
@@ -16,7 +17,7 @@ STEP bool echo_await(const struct call *k, uint32_t first_slot, uint32_t slots, 
 }
 
 /* Makes room for half its slots at a time. Their number is a power of two. */
-STEP void poster_run(const struct call *k, struct ring_load load, uint32_t poster)
+DEV_INLINE void poster_run(const struct kernel_args *k, struct ring_load load, uint32_t poster)
 {
 	struct ring_window *w = (struct ring_window *)k->view.far;
 	const uint32_t first_slot = poster * load.slots, half = DIV_UP(load.slots, 2);
@@ -24,13 +25,12 @@ STEP void poster_run(const struct call *k, struct ring_load load, uint32_t poste
 
 	for (uint32_t n = 0; n < load.posts; n++) {
 		uint32_t slot = first_slot + (n & (load.slots - 1));
-		uint32_t stamp = (n >> lowest_bit(load.slots)) + 1, mark = ring_mark(slot, stamp);
+		uint32_t seq = (n >> lowest_bit(load.slots)) + 1, mark = ring_mark(slot, seq);
 
-		if (stamp > 1 && !(n & (half - 1)) &&
+		if (seq > 1 && !(n & (half - 1)) &&
 		    !echo_await(k, first_slot, load.slots, n + half - 1 - load.slots))
 			return;
-		ring_post(k, slot % RING_LINKS, slot / RING_LINKS, stamp, mark & 0xffff,
-			  mark >> 16);
+		ring_post(k, slot % RING_LINKS, slot / RING_LINKS, seq, mark & 0xffff, mark >> 16);
 	}
 	echo_await(k, first_slot, load.slots, load.posts - 1);
 	w->ended_ns[poster] = clock_ns();

@@ -32,14 +32,14 @@ static void load_count(const struct bench *b, uint32_t chunk_tokens, struct load
 void wire_count(struct bench *b)
 {
 	const struct ferry_group *g = b->group;
-	double landed[FERRY_MAX_RANKS] = {0}, sent = 0, busiest;
+	double num_sources[FERRY_MAX_RANKS] = {0}, sent = 0, busiest;
 	struct load l;
 
 	load_count(b, FERRY_MAX_TOKENS, &l);
 	for (uint32_t node = 0; node < g->view.nodes; node++)
-		sent += landed[g->nodes.node_at[node].landing] = l.rows[node];
-	ranks_reduce(landed, (int)b->ranks, MPI_SUM);
-	busiest = MAX(sent, landed[b->rank]);
+		sent += num_sources[g->nodes.node_at[node].forwarder] = l.rows[node];
+	ranks_reduce(num_sources, (int)b->ranks, MPI_SUM);
+	busiest = MAX(sent, num_sources[b->rank]);
 	ranks_reduce(&busiest, 1, MPI_MAX);
 	ranks_reduce(&sent, 1, MPI_SUM);
 	for (enum phase phase = DISPATCH; phase <= COMBINE; phase++) {
@@ -82,7 +82,7 @@ static uint32_t chunk_tokens(struct bench *b, enum phase phase)
 /* As many writes as ferry has chunks with rows, and the bytes of those rows alone. */
 static void burst_plan(struct bench *b, enum phase phase, struct burst *burst)
 {
-	struct flow own[FERRY_MAX_RANKS] = {0}, landed[FERRY_MAX_RANKS];
+	struct flow own[FERRY_MAX_RANKS] = {0}, num_sources[FERRY_MAX_RANKS];
 	const struct ferry_group *g = b->raw;
 	struct load l;
 
@@ -93,18 +93,19 @@ static void burst_plan(struct bench *b, enum phase phase, struct burst *burst)
 		if (!writes)
 			continue;
 		bytes = ROUND_UP(DIV_UP(l.rows[node] * row_bytes(&b->job, phase), writes), 64);
-		own[g->nodes.node_at[node].landing] =
+		own[g->nodes.node_at[node].forwarder] =
 			(struct flow){(uint32_t)MAX(bytes, MIN_WRITE_BYTES), (uint32_t)writes};
 	}
-	MPI_Alltoall(own, sizeof(*own), MPI_BYTE, landed, sizeof(*own), MPI_BYTE, MPI_COMM_WORLD);
+	MPI_Alltoall(own, sizeof(*own), MPI_BYTE, num_sources, sizeof(*own), MPI_BYTE,
+		     MPI_COMM_WORLD);
 	*burst = (struct burst){g, b->stream, .channel = phase, .span_bytes = UINT32_MAX};
 	for (uint32_t link = 0; link < g->view.links; link++) {
-		burst->out[link] = (phase == DISPATCH ? own : landed)[g->nodes.peers[link]];
-		burst->in[link] = (phase == DISPATCH ? landed : own)[g->nodes.peers[link]];
+		burst->out[link] = (phase == DISPATCH ? own : num_sources)[g->nodes.peers[link]];
+		burst->in[link] = (phase == DISPATCH ? num_sources : own)[g->nodes.peers[link]];
 	}
 }
 
-/* The two directions take turns, as ferry's do, so that neither finds its boxes warmer. */
+/* The two directions take turns, as ferry's do, so that neither finds its buffers warmer. */
 void raw_time(struct bench *b, struct timing *t)
 {
 	size_t n = (size_t)b->o->iters + 1;

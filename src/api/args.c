@@ -42,7 +42,7 @@ static int basics_check(uint32_t flags, uint32_t known, uint32_t hidden, const c
 	return hidden ? 0 : error_set(EINVAL, "hidden is 0");
 }
 
-static int rows_describe(struct call *k, struct array *a, const char *name, const void *rows,
+static int rows_describe(struct kernel_args *k, struct array *a, const char *name, const void *rows,
 			 uint64_t step, uint64_t bytes, uint32_t element_bytes)
 {
 	a->rows = (char *)rows;
@@ -57,7 +57,7 @@ static int rows_describe(struct call *k, struct array *a, const char *name, cons
 	return 0;
 }
 
-static int scales_describe(const struct call *k, struct array *a, const char *name,
+static int scales_describe(const struct kernel_args *k, struct array *a, const char *name,
 			   const void *scales, struct ferry_strides s, bool sections)
 {
 	if (s.section && !sections)
@@ -72,7 +72,7 @@ static int scales_describe(const struct call *k, struct array *a, const char *na
 	return 0;
 }
 
-static int format_describe(struct call *k, const struct ferry_dispatch *a)
+static int format_describe(struct kernel_args *k, const struct ferry_dispatch *a)
 {
 	uint64_t blocks = DIV_UP((uint64_t)a->hidden, FP8_BLOCK);
 
@@ -103,7 +103,7 @@ static int format_describe(struct call *k, const struct ferry_dispatch *a)
 	return 0;
 }
 
-static int dispatch_arrays(const struct ferry_group *g, struct call *k,
+static int dispatch_arrays(const struct ferry_group *g, struct kernel_args *k,
 			   const struct ferry_dispatch *a)
 {
 	uint32_t in = a->format == FERRY_BYTES ? 1 : 2, out = a->format == FERRY_BF16 ? 2 : 1;
@@ -144,7 +144,7 @@ static int dispatch_arrays(const struct ferry_group *g, struct call *k,
 	return err;
 }
 
-static int args_finish(const struct ferry_group *g, struct call *k, uint64_t payload_bytes,
+static int args_finish(const struct ferry_group *g, struct kernel_args *k, uint64_t payload_bytes,
 		       uint32_t sms)
 {
 	const struct route *r = &k->route;
@@ -165,25 +165,25 @@ static int args_finish(const struct ferry_group *g, struct call *k, uint64_t pay
 	k->sms = group_sms(g);
 	if (sms && sms < k->sms)
 		k->sms = sms;
-	return err ? err : geometry_cut(g, k, payload_bytes);
+	return err ? err : chunking_cut(g, k, payload_bytes);
 }
 
-int args_barrier(const struct ferry_group *g, struct call *k)
+int args_barrier(const struct ferry_group *g, struct kernel_args *k)
 {
 	int err = group_check(g);
 
 	if (err)
 		return err;
-	*k = (struct call){.view = g->view, .shape[SHAPE_KIND] = CALL_BARRIER};
+	*k = (struct kernel_args){.view = g->view, .shape[SHAPE_KIND] = CALL_BARRIER};
 	return args_finish(g, k, 0, 1);
 }
 
 int args_route(const struct ferry_group *g, const struct ferry_route *route, const void *ids,
-	       struct call *k)
+	       struct kernel_args *k)
 {
 	int err;
 
-	*k = (struct call){.shape[SHAPE_KIND] = CALL_ROUTE, .fresh = true, .ids = ids};
+	*k = (struct kernel_args){.shape[SHAPE_KIND] = CALL_ROUTE, .fresh = true, .ids = ids};
 	err = route_describe(g, route, k);
 	if (!err)
 		err = pointers_check(
@@ -192,14 +192,14 @@ int args_route(const struct ferry_group *g, const struct ferry_route *route, con
 }
 
 int args_tally(const struct ferry_group *g, const struct ferry_route *route, const void *ids,
-	       int32_t *counts, uint8_t *in_rank, struct call *k)
+	       int32_t *counts, uint8_t *in_rank, struct kernel_args *k)
 {
 	int err;
 
-	*k = (struct call){.shape[SHAPE_KIND] = CALL_TALLY,
-			   .ids = ids,
-			   .tallies = (uint32_t *)counts,
-			   .in_rank = in_rank};
+	*k = (struct kernel_args){.shape[SHAPE_KIND] = CALL_TALLY,
+				  .ids = ids,
+				  .tallies = (uint32_t *)counts,
+				  .in_rank = in_rank};
 	err = route_describe(g, route, k);
 	if (err)
 		return err;
@@ -210,14 +210,14 @@ int args_tally(const struct ferry_group *g, const struct ferry_route *route, con
 	};
 
 	/* It waits for nobody, and its blocks are light, so it may spread beyond the budget. */
-	k->crews = k->sms = g->device->id == FERRY_DEVICE_CPU
+	k->coops = k->sms = g->device->id == FERRY_DEVICE_CPU
 				    ? 1
 				    : MIN(k->route.tokens / k->route.span.n + 1, g->device->sms);
 	return POINTERS_CHECK(g, pointers);
 }
 
 int args_masks(const struct ferry_group *g, enum call_kind kind, int32_t *masked, int32_t *live,
-	       struct call *k)
+	       struct kernel_args *k)
 {
 	const struct pointer pointers[] = {
 		{"masked", masked, 4, kind == CALL_MASK_QUERY && !live},
@@ -229,12 +229,12 @@ int args_masks(const struct ferry_group *g, enum call_kind kind, int32_t *masked
 		return err;
 	if (!g->opts.masks)
 		return error_set(ENOTSUP, "the group was created without `masks`");
-	*k = (struct call){.view = g->view,
-			   .shape[SHAPE_KIND] = kind,
-			   .sms = 1,
-			   .crews = 1,
-			   .out_masked = masked,
-			   .out_live = live};
+	*k = (struct kernel_args){.view = g->view,
+				  .shape[SHAPE_KIND] = kind,
+				  .sms = 1,
+				  .coops = 1,
+				  .out_masked = masked,
+				  .out_live = live};
 	return POINTERS_CHECK(g, pointers);
 }
 
@@ -253,16 +253,17 @@ static uint64_t dispatch_payload_bytes(const struct ferry_dispatch *a)
 	return (uint64_t)a->hidden * (a->format == FERRY_BF16 ? 2 : 1);
 }
 
-int args_announce(const struct ferry_group *g, const struct ferry_dispatch *args, struct call *k)
+int args_announce(const struct ferry_group *g, const struct ferry_dispatch *args,
+		  struct kernel_args *k)
 {
-	struct call dispatch = *k;
+	struct kernel_args dispatch = *k;
 	struct ferry_dispatch a;
 	int err = dispatch_read(&a, args);
 
 	if (!err)
 		err = format_describe(&dispatch, &a);
 	if (!err)
-		err = geometry_cut(g, &dispatch, dispatch_payload_bytes(&a));
+		err = chunking_cut(g, &dispatch, dispatch_payload_bytes(&a));
 	if (err)
 		return err;
 	memcpy(k->shape, dispatch.shape, sizeof(k->shape));
@@ -272,14 +273,14 @@ int args_announce(const struct ferry_group *g, const struct ferry_dispatch *args
 }
 
 int args_dispatch(const struct ferry_group *g, const struct ferry_route *route,
-		  const struct ferry_dispatch *args, struct call *k)
+		  const struct ferry_dispatch *args, struct kernel_args *k)
 {
 	struct ferry_dispatch a;
 	int err = dispatch_read(&a, args);
 
 	if (err)
 		return err;
-	*k = (struct call){
+	*k = (struct kernel_args){
 		.shape[SHAPE_KIND] =
 			a.flags & FERRY_NEW_ROUTE ? CALL_ROUTE_AND_DISPATCH : CALL_DISPATCH,
 		.flags = a.flags,
@@ -336,7 +337,7 @@ static int combine_flags_check(const struct route *r, const struct ferry_combine
 	return 0;
 }
 
-static int combine_arrays(const struct ferry_group *g, struct call *k,
+static int combine_arrays(const struct ferry_group *g, struct kernel_args *k,
 			  const struct ferry_combine *a)
 {
 	bool homes = k->route.tokens, holds = k->route.rows > a->missing_rows;
@@ -374,14 +375,14 @@ static int combine_arrays(const struct ferry_group *g, struct call *k,
 }
 
 /* New weights go in the header if they fit, and else first, as a dispatch of no rows. */
-static int combine_weights(const struct ferry_group *g, struct call *k,
-			   const struct ferry_combine *a, struct call *first)
+static int combine_weights(const struct ferry_group *g, struct kernel_args *k,
+			   const struct ferry_combine *a, struct kernel_args *first)
 {
 	uint64_t token_bytes = 2 * (uint64_t)a->hidden * (a->flags & SUM_FLAGS ? k->route.topk : 1);
 
 	k->weights = a->weights;
 	k->late_ids = a->ids;
-	if (g->view.ranks == 1 || geometry_fit_weights(g, k, token_bytes))
+	if (g->view.ranks == 1 || chunking_fit_weights(g, k, token_bytes))
 		return 0;
 	*first = *k;
 	first->shape[SHAPE_KIND] = CALL_WEIGHTS;
@@ -389,7 +390,7 @@ static int combine_weights(const struct ferry_group *g, struct call *k,
 	return args_finish(g, first, 0, a->sms);
 }
 
-static void combine_sums(struct call *k, const struct ferry_combine *a)
+static void combine_sums(struct kernel_args *k, const struct ferry_combine *a)
 {
 	/* Unweighted rows that are per rank have no sum before the node's. */
 	k->apart =
@@ -406,7 +407,8 @@ static void combine_sums(struct call *k, const struct ferry_combine *a)
 }
 
 int args_combine(const struct ferry_group *g, const struct ferry_route *route,
-		 const struct ferry_combine *args, struct call *k, struct call *weights)
+		 const struct ferry_combine *args, struct kernel_args *k,
+		 struct kernel_args *weights)
 {
 	const uint32_t known = FERRY_WEIGHTED | FERRY_GRADS | FERRY_NEW_WEIGHTS | FERRY_SUM_GRADS |
 			       FERRY_ROW_WEIGHTS | SUM_FLAGS;
@@ -416,7 +418,7 @@ int args_combine(const struct ferry_group *g, const struct ferry_route *route,
 
 	if (err)
 		return err;
-	*k = (struct call){.shape[SHAPE_KIND] = CALL_COMBINE, .moves = true};
+	*k = (struct kernel_args){.shape[SHAPE_KIND] = CALL_COMBINE, .moves = true};
 	err = basics_check(a.flags, known, a.hidden, "combine");
 	if (!err)
 		err = route_describe(g, route, k);

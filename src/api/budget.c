@@ -1,6 +1,6 @@
 /* SPDX-License-Identifier: MIT */
 /*
- * The SMs of a group whose caller has named no number. Crews that wait keep their SMs, and streams
+ * The SMs of a group whose caller has named no number. Coops that wait keep their SMs, and streams
  * start in any order, so each of a GPU's groups needs room beside all the others. One more share is
  * left for the kernels that they may be waiting for: experts, or another library's collective.
  */

@@ -15,7 +15,7 @@ static const char *part_name(uint32_t halves)
 	return halves == HALF_BOTH ? "" : "the end of ";
 }
 
-static int launch(struct ferry_group *g, struct call *k, uint32_t halves, void *stream)
+static int launch(struct ferry_group *g, struct kernel_args *k, uint32_t halves, void *stream)
 {
 	int err;
 
@@ -32,9 +32,9 @@ static int launch(struct ferry_group *g, struct call *k, uint32_t halves, void *
 }
 
 /* The group's failure or the rank's exclusion. With either, it spoils the call's outputs. */
-static int failure_apply(struct ferry_group *g, const struct call *k, void *stream)
+static int failure_apply(struct ferry_group *g, const struct kernel_args *k, void *stream)
 {
-	struct call spoil;
+	struct kernel_args spoil;
 	int err = health_check(g);
 
 	if (!err)
@@ -42,14 +42,15 @@ static int failure_apply(struct ferry_group *g, const struct call *k, void *stre
 	g->paused = false;
 	spoil = *k;
 	spoil.halves = HALF_SPOIL;
-	spoil.sms = spoil.crews = 1;
+	spoil.sms = spoil.coops = 1;
 	/* This fails too if an earlier kernel has trapped, but the first cause counts. */
 	g->device->ops->launch(g->device, &spoil, stream);
 	return health_check(g);
 }
 
 /* A CPU rank has finished when its launch returns. A GPU's failure shows at the next call. */
-static int launch_outcome(struct ferry_group *g, const struct call *k, bool open, void *stream)
+static int launch_outcome(struct ferry_group *g, const struct kernel_args *k, bool open,
+			  void *stream)
 {
 	if (g->device->id != FERRY_DEVICE_CPU)
 		return 0;
@@ -57,7 +58,7 @@ static int launch_outcome(struct ferry_group *g, const struct call *k, bool open
 	if (open && !fault_check(g))
 		return 0;
 	/* Steps that have failed have spoilt the outputs themselves. */
-	if (group_mail(g)->faulted)
+	if (group_ctrl(g)->faulted)
 		return fault_check(g);
 	return failure_apply(g, k, stream);
 }
@@ -66,7 +67,7 @@ static int launch_outcome(struct ferry_group *g, const struct call *k, bool open
  * A combine prefers channel 1 and the rest channel 0, so that a layer's calls never wait for each
  * other's credits. Taking channels in turn would not do: a graph would freeze the choice.
  */
-static int channel_choose(const struct ferry_group *g, struct call *k)
+static int channel_choose(const struct ferry_group *g, struct kernel_args *k)
 {
 	k->channel = k->shape[SHAPE_KIND] == CALL_COMBINE;
 	if (g->open_id[k->channel])
@@ -81,9 +82,9 @@ static int channel_choose(const struct ferry_group *g, struct call *k)
 }
 
 /* Makes a dispatch the second launch of the call that its route began. */
-static int call_resume(struct ferry_group *g, struct call *k, bool open)
+static int call_resume(struct ferry_group *g, struct kernel_args *k, bool open)
 {
-	const struct call *route = &g->announced;
+	const struct kernel_args *route = &g->announced;
 
 	if (k->shape[SHAPE_KIND] != CALL_DISPATCH || k->route.head != route->route.head)
 		return error_set(EBUSY, ANNOUNCED);
@@ -98,11 +99,11 @@ static int call_resume(struct ferry_group *g, struct call *k, bool open)
 }
 
 /* What a call's first launch runs. It is `open` if ferry_complete() is to follow. */
-static uint32_t halves_choose(const struct ferry_group *g, const struct call *k, bool open)
+static uint32_t halves_choose(const struct ferry_group *g, const struct kernel_args *k, bool open)
 {
 	uint32_t halves = HALF_BOTH;
 
-	if (open && (!k->send_all || geometry_fits_send_half(k)))
+	if (open && (!k->send_all || chunking_fits_send_half(k)))
 		halves = HALF_SEND;
 	if (g->paused)
 		return halves | HALF_RESUME;
@@ -112,8 +113,8 @@ static uint32_t halves_choose(const struct ferry_group *g, const struct call *k,
 }
 
 /* With the lock held. `first` is an optional call that runs whole, on the same channel. */
-static int call_start(struct ferry_group *g, struct call *k, struct call *first, void *stream,
-		      uint32_t *id)
+static int call_start(struct ferry_group *g, struct kernel_args *k, struct kernel_args *first,
+		      void *stream, uint32_t *id)
 {
 	int err = failure_apply(g, k, stream);
 
@@ -142,8 +143,8 @@ static int call_start(struct ferry_group *g, struct call *k, struct call *first,
 	return err;
 }
 
-static int call_run(struct ferry_group *g, struct call *k, struct call *first, void *stream,
-		    uint32_t *id)
+static int call_run(struct ferry_group *g, struct kernel_args *k, struct kernel_args *first,
+		    void *stream, uint32_t *id)
 {
 	int err = group_enter(g);
 
@@ -154,17 +155,17 @@ static int call_run(struct ferry_group *g, struct call *k, struct call *first, v
 	return err;
 }
 
-static int route_count(struct ferry_group *g, struct call *k, struct ferry_counts *counts,
+static int route_count(struct ferry_group *g, struct kernel_args *k, struct ferry_counts *counts,
 		       void *stream)
 {
-	const struct view *v = &g->view;
-	const int32_t *got = (int32_t *)(group_far(g) + v->far_layout.counts_at);
-	uint64_t *routed = &group_mail(g)->routed;
+	const struct dev_comm *v = &g->view;
+	const int32_t *got = (int32_t *)(group_far(g) + v->host_layout.counts_at);
+	uint64_t *routed = &group_ctrl(g)->routed;
 	int err = g->device->ops->wait(g->device, stream, NULL);
 
 	*routed = 0;
 	k->host_counts =
-		(int32_t *)(v->far + v->local * v->far_layout.bytes + v->far_layout.counts_at);
+		(int32_t *)(v->far + v->local * v->host_layout.bytes + v->host_layout.counts_at);
 	if (!err)
 		err = call_start(g, k, NULL, stream, NULL);
 	if (!err)
@@ -187,7 +188,7 @@ int ferry_route(struct ferry_group *g, const struct ferry_route *route, const vo
 		struct ferry_counts *counts, void *stream)
 {
 	struct ferry_counts checked;
-	struct call k;
+	struct kernel_args k;
 	int err = args_route(g, route, ids, &k);
 
 	if (!err && counts)
@@ -208,7 +209,7 @@ int ferry_route(struct ferry_group *g, const struct ferry_route *route, const vo
 int ferry_tally(struct ferry_group *g, const struct ferry_route *route, const void *ids,
 		int32_t *counts, uint8_t *in_rank, void *stream)
 {
-	struct call k;
+	struct kernel_args k;
 	int err = args_tally(g, route, ids, counts, in_rank, &k);
 
 	return err ? err : g->device->ops->launch(g->device, &k, stream);
@@ -217,7 +218,7 @@ int ferry_tally(struct ferry_group *g, const struct ferry_route *route, const vo
 int ferry_dispatch(struct ferry_group *g, const struct ferry_route *route,
 		   const struct ferry_dispatch *args, void *stream, uint32_t *call)
 {
-	struct call k;
+	struct kernel_args k;
 	int err = args_dispatch(g, route, args, &k);
 
 	return err ? err : call_run(g, &k, NULL, stream, call);
@@ -226,7 +227,7 @@ int ferry_dispatch(struct ferry_group *g, const struct ferry_route *route,
 int ferry_combine(struct ferry_group *g, const struct ferry_route *route,
 		  const struct ferry_combine *args, void *stream, uint32_t *call)
 {
-	struct call k, weights = {.moves = false};
+	struct kernel_args k, weights = {.moves = false};
 	int err = args_combine(g, route, args, &k, &weights);
 
 	return err ? err : call_run(g, &k, weights.moves ? &weights : NULL, stream, call);
@@ -235,7 +236,7 @@ int ferry_combine(struct ferry_group *g, const struct ferry_route *route,
 static int call_complete(struct ferry_group *g, uint32_t call, void *stream)
 {
 	uint32_t channel = g->open_id[1] == call;
-	struct call *k = &g->open[channel];
+	struct kernel_args *k = &g->open[channel];
 	int err = 0;
 
 	if (!call || g->open_id[channel] != call) {
@@ -265,7 +266,7 @@ int ferry_complete(struct ferry_group *g, uint32_t call, void *stream)
 
 int ferry_barrier(struct ferry_group *g, void *stream)
 {
-	struct call k;
+	struct kernel_args k;
 	int err = args_barrier(g, &k);
 
 	return err ? err : call_run(g, &k, NULL, stream, NULL);

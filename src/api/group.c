@@ -26,7 +26,7 @@ struct outcome {
 /* What only create needs. */
 struct boot {
 	struct ferry_group *group;
-	struct hello hello, *hellos; /* [ranks] */
+	struct peer_info peer_info, *peer_infos; /* [ranks] */
 	int listener, fds[SHARE_FILES];
 };
 
@@ -114,22 +114,22 @@ static int stage_device(struct boot *b)
 	if (id == FERRY_DEVICE_CPU ? !err : id == FERRY_DEVICE_AUTO && err == -ENODEV)
 		err = cpu_open(g->opts.sms, &g->device);
 	if (!err)
-		err = share_listen(&b->hello.share, &b->listener);
+		err = share_listen(&b->peer_info.share, &b->listener);
 	if (!err)
-		hello_fill(g, &b->hello);
+		peer_info_fill(g, &b->peer_info);
 	return err;
 }
 
 static int stage_nodes(struct boot *b)
 {
 	struct ferry_group *g = b->group;
-	int err = group_gather(g, &b->hello, sizeof(b->hello), (void **)&b->hellos);
+	int err = group_gather(g, &b->peer_info, sizeof(b->peer_info), (void **)&b->peer_infos);
 
 	g->view.rank = g->opts.rank;
 	g->view.ranks = g->opts.ranks;
 	g->view.timeout_ns = g->opts.timeout_ms * NS_PER_MS;
 	if (!err)
-		err = hello_read(g, b->hellos);
+		err = peer_info_read(g, b->peer_infos);
 	if (!err)
 		err = nodes_derive(&g->nodes, &g->view, g->opts.masks);
 	return err || !g->view.wires ? err : wire_survey(g);
@@ -138,14 +138,15 @@ static int stage_nodes(struct boot *b)
 /* Refuses now what the first call of the expected shape would refuse. */
 static int expected_shape_check(const struct ferry_group *g)
 {
-	struct call call = {.view = g->view, .shape[SHAPE_KIND] = CALL_DISPATCH, .moves = true};
+	struct kernel_args call = {
+		.view = g->view, .shape[SHAPE_KIND] = CALL_DISPATCH, .moves = true};
 	int err;
 
 	call.route.experts = MAX(g->opts.experts, 1);
 	call.route.header_columns.n = 1 + DIV_UP(call.route.experts, g->view.ranks);
 	call.route.topk = MAX(g->opts.topk, 1);
 	err = route_check_shape(g->opts.max_tokens, call.route.experts, call.route.topk);
-	return err ? err : geometry_cut(g, &call, 2 * (uint64_t)g->opts.hidden);
+	return err ? err : chunking_cut(g, &call, 2 * (uint64_t)g->opts.hidden);
 }
 
 static int stage_windows(struct boot *b)
@@ -167,8 +168,8 @@ static void files_close(const int fds[SHARE_FILES])
 			close(fds[i]);
 }
 
-/* Waits here, where it can poll, until a neighbour has connected. */
-static int window_receive(const struct boot *b, uint32_t *sharer, int fds[SHARE_FILES])
+/* Waits here, where it can poll, until a local peer has connected. */
+static int window_receive(const struct boot *b, uint32_t *p2p_rank, int fds[SHARE_FILES])
 {
 	uint32_t timeout_ms = b->group->opts.timeout_ms;
 	uint64_t deadline_ns = clock_ns() + timeout_ms * NS_PER_MS;
@@ -179,28 +180,29 @@ static int window_receive(const struct boot *b, uint32_t *sharer, int fds[SHARE_
 		if (clock_ns() > deadline_ns)
 			return share_timeout(timeout_ms);
 	}
-	return share_receive(b->listener, sharer, fds, timeout_ms);
+	return share_receive(b->listener, p2p_rank, fds, timeout_ms);
 }
 
 /* One send for each receive keeps few files in flight. A failure to map leaves nobody waiting. */
 static int stage_share(struct boot *b)
 {
 	struct ferry_group *g = b->group;
-	const struct view *v = &g->view;
-	const struct nodes *n = &g->nodes;
-	int unmapped = window_attach(g, v->sharer, b->fds);
+	const struct dev_comm *v = &g->view;
+	const struct rank_map *n = &g->nodes;
+	int unmapped = window_attach(g, v->p2p_rank, b->fds);
 
-	for (uint32_t i = 1; i < n->sharers; i++) {
-		const struct hello *to = &b->hellos[n->sharer_ranks[(v->sharer + i) % n->sharers]];
-		int err = share_send(&to->share, v->sharer, b->fds, g->opts.timeout_ms);
+	for (uint32_t i = 1; i < n->p2p_ranks; i++) {
+		const struct peer_info *to =
+			&b->peer_infos[n->p2p_rank_ranks[(v->p2p_rank + i) % n->p2p_ranks]];
+		int err = share_send(&to->share, v->p2p_rank, b->fds, g->opts.timeout_ms);
 		int fds[SHARE_FILES] = {-1, -1};
-		uint32_t sharer = 0;
+		uint32_t p2p_rank = 0;
 
 		if (!err)
-			err = window_receive(b, &sharer, fds);
+			err = window_receive(b, &p2p_rank, fds);
 		if (err)
 			return err;
-		unmapped = unmapped ? unmapped : window_attach(g, sharer, fds);
+		unmapped = unmapped ? unmapped : window_attach(g, p2p_rank, fds);
 		files_close(fds);
 	}
 	return unmapped ? unmapped : window_finish(g);
@@ -208,7 +210,7 @@ static int stage_share(struct boot *b)
 
 static int stage_watch(struct ferry_group *g)
 {
-	const struct home mine = home_find(g);
+	const struct host_info mine = home_find(g);
 	int err = group_gather(g, &mine, sizeof(mine), (void **)&g->homes);
 
 	if (!err)
@@ -223,7 +225,7 @@ static int boot_run(struct ferry_group *g, int err, bool proxied)
 						       stage_share};
 	/* Greeting is a stage of its own: efa refuses a rank that the target does not know yet. */
 	static int (*const wire_stages[])(struct ferry_group *) = {wire_open, wire_connect,
-								   wire_greet, wire_start};
+								   net_handshake, wire_start};
 	struct boot b = {.group = g, .listener = -1, .fds = {-1, -1}};
 
 	err = outcome_share(g, err);
@@ -232,7 +234,7 @@ static int boot_run(struct ferry_group *g, int err, bool proxied)
 	files_close(b.fds);
 	if (b.listener >= 0)
 		close(b.listener);
-	free(b.hellos);
+	free(b.peer_infos);
 	for (size_t i = 0;
 	     g->wire.rails && i < sizeof(wire_stages) / sizeof(*wire_stages) - !proxied; i++)
 		err = err ? err : outcome_share(g, wire_stages[i](g));
@@ -251,7 +253,7 @@ static int group_try(const struct ferry_opts *o, const struct settings *s, int e
 	g->opts.sms = (uint32_t)s->number[SET_SMS];
 	g->settings = *s;
 	group_guard(g);
-	pthread_mutex_init(&g->verdict_lock, NULL);
+	pthread_mutex_init(&g->error_lock, NULL);
 	interrupt_set(g);
 	err = boot_run(g, err, proxied);
 	interrupt_set(NULL);
@@ -268,7 +270,7 @@ static int group_try(const struct ferry_opts *o, const struct settings *s, int e
 		 "rank %u of %u is on node %u of %u, on %s%s, with a window of %" PRIu64 " bytes",
 		 o->rank, o->ranks, g->view.node, g->view.nodes,
 		 *g->device->bus_id ? "GPU " : "CPUs", g->device->bus_id,
-		 g->view.near_bytes + g->view.far_layout.bytes);
+		 g->view.near_bytes + g->view.host_layout.bytes);
 	budget_join(g);
 	*out = g;
 	return 0;
@@ -326,12 +328,12 @@ void ferry_group_destroy(struct ferry_group *g)
 		g->device->ops->close(g->device);
 	}
 	if (g->far)
-		munmap(g->far, g->nodes.sharers * g->view.far_layout.bytes);
+		munmap(g->far, g->nodes.p2p_ranks * g->view.host_layout.bytes);
 	pthread_mutex_destroy(&g->lock);
-	pthread_mutex_destroy(&g->verdict_lock);
+	pthread_mutex_destroy(&g->error_lock);
 	free(g->homes);
 	log_close(&g->log);
-	free(g->nodes.served);
+	free(g->nodes.sources);
 	free(g);
 }
 
@@ -361,7 +363,7 @@ int ferry_group_stats(struct ferry_group *g, struct ferry_stats *stats)
 		.nodes = g->view.nodes,
 		.sms = group_sms(g),
 		.provider = g->wire.rails ? g->wire.provider.name : "none",
-		.window_bytes = g->view.near_bytes + g->view.far_layout.bytes,
+		.window_bytes = g->view.near_bytes + g->view.host_layout.bytes,
 		.nics = g->wire.nics,
 		.signal = g->wire.rails ? (g->wire.immediates ? "immediate" : "message") : "none",
 		.gpudirect = g->wire.direct && g->device->id != FERRY_DEVICE_CPU,
@@ -370,7 +372,7 @@ int ferry_group_stats(struct ferry_group *g, struct ferry_stats *stats)
 		.lapses = __atomic_load_n(&g->watch->lapses, __ATOMIC_RELAXED),
 	};
 	for (uint32_t i = 0; i < g->wire.rails; i++) {
-		struct ferry_nic nic = fabric_count(g->wire.fabrics[i]);
+		struct ferry_nic nic = endpoint_count(g->wire.endpoints[i]);
 
 		all.wire_bytes += nic.bytes;
 		all.writes += nic.writes;

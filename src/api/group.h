@@ -17,43 +17,43 @@ struct ferry_group {
 	struct settings settings;
 	struct log log;
 	struct device *device;
-	struct wire wire;
+	struct net wire;
 	struct proxy *proxy; /* NULL without wires */
-	struct watch *watch;
+	struct watchdog *watch;
 	struct profile *profile; /* or NULL */
-	struct home *homes;	 /* [ranks] */
+	struct host_info *homes; /* [ranks] */
 
-	struct view view;
-	struct nodes nodes;
+	struct dev_comm view;
+	struct rank_map nodes;
 	uint32_t machine, machines;	/* this rank's is named by its first rank */
 	uint32_t most_sms, cache_bytes; /* its share of the device's */
 	uint32_t sms;			/* of those, for a call; see group_sms() */
 	struct ferry_group *next;	/* in budget.c's list */
 	uint32_t key;	    /* of the node layout: a route is good in any group with the same */
-	uint64_t tables_at; /* in the near window */
-	uint64_t boxes_at, boxes_bytes; /* of the links, in the near window or the far one */
+	uint64_t tables_at; /* in the device window */
+	uint64_t buffers_at, buffers_bytes; /* of the links, in the device window or the far one */
 	uint64_t masks_at;
-	uint32_t boxes;	  /* of both windows */
+	uint32_t buffers; /* of both windows */
 	char *near, *far; /* the sharers' windows; the far ones at the host's addresses */
-	pthread_mutex_t verdict_lock;
+	pthread_mutex_t error_lock;
 	uint32_t forks; /* that had led to the process that made it */
 
 	pthread_mutex_t lock; /* one call at a time; guards the rest */
 	uint32_t calls_opened;
 	uint32_t open_id[CHANNELS]; /* or 0 */
-	struct call open[CHANNELS];
+	struct kernel_args open[CHANNELS];
 	bool paused; /* a route has announced a dispatch, which has yet to come */
-	struct call announced;
+	struct kernel_args announced;
 };
 
 static inline char *group_far(const struct ferry_group *g)
 {
-	return g->far + g->view.sharer * g->view.far_layout.bytes;
+	return g->far + g->view.p2p_rank * g->view.host_layout.bytes;
 }
 
-static inline struct mail *group_mail(const struct ferry_group *g)
+static inline struct host_ctrl *group_ctrl(const struct ferry_group *g)
 {
-	return (struct mail *)group_far(g);
+	return (struct host_ctrl *)group_far(g);
 }
 
 /* It changes as other groups come and go. Relaxed: any of its values will do for a call. */
@@ -62,11 +62,11 @@ static inline uint32_t group_sms(const struct ferry_group *g)
 	return __atomic_load_n(&g->sms, __ATOMIC_RELAXED);
 }
 
-/* This rank's outboxes and inboxes, at the addresses that the fabric is given. */
-static inline char *group_boxes(const struct ferry_group *g)
+/* This rank's send buffers and receive buffers, at the addresses that the fabric is given. */
+static inline char *group_buffers(const struct ferry_group *g)
 {
-	return g->boxes_at +
-	       (g->wire.direct ? g->near + g->view.sharer * g->view.near_bytes : group_far(g));
+	return g->buffers_at +
+	       (g->wire.direct ? g->near + g->view.p2p_rank * g->view.near_bytes : group_far(g));
 }
 
 /* Hands out consecutive, aligned pieces of a region: returns the offset of the next `bytes`. */
@@ -102,35 +102,37 @@ void budget_leave(struct ferry_group *g);
 /* window.c: lays out the rank's windows, then makes them, then shares them with its node. */
 int window_plan(struct ferry_group *g);
 int window_create(struct ferry_group *g, int fds[SHARE_FILES]);
-int window_attach(struct ferry_group *g, uint32_t sharer, const int fds[SHARE_FILES]);
+int window_attach(struct ferry_group *g, uint32_t p2p_rank, const int fds[SHARE_FILES]);
 int window_finish(struct ferry_group *g);
 
-/* A budget that would give larger boxes this size, or 0 if none would. */
-uint64_t window_budget_for(const struct ferry_group *g, uint64_t box_bytes);
+/* A budget that would give larger buffers this size, or 0 if none would. */
+uint64_t window_budget_for(const struct ferry_group *g, uint64_t buffer_bytes);
 
-/* route.c: checks a route's shape, and a description that it turns into the steps' form. */
+/* route.c: checks a route's shape, and a description that it turns into the kernels' form. */
 int route_check_shape(uint32_t tokens, uint32_t experts, uint32_t topk);
 int route_check_width(const char *name, uint32_t bytes);
-int route_describe(const struct ferry_group *g, const struct ferry_route *from, struct call *call);
-int route_check_contents(const struct ferry_group *g, const struct call *call);
+int route_describe(const struct ferry_group *g, const struct ferry_route *from,
+		   struct kernel_args *call);
+int route_check_contents(const struct ferry_group *g, const struct kernel_args *call);
 
 /*
  * geometry.c: cuts a call's rows into chunks. Before that, a combine may find room for its new
  * weights in the header. The share is that of tokens that name one of `places`, with even routing.
  */
-bool geometry_fit_weights(const struct ferry_group *g, struct call *call, uint64_t token_bytes);
-int geometry_cut(const struct ferry_group *g, struct call *call, uint64_t payload_bytes);
-double geometry_share(uint32_t places, uint32_t topk);
+bool chunking_fit_weights(const struct ferry_group *g, struct kernel_args *call,
+			  uint64_t token_bytes);
+int chunking_cut(const struct ferry_group *g, struct kernel_args *call, uint64_t payload_bytes);
+double chunking_share(uint32_t places, uint32_t topk);
 
 /* Whether a send half is sure to send all rows. It follows from the shape, so all ranks agree. */
-bool geometry_fits_send_half(const struct call *call);
+bool chunking_fits_send_half(const struct kernel_args *call);
 
-/* spread.c: cuts the chunks into items for this rank's crews, before a call's first launch. */
-void spread_work(const struct ferry_group *g, struct call *call);
+/* spread.c: cuts the chunks into items for this rank's coops, before a call's first launch. */
+void spread_work(const struct ferry_group *g, struct kernel_args *call);
 
 /*
  * fault.c: the group's first failure. A declaration makes one that, unless there is one; finding
- * declares what the steps or the proxy have met; a check also puts it in words. Any thread may
+ * declares what the kernels or the proxy have met; a check also puts it in words. Any thread may
  * call.
  */
 void fault_declare(struct ferry_group *g, struct fault f);

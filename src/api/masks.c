@@ -5,7 +5,7 @@
 #include "util/error.h"
 
 /* It takes no lock, so that it answers while a call is stuck. */
-static int masks_launch(struct ferry_group *g, const struct call *k, void *stream)
+static int masks_launch(struct ferry_group *g, const struct kernel_args *k, void *stream)
 {
 	int err = fault_check(g);
 
@@ -14,7 +14,7 @@ static int masks_launch(struct ferry_group *g, const struct call *k, void *strea
 
 int ferry_mask_query(struct ferry_group *g, int32_t *masked, int32_t *live, void *stream)
 {
-	struct call k;
+	struct kernel_args k;
 	int err = args_masks(g, CALL_MASK_QUERY, masked, live, &k);
 
 	return err ? err : masks_launch(g, &k, stream);
@@ -22,7 +22,7 @@ int ferry_mask_query(struct ferry_group *g, int32_t *masked, int32_t *live, void
 
 int ferry_mask_peek(struct ferry_group *g, int32_t *masked)
 {
-	int err = args_masks(g, CALL_MASK_SET, NULL, NULL, &(struct call){0});
+	int err = args_masks(g, CALL_MASK_SET, NULL, NULL, &(struct kernel_args){0});
 
 	if (!err && !masked)
 		return error_set(EINVAL, "masked is NULL");
@@ -33,7 +33,7 @@ int ferry_mask_peek(struct ferry_group *g, int32_t *masked)
 
 int ferry_mask_set(struct ferry_group *g, uint32_t rank, void *stream)
 {
-	struct call k;
+	struct kernel_args k;
 	int err = args_masks(g, CALL_MASK_SET, NULL, NULL, &k);
 
 	if (!err && (rank >= g->view.ranks || g->view.ranks == 1))
@@ -50,7 +50,7 @@ static int stream_await(struct ferry_group *g, void *stream)
 	return g->device->ops->wait(g->device, stream, &never);
 }
 
-static int masks_reset(struct ferry_group *g, struct call *k, bool patient, void *stream)
+static int masks_reset(struct ferry_group *g, struct kernel_args *k, bool patient, void *stream)
 {
 	int err = g->device->ops->wait(g->device, stream, NULL);
 
@@ -65,7 +65,7 @@ static int masks_reset(struct ferry_group *g, struct call *k, bool patient, void
 	return err;
 }
 
-static int masks_rejoin(struct ferry_group *g, struct call *k, void *stream)
+static int masks_rejoin(struct ferry_group *g, struct kernel_args *k, void *stream)
 {
 	int err = 0;
 
@@ -79,7 +79,7 @@ static int masks_rejoin(struct ferry_group *g, struct call *k, void *stream)
 
 static int masks_clear(struct ferry_group *g, bool waits, void *stream)
 {
-	struct call k;
+	struct kernel_args k;
 	int err = args_masks(g, CALL_MASK_RESET, NULL, NULL, &k);
 
 	if (!err)

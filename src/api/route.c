@@ -104,8 +104,9 @@ static void route_derive(const struct ferry_group *g, const struct ferry_route *
 	while (r->tile_tokens.n * MAX_TILES < r->tokens)
 		r->tile_tokens = divisor_of(2 * r->tile_tokens.n);
 	r->tiles = DIV_UP(r->tokens, r->tile_tokens.n);
-	key = key_add(key_add(key_add(key, r->tokens), r->experts), r->topk);
-	r->key = key_add(key_add(key_add(key, r->per_expert | r->flags << 1), r->align), r->stride);
+	key = hash_add(hash_add(hash_add(key, r->tokens), r->experts), r->topk);
+	r->key = hash_add(hash_add(hash_add(key, r->per_expert | r->flags << 1), r->align),
+			  r->stride);
 }
 
 /* The address of the next `bytes` of a part. Integers, since ferry_route_bytes() has no part. */
@@ -116,7 +117,7 @@ static void *part_take(void *part, uint64_t *end, uint64_t bytes)
 }
 
 /* No size falls as tokens or rows rise, so parts that were sized for more will do. */
-static void route_place(const struct view *v, const struct ferry_route *d, struct route *r,
+static void route_place(const struct dev_comm *v, const struct ferry_route *d, struct route *r,
 			uint64_t *send, uint64_t *recv)
 {
 	uint64_t spans = DIV_UP(r->tokens, r->span.n), ranks = v->ranks, columns = r->columns.n;
@@ -168,7 +169,8 @@ int ferry_route_bytes(struct ferry_group *group, const struct ferry_route *route
 	return err;
 }
 
-int route_describe(const struct ferry_group *g, const struct ferry_route *from, struct call *call)
+int route_describe(const struct ferry_group *g, const struct ferry_route *from,
+		   struct kernel_args *call)
 {
 	const struct route *r = &call->route;
 	struct ferry_route d;
@@ -190,7 +192,7 @@ int route_describe(const struct ferry_group *g, const struct ferry_route *from, 
 }
 
 /* A CPU rank's host can read the ids and the route, and so can refuse what a GPU must fail on. */
-int route_check_contents(const struct ferry_group *g, const struct call *call)
+int route_check_contents(const struct ferry_group *g, const struct kernel_args *call)
 {
 	const struct route *r = &call->route;
 

@@ -40,9 +40,9 @@ enum choice {
 };
 
 enum signal_way {
-	SIGNAL_AUTO,
-	SIGNAL_IMMEDIATE,
-	SIGNAL_MESSAGE,
+	SIGNAL_BY_BEST,
+	SIGNAL_BY_IMMEDIATE,
+	SIGNAL_BY_MESSAGE,
 };
 
 enum {

@@ -1,5 +1,6 @@
 /* SPDX-License-Identifier: MIT */
-/* A CPU rank: the steps, compiled for threads. The caller is one crew, and helpers are the rest. */
+/* A CPU rank: the kernels, compiled for threads. The caller is one coop, and helpers are the rest.
+ */
 #include "kernel/arch/cpu_rows.h"
 
 #include "kernel/combine/combine.h"
@@ -25,26 +26,26 @@ struct cpu {
 	char *near;
 	uint64_t window_bytes;
 	uint32_t locals, helpers;
-	const struct call *call; /* NULL tells the helpers to leave */
-	struct ledger *ledgers;	 /* its own, and the copy */
+	const struct kernel_args *call;	 /* NULL tells the helpers to leave */
+	struct counters *counter_copies; /* its own, and the copy */
 	sem_t begin, end;
 	pthread_t threads[MAX_THREADS];
 };
 
-static void crew_run(const struct call *call)
+static void coop_run(const struct kernel_args *call)
 {
-	struct desk desk;
+	struct shmem shmem;
 
 	if (call->halves & HALF_SPOIL)
 		failure_deliver(call);
 	else if (call->shape[SHAPE_KIND] > CALL_TALLY)
 		masks_run(call);
 	else if (call->shape[SHAPE_KIND] == CALL_TALLY)
-		tally_run(call, &desk, 0);
+		tally_run(call, &shmem, 0);
 	else if (call->shape[SHAPE_KIND] == CALL_COMBINE)
-		combine_run(call, &desk);
+		combine_run(call, &shmem);
 	else
-		dispatch_run(call, &desk);
+		dispatch_run(call, &shmem);
 }
 
 static void *helper_run(void *arg)
@@ -52,7 +53,7 @@ static void *helper_run(void *arg)
 	struct cpu *c = arg;
 
 	while (!TEMP_FAILURE_RETRY(sem_wait(&c->begin)) && c->call) {
-		crew_run(c->call);
+		coop_run(c->call);
 		sem_post(&c->end);
 	}
 	return NULL;
@@ -69,7 +70,7 @@ static void helper_await(struct cpu *c)
 	}
 }
 
-static int cpu_launch(struct device *d, const struct call *call, void *stream)
+static int cpu_launch(struct device *d, const struct kernel_args *call, void *stream)
 {
 	struct cpu *c = (struct cpu *)d;
 
@@ -77,15 +78,15 @@ static int cpu_launch(struct device *d, const struct call *call, void *stream)
 	if (call->shape[SHAPE_KIND] == CALL_TALLY)
 		memset(call->tallies, 0, sizeof(*call->tallies) * tally_bins(call));
 	if (call->halves & HALF_BOTH) {
-		ledger_begin(call);
+		counters_begin(call);
 		host_heed(call);
 	}
-	if (call->crews > 1)
+	if (call->coops > 1)
 		c->call = call;
-	for (uint32_t i = 1; i < call->crews; i++)
+	for (uint32_t i = 1; i < call->coops; i++)
 		sem_post(&c->begin);
-	crew_run(call);
-	for (uint32_t i = 1; i < call->crews; i++)
+	coop_run(call);
+	for (uint32_t i = 1; i < call->coops; i++)
 		helper_await(c);
 	return 0;
 }
@@ -127,24 +128,24 @@ static int cpu_wait(struct device *d, void *stream, const uint64_t *flag)
 	return 0;
 }
 
-static int cpu_ledger(struct device *d, struct ledger **own, struct ledger **copy)
+static int cpu_counters(struct device *d, struct counters **own, struct counters **copy)
 {
 	struct cpu *c = (struct cpu *)d;
 
-	*own = c->ledgers = aligned_alloc(LINE_BYTES, 2 * sizeof(**own));
+	*own = c->counter_copies = aligned_alloc(LINE_BYTES, 2 * sizeof(**own));
 	if (!*own)
 		return error_memory();
-	*copy = (struct ledger *)memset(*own, 0, 2 * sizeof(**own)) + 1;
+	*copy = (struct counters *)memset(*own, 0, 2 * sizeof(**own)) + 1;
 	return 0;
 }
 
 static int cpu_fetch(struct device *d)
 {
-	uint64_t *words = (uint64_t *)((struct cpu *)d)->ledgers;
-	const size_t n = sizeof(struct ledger) / sizeof(*words);
+	uint64_t *words = (uint64_t *)((struct cpu *)d)->counter_copies;
+	const size_t n = sizeof(struct counters) / sizeof(*words);
 
 	for (size_t i = 0; i < n; i++)
-		words[n + i] = counter_peek(&words[i]);
+		words[n + i] = load_relaxed_gpu(&words[i]);
 	return 0;
 }
 
@@ -182,7 +183,7 @@ static void cpu_close(struct device *d)
 	sem_destroy(&c->end);
 	if (c->near)
 		munmap(c->near, c->window_bytes * c->locals);
-	free(c->ledgers);
+	free(c->counter_copies);
 	free(c);
 }
 
@@ -190,14 +191,14 @@ int cpu_open(uint32_t threads, struct device **out)
 {
 	static const struct device_ops ops = {
 		cpu_create,  cpu_attach,  cpu_pin,    cpu_upload, cpu_lend,
-		cpu_nothing, cpu_reaches, cpu_launch, cpu_wait,	  cpu_ledger,
+		cpu_nothing, cpu_reaches, cpu_launch, cpu_wait,	  cpu_counters,
 		cpu_fetch,   cpu_nothing, cpu_close,
 	};
 	struct cpu *c = calloc(1, sizeof(*c));
 
 	if (!c)
 		return error_memory();
-	c->device = (struct device){.ops = &ops, .id = FERRY_DEVICE_CPU, .crews_per_sm = 1};
+	c->device = (struct device){.ops = &ops, .id = FERRY_DEVICE_CPU, .coops_per_sm = 1};
 	c->device.cache_bytes = CACHE_BYTES;
 	c->device.sms = MIN(MAX(threads, 1), MAX_THREADS);
 	sem_init(&c->begin, 0, 0);

@@ -34,7 +34,7 @@ struct cassini_ops {
 
 #define OPS_BYTES (sizeof(struct op) * (MAX_SENDS + MAX_RECEIVES))
 
-int fabric_check(const struct fabric *f, ssize_t result, const char *what, const char *cure)
+int endpoint_check(const struct endpoint *f, ssize_t result, const char *what, const char *cure)
 {
 	if (!result)
 		return 0;
@@ -43,17 +43,17 @@ int fabric_check(const struct fabric *f, ssize_t result, const char *what, const
 			 cure ? cure : "");
 }
 
-static int domain_open(struct fabric *f)
+static int domain_open(struct endpoint *f)
 {
 	const struct rules *rules = f->o.provider->rules;
 	struct fi_info *info = f->o.nic->info;
 	struct cassini_ops *cassini;
-	int err = fabric_check(f, library.fi_fabric(info->fabric_attr, &f->fabric, NULL),
-			       "open its fabric", NULL);
+	int err = endpoint_check(f, library.fi_fabric(info->fabric_attr, &f->fabric, NULL),
+				 "open its fabric", NULL);
 
 	if (!err)
-		err = fabric_check(f, fi_domain(f->fabric, info, &f->domain, NULL), "open a domain",
-				   rules->domain_cure);
+		err = endpoint_check(f, fi_domain(f->fabric, info, &f->domain, NULL),
+				     "open a domain", rules->domain_cure);
 	/* Otherwise each write searches the MR cache, and registers its source on a miss. */
 	if (!err && rules->cassini &&
 	    !fi_open_ops(&f->domain->fid, "dom_ops_v3", 0, (void **)&cassini, NULL))
@@ -61,7 +61,7 @@ static int domain_open(struct fabric *f)
 	return err;
 }
 
-static int option_forbid(struct fabric *f, int option)
+static int option_forbid(struct endpoint *f, int option)
 {
 	const bool permitted = false;
 	int result = fi_setopt(&f->ep->fid, FI_OPT_ENDPOINT, option, &permitted, sizeof(permitted));
@@ -75,19 +75,19 @@ static int option_forbid(struct fabric *f, int option)
  * messages and tiny writes, which ferry keeps off the GPU. cxi is not asked to promise more: it
  * would then refuse any region that gdrcopy cannot map.
  */
-static int options_set(struct fabric *f)
+static int options_set(struct endpoint *f)
 {
 	if (!f->o.provider->rules->copies)
 		return 0;
-	if (f->o.gpu >= 0 && fabric_check(f, option_forbid(f, OPT_CUDA_API_PERMITTED),
-					  "reach GPU memory without CUDA calls",
-					  "the NIC has no peer access to the GPU"))
+	if (f->o.gpu >= 0 && endpoint_check(f, option_forbid(f, OPT_CUDA_API_PERMITTED),
+					    "reach GPU memory without CUDA calls",
+					    "the NIC has no peer access to the GPU"))
 		return -ENODIRECT;
-	return fabric_check(f, option_forbid(f, OPT_SHARED_MEMORY_PERMITTED),
-			    "turn its shared memory off", NULL);
+	return endpoint_check(f, option_forbid(f, OPT_SHARED_MEMORY_PERMITTED),
+			      "turn its shared memory off", NULL);
 }
 
-static int endpoint_open(struct fabric *f)
+static int queues_open(struct endpoint *f)
 {
 	struct fi_av_attr av = {.type = FI_AV_UNSPEC};
 	struct fi_cq_attr cq = {.size = MAX_SENDS + MAX_RECEIVES + MAX_UNREAD,
@@ -102,12 +102,12 @@ static int endpoint_open(struct fabric *f)
 		result = fi_ep_bind(f->ep, &f->av->fid, 0);
 	if (!result)
 		result = fi_ep_bind(f->ep, &f->cq->fid, FI_TRANSMIT | FI_RECV);
-	err = fabric_check(f, result, "open an endpoint", NULL);
+	err = endpoint_check(f, result, "open an endpoint", NULL);
 	if (!err)
 		err = options_set(f);
 	return err ? err
-		   : fabric_check(f, fi_enable(f->ep), "enable the endpoint",
-				  f->o.provider->rules->enable_cure);
+		   : endpoint_check(f, fi_enable(f->ep), "enable the endpoint",
+				    f->o.provider->rules->enable_cure);
 }
 
 /* getrandom() gives so few bytes whole, and may only have to wait for the first. */
@@ -125,7 +125,7 @@ struct memory {
 };
 
 /* Returns libfabric's result. A provider that chooses its own keys ignores `key`. */
-static int memory_register(struct fabric *f, struct memory m, uint64_t key, struct fid_mr **mr)
+static int memory_register(struct endpoint *f, struct memory m, uint64_t key, struct fid_mr **mr)
 {
 	const struct fi_domain_attr *domain = f->o.nic->info->domain_attr;
 	const struct dmabuf file = {f->o.dmabuf, m.in_region ? (uint64_t)(m.at - f->o.region) : 0,
@@ -160,7 +160,7 @@ static int memory_register(struct fabric *f, struct memory m, uint64_t key, stru
 	return result;
 }
 
-static int region_open(struct fabric *f, enum region region, struct memory m)
+static int region_open(struct endpoint *f, enum region region, struct memory m)
 {
 	uint64_t key;
 	int err = secret_make(&key), result;
@@ -169,14 +169,15 @@ static int region_open(struct fabric *f, enum region region, struct memory m)
 		return err;
 	result = memory_register(f, m, key, &f->mr[region]);
 	if (m.in_region && f->o.gpu >= 0 &&
-	    fabric_check(f, result, "register GPU memory",
-			 "it needs a libfabric built with CUDA, and dmabuf or nvidia-peermem"))
+	    endpoint_check(f, result, "register GPU memory",
+			   "it needs a libfabric built with CUDA, and dmabuf or nvidia-peermem"))
 		return -ENODIRECT;
-	return fabric_check(f, result, m.in_region ? "register the window" : "register host memory",
-			    "is ulimit -l unlimited?");
+	return endpoint_check(f, result,
+			      m.in_region ? "register the window" : "register host memory",
+			      "is ulimit -l unlimited?");
 }
 
-void fabric_stock(struct fabric *f, struct op *ops)
+void endpoint_stock(struct endpoint *f, struct op *ops)
 {
 	const struct fi_info *info = f->o.nic->info;
 
@@ -192,7 +193,7 @@ void fabric_stock(struct fabric *f, struct op *ops)
 }
 
 /* The operations hold the notes, so they are registered too: on pages that no child inherits. */
-static int ops_open(struct fabric *f)
+static int ops_open(struct endpoint *f)
 {
 	const uint64_t access = FI_SEND | FI_RECV | (f->o.flush ? FI_READ : 0);
 	void *pages =
@@ -201,22 +202,22 @@ static int ops_open(struct fabric *f)
 	if (pages == MAP_FAILED)
 		return error_memory();
 	madvise(pages, OPS_BYTES, MADV_DONTFORK);
-	fabric_stock(f, pages);
+	endpoint_stock(f, pages);
 	return region_open(f, REGION_OPS, (struct memory){pages, OPS_BYTES, access, false});
 }
 
 /* How a remote access names the first byte of a registration. */
-static uint64_t remote_start(const struct fabric *f, const char *at)
+static uint64_t remote_start(const struct endpoint *f, const char *at)
 {
 	return f->o.nic->info->domain_attr->mr_mode & FI_MR_VIRT_ADDR ? (uintptr_t)at : 0;
 }
 
-static int boxes_open(struct fabric *f)
+static int buffers_open(struct endpoint *f)
 {
 	const uint64_t flush_at = f->o.bytes - sizeof(uint32_t);
-	const struct memory outboxes = {f->o.region, f->o.inboxes_at, FI_WRITE, true};
-	const struct memory inboxes = {f->o.region + f->o.inboxes_at, flush_at - f->o.inboxes_at,
-				       FI_REMOTE_WRITE, true};
+	const struct memory send_buffers = {f->o.region, f->o.recv_buffers_at, FI_WRITE, true};
+	const struct memory recv_buffers = {f->o.region + f->o.recv_buffers_at,
+					    flush_at - f->o.recv_buffers_at, FI_REMOTE_WRITE, true};
 	const struct memory flush = {f->o.region + flush_at, sizeof(uint32_t), FI_REMOTE_READ,
 				     true};
 	size_t most = f->o.nic->info->ep_attr->max_msg_size;
@@ -227,23 +228,23 @@ static int boxes_open(struct fabric *f)
 				 "provider %s takes %zu bytes a write, and this window's can have "
 				 "%" PRIu64 ": lower FERRY_WINDOW_BYTES",
 				 f->o.provider->name, most, f->o.largest_write);
-	err = region_open(f, REGION_OUTBOXES, outboxes);
+	err = region_open(f, REGION_SEND, send_buffers);
 	if (!err)
-		err = region_open(f, REGION_INBOXES, inboxes);
+		err = region_open(f, REGION_RECV, recv_buffers);
 	if (!err && f->o.flush)
 		err = region_open(f, REGION_FLUSH, flush);
 	if (err)
 		return err;
-	f->self.key = fi_mr_key(f->mr[REGION_INBOXES]);
+	f->self.key = fi_mr_key(f->mr[REGION_RECV]);
 	/* Writers count from the start of the whole region. */
-	f->self.base = remote_start(f, inboxes.at) - f->o.inboxes_at;
+	f->self.base = remote_start(f, recv_buffers.at) - f->o.recv_buffers_at;
 	if (f->o.flush)
 		f->flush_key = fi_mr_key(f->mr[REGION_FLUSH]);
 	f->flush_address = remote_start(f, flush.at);
 	return 0;
 }
 
-static int address_make(struct fabric *f, struct fabric_address *address)
+static int address_make(struct endpoint *f, struct endpoint_address *address)
 {
 	size_t name_bytes = sizeof(address->name);
 	int err = secret_make(&f->self.secret), result;
@@ -260,39 +261,40 @@ static int address_make(struct fabric *f, struct fabric_address *address)
 	result = fi_getname(&f->ep->fid, address->name, &name_bytes);
 	if (!result && fi_av_insert(f->av, address->name, 1, &f->self.address, 0, NULL) != 1)
 		result = -FI_EADDRNOTAVAIL;
-	return fabric_check(f, result, "name the endpoint", NULL);
+	return endpoint_check(f, result, "name the endpoint", NULL);
 }
 
-int fabric_open(const struct fabric_opts *opts, struct fabric_address *address, struct fabric **out)
+int endpoint_open(const struct endpoint_opts *opts, struct endpoint_address *address,
+		  struct endpoint **out)
 {
-	struct fabric *f = calloc(1, sizeof(*f));
+	struct endpoint *f = calloc(1, sizeof(*f));
 	int err;
 
 	if (!f)
 		return error_memory();
 	f->o = *opts;
-	*address = (struct fabric_address){0};
+	*address = (struct endpoint_address){0};
 	pthread_mutex_lock(&library_lock);
 	err = domain_open(f);
 	if (!err)
-		err = endpoint_open(f);
+		err = queues_open(f);
 	if (!err)
 		err = ops_open(f);
 	if (!err)
-		err = boxes_open(f);
+		err = buffers_open(f);
 	if (!err)
 		err = address_make(f, address);
 	pthread_mutex_unlock(&library_lock);
 	if (!err)
 		err = immediates_count(f, address);
 	if (err)
-		fabric_close(f);
+		endpoint_close(f);
 	else
 		*out = f;
 	return err;
 }
 
-int fabric_connect(struct fabric *f, const struct fabric_peers *peers)
+int endpoint_connect(struct endpoint *f, const struct endpoint_peers *peers)
 {
 	uint32_t unread = peers->immediates ? peers->immediates : peers->notes;
 	uint32_t sends = (uint32_t)MIN(f->o.nic->info->tx_attr->size, MAX_SENDS);
@@ -309,7 +311,7 @@ int fabric_connect(struct fabric *f, const struct fabric_peers *peers)
 	f->links[peers->links] = f->self;
 	pthread_mutex_lock(&library_lock);
 	for (uint32_t i = 0; !err && i < peers->links; i++) {
-		const struct fabric_address *peer = &peers->all[peers->peers[i]];
+		const struct endpoint_address *peer = &peers->all[peers->peers[i]];
 		struct link *link = &f->links[i];
 
 		/* The first note is the greeting, which brings the connection up. */
@@ -329,14 +331,14 @@ int fabric_connect(struct fabric *f, const struct fabric_peers *peers)
 	return err;
 }
 
-static void objects_close(struct fabric *f)
+static void objects_close(struct endpoint *f)
 {
 	/* A region that is bound to the endpoint goes before it. Any other may still be in use. */
 	bool bound = f->o.nic->info->domain_attr->mr_mode & FI_MR_ENDPOINT;
 	void *const objects[] = {bound ? NULL : f->ep,
 				 f->mr[REGION_FLUSH],
-				 f->mr[REGION_INBOXES],
-				 f->mr[REGION_OUTBOXES],
+				 f->mr[REGION_RECV],
+				 f->mr[REGION_SEND],
 				 f->mr[REGION_OPS],
 				 bound ? f->ep : NULL,
 				 f->cq,
@@ -351,17 +353,17 @@ static void objects_close(struct fabric *f)
 	pthread_mutex_unlock(&library_lock);
 }
 
-void fabric_close(struct fabric *f)
+void endpoint_close(struct endpoint *f)
 {
 	uint64_t began_ns = clock_ns(), polls = 0;
-	uint32_t tags[FABRIC_BATCH], n;
+	uint32_t imm_batch[ENDPOINT_BATCH], n;
 
 	if (!f)
 		return;
-	f->listener = (struct fabric_listener){0};
+	f->listener = (struct endpoint_listener){0};
 	while (f->counts.writes &&
 	       clock_ns() - began_ns < f->o.provider->rules->quiet_ms * NS_PER_MS &&
-	       fabric_poll(f, tags, &n) >= 0)
+	       endpoint_poll(f, imm_batch, &n) >= 0)
 		clock_idle(++polls);
 	objects_close(f);
 	if (f->ops)

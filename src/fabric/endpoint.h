@@ -11,19 +11,19 @@
 #include <ferry.h>
 
 enum {
-	FABRIC_BATCH = 32,	/* tags that one poll can return */
-	FABRIC_WORD_BYTES = 24, /* at most */
-	FABRIC_LINK_BITS = 11,	/* a tag's low bits: the link that it leaves or arrives by */
+	ENDPOINT_BATCH = 32,	 /* tags that one poll can return */
+	CTRL_PAYLOAD_BYTES = 24, /* at most */
+	ENDPOINT_LINK_BITS = 11, /* a tag's low bits: the link that it leaves or arrives by */
 };
 
-struct fabric;
+struct endpoint;
 
-struct fabric_opts {
+struct endpoint_opts {
 	const struct provider *provider; /* must outlive the fabric, as must the NIC */
 	const struct nic *nic;
 	char *region; /* whole pages; a flush reads the last word, so leave that alone */
 	uint64_t bytes;
-	uint64_t inboxes_at; /* writes come from before this, and go to the rest */
+	uint64_t recv_buffers_at; /* writes come from before this, and go to the rest */
 	uint64_t largest_write;
 	int gpu;	 /* the ordinal of the GPU that holds the region, or -1 */
 	int dmabuf;	 /* the region as a file, or -1 */
@@ -32,7 +32,7 @@ struct fabric_opts {
 	uint32_t timeout_ms;
 };
 
-struct fabric_address {
+struct endpoint_address {
 	char name[256];
 	uint64_t key, base, secret;
 	uint32_t notes;	       /* how many tags it can hold unread in messages */
@@ -41,8 +41,8 @@ struct fabric_address {
 };
 
 /* What all ranks have agreed on. The arrays must outlive the fabric. */
-struct fabric_peers {
-	const struct fabric_address *all; /* [ranks]; read during the call only */
+struct endpoint_peers {
+	const struct endpoint_address *all; /* [ranks]; read during the call only */
 	uint32_t rank, links;
 	const uint16_t *peers;	    /* [links] ranks */
 	const uint16_t *back_links; /* [links] this rank's link at each peer */
@@ -52,45 +52,47 @@ struct fabric_peers {
 };
 
 /* With a GPU, its context must be current. A failure that is the GPU's is -ENODIRECT. */
-int fabric_open(const struct fabric_opts *opts, struct fabric_address *address,
-		struct fabric **out);
-int fabric_connect(struct fabric *f, const struct fabric_peers *peers);
-void fabric_close(struct fabric *f);
+int endpoint_open(const struct endpoint_opts *opts, struct endpoint_address *address,
+		  struct endpoint **out);
+int endpoint_connect(struct endpoint *f, const struct endpoint_peers *peers);
+void endpoint_close(struct endpoint *f);
 
 /* One thread at a time for the rest. After connect, poll until no rank is awaited: -1. */
-int fabric_awaited(const struct fabric *f);
+int endpoint_awaited(const struct endpoint *f);
 
 /* Polls and writes call these. The link after the last leads to this endpoint itself. */
-struct fabric_listener {
+struct endpoint_listener {
 	void (*heard)(void *context, uint32_t link, uint32_t kind, const void *word);
 	/* Optional: gets a link's failure, with the last error set, and the other links go on. */
 	void (*failed)(void *context, uint32_t link, int code);
 	void *context;
 };
 
-void fabric_listen(struct fabric *f, struct fabric_listener listener);
+void endpoint_listen(struct endpoint *f, struct endpoint_listener listener);
 
 /*
  * These return -EAGAIN until a poll has made room. A link has only its share of that, so a dead one
  * blocks no other. A word's failure is ignored: the peer may have finished and gone. Its `kind` is
  * from 1 to 255, and only the first counts as traffic.
  */
-int fabric_write(struct fabric *f, uint32_t tag, uint64_t from, uint64_t to, uint64_t bytes);
-int fabric_tell(struct fabric *f, uint32_t link, uint32_t kind, const void *word, size_t bytes);
+int endpoint_write(struct endpoint *f, uint32_t imm_data, uint64_t from, uint64_t to,
+		   uint64_t bytes);
+int endpoint_ctrl_send(struct endpoint *f, uint32_t link, uint32_t kind, const void *word,
+		       size_t bytes);
 
 /* Gives up the tags that have yet to leave for a link. */
-void fabric_drop(struct fabric *f, uint32_t link);
+void endpoint_drop(struct endpoint *f, uint32_t link);
 
 /* Drives the provider and collects tags. Returns how much it did, or an error. */
-int fabric_poll(struct fabric *f, uint32_t tags[FABRIC_BATCH], uint32_t *n);
+int endpoint_poll(struct endpoint *f, uint32_t imm_batch[ENDPOINT_BATCH], uint32_t *n);
 
 /* Whether a write or its tag has yet to leave by a link; with `words`, whether anything has. */
-bool fabric_busy(const struct fabric *f, uint32_t link, bool words);
+bool endpoint_busy(const struct endpoint *f, uint32_t link, bool words);
 
 /* Whether the peer is known to have all that was written to it, and not lost. */
-bool fabric_settled(const struct fabric *f, uint32_t link);
+bool endpoint_settled(const struct endpoint *f, uint32_t link);
 
 /* Any thread: what has been given to the provider since the greetings. */
-struct ferry_nic fabric_count(const struct fabric *f);
+struct ferry_nic endpoint_count(const struct endpoint *f);
 
 #endif

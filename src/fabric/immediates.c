@@ -6,7 +6,7 @@
 #include <stdlib.h>
 
 /* Writes to this endpoint, and awaits both ends' entries. Returns libfabric's result. */
-static ssize_t immediate_probe(struct fabric *f)
+static ssize_t immediate_probe(struct endpoint *f)
 {
 	const uint32_t pattern = 0xc3a55a3c;
 	uint64_t deadline_ns = clock_ns() + f->o.timeout_ms * NS_PER_MS, polls = 0;
@@ -19,8 +19,8 @@ static ssize_t immediate_probe(struct fabric *f)
 
 		if (posted == -FI_EAGAIN)
 			posted = fi_writedata(f->ep, f->o.region, MIN_WRITE_BYTES,
-					      fi_mr_desc(f->mr[REGION_OUTBOXES]), pattern,
-					      f->self.address, f->self.base + f->o.inboxes_at,
+					      fi_mr_desc(f->mr[REGION_SEND]), pattern,
+					      f->self.address, f->self.base + f->o.recv_buffers_at,
 					      f->self.key, f->ops);
 		if (posted && posted != -FI_EAGAIN)
 			return posted;
@@ -40,7 +40,7 @@ static ssize_t immediate_probe(struct fabric *f)
  * cxi claims immediates whether or not it has them. It keeps unread ones in a queue of
  * FI_UNIVERSE_SIZE entries, beside its own events, and aborts the process if that overflows.
  */
-int immediates_count(struct fabric *f, struct fabric_address *address)
+int immediates_count(struct endpoint *f, struct endpoint_address *address)
 {
 	const char *set = getenv("FI_UNIVERSE_SIZE");
 	unsigned long universe = set && strtoul(set, NULL, 0) ? strtoul(set, NULL, 0) : 1024;
@@ -52,7 +52,7 @@ int immediates_count(struct fabric *f, struct fabric_address *address)
 		return 0;
 	result = immediate_probe(f);
 	address->immediates = result ? 0 : (uint32_t)MIN(universe - universe / 4, MAX_UNREAD);
-	return fabric_check(f, result == -FI_ENOSYS ? 0 : result,
-			    "write to itself with an immediate",
-			    "FERRY_SIGNAL=message does without");
+	return endpoint_check(f, result == -FI_ENOSYS ? 0 : result,
+			      "write to itself with an immediate",
+			      "FERRY_SIGNAL=message does without");
 }

@@ -110,7 +110,7 @@ static void provider_list(struct provider *p, const struct settings *s, bool loo
 	const char *asked = s->text[SET_PROVIDER];
 	struct query q = {
 		.provider = strchr(asked, ';') || !p->rules->query ? asked : p->rules->query,
-		.immediates = s->number[SET_SIGNAL] != SIGNAL_MESSAGE,
+		.immediates = s->number[SET_SIGNAL] != SIGNAL_BY_MESSAGE,
 		.gpu = gpu,
 	};
 

@@ -54,7 +54,7 @@ void rules_prepare(const struct settings *s)
 
 		for (const struct need *n = need_table; rules_admit(r, asked) && n->name; n++) {
 			/* Immediates cost cxi its cheaper packets, even if none is sent. */
-			bool idle = n->immediates && s->number[SET_SIGNAL] == SIGNAL_MESSAGE;
+			bool idle = n->immediates && s->number[SET_SIGNAL] == SIGNAL_BY_MESSAGE;
 
 			if (!strcmp(n->family, r->family) && !idle && (likely || !n->shared) &&
 			    !(n->unless && getenv(n->unless)))

@@ -16,21 +16,21 @@ enum {
 };
 
 /* The only message: a word, or tags. An empty one is a greeting, or says what has been taken. */
-struct note {
+struct ctrl_msg {
 	uint64_t secret; /* the receiver's */
 	uint16_t link;
 	uint8_t n, kind; /* of the tags, or of the word */
 	uint32_t taken;	 /* of the tags that came the other way */
 	union {
-		uint32_t tags[NOTE_TAGS];
-		char word[FABRIC_WORD_BYTES];
+		uint32_t imm_batch[NOTE_TAGS];
+		char word[CTRL_PAYLOAD_BYTES];
 	};
 };
 
 /* What is registered, each with only the rights that it needs. */
 enum region {
-	REGION_OUTBOXES,
-	REGION_INBOXES,
+	REGION_SEND,
+	REGION_RECV,
 	REGION_FLUSH, /* one word, which is all that can be read remotely */
 	REGION_OPS,
 	REGIONS,
@@ -47,9 +47,9 @@ struct op {
 	struct fi_context2 context; /* the provider's, until the operation completes */
 	struct op *next;
 	enum op_kind kind;
-	uint32_t tag; /* of a write; only the link for a note */
-	bool vital;   /* otherwise its failure is ignored */
-	struct note note;
+	uint32_t imm_data; /* of a write; only the link for a note */
+	bool vital;	   /* otherwise its failure is ignored */
+	struct ctrl_msg note;
 };
 
 /* The counts of tags run freely. A sender stays within `quota` of what the peer has taken. */
@@ -65,8 +65,8 @@ struct link {
 	bool due, greeted, heard, refused;
 };
 
-struct fabric {
-	struct fabric_opts o;
+struct endpoint {
+	struct endpoint_opts o;
 	struct fid_fabric *fabric;
 	struct fid_domain *domain;
 	struct fid_av *av;
@@ -76,8 +76,8 @@ struct fabric {
 	struct link self;
 	uint64_t flush_key, flush_address;
 
-	struct fabric_peers peers;
-	struct fabric_listener listener;
+	struct endpoint_peers peers;
+	struct endpoint_listener listener;
 	uint32_t quota;
 	uint32_t shares[2];  /* of the operations, for a link's words and for its writes */
 	struct link *links;  /* [links], and one more that leads here */
@@ -95,13 +95,13 @@ struct fabric {
 };
 
 /* Returns 0, or reports libfabric's `result` after "cannot `what`". `cure` may be NULL. */
-int fabric_check(const struct fabric *f, ssize_t result, const char *what, const char *cure);
+int endpoint_check(const struct endpoint *f, ssize_t result, const char *what, const char *cure);
 
 /* Takes MAX_SENDS + MAX_RECEIVES operations, and uses as many as the provider's queues hold. */
-void fabric_stock(struct fabric *f, struct op *ops);
+void endpoint_stock(struct endpoint *f, struct op *ops);
 
 /* Before any peer knows the endpoint: fills in what its address says of immediates. */
-int immediates_count(struct fabric *f, struct fabric_address *address);
+int immediates_count(struct endpoint *f, struct endpoint_address *address);
 
 /* From API 1.20 libfabric's entry is longer than older headers say. */
 struct failure {

@@ -10,7 +10,7 @@
 #include "util/error.h"
 #include <string.h>
 
-#define LINK_MASK ((1U << FABRIC_LINK_BITS) - 1)
+#define LINK_MASK ((1U << ENDPOINT_LINK_BITS) - 1)
 
 /* Relaxed: statistics vouch for nothing. */
 static void count(uint64_t *counter, uint64_t n)
@@ -18,12 +18,12 @@ static void count(uint64_t *counter, uint64_t n)
 	__atomic_store_n(counter, *counter + n, __ATOMIC_RELAXED);
 }
 
-static struct link *op_link(const struct fabric *f, const struct op *op)
+static struct link *op_link(const struct endpoint *f, const struct op *op)
 {
-	return &f->links[op->tag & LINK_MASK];
+	return &f->links[op->imm_data & LINK_MASK];
 }
 
-static int link_failed(const struct fabric *f, uint32_t link, int code, int err)
+static int link_failed(const struct endpoint *f, uint32_t link, int code, int err)
 {
 	if (!f->listener.failed)
 		return err;
@@ -31,38 +31,38 @@ static int link_failed(const struct fabric *f, uint32_t link, int code, int err)
 	return 0;
 }
 
-static int op_failed(const struct fabric *f, const struct op *op, int code, const char *detail)
+static int op_failed(const struct endpoint *f, const struct op *op, int code, const char *detail)
 {
 	if (op->kind == OP_RECEIVE || op->kind == OP_FLUSH)
-		return fabric_check(f, code, op->kind == OP_FLUSH ? "flush" : "receive", detail);
+		return endpoint_check(f, code, op->kind == OP_FLUSH ? "flush" : "receive", detail);
 	op_link(f, op)->lost += op->kind == OP_WRITE ? 1 : op->note.n;
-	return link_failed(f, op->tag & LINK_MASK, code,
+	return link_failed(f, op->imm_data & LINK_MASK, code,
 			   error_set(EIO, "a %s to rank %u failed on %s (provider %s): %s%s%s",
 				     op->kind == OP_WRITE ? "write" : "message",
-				     f->peers.peers[op->tag & LINK_MASK], f->o.nic->name,
+				     f->peers.peers[op->imm_data & LINK_MASK], f->o.nic->name,
 				     f->o.provider->name, library.fi_strerror(code),
 				     detail ? ": " : "", detail ? detail : ""));
 }
 
-void fabric_listen(struct fabric *f, struct fabric_listener listener)
+void endpoint_listen(struct endpoint *f, struct endpoint_listener listener)
 {
 	f->listener = listener;
 }
 
 /* The next operation, which stays free unless op_posted() says otherwise. NULL if there is none. */
-static struct op *op_prepare(struct fabric *f, enum op_kind kind, uint32_t tag, bool vital)
+static struct op *op_prepare(struct endpoint *f, enum op_kind kind, uint32_t imm_data, bool vital)
 {
 	struct op *op = f->free_ops;
 
 	if (op) {
 		op->kind = kind;
-		op->tag = tag;
+		op->imm_data = imm_data;
 		op->vital = vital;
 	}
 	return op;
 }
 
-static int op_posted(struct fabric *f, struct op *op, ssize_t result, uint64_t counted_bytes)
+static int op_posted(struct endpoint *f, struct op *op, ssize_t result, uint64_t counted_bytes)
 {
 	if (result == -FI_EAGAIN)
 		return -EAGAIN;
@@ -77,7 +77,7 @@ static int op_posted(struct fabric *f, struct op *op, ssize_t result, uint64_t c
 	return 0;
 }
 
-static void op_free(struct fabric *f, struct op *op)
+static void op_free(struct endpoint *f, struct op *op)
 {
 	struct op **list = op->kind == OP_RECEIVE ? &f->idle_receives : &f->free_ops;
 
@@ -88,23 +88,23 @@ static void op_free(struct fabric *f, struct op *op)
 	*list = op;
 }
 
-static void note_due(struct fabric *f, uint32_t link)
+static void note_due(struct endpoint *f, uint32_t link)
 {
 	if (!f->links[link].due)
 		f->due[f->dues++] = link;
 	f->links[link].due = true;
 }
 
-static void tag_queue(struct fabric *f, uint32_t tag)
+static void imm_queue(struct endpoint *f, uint32_t imm_data)
 {
-	struct link *l = &f->links[tag & LINK_MASK];
+	struct link *l = &f->links[imm_data & LINK_MASK];
 
-	l->queue[l->queued++] = tag & ~LINK_MASK;
+	l->queue[l->queued++] = imm_data & ~LINK_MASK;
 	l->vital = true;
-	note_due(f, tag & LINK_MASK);
+	note_due(f, imm_data & LINK_MASK);
 }
 
-static bool link_is_full(const struct fabric *f, const struct link *l)
+static bool link_is_full(const struct endpoint *f, const struct link *l)
 {
 	return l->given - l->credited >= f->quota + l->lost ||
 	       l->queued + l->pending[true] >= f->quota || l->pending[true] >= f->shares[true];
@@ -114,20 +114,22 @@ static bool link_is_full(const struct fabric *f, const struct link *l)
  * tcp delivers the immediate of a write that names no memory, and so has needed no key. But its
  * immediates have 64 bits, so they can be sealed with the receiver's secret.
  */
-static uint64_t immediate_seal(const struct fabric *f, const struct link *receiver)
+static uint64_t immediate_seal(const struct endpoint *f, const struct link *receiver)
 {
 	return f->o.provider->rules->sockets ? receiver->secret : 0;
 }
 
-static int write_post(struct fabric *f, uint32_t tag, uint64_t from, uint64_t to, uint64_t bytes)
+static int write_post(struct endpoint *f, uint32_t imm_data, uint64_t from, uint64_t to,
+		      uint64_t bytes)
 {
-	struct link *l = &f->links[tag & LINK_MASK];
-	struct op *op = link_is_full(f, l) ? NULL : op_prepare(f, OP_WRITE, tag, true);
-	void *desc = fi_mr_desc(f->mr[REGION_OUTBOXES]);
+	struct link *l = &f->links[imm_data & LINK_MASK];
+	struct op *op = link_is_full(f, l) ? NULL : op_prepare(f, OP_WRITE, imm_data, true);
+	void *desc = fi_mr_desc(f->mr[REGION_SEND]);
 	const struct iovec source = {f->o.region + from, bytes};
 	const struct fi_rma_iov target = {l->base + to, bytes, l->key};
 	const struct fi_msg_rma write = {&source, &desc, 1, l->address, &target, 1, op, 0};
-	const uint32_t immediate = (tag & ~LINK_MASK) | f->peers.back_links[tag & LINK_MASK];
+	const uint32_t immediate =
+		(imm_data & ~LINK_MASK) | f->peers.back_links[imm_data & LINK_MASK];
 	ssize_t result;
 
 	if (!op)
@@ -143,23 +145,24 @@ static int write_post(struct fabric *f, uint32_t tag, uint64_t from, uint64_t to
 	return op_posted(f, op, result, bytes);
 }
 
-int fabric_write(struct fabric *f, uint32_t tag, uint64_t from, uint64_t to, uint64_t bytes)
+int endpoint_write(struct endpoint *f, uint32_t imm_data, uint64_t from, uint64_t to,
+		   uint64_t bytes)
 {
-	struct link *l = &f->links[tag & LINK_MASK];
-	int err = write_post(f, tag, from, to, bytes);
+	struct link *l = &f->links[imm_data & LINK_MASK];
+	int err = write_post(f, imm_data, from, to, bytes);
 
 	count(&f->counts.retries, err == -EAGAIN && !l->refused);
 	l->refused = err == -EAGAIN;
 	return err;
 }
 
-static int note_post(struct fabric *f, uint32_t link, struct note note, size_t bytes, bool vital,
-		     bool counted)
+static int note_post(struct endpoint *f, uint32_t link, struct ctrl_msg note, size_t bytes,
+		     bool vital, bool counted)
 {
 	struct link *l = &f->links[link];
 	struct op *op = op_prepare(f, OP_NOTE, link, vital);
 	void *desc = fi_mr_desc(f->mr[REGION_OPS]);
-	struct iovec body = {NULL, offsetof(struct note, tags) + bytes};
+	struct iovec body = {NULL, offsetof(struct ctrl_msg, imm_batch) + bytes};
 	const struct fi_msg message = {&body, &desc, 1, l->address, op, 0};
 	/* Sites make cxi send all but injected messages by rendezvous. */
 	bool inject = body.iov_len <= f->o.nic->info->tx_attr->inject_size;
@@ -179,9 +182,10 @@ static int note_post(struct fabric *f, uint32_t link, struct note note, size_t b
 	return err;
 }
 
-int fabric_tell(struct fabric *f, uint32_t link, uint32_t kind, const void *word, size_t bytes)
+int endpoint_ctrl_send(struct endpoint *f, uint32_t link, uint32_t kind, const void *word,
+		       size_t bytes)
 {
-	struct note note = {.kind = (uint8_t)kind};
+	struct ctrl_msg note = {.kind = (uint8_t)kind};
 
 	if (f->links[link].pending[false] >= f->shares[false])
 		return -EAGAIN;
@@ -189,7 +193,7 @@ int fabric_tell(struct fabric *f, uint32_t link, uint32_t kind, const void *word
 	return note_post(f, link, note, bytes, false, kind == 1);
 }
 
-void fabric_drop(struct fabric *f, uint32_t link)
+void endpoint_drop(struct endpoint *f, uint32_t link)
 {
 	struct link *l = &f->links[link];
 
@@ -203,13 +207,13 @@ void fabric_drop(struct fabric *f, uint32_t link)
 	}
 }
 
-static int note_send(struct fabric *f, uint32_t link)
+static int note_send(struct endpoint *f, uint32_t link)
 {
 	struct link *l = &f->links[link];
-	struct note note = {.n = (uint8_t)MIN(l->queued, NOTE_TAGS)};
+	struct ctrl_msg note = {.n = (uint8_t)MIN(l->queued, NOTE_TAGS)};
 	int err;
 
-	memcpy(note.tags, l->queue, note.n * sizeof(uint32_t));
+	memcpy(note.imm_batch, l->queue, note.n * sizeof(uint32_t));
 	err = note_post(f, link, note, note.n * sizeof(uint32_t), l->vital, l->greeted);
 	if (err)
 		return err;
@@ -222,7 +226,7 @@ static int note_send(struct fabric *f, uint32_t link)
 }
 
 /* This and the other pollers return how much they did, or an error. A refused link blocks none. */
-static int notes_send(struct fabric *f)
+static int notes_send(struct endpoint *f)
 {
 	uint32_t kept = 0;
 	int sent = 0, err = 0;
@@ -240,7 +244,7 @@ static int notes_send(struct fabric *f)
 	return err && err != -EAGAIN ? err : sent;
 }
 
-static int receives_post(struct fabric *f)
+static int receives_post(struct endpoint *f)
 {
 	for (struct op *op; (op = f->idle_receives); f->idle_receives = op->next) {
 		ssize_t result;
@@ -255,28 +259,28 @@ static int receives_post(struct fabric *f)
 	return 0;
 }
 
-static int garbled(const struct fabric *f)
+static int garbled(const struct endpoint *f)
 {
 	return error_set(EPROTO, "got a tag on %s that no peer should send", f->o.nic->name);
 }
 
-static int tag_arrive(struct fabric *f, uint32_t tag)
+static int imm_arrive(struct endpoint *f, uint32_t imm_data)
 {
-	if ((tag & LINK_MASK) >= f->peers.links || f->arrived - f->given == MAX_UNREAD)
+	if ((imm_data & LINK_MASK) >= f->peers.links || f->arrived - f->given == MAX_UNREAD)
 		return garbled(f);
-	f->arrivals[f->arrived++ % MAX_UNREAD] = tag;
+	f->arrivals[f->arrived++ % MAX_UNREAD] = imm_data;
 	return 0;
 }
 
-static int immediate_read(struct fabric *f, uint64_t data)
+static int immediate_read(struct endpoint *f, uint64_t data)
 {
-	uint64_t seal = immediate_seal(f, &f->self), tag = data ^ seal;
-	bool forged = seal && (tag > UINT32_MAX || (tag & LINK_MASK) >= f->peers.links);
+	uint64_t seal = immediate_seal(f, &f->self), imm_data = data ^ seal;
+	bool forged = seal && (imm_data > UINT32_MAX || (imm_data & LINK_MASK) >= f->peers.links);
 
-	return forged || !f->peers.immediates ? 0 : tag_arrive(f, (uint32_t)tag);
+	return forged || !f->peers.immediates ? 0 : imm_arrive(f, (uint32_t)imm_data);
 }
 
-static int note_read(struct fabric *f, const struct note *note)
+static int note_read(struct endpoint *f, const struct ctrl_msg *note)
 {
 	struct link *l;
 	int err = 0;
@@ -293,15 +297,15 @@ static int note_read(struct fabric *f, const struct note *note)
 	if (note->kind && f->listener.heard)
 		f->listener.heard(f->listener.context, note->link, note->kind, note->word);
 	for (uint32_t i = 0; !err && i < note->n; i++)
-		err = tag_arrive(f, (note->tags[i] & ~LINK_MASK) | note->link);
+		err = imm_arrive(f, (note->imm_batch[i] & ~LINK_MASK) | note->link);
 	return err;
 }
 
-static int op_complete(struct fabric *f, struct op *op)
+static int op_complete(struct endpoint *f, struct op *op)
 {
 	op_free(f, op);
 	if (op->kind == OP_WRITE && !f->peers.immediates)
-		tag_queue(f, op->tag);
+		imm_queue(f, op->imm_data);
 	if (op->kind == OP_FLUSH) {
 		f->safe = f->flushing;
 		f->flush_pending = false;
@@ -310,7 +314,7 @@ static int op_complete(struct fabric *f, struct op *op)
 	return op->kind == OP_RECEIVE ? note_read(f, &op->note) : 0;
 }
 
-static int failure_read(struct fabric *f)
+static int failure_read(struct endpoint *f)
 {
 	struct failure failure = {0};
 	const struct fi_cq_err_entry *e = &failure.entry;
@@ -334,15 +338,15 @@ static int failure_read(struct fabric *f)
 	return 1;
 }
 
-static int entries_read(struct fabric *f)
+static int entries_read(struct endpoint *f)
 {
-	struct fi_cq_data_entry entries[FABRIC_BATCH];
-	int got = (int)fi_cq_read(f->cq, entries, FABRIC_BATCH), err = 0;
+	struct fi_cq_data_entry entries[ENDPOINT_BATCH];
+	int got = (int)fi_cq_read(f->cq, entries, ENDPOINT_BATCH), err = 0;
 
 	if (got == -FI_EAVAIL)
 		return failure_read(f);
 	if (got < 0)
-		return got == -FI_EAGAIN ? 0 : fabric_check(f, got, "read its completions", NULL);
+		return got == -FI_EAGAIN ? 0 : endpoint_check(f, got, "read its completions", NULL);
 	/* An arrival has no context of ours. Own writes, and messages, may have data too. */
 	for (int i = 0; !err && i < got; i++) {
 		if (entries[i].flags & FI_REMOTE_CQ_DATA &&
@@ -358,7 +362,7 @@ static int entries_read(struct fabric *f)
  * A write's entry goes to the host and its data to the GPU, so the entry can be first. A read by
  * the same NIC cannot pass the data. One covers all that has arrived; the very first is a trial.
  */
-static int arrivals_flush(struct fabric *f)
+static int arrivals_flush(struct endpoint *f)
 {
 	struct op *op;
 	int err;
@@ -377,12 +381,12 @@ static int arrivals_flush(struct fabric *f)
 	return err == -EAGAIN ? 0 : err;
 }
 
-static uint32_t arrivals_take(struct fabric *f, uint32_t tags[FABRIC_BATCH])
+static uint32_t arrivals_take(struct endpoint *f, uint32_t imm_batch[ENDPOINT_BATCH])
 {
 	uint32_t n = 0;
 
-	for (; n < FABRIC_BATCH && f->given != f->safe; n++) {
-		uint32_t link = (tags[n] = f->arrivals[f->given++ % MAX_UNREAD]) & LINK_MASK;
+	for (; n < ENDPOINT_BATCH && f->given != f->safe; n++) {
+		uint32_t link = (imm_batch[n] = f->arrivals[f->given++ % MAX_UNREAD]) & LINK_MASK;
 
 		/* Notes that go anyway usually say so sooner. */
 		if (++f->links[link].taken - f->links[link].told >= DIV_UP(f->quota, 2))
@@ -391,40 +395,40 @@ static uint32_t arrivals_take(struct fabric *f, uint32_t tags[FABRIC_BATCH])
 	return n;
 }
 
-int fabric_poll(struct fabric *f, uint32_t tags[FABRIC_BATCH], uint32_t *n)
+int endpoint_poll(struct endpoint *f, uint32_t imm_batch[ENDPOINT_BATCH], uint32_t *n)
 {
 	int err = receives_post(f);
 	int sent = err ? err : notes_send(f);
 	int got = sent < 0 ? sent : entries_read(f);
 
 	err = got < 0 ? got : arrivals_flush(f);
-	*n = err ? 0 : arrivals_take(f, tags);
+	*n = err ? 0 : arrivals_take(f, imm_batch);
 	return err ? err : sent + got + (int)*n;
 }
 
-bool fabric_busy(const struct fabric *f, uint32_t link, bool words)
+bool endpoint_busy(const struct endpoint *f, uint32_t link, bool words)
 {
 	const struct link *l = &f->links[link];
 
 	return l->vital || l->pending[true] || (words && (l->due || l->pending[false]));
 }
 
-bool fabric_settled(const struct fabric *f, uint32_t link)
+bool endpoint_settled(const struct endpoint *f, uint32_t link)
 {
 	const struct link *l = &f->links[link];
 
-	return !fabric_busy(f, link, false) && l->given - l->credited <= l->lost;
+	return !endpoint_busy(f, link, false) && l->given - l->credited <= l->lost;
 }
 
-int fabric_awaited(const struct fabric *f)
+int endpoint_awaited(const struct endpoint *f)
 {
 	for (uint32_t link = 0; link < f->peers.links; link++)
-		if (!f->links[link].heard || fabric_busy(f, link, false))
+		if (!f->links[link].heard || endpoint_busy(f, link, false))
 			return f->peers.peers[link];
 	return f->o.flush && !f->flush_proven ? (int)f->peers.rank : -1;
 }
 
-struct ferry_nic fabric_count(const struct fabric *f)
+struct ferry_nic endpoint_count(const struct endpoint *f)
 {
 	return (struct ferry_nic){__atomic_load_n(&f->counts.writes, __ATOMIC_RELAXED),
 				  __atomic_load_n(&f->counts.bytes, __ATOMIC_RELAXED),

@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: MIT */
-/* A GPU's ledger, and the host's copy of it. */
+/* A GPU's counters, and the host's copy of it. */
 #include "gpu/gpu.h"
 #include "util/clock.h"
 #include <errno.h>
@@ -9,20 +9,20 @@ enum {
 	FETCH_MS = 2000
 };
 
-int gpu_ledger(struct device *d, struct ledger **own, struct ledger **copy)
+int gpu_counters(struct device *d, struct counters **own, struct counters **copy)
 {
 	struct gpu *g = enter(d);
-	CUresult r = driver.cuMemAlloc(&g->ledger, sizeof(**own));
+	CUresult r = driver.cuMemAlloc(&g->counters, sizeof(**own));
 
 	if (!r)
-		r = driver.cuMemAllocHost(&g->ledger_copy, sizeof(**own));
+		r = driver.cuMemAllocHost(&g->counters_copy, sizeof(**own));
 	if (!r)
 		r = driver.cuStreamCreate(&g->fetches, CU_STREAM_NON_BLOCKING);
-	*own = (struct ledger *)pointer_of(g->ledger);
-	*copy = g->ledger_copy;
+	*own = (struct counters *)pointer_of(g->counters);
+	*copy = g->counters_copy;
 	if (leave(r, "allocate a profile"))
 		return -ENOMEM;
-	return d->ops->upload(d, *own, memset(g->ledger_copy, 0, sizeof(**own)), sizeof(**own));
+	return d->ops->upload(d, *own, memset(g->counters_copy, 0, sizeof(**own)), sizeof(**own));
 }
 
 /* In CUDA's default mode, these calls would spoil any capture that another thread has begun. */
@@ -34,7 +34,7 @@ int gpu_fetch(struct device *d)
 	CUresult r = driver.cuThreadExchangeStreamCaptureMode(&mode);
 
 	if (!r)
-		r = driver.cuMemcpyDtoHAsync(g->ledger_copy, g->ledger, sizeof(struct ledger),
+		r = driver.cuMemcpyDtoHAsync(g->counters_copy, g->counters, sizeof(struct counters),
 					     g->fetches);
 	for (r = r ? r : CUDA_ERROR_NOT_READY;
 	     r == CUDA_ERROR_NOT_READY && clock_ns() < deadline_ns;) {

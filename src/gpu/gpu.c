@@ -112,10 +112,10 @@ static void gpu_close(struct device *d)
 		driver.cuMemRelease(g->own);
 	if (g->fetches)
 		driver.cuStreamDestroy(g->fetches);
-	if (g->ledger)
-		driver.cuMemFree(g->ledger);
-	if (g->ledger_copy)
-		driver.cuMemFreeHost(g->ledger_copy);
+	if (g->counters)
+		driver.cuMemFree(g->counters);
+	if (g->counters_copy)
+		driver.cuMemFreeHost(g->counters_copy);
 	if (g->pinned)
 		driver.cuMemHostUnregister(g->pinned);
 	for (uint32_t i = 0; g->near && i < g->locals; i++)
@@ -206,7 +206,7 @@ static int gpu_describe(struct gpu *g, int ordinal)
 		r = driver.cuDevicePrimaryCtxRetain(&g->context, g->handle);
 	g->device.id = FERRY_DEVICE_GPU(ordinal);
 	g->device.sms = (uint32_t)sms;
-	g->device.crews_per_sm = CREWS_PER_SM;
+	g->device.coops_per_sm = COOPS_PER_SM;
 	g->device.cache_bytes = (uint32_t)attribute_of(g, CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE);
 	g->device.granule_bytes = granule;
 	memcpy(g->device.uuid, uuid.bytes, sizeof(uuid.bytes));
@@ -216,8 +216,8 @@ static int gpu_describe(struct gpu *g, int ordinal)
 int gpu_open(int32_t id, enum build least, struct device **out)
 {
 	static const struct device_ops ops = {
-		gpu_create, gpu_attach, gpu_pin,    gpu_upload, gpu_lend,  gpu_lent,  gpu_reaches,
-		gpu_launch, gpu_wait,	gpu_ledger, gpu_fetch,	gpu_drain, gpu_close,
+		gpu_create, gpu_attach, gpu_pin,      gpu_upload, gpu_lend,  gpu_lent,	gpu_reaches,
+		gpu_launch, gpu_wait,	gpu_counters, gpu_fetch,  gpu_drain, gpu_close,
 	};
 	int err = driver_load(), ordinal = id - FERRY_DEVICE_GPU(0);
 	struct gpu *g;

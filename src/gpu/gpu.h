@@ -25,8 +25,8 @@ struct gpu {
 	uint64_t window_bytes;
 	uint32_t locals;
 	char *pinned;
-	CUdeviceptr ledger;
-	void *ledger_copy;
+	CUdeviceptr counters;
+	void *counters_copy;
 	CUstream fetches;
 };
 
@@ -52,11 +52,11 @@ static inline char *pointer_of(CUdeviceptr address)
 
 /* launch.c */
 int kernels_load(struct gpu *g, enum build least);
-int gpu_launch(struct device *d, const struct call *call, void *stream);
+int gpu_launch(struct device *d, const struct kernel_args *call, void *stream);
 int gpu_wait(struct device *d, void *stream, const uint64_t *flag);
 
 /* ledger.c */
-int gpu_ledger(struct device *d, struct ledger **own, struct ledger **copy);
+int gpu_counters(struct device *d, struct counters **own, struct counters **copy);
 int gpu_fetch(struct device *d);
 
 #endif

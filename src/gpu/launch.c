@@ -25,7 +25,7 @@ static CUresult kernel_find(CUfunction *kernel, CUmodule module, const char *nam
 
 	return r ? r
 		 : driver.cuFuncSetAttribute(
-			   *kernel, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, DESKS_BYTES);
+			   *kernel, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, SHMEM_BYTES);
 }
 
 static CUresult build_load(struct kernels *k, enum build build)
@@ -54,7 +54,7 @@ int kernels_load(struct gpu *g, enum build least)
 	return leave(r, "load the kernels (configure's --with-cuda-arch lists the GPUs they suit)");
 }
 
-static CUfunction kernel_of(const struct gpu *g, const struct call *k)
+static CUfunction kernel_of(const struct gpu *g, const struct kernel_args *k)
 {
 	bool full = !g->least.module || call_needs_full(k);
 	const struct kernels *build = full ? &g->full : &g->least;
@@ -64,11 +64,11 @@ static CUfunction kernel_of(const struct gpu *g, const struct call *k)
 	return k->shape[SHAPE_KIND] == CALL_COMBINE ? build->combine : build->dispatch;
 }
 
-int gpu_launch(struct device *d, const struct call *call, void *stream)
+int gpu_launch(struct device *d, const struct kernel_args *call, void *stream)
 {
 	struct gpu *g = enter(d);
 	CUfunction kernel = kernel_of(g, call);
-	uint32_t crews = call->crews / call->sms;
+	uint32_t coops = call->coops / call->sms;
 	void *args[] = {(void *)call};
 	CUresult r = CUDA_SUCCESS;
 
@@ -76,8 +76,8 @@ int gpu_launch(struct device *d, const struct call *call, void *stream)
 		r = driver.cuMemsetD32Async((CUdeviceptr)call->tallies, 0, tally_bins(call),
 					    stream);
 	if (!r)
-		r = driver.cuLaunchKernel(kernel, call->sms, 1, 1, MAX_LANES / crews, crews, 1,
-					  DESKS_BYTES, stream, args, NULL);
+		r = driver.cuLaunchKernel(kernel, call->sms, 1, 1, BLOCK_THREADS / coops, coops, 1,
+					  SHMEM_BYTES, stream, args, NULL);
 	return leave(r, "launch a kernel");
 }
 

@@ -2,7 +2,7 @@
 /*
  * Whom a wait that lasts should blame. A rank that shows itself to be waiting too is excused: at
  * the end of that chain is one that is silent or late, and whoever awaits it will say so. The
- * depths in the pulses tell a chain from a cycle, in which they count up to their limit.
+ * depths in the heartbeats tell a chain from a cycle, in which they count up to their limit.
  */
 #include "health/watchdog.h"
 #include "util/clock.h"
@@ -15,19 +15,19 @@ enum {
 	SUSPECT_MS = 5000,
 };
 
-/* A remote rank's header and tokens come by way of its landing rank. */
-static struct contact *supplier_of(struct watch *w, uint32_t rank, enum fault_code code)
+/* A remote rank's header and tokens come by way of its forwarder. */
+static struct peer_health *supplier_of(struct watchdog *w, uint32_t rank, enum fault_code code)
 {
 	const struct ferry_group *g = w->group;
 	struct place p = g->nodes.places[rank];
 
-	if (code <= FAULT_WAIT_ROWS && p.node != g->view.node && p.landing != g->view.local)
-		rank = g->nodes.sharer_ranks[p.landing];
+	if (code <= FAULT_WAIT_ROWS && p.node != g->view.node && p.forwarder != g->view.local)
+		rank = g->nodes.p2p_rank_ranks[p.forwarder];
 	return rank == g->view.rank ? &w->self : &w->contacts[w->contact_of[rank]];
 }
 
 /* Returns the longest wait for another rank. */
-static uint64_t waits_read(struct watch *w)
+static uint64_t waits_read(struct watchdog *w)
 {
 	uint64_t longest_ns = 0;
 
@@ -36,10 +36,10 @@ static uint64_t waits_read(struct watch *w)
 		w->contacts[i].waited_ns = 0;
 	for (uint32_t rank = 0; rank < w->group->view.ranks; rank++) {
 		/* Relaxed: a wait vouches for nothing. */
-		uint64_t wait = __atomic_load_n(&mail_regard(group_mail(w->group), rank)->wait,
+		uint64_t wait = __atomic_load_n(&peer_state_of(group_ctrl(w->group), rank)->wait,
 						__ATOMIC_RELAXED);
 		uint64_t waited_ns = wait >> WAIT_CODE_BITS;
-		struct contact *c = wait ? supplier_of(w, rank, (uint8_t)wait) : NULL;
+		struct peer_health *c = wait ? supplier_of(w, rank, (uint8_t)wait) : NULL;
 
 		if (!c || waited_ns <= c->waited_ns)
 			continue;
@@ -55,13 +55,13 @@ static uint64_t waits_read(struct watch *w)
  * The proxy holds its credits back for the node's slowest rank. While anybody is stuck, that counts
  * as a wait, since no step need be waiting for that rank itself.
  */
-static void lag_note(struct watch *w, struct contact *c)
+static void lag_note(struct watchdog *w, struct peer_health *c)
 {
-	const struct mail *own = group_mail(w->group);
+	const struct host_ctrl *own = group_ctrl(w->group);
 	bool lags = false, moved = false;
 
 	for (uint32_t i = 0; i < CHANNELS; i++) {
-		uint64_t progress = __atomic_load_n(&c->mail->progress[i], __ATOMIC_RELAXED);
+		uint64_t progress = __atomic_load_n(&c->ctrl->progress[i], __ATOMIC_RELAXED);
 
 		lags |= progress < __atomic_load_n(&own->progress[i], __ATOMIC_RELAXED);
 		moved |= progress != c->progress[i];
@@ -75,28 +75,29 @@ static void lag_note(struct watch *w, struct contact *c)
 	}
 }
 
-static bool is_silent(const struct watch *w, const struct contact *c, uint32_t rail)
+static bool is_silent(const struct watchdog *w, const struct peer_health *c, uint32_t rail)
 {
 	return c->rails[rail].silent_ns >= w->timeout_ns / 2;
 }
 
-/* Its own pulse no longer returns, or none comes from any of several nodes that must be there. */
-static bool rail_is_deaf(const struct watch *w, uint32_t rail)
+/* Its own heartbeat no longer returns, or none comes from any of several nodes that must be there.
+ */
+static bool rail_is_deaf(const struct watchdog *w, uint32_t rail)
 {
 	bool hears = w->group->view.nodes <= 2 || w->group->opts.masks;
 
-	for (const struct contact *c = w->contacts; c < w->contacts + w->n; c++)
-		hears |= !c->mail && !is_silent(w, c, rail);
-	return !hears || (w->self.rails[rail].pulse.beat && is_silent(w, &w->self, rail));
+	for (const struct peer_health *c = w->contacts; c < w->contacts + w->n; c++)
+		hears |= !c->ctrl && !is_silent(w, c, rail);
+	return !hears || (w->self.rails[rail].heartbeat.beat && is_silent(w, &w->self, rail));
 }
 
-uint32_t contact_depth(const struct watch *w, const struct contact *c)
+uint32_t contact_depth(const struct watchdog *w, const struct peer_health *c)
 {
-	return contact_silence_ns(c) < w->timeout_ns / 4 ? c->pulse.beat & PULSE_DEPTH : 0;
+	return contact_silence_ns(c) < w->timeout_ns / 4 ? c->heartbeat.beat & HEARTBEAT_DEPTH : 0;
 }
 
-/* A neighbour may end once its own calls have. It is at fault only if it is awaited after that. */
-static void end_note(struct contact *c)
+/* A local peer may end once its own calls have. It is at fault only if it is awaited after that. */
+static void end_note(struct peer_health *c)
 {
 	if (!c->waited_ns)
 		c->vain_ticks = 0;
@@ -106,7 +107,7 @@ static void end_note(struct contact *c)
 }
 
 /* The deadline may be minutes away. */
-static void silence_warn(const struct watch *w, const struct contact *c)
+static void silence_warn(const struct watchdog *w, const struct peer_health *c)
 {
 	char home[HOME_BYTES];
 
@@ -116,7 +117,7 @@ static void silence_warn(const struct watch *w, const struct contact *c)
 }
 
 /* A rank that has not answered for a deadline is overdue as soon as it is awaited. */
-static bool is_overdue(const struct watch *w, const struct contact *c)
+static bool is_overdue(const struct watchdog *w, const struct peer_health *c)
 {
 	if (c->vain_ticks >= VAIN_TICKS)
 		return true;
@@ -124,14 +125,15 @@ static bool is_overdue(const struct watch *w, const struct contact *c)
 				MIN(c->waited_ns, w->now_ns - c->excused_ns) >= w->timeout_ns);
 }
 
-static struct fault wait_fault(const struct watch *w, const struct contact *c)
+static struct fault wait_fault(const struct watchdog *w, const struct peer_health *c)
 {
 	const struct ferry_group *g = w->group;
 	struct fault f = {.got = g->opts.timeout_ms,
 			  .who = c->rank,
 			  .by = (uint16_t)g->view.rank,
 			  .code = c->code,
-			  .cause = contact_depth(w, c) == PULSE_DEPTH ? CAUSE_CYCLE : CAUSE_LATE};
+			  .cause = contact_depth(w, c) == HEARTBEAT_DEPTH ? CAUSE_CYCLE
+									  : CAUSE_LATE};
 
 	if (c->ended)
 		f.cause = CAUSE_ENDED;
@@ -139,7 +141,7 @@ static struct fault wait_fault(const struct watch *w, const struct contact *c)
 		return f;
 	f.rail = (uint8_t)c->worst;
 	f.cause = CAUSE_SILENT;
-	if (!c->mail && rail_is_deaf(w, f.rail)) {
+	if (!c->ctrl && rail_is_deaf(w, f.rail)) {
 		f.who = f.by;
 		f.cause = CAUSE_DEAF;
 	}
@@ -147,7 +149,7 @@ static struct fault wait_fault(const struct watch *w, const struct contact *c)
 }
 
 /* With masks the group goes on without the rank, unless no one rank is at fault. */
-static void sentence(struct watch *w, struct contact *c, const struct fault *f)
+static void sentence(struct watchdog *w, struct peer_health *c, const struct fault *f)
 {
 	if (!w->group->opts.masks || f->cause == CAUSE_CYCLE || c == &w->self)
 		fault_declare(w->group, *f);
@@ -158,11 +160,11 @@ static void sentence(struct watch *w, struct contact *c, const struct fault *f)
 }
 
 /* A write fails if either end has: if the target still answers, it was this one. */
-static void writes_judge(struct watch *w)
+static void writes_judge(struct watchdog *w)
 {
 	const struct ferry_group *g = w->group;
 	struct fault *f = &w->broken;
-	struct contact *c;
+	struct peer_health *c;
 
 	for (uint32_t i = 0; g->proxy && i < g->view.wires * g->wire.rails; i++) {
 		uint32_t link = i / g->wire.rails, rail = i % g->wire.rails;
@@ -191,29 +193,29 @@ static void writes_judge(struct watch *w)
 		return;
 	/* With a long deadline, silence has not lasted long enough for rail_is_deaf(). */
 	if (w->answers < ANSWERS &&
-	    !(w->self.rails[f->rail].pulse.beat &&
+	    !(w->self.rails[f->rail].heartbeat.beat &&
 	      w->self.rails[f->rail].silent_ns > (w->now_ns - w->broken_ns) / 2))
 		f->who = f->want;
 	sentence(w, c, f);
 }
 
-uint64_t blame_tick(struct watch *w)
+uint64_t blame_tick(struct watchdog *w)
 {
 	const struct ferry_group *g = w->group;
-	struct contact *guilty = NULL;
-	uint64_t longest_ns = waits_read(w), depth = PULSE_DEPTH;
+	struct peer_health *guilty = NULL;
+	uint64_t longest_ns = waits_read(w), depth = HEARTBEAT_DEPTH;
 	bool waits = false, asks;
 
 	writes_judge(w);
 	asks = w->broken.code || longest_ns >= MIN(w->timeout_ns / 16, 100 * NS_PER_MS);
 	if (asks)
 		w->troubled_ns = w->now_ns;
-	for (struct contact *c = w->contacts; c < w->contacts + w->n; c++) {
+	for (struct peer_health *c = w->contacts; c < w->contacts + w->n; c++) {
 		bool cycle;
 
-		if (c->mail && g->proxy && !g->opts.masks)
+		if (c->ctrl && g->proxy && !g->opts.masks)
 			lag_note(w, c);
-		if (c->pulse.beat & PULSE_MASKED && !pulse_is_joining(c->pulse))
+		if (c->heartbeat.beat & HEARTBEAT_MASKED && !heartbeat_is_joining(c->heartbeat))
 			lapse_add(w, c, NULL);
 		if (c->ended)
 			end_note(c);
@@ -222,7 +224,7 @@ uint64_t blame_tick(struct watch *w)
 		silence_warn(w, c);
 		waits = true;
 		depth = MIN(depth, contact_depth(w, c) + 1);
-		cycle = contact_depth(w, c) == PULSE_DEPTH && c->waited_ns >= w->timeout_ns;
+		cycle = contact_depth(w, c) == HEARTBEAT_DEPTH && c->waited_ns >= w->timeout_ns;
 		if ((cycle || is_overdue(w, c)) &&
 		    (!guilty || contact_silence_ns(c) > contact_silence_ns(guilty)))
 			guilty = c;
@@ -240,5 +242,5 @@ uint64_t blame_tick(struct watch *w)
 
 		sentence(w, guilty, &f);
 	}
-	return (waits ? depth : 0) | (asks ? PULSE_ASKS : 0);
+	return (waits ? depth : 0) | (asks ? HEARTBEAT_ASKS : 0);
 }

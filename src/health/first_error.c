@@ -1,18 +1,19 @@
 /* SPDX-License-Identifier: MIT */
-/* A group's first failure: that of its steps, its proxy, its watch, its caller or another rank. */
+/* A group's first failure: that of its steps, its proxy, its watchdog, its caller or another rank.
+ */
 #include "api/group.h"
 #include "proxy/proxy.h"
 #include "util/error.h"
 
-/* What the steps or the proxy have met. Its code is FAULT_NONE if they are well. */
+/* What the kernels or the proxy have met. Its code is FAULT_NONE if they are well. */
 static struct fault fault_own(const struct ferry_group *g)
 {
-	const struct mail *mail = group_mail(g);
+	const struct host_ctrl *ctrl = group_ctrl(g);
 	struct fault f = {.by = (uint16_t)g->view.rank};
 
 	/* Pairs with the release in fail(). */
-	if (__atomic_load_n(&mail->faulted, __ATOMIC_ACQUIRE) && mail->fault.code != FAULT_ABORTED)
-		return mail->fault;
+	if (__atomic_load_n(&ctrl->faulted, __ATOMIC_ACQUIRE) && ctrl->fault.code != FAULT_ABORTED)
+		return ctrl->fault;
 	for (uint32_t rail = 0; g->proxy && !f.code && rail < g->wire.rails; rail++) {
 		f.got = proxy_stopped(g->proxy, rail);
 		f.code = f.got ? FAULT_NIC : FAULT_NONE;
@@ -23,30 +24,30 @@ static struct fault fault_own(const struct ferry_group *g)
 
 void fault_declare(struct ferry_group *g, struct fault f)
 {
-	struct mail *mail = group_mail(g);
+	struct host_ctrl *ctrl = group_ctrl(g);
 	struct fault own = fault_own(g);
 
-	pthread_mutex_lock(&g->verdict_lock);
-	if (!mail->judged) {
-		mail->verdict = own.code ? own : f;
-		fault_describe(g, &mail->verdict);
+	pthread_mutex_lock(&g->error_lock);
+	if (!ctrl->has_error) {
+		ctrl->first_error = own.code ? own : f;
+		fault_describe(g, &ctrl->first_error);
 		/* A trap says nothing of its cause, so no setting may hide this line then. */
 		log_error(&g->log, g->opts.traps, ferry_last_error());
-		__atomic_store_n(&mail->judged, 1, __ATOMIC_RELEASE);
+		__atomic_store_n(&ctrl->has_error, 1, __ATOMIC_RELEASE);
 	}
-	pthread_mutex_unlock(&g->verdict_lock);
-	/* Pairs with wait_long(), whose failure then shows the verdict to fault_find(). */
-	__atomic_store_n(&mail->abort, 1, __ATOMIC_RELEASE);
+	pthread_mutex_unlock(&g->error_lock);
+	/* Pairs with wait_long(), whose failure then shows the first error to fault_find(). */
+	__atomic_store_n(&ctrl->abort, 1, __ATOMIC_RELEASE);
 }
 
 const struct fault *fault_find(struct ferry_group *g)
 {
-	const struct mail *mail = group_mail(g);
+	const struct host_ctrl *ctrl = group_ctrl(g);
 	struct fault own = fault_own(g);
 
 	if (own.code)
 		fault_declare(g, own);
-	return __atomic_load_n(&mail->judged, __ATOMIC_ACQUIRE) ? &mail->verdict : NULL;
+	return __atomic_load_n(&ctrl->has_error, __ATOMIC_ACQUIRE) ? &ctrl->first_error : NULL;
 }
 
 int fault_check(struct ferry_group *g)

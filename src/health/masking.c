@@ -1,7 +1,8 @@
 /* SPDX-License-Identifier: MIT */
 /*
- * Masks that the watch sets, and the exclusion of a rank that the others have gone on without. One
- * peer's mask is not enough for that, or a rank with a bad NIC would take the healthy ones with it.
+ * Masks that the watchdog sets, and the exclusion of a rank that the others have gone on without.
+ * One peer's mask is not enough for that, or a rank with a bad NIC would take the healthy ones with
+ * it.
  */
 #include "health/watchdog.h"
 #include "util/error.h"
@@ -9,7 +10,7 @@
 
 static bool is_excluded(const struct ferry_group *g)
 {
-	return __atomic_load_n(&group_mail(g)->excluded, __ATOMIC_ACQUIRE);
+	return __atomic_load_n(&group_ctrl(g)->excluded, __ATOMIC_ACQUIRE);
 }
 
 int exclusion_check(const struct ferry_group *g)
@@ -27,46 +28,46 @@ int exclusion_check(const struct ferry_group *g)
 			 home_text(g, g->view.rank, 0, home), cause);
 }
 
-static uint32_t excluders_count(const struct watch *w)
+static uint32_t excluders_count(const struct watchdog *w)
 {
 	uint32_t excluders = 0;
 
-	for (const struct contact *c = w->contacts; c < w->contacts + w->n; c++)
-		if (c->excludes && !(c->pulse.beat & PULSE_OUT))
+	for (const struct peer_health *c = w->contacts; c < w->contacts + w->n; c++)
+		if (c->excludes && !(c->heartbeat.beat & HEARTBEAT_OUT))
 			excluders++;
 	return excluders;
 }
 
-bool lapses_outweigh(const struct watch *w, const struct contact *lost)
+bool lapses_outweigh(const struct watchdog *w, const struct peer_health *lost)
 {
 	uint32_t left = 0;
 
-	for (const struct contact *c = w->contacts; c < w->contacts + w->n; c++)
+	for (const struct peer_health *c = w->contacts; c < w->contacts + w->n; c++)
 		if (c != lost && !watch_masks(w, c->rank))
 			left++;
 	return excluders_count(w) > left;
 }
 
-/* The pulse and `excluded` come first, so that nobody takes the masks for a survivor's. */
-void rank_exclude(struct watch *w)
+/* The heartbeat and `excluded` come first, so that nobody takes the masks for a survivor's. */
+void rank_exclude(struct watchdog *w)
 {
 	struct ferry_group *g = w->group;
 
 	if (is_excluded(g))
 		return;
-	w->pulse.beat |= PULSE_OUT;
-	pulse_store(&group_mail(g)->pulse, w->pulse);
+	w->heartbeat.beat |= HEARTBEAT_OUT;
+	heartbeat_store(&group_ctrl(g)->heartbeat, w->heartbeat);
 	__atomic_store_n(&w->excluders, excluders_count(w), __ATOMIC_RELAXED);
 	__atomic_store_n(&w->lapses, w->lapses + 1, __ATOMIC_RELAXED);
-	__atomic_store_n(&group_mail(g)->excluded, 1, __ATOMIC_RELEASE);
+	__atomic_store_n(&group_ctrl(g)->excluded, 1, __ATOMIC_RELEASE);
 	exclusion_check(g);
 	log_error(&g->log, false, ferry_last_error());
-	for (const struct contact *c = w->contacts; c < w->contacts + w->n; c++)
+	for (const struct peer_health *c = w->contacts; c < w->contacts + w->n; c++)
 		if (!watch_masks(w, c->rank))
 			watch_mask(w, c->rank, MASK_FOUND);
 }
 
-void lapse_add(struct watch *w, struct contact *c, const struct fault *f)
+void lapse_add(struct watchdog *w, struct peer_health *c, const struct fault *f)
 {
 	struct ferry_group *g = w->group;
 	char home[HOME_BYTES];
@@ -84,7 +85,7 @@ void lapse_add(struct watch *w, struct contact *c, const struct fault *f)
 		fault_describe(g, f);
 	else
 		error_text("%s has %s", home_text(g, c->rank, 0, home),
-			   c->pulse.beat & PULSE_OUT ? "failed, or is excluded"
-						     : "masked this rank");
+			   c->heartbeat.beat & HEARTBEAT_OUT ? "failed, or is excluded"
+							     : "masked this rank");
 	log_warn(&g->log, "lapse %u: masked rank %u: %s", w->lapses, c->rank, ferry_last_error());
 }

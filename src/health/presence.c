@@ -6,14 +6,14 @@
 #include "health/watchdog.h"
 #include <errno.h>
 
-static_assert(sizeof(pthread_mutex_t) <= sizeof(((struct mail *)0)->presence), "a mutex fits");
+static_assert(sizeof(pthread_mutex_t) <= sizeof(((struct host_ctrl *)0)->presence), "a mutex fits");
 
-static pthread_mutex_t *mutex_of(const struct mail *mail)
+static pthread_mutex_t *mutex_of(const struct host_ctrl *ctrl)
 {
-	return (pthread_mutex_t *)mail->presence;
+	return (pthread_mutex_t *)ctrl->presence;
 }
 
-void presence_init(struct mail *own)
+void presence_init(struct host_ctrl *own)
 {
 	pthread_mutexattr_t attr;
 
@@ -24,22 +24,22 @@ void presence_init(struct mail *own)
 	pthread_mutexattr_destroy(&attr);
 }
 
-void presence_hold(struct mail *own)
+void presence_hold(struct host_ctrl *own)
 {
 	pthread_mutex_lock(mutex_of(own));
 }
 
-void presence_release(struct mail *own)
+void presence_release(struct host_ctrl *own)
 {
 	pthread_mutex_unlock(mutex_of(own));
 }
 
-/* For a neighbour that has had a pulse, and so has taken its mutex. */
-bool presence_has_ended(const struct mail *neighbour)
+/* For a local peer that has had a heartbeat, and so has taken its mutex. */
+bool presence_has_ended(const struct host_ctrl *neighbour)
 {
 	int err = pthread_mutex_trylock(mutex_of(neighbour));
 
-	/* It stays free, so that the next neighbour finds the same. */
+	/* It stays free, so that the next local peer finds the same. */
 	if (err == EOWNERDEAD)
 		pthread_mutex_consistent(mutex_of(neighbour));
 	if (err && err != EOWNERDEAD)

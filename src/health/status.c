@@ -26,11 +26,11 @@ void status_close(int file)
 	close(file);
 }
 
-static void wait_note(const struct watch *w, struct status *s)
+static void wait_note(const struct watchdog *w, struct status *s)
 {
-	const struct contact *chosen = NULL;
+	const struct peer_health *chosen = NULL;
 
-	for (const struct contact *c = w->contacts; c < w->contacts + w->n; c++) {
+	for (const struct peer_health *c = w->contacts; c < w->contacts + w->n; c++) {
 		s->masked += watch_masks(w, c->rank);
 		if (!c->waited_ns)
 			continue;
@@ -48,7 +48,7 @@ static void wait_note(const struct watch *w, struct status *s)
 	memcpy(s->host, w->group->homes[chosen->rank].host, sizeof(s->host));
 }
 
-void status_publish(const struct watch *w)
+void status_publish(const struct watchdog *w)
 {
 	struct ferry_group *g = w->group;
 	struct status s;
@@ -61,7 +61,7 @@ void status_publish(const struct watch *w)
 	s.tick_ns = w->now_ns;
 	for (uint32_t i = 0; i < CHANNELS; i++)
 		s.step +=
-			__atomic_load_n(&group_mail(g)->progress[i], __ATOMIC_RELAXED) / CALL_STEP;
+			__atomic_load_n(&group_ctrl(g)->progress[i], __ATOMIC_RELAXED) / CALL_STEP;
 	if (fault_find(g) ? fault_check(g) : exclusion_check(g))
 		snprintf(s.failure, sizeof(s.failure), "%s", ferry_last_error());
 	wait_note(w, &s);

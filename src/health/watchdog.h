@@ -1,7 +1,7 @@
 /* SPDX-License-Identifier: MIT */
 /*
- * The watch: a thread of each rank that keeps its deadlines. It sees whom the steps await, and
- * exchanges pulses with those ranks, so that it can blame one that is not itself waiting.
+ * The watchdog: a thread of each rank that keeps its deadlines. It sees whom the kernels await, and
+ * exchanges heartbeats with those ranks, so that it can blame one that is not itself waiting.
  */
 #ifndef FERRY_HEALTH_WATCHDOG_H
 #define FERRY_HEALTH_WATCHDOG_H
@@ -9,14 +9,14 @@
 #include "api/group.h"
 #include "proxy/proxy.h"
 
-/* A rank whose pulse this one can hear: by a wire, or in a window that both map. */
-struct contact {
+/* A rank whose heartbeat this one can hear: by a wire, or in a window that both map. */
+struct peer_health {
 	uint32_t rank, link;
-	const struct mail *mail; /* NULL if it is wired */
+	const struct host_ctrl *ctrl; /* NULL if it is wired */
 
-	struct pulse pulse; /* the latest by any rail */
+	struct heartbeat heartbeat; /* the latest by any rail */
 	struct {
-		struct pulse pulse;
+		struct heartbeat heartbeat;
 		uint64_t heard_ns;
 		uint64_t silent_ns; /* for which it has been asked in vain */
 	} rails[MAX_RAILS];
@@ -29,7 +29,7 @@ struct contact {
 
 	bool excludes; /* it masked this rank before this one masked it */
 
-	/* Of a neighbour. */
+	/* Of a local peer. */
 	uint64_t progress[CHANNELS], lags_since_ns;
 	bool ended;
 	uint32_t vain_ticks; /* since then, in which a wait for it went on */
@@ -37,7 +37,7 @@ struct contact {
 };
 
 /* All is the thread's own, or its holder's who has the lock. */
-struct watch {
+struct watchdog {
 	struct ferry_group *group;
 	pthread_t thread;
 	pthread_mutex_t lock;
@@ -47,8 +47,8 @@ struct watch {
 	uint32_t lapses; /* any thread may read it */
 
 	uint64_t now_ns, timeout_ns;
-	uint64_t troubled_ns; /* when this rank, or a contact, last asked */
-	struct pulse pulse;   /* its own */
+	uint64_t troubled_ns;	    /* when this rank, or a contact, last asked */
+	struct heartbeat heartbeat; /* its own */
 
 	struct fault broken; /* a failed write, while it is unknown whose fault that was */
 	uint64_t broken_ns, answers;
@@ -58,65 +58,67 @@ struct watch {
 	bool patient;	    /* it gives a masked rank a whole deadline too, if that answers */
 	uint32_t excluders; /* when this rank was excluded; any thread may read it */
 
-	struct contact self; /* by way of its own NICs */
+	struct peer_health self; /* by way of its own NICs */
 	uint32_t n;
 	uint16_t contact_of[FERRY_MAX_RANKS];
-	struct contact contacts[];
+	struct peer_health contacts[];
 };
 
-static inline uint64_t contact_silence_ns(const struct contact *c)
+static inline uint64_t contact_silence_ns(const struct peer_health *c)
 {
 	return c->rails[c->worst].silent_ns;
 }
 
-static inline bool watch_masks(const struct watch *w, uint32_t rank)
+static inline bool watch_masks(const struct watchdog *w, uint32_t rank)
 {
-	return mask_load(group_mail(w->group), rank);
+	return mask_load(group_ctrl(w->group), rank);
 }
 
-static inline void watch_mask(const struct watch *w, uint32_t rank, enum mask mask)
+static inline void watch_mask(const struct watchdog *w, uint32_t rank, enum mask mask)
 {
-	__atomic_store_n(&mail_regard(group_mail(w->group), rank)->masked, mask, __ATOMIC_RELEASE);
+	__atomic_store_n(&peer_state_of(group_ctrl(w->group), rank)->masked, mask,
+			 __ATOMIC_RELEASE);
 }
 
-static inline bool pulse_is_joining(struct pulse p)
+static inline bool heartbeat_is_joining(struct heartbeat p)
 {
 	return p.joining > p.joined;
 }
 
 /* watch.c. Closing accepts NULL. */
 int watch_open(struct ferry_group *g);
-void watch_close(struct watch *w);
+void watch_close(struct watchdog *w);
 
-/* blame.c: a tick's judgement. Returns the rank's depth, with PULSE_ASKS if it needs answers. */
-uint64_t blame_tick(struct watch *w);
+/* blame.c: a tick's judgement. Returns the rank's depth, with HEARTBEAT_ASKS if it needs answers.
+ */
+uint64_t blame_tick(struct watchdog *w);
 
 /* How far it is from a rank that waits for nobody; 0 if it is one, or is silent. */
-uint32_t contact_depth(const struct watch *w, const struct contact *c);
+uint32_t contact_depth(const struct watchdog *w, const struct peer_health *c);
 
 /* status.c: what ferry_info --status reads. */
 int status_open(void);
 void status_close(int file);
-void status_publish(const struct watch *w);
+void status_publish(const struct watchdog *w);
 
 /* join.c: a clear. Its tick says whether a launch is waiting for it. */
-void join_begin(struct watch *w, bool patient);
-bool join_tick(struct watch *w);
+void join_begin(struct watchdog *w, bool patient);
+bool join_tick(struct watchdog *w);
 
 /* Any thread: whether a rank is masked, given that a clear lifts the masks as it begins. */
-bool join_masks(struct watch *w, uint32_t rank);
+bool join_masks(struct watchdog *w, uint32_t rank);
 
-/* lapse.c: the watch's masks. `f` is NULL if the contact has masked this rank, or is out. */
-void lapse_add(struct watch *w, struct contact *c, const struct fault *f);
+/* lapse.c: the watchdog's masks. `f` is NULL if the contact has masked this rank, or is out. */
+void lapse_add(struct watchdog *w, struct peer_health *c, const struct fault *f);
 
 /* Whether more ranks have masked this one than are left to it, once it has lost `lost`, if any. */
-bool lapses_outweigh(const struct watch *w, const struct contact *lost);
-void rank_exclude(struct watch *w);
+bool lapses_outweigh(const struct watchdog *w, const struct peer_health *lost);
+void rank_exclude(struct watchdog *w);
 
-/* presence.c: tells at once that a neighbour has ended. The watch's thread holds its rank's. */
-void presence_init(struct mail *own);
-void presence_hold(struct mail *own);
-void presence_release(struct mail *own);
-bool presence_has_ended(const struct mail *neighbour);
+/* presence.c: tells at once that a local peer has ended. The watchdog's thread holds its rank's. */
+void presence_init(struct host_ctrl *own);
+void presence_hold(struct host_ctrl *own);
+void presence_release(struct host_ctrl *own);
+bool presence_has_ended(const struct host_ctrl *neighbour);
 
 #endif

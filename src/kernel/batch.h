@@ -1,7 +1,7 @@
 /* SPDX-License-Identifier: MIT */
 /*
- * A batch of rows, as the steps hand it to the row operations. Each device defines these, and all
- * lanes of a crew call them together:
+ * A batch of rows, as the kernels hand it to the row operations. Each device defines these, and all
+ * threads of a coop call them together:
  *
  *   rows_move(b, flow, scales)      copy `one` to each of `many`, and their scales likewise
  *   rows_quantise(b, flow, format)  the same from BF16 to FP8, with scales to `many_scales`
@@ -13,7 +13,7 @@
 
 #include "proto/kernel_args.h"
 
-#define each_in(i, first, end)                                                                     \
+#define thread_for(i, first, end)                                                                  \
 	ROLLED                                                                                     \
 	for (uint32_t i = (first); (i) < (end); (i)++)
 
@@ -23,11 +23,11 @@
  * they lie. Other terms have the weight 1.
  */
 struct batch {
-	uint32_t count[MAX_SPAN];
-	uint8_t inner_first[MAX_SPAN], inner_count[MAX_SPAN];
-	char *one[MAX_SPAN], *one_scales[MAX_SPAN];
-	char *many[BATCH_TERMS], *many_scales[BATCH_TERMS];
-	float weight[BATCH_TERMS];
+	uint32_t count[GROUP_TOKENS];
+	uint8_t inner_first[GROUP_TOKENS], inner_count[GROUP_TOKENS];
+	char *one[GROUP_TOKENS], *one_scales[GROUP_TOKENS];
+	char *many[BATCH_OPERANDS], *many_scales[BATCH_OPERANDS];
+	float weight[BATCH_OPERANDS];
 };
 
 /* A batch's n rows have `bytes` as they are written, and `most` of their partners count. */
@@ -42,7 +42,8 @@ struct scales {
 	uint64_t from_step, to_step;
 };
 
-STEP struct flow flow_of(const struct call *k, uint32_t n, uint32_t width, uint32_t ends)
+DEV_INLINE struct flow flow_of(const struct kernel_args *k, uint32_t n, uint32_t width,
+			       uint32_t ends)
 {
 	struct flow f = {
 		n, width, width, k->payload_bytes, (uint8_t)k->aligned, (uint8_t)(ends & k->large)};
@@ -50,20 +51,21 @@ STEP struct flow flow_of(const struct call *k, uint32_t n, uint32_t width, uint3
 	return f;
 }
 
-STEP struct scales scales_of(const struct call *k, uint64_t from_step, uint64_t to_step)
+DEV_INLINE struct scales scales_of(const struct kernel_args *k, uint64_t from_step,
+				   uint64_t to_step)
 {
 	struct scales s = {k->scale_count, k->scale_bytes, from_step, to_step};
 
 	return s;
 }
 
-STEP uint32_t scale_load(const char *at, uint32_t bytes)
+DEV_INLINE uint32_t scale_load(const char *at, uint32_t bytes)
 {
 	return bytes == 4 ? *(const uint32_t *)at
 			  : (bytes == 2 ? *(const uint16_t *)at : *(const uint8_t *)at);
 }
 
-STEP void scale_store(char *at, uint32_t bytes, uint32_t scale)
+DEV_INLINE void scale_store(char *at, uint32_t bytes, uint32_t scale)
 {
 	if (bytes == 4)
 		*(uint32_t *)at = scale;
@@ -79,7 +81,7 @@ struct fp8_scale {
 };
 
 /* The scale of a block. An infinity counts as the largest BF16, and so saturates. */
-STEP struct fp8_scale fp8_scale_for(float largest, uint32_t format)
+DEV_INLINE struct fp8_scale fp8_scale_for(float largest, uint32_t format)
 {
 	float bounded = MIN(MAX(largest, 1e-4F), 0x1.fep127F);
 	struct fp8_scale s;
@@ -96,7 +98,7 @@ STEP struct fp8_scale fp8_scale_for(float largest, uint32_t format)
 	return s;
 }
 
-STEP void fp8_scale_store(char *scales, uint32_t block, float scale, uint32_t format)
+DEV_INLINE void fp8_scale_store(char *scales, uint32_t block, float scale, uint32_t format)
 {
 	if (format == FERRY_FP8_UE8M0)
 		((uint8_t *)scales)[block] = (uint8_t)(bits_of(scale) >> 23);
@@ -105,7 +107,7 @@ STEP void fp8_scale_store(char *scales, uint32_t block, float scale, uint32_t fo
 }
 
 /* Scales to write for a row: UE8M0 fills its last word with zeros. */
-STEP uint32_t fp8_blocks(uint32_t hidden, uint32_t format)
+DEV_INLINE uint32_t fp8_blocks(uint32_t hidden, uint32_t format)
 {
 	uint32_t blocks = DIV_UP(hidden, FP8_BLOCK);
 

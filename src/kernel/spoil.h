@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: MIT */
-/* What a failed call leaves in its outputs. One crew writes it, once no other can. */
+/* What a failed call leaves in its outputs. One coop writes it, once no other can. */
 #ifndef FERRY_KERNEL_SPOIL_H
 #define FERRY_KERNEL_SPOIL_H
 
@@ -9,14 +9,14 @@ enum {
 	SPOILT = 0xff /* NaN in a float of any width, and -1 in an integer */
 };
 
-STEP void numbers_clear(void *numbers, uint32_t bytes, uint32_t n)
+DEV_INLINE void numbers_clear(void *numbers, uint32_t bytes, uint32_t n)
 {
-	each_lane (i, numbers ? n : 0)
+	coop_for (i, numbers ? n : 0)
 		number_store(numbers, bytes, i, 0);
 }
 
 /* The counts of a new route. */
-STEP void counts_clear(const struct call *k)
+DEV_INLINE void counts_clear(const struct kernel_args *k)
 {
 	const struct route *r = &k->route;
 
@@ -30,11 +30,11 @@ STEP void counts_clear(const struct call *k)
 }
 
 /* The caller may have its counts already, from the host or from a kept route: so every row. */
-STEP void rows_spoil(const struct call *k)
+DEV_INLINE void rows_spoil(const struct kernel_args *k)
 {
 	const struct route *r = &k->route;
 
-	each_in (row, 0, r->rows) {
+	thread_for (row, 0, r->rows) {
 		uint32_t section = r->stride ? row / r->stride : 0;
 
 		if (section < r->sections)
@@ -43,11 +43,11 @@ STEP void rows_spoil(const struct call *k)
 	}
 }
 
-STEP void sums_spoil(const struct call *k)
+DEV_INLINE void sums_spoil(const struct kernel_args *k)
 {
 	const struct route *r = &k->route;
 
-	each_in (token, 0, r->tokens) {
+	thread_for (token, 0, r->tokens) {
 		rows_fill(k->out.rows + token * k->out.row_step, k->payload_bytes, SPOILT);
 		if (k->out_weights)
 			rows_fill((char *)&k->out_weights[(size_t)token * r->topk],
@@ -55,7 +55,7 @@ STEP void sums_spoil(const struct call *k)
 	}
 }
 
-RARE void outputs_spoil(const struct call *k)
+DEV_NOINLINE void outputs_spoil(const struct kernel_args *k)
 {
 	if (k->fresh)
 		counts_clear(k);
@@ -67,7 +67,7 @@ RARE void outputs_spoil(const struct call *k)
 }
 
 /* A route outlives its group, so what a failed call was writing of one must not look whole. */
-STEP void route_spoil(const struct call *k)
+DEV_INLINE void route_spoil(const struct kernel_args *k)
 {
 	bool fills = k->moves && k->shape[SHAPE_KIND] != CALL_COMBINE && k->halves & HALF_COMPLETE;
 
@@ -78,33 +78,33 @@ STEP void route_spoil(const struct call *k)
 }
 
 /*
- * Any one lane. The host raises `abort` once it has logged the failure. That trip to the host also
- * outlasts the stores of the crews that left without a fence.
+ * Any one thread. The host raises `abort` once it has logged the failure. That trip to the host
+ * also outlasts the stores of the coops that left without a fence.
  */
-STEP void log_await(const struct view *v)
+DEV_INLINE void log_await(const struct dev_comm *v)
 {
 	uint64_t began_ns = clock_ns();
 
-	for (uint32_t spins = 1; !flag_get(&own_mail(v)->abort); spins++) {
+	for (uint32_t spins = 1; !load_acquire_sys(&own_ctrl(v)->abort); spins++) {
 		if (clock_ns() - began_ns >= LOG_WAIT_NS)
 			return;
-		lane_idle(spins);
+		spin_idle(spins);
 	}
 }
 
-/* For a failed launch's last crew, or the only crew of a call that the host has refused. */
-RARE void failure_deliver(const struct call *k)
+/* For a failed launch's last coop, or the only coop of a call that the host has refused. */
+DEV_NOINLINE void failure_deliver(const struct kernel_args *k)
 {
-	if (!lane() && !(k->halves & HALF_SPOIL))
+	if (!tid() && !(k->halves & HALF_SPOIL))
 		log_await(&k->view);
 	/* With masks, a route never leaves its group. */
-	if (!lane() && !k->view.masks)
+	if (!tid() && !k->view.masks)
 		route_spoil(k);
-	crew_sync();
+	coop_sync();
 	outputs_spoil(k);
-	crew_sync();
+	coop_sync();
 	if (k->view.traps)
-		lanes_trap(k->view.traps - 1);
+		device_trap(k->view.traps - 1);
 }
 
 #endif

@@ -4,26 +4,27 @@
 #include <stdlib.h>
 #include <string.h>
 
-static uint16_t landing_of(const struct nodes *n, uint32_t rank, uint32_t node)
+static uint16_t forwarder_of(const struct rank_map *n, uint32_t rank, uint32_t node)
 {
 	return n->members[n->node_at[node].first + n->local_of[rank] % n->node_at[node].size];
 }
 
-/* A link carries one rank's tokens to its landing rank and their sums back, or those of both. */
-static bool linked(const struct nodes *n, uint32_t a, uint32_t b)
+/* A link carries one rank's tokens to its forwarder and their sums back, or those of both. */
+static bool linked(const struct rank_map *n, uint32_t a, uint32_t b)
 {
 	uint32_t node_a = n->places[a].node, node_b = n->places[b].node;
 
-	return node_a != node_b && (landing_of(n, a, node_b) == b || landing_of(n, b, node_a) == a);
+	return node_a != node_b &&
+	       (forwarder_of(n, a, node_b) == b || forwarder_of(n, b, node_a) == a);
 }
 
-static bool wired(const struct nodes *n, uint32_t a, uint32_t b)
+static bool wired(const struct rank_map *n, uint32_t a, uint32_t b)
 {
 	return n->share_of[a] != n->share_of[b] && linked(n, a, b);
 }
 
 /* A rank numbers its wires in the order of its peers, and then its near links. */
-static uint16_t links_before(const struct nodes *n, uint32_t ranks, uint32_t rank, uint32_t peer)
+static uint16_t links_before(const struct rank_map *n, uint32_t ranks, uint32_t rank, uint32_t peer)
 {
 	bool near = peer < ranks && n->share_of[rank] == n->share_of[peer];
 	uint16_t links = 0;
@@ -34,7 +35,7 @@ static uint16_t links_before(const struct nodes *n, uint32_t ranks, uint32_t ran
 	return links;
 }
 
-static void sharers_list(struct nodes *n, struct view *v)
+static void p2p_ranks_list(struct rank_map *n, struct dev_comm *v)
 {
 	uint16_t sizes[FERRY_MAX_RANKS] = {0};
 
@@ -42,15 +43,15 @@ static void sharers_list(struct nodes *n, struct view *v)
 		uint16_t share = n->share_of[rank] = n->places[rank].node;
 
 		if (rank == v->rank)
-			v->sharer = sizes[share];
+			v->p2p_rank = sizes[share];
 		if (share == n->places[v->rank].node)
-			n->sharer_ranks[n->sharers++] = (uint16_t)rank;
+			n->p2p_rank_ranks[n->p2p_ranks++] = (uint16_t)rank;
 		sizes[share]++;
-		n->most_sharers = MAX(n->most_sharers, sizes[share]);
+		n->most_p2p_ranks = MAX(n->most_p2p_ranks, sizes[share]);
 	}
 }
 
-static void members_list(struct nodes *n, struct view *v)
+static void members_list(struct rank_map *n, struct dev_comm *v)
 {
 	for (uint32_t rank = 0; rank < v->ranks; rank++) {
 		v->nodes = MAX(v->nodes, n->places[rank].node + 1U);
@@ -67,15 +68,15 @@ static void members_list(struct nodes *n, struct view *v)
 	v->locals = n->node_at[v->node].size;
 }
 
-static void links_list(struct nodes *n, struct view *v)
+static void links_list(struct rank_map *n, struct dev_comm *v)
 {
 	for (uint32_t rank = 0; rank < v->ranks; rank++) {
-		uint32_t landing = landing_of(n, rank, v->node),
+		uint32_t forwarder = forwarder_of(n, rank, v->node),
 			 wires = links_before(n, v->ranks, rank, v->ranks);
 
 		n->most_wires = MAX(n->most_wires, wires);
-		n->places[rank].landing = n->local_of[landing];
-		n->places[rank].link = links_before(n, v->ranks, landing, rank);
+		n->places[rank].forwarder = n->local_of[forwarder];
+		n->places[rank].link = links_before(n, v->ranks, forwarder, rank);
 		if (linked(n, v->rank, rank)) {
 			uint32_t link = links_before(n, v->ranks, v->rank, rank);
 
@@ -86,9 +87,9 @@ static void links_list(struct nodes *n, struct view *v)
 		}
 	}
 	for (uint32_t node = 0; node < v->nodes; node++) {
-		n->node_at[node].landing = landing_of(n, v->rank, node);
+		n->node_at[node].forwarder = forwarder_of(n, v->rank, node);
 		n->node_at[node].link =
-			links_before(n, v->ranks, v->rank, n->node_at[node].landing);
+			links_before(n, v->ranks, v->rank, n->node_at[node].forwarder);
 	}
 }
 
@@ -96,38 +97,38 @@ static void links_list(struct nodes *n, struct view *v)
  * Remote sources come first, so that their sums reach the wire early. Each node starts after
  * itself, so that no source gets all its sums at once.
  */
-static int served_list(struct nodes *n, struct view *v)
+static int sources_list(struct rank_map *n, struct dev_comm *v)
 {
-	uint16_t landed[FERRY_MAX_RANKS] = {0};
+	uint16_t num_sources[FERRY_MAX_RANKS] = {0};
 
 	v->turns = 1;
 	for (uint32_t rank = 0; rank < v->ranks; rank++) {
-		landed[n->places[rank].landing] += n->places[rank].node != v->node;
-		v->turns = MAX(v->turns, landed[n->places[rank].landing] + 1U);
+		num_sources[n->places[rank].forwarder] += n->places[rank].node != v->node;
+		v->turns = MAX(v->turns, num_sources[n->places[rank].forwarder] + 1U);
 	}
-	v->landed = landed[v->local];
-	n->served = malloc(sizeof(*n->served) * v->locals * v->turns);
-	if (!n->served)
+	v->num_sources = num_sources[v->local];
+	n->sources = malloc(sizeof(*n->sources) * v->locals * v->turns);
+	if (!n->sources)
 		return error_memory();
-	memset(n->served, 0xff, sizeof(*n->served) * v->locals * v->turns); /* NOBODY */
-	memset(landed, 0, sizeof(landed));
+	memset(n->sources, 0xff, sizeof(*n->sources) * v->locals * v->turns); /* NOBODY */
+	memset(num_sources, 0, sizeof(num_sources));
 	for (uint32_t i = 0; i < v->ranks; i++) {
 		uint32_t rank = n->members[(n->node_at[v->node].first + i) % v->ranks];
 		struct place p = n->places[rank];
 
-		n->served[p.landing * v->turns +
-			  (p.node == v->node ? v->turns - 1 : landed[p.landing]++)] =
+		n->sources[p.forwarder * v->turns +
+			   (p.node == v->node ? v->turns - 1 : num_sources[p.forwarder]++)] =
 			(uint16_t)rank;
 	}
 	return 0;
 }
 
-int nodes_derive(struct nodes *n, struct view *v, bool masks)
+int nodes_derive(struct rank_map *n, struct dev_comm *v, bool masks)
 {
-	sharers_list(n, v);
+	p2p_ranks_list(n, v);
 	for (uint32_t rank = 0; masks && rank < v->ranks; rank++)
 		n->places[rank].node = (uint16_t)rank;
 	members_list(n, v);
 	links_list(n, v);
-	return served_list(n, v);
+	return sources_list(n, v);
 }

@@ -5,11 +5,12 @@
 
 #include "proto/kernel_args.h"
 
-/* The host's copy of the tables in struct view, and what follows from all ranks' tables. */
-struct nodes {
-	uint32_t most_locals, most_wires, most_sharers;
-	uint32_t sharers; /* the ranks that map this one's windows: its node, unless it has masks */
-	uint16_t sharer_ranks[FERRY_MAX_RANKS];
+/* The host's copy of the tables in struct dev_comm, and what follows from all ranks' tables. */
+struct rank_map {
+	uint32_t most_locals, most_wires, most_p2p_ranks;
+	uint32_t p2p_ranks; /* the ranks that map this one's windows: its node, unless it has masks
+			     */
+	uint16_t p2p_rank_ranks[FERRY_MAX_RANKS];
 	uint16_t share_of[FERRY_MAX_RANKS]; /* equal for ranks that map each other's */
 	uint16_t local_of[FERRY_MAX_RANKS];
 	struct place places[FERRY_MAX_RANKS];
@@ -17,7 +18,7 @@ struct nodes {
 	uint16_t members[FERRY_MAX_RANKS];
 	uint16_t peers[FERRY_MAX_RANKS];
 	uint16_t back_links[FERRY_MAX_RANKS]; /* [links] this rank's link at each peer */
-	uint16_t *served;
+	uint16_t *sources;
 };
 
 /*
@@ -25,6 +26,6 @@ struct nodes {
  * first appearance. Fills the rest, and the view's other counts. The caller frees `served`.
  * With `masks`, those nodes only say who shares windows.
  */
-int nodes_derive(struct nodes *n, struct view *v, bool masks);
+int nodes_derive(struct rank_map *n, struct dev_comm *v, bool masks);
 
 #endif

@@ -149,6 +149,6 @@ void totals_copy(struct nccl_totals *copy)
 
 void totals_write(const struct nccl_totals *copy, FILE *to)
 {
-	sheet_operations(to, names, NCCL_OPERATIONS, copy->timed);
-	sheet_calls(to, "untimed", names, NCCL_OPERATIONS, copy->untimed);
+	profile_file_operations(to, names, NCCL_OPERATIONS, copy->timed);
+	profile_file_calls(to, "untimed", names, NCCL_OPERATIONS, copy->untimed);
 }

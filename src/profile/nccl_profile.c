@@ -37,7 +37,7 @@ static bool channels_off;
 /* ---- The file ---- */
 
 /* An exit from a signal handler waits for this, and may have interrupted the lock's holder. */
-static void profile_write(struct sheet *s, FILE *to)
+static void profile_write(struct profile_file *s, FILE *to)
 {
 	static struct nccl_totals totals;
 	static struct facts known;
@@ -59,7 +59,8 @@ static void profile_write(struct sheet *s, FILE *to)
 }
 
 static struct log own_log = {.level = LOG_WARN, .fd = STDERR_FILENO};
-static struct sheet sheet = {.log = &own_log, .source = "nccl", .write = profile_write};
+static struct profile_file profile_file = {
+	.log = &own_log, .source = "nccl", .write = profile_write};
 
 /* One file serves all communicators, until the process ends: the plugin is never unloaded. */
 static void *file_open(void *unused)
@@ -71,7 +72,7 @@ static void *file_open(void *unused)
 	if (!folder || !*folder)
 		log_warn(&own_log,
 			 "NCCL's collectives are not profiled, since FERRY_PROFILE is unset");
-	else if (sheet_open(&sheet, folder, name))
+	else if (profile_file_open(&profile_file, folder, name))
 		log_warn(&own_log, "NCCL's collectives are not profiled: %s", ferry_last_error());
 	return unused;
 }
@@ -96,7 +97,7 @@ static void parent_forget(void)
 {
 	pthread_mutex_init(&lock, NULL);
 	communicators = NULL;
-	sheet.open = false;
+	profile_file.open = false;
 }
 
 __attribute__((constructor)) static void forks_watch(void)
@@ -127,7 +128,7 @@ static void events_ask(int *events)
 		wanted |= EVENT_GROUP_API | EVENT_COLLECTIVE_API;
 	if (facts.version >= 6)
 		wanted |= EVENT_COPY_ENGINE;
-	if (!sheet.open)
+	if (!profile_file.open)
 		wanted = 0;
 	if (events)
 		__atomic_store_n(events, wanted, __ATOMIC_RELAXED);

@@ -12,13 +12,13 @@
 static_assert(FERRY_MAX_NICS == MAX_RAILS, "a profile has room for every rail");
 
 struct profile {
-	struct sheet sheet;
+	struct profile_file profile_file;
 	struct ferry_group *group;
 	pthread_mutex_t lock; /* guards the copy */
-	struct ledger *copy;
+	struct counters *copy;
 };
 
-enum ferry_operation operation_of(const struct call *k)
+enum ferry_operation operation_of(const struct kernel_args *k)
 {
 	static const enum ferry_operation operations[] = {
 		[CALL_BARRIER] = FERRY_OP_BARRIER,
@@ -34,12 +34,11 @@ enum ferry_operation operation_of(const struct call *k)
 	return operations[k->shape[SHAPE_KIND]];
 }
 
-void profile_aim(struct call *k)
+void profile_aim(struct kernel_args *k)
 {
 	k->token_bytes = k->payload_bytes + k->scale_count * k->scale_bytes;
-	k->entry =
-		&k->view.ledger->operations[operation_of(k)]
-					   [size_range((uint64_t)k->route.tokens * k->token_bytes)];
+	k->entry = &k->view.counters->operations[operation_of(k)][size_range(
+		(uint64_t)k->route.tokens * k->token_bytes)];
 }
 
 /* With the lock held. A launch that is under way has given its entry only its start, or its end. */
@@ -51,9 +50,9 @@ static int profile_fetch(struct profile *p)
 		struct ferry_calls *c =
 			&p->copy->operations[i / FERRY_SIZE_RANGES][i % FERRY_SIZE_RANGES];
 
-		if (c->ns > LEDGER_EPOCH / 2)
+		if (c->ns > COUNTERS_EPOCH / 2)
 			c->ns += (int64_t)c->ns < 0 ? p->copy->began : -p->copy->began;
-		c->ns = c->ns > LEDGER_EPOCH / 2 ? 0 : c->ns;
+		c->ns = c->ns > COUNTERS_EPOCH / 2 ? 0 : c->ns;
 		c->wait_ns = MIN(c->wait_ns, c->ns);
 	}
 	return err;
@@ -71,7 +70,7 @@ static void nics_write(FILE *to, const struct ferry_group *g)
 {
 	fputs(",\n\"nics\": [", to);
 	for (uint32_t i = 0; i < g->wire.rails; i++) {
-		struct ferry_nic nic = fabric_count(g->wire.fabrics[i]);
+		struct ferry_nic nic = endpoint_count(g->wire.endpoints[i]);
 
 		fputs(i ? ",\n{\"name\": " : "\n{\"name\": ", to);
 		json_text(to, g->wire.provider.nic[g->wire.places[i].nic].name, true);
@@ -84,7 +83,7 @@ static void nics_write(FILE *to, const struct ferry_group *g)
 }
 
 /* If the device does not answer, the last copy will do. */
-static void profile_write(struct sheet *s, FILE *to)
+static void profile_write(struct profile_file *s, FILE *to)
 {
 	static const char *const names[FERRY_OPERATIONS] = {"barrier", "route", "dispatch",
 							    "combine"};
@@ -105,7 +104,7 @@ static void profile_write(struct sheet *s, FILE *to)
 		g->homes->birth, g->view.rank, g->view.ranks, first);
 	if (g->homes[g->view.rank].job_rank >= 0)
 		fprintf(to, ", \"job_rank\": %d", g->homes[g->view.rank].job_rank);
-	sheet_operations(to, names, FERRY_OPERATIONS, p->copy->operations);
+	profile_file_operations(to, names, FERRY_OPERATIONS, p->copy->operations);
 	numbers_write(to, "peer_rows", p->copy->peer_rows, g->view.ranks);
 	numbers_write(to, "peer_bytes", p->copy->peer_bytes, g->view.ranks);
 	numbers_write(to, "expert_rows", experts + first, end - first);
@@ -130,20 +129,21 @@ int profile_open(struct ferry_group *g)
 	p = g->profile = calloc(1, sizeof(*p));
 	if (!p)
 		return error_memory();
-	p->sheet = (struct sheet){.log = &g->log, .source = "ferry", .write = profile_write};
+	p->profile_file =
+		(struct profile_file){.log = &g->log, .source = "ferry", .write = profile_write};
 	p->group = g;
-	p->sheet.began_ns = clock_ns();
+	p->profile_file.began_ns = clock_ns();
 	pthread_mutex_init(&p->lock, NULL);
 	snprintf(name, sizeof(name), "%016" PRIx64 "-%u", g->homes->birth, g->view.rank);
-	err = g->device->ops->ledger(g->device, &g->view.ledger, &p->copy);
-	return err || !*folder ? err : sheet_open(&p->sheet, folder, name);
+	err = g->device->ops->counters(g->device, &g->view.counters, &p->copy);
+	return err || !*folder ? err : profile_file_open(&p->profile_file, folder, name);
 }
 
 void profile_close(struct profile *p)
 {
 	if (!p)
 		return;
-	sheet_close(&p->sheet);
+	profile_file_close(&p->profile_file);
 	pthread_mutex_destroy(&p->lock);
 	free(p);
 }
@@ -176,9 +176,9 @@ int ferry_group_profile(struct ferry_group *g, struct ferry_profile *profile)
 	array_give(asked.expert_rows, p->copy->expert_rows, sizeof(p->copy->expert_rows));
 	pthread_mutex_unlock(&p->lock);
 	profile->nics = g->wire.rails;
-	profile->elapsed_ns = clock_ns() - p->sheet.began_ns;
+	profile->elapsed_ns = clock_ns() - p->profile_file.began_ns;
 	for (uint32_t i = 0; i < FERRY_MAX_NICS; i++)
-		profile->nic[i] = i < g->wire.rails ? fabric_count(g->wire.fabrics[i])
+		profile->nic[i] = i < g->wire.rails ? endpoint_count(g->wire.endpoints[i])
 						    : (struct ferry_nic){0};
 	return err;
 }

@@ -12,13 +12,13 @@ bool profile_is_wanted(const struct ferry_group *g);
 int profile_open(struct ferry_group *g);
 void profile_close(struct profile *p);
 
-/* Gives a call its entry in the ledger. */
-void profile_aim(struct call *k);
+/* Gives a call its entry in the counters. */
+void profile_aim(struct kernel_args *k);
 
-enum ferry_operation operation_of(const struct call *k);
+enum ferry_operation operation_of(const struct kernel_args *k);
 
 /* ranges.c */
-void range_begin(const struct call *k);
+void range_begin(const struct kernel_args *k);
 void range_end(void);
 
 #endif

@@ -15,8 +15,8 @@ enum {
 	PERIOD_MS = 3000,
 };
 
-void sheet_calls(FILE *to, const char *field, const char *const *names, size_t n,
-		 const struct ferry_calls (*calls)[FERRY_SIZE_RANGES])
+void profile_file_calls(FILE *to, const char *field, const char *const *names, size_t n,
+			const struct ferry_calls (*calls)[FERRY_SIZE_RANGES])
 {
 	const char *comma = "";
 
@@ -38,14 +38,14 @@ void sheet_calls(FILE *to, const char *field, const char *const *names, size_t n
 	fputs("]", to);
 }
 
-void sheet_operations(FILE *to, const char *const *names, size_t n,
-		      const struct ferry_calls (*calls)[FERRY_SIZE_RANGES])
+void profile_file_operations(FILE *to, const char *const *names, size_t n,
+			     const struct ferry_calls (*calls)[FERRY_SIZE_RANGES])
 {
-	sheet_calls(to, "operations", names, n, calls);
+	profile_file_calls(to, "operations", names, n, calls);
 }
 
 /* A reader finds the old file or the new one, even if the process is killed. Returns an errno. */
-static int sheet_save(struct sheet *s)
+static int profile_file_save(struct profile_file *s)
 {
 	char draft[sizeof(s->name) + 8];
 	FILE *to;
@@ -72,9 +72,9 @@ static int sheet_save(struct sheet *s)
 	return err;
 }
 
-static void *sheet_run(void *arg)
+static void *profile_file_run(void *arg)
 {
-	struct sheet *s = arg;
+	struct profile_file *s = arg;
 
 	pthread_mutex_lock(&s->lock);
 	for (bool last = false; !last;) {
@@ -83,7 +83,7 @@ static void *sheet_run(void *arg)
 		if (!s->leaving)
 			thread_wait(&s->changed, &s->lock, PERIOD_MS * NS_PER_MS);
 		last = s->leaving;
-		err = sheet_save(s);
+		err = profile_file_save(s);
 		if (err)
 			log_warn(s->log, "cannot write %s in FERRY_PROFILE: %s", s->name,
 				 strerror(err));
@@ -92,9 +92,9 @@ static void *sheet_run(void *arg)
 	return NULL;
 }
 
-static void sheet_warn(struct running *r)
+static void profile_file_warn(struct running *r)
 {
-	struct sheet *s = (struct sheet *)r;
+	struct profile_file *s = (struct profile_file *)r;
 
 	pthread_mutex_lock(&s->lock);
 	s->leaving = true;
@@ -102,9 +102,9 @@ static void sheet_warn(struct running *r)
 	pthread_mutex_unlock(&s->lock);
 }
 
-static void sheet_stop(struct running *r)
+static void profile_file_stop(struct running *r)
 {
-	struct sheet *s = (struct sheet *)r;
+	struct profile_file *s = (struct profile_file *)r;
 
 	if (!s->joined)
 		pthread_join(s->thread, NULL);
@@ -124,7 +124,7 @@ static int folder_open(const char *folder)
 	return open(folder, O_PATH | O_DIRECTORY | O_CLOEXEC);
 }
 
-int sheet_open(struct sheet *s, const char *folder, const char *name)
+int profile_file_open(struct profile_file *s, const char *folder, const char *name)
 {
 	static pthread_once_t once = PTHREAD_ONCE_INIT;
 	int err;
@@ -135,26 +135,26 @@ int sheet_open(struct sheet *s, const char *folder, const char *name)
 	s->folder = folder_open(folder);
 	pthread_mutex_init(&s->lock, NULL);
 	thread_condition_init(&s->changed);
-	err = s->folder < 0 ? errno : sheet_save(s);
+	err = s->folder < 0 ? errno : profile_file_save(s);
 	err = err ? error_set(err, "cannot write in %.300s (FERRY_PROFILE): %s", folder,
 			      strerror(err))
-		  : thread_start(&s->thread, "ferry-profile", NULL, sheet_run, s);
+		  : thread_start(&s->thread, "ferry-profile", NULL, profile_file_run, s);
 	if (err && s->folder >= 0)
 		close(s->folder);
-	s->running = (struct running){.warn = sheet_warn, .stop = sheet_stop};
+	s->running = (struct running){.warn = profile_file_warn, .stop = profile_file_stop};
 	s->open = !err;
 	if (s->open)
 		running_add(&s->running, &once);
 	return err;
 }
 
-void sheet_close(struct sheet *s)
+void profile_file_close(struct profile_file *s)
 {
 	if (!s->open)
 		return;
 	running_drop(&s->running);
-	sheet_warn(&s->running);
-	sheet_stop(&s->running);
+	profile_file_warn(&s->running);
+	profile_file_stop(&s->running);
 	close(s->folder);
 	pthread_cond_destroy(&s->changed);
 	pthread_mutex_destroy(&s->lock);

@@ -7,13 +7,13 @@
 #include "util/log.h"
 #include <stdio.h>
 
-struct sheet {
+struct profile_file {
 	struct running running;
 
 	/* The owner's. `write` adds fields to the file's object, each after a comma. */
 	const struct log *log;
 	const char *source;
-	void (*write)(struct sheet *s, FILE *to);
+	void (*write)(struct profile_file *s, FILE *to);
 
 	int folder;
 	char name[128];
@@ -26,14 +26,14 @@ struct sheet {
 };
 
 /* Makes the folder if need be, and writes SOURCE-NAME.json there. Closing accepts a zeroed one. */
-int sheet_open(struct sheet *s, const char *folder, const char *name);
-void sheet_close(struct sheet *s);
+int profile_file_open(struct profile_file *s, const char *folder, const char *name);
+void profile_file_close(struct profile_file *s);
 
 /* For `write`: the field "operations", or another of that form. */
-void sheet_operations(FILE *to, const char *const *names, size_t n,
-		      const struct ferry_calls (*calls)[FERRY_SIZE_RANGES]);
-void sheet_calls(FILE *to, const char *field, const char *const *names, size_t n,
-		 const struct ferry_calls (*calls)[FERRY_SIZE_RANGES]);
+void profile_file_operations(FILE *to, const char *const *names, size_t n,
+			     const struct ferry_calls (*calls)[FERRY_SIZE_RANGES]);
+void profile_file_calls(FILE *to, const char *field, const char *const *names, size_t n,
+			const struct ferry_calls (*calls)[FERRY_SIZE_RANGES]);
 
 static inline uint32_t size_range(uint64_t bytes)
 {

@@ -14,7 +14,7 @@
 		"ferry_" call " (send)", "ferry_complete (" call ")", "ferry_" call                \
 	}
 
-void range_begin(const struct call *k)
+void range_begin(const struct kernel_args *k)
 {
 	static const char *const names[FERRY_OPERATIONS][3] = {NAMES("barrier"), NAMES("route"),
 							       NAMES("dispatch"), NAMES("combine")};

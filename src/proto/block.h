@@ -5,9 +5,9 @@
 
 /* A block takes all of an SM's registers, so a budget of SMs is a number of blocks. */
 enum {
-	MAX_LANES = 512, /* of a block, which is one crew or is split among several */
-	CREWS_PER_SM = 4,
-	DESKS_BYTES = 55 << 10, /* of shared memory, which is more than a kernel can declare */
+	BLOCK_THREADS = 512, /* of a block, which is one coop or is split among several */
+	COOPS_PER_SM = 4,
+	SHMEM_BYTES = 55 << 10, /* of shared memory, which is more than a kernel can declare */
 };
 
 #endif

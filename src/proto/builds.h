@@ -1,7 +1,7 @@
 /* SPDX-License-Identifier: MIT */
 /*
  * A decode's time follows the code and the arguments that it touches, so a GPU has three builds of
- * the steps. A call takes the smallest that will do.
+ * the kernels. A call takes the smallest that will do.
  */
 #ifndef FERRY_PROTO_BUILDS_H
 #define FERRY_PROTO_BUILDS_H
@@ -16,7 +16,7 @@ enum build {
 #ifndef BUILD
 #define BUILD BUILD_FULL
 #endif
-#define PROFILED(view) (BUILD == BUILD_PROFILED || IN_FULL((view)->ledger))
+#define PROFILED(view) (BUILD == BUILD_PROFILED || IN_FULL((view)->counters))
 #define IN_FULL(condition) (BUILD == BUILD_FULL && (condition))
 
 #endif

@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: MIT */
-/* What runs a rank's steps and holds its near window: a GPU, or threads on host memory. */
+/* What runs a rank's steps and holds its device window: a GPU, or threads on host memory. */
 #ifndef FERRY_PROTO_DEVICE_H
 #define FERRY_PROTO_DEVICE_H
 
@@ -15,8 +15,8 @@ enum write_order {
 struct device {
 	const struct device_ops *ops;
 	int32_t id; /* FERRY_DEVICE_CPU or FERRY_DEVICE_GPU(n) */
-	uint32_t sms, crews_per_sm, cache_bytes;
-	uint64_t granule_bytes; /* a near window is a multiple of this */
+	uint32_t sms, coops_per_sm, cache_bytes;
+	uint64_t granule_bytes; /* a device window is a multiple of this */
 	char uuid[16];
 	char bus_id[16]; /* as in 0000:c1:00.0; empty for CPUs */
 	enum write_order order;
@@ -24,11 +24,11 @@ struct device {
 };
 
 struct device_ops {
-	/* Reserves addresses for the node's near windows, and makes this rank's as a file. */
+	/* Reserves addresses for the node's device windows, and makes this rank's as a file. */
 	int (*create)(struct device *d, uint64_t bytes, uint32_t locals, char **base, int *fd);
-	/* Maps a rank's near window into its place. The caller still owns the file. */
+	/* Maps a rank's device window into its place. The caller still owns the file. */
 	int (*attach)(struct device *d, char *at, int fd);
-	/* Makes host memory reachable by the steps, at *seen. */
+	/* Makes host memory reachable by the kernels, at *seen. */
 	int (*pin)(struct device *d, char *host, uint64_t bytes, char **seen);
 	int (*upload)(struct device *d, void *to, const void *from, size_t bytes);
 	/*
@@ -37,13 +37,13 @@ struct device_ops {
 	 */
 	int (*lend)(struct device *d, char *at, uint64_t bytes);
 	void (*lent)(struct device *d);
-	/* Whether the steps can use this address. */
+	/* Whether the kernels can use this address. */
 	bool (*reaches)(struct device *d, const void *at);
-	int (*launch)(struct device *d, const struct call *call, void *stream);
+	int (*launch)(struct device *d, const struct kernel_args *call, void *stream);
 	/* Waits until a stream sets a flag, or ends. With no flag, only refuses a capture. */
 	int (*wait)(struct device *d, void *stream, const uint64_t *flag);
-	/* Makes the profile's zeroed ledger, and the host's copy. Closing frees both. */
-	int (*ledger)(struct device *d, struct ledger **own, struct ledger **copy);
+	/* Makes the profile's zeroed counters, and the host's copy. Closing frees both. */
+	int (*counters)(struct device *d, struct counters **own, struct counters **copy);
 	/* Brings that copy up to date, beside whatever is running. One thread at a time. */
 	int (*fetch)(struct device *d);
 	/* Waits for everything that was launched. */

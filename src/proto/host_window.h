@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: MIT */
-/* The host memory where the steps and the proxy meet. Valid as C and as CUDA. */
+/* The host memory where the kernels and the proxy meet. Valid as C and as CUDA. */
 #ifndef FERRY_PROTO_HOST_WINDOW_H
 #define FERRY_PROTO_HOST_WINDOW_H
 
@@ -10,9 +10,9 @@
 #include <stdint.h>
 
 #ifdef __CUDACC__
-#define STEP static __device__ __forceinline__
+#define DEV_INLINE static __device__ __forceinline__
 #else
-#define STEP static inline
+#define DEV_INLINE static inline
 #endif
 
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
@@ -24,10 +24,10 @@ enum {
 	LINE_BYTES = 128,
 	SECTOR_BYTES = 32,
 	CHANNELS = 2,
-	MAX_RAILS = 4,	 /* NICs of a rank */
-	MAX_SLOTS = 128, /* chunks that a box can hold */
-	FLAG_HEADER = MAX_SLOTS,
-	FLAG_CREDIT,
+	MAX_RAILS = 4,	     /* NICs of a rank */
+	MAX_BUF_SLOTS = 128, /* chunks that a buffer can hold */
+	SIGNAL_HEADER = MAX_BUF_SLOTS,
+	SIGNAL_CREDIT,
 	MIN_WRITE_BYTES = 256, /* cxi copies smaller writes through the CPU */
 	CALL_STEP = 1 << 23,   /* between the first rounds of a channel's calls */
 };
@@ -37,8 +37,8 @@ enum {
  * round: CALL_STEP for each of its channel's earlier calls, and then those of this call. So flags
  * only rise, nothing is cleared, and ranks need not agree on how many rounds a call had.
  */
-struct flags {
-	alignas(LINE_BYTES) uint64_t flag[FLAG_CREDIT + 1];
+struct signals {
+	alignas(LINE_BYTES) uint64_t flag[SIGNAL_CREDIT + 1];
 };
 
 /*
@@ -46,21 +46,21 @@ struct flags {
  * sender's in a descriptor, and the receiver's when the tag arrives.
  */
 enum {
-	TAG_LINK_BITS = 11,
-	TAG_CHANNEL_SHIFT = 11,
-	TAG_FLAG_SHIFT = 12,
-	TAG_ROUND_SHIFT = 20,
+	IMM_LINK_BITS = 11,
+	IMM_CHANNEL_SHIFT = 11,
+	IMM_SIGNAL_SHIFT = 12,
+	IMM_ROUND_SHIFT = 20,
 };
 
-STEP uint32_t tag_make(uint32_t link, uint32_t channel, uint32_t flag, uint64_t round)
+DEV_INLINE uint32_t imm_make(uint32_t link, uint32_t channel, uint32_t flag, uint64_t round)
 {
-	return link | channel << TAG_CHANNEL_SHIFT | flag << TAG_FLAG_SHIFT |
-	       (uint32_t)round << TAG_ROUND_SHIFT;
+	return link | channel << IMM_CHANNEL_SHIFT | flag << IMM_SIGNAL_SHIFT |
+	       (uint32_t)round << IMM_ROUND_SHIFT;
 }
 
 /*
- * Asks for one write, from an outbox to the same offset of the peer's inbox. Each word vouches for
- * itself with its position in the ring, so both can go in one store, whole or not.
+ * Asks for one write, from a send buffer to the same offset of the peer's receive buffer. Each word
+ * vouches for itself with its position in the ring, so both can go in one store, whole or not.
  */
 struct desc {
 	alignas(16) uint64_t range; /* the lap + 1, then bytes and offset in DESC_BITS each */
@@ -102,7 +102,7 @@ enum fault_cause {
 	CAUSE_SILENT, /* it does not answer on `rail` */
 	CAUSE_DEAF,   /* it is the witness, and hears nobody on `rail` */
 	CAUSE_CYCLE,  /* all that it waits for are waiting too */
-	CAUSE_ENDED,  /* it is a neighbour whose process has died, or has destroyed the group */
+	CAUSE_ENDED,  /* it is a local peer whose process has died, or has destroyed the group */
 	CAUSES,
 };
 
@@ -115,23 +115,23 @@ struct fault {
 };
 
 /* What a rank's watch says of it. It is clearing its masks while `joining` exceeds `joined`. */
-struct pulse {
-	uint64_t beat;		  /* a count from PULSE_BEAT, then the bits below */
+struct heartbeat {
+	uint64_t beat;		  /* a count from HEARTBEAT_TICK, then the bits below */
 	uint64_t joining, joined; /* call numbers */
 };
 
 enum {
-	PULSE_DEPTH = 15,   /* the fewest waits that lead from it to a rank that does not wait */
-	PULSE_ASKS = 16,    /* it wants an answer */
-	PULSE_MASKED = 32,  /* these two are for one hearer: it has masked that rank */
-	PULSE_SETTLED = 64, /* all that it has written to that rank has arrived */
-	PULSE_OUT = 128,    /* it has failed or is excluded, so its masks say nothing of others */
-	PULSE_BEAT = 1 << 8,
+	HEARTBEAT_DEPTH = 15,  /* the fewest waits that lead from it to a rank that does not wait */
+	HEARTBEAT_ASKS = 16,   /* it wants an answer */
+	HEARTBEAT_MASKED = 32, /* these two are for one hearer: it has masked that rank */
+	HEARTBEAT_SETTLED = 64, /* all that it has written to that rank has arrived */
+	HEARTBEAT_OUT = 128, /* it has failed or is excluded, so its masks say nothing of others */
+	HEARTBEAT_TICK = 1 << 8,
 };
 
 /* The start of a rank's host window. A struct regard for each rank follows. */
-struct mail {
-	/* By the steps: the rounds that this rank has consumed. The node's proxies read it. */
+struct host_ctrl {
+	/* By the kernels: the rounds that this rank has consumed. The node's proxies read it. */
 	alignas(LINE_BYTES) uint64_t progress[CHANNELS];
 	alignas(LINE_BYTES) struct fault fault;
 	uint64_t faulted; /* after `fault` */
@@ -139,13 +139,14 @@ struct mail {
 	uint64_t clear_awaited; /* the clear, counted from 1, without which a launch cannot begin */
 	/* By the host. */
 	alignas(LINE_BYTES) uint64_t abort; /* end every wait: the failure has been logged */
-	struct pulse pulse;
-	struct fault verdict;  /* the group's first failure */
-	uint64_t judged;       /* after `verdict` */
-	uint64_t excluded;     /* before the masks that an exclusion sets */
-	uint64_t resume_round; /* which the latest clear has agreed on */
+	struct heartbeat heartbeat;
+	struct fault first_error; /* the group's first failure */
+	uint64_t has_error;	  /* after `first error` */
+	uint64_t excluded;	  /* before the masks that an exclusion sets */
+	uint64_t resume_round;	  /* which the latest clear has agreed on */
 	uint64_t cleared; /* after that, `excluded` and the masks: the clears that have ended */
-	alignas(LINE_BYTES) char presence[LINE_BYTES]; /* the watch's mutex, for its neighbours */
+	alignas(LINE_BYTES) char presence[LINE_BYTES]; /* the watchdog's mutex, for its local peers
+							*/
 };
 
 enum {
@@ -154,69 +155,71 @@ enum {
 
 enum mask {
 	MASK_NONE,
-	MASK_FOUND, /* by the watch, or from before the latest clear */
+	MASK_FOUND, /* by the watchdog, or from before the latest clear */
 	MASK_ASKED, /* by the caller */
 };
 
-struct regard {
-	uint64_t wait;	 /* while a step awaits that rank: the nanoseconds, then the fault_code */
-	uint64_t masked; /* enum mask; the steps follow it at their next long wait for that rank */
+struct peer_state {
+	uint64_t wait; /* while a step awaits that rank: the nanoseconds, then the fault_code */
+	uint64_t
+		masked; /* enum mask; the kernels follow it at their next long wait for that rank */
 };
 
 /* Where things are in a host window: the same on every rank of a group. */
-struct far_layout {
+struct host_layout {
 	uint64_t bytes;
-	uint64_t flags_at;  /* struct flags [link][channel] */
-	uint64_t ring_at;   /* struct desc [rails][1 << ring_bits] */
-	uint64_t counts_at; /* the counts of ferry_route(), for the host */
-	uint32_t box_bytes;
+	uint64_t signals_at; /* struct signals [link][channel] */
+	uint64_t ring_at;    /* struct desc [rails][1 << ring_bits] */
+	uint64_t counts_at;  /* the counts of ferry_route(), for the host */
+	uint32_t buffer_bytes;
 	uint32_t ring_bits, rails;
-	uint32_t side_boxes; /* the links' outboxes, which as many inboxes follow */
+	uint32_t side_buffers; /* the links' send buffers, which as many receive buffers follow */
 };
 
-enum box_side {
-	OUTBOX,
-	INBOX,
+enum buffer_side {
+	SEND_BUFFER,
+	RECV_BUFFER,
 };
 
-/* Where a box is among those of the links: [outbox, inbox][link][channel]. */
-STEP uint64_t far_box_at(const struct far_layout *far, uint32_t link, uint32_t channel,
-			 enum box_side side)
+/* Where a buffer is among those of the links: [send buffer, receive buffer][link][channel]. */
+DEV_INLINE uint64_t net_buffer_at(const struct host_layout *far, uint32_t link, uint32_t channel,
+				  enum buffer_side side)
 {
-	return (uint64_t)(side * far->side_boxes + link * CHANNELS + channel) * far->box_bytes;
+	return (uint64_t)(side * far->side_buffers + link * CHANNELS + channel) * far->buffer_bytes;
 }
 
-STEP struct regard *mail_regard(struct mail *mail, uint32_t rank)
+DEV_INLINE struct peer_state *peer_state_of(struct host_ctrl *ctrl, uint32_t rank)
 {
-	return (struct regard *)(mail + 1) + rank;
+	return (struct peer_state *)(ctrl + 1) + rank;
 }
 
-STEP uint64_t desc_lap(const struct far_layout *far, uint64_t at)
+DEV_INLINE uint64_t desc_lap(const struct host_layout *far, uint64_t at)
 {
 	return ((at >> far->ring_bits) + 1) << 2 * DESC_BITS;
 }
 
-STEP struct desc *far_desc(const struct far_layout *far, char *window, uint32_t rail, uint64_t at)
+DEV_INLINE struct desc *ring_desc(const struct host_layout *far, char *window, uint32_t rail,
+				  uint64_t at)
 {
 	return (struct desc *)(window + far->ring_at) +
 	       (rail << far->ring_bits | ((uint32_t)at & ((1U << far->ring_bits) - 1)));
 }
 
-STEP uint64_t *far_flag(const struct far_layout *far, char *window, uint32_t link, uint32_t channel,
-			uint32_t flag)
+DEV_INLINE uint64_t *host_signal(const struct host_layout *far, char *window, uint32_t link,
+				 uint32_t channel, uint32_t flag)
 {
 	const uint32_t words = SECTOR_BYTES / sizeof(uint64_t),
-		       sectors = sizeof(struct flags) / SECTOR_BYTES;
+		       sectors = sizeof(struct signals) / SECTOR_BYTES;
 
 	/* A GPU's reads of one host sector take turns, so chunks that follow lie apart. */
-	return (uint64_t *)(window + far->flags_at) +
+	return (uint64_t *)(window + far->signals_at) +
 	       (((size_t)link * CHANNELS + channel) * sectors + flag % sectors) * words +
 	       flag / sectors;
 }
 
 static_assert(sizeof(struct desc) == 16, "a descriptor is 16 bytes");
-static_assert(sizeof(struct flags) == 1152, "C and CUDA agree on the flags");
-static_assert(sizeof(struct mail) == 512 && sizeof(struct fault) == 24, "and on the mail");
-static_assert(FLAG_CREDIT < 1 << (TAG_ROUND_SHIFT - TAG_FLAG_SHIFT), "a tag can name any flag");
+static_assert(sizeof(struct signals) == 1152, "C and CUDA agree on the flags");
+static_assert(sizeof(struct host_ctrl) == 512 && sizeof(struct fault) == 24, "and on the mail");
+static_assert(SIGNAL_CREDIT < 1 << (IMM_ROUND_SHIFT - IMM_SIGNAL_SHIFT), "a tag can name any flag");
 
 #endif

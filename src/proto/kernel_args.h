@@ -1,5 +1,6 @@
 /* SPDX-License-Identifier: MIT */
-/* What the host gives the steps: the group's memory, the route's parts and one call's arguments. */
+/* What the host gives the kernels: the group's memory, the route's parts and one call's arguments.
+ */
 #ifndef FERRY_PROTO_KERNEL_ARGS_H
 #define FERRY_PROTO_KERNEL_ARGS_H
 
@@ -8,18 +9,18 @@
 #include <ferry.h>
 
 enum {
-	ROUNDS = 4,	/* rounds that a box holds */
-	MAX_SPAN = 32,	/* tokens that one mask covers; no chunk has more */
-	MAX_TILES = 32, /* token ranges that are counted side by side */
+	ROUNDS = 4,	   /* rounds that a buffer holds */
+	GROUP_TOKENS = 32, /* tokens that one mask covers; no chunk has more */
+	MAX_TILES = 32,	   /* token ranges that are counted side by side */
 	BIASES = 2,
-	BATCH_TERMS = 416,	       /* rows that one batch can name: span * (topk + BIASES) */
+	BATCH_OPERANDS = 416,	       /* rows that one batch can name: span * (topk + BIASES) */
 	MARKS = FERRY_MAX_RANKS + 256, /* ranks and experts that a span can tell apart */
 	CHUNK_HEAD_BYTES = 128,	       /* masks, ahead of a chunk's rows */
 	FP8_BLOCK = 128,	       /* columns that share a scale */
 	NOBODY = UINT16_MAX,
 };
 
-/* A GPU divides slowly, so the host finds the inverse of whatever the steps divide by. */
+/* A GPU divides slowly, so the host finds the inverse of whatever the kernels divide by. */
 struct divisor {
 	uint32_t n, inverse;
 };
@@ -36,7 +37,7 @@ static inline struct divisor divisor_of(uint32_t n)
 }
 
 /* p / n and p % n, if p * n is under 2^31 or n is a power of two. */
-STEP struct split split(uint32_t p, struct divisor by)
+DEV_INLINE struct split split(uint32_t p, struct divisor by)
 {
 	struct split s;
 
@@ -45,9 +46,9 @@ STEP struct split split(uint32_t p, struct divisor by)
 	return s;
 }
 
-/* ---- The near window: the rank's own memory, mapped by its node ---- */
+/* ---- The device window: the rank's own memory, mapped by its node ---- */
 
-/* Stays in a channel's `left` once the group has failed, so the last crew learns that for free. */
+/* Stays in a channel's `left` once the group has failed, so the last coop learns that for free. */
 #define LEFT_FAILED (UINT64_C(1) << 32)
 
 /* A channel's state. It advances on the device, so that graphs can replay a call. */
@@ -55,13 +56,13 @@ struct channel {
 	alignas(LINE_BYTES) uint64_t round; /* CALL_STEP for each earlier call */
 	uint64_t turn;			    /* turns of the staging rings in all earlier calls */
 	alignas(LINE_BYTES) uint64_t ticket;
-	alignas(LINE_BYTES) uint64_t left;    /* crews that have ended, plus LEFT_FAILED */
+	alignas(LINE_BYTES) uint64_t left;    /* coops that have ended, plus LEFT_FAILED */
 	alignas(LINE_BYTES) uint64_t counted; /* tiles */
 	alignas(LINE_BYTES) uint64_t planned; /* round + CALL_STEP + the most tokens of a rank */
 	alignas(LINE_BYTES) uint64_t consumed[ROUNDS];
-	uint64_t parts[MAX_SLOTS]; /* finished parts of the chunk in each slot */
-	uint64_t freed[MAX_SLOTS]; /* the last turn summed out of each staging slot */
-	uint64_t rejoining;	   /* the latest clear that a crew has begun to apply */
+	uint64_t parts[MAX_BUF_SLOTS]; /* finished parts of the chunk in each slot */
+	uint64_t freed[MAX_BUF_SLOTS]; /* the last turn summed out of each staging slot */
+	uint64_t rejoining;	       /* the latest clear that a coop has begun to apply */
 	uint64_t rejoined;
 };
 
@@ -69,21 +70,21 @@ struct control {
 	struct channel channel[CHANNELS];
 	alignas(LINE_BYTES) uint64_t posted[MAX_RAILS]; /* descriptors */
 	alignas(LINE_BYTES) uint64_t failed;
-	uint64_t excluded; /* as the steps know it */
+	uint64_t excluded; /* as the kernels know it */
 };
 
 /* What a rank keeps about one rank of its node, itself included. */
 struct neighbour {
-	alignas(LINE_BYTES) uint64_t progress; /* by the neighbour: rounds it has consumed */
-	uint64_t staged[MAX_SLOTS];	       /* by the neighbour: the turn in each slot here */
-	alignas(LINE_BYTES) uint64_t parts[MAX_SLOTS]; /* of what this rank stages there */
+	alignas(LINE_BYTES) uint64_t progress; /* by the local peer: rounds it has consumed */
+	uint64_t staged[MAX_BUF_SLOTS];	       /* by the local peer: the turn in each slot here */
+	alignas(LINE_BYTES) uint64_t parts[MAX_BUF_SLOTS]; /* of what this rank stages there */
 };
 
-/* Added to the ledger's clock, so that a time which lacks a launch's start or end stands out. */
-#define LEDGER_EPOCH (UINT64_C(1) << 61)
+/* Added to the counters's clock, so that a time which lacks a launch's start or end stands out. */
+#define COUNTERS_EPOCH (UINT64_C(1) << 61)
 
 /* A rank's profile, in its own memory. */
-struct ledger {
+struct counters {
 	uint64_t began, longest_wait_ns; /* of the latest launch */
 	alignas(LINE_BYTES) struct ferry_calls operations[FERRY_OPERATIONS][FERRY_SIZE_RANGES];
 	uint64_t peer_rows[FERRY_MAX_RANKS], peer_bytes[FERRY_MAX_RANKS];
@@ -93,49 +94,50 @@ struct ledger {
 /* A rank, seen from this node. */
 struct place {
 	uint16_t node;
-	uint16_t landing; /* the local rank that its tokens reach first */
-	uint16_t link;	  /* its link at that rank, if it is on another node */
+	uint16_t forwarder; /* the local rank that its tokens reach first */
+	uint16_t link;	    /* its link at that rank, if it is on another node */
 	uint16_t unused;
 };
 
 struct node {
 	uint16_t first, size; /* its ranks are members[first] and on */
-	uint16_t link;	      /* to this rank's landing rank there */
-	uint16_t landing;     /* that rank */
+	uint16_t link;	      /* to this rank's forwarder there */
+	uint16_t forwarder;   /* that rank */
 };
 
 /*
  * The group, seen from one rank. `local` numbers the ranks of its node. With masks every rank is a
  * node, and ranks that map each other's windows have near links, which need no NIC.
  */
-struct view {
+struct dev_comm {
 	uint32_t rank, ranks, node, nodes, local, locals, links;
-	uint32_t landed; /* remote ranks that land here */
-	uint32_t turns;	 /* 1 + the most that land on any rank of the node */
-	uint32_t wires;	 /* the links that have a NIC; they come first */
-	uint32_t sharer; /* this rank's place among the windows that it maps */
-	uint32_t traps;	 /* 0, or its turn to trap from 1 */
+	uint32_t num_sources; /* remote ranks that land here */
+	uint32_t turns;	      /* 1 + the most that land on any rank of the node */
+	uint32_t wires;	      /* the links that have a NIC; they come first */
+	uint32_t p2p_rank;    /* this rank's place among the windows that it maps */
+	uint32_t traps;	      /* 0, or its turn to trap from 1 */
 	uint64_t timeout_ns;
-	uint64_t *masks;       /* [ranks] as the steps know them, then the clears so far; or NULL */
-	uint64_t *wait_ns;     /* [ranks] the call's own, or NULL */
-	struct ledger *ledger; /* or NULL */
+	uint64_t *masks;   /* [ranks] as the kernels know them, then the clears so far; or NULL */
+	uint64_t *wait_ns; /* [ranks] the call's own, or NULL */
+	struct counters *counters; /* or NULL */
 
 	char *near, *far; /* the node's windows, side by side */
 	uint64_t near_bytes;
-	uint64_t neighbours_at; /* struct neighbour [local][channel] */
-	uint64_t ready_at;	/* struct flags [rank][channel]: what this node can pull */
-	uint64_t mirrors_at;	/* struct flags [link][channel]: see wait_far() */
-	uint64_t boxes_at;	/* [local][channel]: its staging ring here, or the rank's own box */
-	struct far_layout far_layout;
-	char *link_boxes; /* the first rank's: in its near window with GPUDirect, else the far */
-	uint64_t link_boxes_step;
+	uint64_t neighbours_at; /* struct local peer [local][channel] */
+	uint64_t ready_at;	/* struct signals [rank][channel]: what this node can pull */
+	uint64_t mirrors_at;	/* struct signals [link][channel]: see wait_far() */
+	uint64_t buffers_at; /* [local][channel]: its staging ring here, or the rank's own buffer */
+	struct host_layout host_layout;
+	char *link_buffers; /* the first rank's: in its device window with GPUDirect, else the far
+			     */
+	uint64_t link_buffers_step;
 
 	const struct place *places; /* [ranks] */
 	const struct node *node_at; /* [nodes] */
 	const uint16_t *members;    /* [ranks] by node */
 	const uint16_t *neighbours; /* [locals] the members of this node */
-	const uint16_t *served; /* [locals][turns] who lands on each: remote ranks, then itself */
-	const uint16_t *peers;	/* [links] ranks */
+	const uint16_t *sources; /* [locals][turns] who lands on each: remote ranks, then itself */
+	const uint16_t *peers;	 /* [links] ranks */
 };
 
 /* ---- Routes ---- */
@@ -263,8 +265,8 @@ enum {
 #define WEIGHT_DROPPED 0xffa5a5a5U
 
 /*
- * Opens a box. A new route's counts follow: [the node's ranks][1 + the most local experts]. So do
- * a combine's new weights, if they are few: [tokens][topk].
+ * Opens a buffer. A new route's counts follow: [the node's ranks][1 + the most local experts]. So
+ * do a combine's new weights, if they are few: [tokens][topk].
  */
 struct header {
 	alignas(64) uint32_t shape[SHAPE_FIELDS];
@@ -277,8 +279,8 @@ struct array {
 	uint64_t row_step, scale_row_step, scale_column_step, scale_section_step;
 };
 
-struct call {
-	struct view view;
+struct kernel_args {
+	struct dev_comm view;
 	struct route route;
 	uint32_t shape[SHAPE_FIELDS];
 	uint32_t flags, channel, halves;
@@ -287,23 +289,24 @@ struct call {
 	uint32_t header_weights; /* a combine's new weights ride in its headers */
 	uint32_t vote;
 
-	/* A row in a box is its payload, then seats, weights and scales, or gradients. */
+	/* A row in a buffer is its payload, then seats, weights and scales, or gradients. */
 	uint32_t payload_bytes, scale_count, scale_bytes;
 	uint32_t tail_at, scales_at, row_bytes;
 	uint32_t forwards, apart; /* see forward.h */
 	uint32_t positions;	  /* rows that a token can have in a slot */
 	uint32_t aligned;	  /* the caller's rows start and end on 16-byte boundaries */
 
-	/* A box is a header, then slots. These follow from the shape, so all ranks agree. */
+	/* A buffer is a header, then slots. These follow from the shape, so all ranks agree. */
 	uint32_t header_bytes, slot_bytes, chunk_tokens;
 	struct divisor slots, round_chunks;
 
 	/* How this rank spreads the work. Each chunk is cut into parts, by token. */
-	struct ferry_calls *entry; /* in the ledger; beside `crews`, which its users have loaded */
-	uint32_t sms, crews, fills;
+	struct ferry_calls
+		*entry; /* in the counters; beside `coops`, which its users have loaded */
+	uint32_t sms, coops, fills;
 	uint32_t ahead;	      /* chunks that packs lead pulls by */
 	uint32_t lag;	      /* turns that node sums trail stages by */
-	uint32_t plans_first; /* there are crews to spare for the waits on headers */
+	uint32_t plans_first; /* there are coops to spare for the waits on headers */
 	uint32_t large;	      /* both ends, if its rows are too many for a GPU's cache */
 	struct divisor send_parts, sum_parts, recv_parts;
 	struct divisor turns, turn_stages, turn_items;
@@ -323,7 +326,7 @@ struct call {
 	int32_t *host_counts; /* tokens by rank, rows by expert */
 	uint32_t rank_to_mask;
 	int32_t *out_masked, *out_live;
-	uint32_t token_bytes; /* for the ledger */
+	uint32_t token_bytes; /* for the counters */
 	uint32_t missing_rows, send_all;
 	int32_t *out_vote;
 };
@@ -333,44 +336,44 @@ static_assert(FERRY_MAX_EXPERTS <= SEAT_NONE &&
 		      (uint64_t)FERRY_MAX_TOKENS * FERRY_MAX_TOPK <= 1 << (64 - SEAT_EXPERT_SHIFT),
 	      "a seat holds any slot");
 static_assert(FERRY_MAX_TOKENS < CALL_STEP, "a call has room for a round a token");
-static_assert(FERRY_MAX_RANKS <= 1 << TAG_LINK_BITS, "a tag can name any link");
-static_assert(MAX_SPAN * sizeof(uint32_t) <= CHUNK_HEAD_BYTES, "a head holds a mask a token");
+static_assert(FERRY_MAX_RANKS <= 1 << IMM_LINK_BITS, "a tag can name any link");
+static_assert(GROUP_TOKENS * sizeof(uint32_t) <= CHUNK_HEAD_BYTES, "a head holds a mask a token");
 
 /* The first expert of a rank; also valid for one past the last rank. */
-STEP uint32_t route_first_expert(const struct route *r, uint32_t rank)
+DEV_INLINE uint32_t route_first_expert(const struct route *r, uint32_t rank)
 {
 	return rank * r->share + MIN(rank, r->extra);
 }
 
 /* Tokens that are counted together: as many as a batch has room for. */
-STEP uint32_t route_span(uint32_t topk)
+DEV_INLINE uint32_t route_span(uint32_t topk)
 {
-	uint32_t span = MAX_SPAN;
+	uint32_t span = GROUP_TOKENS;
 
-	while (span * (topk + BIASES) > BATCH_TERMS)
+	while (span * (topk + BIASES) > BATCH_OPERANDS)
 		span /= 2;
 	return span;
 }
 
 /* The counts of a tally, which the device clears before its steps add to them. */
-static inline size_t tally_bins(const struct call *k)
+static inline size_t tally_bins(const struct kernel_args *k)
 {
 	return (size_t)k->view.ranks + k->view.nodes + k->route.experts;
 }
 
 /* A cell below this is the rank's own, and from `rows` on it was dropped. */
-STEP uint32_t route_limit(const struct route *r)
+DEV_INLINE uint32_t route_limit(const struct route *r)
 {
 	return IN_FULL(r->flags & FERRY_DROP) ? INT32_MAX : r->rows;
 }
 
 /* A route may lack the ranks that were masked, so none outlives a clear. */
-STEP uint32_t route_key(const struct call *k)
+DEV_INLINE uint32_t route_key(const struct kernel_args *k)
 {
 	return k->route.key + (IN_FULL(k->view.masks) ? (uint32_t)k->view.masks[k->view.ranks] : 0);
 }
 
-STEP uint32_t section_rows(const struct call *k, uint32_t section)
+DEV_INLINE uint32_t section_rows(const struct kernel_args *k, uint32_t section)
 {
 	const struct route *r = &k->route;
 
@@ -379,7 +382,7 @@ STEP uint32_t section_rows(const struct call *k, uint32_t section)
 }
 
 /* Where the last section's tokens end. */
-STEP uint32_t route_rows_used(const struct call *k)
+DEV_INLINE uint32_t route_rows_used(const struct kernel_args *k)
 {
 	const struct route *r = &k->route;
 
@@ -389,14 +392,14 @@ STEP uint32_t route_rows_used(const struct call *k)
 }
 
 /* What is wrong with the kept route that a call names, if anything. */
-STEP enum fault_code route_fault(const struct call *k)
+DEV_INLINE enum fault_code route_fault(const struct kernel_args *k)
 {
 	const struct route *r = &k->route;
 	uint32_t key, filled;
 
 	if (!k->moves || k->fresh)
 		return FAULT_NONE;
-	/* In a dispatch, another crew may be writing the second. */
+	/* In a dispatch, another coop may be writing the second. */
 	key = r->head->key;
 	filled = k->shape[SHAPE_KIND] < CALL_WEIGHTS ? r->rows + 1 : r->head->filled;
 	if (key != route_key(k))
@@ -409,7 +412,7 @@ STEP enum fault_code route_fault(const struct call *k)
 }
 
 /* Whether a call has code that only the full build holds. Masks are the group's to say. */
-static inline bool call_needs_full(const struct call *k)
+static inline bool call_needs_full(const struct kernel_args *k)
 {
 	const struct route *r = &k->route;
 	bool extents = r->out_firsts || r->out_sizes || r->out_needed;
@@ -419,7 +422,7 @@ static inline bool call_needs_full(const struct call *k)
 	       (k->late_ids && k->shape[SHAPE_KIND] == CALL_WEIGHTS);
 }
 
-STEP void number_store(void *numbers, uint32_t bytes, size_t at, int32_t value)
+DEV_INLINE void number_store(void *numbers, uint32_t bytes, size_t at, int32_t value)
 {
 	if (bytes == 4)
 		((int32_t *)numbers)[at] = value;
@@ -428,7 +431,7 @@ STEP void number_store(void *numbers, uint32_t bytes, size_t at, int32_t value)
 }
 
 /* A slot of this rank's own ids. */
-STEP int64_t route_id(const struct route *r, const void *ids, uint32_t token, uint32_t slot)
+DEV_INLINE int64_t route_id(const struct route *r, const void *ids, uint32_t token, uint32_t slot)
 {
 	size_t at = (size_t)token * r->own_topk + slot;
 

@@ -1,7 +1,7 @@
 /* SPDX-License-Identifier: MIT */
 /*
- * What each rank shows of itself: an anonymous file that its watch rewrites at every tick. Only the
- * same user can open it, by way of /proc, and it goes with the process.
+ * What each rank shows of itself: an anonymous file that its watchdog rewrites at every tick. Only
+ * the same user can open it, by way of /proc, and it goes with the process.
  */
 #ifndef FERRY_PROTO_STATUS_H
 #define FERRY_PROTO_STATUS_H

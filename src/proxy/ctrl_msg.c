@@ -1,21 +1,21 @@
 /* SPDX-License-Identifier: MIT */
-/* What proxies tell each other beside their writes: credits, pulses and a verdict. */
+/* What proxies tell each other beside their writes: credits, heartbeats and a first error. */
 #include "proxy/rail.h"
 #include <string.h>
 
 enum word_kind {
 	WORD_CREDITS = 1,
-	WORD_PULSE,
-	WORD_VERDICT,
+	WORD_HEARTBEAT,
+	WORD_ERROR,
 };
 
 union word {
 	uint64_t credits[CHANNELS];
-	struct pulse pulse;
-	struct fault verdict;
+	struct heartbeat heartbeat;
+	struct fault first_error;
 };
 
-static_assert(sizeof(union word) == FABRIC_WORD_BYTES, "a word is the fabric's");
+static_assert(sizeof(union word) == CTRL_PAYLOAD_BYTES, "a word is the fabric's");
 
 static void word_heard(void *rail, uint32_t link, uint32_t kind, const void *bytes)
 {
@@ -27,17 +27,17 @@ static void word_heard(void *rail, uint32_t link, uint32_t kind, const void *byt
 
 	memcpy(&word, bytes, sizeof(word));
 	for (uint32_t i = 0; kind == WORD_CREDITS && !own && !r->index && i < CHANNELS; i++)
-		flag_raise(far_flag(&p->o.layout, p->window, link, i, FLAG_CREDIT),
-			   word.credits[i]);
-	if (kind == WORD_PULSE) {
-		if (word.pulse.beat / PULSE_BEAT >= peer->heard.beat / PULSE_BEAT)
-			pulse_store(&peer->heard, word.pulse);
-		if (word.pulse.beat & PULSE_ASKS && !own)
+		signal_raise(host_signal(&p->o.layout, p->window, link, i, SIGNAL_CREDIT),
+			     word.credits[i]);
+	if (kind == WORD_HEARTBEAT) {
+		if (word.heartbeat.beat / HEARTBEAT_TICK >= peer->heard.beat / HEARTBEAT_TICK)
+			heartbeat_store(&peer->heard, word.heartbeat);
+		if (word.heartbeat.beat & HEARTBEAT_ASKS && !own)
 			r->words_due = peer->answer_due = true;
 	}
-	peer->verdict_heard |= kind == WORD_VERDICT;
-	if (kind == WORD_VERDICT && !r->told) {
-		r->verdict = word.verdict;
+	peer->error_heard |= kind == WORD_ERROR;
+	if (kind == WORD_ERROR && !r->told) {
+		r->first_error = word.first_error;
 		__atomic_store_n(&r->told, true, __ATOMIC_RELEASE);
 	}
 }
@@ -52,18 +52,18 @@ static void link_failed(void *rail, uint32_t link, int code)
 
 void words_listen(struct rail *r)
 {
-	fabric_listen(r->fabric, (struct fabric_listener){word_heard, link_failed, r});
+	endpoint_listen(r->fabric, (struct endpoint_listener){word_heard, link_failed, r});
 }
 
 /*
  * Tells the peers how many rounds the whole node has consumed. A kernel could not: it may be gone
- * before its neighbours finish. A credit may be lost if its peer has made its last call and left;
+ * before its local peers finish. A credit may be lost if its peer has made its last call and left;
  * if that peer has not, its own deadline will pass.
  */
 static int credits_send(struct rail *r)
 {
 	const struct proxy *p = r->proxy;
-	union word word = {.pulse = {0}};
+	union word word = {.heartbeat = {0}};
 	bool refused = false;
 	int sent = 0;
 
@@ -83,7 +83,8 @@ static int credits_send(struct rail *r)
 		if (!memcmp(credited, word.credits, sizeof(word.credits)) ||
 		    link_is_masked(p, link))
 			continue;
-		if (fabric_tell(r->fabric, link, WORD_CREDITS, &word, sizeof(word.credits))) {
+		if (endpoint_ctrl_send(r->fabric, link, WORD_CREDITS, &word,
+				       sizeof(word.credits))) {
 			refused = true;
 		} else {
 			memcpy(credited, word.credits, sizeof(word.credits));
@@ -95,43 +96,44 @@ static int credits_send(struct rail *r)
 	return sent;
 }
 
-/* At each beat of the watch. The rail also asks itself, at first to learn if its NIC allows that.
+/* At each beat of the watchdog. The rail also asks itself, at first to learn if its NIC allows
+ * that.
  */
-static void asks_renew(struct rail *r, struct pulse pulse)
+static void asks_renew(struct rail *r, struct heartbeat heartbeat)
 {
 	const struct proxy *p = r->proxy;
 
-	r->beat = pulse.beat;
+	r->beat = heartbeat.beat;
 	for (uint32_t link = 0; link <= p->o.links; link++) {
 		struct peer *peer = &r->peers[link];
-		bool left_out = link_is_masked(p, link) && pulse.joining == pulse.joined;
+		bool left_out = link_is_masked(p, link) && heartbeat.joining == heartbeat.joined;
 
 		if (left_out)
-			fabric_drop(r->fabric, link);
+			endpoint_drop(r->fabric, link);
 		/* A late rank must learn of its mask, even if this one is gone by then. */
 		if (!left_out)
 			peer->left_out = false;
 		peer->answer_due = left_out && !peer->left_out;
-		peer->ask_due = (pulse.beat & PULSE_ASKS && !left_out) ||
+		peer->ask_due = (heartbeat.beat & HEARTBEAT_ASKS && !left_out) ||
 				(link == p->o.links && !peer->heard.beat);
 	}
 	r->words_due = true;
 }
 
-static bool pulse_tell(struct rail *r, uint32_t link)
+static bool heartbeat_tell(struct rail *r, uint32_t link)
 {
 	const struct proxy *p = r->proxy;
-	union word word = {.pulse = pulse_load(&p->mail->pulse)};
+	union word word = {.heartbeat = heartbeat_load(&p->ctrl->heartbeat)};
 
 	if (link < p->o.links)
-		word.pulse = pulse_for(p->mail, p->o.peers[link]);
+		word.heartbeat = heartbeat_for(p->ctrl, p->o.peers[link]);
 	if (!r->peers[link].ask_due)
-		word.pulse.beat &= ~(uint64_t)PULSE_ASKS;
-	if (rail_has_sent(r, link) && fabric_settled(r->fabric, link))
-		word.pulse.beat |= PULSE_SETTLED;
-	if (fabric_tell(r->fabric, link, WORD_PULSE, &word, sizeof(word.pulse)))
+		word.heartbeat.beat &= ~(uint64_t)HEARTBEAT_ASKS;
+	if (rail_has_sent(r, link) && endpoint_settled(r->fabric, link))
+		word.heartbeat.beat |= HEARTBEAT_SETTLED;
+	if (endpoint_ctrl_send(r->fabric, link, WORD_HEARTBEAT, &word, sizeof(word.heartbeat)))
 		return false;
-	r->peers[link].left_out = word.pulse.beat & PULSE_MASKED;
+	r->peers[link].left_out = word.heartbeat.beat & HEARTBEAT_MASKED;
 	return true;
 }
 
@@ -143,12 +145,13 @@ static void dues_send(struct rail *r)
 	for (uint32_t link = 0; link <= p->o.links; link++) {
 		struct peer *peer = &r->peers[link];
 
-		if (peer->verdict_due)
-			peer->verdict_due = fabric_tell(r->fabric, link, WORD_VERDICT,
-							&p->mail->verdict, sizeof(struct fault));
-		if ((peer->ask_due || peer->answer_due) && pulse_tell(r, link))
+		if (peer->error_due)
+			peer->error_due =
+				endpoint_ctrl_send(r->fabric, link, WORD_ERROR,
+						   &p->ctrl->first_error, sizeof(struct fault));
+		if ((peer->ask_due || peer->answer_due) && heartbeat_tell(r, link))
 			peer->ask_due = peer->answer_due = false;
-		r->words_due |= peer->verdict_due || peer->ask_due || peer->answer_due;
+		r->words_due |= peer->error_due || peer->ask_due || peer->answer_due;
 	}
 }
 
@@ -158,13 +161,14 @@ int words_send(struct rail *r)
 	int sent = r->index ? 0 : credits_send(r);
 
 	/* Relaxed: it only says when to look. */
-	if (__atomic_load_n(&p->mail->pulse.beat, __ATOMIC_RELAXED) != r->beat)
-		asks_renew(r, pulse_load(&p->mail->pulse));
+	if (__atomic_load_n(&p->ctrl->heartbeat.beat, __ATOMIC_RELAXED) != r->beat)
+		asks_renew(r, heartbeat_load(&p->ctrl->heartbeat));
 	/* Pairs with the release in fault_declare(). With masks, the others go on without it. */
-	if (!r->judged && !p->o.masks && __atomic_load_n(&p->mail->judged, __ATOMIC_ACQUIRE)) {
+	if (!r->has_error && !p->o.masks &&
+	    __atomic_load_n(&p->ctrl->has_error, __ATOMIC_ACQUIRE)) {
 		for (uint32_t link = 0; link < p->o.links; link++)
-			r->peers[link].verdict_due = true;
-		r->judged = r->words_due = true;
+			r->peers[link].error_due = true;
+		r->has_error = r->words_due = true;
 	}
 	if (r->words_due)
 		dues_send(r);
@@ -180,15 +184,15 @@ int proxy_broken(struct proxy *p, uint32_t rail, uint32_t link)
 		       : 0;
 }
 
-struct pulse proxy_pulse(const struct proxy *p, uint32_t rail, uint32_t link)
+struct heartbeat proxy_heartbeat(const struct proxy *p, uint32_t rail, uint32_t link)
 {
-	return pulse_load(&p->rails[rail].peers[link].heard);
+	return heartbeat_load(&p->rails[rail].peers[link].heard);
 }
 
-const struct fault *proxy_verdict(const struct proxy *p)
+const struct fault *proxy_error(const struct proxy *p)
 {
 	for (uint32_t rail = 0; rail < p->o.layout.rails; rail++)
 		if (__atomic_load_n(&p->rails[rail].told, __ATOMIC_ACQUIRE))
-			return &p->rails[rail].verdict;
+			return &p->rails[rail].first_error;
 	return NULL;
 }

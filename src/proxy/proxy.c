@@ -10,8 +10,8 @@
 enum {
 	/* How long close waits for credits. A peer that has left without destroy sends none. */
 	LINGER_MS = 2000,
-	VERDICT_MS =
-		500, /* and for the peers to repeat a verdict, which the rank at fault may not */
+	ERROR_MS = 500,	 /* and for the peers to repeat a first error, which the rank at fault may
+			    not */
 	EXIT_MS = 10000, /* how long an exit waits for writes: it may be a failed program's */
 };
 
@@ -26,7 +26,7 @@ static bool credits_settled(const struct rail *r)
 
 		if (!link_is_masked(p, link) &&
 		    (r->peers[link].credited[channel] < rounds ||
-		     *far_flag(&p->o.layout, p->window, link, channel, FLAG_CREDIT) < rounds))
+		     *host_signal(&p->o.layout, p->window, link, channel, SIGNAL_CREDIT) < rounds))
 			return false;
 	}
 	return true;
@@ -36,16 +36,16 @@ static bool rail_is_drained(const struct rail *r, bool words)
 {
 	for (uint32_t link = 0; link < r->proxy->o.links; link++)
 		if (!link_is_masked(r->proxy, link) &&
-		    (!rail_has_sent(r, link) || fabric_busy(r->fabric, link, words)))
+		    (!rail_has_sent(r, link) || endpoint_busy(r->fabric, link, words)))
 			return false;
 	return true;
 }
 
-static bool verdict_is_out(const struct rail *r)
+static bool error_is_out(const struct rail *r)
 {
 	for (uint32_t link = 0; link < r->proxy->o.links; link++)
-		if (r->peers[link].verdict_due || !r->peers[link].verdict_heard ||
-		    fabric_busy(r->fabric, link, true))
+		if (r->peers[link].error_due || !r->peers[link].error_heard ||
+		    endpoint_busy(r->fabric, link, true))
 			return false;
 	return true;
 }
@@ -56,7 +56,7 @@ static bool has_failed(const struct proxy *p)
 		if (proxy_stopped(p, rail))
 			return true;
 	/* Relaxed: it only says how long to stay. */
-	return __atomic_load_n(&p->mail->abort, __ATOMIC_RELAXED);
+	return __atomic_load_n(&p->ctrl->abort, __ATOMIC_RELAXED);
 }
 
 static bool rail_may_leave(const struct rail *r)
@@ -68,10 +68,9 @@ static bool rail_may_leave(const struct rail *r)
 	if (!closing_ns)
 		return false;
 	waited_ms = (clock_ns() - closing_ns) / NS_PER_MS;
-	/* After a failure, only the verdict matters. */
+	/* After a failure, only the first error matters. */
 	if (has_failed(p))
-		return p->o.masks || verdict_is_out(r) ||
-		       waited_ms >= MIN(p->closing_ms, VERDICT_MS);
+		return p->o.masks || error_is_out(r) || waited_ms >= MIN(p->closing_ms, ERROR_MS);
 	/* Relaxed: the other rails only leave on it. */
 	if (!r->index && credits_settled(r))
 		__atomic_store_n(&p->settled, true, __ATOMIC_RELAXED);
@@ -93,7 +92,8 @@ static void *rail_run(void *arg)
 	}
 	if (done < 0) {
 		rail_note_trouble(r);
-		/* Pairs with the acquire in proxy_stopped(), by which the watch fails the group. */
+		/* Pairs with the acquire in proxy_stopped(), by which the watchdog fails the group.
+		 */
 		__atomic_store_n(&r->stopped, -done, __ATOMIC_RELEASE);
 	}
 	return NULL;
@@ -141,7 +141,7 @@ static void exit_stop(struct running *r)
 
 	rails_join(p);
 	__atomic_store_n(&p->exited, true, __ATOMIC_RELEASE);
-	__atomic_store_n(&p->mail->abort, 1, __ATOMIC_RELEASE);
+	__atomic_store_n(&p->ctrl->abort, 1, __ATOMIC_RELEASE);
 }
 
 static int rail_start(struct proxy *p, uint32_t index)
@@ -174,7 +174,7 @@ int proxy_open(const struct proxy_opts *opts, struct proxy **out)
 	memset(p, 0, sizeof(*p));
 	p->o = *opts;
 	p->window = opts->windows + opts->local * opts->layout.bytes;
-	p->mail = (struct mail *)p->window;
+	p->ctrl = (struct host_ctrl *)p->window;
 	for (uint32_t i = 0; !err && i < opts->layout.rails; i++)
 		err = rail_start(p, i);
 	if (err) {

@@ -11,11 +11,11 @@ struct proxy;
 /* What the pointers lead to must outlive the proxy. */
 struct proxy_opts {
 	struct {
-		struct fabric *fabric;
+		struct endpoint *fabric;
 		cpu_set_t cpus;
 	} rails[MAX_RAILS];
-	struct far_layout layout;
-	char *windows; /* the node's far windows */
+	struct host_layout layout;
+	char *windows; /* the node's host windows */
 	uint32_t local, locals, links;
 	bool masks;
 	const uint16_t *peers;	    /* [links] ranks */
@@ -43,15 +43,15 @@ const char *proxy_trouble(const struct proxy *p, uint32_t rail);
 int proxy_broken(struct proxy *p, uint32_t rail, uint32_t link);
 
 /* The latest from a link. The link after the last has this rank's own, if the NIC returns them. */
-struct pulse proxy_pulse(const struct proxy *p, uint32_t rail, uint32_t link);
+struct heartbeat proxy_heartbeat(const struct proxy *p, uint32_t rail, uint32_t link);
 
 /* The first that any peer has told of, unchecked; or NULL. */
-const struct fault *proxy_verdict(const struct proxy *p);
+const struct fault *proxy_error(const struct proxy *p);
 
 /* The writers store in the opposite order, so the bits are no older than the call numbers. */
-static inline struct pulse pulse_load(const struct pulse *from)
+static inline struct heartbeat heartbeat_load(const struct heartbeat *from)
 {
-	struct pulse p;
+	struct heartbeat p;
 
 	p.joined = __atomic_load_n(&from->joined, __ATOMIC_ACQUIRE);
 	p.joining = __atomic_load_n(&from->joining, __ATOMIC_ACQUIRE);
@@ -59,29 +59,30 @@ static inline struct pulse pulse_load(const struct pulse *from)
 	return p;
 }
 
-static inline enum mask mask_load(const struct mail *mail, uint32_t rank)
+static inline enum mask mask_load(const struct host_ctrl *ctrl, uint32_t rank)
 {
-	return __atomic_load_n(&mail_regard((struct mail *)mail, rank)->masked, __ATOMIC_ACQUIRE);
+	return __atomic_load_n(&peer_state_of((struct host_ctrl *)ctrl, rank)->masked,
+			       __ATOMIC_ACQUIRE);
 }
 
 /*
- * A rank's pulse, with whether it has masked the hearer. The two are of one moment, since a clear
- * changes the masks before the pulse, and an exclusion after it.
+ * A rank's heartbeat, with whether it has masked the hearer. The two are of one moment, since a
+ * clear changes the masks before the heartbeat, and an exclusion after it.
  */
-static inline struct pulse pulse_for(const struct mail *mail, uint32_t hearer)
+static inline struct heartbeat heartbeat_for(const struct host_ctrl *ctrl, uint32_t hearer)
 {
 	for (;;) {
-		enum mask mask = mask_load(mail, hearer);
-		struct pulse p = pulse_load(&mail->pulse);
+		enum mask mask = mask_load(ctrl, hearer);
+		struct heartbeat p = heartbeat_load(&ctrl->heartbeat);
 
 		if (mask)
-			p.beat |= PULSE_MASKED;
-		if (mask == mask_load(mail, hearer))
+			p.beat |= HEARTBEAT_MASKED;
+		if (mask == mask_load(ctrl, hearer))
 			return p;
 	}
 }
 
-static inline void pulse_store(struct pulse *to, struct pulse p)
+static inline void heartbeat_store(struct heartbeat *to, struct heartbeat p)
 {
 	__atomic_store_n(&to->beat, p.beat, __ATOMIC_RELEASE);
 	__atomic_store_n(&to->joining, p.joining, __ATOMIC_RELEASE);

@@ -23,9 +23,9 @@ static int32_t launcher_rank(void)
 	return -1;
 }
 
-struct home home_find(const struct ferry_group *g)
+struct host_info home_find(const struct ferry_group *g)
 {
-	struct home h;
+	struct host_info h;
 
 	memset(&h, 0, sizeof(h));
 	h.birth = clock_ns();
@@ -45,7 +45,7 @@ struct home home_find(const struct ferry_group *g)
 const char *home_text(const struct ferry_group *g, uint32_t rank, uint32_t rail,
 		      char text[HOME_BYTES])
 {
-	const struct home *h = &g->homes[rank];
+	const struct host_info *h = &g->homes[rank];
 
 	*text = 0;
 	text_add(text, HOME_BYTES, "rank %u (host %.64s, ", rank, h->host);

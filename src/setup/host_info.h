@@ -10,7 +10,7 @@ enum {
 	HOME_BYTES = 224
 };
 
-struct home {
+struct host_info {
 	uint64_t birth;	  /* a random number; rank 0's names the group */
 	int32_t job_rank; /* -1 if it is not known */
 	int32_t pid, device;
@@ -21,7 +21,7 @@ struct home {
 
 struct ferry_group;
 
-struct home home_find(const struct ferry_group *g);
+struct host_info home_find(const struct ferry_group *g);
 
 /* As in "rank 1 (host nid17, job rank 9, process 4711, GPU 1 at 0000:41:00.0, NIC cxi2)". */
 const char *home_text(const struct ferry_group *g, uint32_t rank, uint32_t rail,

@@ -13,7 +13,7 @@
 
 #define CXI_CACHED_BYTES (UINT64_C(3) << 29)
 
-int wire_cpus(const struct settings *s, cpu_set_t *cpus)
+int proxy_cpus_allowed(const struct settings *s, cpu_set_t *cpus)
 {
 	if (*s->text[SET_PROXY_CPUS] ? settings_cpus(s->text[SET_PROXY_CPUS], cpus)
 				     : !sched_getaffinity(0, sizeof(*cpus), cpus))
@@ -33,7 +33,7 @@ void wire_warn_indirect(const struct ferry_group *g)
 /* Where the provider's name rules GPUDirect out, all ranks know it, and need not start again. */
 static int gpu_reach(struct ferry_group *g)
 {
-	struct wire *w = &g->wire;
+	struct net *w = &g->wire;
 	int err = provider_reach_gpu(&w->provider, &g->settings);
 
 	if (w->provider.rules->gpudirect || g->settings.number[SET_GDR] == CHOICE_ON)
@@ -46,7 +46,7 @@ static int gpu_reach(struct ferry_group *g)
 int wire_survey(struct ferry_group *g)
 {
 	const struct settings *s = &g->settings;
-	struct wire *w = &g->wire;
+	struct net *w = &g->wire;
 	struct provider *p = &w->provider;
 	cpu_set_t allowed;
 	int err = provider_choose(p, s, g->machines == 1);
@@ -62,7 +62,7 @@ int wire_survey(struct ferry_group *g)
 	if (!err && w->direct && g->device->id != FERRY_DEVICE_CPU)
 		err = gpu_reach(g);
 	if (!err)
-		err = wire_cpus(s, &allowed);
+		err = proxy_cpus_allowed(s, &allowed);
 	if (!err)
 		err = topo_open(s->text[SET_TOPO_FILE], &w->topo);
 	w->claim.machine = g->machine;
@@ -84,13 +84,13 @@ static int providers_compare(const struct ferry_group *g, char (*names)[WORD_BYT
 
 static void rails_deal(struct ferry_group *g, const struct claim *claims)
 {
-	struct wire *w = &g->wire;
+	struct net *w = &g->wire;
 	uint64_t named = 0;
 
 	w->rails = topo_rails(claims, g->view.ranks, MAX_RAILS);
 	topo_deal(w->topo, claims, g->view.ranks, g->view.rank, w->rails, w->places);
-	w->flush = w->direct && wire_needs_flush(g->settings.number[SET_GDR_FLUSH], g->device,
-						 &w->claim, w->neighbour_gpus);
+	w->flush = w->direct && net_needs_flush(g->settings.number[SET_GDR_FLUSH], g->device,
+						&w->claim, w->neighbour_gpus);
 	for (uint32_t i = 0; i < w->rails; i++) {
 		const char *name = w->provider.nic[w->places[i].nic].name;
 		char cpus[256];
@@ -125,18 +125,18 @@ int wire_choose(struct ferry_group *g)
 
 int wire_open(struct ferry_group *g)
 {
-	const struct far_layout *far = &g->view.far_layout;
-	struct wire *w = &g->wire;
+	const struct host_layout *far = &g->view.host_layout;
+	struct net *w = &g->wire;
 	bool on_gpu = w->direct && g->device->id != FERRY_DEVICE_CPU;
-	struct fabric_opts opts = {
+	struct endpoint_opts opts = {
 		.provider = &w->provider,
-		.region = group_boxes(g),
-		.bytes = g->boxes_bytes,
-		.inboxes_at = far_box_at(far, 0, 0, INBOX),
-		.largest_write = far->box_bytes / ROUNDS,
+		.region = group_buffers(g),
+		.bytes = g->buffers_bytes,
+		.recv_buffers_at = net_buffer_at(far, 0, 0, RECV_BUFFER),
+		.largest_write = far->buffer_bytes / ROUNDS,
 		.gpu = on_gpu ? g->device->id - FERRY_DEVICE_GPU(0) : -1,
 		.flush = w->flush,
-		.immediates = g->settings.number[SET_SIGNAL] != SIGNAL_MESSAGE,
+		.immediates = g->settings.number[SET_SIGNAL] != SIGNAL_BY_MESSAGE,
 		.timeout_ms = g->opts.timeout_ms,
 	};
 	int err = 0;
@@ -149,7 +149,7 @@ int wire_open(struct ferry_group *g)
 	opts.dmabuf = g->device->ops->lend(g->device, opts.region, on_gpu ? opts.bytes : 0);
 	for (uint32_t i = 0; !err && i < w->rails; i++) {
 		opts.nic = &w->provider.nic[w->places[i].nic];
-		err = fabric_open(&opts, &w->addresses[i], &w->fabrics[i]);
+		err = endpoint_open(&opts, &w->addresses[i], &w->endpoints[i]);
 	}
 	g->device->ops->lent(g->device);
 	if (opts.dmabuf >= 0)
@@ -158,7 +158,7 @@ int wire_open(struct ferry_group *g)
 }
 
 /* Immediates are used if every rail of every rank has them, and can hold two from each peer. */
-static int signal_agree(struct ferry_group *g, struct fabric_address *const all[MAX_RAILS],
+static int signal_agree(struct ferry_group *g, struct endpoint_address *const all[MAX_RAILS],
 			uint32_t *fewest)
 {
 	uint32_t poorest = 0;
@@ -172,7 +172,7 @@ static int signal_agree(struct ferry_group *g, struct fabric_address *const all[
 		*fewest = MIN(*fewest, holds);
 	}
 	g->wire.immediates = *fewest >= 2 * g->nodes.most_wires;
-	if (g->wire.immediates || g->settings.number[SET_SIGNAL] == SIGNAL_MESSAGE)
+	if (g->wire.immediates || g->settings.number[SET_SIGNAL] == SIGNAL_BY_MESSAGE)
 		return 0;
 	if (*fewest)
 		snprintf(
@@ -183,16 +183,16 @@ static int signal_agree(struct ferry_group *g, struct fabric_address *const all[
 		snprintf(why, sizeof(why), "rank %u has " NO_IMMEDIATES, poorest);
 	*fewest = 0;
 	log_info(&g->log, LOG_NET, "%s", why);
-	if (g->settings.number[SET_SIGNAL] == SIGNAL_IMMEDIATE)
+	if (g->settings.number[SET_SIGNAL] == SIGNAL_BY_IMMEDIATE)
 		return error_set(ENOSYS, "FERRY_SIGNAL is immediate, but %s", why);
 	return 0;
 }
 
 int wire_connect(struct ferry_group *g)
 {
-	struct fabric_address *all[MAX_RAILS] = {0};
-	struct wire *w = &g->wire;
-	struct fabric_peers peers = {
+	struct endpoint_address *all[MAX_RAILS] = {0};
+	struct net *w = &g->wire;
+	struct endpoint_peers peers = {
 		.rank = g->view.rank,
 		.links = g->view.wires,
 		.peers = g->nodes.peers,
@@ -210,7 +210,7 @@ int wire_connect(struct ferry_group *g)
 		peers.notes = MIN(peers.notes, all[0][rank].notes);
 	for (uint32_t i = 0; i < w->rails; i++) {
 		peers.all = all[i];
-		err = err ? err : fabric_connect(w->fabrics[i], &peers);
+		err = err ? err : endpoint_connect(w->endpoints[i], &peers);
 		free(all[i]);
 	}
 	if (!err)
@@ -225,22 +225,22 @@ int wire_connect(struct ferry_group *g)
 }
 
 /* Connections take tens of milliseconds, or never come up: both belong in create. */
-int wire_greet(struct ferry_group *g)
+int net_handshake(struct ferry_group *g)
 {
-	const struct wire *w = &g->wire;
+	const struct net *w = &g->wire;
 	uint64_t deadline_ns = clock_ns() + g->opts.timeout_ms * NS_PER_MS, polls = 0;
 
 	for (;; clock_idle(++polls)) {
 		int awaited = -1;
-		uint32_t rail = 0, tags[FABRIC_BATCH], n;
+		uint32_t rail = 0, imm_batch[ENDPOINT_BATCH], n;
 
 		for (uint32_t i = 0; i < w->rails; i++) {
-			int done = fabric_poll(w->fabrics[i], tags, &n);
+			int done = endpoint_poll(w->endpoints[i], imm_batch, &n);
 
 			if (done < 0)
 				return done;
 			if (awaited < 0)
-				awaited = fabric_awaited(w->fabrics[rail = i]);
+				awaited = endpoint_awaited(w->endpoints[rail = i]);
 		}
 		if (awaited < 0)
 			return 0;
@@ -259,11 +259,11 @@ int wire_greet(struct ferry_group *g)
 
 int wire_start(struct ferry_group *g)
 {
-	const struct view *v = &g->view;
-	const struct wire *w = &g->wire;
+	const struct dev_comm *v = &g->view;
+	const struct net *w = &g->wire;
 	struct proxy_opts opts = {
-		.layout = v->far_layout,
-		.windows = group_far(g) - v->local * v->far_layout.bytes,
+		.layout = v->host_layout,
+		.windows = group_far(g) - v->local * v->host_layout.bytes,
 		.local = v->local,
 		.locals = v->locals,
 		.links = v->wires,
@@ -274,16 +274,16 @@ int wire_start(struct ferry_group *g)
 	};
 
 	for (uint32_t i = 0; i < w->rails; i++) {
-		opts.rails[i].fabric = w->fabrics[i];
+		opts.rails[i].fabric = w->endpoints[i];
 		opts.rails[i].cpus = w->places[i].cpus;
 	}
 	return proxy_open(&opts, &g->proxy);
 }
 
-void wire_close(struct wire *w)
+void wire_close(struct net *w)
 {
 	for (uint32_t i = 0; i < w->rails; i++)
-		fabric_close(w->fabrics[i]);
+		endpoint_close(w->endpoints[i]);
 	provider_close(&w->provider);
 	topo_close(w->topo);
 }

@@ -11,17 +11,17 @@
 #define NO_IMMEDIATES                                                                              \
 	"no fi_writedata: cxi needs libfabric 2.5, and FI_CXI_ENABLE_WRITEDATA=1 before it starts"
 
-struct wire {
+struct net {
 	struct provider provider;
 	struct topo *topo;
 	struct claim claim;
 	uint32_t rails; /* 0 if all ranks map each other's windows */
 	struct rail_place places[MAX_RAILS];
-	struct fabric *fabrics[MAX_RAILS];
-	struct fabric_address addresses[MAX_RAILS];
+	struct endpoint *endpoints[MAX_RAILS];
+	struct endpoint_address addresses[MAX_RAILS];
 	char nics[MAX_RAILS * sizeof(((struct nic *)0)->name)]; /* their names */
-	bool direct;	     /* the boxes are in the rank's own memory, not the host's */
-	bool neighbour_gpus; /* other GPUs read those boxes too */
+	bool direct;	     /* the buffers are in the rank's own memory, not the host's */
+	bool neighbour_gpus; /* other GPUs read those buffers too */
 	bool flush, immediates;
 };
 
@@ -32,24 +32,24 @@ int wire_survey(struct ferry_group *g);
 int wire_choose(struct ferry_group *g);
 int wire_open(struct ferry_group *g);
 int wire_connect(struct ferry_group *g);
-int wire_greet(struct ferry_group *g);
+int net_handshake(struct ferry_group *g);
 int wire_start(struct ferry_group *g);
 
-void wire_close(struct wire *w);
+void wire_close(struct net *w);
 
 /* Says on rank 0 that the group does without GPUDirect, for the cause in the last error. */
 void wire_warn_indirect(const struct ferry_group *g);
 
 /* The CPUs that proxy threads may use. */
-int wire_cpus(const struct settings *s, cpu_set_t *cpus);
+int proxy_cpus_allowed(const struct settings *s, cpu_set_t *cpus);
 
 /*
  * Whether a NIC's writes to a device, from that near, need a flush before kernels read them. It has
- * `neighbours` if those include another GPU's. The rest is NCCL's rule: old GPUs, and those whose
+ * `local peers` if those include another GPU's. The rest is NCCL's rule: old GPUs, and those whose
  * link to the CPU can overtake their PCIe switch.
  */
-static inline bool wire_needs_flush(enum choice asked, const struct device *d,
-				    const struct claim *claim, bool neighbours)
+static inline bool net_needs_flush(enum choice asked, const struct device *d,
+				   const struct claim *claim, bool neighbours)
 {
 	if (asked != CHOICE_AUTO)
 		return asked == CHOICE_ON;

@@ -8,7 +8,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-static const char *const number_names[HELLO_NUMBERS] = {
+static const char *const number_names[PEER_INFO_NUMBERS] = {
 	"ranks", "device (1 for a GPU)", "max_tokens", "hidden", "experts", "topk", "masks",
 };
 
@@ -28,10 +28,10 @@ static void machine_name(char *name, size_t bytes)
 	snprintf(name, bytes, "%s %s %ju", host, boot, (uintmax_t)network.st_ino);
 }
 
-void hello_fill(const struct ferry_group *g, struct hello *mine)
+void peer_info_fill(const struct ferry_group *g, struct peer_info *mine)
 {
 	const struct ferry_opts *o = &g->opts;
-	const uint64_t numbers[HELLO_NUMBERS] = {
+	const uint64_t numbers[PEER_INFO_NUMBERS] = {
 		o->ranks,      g->device->id != FERRY_DEVICE_CPU,
 		o->max_tokens, o->hidden,
 		o->experts,    o->topk,
@@ -47,7 +47,8 @@ void hello_fill(const struct ferry_group *g, struct hello *mine)
 	memcpy(mine->gpu, g->device->uuid, sizeof(mine->gpu));
 }
 
-static int hello_compare(const struct hello *first, const struct hello *h, uint32_t rank)
+static int peer_info_compare(const struct peer_info *first, const struct peer_info *h,
+			     uint32_t rank)
 {
 	if (h->rank != rank)
 		return error_set(EINVAL, "the all-gather put rank %u in place %u", h->rank, rank);
@@ -57,7 +58,7 @@ static int hello_compare(const struct hello *first, const struct hello *h, uint3
 					 setting_table[i].name,
 					 *h->settings[i] ? h->settings[i] : "unset", rank,
 					 *first->settings[i] ? first->settings[i] : "unset");
-	for (int i = 0; i < HELLO_NUMBERS; i++)
+	for (int i = 0; i < PEER_INFO_NUMBERS; i++)
 		if (h->numbers[i] != first->numbers[i])
 			return error_set(EINVAL,
 					 "%s is %" PRIu64 " on rank %u, but %" PRIu64 " on rank 0",
@@ -65,12 +66,12 @@ static int hello_compare(const struct hello *first, const struct hello *h, uint3
 	return 0;
 }
 
-static bool same_machine(const struct hello *a, const struct hello *b)
+static bool same_machine(const struct peer_info *a, const struct peer_info *b)
 {
 	return !memcmp(a->machine, b->machine, sizeof(a->machine));
 }
 
-static void nodes_assign(struct ferry_group *g, const struct hello *all)
+static void nodes_assign(struct ferry_group *g, const struct peer_info *all)
 {
 	const uint64_t *set = g->settings.number;
 	uint64_t each = set[SET_RANKS_PER_NODE] ? set[SET_RANKS_PER_NODE] : FERRY_MAX_RANKS;
@@ -92,16 +93,16 @@ static void nodes_assign(struct ferry_group *g, const struct hello *all)
 		g->machine = rank == g->opts.rank ? machine : g->machine;
 		g->nodes.places[rank].node =
 			earlier % each ? g->nodes.places[latest].node : nodes++;
-		g->key = key_add(g->key + 1, g->nodes.places[rank].node);
+		g->key = hash_add(g->key + 1, g->nodes.places[rank].node);
 	}
-	g->key = key_add(g->key, g->opts.rank);
+	g->key = hash_add(g->key, g->opts.rank);
 	/* A route may lack ranks that only its own group has masked. */
 	if (g->opts.masks)
-		g->key = key_add(g->key, (uint32_t)clock_ns());
+		g->key = hash_add(g->key, (uint32_t)clock_ns());
 }
 
 /* Ranks wait for each other, so all that share a GPU must fit on it at once. They trap in turn. */
-static int sms_assign(struct ferry_group *g, const struct hello *all)
+static int sms_assign(struct ferry_group *g, const struct peer_info *all)
 {
 	uint32_t sharing = 1;
 
@@ -120,8 +121,8 @@ static int sms_assign(struct ferry_group *g, const struct hello *all)
 	return 0;
 }
 
-/* With masks, a rank reads only its own inboxes. */
-static bool has_neighbour_gpus(const struct ferry_group *g, const struct hello *all)
+/* With masks, a rank reads only its own receive buffers. */
+static bool has_neighbour_gpus(const struct ferry_group *g, const struct peer_info *all)
 {
 	const struct place *places = g->nodes.places;
 
@@ -132,10 +133,10 @@ static bool has_neighbour_gpus(const struct ferry_group *g, const struct hello *
 	return false;
 }
 
-int hello_read(struct ferry_group *g, const struct hello *all)
+int peer_info_read(struct ferry_group *g, const struct peer_info *all)
 {
 	for (uint32_t rank = 0; rank < g->opts.ranks; rank++) {
-		int err = hello_compare(all, &all[rank], rank);
+		int err = peer_info_compare(all, &all[rank], rank);
 
 		if (err)
 			return err;

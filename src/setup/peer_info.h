@@ -6,21 +6,21 @@
 #include "api/group.h"
 
 enum {
-	HELLO_NUMBERS = 7
+	PEER_INFO_NUMBERS = 7
 };
 
-struct hello {
+struct peer_info {
 	char settings[COMMON_SETTINGS][WORD_BYTES];
-	uint64_t numbers[HELLO_NUMBERS];
+	uint64_t numbers[PEER_INFO_NUMBERS];
 	uint32_t rank, node;
 	char machine[128];
 	char gpu[16];
 	struct share_address share;
 };
 
-void hello_fill(const struct ferry_group *g, struct hello *mine);
+void peer_info_fill(const struct ferry_group *g, struct peer_info *mine);
 
 /* Checks that all ranks agree, then gives each its node, and this one its machine and SMs. */
-int hello_read(struct ferry_group *g, const struct hello *all);
+int peer_info_read(struct ferry_group *g, const struct peer_info *all);
 
 #endif

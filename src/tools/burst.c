@@ -8,7 +8,7 @@
 #include <string.h>
 
 enum {
-	TAG_WRITE = 1 << FABRIC_LINK_BITS,
+	IMM_WRITE = 1 << ENDPOINT_LINK_BITS,
 	WORD_THANKS = 1, /* all writes have come */
 	POLLS_PER_YIELD = 8,
 };
@@ -16,7 +16,7 @@ enum {
 /* A rail takes every n-th write of each flow, in a thread of its own as a proxy would. */
 struct progress {
 	const struct burst *burst;
-	uint32_t rail, tag_sum, tag_bits;
+	uint32_t rail, imm_sum, imm_bits;
 	pthread_t thread;
 	uint64_t ns;
 	int err;
@@ -30,14 +30,14 @@ struct progress {
 };
 
 /* The other bits of the n-th write's tag. They take every value in turn. */
-static uint32_t tag_of(uint32_t n)
+static uint32_t imm_of(uint32_t n)
 {
-	return TAG_WRITE | ~n * 0x9e3779b1 << (FABRIC_LINK_BITS + 1);
+	return IMM_WRITE | ~n * 0x9e3779b1 << (ENDPOINT_LINK_BITS + 1);
 }
 
 static uint32_t flow_room(const struct burst *b, struct flow f)
 {
-	return f.writes ? MIN(b->span_bytes, b->group->view.far_layout.box_bytes) / f.bytes : 1;
+	return f.writes ? MIN(b->span_bytes, b->group->view.host_layout.buffer_bytes) / f.bytes : 1;
 }
 
 /* A flow's slots are shared out among these rails, so that no two write to the same. */
@@ -53,12 +53,12 @@ static uint32_t flow_slots(const struct burst *b, struct flow f)
 	return MIN(flow_room(b, f) / flow_rails(b, f) * flow_rails(b, f), f.writes);
 }
 
-static uint64_t box_at(const struct burst *b, uint32_t link, enum box_side side)
+static uint64_t buffer_at(const struct burst *b, uint32_t link, enum buffer_side side)
 {
-	return far_box_at(&b->group->view.far_layout, link, b->channel, side);
+	return net_buffer_at(&b->group->view.host_layout, link, b->channel, side);
 }
 
-static void box_copy(const struct burst *b, void *to, const void *from, size_t bytes)
+static void buffer_copy(const struct burst *b, void *to, const void *from, size_t bytes)
 {
 	stream_copy(b->group->wire.direct ? b->stream : NULL, to, from, bytes);
 }
@@ -81,11 +81,11 @@ void burst_load(const struct burst *b)
 		char *rows =
 			flow_pattern(b, b->out[link], g->view.rank, g->nodes.peers[link], &bytes);
 
-		box_copy(b, group_boxes(g) + box_at(b, link, OUTBOX), rows, bytes);
+		buffer_copy(b, group_buffers(g) + buffer_at(b, link, SEND_BUFFER), rows, bytes);
 		free(rows);
 		bytes = (size_t)flow_slots(b, b->in[link]) * b->in[link].bytes;
 		rows = host_alloc(bytes);
-		box_copy(b, group_boxes(g) + box_at(b, link, INBOX), rows, bytes);
+		buffer_copy(b, group_buffers(g) + buffer_at(b, link, RECV_BUFFER), rows, bytes);
 		free(rows);
 	}
 }
@@ -98,7 +98,7 @@ static uint32_t rail_writes(const struct progress *p, struct flow f)
 }
 
 /* This and the other pollers return how much they did, or an error. A refused link blocks none. */
-static int link_send(const struct burst *b, struct progress *p, struct fabric *f, uint32_t link)
+static int link_send(const struct burst *b, struct progress *p, struct endpoint *f, uint32_t link)
 {
 	const struct flow out = b->out[link];
 	uint32_t sent = p->links[link].sent * flow_rails(b, out) + p->rail,
@@ -108,15 +108,16 @@ static int link_send(const struct burst *b, struct progress *p, struct fabric *f
 	int err;
 
 	if (due && p->links[link].got == due && !p->links[link].thanked &&
-	    !fabric_tell(f, link, WORD_THANKS, "", 0)) {
+	    !endpoint_ctrl_send(f, link, WORD_THANKS, "", 0)) {
 		p->links[link].thanked = true;
 		p->thanks_left--;
 	}
 	if (p->links[link].sent == rail_writes(p, out) || !slots)
 		return 0;
 	at = (uint64_t)(sent % slots) * out.bytes;
-	err = fabric_write(f, tag_of(sent) | link, box_at(b, link, OUTBOX) + at,
-			   box_at(b, b->group->nodes.back_links[link], INBOX) + at, out.bytes);
+	err = endpoint_write(f, imm_of(sent) | link, buffer_at(b, link, SEND_BUFFER) + at,
+			     buffer_at(b, b->group->nodes.back_links[link], RECV_BUFFER) + at,
+			     out.bytes);
 	if (err)
 		return err == -EAGAIN ? 0 : err;
 	p->links[link].sent++;
@@ -124,24 +125,24 @@ static int link_send(const struct burst *b, struct progress *p, struct fabric *f
 	return 1;
 }
 
-static int rail_poll(const struct burst *b, struct progress *p, struct fabric *f)
+static int rail_poll(const struct burst *b, struct progress *p, struct endpoint *f)
 {
-	const struct view *v = &b->group->view;
-	uint32_t tags[FABRIC_BATCH], n;
+	const struct dev_comm *v = &b->group->view;
+	uint32_t imm_batch[ENDPOINT_BATCH], n;
 	int all = 0, done;
 
 	/* The links take turns, and each node starts with the next, so no peer gets all at once. */
-	for (uint32_t i = 0; v->links && (i < FABRIC_BATCH / MAX_RAILS || i % v->links); i++) {
+	for (uint32_t i = 0; v->links && (i < ENDPOINT_BATCH / MAX_RAILS || i % v->links); i++) {
 		all += done = link_send(b, p, f, (v->node + i) % v->links);
 		if (done < 0)
 			return done;
 	}
-	done = fabric_poll(f, tags, &n);
+	done = endpoint_poll(f, imm_batch, &n);
 	for (uint32_t i = 0; i < n; i++) {
-		p->links[tags[i] % TAG_WRITE].got++;
+		p->links[imm_batch[i] % IMM_WRITE].got++;
 		p->writes_left--;
-		p->tag_sum += tags[i] & ~(TAG_WRITE - 1U);
-		p->tag_bits |= tags[i];
+		p->imm_sum += imm_batch[i] & ~(IMM_WRITE - 1U);
+		p->imm_bits |= imm_batch[i];
 	}
 	return done < 0 ? done : all + done;
 }
@@ -167,10 +168,10 @@ static void thanks_heard(void *progress, uint32_t link, uint32_t kind, const voi
 	((struct progress *)progress)->thanks_left--;
 }
 
-static bool rail_is_busy(const struct ferry_group *g, const struct fabric *f)
+static bool rail_is_busy(const struct ferry_group *g, const struct endpoint *f)
 {
 	for (uint32_t link = 0; link < g->view.links; link++)
-		if (fabric_busy(f, link, true))
+		if (endpoint_busy(f, link, true))
 			return true;
 	return false;
 }
@@ -180,7 +181,7 @@ static int rail_move(struct progress *p)
 {
 	const struct burst *b = p->burst;
 	const struct ferry_group *g = b->group;
-	struct fabric *f = g->wire.fabrics[p->rail];
+	struct endpoint *f = g->wire.endpoints[p->rail];
 	uint64_t began_ns = clock_ns(), idle = 0;
 
 	for (uint32_t link = 0; link < g->view.links; link++) {
@@ -189,7 +190,7 @@ static int rail_move(struct progress *p)
 		p->writes_left += (uint64_t)out + in;
 		p->thanks_left += !!out + !!in;
 	}
-	fabric_listen(f, (struct fabric_listener){.heard = thanks_heard, .context = p});
+	endpoint_listen(f, (struct endpoint_listener){.heard = thanks_heard, .context = p});
 	do {
 		int done = rail_poll(b, p, f);
 
@@ -228,14 +229,14 @@ int burst_move(struct burst *b)
 	while (started < rails &&
 	       !pthread_create(&all[started].thread, NULL, rail_run, &all[started]))
 		started++;
-	b->ns = b->tag_sum = b->tag_bits = 0;
+	b->ns = b->imm_sum = b->imm_bits = 0;
 	for (uint32_t i = 0; i < started; i++) {
 		pthread_join(all[i].thread, NULL);
 		if (!err && all[i].err)
 			err = error_set(-all[i].err, "%s", all[i].error);
 		b->ns = MAX(b->ns, all[i].ns);
-		b->tag_sum += all[i].tag_sum;
-		b->tag_bits |= all[i].tag_bits;
+		b->imm_sum += all[i].imm_sum;
+		b->imm_bits |= all[i].imm_bits;
 	}
 	free(all);
 	return started < rails ? error_set(EAGAIN, "cannot start a thread for each rail") : err;
@@ -248,7 +249,7 @@ static int link_check(const struct burst *b, uint32_t link)
 	char *want = flow_pattern(b, b->in[link], g->nodes.peers[link], g->view.rank, &bytes);
 	char *got = host_alloc(bytes);
 
-	box_copy(b, got, group_boxes(g) + box_at(b, link, INBOX), bytes);
+	buffer_copy(b, got, group_buffers(g) + buffer_at(b, link, RECV_BUFFER), bytes);
 	while (at < bytes && got[at] == want[at])
 		at++;
 	free(want);
@@ -265,18 +266,18 @@ static int link_check(const struct burst *b, uint32_t link)
 
 int burst_check(const struct burst *b)
 {
-	const struct view *v = &b->group->view;
-	uint32_t tag_sum = 0;
+	const struct dev_comm *v = &b->group->view;
+	uint32_t imm_sum = 0;
 	int err = 0;
 
 	for (uint32_t link = 0; link < v->links; link++)
 		for (uint32_t i = 0; i < b->in[link].writes; i++)
-			tag_sum += tag_of(i);
-	if (tag_sum != b->tag_sum)
+			imm_sum += imm_of(i);
+	if (imm_sum != b->imm_sum)
 		return error_set(EBADMSG,
 				 "signals reach rank %u changed, with no bit set above bit %d; "
 				 "FERRY_SIGNAL=message uses no immediates",
-				 v->rank, 31 - __builtin_clz(b->tag_bits));
+				 v->rank, 31 - __builtin_clz(b->imm_bits));
 	for (uint32_t link = 0; !err && link < v->links; link++)
 		err = link_check(b, link);
 	return err;

@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: MIT */
-/* Checked writes between the boxes of a group that has no proxies. */
+/* Checked writes between the buffers of a group that has no proxies. */
 #ifndef FERRY_TOOLS_BURST_H
 #define FERRY_TOOLS_BURST_H
 
@@ -15,12 +15,12 @@ struct burst {
 	const struct ferry_group *group;
 	struct stream *stream; /* the rank's */
 	uint32_t channel;
-	uint32_t span_bytes; /* of a box, that a flow cycles through */
+	uint32_t span_bytes; /* of a buffer, that a flow cycles through */
 	struct flow out[FERRY_MAX_RANKS], in[FERRY_MAX_RANKS]; /* by link */
 
 	/* Of the last move. */
 	uint64_t ns; /* until the last write had been posted, and the last had arrived */
-	uint32_t tag_sum, tag_bits;
+	uint32_t imm_sum, imm_bits;
 };
 
 /*

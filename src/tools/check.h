@@ -17,7 +17,7 @@ enum {
 	RATE_SIZES = 4
 };
 
-struct verdict {
+struct result {
 	enum outcome outcome;
 	bool waited; /* it failed at a deadline */
 	char text[700];
@@ -26,34 +26,34 @@ struct verdict {
 	} rates[RATE_SIZES];
 };
 
-struct trial {
-	struct member *m;
-	struct settings settings; /* the user's, which the trial may change */
+struct check {
+	struct rank *m;
+	struct settings settings; /* the user's, which the check may change */
 	struct ferry_group *group;
-	struct verdict verdict;
+	struct result result;
 };
 
-/* Sets the verdict, unless a worse or an earlier failure stands. Returns false. */
-__attribute__((format(printf, 3, 4))) bool trial_say(struct trial *t, enum outcome outcome,
+/* Sets the result, unless a worse or an earlier failure stands. Returns false. */
+__attribute__((format(printf, 3, 4))) bool check_say(struct check *t, enum outcome outcome,
 						     const char *format, ...);
 
 /* The same, for the last error of a call that returned `err`. `cure` may be NULL. */
-bool trial_fail(struct trial *t, int err, const char *cure);
+bool check_fail(struct check *t, int err, const char *cure);
 
 /* Collective. Each side is a node, unless `machines` are. On an error, the caller has a say. */
-int trial_open(struct trial *t, bool machines, bool proxied);
-bool trial_stands(struct trial *t); /* no rank has failed */
+int check_open(struct check *t, bool machines, bool proxied);
+bool check_stands(struct check *t); /* no rank has failed */
 
 /* raw.c: writes on a group's rails, without its proxies. */
-void trial_host_rma(struct trial *t);
-void trial_cuda_rma(struct trial *t);
-void trial_immediate(struct trial *t);
-void trial_immediate_rate(struct trial *t);
-void trial_message_rate(struct trial *t);
+void check_host_rma(struct check *t);
+void check_cuda_rma(struct check *t);
+void check_immediate(struct check *t);
+void check_immediate_rate(struct check *t);
+void check_message_rate(struct check *t);
 
 /* steps.c: whole calls. */
-void trial_ordering(struct trial *t);
-void trial_neighbour(struct trial *t);
-void trial_layer(struct trial *t);
+void check_ordering(struct check *t);
+void check_neighbour(struct check *t);
+void check_layer(struct check *t);
 
 #endif

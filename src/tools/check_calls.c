@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: MIT */
-/* Trials of whole calls, with every byte compared with the reference. */
+/* Checks of whole calls, with every byte compared with the reference. */
 #include "check/exchange.h"
 #include "tools/check.h"
 #include "util/clock.h"
@@ -17,7 +17,7 @@ struct layer {
 };
 
 /* Collective, since threads on one GPU must not allocate while another's kernel waits. */
-static void layer_open(struct trial *t, struct layer *l, struct job shape, uint32_t tokens)
+static void layer_open(struct check *t, struct layer *l, struct job shape, uint32_t tokens)
 {
 	uint32_t each[FERRY_MAX_RANKS];
 
@@ -30,21 +30,21 @@ static void layer_open(struct trial *t, struct layer *l, struct job shape, uint3
 		l->job.node_of[rank] = t->group->nodes.places[rank].node;
 	job_route_evenly(&l->job, 1);
 	if (exchange_open(&l->x, &l->job, t->m->rank, t->group, t->m->stream))
-		trial_say(t, FAIL, "%s", ferry_last_error());
-	member_most(t->m, 0);
+		check_say(t, FAIL, "%s", ferry_last_error());
+	rank_most(t->m, 0);
 }
 
-static void layer_close(struct trial *t, struct layer *l)
+static void layer_close(struct check *t, struct layer *l)
 {
-	member_most(t->m, 0);
+	rank_most(t->m, 0);
 	exchange_close(&l->x);
 	job_free(&l->job);
-	member_most(t->m, 0);
+	rank_most(t->m, 0);
 }
 
-static const char *cure_of(const struct trial *t)
+static const char *cure_of(const struct check *t)
 {
-	const struct wire *w = &t->group->wire;
+	const struct net *w = &t->group->wire;
 
 	if (w->direct && !w->flush)
 		return "try FERRY_GDR_FLUSH=on, then FERRY_GDR=off";
@@ -56,7 +56,7 @@ static const char *cure_of(const struct trial *t)
 }
 
 /* A rank that has seen a wrong byte goes on calling, so that the others need not wait for it. */
-static void layer_run(struct trial *t, struct layer *l, enum routing routing)
+static void layer_run(struct check *t, struct layer *l, enum routing routing)
 {
 	int err = exchange_dispatch(&l->x, routing, NULL);
 	size_t wrong = 0;
@@ -68,16 +68,16 @@ static void layer_run(struct trial *t, struct layer *l, enum routing routing)
 	if (!err)
 		err = ferry_group_error(t->group);
 	if (err)
-		trial_fail(t, err, cure_of(t));
+		check_fail(t, err, cure_of(t));
 	else if (wrong)
-		trial_say(t, FAIL, "rank %u: %s; %s", t->m->rank, l->x.problem, cure_of(t));
+		check_say(t, FAIL, "rank %u: %s; %s", t->m->rank, l->x.problem, cure_of(t));
 }
 
 /*
  * The real kernels are the readers. The sides are late in turn, so one side's kernels are polling
  * when the signals come, and read at once. Two payloads alternate, so a stale byte is a wrong one.
  */
-static uint32_t stress_run(struct trial *t)
+static uint32_t stress_run(struct check *t)
 {
 	struct job shape = {.experts = t->m->ranks, .topk = 2, .hidden = 2048};
 	struct layer layers[2];
@@ -87,7 +87,7 @@ static uint32_t stress_run(struct trial *t)
 	for (; shape.seed < 2; shape.seed++)
 		layer_open(t, &layers[shape.seed], shape, 96);
 	end_ns = clock_ns() + STRESS_MS * NS_PER_MS;
-	while (trial_stands(t) && !member_most(t->m, steps && clock_ns() > end_ns)) {
+	while (check_stands(t) && !rank_most(t->m, steps && clock_ns() > end_ns)) {
 		for (int i = 0; i < STRESS_BATCH; i++, steps++) {
 			if ((steps / 2 + t->m->side) % 2)
 				usleep(LATE_US);
@@ -99,40 +99,40 @@ static uint32_t stress_run(struct trial *t)
 	return steps;
 }
 
-static bool steps_open(struct trial *t, bool machines)
+static bool steps_open(struct check *t, bool machines)
 {
-	int err = trial_open(t, machines, true);
+	int err = check_open(t, machines, true);
 
-	return !err || trial_fail(t, err, NULL);
+	return !err || check_fail(t, err, NULL);
 }
 
-void trial_ordering(struct trial *t)
+void check_ordering(struct check *t)
 {
 	uint32_t steps = steps_open(t, false) ? stress_run(t) : 0;
 
 	if (steps)
-		trial_say(t, PASS, "%u round trips, read by %s as each %s came", steps,
+		check_say(t, PASS, "%u round trips, read by %s as each %s came", steps,
 			  t->m->stream ? "running kernels" : "CPU ranks",
 			  t->group->wire.immediates ? "immediate" : "message");
 }
 
-void trial_neighbour(struct trial *t)
+void check_neighbour(struct check *t)
 {
 	uint32_t steps = steps_open(t, false) && t->group->view.locals > 1 ? stress_run(t) : 0;
 
 	if (t->group && t->group->view.locals == 1)
-		trial_say(t, SKIP, "FERRY_P2P_DISABLE or FERRY_RANKS_PER_NODE leaves no neighbour");
-	else if (crowd.gpus == 1)
-		trial_say(t, SKIP,
+		check_say(t, SKIP, "FERRY_P2P_DISABLE or FERRY_RANKS_PER_NODE leaves no neighbour");
+	else if (launcher.gpus == 1)
+		check_say(t, SKIP,
 			  "one GPU is visible, and a second rank on it read %u round trips right; "
 			  "CUDA_VISIBLE_DEVICES or srun --gpu-bind=none can show more",
 			  steps);
 	else
-		trial_say(t, PASS, "%u round trips, read by a neighbouring %s", steps,
-			  crowd.gpus ? "GPU" : "CPU rank");
+		check_say(t, PASS, "%u round trips, read by a neighbouring %s", steps,
+			  launcher.gpus ? "GPU" : "CPU rank");
 }
 
-void trial_layer(struct trial *t)
+void check_layer(struct check *t)
 {
 	const struct job decode = {.experts = 256,
 				   .topk = 8,
@@ -143,14 +143,14 @@ void trial_layer(struct trial *t)
 	const struct job prefill = {.experts = 256, .topk = 8, .hidden = 1024};
 	struct layer l;
 
-	if (!steps_open(t, crowd.locals < crowd.processes))
+	if (!steps_open(t, launcher.locals < launcher.processes))
 		return;
 	for (int i = 0; i < 2; i++) {
 		layer_open(t, &l, i ? prefill : decode, i ? 1024 : 64);
-		if (trial_stands(t))
+		if (check_stands(t))
 			layer_run(t, &l, i ? ROUTE_FIRST : ROUTE_FUSED);
 		layer_close(t, &l);
 	}
-	trial_say(t, PASS, "decode and prefill are exact on %u ranks in %u nodes", t->m->ranks,
+	check_say(t, PASS, "decode and prefill are exact on %u ranks in %u nodes", t->m->ranks,
 		  t->group->view.nodes);
 }

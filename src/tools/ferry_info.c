@@ -51,7 +51,7 @@ static int settings_take(struct settings *s, const char *provider, const bool gi
 	struct log log;
 	int err;
 
-	/* Whoever waits at a terminal wants a verdict sooner than a job does. */
+	/* Whoever waits at a terminal wants a result sooner than a job does. */
 	if (!given['e'])
 		setenv("FERRY_TIMEOUT_MS", "15000", 0);
 	if (given['s'] && given['v'])

@@ -18,11 +18,11 @@ struct meeting {
 	pthread_barrier_t barrier;
 	uint32_t threads;
 	void *gathered;
-	void (*body)(struct member *m, void *arg);
+	void (*body)(struct rank *m, void *arg);
 	void *arg;
 };
 
-struct crowd crowd = {.processes = 1, .locals = 1};
+struct launcher launcher = {.processes = 1, .locals = 1};
 static bool mpi_started;
 
 static bool launched(void)
@@ -47,17 +47,17 @@ static const char *processes_meet(void)
 
 	MPI_Init_thread(NULL, NULL, MPI_THREAD_FUNNELED, &threads);
 	mpi_started = true;
-	MPI_Comm_rank(MPI_COMM_WORLD, &crowd.process);
-	MPI_Comm_size(MPI_COMM_WORLD, &crowd.processes);
+	MPI_Comm_rank(MPI_COMM_WORLD, &launcher.process);
+	MPI_Comm_size(MPI_COMM_WORLD, &launcher.processes);
 	MPI_Comm_split_type(MPI_COMM_WORLD, MPI_COMM_TYPE_SHARED, 0, MPI_INFO_NULL, &machine);
-	MPI_Comm_rank(machine, &crowd.local);
-	MPI_Comm_size(machine, &crowd.locals);
+	MPI_Comm_rank(machine, &launcher.local);
+	MPI_Comm_size(machine, &launcher.locals);
 	MPI_Comm_free(&machine);
-	if (crowd.processes > FERRY_MAX_RANKS / 2)
+	if (launcher.processes > FERRY_MAX_RANKS / 2)
 		return "the limit is 1024 processes";
-	return crowd.processes > 1 ? NULL
-				   : "MPI sees each process alone: use srun --mpi=pmix, or the "
-				     "mpirun of the MPI that ferry was built with";
+	return launcher.processes > 1 ? NULL
+				      : "MPI sees each process alone: use srun --mpi=pmix, or the "
+					"mpirun of the MPI that ferry was built with";
 }
 
 static int processes_gather(void *all, size_t bytes)
@@ -66,7 +66,7 @@ static int processes_gather(void *all, size_t bytes)
 	       MPI_Allgather(MPI_IN_PLACE, 0, MPI_BYTE, all, (int)bytes, MPI_BYTE, MPI_COMM_WORLD);
 }
 
-void crowd_stop(void)
+void ranks_stop(void)
 {
 	if (mpi_started)
 		MPI_Finalize();
@@ -84,20 +84,20 @@ static int processes_gather(void *all, size_t bytes)
 	return mpi_started;
 }
 
-void crowd_stop(void)
+void ranks_stop(void)
 {
 }
 #endif
 
-const char *crowd_start(bool on_cpu)
+const char *ranks_start(bool on_cpu)
 {
-	crowd.gpus = on_cpu ? 0 : stream_gpus();
+	launcher.gpus = on_cpu ? 0 : stream_gpus();
 	return launched() ? processes_meet() : NULL;
 }
 
-int member_gather(const void *mine, void *all, size_t bytes, void *member)
+int rank_gather(const void *mine, void *all, size_t bytes, void *rank)
 {
-	const struct member *m = member;
+	const struct rank *m = rank;
 	struct meeting *meeting = m->meeting;
 	int err = 0;
 
@@ -115,52 +115,53 @@ int member_gather(const void *mine, void *all, size_t bytes, void *member)
 	return err;
 }
 
-double member_most(struct member *m, double mine)
+double rank_most(struct rank *m, double mine)
 {
 	double *all = host_alloc(sizeof(*all) * m->ranks);
 
-	member_gather(&mine, all, sizeof(mine), m);
+	rank_gather(&mine, all, sizeof(mine), m);
 	for (uint32_t rank = 0; rank < m->ranks; rank++)
 		mine = all[rank] > mine ? all[rank] : mine;
 	free(all);
 	return mine;
 }
 
-static void *member_run(void *arg)
+static void *rank_run(void *arg)
 {
-	struct member *m = arg;
+	struct rank *m = arg;
 
-	m->stream = crowd.gpus ? stream_open(m->device - FERRY_DEVICE_GPU(0)) : NULL;
+	m->stream = launcher.gpus ? stream_open(m->device - FERRY_DEVICE_GPU(0)) : NULL;
 	m->meeting->body(m, m->meeting->arg);
 	stream_close(m->stream);
 	return NULL;
 }
 
-void crowd_run(uint32_t side_ranks, void (*body)(struct member *m, void *arg), void *arg)
+void ranks_run(uint32_t side_ranks, void (*body)(struct rank *m, void *arg), void *arg)
 {
-	uint32_t n = crowd.processes > 1 ? side_ranks : 2 * side_ranks;
+	uint32_t n = launcher.processes > 1 ? side_ranks : 2 * side_ranks;
 	struct meeting meeting = {.threads = n, .body = body, .arg = arg};
-	struct member members[MAX_THREADS];
+	struct rank members[MAX_THREADS];
 	pthread_t threads[MAX_THREADS];
 
 	pthread_barrier_init(&meeting.barrier, NULL, n);
 	for (uint32_t i = n; i--;) {
-		uint32_t rank = (uint32_t)crowd.process * n + i;
+		uint32_t rank = (uint32_t)launcher.process * n + i;
 
-		members[i] = (struct member){rank,
-					     (uint32_t)crowd.processes * n,
-					     rank / side_ranks,
-					     FERRY_DEVICE_CPU,
-					     !i,
-					     .meeting = &meeting};
-		if (crowd.gpus)
-			members[i].device = FERRY_DEVICE_GPU((crowd.local + (int)i) % crowd.gpus);
-		if (i && pthread_create(&threads[i], NULL, member_run, &members[i])) {
+		members[i] = (struct rank){rank,
+					   (uint32_t)launcher.processes * n,
+					   rank / side_ranks,
+					   FERRY_DEVICE_CPU,
+					   !i,
+					   .meeting = &meeting};
+		if (launcher.gpus)
+			members[i].device =
+				FERRY_DEVICE_GPU((launcher.local + (int)i) % launcher.gpus);
+		if (i && pthread_create(&threads[i], NULL, rank_run, &members[i])) {
 			fputs("ferry_info: cannot start a thread\n", stderr);
 			exit(EXIT_FAILURE);
 		}
 		if (!i)
-			member_run(members);
+			rank_run(members);
 	}
 	for (uint32_t i = 1; i < n; i++)
 		pthread_join(threads[i], NULL);

@@ -9,13 +9,13 @@
 #include "check/stream.h"
 #include <ferry.h>
 
-extern struct crowd {
+extern struct launcher {
 	int process, processes;
 	int local, locals; /* among the processes of this machine */
 	int gpus;	   /* 0 for CPU ranks */
-} crowd;
+} launcher;
 
-struct member {
+struct rank {
 	uint32_t rank, ranks, side;
 	int32_t device;
 	bool first; /* of its process */
@@ -24,13 +24,13 @@ struct member {
 };
 
 /* Returns why the launcher's processes cannot work together, or NULL. */
-const char *crowd_start(bool on_cpu);
-void crowd_stop(void);
+const char *ranks_start(bool on_cpu);
+void ranks_stop(void);
 
-void crowd_run(uint32_t side_ranks, void (*body)(struct member *m, void *arg), void *arg);
+void ranks_run(uint32_t side_ranks, void (*body)(struct rank *m, void *arg), void *arg);
 
 /* Collective. The gather is a ferry_allgather_fn. */
-int member_gather(const void *mine, void *all, size_t bytes, void *member);
-double member_most(struct member *m, double mine);
+int rank_gather(const void *mine, void *all, size_t bytes, void *rank);
+double rank_most(struct rank *m, double mine);
 
 #endif

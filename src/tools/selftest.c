@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: MIT */
-/* Runs the self-test's trials in order, and prints a verdict for each. */
+/* Runs the self-test's checks in order, and prints a result for each. */
 #include "check/job.h"
 #include "tools/check.h"
 #include "tools/info.h"
@@ -13,17 +13,17 @@
 
 static const struct line {
 	const char *name;
-	void (*run)(struct trial *t);
+	void (*run)(struct check *t);
 	uint32_t side_ranks;
 } lines[] = {
-	{"host RMA", trial_host_rma, 1},
-	{"CUDA RMA", trial_cuda_rma, 1},
-	{"write with immediate", trial_immediate, 1},
-	{"ordering", trial_ordering, 1},
-	{"ordering, neighbour", trial_neighbour, 2},
-	{"rate, immediate", trial_immediate_rate, 1},
-	{"rate, message", trial_message_rate, 1},
-	{"dispatch and combine", trial_layer, 1},
+	{"host RMA", check_host_rma, 1},
+	{"CUDA RMA", check_cuda_rma, 1},
+	{"write with immediate", check_immediate, 1},
+	{"ordering", check_ordering, 1},
+	{"ordering, neighbour", check_neighbour, 2},
+	{"rate, immediate", check_immediate_rate, 1},
+	{"rate, message", check_message_rate, 1},
+	{"dispatch and combine", check_layer, 1},
 };
 
 static const char *const outcome_names[] = {"PASS", "SKIP", "FAIL"};
@@ -31,67 +31,67 @@ static const char *const outcome_names[] = {"PASS", "SKIP", "FAIL"};
 struct run {
 	const struct line *line;
 	const struct settings *settings;
-	struct verdict verdict;
+	struct result result;
 };
 
-bool trial_say(struct trial *t, enum outcome outcome, const char *format, ...)
+bool check_say(struct check *t, enum outcome outcome, const char *format, ...)
 {
 	va_list args;
 
-	if (outcome < t->verdict.outcome || t->verdict.outcome == FAIL)
+	if (outcome < t->result.outcome || t->result.outcome == FAIL)
 		return false;
-	t->verdict.outcome = outcome;
+	t->result.outcome = outcome;
 	va_start(args, format);
-	vsnprintf(t->verdict.text, sizeof(t->verdict.text), format, args);
+	vsnprintf(t->result.text, sizeof(t->result.text), format, args);
 	va_end(args);
 	return false;
 }
 
-bool trial_fail(struct trial *t, int err, const char *cure)
+bool check_fail(struct check *t, int err, const char *cure)
 {
-	t->verdict.waited |= t->verdict.outcome != FAIL && err == -ETIMEDOUT;
-	return trial_say(t, FAIL, "%s%s%s", ferry_last_error(), cure ? "; " : "", cure ? cure : "");
+	t->result.waited |= t->result.outcome != FAIL && err == -ETIMEDOUT;
+	return check_say(t, FAIL, "%s%s%s", ferry_last_error(), cure ? "; " : "", cure ? cure : "");
 }
 
-int trial_open(struct trial *t, bool machines, bool proxied)
+int check_open(struct check *t, bool machines, bool proxied)
 {
-	const struct member *m = t->m;
+	const struct rank *m = t->m;
 	const struct ferry_opts opts = {sizeof(opts),
 					m->rank,
 					m->ranks,
 					m->device,
-					member_gather,
+					rank_gather,
 					t->m,
 					.node = machines ? 0 : m->side};
 
 	return group_open(&opts, &t->settings, 0, proxied, &t->group);
 }
 
-bool trial_stands(struct trial *t)
+bool check_stands(struct check *t)
 {
-	return member_most(t->m, t->verdict.outcome) < FAIL;
+	return rank_most(t->m, t->result.outcome) < FAIL;
 }
 
-static void trial_run(struct member *m, void *arg)
+static void check_run(struct rank *m, void *arg)
 {
 	struct run *run = arg;
-	struct trial t = {m, .settings = *run->settings};
-	struct verdict *all = host_alloc(sizeof(*all) * m->ranks), *worst = all;
+	struct check t = {m, .settings = *run->settings};
+	struct result *all = host_alloc(sizeof(*all) * m->ranks), *worst = all;
 
 	run->line->run(&t);
-	member_gather(&t.verdict, all, sizeof(*all), m);
+	rank_gather(&t.result, all, sizeof(*all), m);
 	ferry_group_destroy(t.group);
 	/* A rank that only waited in vain knows less than the one that it waited for. */
-	for (struct verdict *v = all; v < all + m->ranks; v++)
+	for (struct result *v = all; v < all + m->ranks; v++)
 		if (v->outcome > worst->outcome ||
 		    (v->outcome == FAIL && worst->waited && !v->waited))
 			worst = v;
 	if (m->first)
-		run->verdict = *worst;
+		run->result = *worst;
 	free(all);
 }
 
-static void verdict_print(const char *name, const struct verdict *v, bool json)
+static void result_print(const char *name, const struct result *v, bool json)
 {
 	if (!json) {
 		printf("%s  %-21s %s\n", outcome_names[v->outcome], name, v->text);
@@ -140,14 +140,14 @@ static void watchdog_set(const struct settings *s, const char *name)
 	last_bytes = (size_t)snprintf(last_words, sizeof(last_words),
 				      "FAIL  %-21s process %d is stuck in MPI, libfabric or CUDA "
 				      "after %u s; FI_LOG_LEVEL=warn may say where\n",
-				      name, crowd.process, seconds);
+				      name, launcher.process, seconds);
 	signal(SIGALRM, watchdog_bark);
 	alarm(seconds);
 }
 
 int selftest(const struct settings *s, bool on_cpu, bool json)
 {
-	struct verdict launch = {FAIL, .text = ""};
+	struct result launch = {FAIL, .text = ""};
 	const char *problem;
 	bool failed = false, connected = true;
 
@@ -156,30 +156,30 @@ int selftest(const struct settings *s, bool on_cpu, bool json)
 	/* Threads that share a GPU must not share a hardware queue. */
 	setenv("CUDA_DEVICE_MAX_CONNECTIONS", "32", 0);
 	watchdog_set(s, "launch");
-	problem = crowd_start(on_cpu);
-	if (!crowd.process && json) {
+	problem = ranks_start(on_cpu);
+	if (!launcher.process && json) {
 		print_begin(true);
 		print_text("ferry", "%s", ferry_version());
-		print_number("processes", crowd.processes);
+		print_number("processes", launcher.processes);
 		print_list("tests");
 	}
 	snprintf(launch.text, sizeof(launch.text), "%s", problem ? problem : "");
-	if (problem && !crowd.process)
-		verdict_print("launch", &launch, json);
+	if (problem && !launcher.process)
+		result_print("launch", &launch, json);
 	for (size_t i = 0; !problem && i < sizeof(lines) / sizeof(*lines); i++) {
 		struct run run = {&lines[i], s, {SKIP, .text = "it needs host RMA"}};
 
 		watchdog_set(s, lines[i].name);
 		if (connected)
-			crowd_run(lines[i].side_ranks, trial_run, &run);
-		failed |= run.verdict.outcome == FAIL;
+			ranks_run(lines[i].side_ranks, check_run, &run);
+		failed |= run.result.outcome == FAIL;
 		connected &= i || !failed;
-		if (!crowd.process)
-			verdict_print(lines[i].name, &run.verdict, json);
+		if (!launcher.process)
+			result_print(lines[i].name, &run.result, json);
 	}
-	if (!crowd.process && json)
+	if (!launcher.process && json)
 		print_end();
 	watchdog_set(s, "exit");
-	crowd_stop();
+	ranks_stop();
 	return failed || problem ? EXIT_FAILURE : EXIT_SUCCESS;
 }

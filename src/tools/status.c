@@ -88,7 +88,7 @@ static void rank_print(const struct sighting *at)
 }
 
 /* The wait that is nearest to its cause speaks for the group. */
-static void verdict_print(const struct sighting *first, const struct sighting *end)
+static void result_print(const struct sighting *first, const struct sighting *end)
 {
 	const struct status *best = NULL;
 
@@ -102,7 +102,7 @@ static void verdict_print(const struct sighting *first, const struct sighting *e
 	}
 	if (!best)
 		return;
-	if (best->depth == PULSE_DEPTH)
+	if (best->depth == HEARTBEAT_DEPTH)
 		print_text("cause",
 			   "the ranks wait for each other, as when they make different calls");
 	else if (best->depth && best->silent_ns < SILENT_MS * NS_PER_MS)
@@ -118,7 +118,7 @@ static void group_print(const struct sighting *first, const struct sighting *end
 	print_record("group");
 	print_text("group", "%016" PRIx64, first->s.group);
 	print_number("size", first->s.ranks);
-	verdict_print(first, end);
+	result_print(first, end);
 	print_list("ranks");
 	/* A child that was forked has its parent's file too. */
 	for (const struct sighting *at = first; at < end; at++)

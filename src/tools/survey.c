@@ -88,26 +88,26 @@ static void nic_print(const struct nic *nic, bool verbose)
 static int signal_print(const struct machine *m)
 {
 	static alignas(1 << 16) char pages[1 << 16];
-	struct fabric_opts opts = {&m->provider,
-				   m->provider.nic,
-				   pages,
-				   sizeof(pages),
-				   .inboxes_at = sizeof(pages) / 2,
-				   .gpu = -1,
-				   .dmabuf = -1};
-	struct fabric_address address;
-	struct fabric *f;
+	struct endpoint_opts opts = {&m->provider,
+				     m->provider.nic,
+				     pages,
+				     sizeof(pages),
+				     .recv_buffers_at = sizeof(pages) / 2,
+				     .gpu = -1,
+				     .dmabuf = -1};
+	struct endpoint_address address;
+	struct endpoint *f;
 	int err;
 
-	opts.immediates = m->s->number[SET_SIGNAL] != SIGNAL_MESSAGE;
+	opts.immediates = m->s->number[SET_SIGNAL] != SIGNAL_BY_MESSAGE;
 	opts.timeout_ms = (uint32_t)m->s->number[SET_TIMEOUT_MS];
 	while (opts.nic->left_out)
 		opts.nic++;
-	err = fabric_open(&opts, &address, &f);
+	err = endpoint_open(&opts, &address, &f);
 	if (err)
 		return err;
-	fabric_close(f);
-	if (!address.immediates && m->s->number[SET_SIGNAL] == SIGNAL_IMMEDIATE)
+	endpoint_close(f);
+	if (!address.immediates && m->s->number[SET_SIGNAL] == SIGNAL_BY_IMMEDIATE)
 		return error_set(ENOSYS, "FERRY_SIGNAL is immediate, but there is " NO_IMMEDIATES);
 	print_text("signal", "%s", address.immediates ? "immediate" : "message");
 	if (!address.immediates)
@@ -174,8 +174,8 @@ static void rank_print(const struct machine *m, uint32_t rank, uint32_t ranks, u
 	print_text("on", "%s%s", m->gpus ? "GPU " : "CPUs", m->gpu[rank].bus_id);
 	print_text("nics_are", "%s", topo_nearness(&m->claims[rank]));
 	if (!m->described)
-		print_bool("flush", wire_needs_flush(m->s->number[SET_GDR_FLUSH], &m->gpu[rank],
-						     &m->claims[rank], m->gpus > 1));
+		print_bool("flush", net_needs_flush(m->s->number[SET_GDR_FLUSH], &m->gpu[rank],
+						    &m->claims[rank], m->gpus > 1));
 	print_list("rails");
 	for (uint32_t i = 0; i < rails; i++) {
 		char cpus[256];
@@ -197,7 +197,7 @@ static int pairing_print(struct machine *m)
 	int err = topo_open(m->s->text[SET_TOPO_FILE], &m->topo);
 
 	if (!err)
-		err = wire_cpus(m->s, &allowed);
+		err = proxy_cpus_allowed(m->s, &allowed);
 	if (err)
 		return err;
 	if (*m->s->text[SET_TOPO_FILE] && !*m->s->text[SET_PROXY_CPUS])

@@ -145,7 +145,7 @@ void topo_claim(const struct topo *t, const char *gpu, const cpu_set_t *allowed,
 			*claim = (struct claim){claim->machine, .nearness = nearness_of(shared)};
 		deepest = depth;
 		claim->nics |= UINT64_C(1) << i;
-		claim->nics_key = key_text(claim->nics_key + 1, provider->nic[i].name);
+		claim->nics_key = hash_text(claim->nics_key + 1, provider->nic[i].name);
 		if (nic)
 			cpus_from(hwloc_get_non_io_ancestor_obj(HWLOC(t), nic)->cpuset,
 				  &claim->cpus);

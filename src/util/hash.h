@@ -5,16 +5,16 @@
 
 #include <stdint.h>
 
-static inline uint32_t key_add(uint32_t key, uint32_t word)
+static inline uint32_t hash_add(uint32_t key, uint32_t word)
 {
 	key = (key ^ word) * 16777619;
 	return key ^ key >> 15;
 }
 
-static inline uint32_t key_text(uint32_t key, const char *text)
+static inline uint32_t hash_text(uint32_t key, const char *text)
 {
 	do
-		key = key_add(key, (unsigned char)*text);
+		key = hash_add(key, (unsigned char)*text);
 	while (*text++);
 	return key;
 }

@@ -66,7 +66,7 @@ void log_close(struct log *log)
 static bool warned_before(const char *text)
 {
 	static uint32_t keys[64];
-	uint32_t key = key_text(1, text) | 1;
+	uint32_t key = hash_text(1, text) | 1;
 
 	for (size_t i = 0; i < sizeof(keys) / sizeof(*keys); i++) {
 		uint32_t seen = 0;

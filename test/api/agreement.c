@@ -19,12 +19,12 @@ struct difference {
 static void flag_differs(struct rank *r)
 {
 	const struct difference *d = r->team->arg;
-	struct trip t;
+	struct round_trip t;
 
-	trip_plan(r, &t, PREFILL, (struct shape){0});
+	round_trip_plan(r, &t, PREFILL, (struct shape){0});
 	t.job.grads = d->flags == FERRY_SUM_GRADS || (d->flags == FERRY_GRADS && r->id == ODD_RANK);
 	t.job.weighted = d->flags == FERRY_ROW_WEIGHTS;
-	trip_open(r, &t);
+	round_trip_open(r, &t);
 	DISPATCH(r, &t, NULL);
 	OK(r, rank_outcome(r, 0));
 	rank_meet(r);
@@ -33,8 +33,8 @@ static void flag_differs(struct rank *r)
 	if (t.x.combine.flags & FERRY_ROW_WEIGHTS)
 		t.x.combine.weights = t.x.dispatch.out_weights;
 	REFUSED(r, rank_outcome(r, exchange_combine(&t.x, NULL)), EINVAL, d->words);
-	trip_check_no_sums(r, &t);
-	trip_close(r, &t);
+	round_trip_check_no_sums(r, &t);
+	round_trip_close(r, &t);
 }
 
 Test(agreement, a_combine_fails_on_all_ranks_if_any_flag_differs)
@@ -57,17 +57,17 @@ Test(agreement, a_combine_fails_on_all_ranks_if_any_flag_differs)
 
 static void layout_differs(struct rank *r)
 {
-	struct trip t;
+	struct round_trip t;
 
-	trip_plan(r, &t, PREFILL, (struct shape){0});
+	round_trip_plan(r, &t, PREFILL, (struct shape){0});
 	t.job.layout = r->id == ODD_RANK ? FERRY_PER_EXPERT : FERRY_PER_RANK;
 	t.job.sums = FERRY_SUM_AT_HOME;
-	trip_open(r, &t);
+	round_trip_open(r, &t);
 	DISPATCH(r, &t, NULL);
 	DISPATCHED(r, &t);
 	rank_meet(r);
 	REFUSED(r, rank_outcome(r, exchange_combine(&t.x, NULL)), EINVAL, "different layouts");
-	trip_close(r, &t);
+	round_trip_close(r, &t);
 }
 
 Test(agreement, sums_at_home_need_one_layout)
@@ -78,11 +78,11 @@ Test(agreement, sums_at_home_need_one_layout)
 static void rows_differ(struct rank *r)
 {
 	const char *words = r->team->arg;
-	struct trip t;
+	struct round_trip t;
 
-	trip_plan(r, &t, DECODE, (struct shape){0});
+	round_trip_plan(r, &t, DECODE, (struct shape){0});
 	t.job.format = FERRY_BYTES;
-	trip_open(r, &t);
+	round_trip_open(r, &t);
 	if (r->id && strstr(words, "bytes"))
 		t.x.dispatch.hidden /= 2;
 	else if (r->id)
@@ -91,7 +91,7 @@ static void rows_differ(struct rank *r)
 	REFUSED(r, rank_outcome(r, exchange_dispatch(&t.x, ROUTE_FUSED, NULL)), EINVAL, words);
 	CHECK(r, strstr(words, "bytes") || strstr(ferry_last_error(), "f?16 on rank 1"),
 	      ferry_last_error());
-	trip_close(r, &t);
+	round_trip_close(r, &t);
 }
 
 Test(agreement, opaque_rows_have_one_dtype_and_are_measured_in_bytes)
@@ -104,13 +104,13 @@ Test(agreement, opaque_rows_have_one_dtype_and_are_measured_in_bytes)
 /* Each route is its group's first. */
 static void groups_differ(struct rank *r)
 {
-	struct trip t[2];
+	struct round_trip t[2];
 
 	for (int i = 0; i < 2; i++) {
 		rank_regroup(r);
-		trip_plan(r, &t[i], DECODE, (struct shape){0});
-		trip_open(r, &t[i]);
-		trip_run(r, &t[i]);
+		round_trip_plan(r, &t[i], DECODE, (struct shape){0});
+		round_trip_open(r, &t[i]);
+		round_trip_run(r, &t[i]);
 		rank_meet(r);
 	}
 	t[0].x.group = r->group;
@@ -120,7 +120,7 @@ static void groups_differ(struct rank *r)
 	REFUSED(r, rank_outcome(r, exchange_combine(&t[r->id % 2].x, NULL)), EINVAL,
 		"passed routes from different calls or groups");
 	for (int i = 0; i < 2; i++)
-		trip_close(r, &t[i]);
+		round_trip_close(r, &t[i]);
 }
 
 Test(agreement, all_ranks_may_carry_a_route_to_another_group_but_not_only_some)
@@ -130,16 +130,16 @@ Test(agreement, all_ranks_may_carry_a_route_to_another_group_but_not_only_some)
 
 static void some_wait(struct rank *r)
 {
-	struct trip t;
+	struct round_trip t;
 
-	trip_plan(r, &t, PREFILL, (struct shape){.each = (uint32_t[]){700, 0, 8, 90}});
-	trip_open(r, &t);
+	round_trip_plan(r, &t, PREFILL, (struct shape){.each = (uint32_t[]){700, 0, 8, 90}});
+	round_trip_open(r, &t);
 	for (uint32_t waiters = 0; waiters < 16; waiters++) {
 		t.routing = waiters >> r->id & 1 ? ROUTE_ANNOUNCED : ROUTE_FUSED;
-		trip_renew(&t);
-		trip_run(r, &t);
+		round_trip_renew(&t);
+		round_trip_run(r, &t);
 	}
-	trip_close(r, &t);
+	round_trip_close(r, &t);
 }
 
 Test(agreement, each_rank_chooses_whether_it_waits_for_the_counts)
@@ -152,11 +152,11 @@ Test(agreement, each_rank_chooses_whether_it_waits_for_the_counts)
 static void announcement_is_broken(struct rank *r)
 {
 	struct ferry_counts counts = {.size = sizeof(counts)};
-	struct trip trip, *t = &trip;
+	struct round_trip round_trip, *t = &round_trip;
 	uint32_t call;
 
-	trip_plan(r, t, PREFILL, (struct shape){0});
-	trip_open(r, t);
+	round_trip_plan(r, t, PREFILL, (struct shape){0});
+	round_trip_open(r, t);
 	counts.dispatch = &t->x.dispatch;
 	OK(r, ferry_route(r->group, &t->x.route, t->x.dispatch.ids, &counts, r->stream));
 	REFUSED(r, ferry_barrier(r->group, r->stream), EBUSY, "must be the group's next call");
@@ -164,8 +164,8 @@ static void announcement_is_broken(struct rank *r)
 	SPOIL(dispatch, hidden, 128, exchange_dispatch(&bad, ROUTE_KEPT, NULL), EINVAL,
 	      "another shape");
 	t->routing = ROUTE_KEPT;
-	trip_run(r, t);
-	trip_close(r, t);
+	round_trip_run(r, t);
+	round_trip_close(r, t);
 }
 
 Test(agreement, only_the_dispatch_that_a_route_announced_may_follow_it)
@@ -174,7 +174,7 @@ Test(agreement, only_the_dispatch_that_a_route_announced_may_follow_it)
 }
 
 /* Leaves each token's first `kept` columns of an input, side by side. */
-static void columns_keep(struct trip *t, enum buffer_id id, uint32_t kept)
+static void columns_keep(struct round_trip *t, enum buffer_id id, uint32_t kept)
 {
 	const struct buffer *b = &t->x.buffers[id];
 	size_t bytes = b->row_bytes / t->job.topk * kept;
@@ -190,10 +190,10 @@ static void columns_keep(struct trip *t, enum buffer_id id, uint32_t kept)
 static void widths_differ(struct rank *r)
 {
 	for (uint32_t max_tokens = 0; max_tokens <= 200; max_tokens += 200) {
-		struct trip t;
+		struct round_trip t;
 
-		trip_plan(r, &t, DECODE,
-			  (struct shape){.topk = 5, .each = (uint32_t[]){200, 0, 7, 64}});
+		round_trip_plan(r, &t, DECODE,
+				(struct shape){.topk = 5, .each = (uint32_t[]){200, 0, 7, 64}});
 		job_route_evenly(&t.job, 1);
 		for (uint32_t rank = 0; rank < r->ranks; rank++)
 			for (size_t at = job_slots(&t.job, rank, 0);
@@ -202,13 +202,13 @@ static void widths_differ(struct rank *r)
 		t.job.plain = false;
 		t.job.late_weights = true;
 		t.job.max_tokens = max_tokens;
-		trip_open(r, &t);
+		round_trip_open(r, &t);
 		t.x.route.own_topk = r->id + 1;
 		for (enum buffer_id id = IN_IDS; id <= IN_LATE_WEIGHTS; id++)
 			columns_keep(&t, id, t.x.route.own_topk);
 		t.x.combine.ids = t.x.dispatch.ids;
-		trip_run(r, &t);
-		trip_close(r, &t);
+		round_trip_run(r, &t);
+		round_trip_close(r, &t);
 	}
 }
 
@@ -221,21 +221,21 @@ Test(agreement, each_rank_may_have_fewer_slots_than_topk)
 static void votes_are_cast(struct rank *r)
 {
 	int32_t *votes = stream_alloc(r->stream, 2 * sizeof(*votes)), got[2];
-	struct trip t;
+	struct round_trip t;
 
-	trip_plan(r, &t, PREFILL, (struct shape){0});
-	trip_open(r, &t);
+	round_trip_plan(r, &t, PREFILL, (struct shape){0});
+	round_trip_open(r, &t);
 	t.routing = r->id % 2 ? ROUTE_ANNOUNCED : ROUTE_FUSED;
 	t.x.dispatch.out_vote = &votes[0];
 	t.x.combine.out_vote = &votes[1];
 	for (uint32_t voter = 0; voter <= r->ranks; voter++) {
 		t.x.dispatch.vote = r->id == voter;
 		t.x.combine.vote = r->id + 1 == voter;
-		trip_run(r, &t);
+		round_trip_run(r, &t);
 		stream_copy(r->stream, got, votes, sizeof(got));
 		CHECK(r, got[0] == (voter < r->ranks) && got[1] == (voter > 0), "the votes");
 	}
-	trip_close(r, &t);
+	round_trip_close(r, &t);
 	stream_free(r->stream, votes);
 }
 

@@ -8,15 +8,15 @@
 
 TestSuite(counters, .timeout = 600);
 
-static void steps_run(struct rank *r, struct trip *t, uint32_t steps)
+static void steps_run(struct rank *r, struct round_trip *t, uint32_t steps)
 {
 	for (uint32_t step = 0; step < steps; step++) {
-		trip_renew(t);
-		trip_run(r, t);
+		round_trip_renew(t);
+		round_trip_run(r, t);
 	}
 }
 
-static void fabric_preset(struct fabric *f, uint32_t to)
+static void endpoint_preset(struct endpoint *f, uint32_t to)
 {
 	f->given = f->safe = f->flushing = f->arrived = to;
 	for (struct link *l = f->links; l < f->links + f->peers.links; l++)
@@ -27,7 +27,8 @@ static void fabric_preset(struct fabric *f, uint32_t to)
 static void counters_preset(struct rank *r, uint64_t to)
 {
 	struct ferry_group *g = r->group;
-	struct control *control = (struct control *)(g->near + g->view.sharer * g->view.near_bytes);
+	struct control *control =
+		(struct control *)(g->near + g->view.p2p_rank * g->view.near_bytes);
 
 	rank_meet(r);
 	rank_sleep_ms(300);
@@ -37,18 +38,18 @@ static void counters_preset(struct rank *r, uint64_t to)
 	for (uint32_t i = 0; i < g->wire.rails; i++) {
 		stream_copy(r->stream, &control->posted[i], &to, sizeof(to));
 		g->proxy->rails[i].head = to;
-		fabric_preset(g->wire.fabrics[i], (uint32_t)to);
+		endpoint_preset(g->wire.endpoints[i], (uint32_t)to);
 	}
 	rank_meet(r);
 }
 
 static void many_steps(struct rank *r)
 {
-	struct trip t;
+	struct round_trip t;
 	uint32_t call;
 
-	trip_plan(r, &t, *(const enum mode *)r->team->arg, (struct shape){.tokens = 1});
-	trip_open(r, &t);
+	round_trip_plan(r, &t, *(const enum mode *)r->team->arg, (struct shape){.tokens = 1});
+	round_trip_open(r, &t);
 	steps_run(r, &t, getenv("TEST_LONG") && !r->stream ? 70000 : 1500);
 	for (int bits = 31; bits <= 32; bits++) {
 		counters_preset(r, (UINT64_C(1) << bits) - 5);
@@ -59,7 +60,7 @@ static void many_steps(struct rank *r)
 			DISPATCHED(r, &t);
 		}
 	}
-	trip_close(r, &t);
+	round_trip_close(r, &t);
 }
 
 Test(counters, steps_are_exact_across_2_to_the_31_and_2_to_the_32)

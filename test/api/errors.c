@@ -12,7 +12,7 @@ TestSuite(errors, .timeout = 120);
 #define BAD_COMBINE(field, value, words)                                                           \
 	SPOIL(combine, field, value, exchange_combine(&bad, NULL), EINVAL, words)
 
-static void bad_routes(struct rank *r, struct trip *t)
+static void bad_routes(struct rank *r, struct round_trip *t)
 {
 	BAD_DISPATCH(route, size, 0, "ferry_route.size is 0");
 	BAD_DISPATCH(route, topk, 0, "topk is 0");
@@ -39,7 +39,7 @@ static void bad_routes(struct rank *r, struct trip *t)
 	REFUSED(r, ferry_route_bytes(r->group, NULL, NULL, NULL), EINVAL, "ferry_route is NULL");
 }
 
-static void bad_transfers(struct rank *r, struct trip *t)
+static void bad_transfers(struct rank *r, struct round_trip *t)
 {
 	BAD_DISPATCH(dispatch, size, 8, "ferry_dispatch.size is 8");
 	BAD_DISPATCH(dispatch, flags, FERRY_GRADS, "which a dispatch does not take");
@@ -74,10 +74,10 @@ static void bad_transfers(struct rank *r, struct trip *t)
 static void bad_arguments(struct rank *r)
 {
 	struct ferry_stats stats = {.size = sizeof(stats)};
-	struct trip t;
+	struct round_trip t;
 
-	trip_plan(r, &t, DECODE, (struct shape){0});
-	trip_open(r, &t);
+	round_trip_plan(r, &t, DECODE, (struct shape){0});
+	round_trip_open(r, &t);
 	if (r->id == 1) {
 		bad_routes(r, &t);
 		bad_transfers(r, &t);
@@ -85,8 +85,8 @@ static void bad_arguments(struct rank *r)
 		CHECK(r, !stats.writes, "a refused call sent something");
 	}
 	rank_meet(r);
-	trip_run(r, &t);
-	trip_close(r, &t);
+	round_trip_run(r, &t);
+	round_trip_close(r, &t);
 }
 
 Test(errors, a_bad_argument_is_refused_and_the_group_stays_usable)
@@ -115,16 +115,16 @@ Test(errors, a_newer_struct_is_taken_unless_it_sets_an_unknown_field)
 static void older_structs(struct rank *r)
 {
 	struct ferry_counts counts = {.size = 24, .dispatch = (void *)r};
-	struct trip t;
+	struct round_trip t;
 
-	trip_plan(r, &t, DECODE, (struct shape){0});
-	trip_open(r, &t);
+	round_trip_plan(r, &t, DECODE, (struct shape){0});
+	round_trip_open(r, &t);
 	memset((char *)&t.x.route + (t.x.route.size = 120), 0xff, sizeof(t.x.route) - 120);
 	memset((char *)&t.x.dispatch + (t.x.dispatch.size = 184), 0xff, sizeof(t.x.dispatch) - 184);
 	memset((char *)&t.x.combine + (t.x.combine.size = 96), 0xff, sizeof(t.x.combine) - 96);
 	OK(r, ferry_route(r->group, &t.x.route, t.x.dispatch.ids, &counts, r->stream));
-	trip_run(r, &t);
-	trip_close(r, &t);
+	round_trip_run(r, &t);
+	round_trip_close(r, &t);
 }
 
 Test(errors, the_released_structs_are_still_taken)
@@ -156,16 +156,16 @@ static void shapes_differ(struct rank *r)
 {
 	size_t field = *(const size_t *)r->team->arg;
 	uint32_t more[4] = {0};
-	struct trip t;
+	struct round_trip t;
 
 	more[field] = r->id == 2;
-	trip_plan(r, &t, DECODE,
-		  (struct shape){8, 256 << more[1], 8 << more[2], 2 << more[3], NULL});
+	round_trip_plan(r, &t, DECODE,
+			(struct shape){8, 256 << more[1], 8 << more[2], 2 << more[3], NULL});
 	t.job.max_tokens = 8 << more[0];
-	trip_open(r, &t);
+	round_trip_open(r, &t);
 	REFUSED(r, rank_outcome(r, exchange_dispatch(&t.x, ROUTE_FUSED, NULL)), EINVAL,
 		shape_fields[field]);
-	trip_close(r, &t);
+	round_trip_close(r, &t);
 }
 
 Test(errors, a_call_whose_shape_differs_on_one_rank_fails_on_all)
@@ -176,17 +176,17 @@ Test(errors, a_call_whose_shape_differs_on_one_rank_fails_on_all)
 
 static void routes_differ(struct rank *r)
 {
-	struct trip t[2];
+	struct round_trip t[2];
 
 	for (int i = 0; i < 2; i++) {
-		trip_plan(r, &t[i], PREFILL, (struct shape){0});
-		trip_open(r, &t[i]);
-		trip_run(r, &t[i]);
+		round_trip_plan(r, &t[i], PREFILL, (struct shape){0});
+		round_trip_open(r, &t[i]);
+		round_trip_run(r, &t[i]);
 	}
 	REFUSED(r, rank_outcome(r, exchange_combine(&t[r->id / 2].x, NULL)), EINVAL,
 		"passed routes from different calls");
 	for (int i = 0; i < 2; i++)
-		trip_close(r, &t[i]);
+		round_trip_close(r, &t[i]);
 }
 
 Test(errors, ranks_that_pass_different_routes_fail)
@@ -230,18 +230,18 @@ static void mishap_run(struct rank *r)
 	};
 	enum mishap mishap = *(const enum mishap *)r->team->arg;
 	int code = mishap < BAD_ID ? EOVERFLOW : EINVAL;
-	struct trip t;
+	struct round_trip t;
 
-	trip_plan(r, &t, PREFILL, (struct shape){0});
-	trip_open(r, &t);
+	round_trip_plan(r, &t, PREFILL, (struct shape){0});
+	round_trip_open(r, &t);
 	REFUSED(r, rank_outcome(r, mishap_cause(r, t.x, mishap)), code, words[mishap]);
 	if (r->stream || mishap < BAD_ID) {
 		REFUSED(r, ferry_barrier(r->group, r->stream), code, words[mishap]);
 	} else {
-		trip_renew(&t);
-		trip_run(r, &t);
+		round_trip_renew(&t);
+		round_trip_run(r, &t);
 	}
-	trip_close(r, &t);
+	round_trip_close(r, &t);
 }
 
 Test(errors, too_many_rows_bad_ids_and_bad_routes_are_named)

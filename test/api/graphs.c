@@ -12,7 +12,7 @@ static void needs_a_gpu(void)
 
 TestSuite(graphs, .init = needs_a_gpu, .timeout = 240);
 
-static void *graph_of(struct rank *r, struct trip *t, bool dispatch, bool combine)
+static void *graph_of(struct rank *r, struct round_trip *t, bool dispatch, bool combine)
 {
 	void *graph;
 	uint32_t call;
@@ -39,13 +39,13 @@ static void *graph_of(struct rank *r, struct trip *t, bool dispatch, bool combin
 static void graphs_replay(struct rank *r, enum mode mode, bool apart)
 {
 	static const int order[] = {2, 0, 3, 0, 1}; /* trip 3 is the eager one */
-	struct trip t[4];
+	struct round_trip t[4];
 	void *graphs[3][2];
 
 	for (uint32_t i = 0; i < 4; i++) {
-		trip_plan(r, &t[i], mode, (struct shape){.tokens = 1 << i});
+		round_trip_plan(r, &t[i], mode, (struct shape){.tokens = 1 << i});
 		t[i].job.spare_rows = 32;
-		trip_open(r, &t[i]);
+		round_trip_open(r, &t[i]);
 	}
 	for (int i = 0; i < 3; i++) {
 		graphs[i][0] = graph_of(r, &t[i], true, !apart);
@@ -55,22 +55,22 @@ static void graphs_replay(struct rank *r, enum mode mode, bool apart)
 		int i = order[step % LENGTH(order)];
 
 		job_route_evenly(&t[i].job, step);
-		trip_renew(&t[i]);
+		round_trip_renew(&t[i]);
 		if (i == 3) {
-			trip_run(r, &t[i]);
+			round_trip_run(r, &t[i]);
 			continue;
 		}
 		stream_replay(r->stream, graphs[i][0]);
 		if (apart)
 			stream_replay(r->stream, graphs[i][1]);
-		trip_check(r, &t[i]);
+		round_trip_check(r, &t[i]);
 	}
 	rank_meet(r);
 	for (int i = 0; i < 3; i++)
 		for (int j = 0; j <= apart; j++)
 			stream_graph_free(graphs[i][j]);
 	for (int i = 0; i < 4; i++)
-		trip_close(r, &t[i]);
+		round_trip_close(r, &t[i]);
 }
 
 static void graphs_share(struct rank *r)
@@ -109,11 +109,11 @@ Test(graphs, capture_the_first_call_but_not_create)
 static void output_filled_just_before(struct rank *r)
 {
 	each_mode (m) {
-		struct trip t;
+		struct round_trip t;
 		uint32_t call;
 
-		trip_plan(r, &t, m, (struct shape){0});
-		trip_open(r, &t);
+		round_trip_plan(r, &t, m, (struct shape){0});
+		round_trip_open(r, &t);
 		for (int step = 0; step < 1000; step++) {
 			DISPATCH(r, &t, NULL);
 			stream_fill(r->stream, t.x.combine.out, 0xff,
@@ -122,7 +122,7 @@ static void output_filled_just_before(struct rank *r)
 			OK(r, ferry_complete(r->group, call, r->stream));
 			COMBINED(r, &t);
 		}
-		trip_close(r, &t);
+		round_trip_close(r, &t);
 	}
 }
 
@@ -142,22 +142,22 @@ static void sms_are_taken(struct rank *r)
 	opts.sms = rank_stats(r).sms / 2;
 	OK(r, ferry_group_create(&opts, &rival.group));
 	each_mode (m) {
-		struct trip t[2];
+		struct round_trip t[2];
 
-		trip_plan(r, &t[0], m, (struct shape){.tokens = 512});
-		trip_plan(&rival, &t[1], DECODE, (struct shape){.tokens = 2048});
+		round_trip_plan(r, &t[0], m, (struct shape){.tokens = 512});
+		round_trip_plan(&rival, &t[1], DECODE, (struct shape){.tokens = 2048});
 		t[0].routing = ROUTE_FUSED;
-		trip_open(r, &t[0]);
-		trip_open(&rival, &t[1]);
+		round_trip_open(r, &t[0]);
+		round_trip_open(&rival, &t[1]);
 		DISPATCH(r, &t[1 - r->id % 2], NULL);
 		rank_sleep_ms(50);
 		DISPATCH(r, &t[r->id % 2], NULL);
 		for (int i = 0; i < 2; i++) {
 			COMBINE(r, &t[i], NULL);
-			trip_check(r, &t[i]);
+			round_trip_check(r, &t[i]);
 		}
 		for (int i = 0; i < 2; i++)
-			trip_close(r, &t[i]);
+			round_trip_close(r, &t[i]);
 	}
 	ferry_group_destroy(rival.group);
 	stream_close(rival.stream);
@@ -179,7 +179,7 @@ static void groups_cross(struct rank *r)
 	struct ferry_opts opts = rank_opts(r);
 	uint32_t alone = rank_stats(r).sms;
 	struct rank in[GROUPS];
-	struct trip t[GROUPS];
+	struct round_trip t[GROUPS];
 
 	for (int i = 0; i < GROUPS; i++) {
 		in[i] = *r;
@@ -187,8 +187,8 @@ static void groups_cross(struct rank *r)
 			in[i].stream = stream_open(0);
 			OK(r, ferry_group_create(&opts, &in[i].group));
 		}
-		trip_plan(&in[i], &t[i], DECODE, (struct shape){.tokens = 2048});
-		trip_open(&in[i], &t[i]);
+		round_trip_plan(&in[i], &t[i], DECODE, (struct shape){.tokens = 2048});
+		round_trip_open(&in[i], &t[i]);
 	}
 	for (uint32_t i = 0; i < GROUPS; i++) {
 		DISPATCH(r, &t[(r->id + i) % GROUPS], NULL);
@@ -196,10 +196,10 @@ static void groups_cross(struct rank *r)
 	}
 	for (int i = 0; i < GROUPS; i++) {
 		COMBINE(r, &t[i], NULL);
-		trip_check(r, &t[i]);
+		round_trip_check(r, &t[i]);
 	}
 	for (int i = 0; i < GROUPS; i++)
-		trip_close(r, &t[i]);
+		round_trip_close(r, &t[i]);
 	for (int i = 1; i < GROUPS; i++) {
 		ferry_group_destroy(in[i].group);
 		stream_close(in[i].stream);
@@ -217,5 +217,5 @@ Test(graphs, groups_on_their_own_streams_start_in_any_order_with_the_default_sms
 Test(graphs, launches_may_block)
 {
 	setenv("CUDA_LAUNCH_BLOCKING", "1", 1);
-	team_run((struct team){.processes = true}, trip_default);
+	team_run((struct team){.processes = true}, round_trip_default);
 }

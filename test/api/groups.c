@@ -12,7 +12,7 @@ TestSuite(groups, .timeout = 120);
 static void create_and_run(struct rank *r, const struct ferry_opts *opts)
 {
 	OK(r, ferry_group_create(opts, &r->group));
-	trip_default(r);
+	round_trip_default(r);
 }
 
 static void options_differ(struct rank *r)

@@ -86,11 +86,11 @@ Test(huge, one_expert_takes_over_4_gib)
 static void nine_nodes(struct rank *r)
 {
 	each_mode (mode) {
-		struct trip t;
+		struct round_trip t;
 
-		trip_plan(r, &t, mode, (struct shape){.tokens = 8192, .experts = 18});
+		round_trip_plan(r, &t, mode, (struct shape){.tokens = 8192, .experts = 18});
 		t.job.stride = mode == DECODE ? 8192 : 0;
-		trip_once(r, &t);
+		round_trip_once(r, &t);
 	}
 }
 

@@ -5,7 +5,7 @@
 
 TestSuite(inputs, .timeout = 120, .init = log_capture);
 
-static void input_clear(struct trip *t, enum buffer_id id)
+static void input_clear(struct round_trip *t, enum buffer_id id)
 {
 	const struct buffer *b = &t->x.buffers[id];
 
@@ -17,12 +17,12 @@ static void inputs_are_reused(struct rank *r)
 {
 	for (uint32_t most = 8; most <= 808; most += 800) {
 		uint32_t call;
-		struct trip t;
+		struct round_trip t;
 
-		trip_plan(r, &t, DECODE, (struct shape){.each = (uint32_t[]){8, most, 0, 3}});
+		round_trip_plan(r, &t, DECODE, (struct shape){.each = (uint32_t[]){8, most, 0, 3}});
 		t.job.max_tokens = most;
 		t.job.late_weights = true;
-		trip_open(r, &t);
+		round_trip_open(r, &t);
 		t.x.dispatch.send_all = t.x.combine.send_all = 1;
 		DISPATCH(r, &t, &call);
 		input_clear(&t, IN_X);
@@ -31,8 +31,8 @@ static void inputs_are_reused(struct rank *r)
 		COMBINE(r, &t, &call);
 		input_clear(&t, IN_ANSWERS);
 		OK(r, ferry_complete(r->group, call, r->stream));
-		trip_check(r, &t);
-		trip_close(r, &t);
+		round_trip_check(r, &t);
+		round_trip_close(r, &t);
 	}
 }
 
@@ -46,11 +46,11 @@ Test(inputs, with_send_all_a_send_half_finishes_with_its_rows_at_any_size)
 static void send_half_comes_alone(struct rank *r)
 {
 	uint32_t call = 0;
-	struct trip t;
+	struct round_trip t;
 
-	trip_plan(r, &t, DECODE, (struct shape){0});
+	round_trip_plan(r, &t, DECODE, (struct shape){0});
 	t.job.max_tokens = 8;
-	trip_open(r, &t);
+	round_trip_open(r, &t);
 	t.x.dispatch.send_all = 1;
 	for (uint32_t turn = 0; turn < r->ranks; turn++) {
 		if (turn == r->id)
@@ -60,7 +60,7 @@ static void send_half_comes_alone(struct rank *r)
 	}
 	OK(r, ferry_complete(r->group, call, r->stream));
 	DISPATCHED(r, &t);
-	trip_close(r, &t);
+	round_trip_close(r, &t);
 }
 
 Test(inputs, a_dispatch_that_fits_still_sends_without_waiting)
@@ -70,17 +70,17 @@ Test(inputs, a_dispatch_that_fits_still_sends_without_waiting)
 
 static void rows_are_missing(struct rank *r)
 {
-	struct trip t;
+	struct round_trip t;
 
-	trip_plan(r, &t, PREFILL, (struct shape){0});
+	round_trip_plan(r, &t, PREFILL, (struct shape){0});
 	t.job.spare_rows = 5;
-	trip_open(r, &t);
+	round_trip_open(r, &t);
 	t.x.combine.missing_rows = 5;
-	trip_run(r, &t);
+	round_trip_run(r, &t);
 	t.x.combine.missing_rows = 6;
 	REFUSED(r, rank_outcome(r, exchange_combine(&t.x, NULL)), EINVAL,
 		"x ends before the last row");
-	trip_close(r, &t);
+	round_trip_close(r, &t);
 }
 
 Test(inputs, a_combine_may_lack_spare_rows_but_no_tokens)

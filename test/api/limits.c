@@ -30,7 +30,7 @@ static void create_absurdly(struct rank *r)
 	BAD_CREATE(true, window_bytes, UINT64_MAX, EINVAL, "up to 1024G");
 	BAD_CREATE(true, window_bytes, 1, ENOBUFS, "set FERRY_WINDOW_BYTES to");
 	OK(r, ferry_group_create(&opts, &r->group));
-	trip_default(r);
+	round_trip_default(r);
 }
 
 Test(limits, create_refuses_absurd_sizes_under_a_2_gib_cap)
@@ -47,11 +47,11 @@ Test(limits, create_refuses_absurd_sizes_under_a_2_gib_cap)
 
 static void call_absurdly(struct rank *r)
 {
-	struct trip trip, *t = &trip;
+	struct round_trip round_trip, *t = &round_trip;
 
-	trip_plan(r, t, PREFILL, (struct shape){0});
-	trip_open(r, t);
-	trip_run(r, t);
+	round_trip_plan(r, t, PREFILL, (struct shape){0});
+	round_trip_open(r, t);
+	round_trip_run(r, t);
 	ABSURD_DISPATCH(route, tokens, EINVAL, "the limit is 4194304");
 	ABSURD_DISPATCH(route, max_tokens, EINVAL, "the limit is 4194304");
 	ABSURD_DISPATCH(route, experts, EINVAL, "the limits are 1 and 16384");
@@ -61,9 +61,9 @@ static void call_absurdly(struct rank *r)
 	ABSURD_DISPATCH(dispatch, hidden, EMSGSIZE, "a limit of 16 MiB");
 	SPOIL(combine, hidden, UINT32_MAX, exchange_combine(&bad, NULL), EMSGSIZE,
 	      "a limit of 16 MiB");
-	trip_renew(t);
-	trip_run(r, t);
-	trip_close(r, t);
+	round_trip_renew(t);
+	round_trip_run(r, t);
+	round_trip_close(r, t);
 }
 
 Test(limits, calls_refuse_absurd_sizes_under_a_2_gib_cap)
@@ -87,7 +87,7 @@ static void memory_is_short(struct rank *r)
 	CHECK(r, strstr(ferry_last_error(), " bytes"), ferry_last_error());
 	setrlimit(RLIMIT_FSIZE, &whole);
 	OK(r, ferry_group_create(&opts, &r->group));
-	trip_default(r);
+	round_trip_default(r);
 }
 
 Test(limits, a_window_that_one_rank_cannot_have_fails_all_with_its_size)

@@ -13,15 +13,15 @@ enum {
 	LOCAL = 3 /* experts of a rank */
 };
 
-static void backward_dispatch(struct ep_trip *p)
+static void backward_dispatch(struct ep_round_trip *p)
 {
 	p->e.dispatch.pass_direction = NCCL_EP_BWD_PASS;
 	p->e.dispatch_in.topk_weights = p->e.dispatch_out.topk_weights = NULL;
 	p->e.dispatch_out.topk_idx = NULL;
 	exchange_ignore(&p->t.x, OUT_IDS);
 	exchange_ignore(&p->t.x, OUT_WEIGHTS);
-	trip_renew(&p->t);
-	ep_trip_run(p);
+	round_trip_renew(&p->t);
+	ep_round_trip_run(p);
 }
 
 /* The variants are plain; FP8 and halves, or eager; forwarded scales and global ids; MXFP8. */
@@ -32,9 +32,9 @@ static void layouts_run(struct rank *r)
 					    FERRY_BYTES};
 		uint32_t variant = i / EP_MODES;
 		enum ep_mode mode = i % EP_MODES;
-		struct ep_trip p;
+		struct ep_round_trip p;
 
-		ep_trip_plan(r, &p);
+		ep_round_trip_plan(r, &p);
 		p.t.job.format = formats[variant];
 		p.t.job.scale_count = variant < 2 ? 0 : (variant == 2 ? 4 : 16);
 		p.t.job.scale_bytes = variant == 3;
@@ -45,14 +45,14 @@ static void layouts_run(struct rank *r)
 		/* With eager outputs, rank 3's are empty. */
 		for (size_t at = 0; variant == 1 && at < job_slots(&p.t.job, r->ranks, 0); at++)
 			p.t.job.ids[at] = p.t.job.ids[at] / LOCAL == 3 ? -1 : p.t.job.ids[at];
-		ep_trip_shape(&p, mode);
-		ep_trip_open(&p, mode);
+		ep_round_trip_shape(&p, mode);
+		ep_round_trip_open(&p, mode);
 		p.e.dispatch.send_only = p.e.combine.send_only = variant == 1;
 		EP(r, ep_update(&p.e));
-		ep_trip_run(&p);
+		ep_round_trip_run(&p);
 		if (mode >= HT_FLAT)
 			backward_dispatch(&p);
-		ep_trip_close(&p);
+		ep_round_trip_close(&p);
 	}
 }
 
@@ -62,7 +62,7 @@ static int64_t number_at(const char *numbers, size_t bytes, size_t at)
 }
 
 /* Updates the handle, checks the counts and offsets, and returns the total. */
-static int64_t counted_update(struct ep_trip *p, size_t bytes)
+static int64_t counted_update(struct ep_round_trip *p, size_t bytes)
 {
 	ncclDataType_t type = bytes == 4 ? ncclInt32 : ncclInt64;
 	int64_t room[2 * LOCAL + 1];
@@ -94,16 +94,16 @@ static void counts_come_first(struct rank *r)
 	for (int i = 0; i < 4; i++) {
 		enum ep_mode mode = HT_FLAT + i % 2;
 		bool drops = i >= 2;
-		struct ep_trip p;
+		struct ep_round_trip p;
 		uint32_t needed;
 
-		ep_trip_plan(r, &p);
+		ep_round_trip_plan(r, &p);
 		p.t.job.plain = p.t.job.grads = true;
 		for (size_t at = 0; at < job_slots(&p.t.job, r->ranks, 0); at++)
 			p.t.job.weights[at] = 1;
 		p.t.job.rows = 0;
-		ep_trip_shape(&p, mode);
-		trip_open(r, &p.t);
+		ep_round_trip_shape(&p, mode);
+		round_trip_open(r, &p.t);
 		needed = p.t.x.route.rows;
 		if (drops) {
 			exchange_close(&p.t.x);
@@ -111,18 +111,18 @@ static void counts_come_first(struct rank *r)
 				mode == HT_FLAT ? 70 : 80;
 			CHECK(r, r->id || needed > p.t.job.rows, "nothing overflows");
 			p.config.overflow_policy = NCCL_EP_OVERFLOW_DROP;
-			trip_open_losing(r, &p.t, job_lose_overflow);
+			round_trip_open_losing(r, &p.t, job_lose_overflow);
 		}
-		ep_trip_open(&p, mode);
+		ep_round_trip_open(&p, mode);
 		if (drops)
 			exchange_ignore(&p.t.x, OUT_EXPERT_ROWS);
 		CHECK(r, counted_update(&p, i % 3 ? 8 : 4) == needed, "the total");
-		ep_trip_run(&p);
-		ep_trip_close(&p);
+		ep_round_trip_run(&p);
+		ep_round_trip_close(&p);
 	}
 }
 
-static ncclEpHandle_t handle_over(struct ep_trip *p, void *memory, size_t bytes)
+static ncclEpHandle_t handle_over(struct ep_round_trip *p, void *memory, size_t bytes)
 {
 	ncclEpHandle_t handle = NULL;
 	struct ep_tensor t;
@@ -135,13 +135,13 @@ static ncclEpHandle_t handle_over(struct ep_trip *p, void *memory, size_t bytes)
 static void memory_moves(struct rank *r)
 {
 	each_ep_mode (mode) {
-		struct ep_trip p;
+		struct ep_round_trip p;
 		size_t bytes;
 		void *memory[2];
 
-		ep_trip_plan(r, &p);
-		ep_trip_shape(&p, mode);
-		ep_trip_open(&p, mode);
+		ep_round_trip_plan(r, &p);
+		ep_round_trip_shape(&p, mode);
+		ep_round_trip_open(&p, mode);
 		EP(r, ncclEpHandleMemSize(p.group, p.e.layout, &p.e.handle_config, &bytes, 4));
 		for (int i = 0; i < 2; i++) {
 			memory[i] = stream_alloc(r->stream, bytes);
@@ -149,7 +149,7 @@ static void memory_moves(struct rank *r)
 			p.e.handle = handle_over(&p, memory[i], bytes);
 			if (!i) {
 				EP(r, ep_update(&p.e));
-				ep_trip_run(&p);
+				ep_round_trip_run(&p);
 			}
 		}
 		stream_copy(r->stream, memory[1], memory[0], bytes);
@@ -158,7 +158,7 @@ static void memory_moves(struct rank *r)
 		COMBINED(r, &p.t);
 		if (mode >= HT_FLAT)
 			backward_dispatch(&p);
-		ep_trip_close(&p);
+		ep_round_trip_close(&p);
 		for (int i = 0; i < 2; i++)
 			stream_free(r->stream, memory[i]);
 	}
@@ -167,16 +167,16 @@ static void memory_moves(struct rank *r)
 /* What lies beyond API 1's structs is not zero here. Its FP8 scales are column-major. */
 static void first_api_runs(struct rank *r)
 {
-	struct ep_trip p;
+	struct ep_round_trip p;
 
-	ep_trip_plan(r, &p);
+	ep_round_trip_plan(r, &p);
 	p.t.job.format = FERRY_FP8;
 	p.t.job.column_scales = true;
-	ep_trip_shape(&p, LL_EXPERTS);
+	ep_round_trip_shape(&p, LL_EXPERTS);
 	p.config.size = 96;
 	p.config.version = 1;
 	p.config.overflow_policy = 9;
-	ep_trip_open(&p, LL_EXPERTS);
+	ep_round_trip_open(&p, LL_EXPERTS);
 	p.e.at_dispatch.size = 40;
 	p.e.dispatch.size = 20;
 	p.e.combine.size = 16;
@@ -188,30 +188,30 @@ static void first_api_runs(struct rank *r)
 	EP(r, ncclEpHandleDestroy(p.e.handle));
 	EP(r, ncclEpCreateHandle(&p.e.handle, p.group, p.e.layout, &p.e.tensors[IN_IDS].t, NULL,
 				 NULL, (void *)r->stream));
-	ep_trip_run(&p);
-	ep_trip_close(&p);
+	ep_round_trip_run(&p);
+	ep_round_trip_close(&p);
 }
 
 static void graphs_replay(struct rank *r)
 {
 	each_ep_mode (mode) {
-		struct ep_trip p;
+		struct ep_round_trip p;
 		void *graph;
 
-		ep_trip_plan(r, &p);
-		ep_trip_shape(&p, mode);
-		ep_trip_open(&p, mode);
+		ep_round_trip_plan(r, &p);
+		ep_round_trip_shape(&p, mode);
+		ep_round_trip_open(&p, mode);
 		stream_capture(r->stream);
 		EP(r, ep_update(&p.e) || ep_dispatch(&p.e) || ep_combine(&p.e));
 		graph = stream_capture_end(r->stream);
 		CHECK(r, graph, "the capture was spoilt");
 		for (int step = 0; step < 2; step++) {
-			trip_renew(&p.t);
+			round_trip_renew(&p.t);
 			stream_replay(r->stream, graph);
-			trip_check(r, &p.t);
+			round_trip_check(r, &p.t);
 		}
 		stream_graph_free(graph);
-		ep_trip_close(&p);
+		ep_round_trip_close(&p);
 	}
 }
 
@@ -236,7 +236,7 @@ static void job_lose_rank_1(struct job *job)
 		job->ids[at] = job->ids[at] / LOCAL == 1 ? -1 : job->ids[at];
 }
 
-static void masks_are(struct ep_trip *p, int *active, int second, int error)
+static void masks_are(struct ep_round_trip *p, int *active, int second, int error)
 {
 	int got[4], failed = -1;
 
@@ -252,19 +252,19 @@ static void one_is_masked(struct rank *r)
 {
 	int *active = stream_alloc(r->stream, 4 * sizeof(int));
 	void *stream = r->stream;
-	struct ep_trip p;
+	struct ep_round_trip p;
 
-	ep_trip_plan(r, &p);
-	ep_trip_shape(&p, LL_EXPERTS);
+	ep_round_trip_plan(r, &p);
+	ep_round_trip_shape(&p, LL_EXPERTS);
 	p.config.enable_mask = 1;
-	trip_open_losing(r, &p.t, job_lose_rank_1);
-	ep_trip_open(&p, LL_EXPERTS);
+	round_trip_open_losing(r, &p.t, job_lose_rank_1);
+	ep_round_trip_open(&p, LL_EXPERTS);
 	EP(r, ep_update(&p.e));
 	for (int by_hand = 0; by_hand < 2; by_hand++) {
 		masks_are(&p, active, 1, 0);
 		if (r->id != 1) {
 			EP(r, by_hand && ncclEpMaskUpdate(p.group, (int[]){1, 0, 1, 1}, stream));
-			ep_trip_run(&p);
+			ep_round_trip_run(&p);
 			masks_are(&p, active, 0, !by_hand);
 			CHECK(r,
 			      ncclEpMaskUpdate(p.group, (int[]){1, 1, 1, 1}, stream) ==
@@ -278,7 +278,7 @@ static void one_is_masked(struct rank *r)
 		EP(r, ncclEpErrorClear(p.group));
 		rank_meet(r);
 	}
-	ep_trip_close(&p);
+	ep_round_trip_close(&p);
 	stream_free(r->stream, active);
 }
 
@@ -291,13 +291,13 @@ Test(nccl_ep, a_silent_rank_is_masked_reported_and_readmitted)
 
 static void one_never_calls(struct rank *r)
 {
-	struct ep_trip p;
+	struct ep_round_trip p;
 
-	ep_trip_plan(r, &p);
-	ep_trip_shape(&p, LL_EXPERTS);
-	ep_trip_open(&p, LL_EXPERTS);
+	ep_round_trip_plan(r, &p);
+	ep_round_trip_shape(&p, LL_EXPERTS);
+	ep_round_trip_open(&p, LL_EXPERTS);
 	EP(r, ep_update(&p.e));
-	ep_trip_run(&p);
+	ep_round_trip_run(&p);
 	rank_meet(r);
 	if (!r->id && r->stream)
 		CHECK(r, !ep_dispatch(&p.e) && stream_has_trapped(r->stream), "it did not trap");
@@ -308,7 +308,7 @@ static void one_never_calls(struct rank *r)
 	rank_meet(r);
 	if (r->stream)
 		_exit(0);
-	ep_trip_close(&p);
+	ep_round_trip_close(&p);
 }
 
 Test(nccl_ep, without_masks_a_failure_is_logged_and_stops_the_caller)

@@ -57,7 +57,7 @@ Test(nccl_ep_errors, a_descriptor_copies_its_sizes_and_only_its_own_kind_is_dest
 		(lvalue) = good;                                                                   \
 	} while (0)
 
-static void bad_groups(struct rank *r, struct ep_trip *p)
+static void bad_groups(struct rank *r, struct ep_round_trip *p)
 {
 	ncclEpGroup_t g;
 
@@ -75,7 +75,7 @@ static void bad_groups(struct rank *r, struct ep_trip *p)
 	BAD(g, p->group, ncclEpGetAsyncError(g, &(int){0}), Usage, "without enable_mask");
 }
 
-static void bad_handles(struct rank *r, struct ep_trip *p)
+static void bad_handles(struct rank *r, struct ep_round_trip *p)
 {
 	struct ep *e = &p->e;
 	struct ep_tensor small, *ids = &e->tensors[IN_IDS];
@@ -138,29 +138,29 @@ static void bad_halves(struct rank *r, struct ep *e)
 
 static void bad_eager_output(struct rank *r)
 {
-	struct ep_trip p;
+	struct ep_round_trip p;
 
-	ep_trip_plan(r, &p);
+	ep_round_trip_plan(r, &p);
 	p.t.job.rows = 0;
-	ep_trip_shape(&p, HT_FLAT);
-	ep_trip_open(&p, HT_FLAT);
+	ep_round_trip_shape(&p, HT_FLAT);
+	ep_round_trip_open(&p, HT_FLAT);
 	EP(r, ep_update(&p.e));
 	if (!r->id)
 		BAD(p.e.tensors[OUT_ROWS].sizes[0], p.t.x.route.rows - 1, ep_dispatch(&p.e),
 		    Argument, "expected at least");
 	p.e.tensors[IN_ANSWERS].sizes[0] += 5;
-	ep_trip_run(&p);
-	ep_trip_close(&p);
+	ep_round_trip_run(&p);
+	ep_round_trip_close(&p);
 }
 
 static void mistakes_run(struct rank *r)
 {
 	for (enum ep_mode mode = LL_EXPERTS; mode <= HT_EXPERTS; mode += HT_EXPERTS) {
-		struct ep_trip p;
+		struct ep_round_trip p;
 
-		ep_trip_plan(r, &p);
-		ep_trip_shape(&p, mode);
-		ep_trip_open(&p, mode);
+		ep_round_trip_plan(r, &p);
+		ep_round_trip_shape(&p, mode);
+		ep_round_trip_open(&p, mode);
 		EP(r, ep_update(&p.e));
 		if (!r->id && mode == HT_EXPERTS) {
 			bad_groups(r, &p);
@@ -172,8 +172,8 @@ static void mistakes_run(struct rank *r)
 			EP(r, ep_dispatch(&p.e));
 		}
 		EP(r, ncclEpComplete(p.e.handle, NULL, NULL));
-		ep_trip_run(&p);
-		ep_trip_close(&p);
+		ep_round_trip_run(&p);
+		ep_round_trip_close(&p);
 	}
 	bad_eager_output(r);
 }
@@ -195,12 +195,12 @@ ncclResult_t ncclWinGetUserPtr(ncclComm_t comm, ncclWindow_t window, void **base
 static void window_serves(struct rank *r)
 {
 	ncclEpTensor_t *rows;
-	struct ep_trip p;
+	struct ep_round_trip p;
 	char *base;
 
-	ep_trip_plan(r, &p);
-	ep_trip_shape(&p, HT_FLAT);
-	ep_trip_open(&p, HT_FLAT);
+	ep_round_trip_plan(r, &p);
+	ep_round_trip_shape(&p, HT_FLAT);
+	ep_round_trip_open(&p, HT_FLAT);
 	rows = p.e.dispatch_out.tokens;
 	base = (char *)rows->data - 4096;
 	*rows = (ncclEpTensor_t){NCCL_EP_TENSOR_INIT_INLINE, 2,	   ncclBfloat16, NULL,
@@ -208,8 +208,8 @@ static void window_serves(struct rank *r)
 	EP(r, ep_update(&p.e));
 	if (!r->id)
 		BAD(base, NULL, ep_dispatch(&p.e), Argument, "outputs->tokens has a bad window");
-	ep_trip_run(&p);
-	ep_trip_close(&p);
+	ep_round_trip_run(&p);
+	ep_round_trip_close(&p);
 }
 
 Test(nccl_ep_errors, a_tensor_may_have_only_a_window)

@@ -26,10 +26,10 @@ Test(numbers, the_reference_rounds_as_the_formats_are_defined)
 
 static void one_wrong_byte(struct rank *r)
 {
-	struct trip t;
+	struct round_trip t;
 
-	trip_plan(r, &t, DECODE, (struct shape){0});
-	trip_open(r, &t);
+	round_trip_plan(r, &t, DECODE, (struct shape){0});
+	round_trip_open(r, &t);
 	DISPATCH(r, &t, NULL);
 	COMBINE(r, &t, NULL);
 	stream_fill(r->stream, (char *)t.x.dispatch.out + 513, 0, 1);
@@ -38,7 +38,7 @@ static void one_wrong_byte(struct rank *r)
 	      t.x.problem);
 	CHECK(r, strstr(t.x.problem, "byte 1 of row 1"), t.x.problem);
 	CHECK(r, exchange_check_combine(&t.x) > 0, "a check must not pass on an old result");
-	trip_close(r, &t);
+	round_trip_close(r, &t);
 }
 
 Test(numbers, the_check_finds_one_wrong_byte)
@@ -46,9 +46,9 @@ Test(numbers, the_check_finds_one_wrong_byte)
 	team_run((struct team){.ranks = 1}, one_wrong_byte);
 }
 
-static void real_plan(struct rank *r, struct trip *t, enum mode mode, struct shape shape)
+static void real_plan(struct rank *r, struct round_trip *t, enum mode mode, struct shape shape)
 {
-	trip_plan(r, t, mode, shape);
+	round_trip_plan(r, t, mode, shape);
 	job_route_evenly(&t->job, 7);
 	t->job.plain = false;
 }
@@ -58,18 +58,18 @@ static void random_delays(struct rank *r)
 	uint64_t state = r->id;
 
 	each_mode (m) {
-		struct trip t;
+		struct round_trip t;
 
 		real_plan(r, &t, m, (struct shape){.tokens = 40, .topk = 6});
-		trip_open(r, &t);
+		round_trip_open(r, &t);
 		for (int run = 0; run < 20; run++) {
 			rank_sleep_ms(random_below(&state, 6));
 			DISPATCH(r, &t, NULL);
 			rank_sleep_ms(random_below(&state, 6));
 			COMBINE(r, &t, NULL);
-			trip_check(r, &t);
+			round_trip_check(r, &t);
 		}
-		trip_close(r, &t);
+		round_trip_close(r, &t);
 	}
 }
 
@@ -91,7 +91,7 @@ static void token_sum(struct rank *r, enum mode mode, struct shape shape, uint32
 		      uint32_t token, uint16_t sum[256])
 {
 	uint16_t all[4][256], *sums;
-	struct trip t;
+	struct round_trip t;
 	size_t at;
 
 	real_plan(r, &t, mode, shape);
@@ -99,15 +99,15 @@ static void token_sum(struct rank *r, enum mode mode, struct shape shape, uint32
 	at = job_slots(&t.job, rank, token);
 	t.job.ids[at] = 2, t.job.ids[at + 1] = 7;
 	t.job.weights[at] = 0.3137F, t.job.weights[at + 1] = 0.6021F;
-	trip_open(r, &t);
+	round_trip_open(r, &t);
 	DISPATCH(r, &t, NULL);
 	COMBINE(r, &t, NULL);
-	sums = trip_read(&t, OUT_SUMS);
+	sums = round_trip_read(&t, OUT_SUMS);
 	rank_gather(r, r->id == rank ? sums + (size_t)token * 256 : sum, all, sizeof(*all));
 	memcpy(sum, all[rank], sizeof(*all));
 	free(sums);
-	trip_check(r, &t);
-	trip_close(r, &t);
+	round_trip_check(r, &t);
+	round_trip_close(r, &t);
 }
 
 static void token_moves(struct rank *r)
@@ -144,7 +144,7 @@ static void zeros_then_nan(uint32_t rank, uint32_t token, uint16_t *row)
 static uint16_t *edited_run(struct rank *r, enum mode mode, uint32_t format,
 			    void (*edit)(uint32_t, uint32_t, uint16_t *))
 {
-	struct trip t;
+	struct round_trip t;
 	uint8_t *rows, *scales;
 	int32_t *sources;
 	uint16_t *sums;
@@ -152,11 +152,11 @@ static uint16_t *edited_run(struct rank *r, enum mode mode, uint32_t format,
 	real_plan(r, &t, mode, (struct shape){0});
 	t.job.format = format;
 	t.job.edit = edit;
-	trip_open(r, &t);
+	round_trip_open(r, &t);
 	DISPATCH(r, &t, NULL);
 	COMBINE(r, &t, NULL);
-	rows = trip_read(&t, OUT_ROWS), scales = trip_read(&t, OUT_SCALES);
-	sources = trip_read(&t, OUT_SOURCES), sums = trip_read(&t, OUT_SUMS);
+	rows = round_trip_read(&t, OUT_ROWS), scales = round_trip_read(&t, OUT_SCALES);
+	sources = round_trip_read(&t, OUT_SOURCES), sums = round_trip_read(&t, OUT_SUMS);
 	for (size_t at = 0; at < (size_t)t.x.route.rows * 256; at++) {
 		size_t row = at / 256, block = at % 256 / 128;
 		float scale = format == FERRY_FP8_UE8M0 ? ldexpf(1, scales[4 * row + block] - 127)
@@ -166,8 +166,8 @@ static uint16_t *edited_run(struct rank *r, enum mode mode, uint32_t format,
 		      "a token of zeros");
 	}
 	free(rows), free(scales), free(sources);
-	trip_check(r, &t);
-	trip_close(r, &t);
+	round_trip_check(r, &t);
+	round_trip_close(r, &t);
 	return sums;
 }
 
@@ -205,12 +205,12 @@ static void every_value(uint32_t rank, uint32_t token, uint16_t *row)
 static void all_values(struct rank *r)
 {
 	for (uint32_t format = FERRY_BF16; format <= FERRY_FP8_UE8M0; format += format ? 1 : 2) {
-		struct trip t;
+		struct round_trip t;
 
 		real_plan(r, &t, DECODE, (struct shape){.tokens = 64, .hidden = 1024});
 		t.job.format = format;
 		t.job.edit = every_value;
-		trip_once(r, &t);
+		round_trip_once(r, &t);
 	}
 }
 
@@ -232,22 +232,22 @@ static void summed_at_home(struct rank *r)
 	for (size_t i = 0; i < 2 * LENGTH(topks); i++) {
 		const struct shape shape = {HOME_TOKENS, HOME_HIDDEN, 64, topks[i / 2], NULL};
 		uint16_t *sums;
-		struct trip t;
+		struct round_trip t;
 
-		trip_plan(r, &t, DECODE, shape);
+		round_trip_plan(r, &t, DECODE, shape);
 		job_route_evenly(&t.job, 5);
 		t.job.sums = i % 2 ? FERRY_SUM_AT_HOME : FERRY_NO_NODE_SUM;
 		t.job.plain = false, t.job.grads = true, t.job.biases = 2, t.job.stride = 0;
-		trip_open(r, &t);
+		round_trip_open(r, &t);
 		DISPATCH(r, &t, NULL);
 		COMBINE(r, &t, NULL);
-		sums = trip_read(&t, OUT_SUMS);
+		sums = round_trip_read(&t, OUT_SUMS);
 		if (!r->id && r->team->per_node == 4)
 			memcpy(first[i], sums, sizeof(first[i]));
 		CHECK(r, r->id || !memcmp(first[i], sums, sizeof(first[i])), "the layout shows");
 		free(sums);
-		trip_check(r, &t);
-		trip_close(r, &t);
+		round_trip_check(r, &t);
+		round_trip_close(r, &t);
 	}
 }
 

@@ -102,14 +102,14 @@ static void traffic_is_known(struct rank *r)
 	const uint32_t each[] = {100, 0, 7, 64}, token_bytes = 256 + 2 * sizeof(float);
 	struct counters *c;
 	void *graph = NULL;
-	struct trip t;
+	struct round_trip t;
 	uint32_t call;
 
-	trip_plan(r, &t, DECODE, (struct shape){.each = each});
+	round_trip_plan(r, &t, DECODE, (struct shape){.each = each});
 	job_route_evenly(&t.job, 1);
 	t.job.format = FERRY_FP8;
 	t.job.late_weights = true;
-	trip_open(r, &t);
+	round_trip_open(r, &t);
 	OK(r, exchange_route(&t.x));
 	if (r->stream)
 		stream_capture(r->stream);
@@ -122,7 +122,7 @@ static void traffic_is_known(struct rank *r)
 	rank_meet(r);
 	for (int step = 0; graph && step < STEPS; step++)
 		stream_replay(r->stream, graph);
-	trip_check(r, &t);
+	round_trip_check(r, &t);
 	c = counters_read(r);
 	calls_are(r, c->operations[FERRY_OP_BARRIER], 0, 0);
 	calls_are(r, c->operations[FERRY_OP_ROUTE], 1, 0);
@@ -137,12 +137,12 @@ static void traffic_is_known(struct rank *r)
 	rank_meet(r);
 	if (graph)
 		stream_graph_free(graph);
-	trip_close(r, &t);
+	round_trip_close(r, &t);
 }
 
 Test(profile, known_traffic_gives_exact_calls_bytes_and_rows)
 {
-	posing_start(NULL, "again=2");
+	personality_start(NULL, "again=2");
 	team_run((struct team){0}, traffic_is_known);
 	cr_assert_eq(folder_entries(folder), 2 + 4);
 	cr_assert(strstr(run("$tools/ferry_report $FERRY_PROFILE"), "4 profiles from 1 host"), "%s",
@@ -151,19 +151,19 @@ Test(profile, known_traffic_gives_exact_calls_bytes_and_rows)
 
 static void one_is_late(struct rank *r)
 {
-	struct trip t;
+	struct round_trip t;
 
-	trip_plan(r, &t, DECODE, (struct shape){0});
-	trip_choose(&t, 5, -1);
-	trip_open(r, &t);
+	round_trip_plan(r, &t, DECODE, (struct shape){0});
+	round_trip_choose(&t, 5, -1);
+	round_trip_open(r, &t);
 	for (int step = 0; step < STEPS; step++)
-		trip_run(r, &t);
+		round_trip_run(r, &t);
 	if (r->id == LATE) {
 		rank_sleep_ms(1500);
 		run("$tools/ferry_info --status --json");
 	}
-	trip_run(r, &t);
-	trip_close(r, &t);
+	round_trip_run(r, &t);
+	round_trip_close(r, &t);
 }
 
 Test(profile, the_status_and_the_report_name_the_rank_that_is_late)
@@ -288,7 +288,7 @@ int InitializeInjectionNvtx2(NvtxGetExportTableFunc_t table_of)
 Test(profile, calls_are_nvtx_ranges)
 {
 	setenv("NVTX_INJECTION64_PATH", "", 1);
-	team_run((struct team){.ranks = 1}, trip_default);
+	team_run((struct team){.ranks = 1}, round_trip_default);
 	cr_assert_str_eq(
 		output,
 		"[ferry_dispatch][ferry_combine][ferry_route][ferry_dispatch][ferry_combine]");

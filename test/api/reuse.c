@@ -9,19 +9,19 @@ TestSuite(reuse, .timeout = 240);
 
 static void modes_alternate(struct rank *r)
 {
-	struct trip t[2];
+	struct round_trip t[2];
 
 	each_mode (m) {
-		trip_plan(r, &t[m], m, (struct shape){0});
-		trip_open(r, &t[m]);
+		round_trip_plan(r, &t[m], m, (struct shape){0});
+		round_trip_open(r, &t[m]);
 	}
 	for (int step = 0; step < 100; step++) {
-		trip_renew(&t[step % 2]);
+		round_trip_renew(&t[step % 2]);
 		rank_sleep_ms(r->id == 3 ? 50 : 0);
-		trip_run(r, &t[step % 2]);
+		round_trip_run(r, &t[step % 2]);
 	}
 	each_mode (m)
-		trip_close(r, &t[m]);
+		round_trip_close(r, &t[m]);
 }
 
 Test(reuse, one_group_alternates_decode_and_prefill_with_a_late_rank)
@@ -32,20 +32,20 @@ Test(reuse, one_group_alternates_decode_and_prefill_with_a_late_rank)
 static void slow_completer(struct rank *r)
 {
 	each_mode (m) {
-		struct trip t;
+		struct round_trip t;
 		uint32_t call;
 
-		trip_plan(r, &t, m, (struct shape){0});
-		trip_open(r, &t);
+		round_trip_plan(r, &t, m, (struct shape){0});
+		round_trip_open(r, &t);
 		for (int step = 0; step < 5; step++) {
-			trip_renew(&t);
+			round_trip_renew(&t);
 			DISPATCH(r, &t, NULL);
 			COMBINE(r, &t, &call);
 			rank_sleep_ms(r->id == 1 ? 100 : 0);
 			OK(r, ferry_complete(r->group, call, r->stream));
-			trip_check(r, &t);
+			round_trip_check(r, &t);
 		}
-		trip_close(r, &t);
+		round_trip_close(r, &t);
 	}
 }
 
@@ -58,24 +58,24 @@ static void batch_shrinks(struct rank *r)
 {
 	each_mode (m) {
 		uint32_t mine = 0, all[4];
-		struct trip t;
+		struct round_trip t;
 		int64_t *ids;
 
-		trip_plan(r, &t, m, (struct shape){.tokens = 8});
-		trip_once(r, &t);
-		trip_plan(r, &t, m, (struct shape){.tokens = 1});
+		round_trip_plan(r, &t, m, (struct shape){.tokens = 8});
+		round_trip_once(r, &t);
+		round_trip_plan(r, &t, m, (struct shape){.tokens = 1});
 		t.job.spare_rows = 32;
-		trip_open(r, &t);
+		round_trip_open(r, &t);
 		DISPATCH(r, &t, NULL);
-		ids = trip_read(&t, OUT_IDS);
+		ids = round_trip_read(&t, OUT_IDS);
 		for (size_t i = 0; i < (size_t)t.x.route.rows * (m == DECODE ? 1 : 2); i++)
 			mine += ids[i] != -1;
 		free(ids);
 		COMBINE(r, &t, NULL);
-		trip_check(r, &t);
+		round_trip_check(r, &t);
 		rank_gather(r, &mine, all, sizeof(mine));
 		CHECK(r, all[0] + all[1] + all[2] + all[3] == 8, "pairs of a token and an expert");
-		trip_close(r, &t);
+		round_trip_close(r, &t);
 	}
 }
 
@@ -87,25 +87,26 @@ Test(reuse, a_smaller_batch_shows_nothing_of_the_larger_one_before)
 static void one_busy_rank(struct rank *r)
 {
 	each_mode (m) {
-		struct trip t;
+		struct round_trip t;
 
-		trip_plan(r, &t, m, (struct shape){.tokens = 1024, .hidden = 7168, .experts = 256});
-		trip_choose(&t, -1, -1);
+		round_trip_plan(r, &t, m,
+				(struct shape){.tokens = 1024, .hidden = 7168, .experts = 256});
+		round_trip_choose(&t, -1, -1);
 		for (size_t at = 0; at < job_slots(&t.job, 1, 0); at++)
 			t.job.ids[at] = (int64_t)(at % 2);
 		t.job.stride = m == DECODE ? 1024 : 0;
 		t.job.bare = true;
-		trip_open(r, &t);
+		round_trip_open(r, &t);
 		DISPATCH(r, &t, NULL);
 		COMBINE(r, &t, NULL);
-		trip_check_gain(r, &t, r->id ? 0 : 2);
+		round_trip_check_gain(r, &t, r->id ? 0 : 2);
 		for (int step = 0; step < (r->stream ? 1000 : 3); step++) {
 			COMBINED(r, &t);
 			DISPATCH(r, &t, NULL);
 			COMBINE(r, &t, NULL);
 		}
-		trip_check(r, &t);
-		trip_close(r, &t);
+		round_trip_check(r, &t);
+		round_trip_close(r, &t);
 	}
 }
 
@@ -124,21 +125,21 @@ static void routes_alternate(struct rank *r)
 	static const int order[] = {0, 1, 0, 0, 1};
 
 	each_mode (m) {
-		struct trip t[2];
+		struct round_trip t[2];
 
 		for (uint32_t i = 0; i < 2; i++) {
-			trip_plan(r, &t[i], m, (struct shape){.tokens = 1 + i});
-			trip_open(r, &t[i]);
+			round_trip_plan(r, &t[i], m, (struct shape){.tokens = 1 + i});
+			round_trip_open(r, &t[i]);
 		}
 		for (size_t step = 0; step < 100 * LENGTH(order); step++) {
-			struct trip *next = &t[order[step % LENGTH(order)]];
+			struct round_trip *next = &t[order[step % LENGTH(order)]];
 
-			trip_renew(next);
-			trip_run(r, next);
+			round_trip_renew(next);
+			round_trip_run(r, next);
 			next->routing = ROUTE_KEPT;
 		}
 		for (int i = 0; i < 2; i++)
-			trip_close(r, &t[i]);
+			round_trip_close(r, &t[i]);
 	}
 }
 
@@ -150,12 +151,12 @@ Test(reuse, two_kept_routes_run_in_any_order)
 static void two_open(struct rank *r)
 {
 	each_mode (m) {
-		struct trip t[3];
+		struct round_trip t[3];
 		uint32_t a, b, c;
 
 		for (uint32_t i = 0; i < 3; i++) {
-			trip_plan(r, &t[i], m, (struct shape){.tokens = 8 + i});
-			trip_open(r, &t[i]);
+			round_trip_plan(r, &t[i], m, (struct shape){.tokens = 8 + i});
+			round_trip_open(r, &t[i]);
 		}
 		DISPATCH(r, &t[0], &a);
 		DISPATCH(r, &t[1], &b);
@@ -175,9 +176,9 @@ static void two_open(struct rank *r)
 		COMBINE(r, &t[1], NULL);
 		COMBINE(r, &t[2], NULL);
 		for (int i = 0; i < 3; i++)
-			trip_check(r, &t[i]);
+			round_trip_check(r, &t[i]);
 		for (int i = 0; i < 3; i++)
-			trip_close(r, &t[i]);
+			round_trip_close(r, &t[i]);
 	}
 }
 
@@ -190,31 +191,31 @@ static void two_groups(struct rank *r)
 {
 	struct ferry_opts opts = rank_opts(r);
 	struct ferry_group *groups[2];
-	struct trip t[2];
+	struct round_trip t[2];
 
 	each_mode (m) {
 		OK(r, ferry_group_create(&opts, &groups[m]));
 		r->group = groups[m];
-		trip_plan(r, &t[m], m, (struct shape){.hidden = m == DECODE ? 256 : 512});
-		trip_open(r, &t[m]);
+		round_trip_plan(r, &t[m], m, (struct shape){.hidden = m == DECODE ? 256 : 512});
+		round_trip_open(r, &t[m]);
 	}
 	for (int step = 0; step < 20; step++) {
 		each_mode (m)
-			trip_renew(&t[m]);
+			round_trip_renew(&t[m]);
 		each_mode (m)
 			DISPATCH(r, &t[m], NULL);
 		each_mode (m)
 			COMBINE(r, &t[m], NULL);
 		each_mode (m)
-			trip_check(r, &t[m]);
+			round_trip_check(r, &t[m]);
 	}
 	/* A framework may replace its group and keep its routes. */
 	t[DECODE].x.group = groups[PREFILL];
 	t[DECODE].routing = ROUTE_KEPT;
-	trip_run(r, &t[DECODE]);
+	round_trip_run(r, &t[DECODE]);
 	ferry_group_destroy(groups[DECODE]);
 	each_mode (m)
-		trip_close(r, &t[m]);
+		round_trip_close(r, &t[m]);
 }
 
 Test(reuse, the_same_ranks_hold_two_groups)
@@ -235,19 +236,19 @@ static void part_move(struct rank *r, void **part, size_t bytes)
 static void backward_pass(struct rank *r)
 {
 	each_mode (m) {
-		struct trip t[3];
+		struct round_trip t[3];
 
 		for (uint32_t i = 0; i < 3; i++) {
-			trip_plan(r, &t[i], m, (struct shape){0});
+			round_trip_plan(r, &t[i], m, (struct shape){0});
 			job_route_evenly(&t[i].job, i);
 			t[i].job.grads = true;
-			trip_open(r, &t[i]);
-			trip_run(r, &t[i]);
+			round_trip_open(r, &t[i]);
+			round_trip_run(r, &t[i]);
 		}
 		for (int i = 2; i >= 0; i--) {
 			struct exchange *x = &t[i].x;
 
-			trip_renew(&t[i]);
+			round_trip_renew(&t[i]);
 			stream_fill(r->stream, x->buffers[IN_IDS].at, 0x7f, 16 * sizeof(int64_t));
 			rank_meet(r);
 			part_move(r, &x->route.send_part, x->send_bytes);
@@ -257,8 +258,8 @@ static void backward_pass(struct rank *r)
 			t[i].routing = ROUTE_KEPT;
 			COMBINE(r, &t[i], NULL);
 			COMBINED(r, &t[i]);
-			trip_run(r, &t[i]);
-			trip_close(r, &t[i]);
+			round_trip_run(r, &t[i]);
+			round_trip_close(r, &t[i]);
 		}
 	}
 }
@@ -289,11 +290,11 @@ Test(reuse, a_barrier_waits_for_every_rank)
 
 static void halves_apart(struct rank *r)
 {
-	struct trip t;
+	struct round_trip t;
 	uint32_t call = 0;
 
-	trip_plan(r, &t, DECODE, (struct shape){.tokens = 128, .topk = 4});
-	trip_open(r, &t);
+	round_trip_plan(r, &t, DECODE, (struct shape){.tokens = 128, .topk = 4});
+	round_trip_open(r, &t);
 	for (int combines = 0; combines < 2; combines++) {
 		/* Each rank's stream drains before the next rank has even called. */
 		for (uint32_t turn = 0; turn < r->ranks; turn++) {
@@ -307,8 +308,8 @@ static void halves_apart(struct rank *r)
 		}
 		OK(r, ferry_complete(r->group, call, r->stream));
 	}
-	trip_check(r, &t);
-	trip_close(r, &t);
+	round_trip_check(r, &t);
+	round_trip_close(r, &t);
 }
 
 Test(reuse, no_kernel_stays_between_the_halves_of_a_decode_call)

@@ -49,7 +49,7 @@ static void each_rank_is_a_node(struct rank *r)
 
 	CHECK(r, stats.nodes == 4 && stats.window_bytes <= 32 << 20, "nodes and window");
 	CHECK(r, !strcmp(stats.signal, "message") && !strcmp(stats.nics, "lo"), stats.nics);
-	trip_default(r);
+	round_trip_default(r);
 }
 
 Test(settings, values_ignore_case_and_stray_spaces)
@@ -68,7 +68,7 @@ Test(settings, a_misspelt_name_gets_one_warning_and_a_guess)
 	setenv("ferry_debug", "info", 1);
 	setenv("FERRY_SOMETHING_ELSE_ENTIRELY", "1", 1);
 	log_capture();
-	team_run((struct team){.per_node = 4}, trip_default);
+	team_run((struct team){.per_node = 4}, round_trip_default);
 	cr_assert_eq(log_count("WARN FERRY_WINDOWS_BYTE is no setting"), 1);
 	cr_assert_eq(log_count("did you mean FERRY_WINDOW_BYTES?"), 1);
 	cr_assert_eq(log_count("did you mean FERRY_DEBUG?"), 1);
@@ -129,20 +129,20 @@ Test(settings, the_log_has_levels_and_subjects)
 {
 	log_capture();
 	setenv("FERRY_GDR", "off", 1);
-	team_run((struct team){0}, trip_default);
+	team_run((struct team){0}, round_trip_default);
 	cr_assert_eq(log_count("FERRY"), 0);
 	setenv("FERRY_DEBUG", "version", 1);
-	team_run((struct team){0}, trip_default);
+	team_run((struct team){0}, round_trip_default);
 	cr_assert(log_count("FERRY") == 1 && log_count(ferry_version()) == 1);
 	setenv("FERRY_DEBUG", "INFO", 1);
 	setenv("FERRY_DEBUG_SUBSYS", "NET, env", 1);
-	team_run((struct team){0}, trip_default);
+	team_run((struct team){0}, round_trip_default);
 	cr_assert(log_count("INFO provider tcp, signals by") == 4 &&
 		  log_count("FERRY_GDR is off") == 4);
 	cr_assert(!log_count("rail 0") && !log_count("TRACE"));
 	setenv("FERRY_DEBUG", "trace", 1);
 	setenv("FERRY_DEBUG_SUBSYS", "^net", 1);
-	team_run((struct team){0}, trip_default);
+	team_run((struct team){0}, round_trip_default);
 	cr_assert(log_count("INFO provider") == 4 && log_count("rail 0 is lo") == 4);
 	cr_assert_eq(log_count("[3] FERRY TRACE a combine: 8 tokens, hidden 256"), 2);
 }
@@ -154,7 +154,7 @@ Test(settings, a_log_file_is_named_for_its_host_process_and_rank)
 	cr_assert(mkdtemp(folder) && !gethostname(host, sizeof(host) - 1));
 	snprintf(path, sizeof(path), "%s/My %%h.%%p.%%r.100%%%%", folder);
 	setenv("FERRY_DEBUG_FILE", path, 1);
-	team_run((struct team){.per_node = 4}, trip_default);
+	team_run((struct team){.per_node = 4}, round_trip_default);
 	for (int rank = 0; rank < 4; rank++) {
 		snprintf(path, sizeof(path), "%s/My %s.%d.%d.100%%", folder, host, getpid(), rank);
 		cr_expect(!unlink(path), "%s is missing", path);
@@ -169,18 +169,18 @@ static void pointers_are_checked(struct rank *r)
 			  MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
 	struct ferry_dispatch args;
 	struct ferry_route route;
-	struct trip t;
+	struct round_trip t;
 
-	trip_plan(r, &t, DECODE, (struct shape){0});
-	trip_open(r, &t);
+	round_trip_plan(r, &t, DECODE, (struct shape){0});
+	round_trip_open(r, &t);
 	args = t.x.dispatch, route = t.x.route;
 	args.out = wild;
 	REFUSED(r, ferry_dispatch(r->group, &route, &args, r->stream, NULL), EINVAL, "out is 0x");
 	route.send_part = wild;
 	REFUSED(r, ferry_combine(r->group, &route, &t.x.combine, r->stream, NULL), EINVAL,
 		"send_part is 0x");
-	trip_run(r, &t);
-	trip_close(r, &t);
+	round_trip_run(r, &t);
+	round_trip_close(r, &t);
 	munmap(wild, 1 << 16);
 }
 
@@ -196,7 +196,7 @@ static void local_rank_is_ignored(struct rank *r)
 
 	opts.device = r->stream ? FERRY_DEVICE_AUTO : opts.device;
 	OK(r, ferry_group_create(&opts, &r->group));
-	trip_default(r);
+	round_trip_default(r);
 }
 
 Test(settings, a_launchers_local_rank_does_not_matter)
@@ -213,7 +213,7 @@ Test(settings, a_launchers_local_rank_does_not_matter)
 static void sms_check(struct rank *r)
 {
 	CHECK(r, rank_stats(r).sms == *(const uint32_t *)r->team->arg, "the SMs");
-	trip_default(r);
+	round_trip_default(r);
 }
 
 Test(settings, a_variable_limits_the_sms_unless_the_option_does)

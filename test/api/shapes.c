@@ -9,10 +9,10 @@ TestSuite(shapes, .timeout = 240);
 static void shape_run(struct rank *r, struct shape shape)
 {
 	each_mode (m) {
-		struct trip t;
+		struct round_trip t;
 
-		trip_plan(r, &t, m, shape);
-		trip_once(r, &t);
+		round_trip_plan(r, &t, m, shape);
+		round_trip_once(r, &t);
 	}
 }
 
@@ -35,11 +35,11 @@ static void uneven_batches(struct rank *r)
 	static const uint32_t tokens[] = {1, 300, 64, 129, 1, 300, 64};
 
 	for (int step = 0; step < 8; step++) {
-		struct trip t;
+		struct round_trip t;
 
-		trip_plan(r, &t, step / 4, (struct shape){.each = tokens + step % 4});
+		round_trip_plan(r, &t, step / 4, (struct shape){.each = tokens + step % 4});
 		t.job.max_tokens = 300;
-		trip_once(r, &t);
+		round_trip_once(r, &t);
 	}
 }
 
@@ -53,19 +53,19 @@ static void pair_run(struct rank *r, struct shape shape, const int64_t ids[2],
 		     const float weights[2], float gain)
 {
 	each_mode (m) {
-		struct trip t;
+		struct round_trip t;
 		int32_t *rows;
 
-		trip_plan(r, &t, m, shape);
-		trip_choose(&t, ids[0], ids[1]);
+		round_trip_plan(r, &t, m, shape);
+		round_trip_choose(&t, ids[0], ids[1]);
 		for (size_t at = 0; at < job_slots(&t.job, r->ranks, 0); at++)
 			t.job.weights[at] = weights[at % 2];
 		t.job.stride *= ids[0] == ids[1] ? 2 : 1;
-		trip_open(r, &t);
+		round_trip_open(r, &t);
 		DISPATCH(r, &t, NULL);
 		COMBINE(r, &t, NULL);
-		trip_check_gain(r, &t, gain);
-		rows = trip_read(&t, OUT_EXPERT_ROWS);
+		round_trip_check_gain(r, &t, gain);
+		rows = round_trip_read(&t, OUT_EXPERT_ROWS);
 		for (uint32_t i = 0; i < t.x.local_experts; i++) {
 			int32_t slots =
 				(ids[0] == t.x.first_expert + i) + (ids[1] == t.x.first_expert + i);
@@ -74,8 +74,8 @@ static void pair_run(struct rank *r, struct shape shape, const int64_t ids[2],
 			      "an expert's rows");
 		}
 		free(rows);
-		trip_check(r, &t);
-		trip_close(r, &t);
+		round_trip_check(r, &t);
+		round_trip_close(r, &t);
 	}
 }
 
@@ -131,14 +131,14 @@ Test(shapes, the_last_of_many_experts_are_reached)
 static void alike_experts(struct rank *r)
 {
 	each_mode (mode) {
-		struct trip t;
+		struct round_trip t;
 
-		trip_plan(r, &t, mode, (struct shape){1100, 8, FERRY_MAX_EXPERTS, 3, NULL});
+		round_trip_plan(r, &t, mode, (struct shape){1100, 8, FERRY_MAX_EXPERTS, 3, NULL});
 		t.job.stride = 0;
 		job_route_evenly(&t.job, 1);
 		for (size_t at = 0; at < job_slots(&t.job, r->ranks, 0); at++)
 			t.job.ids[at] &= 0x3101;
-		trip_once(r, &t);
+		round_trip_once(r, &t);
 	}
 }
 
@@ -159,9 +159,9 @@ static void tally(struct rank *r)
 		int32_t counts[BINS];
 		uint8_t in_rank[TOKENS][4];
 	} want = {0}, got, *out = stream_alloc(r->stream, sizeof(got));
-	struct trip t;
+	struct round_trip t;
 
-	trip_plan(r, &t, PREFILL, (struct shape){.tokens = TOKENS});
+	round_trip_plan(r, &t, PREFILL, (struct shape){.tokens = TOKENS});
 	job_route_evenly(&t.job, 1);
 	t.job.ids[job_slots(&t.job, r->id, 1)] = t.job.ids[job_slots(&t.job, r->id, 1) + 1];
 	t.job.ids[job_slots(&t.job, r->id, 70)] = -1;
@@ -177,14 +177,14 @@ static void tally(struct rank *r)
 		want.counts[4] += in[0] | in[1];
 		want.counts[5] += in[2] | in[3];
 	}
-	trip_open(r, &t);
+	round_trip_open(r, &t);
 	stream_fill(r->stream, out, 0x55, sizeof(got));
 	OK(r, ferry_tally(r->group, &t.x.route, t.x.dispatch.ids, out->counts, *out->in_rank,
 			  r->stream));
 	stream_copy(r->stream, &got, out, sizeof(got));
 	CHECK(r, !memcmp(got.counts, want.counts, sizeof(got.counts)), "the counts");
 	CHECK(r, !memcmp(got.in_rank, want.in_rank, sizeof(got.in_rank)), "in_rank");
-	trip_close(r, &t);
+	round_trip_close(r, &t);
 	stream_free(r->stream, out);
 }
 
@@ -257,9 +257,9 @@ Test(shapes, ranks_may_be_processes)
 static void overflow_drops(struct rank *r)
 {
 	for (uint32_t i = 0; i < 4; i++) {
-		struct trip t;
+		struct round_trip t;
 
-		trip_plan(r, &t, PREFILL, (struct shape){.tokens = 500, .topk = 3});
+		round_trip_plan(r, &t, PREFILL, (struct shape){.tokens = 500, .topk = 3});
 		for (size_t at = 0; at < job_slots(&t.job, r->ranks, 0); at++)
 			t.job.ids[at] = (int64_t)(at * at / 7 % 7);
 		t.job.layout = i % 2;
@@ -267,12 +267,12 @@ static void overflow_drops(struct rank *r)
 		t.job.zero_pad = t.job.grads = true;
 		t.job.max_tokens = 500;
 		t.job.rows = i < 2 ? 48 : 1008;
-		trip_open_losing(r, &t, job_lose_overflow);
+		round_trip_open_losing(r, &t, job_lose_overflow);
 		exchange_drop(&t.x);
 		rank_meet(r);
 		t.routing = ROUTE_FUSED;
-		trip_run(r, &t);
-		trip_close(r, &t);
+		round_trip_run(r, &t);
+		round_trip_close(r, &t);
 	}
 }
 

@@ -43,17 +43,17 @@ static void polled_create(struct rank *r, struct polls *p)
 static void route_is_interrupted(struct rank *r)
 {
 	struct polls p = {.rank = r};
-	struct trip t;
+	struct round_trip t;
 
 	polled_create(r, &p);
-	trip_plan(r, &t, PREFILL, (struct shape){0});
-	trip_open(r, &t);
+	round_trip_plan(r, &t, PREFILL, (struct shape){0});
+	round_trip_open(r, &t);
 	if (!r->id) {
 		REFUSED(r, exchange_route(&t.x), ECANCELED, "aborted the group");
 		CHECK(r, p.count >= 3 && p.inner_err == -EDEADLK, "a poll made a call");
 	}
 	p.armed = false;
-	trip_close(r, &t);
+	round_trip_close(r, &t);
 	ferry_group_destroy(r->group);
 	r->group = NULL;
 }
@@ -94,7 +94,7 @@ Test(signals, a_destroy_that_waits_for_a_stuck_kernel_polls_too)
 		 destroy_is_interrupted);
 }
 
-static bool all_calls_are_refused(struct rank *r, struct trip *t)
+static bool all_calls_are_refused(struct rank *r, struct round_trip *t)
 {
 	struct ferry_stats stats = {.size = sizeof(stats)};
 	struct ferry_profile profile = {.size = sizeof(profile)};
@@ -123,17 +123,17 @@ static bool all_calls_are_refused(struct rank *r, struct trip *t)
 static void child_uses_the_group(struct rank *r)
 {
 	int status = -1;
-	struct trip t;
+	struct round_trip t;
 	pid_t child;
 
-	trip_plan(r, &t, DECODE, (struct shape){0});
-	trip_open(r, &t);
+	round_trip_plan(r, &t, DECODE, (struct shape){0});
+	round_trip_open(r, &t);
 	child = fork();
 	if (!child)
 		_exit(!all_calls_are_refused(r, &t));
 	CHECK(r, waitpid(child, &status, 0) == child && !status, "the child");
-	trip_run(r, &t);
-	trip_close(r, &t);
+	round_trip_run(r, &t);
+	round_trip_close(r, &t);
 }
 
 Test(signals, a_forked_child_gets_errors_and_leaves_its_parents_group_alone)

@@ -62,7 +62,7 @@ static void confined(struct rank *r)
 	mask_narrow(&mask, r->id);
 	CHECK(r, !sched_setaffinity(0, sizeof(mask), &mask), "cannot set the mask");
 	OK(r, ferry_group_create(&opts, &r->group));
-	trip_default(r);
+	round_trip_default(r);
 	for (int n = threads_list(ids, false); n--;) {
 		if (memmem(old, sizeof(*old) * (size_t)olds, &ids[n], sizeof(*ids)))
 			continue;
@@ -88,7 +88,7 @@ static void placed_by_hand(struct rank *r)
 	CHECK(r, threads_list(ids, true) == 4, "a proxy thread for each rank");
 	sched_getaffinity(ids[r->id], sizeof(theirs), &theirs);
 	CHECK(r, CPU_EQUAL(&theirs, (const cpu_set_t *)r->team->arg), "the proxy's CPUs");
-	trip_default(r);
+	round_trip_default(r);
 }
 
 Test(threads, a_variable_can_name_the_proxies_cpus)
@@ -111,7 +111,7 @@ static void on_signal(int number)
 Test(threads, loading_libfabric_leaves_the_programs_signal_handlers)
 {
 	signal(SIGINT, on_signal);
-	team_run((struct team){0}, trip_default);
+	team_run((struct team){0}, round_trip_default);
 	cr_assert(signal(SIGINT, SIG_DFL) == on_signal);
 }
 
@@ -128,7 +128,7 @@ static void long_idle(struct rank *r)
 {
 	double wall, busy;
 
-	trip_default(r);
+	round_trip_default(r);
 	rank_sleep_ms(1000);
 	wall = seconds_of(CLOCK_MONOTONIC), busy = seconds_of(CLOCK_PROCESS_CPUTIME_ID);
 	rank_sleep_ms(getenv("TEST_LONG") ? 149000 : 3000);
@@ -139,13 +139,13 @@ static void long_idle(struct rank *r)
 		fprintf(stderr, "idle for %.0f s%s of a core\n", wall + 1, r->note);
 	CHECK(r, busy < 0.05 * wall, "an idle proxy is busy");
 	each_mode (mode) {
-		struct trip t;
+		struct round_trip t;
 
-		trip_plan(r, &t, mode, (struct shape){0});
-		trip_open(r, &t);
+		round_trip_plan(r, &t, mode, (struct shape){0});
+		round_trip_open(r, &t);
 		rank_sleep_ms(r->id ? 1000 : 0);
-		trip_run(r, &t);
-		trip_close(r, &t);
+		round_trip_run(r, &t);
+		round_trip_close(r, &t);
 	}
 }
 

@@ -10,11 +10,11 @@
 
 TestSuite(weights, .timeout = 120);
 
-static void late_plan(struct rank *r, struct trip *t, uint32_t max_tokens)
+static void late_plan(struct rank *r, struct round_trip *t, uint32_t max_tokens)
 {
 	static const uint32_t tokens[] = {150, 0, 7, 64};
 
-	trip_plan(r, t, DECODE, (struct shape){.topk = 3, .hidden = 128, .each = tokens});
+	round_trip_plan(r, t, DECODE, (struct shape){.topk = 3, .hidden = 128, .each = tokens});
 	job_route_evenly(&t->job, max_tokens);
 	t->job.plain = false;
 	t->job.late_weights = true;
@@ -27,12 +27,12 @@ static void weights_replaced(struct rank *r)
 	static const uint32_t sums[] = {0, FERRY_NO_NODE_SUM, FERRY_SUM_AT_HOME};
 
 	for (uint32_t i = 0; i < 2 * LENGTH(sums); i++) {
-		struct trip t;
+		struct round_trip t;
 
 		late_plan(r, &t, i % 2 * 150);
 		t.job.sums = sums[i / 2];
-		trip_open(r, &t);
-		trip_run(r, &t);
+		round_trip_open(r, &t);
+		round_trip_run(r, &t);
 		/* The route keeps them, for another combine and through another dispatch. */
 		t.x.combine.flags &= ~FERRY_NEW_WEIGHTS;
 		t.x.combine.weights = t.x.dispatch.weights = NULL;
@@ -41,7 +41,7 @@ static void weights_replaced(struct rank *r)
 		OK(r, exchange_dispatch(&t.x, ROUTE_KEPT, NULL));
 		COMBINE(r, &t, NULL);
 		COMBINED(r, &t);
-		trip_close(r, &t);
+		round_trip_close(r, &t);
 	}
 }
 
@@ -56,17 +56,17 @@ Test(weights, new_ones_replace_those_of_the_route)
 
 static void flags_differ(struct rank *r)
 {
-	struct trip t;
+	struct round_trip t;
 	int err;
 
 	late_plan(r, &t, *(const uint32_t *)r->team->arg);
 	t.job.late_weights = r->id != 2;
-	trip_open(r, &t);
+	round_trip_open(r, &t);
 	DISPATCH(r, &t, NULL);
 	err = exchange_combine(&t.x, NULL);
 	stream_wait(r->stream);
 	REFUSED(r, err ? err : ferry_group_error(r->group), EINVAL, "FERRY_NEW_WEIGHTS");
-	trip_close(r, &t);
+	round_trip_close(r, &t);
 }
 
 Test(weights, ranks_that_disagree_on_new_ones_all_fail)
@@ -81,13 +81,13 @@ static void weights_are_the_rows(struct rank *r)
 
 	for (uint32_t i = 0; i < 2 * LENGTH(sums); i++) {
 		const struct buffer *given;
-		struct trip t;
+		struct round_trip t;
 
 		late_plan(r, &t, 150);
 		t.job.late_weights = false;
 		t.job.layout = i % 2 ? FERRY_PER_EXPERT : FERRY_PER_RANK;
 		t.job.sums = sums[i / 2];
-		trip_open(r, &t);
+		round_trip_open(r, &t);
 		/* The route's are all 1, and the rows' are those that the reference expects. */
 		t.x.dispatch.weights = NULL;
 		DISPATCH(r, &t, NULL);
@@ -97,7 +97,7 @@ static void weights_are_the_rows(struct rank *r)
 		t.x.combine.weights = t.x.dispatch.out_weights;
 		COMBINE(r, &t, NULL);
 		COMBINED(r, &t);
-		trip_close(r, &t);
+		round_trip_close(r, &t);
 	}
 }
 
@@ -109,7 +109,8 @@ Test(weights, those_of_the_rows_take_the_place_of_the_routes)
 }
 
 /* Both trips have the same tokens. The second gives the ids, the weights and the sums to expect. */
-static void trips_open_fewer(struct rank *r, struct trip *whole, struct trip *fewer, uint32_t most)
+static void trips_open_fewer(struct rank *r, struct round_trip *whole, struct round_trip *fewer,
+			     uint32_t most)
 {
 	late_plan(r, whole, most);
 	late_plan(r, fewer, most);
@@ -118,14 +119,14 @@ static void trips_open_fewer(struct rank *r, struct trip *whole, struct trip *fe
 			fewer->job.ids[at] = -1;
 	/* With experts that return their rows, answers do not depend on the other slots. */
 	whole->job.plain = fewer->job.plain = true;
-	trip_open(r, whole);
-	trip_open(r, fewer);
+	round_trip_open(r, whole);
+	round_trip_open(r, fewer);
 	whole->x.combine.ids = fewer->x.dispatch.ids;
 	whole->x.combine.weights = fewer->x.combine.weights;
 	whole->x.combine.out = fewer->x.combine.out;
 }
 
-static void slots_reverse(struct trip *t, enum buffer_id id)
+static void slots_reverse(struct round_trip *t, enum buffer_id id)
 {
 	const struct buffer *b = &t->x.buffers[id];
 	size_t bytes = b->row_bytes / t->job.topk;
@@ -143,7 +144,7 @@ static void slots_reverse(struct trip *t, enum buffer_id id)
 static void ids_have_changed(struct rank *r)
 {
 	for (uint32_t most = 0; most <= 150; most += 150) {
-		struct trip whole, fewer;
+		struct round_trip whole, fewer;
 
 		trips_open_fewer(r, &whole, &fewer, most);
 		DISPATCH(r, &whole, NULL);
@@ -153,8 +154,8 @@ static void ids_have_changed(struct rank *r)
 		slots_reverse(&fewer, IN_LATE_WEIGHTS);
 		COMBINE(r, &whole, NULL);
 		COMBINED(r, &fewer);
-		trip_close(r, &whole);
-		trip_close(r, &fewer);
+		round_trip_close(r, &whole);
+		round_trip_close(r, &fewer);
 	}
 }
 
@@ -167,16 +168,16 @@ Test(weights, a_combines_ids_may_drop_slots_and_reorder_them)
 
 static void id_is_new(struct rank *r)
 {
-	struct trip whole, fewer;
+	struct round_trip whole, fewer;
 
 	trips_open_fewer(r, &whole, &fewer, 150);
 	DISPATCH(r, &fewer, NULL);
 	fewer.x.combine.ids = whole.x.dispatch.ids;
 	REFUSED(r, rank_outcome(r, exchange_combine(&fewer.x, NULL)), EINVAL,
 		"more often than its dispatch did");
-	trip_check_no_sums(r, &fewer);
-	trip_close(r, &whole);
-	trip_close(r, &fewer);
+	round_trip_check_no_sums(r, &fewer);
+	round_trip_close(r, &whole);
+	round_trip_close(r, &fewer);
 }
 
 Test(weights, a_combine_that_names_an_expert_which_got_no_row_fails)

@@ -40,19 +40,19 @@ static void load_count(struct rank *r)
 {
 	const struct load *load = r->team->arg;
 	struct ferry_stats dispatched, combined;
-	struct trip t;
+	struct round_trip t;
 	double copies;
 
-	trip_plan(r, &t, DECODE, load->shape);
+	round_trip_plan(r, &t, DECODE, load->shape);
 	job_route_evenly(&t.job, 3);
 	t.job.format = load->format;
 	t.job.stride = 0;
-	trip_open(r, &t);
+	round_trip_open(r, &t);
 	DISPATCH(r, &t, NULL);
 	dispatched = stats_settled(r);
 	COMBINE(r, &t, NULL);
 	combined = stats_settled(r);
-	trip_check(r, &t);
+	round_trip_check(r, &t);
 	copies = (double)reference_remote_copies(&t.job, r->id);
 	bytes_check(r, (double)dispatched.wire_bytes,
 		    copies * ((double)reference_payload_bytes(&t.job) +
@@ -63,7 +63,7 @@ static void load_count(struct rank *r)
 	CHECK(r, combined.window_bytes <= 256 << 20, "the window is too large");
 	CHECK(r, !load->outgrows_window || dispatched.wire_bytes > combined.window_bytes,
 	      "no rounds");
-	trip_close(r, &t);
+	round_trip_close(r, &t);
 }
 
 Test(wire, a_decode_dispatch_among_four_nodes_takes_at_most_32_writes)
@@ -94,9 +94,9 @@ Test(wire, the_proxy_flushes_wherever_cuda_promises_no_order_to_a_reader)
 	const struct device ordered = {.order = ORDER_FOR_ALL};
 	const struct claim claim = {.nearness = NEAR_SWITCH};
 
-	cr_assert(wire_needs_flush(CHOICE_AUTO, &hopper, &claim, true));
-	cr_assert(!wire_needs_flush(CHOICE_AUTO, &hopper, &claim, false));
-	cr_assert(wire_needs_flush(CHOICE_AUTO, &old, &claim, false));
-	cr_assert(!wire_needs_flush(CHOICE_AUTO, &ordered, &claim, true));
-	cr_assert(!wire_needs_flush(CHOICE_OFF, &hopper, &claim, true));
+	cr_assert(net_needs_flush(CHOICE_AUTO, &hopper, &claim, true));
+	cr_assert(!net_needs_flush(CHOICE_AUTO, &hopper, &claim, false));
+	cr_assert(net_needs_flush(CHOICE_AUTO, &old, &claim, false));
+	cr_assert(!net_needs_flush(CHOICE_AUTO, &ordered, &claim, true));
+	cr_assert(!net_needs_flush(CHOICE_OFF, &hopper, &claim, true));
 }

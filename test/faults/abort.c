@@ -18,7 +18,7 @@ static void *watchdog(void *group)
 	return NULL;
 }
 
-static int phase_run(struct rank *r, struct trip *t, int phase)
+static int phase_run(struct rank *r, struct round_trip *t, int phase)
 {
 	if (phase == 0)
 		return exchange_dispatch(&t->x, t->routing, NULL);
@@ -31,10 +31,10 @@ static void wait_is_aborted(struct rank *r)
 	each_mode (mode) {
 		for (int missed = 0; missed < 3; missed++) {
 			pthread_t thread;
-			struct trip t;
+			struct round_trip t;
 
-			trip_plan(r, &t, mode, (struct shape){0});
-			trip_open(r, &t);
+			round_trip_plan(r, &t, mode, (struct shape){0});
+			round_trip_open(r, &t);
 			for (int phase = 0; phase < missed; phase++)
 				OK(r, phase_run(r, &t, phase));
 			stream_wait(r->stream);
@@ -46,11 +46,11 @@ static void wait_is_aborted(struct rank *r)
 			pthread_join(thread, NULL);
 			REFUSED(r, ferry_group_error(r->group), ECANCELED, "aborted the group");
 			REFUSED(r, ferry_barrier(r->group, r->stream), ECANCELED, "aborted");
-			trip_close(r, &t);
+			round_trip_close(r, &t);
 			rank_regroup(r);
 		}
 	}
-	trip_default(r);
+	round_trip_default(r);
 }
 
 Test(aborts, another_thread_ends_any_wait_and_a_new_group_is_exact)
@@ -61,17 +61,17 @@ Test(aborts, another_thread_ends_any_wait_and_a_new_group_is_exact)
 
 static void failure_comes_first(struct rank *r)
 {
-	struct trip t;
+	struct round_trip t;
 
-	trip_plan(r, &t, PREFILL, (struct shape){0});
-	trip_open(r, &t);
+	round_trip_plan(r, &t, PREFILL, (struct shape){0});
+	round_trip_open(r, &t);
 	t.x.route.rows--;
 	exchange_dispatch(&t.x, ROUTE_FUSED, NULL);
 	stream_wait(r->stream);
 	OK(r, ferry_group_abort(r->group));
 	REFUSED(r, ferry_group_error(r->group), EOVERFLOW, "needs 8 rows");
 	REFUSED(r, ferry_group_abort(NULL), EINVAL, "the group is NULL");
-	trip_close(r, &t);
+	round_trip_close(r, &t);
 }
 
 Test(aborts, an_earlier_failure_is_kept)

@@ -14,46 +14,46 @@ enum {
 };
 
 /* With every kind of output. The first round trip leaves a good result in each. */
-static void trip_begin(struct rank *r, struct trip *t, enum mode mode)
+static void round_trip_begin(struct rank *r, struct round_trip *t, enum mode mode)
 {
-	trip_plan(r, t, mode, (struct shape){.tokens = 40});
+	round_trip_plan(r, t, mode, (struct shape){.tokens = 40});
 	t->routing = ROUTE_FUSED;
 	t->job.plain = false;
 	t->job.format = FERRY_FP8;
 	t->job.grads = true;
-	trip_open(r, t);
+	round_trip_open(r, t);
 	DISPATCH(r, t, NULL);
 	COMBINE(r, t, NULL);
 	OK(r, rank_outcome(r, 0));
 	rank_meet(r);
 }
 
-static void later_calls_fail(struct rank *r, struct trip *t, int code)
+static void later_calls_fail(struct rank *r, struct round_trip *t, int code)
 {
 	REFUSED(r, exchange_dispatch(&t->x, t->routing, NULL), code, "rank ");
-	trip_check_no_rows(r, t);
+	round_trip_check_no_rows(r, t);
 	REFUSED(r, exchange_combine(&t->x, NULL), code, "rank ");
-	trip_check_no_sums(r, t);
+	round_trip_check_no_sums(r, t);
 }
 
 static void one_misses_a_call(struct rank *r)
 {
 	for (int combines = 0; combines < 2; combines++) {
-		struct trip t;
+		struct round_trip t;
 
-		trip_begin(r, &t, combines ? PREFILL : DECODE);
+		round_trip_begin(r, &t, combines ? PREFILL : DECODE);
 		if (r->id != ABSENT && combines) {
 			REFUSED(r, rank_outcome(r, exchange_combine(&t.x, NULL)), ETIMEDOUT,
 				"rank 3");
-			trip_check_no_sums(r, &t);
+			round_trip_check_no_sums(r, &t);
 		} else if (r->id != ABSENT) {
 			REFUSED(r, rank_outcome(r, exchange_dispatch(&t.x, t.routing, NULL)),
 				ETIMEDOUT, "rank 3");
-			trip_check_no_rows(r, &t);
+			round_trip_check_no_rows(r, &t);
 		}
 		if (r->id != ABSENT)
 			later_calls_fail(r, &t, ETIMEDOUT);
-		trip_close(r, &t);
+		round_trip_close(r, &t);
 		rank_regroup(r);
 	}
 }
@@ -67,9 +67,9 @@ Test(failures, a_call_that_times_out_and_all_later_ones_give_nan_and_no_rows)
 static void abort_comes_between(struct rank *r)
 {
 	uint32_t dispatch, combine;
-	struct trip t;
+	struct round_trip t;
 
-	trip_begin(r, &t, DECODE);
+	round_trip_begin(r, &t, DECODE);
 	t.routing = ROUTE_KEPT;
 	DISPATCH(r, &t, &dispatch);
 	COMBINE(r, &t, &combine);
@@ -77,11 +77,11 @@ static void abort_comes_between(struct rank *r)
 	rank_meet(r);
 	OK(r, ferry_group_abort(r->group));
 	REFUSED(r, ferry_complete(r->group, dispatch, r->stream), ECANCELED, "aborted");
-	trip_check_no_rows(r, &t);
+	round_trip_check_no_rows(r, &t);
 	REFUSED(r, ferry_complete(r->group, combine, r->stream), ECANCELED, "aborted");
-	trip_check_no_sums(r, &t);
+	round_trip_check_no_sums(r, &t);
 	later_calls_fail(r, &t, ECANCELED);
-	trip_close(r, &t);
+	round_trip_close(r, &t);
 }
 
 Test(failures, an_abort_spoils_open_calls_and_those_on_a_kept_route)
@@ -93,23 +93,23 @@ Test(failures, an_abort_spoils_open_calls_and_those_on_a_kept_route)
 static void replays_go_on(struct rank *r)
 {
 	bool aborts = r->team->arg;
-	struct trip t;
+	struct round_trip t;
 	void *graph;
 
-	trip_begin(r, &t, DECODE);
-	graph = trip_capture(r, &t);
+	round_trip_begin(r, &t, DECODE);
+	graph = round_trip_capture(r, &t);
 	rank_meet(r);
 	if (aborts)
 		OK(r, ferry_group_abort(r->group));
 	for (int replay = 0; replay < 3 && (aborts || r->id != ABSENT); replay++) {
 		stream_replay(r->stream, graph);
-		trip_check_no_rows(r, &t);
-		trip_check_no_sums(r, &t);
+		round_trip_check_no_rows(r, &t);
+		round_trip_check_no_sums(r, &t);
 		CHECK(r, log_find("FERRY ERROR")[0], "the result came before the log's line");
 	}
 	rank_meet(r);
 	stream_graph_free(graph);
-	trip_close(r, &t);
+	round_trip_close(r, &t);
 }
 
 Test(failures, replays_after_a_timeout_or_an_abort_give_nan_and_no_rows)
@@ -123,16 +123,16 @@ Test(failures, replays_after_a_timeout_or_an_abort_give_nan_and_no_rows)
 
 static void route_is_carried_over(struct rank *r)
 {
-	struct trip t;
+	struct round_trip t;
 
-	trip_begin(r, &t, PREFILL);
+	round_trip_begin(r, &t, PREFILL);
 	t.x.route.rows--;
 	REFUSED(r, rank_outcome(r, exchange_dispatch(&t.x, ROUTE_FUSED, NULL)), EOVERFLOW, "needs");
 	t.x.route.rows++;
 	rank_regroup(r);
 	REFUSED(r, rank_outcome(r, exchange_dispatch(&t.x, ROUTE_KEPT, NULL)), EINVAL,
 		"holds no route");
-	trip_close(r, &t);
+	round_trip_close(r, &t);
 }
 
 Test(failures, a_route_whose_making_failed_is_refused_by_the_next_group)
@@ -176,11 +176,11 @@ Test(failures, each_rank_logs_the_first_once_with_the_culprits_job_rank_process_
 
 static void replay_traps(struct rank *r)
 {
-	struct trip t;
+	struct round_trip t;
 	void *graph;
 
-	trip_begin(r, &t, DECODE);
-	graph = trip_capture(r, &t);
+	round_trip_begin(r, &t, DECODE);
+	graph = round_trip_capture(r, &t);
 	rank_meet(r);
 	if (!r->id) {
 		stream_replay(r->stream, graph);

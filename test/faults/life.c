@@ -12,13 +12,13 @@ TestSuite(life, .timeout = 120);
 
 static void one_is_late(struct rank *r)
 {
-	struct trip t;
+	struct round_trip t;
 
-	trip_plan(r, &t, *(const enum mode *)r->team->arg, (struct shape){0});
-	trip_open(r, &t);
+	round_trip_plan(r, &t, *(const enum mode *)r->team->arg, (struct shape){0});
+	round_trip_open(r, &t);
 	rank_sleep_ms(r->id == 2 ? 5000 : 0);
-	trip_run(r, &t);
-	trip_close(r, &t);
+	round_trip_run(r, &t);
+	round_trip_close(r, &t);
 }
 
 Test(life, a_rank_may_be_late_by_half_the_deadline)
@@ -31,17 +31,17 @@ Test(life, a_rank_may_be_late_by_half_the_deadline)
 /* Rank 0 goes as soon as its own results are in. A stand-in has not sent its sums by then. */
 static void leave_in_turn(struct rank *r)
 {
-	struct trip t;
+	struct round_trip t;
 
-	trip_plan(r, &t, *(const enum mode *)r->team->arg, (struct shape){0});
-	trip_open(r, &t);
+	round_trip_plan(r, &t, *(const enum mode *)r->team->arg, (struct shape){0});
+	round_trip_open(r, &t);
 	DISPATCH(r, &t, NULL);
 	stream_wait(r->stream);
 	rank_meet(r);
 	if (!r->id && getenv("STANDIN"))
-		pthread_detach(posing_stall(r, 1, 300));
+		pthread_detach(personality_stall(r, 1, 300));
 	COMBINE(r, &t, NULL);
-	trip_check(r, &t);
+	round_trip_check(r, &t);
 	if (r->id) {
 		rank_sleep_ms(1000 * (r->id - 1));
 		OK(r, ferry_group_error(r->group));
@@ -58,7 +58,7 @@ Test(life, one_rank_exits_without_destroy_and_the_rest_a_second_apart)
 
 Test(life, an_exit_waits_for_the_writes_that_have_not_left)
 {
-	posing_start(NULL, "");
+	personality_start(NULL, "");
 	team_run((struct team){.processes = true, .arg = &(enum mode){DECODE}}, leave_in_turn);
 }
 
@@ -101,16 +101,16 @@ static void child_reads_heap(struct rank *r, const struct buffer *b)
 static void fork_between_steps(struct rank *r)
 {
 	each_mode (mode) {
-		struct trip t;
+		struct round_trip t;
 
-		trip_plan(r, &t, mode, (struct shape){0});
-		trip_open(r, &t);
+		round_trip_plan(r, &t, mode, (struct shape){0});
+		round_trip_open(r, &t);
 		for (int step = 0; step < 3; step++) {
 			child_reads_heap(r, &t.x.buffers[IN_X]);
-			trip_renew(&t);
-			trip_run(r, &t);
+			round_trip_renew(&t);
+			round_trip_run(r, &t);
 		}
-		trip_close(r, &t);
+		round_trip_close(r, &t);
 	}
 }
 

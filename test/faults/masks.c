@@ -18,19 +18,19 @@ static void job_lose_rank(struct job *job)
 			job->ids[at] = -1;
 }
 
-static void trip_open_without(struct rank *r, struct trip *t, enum mode mode)
+static void round_trip_open_without(struct rank *r, struct round_trip *t, enum mode mode)
 {
-	trip_plan(r, t, mode, (struct shape){.each = (uint32_t[]){8, 300, 8, 0}});
-	trip_open_losing(r, t, job_lose_rank);
+	round_trip_plan(r, t, mode, (struct shape){.each = (uint32_t[]){8, 300, 8, 0}});
+	round_trip_open_losing(r, t, job_lose_rank);
 }
 
-static void trip_replay(struct rank *r, struct trip *t, void *graph)
+static void round_trip_replay(struct rank *r, struct round_trip *t, void *graph)
 {
 	if (graph) {
 		stream_replay(r->stream, graph);
-		trip_check(r, t);
+		round_trip_check(r, t);
 	} else {
-		trip_run(r, t);
+		round_trip_run(r, t);
 	}
 }
 
@@ -43,7 +43,7 @@ static void exclusion_await(struct rank *r)
 }
 
 /* A call may still be the one that learns of the masks, and a GPU's then shows it later. */
-static void trip_is_excluded(struct rank *r, struct trip *t, void *graph)
+static void round_trip_is_excluded(struct rank *r, struct round_trip *t, void *graph)
 {
 	int err = 0;
 
@@ -53,56 +53,56 @@ static void trip_is_excluded(struct rank *r, struct trip *t, void *graph)
 		err = exchange_dispatch(&t->x, ROUTE_FUSED, NULL);
 	REFUSED(r, rank_outcome(r, err), ENOTCONN, "until a clear of the masks readmits it");
 	CHECK(r, rank_stats(r).culprit == (int32_t)r->id, "the culprit");
-	trip_check_no_rows(r, t);
+	round_trip_check_no_rows(r, t);
 	if (!graph)
 		REFUSED(r, exchange_combine(&t->x, NULL), ENOTCONN, "has been masked by");
-	trip_check_no_sums(r, t);
+	round_trip_check_no_sums(r, t);
 }
 
 /* On a GPU the mask is set inside a replay, of a graph from before. */
 static void one_falls_silent(struct rank *r)
 {
 	bool graphs = r->stream && *(const bool *)r->team->arg;
-	struct remains m;
+	struct survivors m;
 
-	remains_open(r, &m);
+	survivors_open(r, &m);
 	each_mode (mode) {
 		void *whole_graph = NULL, *less_graph = NULL;
-		struct trip whole, less;
+		struct round_trip whole, less;
 
-		trip_plan(r, &whole, mode, (struct shape){0});
-		trip_open(r, &whole);
-		trip_open_without(r, &less, mode);
+		round_trip_plan(r, &whole, mode, (struct shape){0});
+		round_trip_open(r, &whole);
+		round_trip_open_without(r, &less, mode);
 		if (graphs) {
-			whole_graph = trip_capture(r, &whole);
-			less_graph = trip_capture(r, &less);
+			whole_graph = round_trip_capture(r, &whole);
+			less_graph = round_trip_capture(r, &less);
 		}
 		rank_meet(r);
-		trip_replay(r, &whole, whole_graph);
+		round_trip_replay(r, &whole, whole_graph);
 		for (int step = 0; r->id != LOST && step < 5; step++)
-			trip_replay(r, &less, less_graph);
-		CHECK(r, r->id == LOST || remains_masked(r, &m) == 1 << LOST, "the wrong masks");
+			round_trip_replay(r, &less, less_graph);
+		CHECK(r, r->id == LOST || survivors_masked(r, &m) == 1 << LOST, "the wrong masks");
 		CHECK(r, r->id == LOST || rank_stats(r).lapses == 1 + mode, "the wrong count");
 		rank_meet(r);
 		if (r->id == LOST) {
 			exclusion_await(r);
-			trip_is_excluded(r, &whole, whole_graph);
+			round_trip_is_excluded(r, &whole, whole_graph);
 		}
 		rank_meet(r);
 		OK(r, ferry_mask_clear(r->group, r->stream));
-		CHECK(r, !remains_masked(r, &m), "a mask is left");
-		trip_renew(&whole);
+		CHECK(r, !survivors_masked(r, &m), "a mask is left");
+		round_trip_renew(&whole);
 		OK(r, ferry_group_error(r->group));
-		trip_replay(r, &whole, whole_graph);
+		round_trip_replay(r, &whole, whole_graph);
 		rank_meet(r);
 		if (graphs) {
 			stream_graph_free(whole_graph);
 			stream_graph_free(less_graph);
 		}
-		trip_close(r, &whole);
-		trip_close(r, &less);
+		round_trip_close(r, &whole);
+		round_trip_close(r, &less);
 	}
-	remains_close(r, &m);
+	survivors_close(r, &m);
 }
 
 Test(masks, a_silent_rank_is_skipped_has_no_results_and_is_then_readmitted)
@@ -120,12 +120,12 @@ static void mask_is_set(struct rank *r)
 	int32_t *live = stream_alloc(r->stream, 4 * sizeof(*live)), got[4];
 
 	each_mode (mode) {
-		struct trip t;
+		struct round_trip t;
 
-		trip_open_without(r, &t, mode);
+		round_trip_open_without(r, &t, mode);
 		if (r->id != LOST) {
 			OK(r, ferry_mask_set(r->group, LOST, r->stream));
-			trip_run(r, &t);
+			round_trip_run(r, &t);
 			OK(r, ferry_mask_query(r->group, NULL, live, r->stream));
 			stream_copy(r->stream, got, live, sizeof(got));
 			CHECK(r, !memcmp(got, (int32_t[]){1, 1, 1, 0}, sizeof(got)),
@@ -135,7 +135,7 @@ static void mask_is_set(struct rank *r)
 			      "the host's masks");
 			CHECK(r, !rank_stats(r).lapses, "it was waited for");
 		}
-		trip_close(r, &t);
+		round_trip_close(r, &t);
 	}
 	stream_free(r->stream, live);
 }
@@ -154,21 +154,21 @@ static void job_lose_others(struct job *job)
 
 static void all_others_leave(struct rank *r)
 {
-	struct trip t;
+	struct round_trip t;
 
-	trip_plan(r, &t, DECODE, (struct shape){.each = (uint32_t[]){8, 0, 0, 0}});
-	trip_open_losing(r, &t, job_lose_others);
+	round_trip_plan(r, &t, DECODE, (struct shape){.each = (uint32_t[]){8, 0, 0, 0}});
+	round_trip_open_losing(r, &t, job_lose_others);
 	if (r->id) {
 		ferry_group_destroy(r->group);
 		r->group = NULL;
 	}
 	rank_meet(r);
 	for (int step = 0; !r->id && step < 3; step++) {
-		trip_run(r, &t);
+		round_trip_run(r, &t);
 		if (step)
 			OK(r, ferry_mask_clear(r->group, r->stream));
 	}
-	trip_close(r, &t);
+	round_trip_close(r, &t);
 }
 
 Test(masks, a_sole_survivor_goes_on)
@@ -181,11 +181,11 @@ Test(masks, a_sole_survivor_goes_on)
 /* The others have masked it, and gone, by the time that it makes its call. */
 static void one_comes_after_all(struct rank *r)
 {
-	struct trip t;
+	struct round_trip t;
 
-	trip_open_without(r, &t, DECODE);
+	round_trip_open_without(r, &t, DECODE);
 	if (r->id != LOST) {
-		trip_run(r, &t);
+		round_trip_run(r, &t);
 		rank_sleep_ms(100);
 	}
 	rank_meet(r);
@@ -196,9 +196,9 @@ static void one_comes_after_all(struct rank *r)
 	rank_meet(r);
 	if (r->id == LOST) {
 		exclusion_await(r);
-		trip_is_excluded(r, &t, NULL);
+		round_trip_is_excluded(r, &t, NULL);
 	}
-	trip_close(r, &t);
+	round_trip_close(r, &t);
 }
 
 Test(masks, a_late_rank_does_not_take_itself_for_the_sole_survivor)
@@ -235,43 +235,44 @@ static void ranks_recover(struct rank *r)
 {
 	const enum return_of way = *(const enum return_of *)r->team->arg;
 	bool comes = r->id != LOST || way == RETURNS;
-	struct trip whole, less, *next = way == RETURNS ? &whole : &less;
-	struct remains m;
+	struct round_trip whole, less, *next = way == RETURNS ? &whole : &less;
+	struct survivors m;
 	void *graph;
 
-	remains_open(r, &m);
-	trip_plan(r, &whole, DECODE, (struct shape){0});
-	trip_open(r, &whole);
-	trip_open_without(r, &less, DECODE);
-	graph = r->stream ? trip_capture(r, next) : NULL;
+	survivors_open(r, &m);
+	round_trip_plan(r, &whole, DECODE, (struct shape){0});
+	round_trip_open(r, &whole);
+	round_trip_open_without(r, &less, DECODE);
+	graph = r->stream ? round_trip_capture(r, next) : NULL;
 	rank_meet(r);
 	if (r->id != LOST) {
 		OK(r, ferry_mask_set(r->group, LOST, r->stream));
-		trip_run(r, &less);
+		round_trip_run(r, &less);
 	}
 	rank_meet(r);
 	/* One healthy rank comes more than a deadline after the others, and another comes twice. */
 	rank_sleep_ms(r->id == 1 && way == RETURNS ? 1500 : 0);
 	for (uint32_t resets = 0; comes && resets <= (r->id == 2); resets++)
 		OK(r, ferry_mask_reset(r->group, r->stream));
-	CHECK(r, !comes || !remains_masked(r, &m), "a mask is left");
+	CHECK(r, !comes || !survivors_masked(r, &m), "a mask is left");
 	if (comes && way == IS_MASKED_AGAIN)
 		OK(r, ferry_mask_set(r->group, LOST, r->stream));
 	rank_meet(r);
 	for (int step = 0; comes && step < 3; step++)
-		trip_replay(r, next, graph);
-	CHECK(r, !comes || remains_masked(r, &m) == (way == RETURNS ? 0 : 1U << LOST), "the masks");
+		round_trip_replay(r, next, graph);
+	CHECK(r, !comes || survivors_masked(r, &m) == (way == RETURNS ? 0 : 1U << LOST),
+	      "the masks");
 	rank_meet(r);
 	if (!comes && way == RETURNS_TOO_LATE) {
 		OK(r, ferry_mask_reset(r->group, r->stream));
-		trip_is_excluded(r, &less, graph);
+		round_trip_is_excluded(r, &less, graph);
 	}
 	rank_meet(r);
 	if (graph)
 		stream_graph_free(graph);
-	trip_close(r, &whole);
-	trip_close(r, &less);
-	remains_close(r, &m);
+	round_trip_close(r, &whole);
+	round_trip_close(r, &less);
+	survivors_close(r, &m);
 }
 
 Test(masks, ranks_may_reset_more_than_a_deadline_apart)
@@ -292,11 +293,11 @@ Test(masks, after_a_reset_a_rank_that_was_masked_is_not_awaited_for_a_deadline)
 
 static void misuse(struct rank *r)
 {
-	struct trip t;
+	struct round_trip t;
 	uint32_t call;
 
-	trip_plan(r, &t, DECODE, (struct shape){0});
-	trip_open(r, &t);
+	round_trip_plan(r, &t, DECODE, (struct shape){0});
+	round_trip_open(r, &t);
 	REFUSED(r, ferry_mask_set(r->group, 4, r->stream), EINVAL, "rank 4 in a group of 4");
 	REFUSED(r, ferry_mask_query(r->group, NULL, NULL, r->stream), EINVAL, "masked is NULL");
 	REFUSED(r, ferry_mask_clear(NULL, r->stream), EINVAL, "the group is NULL");
@@ -306,7 +307,7 @@ static void misuse(struct rank *r)
 	OK(r, ferry_mask_clear(r->group, r->stream));
 	rank_meet(r);
 	REFUSED(r, rank_outcome(r, exchange_combine(&t.x, NULL)), EINVAL, "holds no route");
-	trip_close(r, &t);
+	round_trip_close(r, &t);
 }
 
 static void no_masks(struct rank *r)

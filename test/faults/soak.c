@@ -73,7 +73,7 @@ static void walk_long(struct rank *r)
 		used[i] = memory_used(r);
 	}
 	OK(r, walk_finish(r, &w));
-	CHECK(r, posing_plan()->overtaken, "the stand-in kept order");
+	CHECK(r, personality_plan()->overtaken, "the stand-in kept order");
 #ifndef __SANITIZE_ADDRESS__ /* which holds on to what is freed */
 	CHECK(r, used[1] < used[0] + GROWTH_BYTES, "memory grew");
 #endif
@@ -85,49 +85,49 @@ static void walk_long(struct rank *r)
 
 Test(soak, a_long_run_under_reordering_is_exact_in_flat_memory)
 {
-	posing_start(NULL, "delay_us=30");
+	personality_start(NULL, "delay_us=30");
 	team_run((struct team){.ranks = 3, .window_bytes = 512 << 10}, walk_long);
 }
 
-static void walk_injured(struct rank *r, struct walk *w, struct injury *i)
+static void walk_injured(struct rank *r, struct walk *w, struct injection *i)
 {
 	uint64_t state = i->seed;
 
 	walk_open(r, w, i->seed, false);
 	snprintf(r->note + strlen(r->note), sizeof(r->note) - strlen(r->note), " (%s on rank %u)",
-		 harm_names[i->harm], i->victim);
+		 failure_names[i->failure], i->victim);
 	/* A hang ends the process, and so fails the test. */
 	alarm(HANG_S);
 	for (uint32_t moves = random_below(&state, MOVES); r->id == i->victim && moves; moves--)
 		OK(r, walk_move(r, w));
 	if (r->id == i->victim)
-		injury_start(r, i);
+		inject_start(r, i);
 }
 
 static void walk_fails(struct rank *r)
 {
-	struct injury *i = (struct injury *)r->team->arg;
+	struct injection *i = (struct injection *)r->team->arg;
 	struct walk w;
 	int err = 0;
 
 	walk_injured(r, &w, i);
 	while (!err)
 		err = walk_move(r, &w);
-	injury_named(r, i, err);
-	injury_end(r, i);
-	if (i->harm == HARM_KILL)
+	inject_check_blame(r, i, err);
+	inject_end(r, i);
+	if (i->failure == FAILURE_KILL)
 		rank_drop(r, i->victim);
 	walk_close(r, &w);
 	ferry_group_destroy(r->group);
-	if (i->harm != HARM_KILL) {
+	if (i->failure != FAILURE_KILL) {
 		rank_meet(r);
 		rank_drop(r, i->victim);
 	}
-	injury_regroup(r, i);
+	inject_regroup(r, i);
 }
 
 /* An excluded rank can only end its open calls. */
-static void walk_survive(struct rank *r, struct walk *w, struct injury *i)
+static void walk_survive(struct rank *r, struct walk *w, struct injection *i)
 {
 	int err = 0;
 
@@ -150,36 +150,38 @@ static void walk_survive(struct rank *r, struct walk *w, struct injury *i)
 /* All make the same moves, and the victim's last few come after its fault. */
 static void walk_goes_on(struct rank *r)
 {
-	struct injury *i = (struct injury *)r->team->arg;
+	struct injection *i = (struct injection *)r->team->arg;
 	uint32_t masked, victim = 1U << i->victim;
 	bool excluded;
 	struct walk w;
 
 	walk_injured(r, &w, i);
 	walk_survive(r, &w, i);
-	masked = remains_masked(r, &w.legs->remains);
+	masked = survivors_masked(r, &w.legs->survivors);
 	excluded = ferry_group_error(r->group) == -ENOTCONN;
 	/* On a starved machine, checking a result can make a rank late indeed. */
 	CHECK(r, r->id == i->victim || excluded || !(masked & ~victim),
 	      log_find("is running, but late"));
 	/* A failed write parts only its two ends, and of two ranks that excludes the target. */
-	CHECK(r, r->id == i->victim || !excluded || (r->ranks == 2 && harm_is_a_nics(i->harm)),
+	CHECK(r,
+	      r->id == i->victim || !excluded || (r->ranks == 2 && failure_is_a_nics(i->failure)),
 	      "a healthy rank was excluded");
-	CHECK(r, masked || excluded || harm_is_a_nics(i->harm), "the victim was not masked");
+	CHECK(r, masked || excluded || failure_is_a_nics(i->failure), "the victim was not masked");
 	CHECK(r, r->id != i->victim || masked || excluded, "the victim masked nobody");
-	CHECK(r, r->id != i->victim || excluded || harm_is_a_nics(i->harm),
+	CHECK(r, r->id != i->victim || excluded || failure_is_a_nics(i->failure),
 	      "the victim went on alone");
-	injury_end(r, i);
-	if (i->harm != HARM_KILL)
+	inject_end(r, i);
+	if (i->failure != FAILURE_KILL)
 		rank_meet(r);
 	OK(r, ferry_mask_clear(r->group, r->stream));
 	walk_restart(&w, i->seed);
 	while (w.moves < MOVES)
 		OK(r, walk_move(r, &w));
 	OK(r, walk_finish(r, &w));
-	CHECK(r, remains_masked(r, &w.legs->remains) == (i->harm == HARM_KILL ? victim : 0),
+	CHECK(r,
+	      survivors_masked(r, &w.legs->survivors) == (i->failure == FAILURE_KILL ? victim : 0),
 	      "the clear left the wrong masks");
-	if (i->harm == HARM_KILL)
+	if (i->failure == FAILURE_KILL)
 		rank_drop(r, i->victim);
 	walk_close(r, &w);
 }
@@ -194,19 +196,20 @@ static bool has_two_nodes(const struct team *team)
 }
 
 /* CPU ranks are processes. On a shared GPU those would take turns, so there they are threads. */
-static uint64_t fault_run(struct injury *i, uint64_t seed, bool masks)
+static uint64_t fault_run(struct injection *i, uint64_t seed, bool masks)
 {
 	uint64_t state = ~seed;
 	uint32_t nodes[MOST_RANKS];
 	struct team team = team_draw(&state, 2, nodes);
 
 	team.processes = team.mortal = !team_on_gpu();
-	*i = (struct injury){.seed = seed, .harm = seed % (team.processes ? HARMS : HARM_STOP)};
-	i->harm = masks && i->harm == HARM_ABORT ? HARM_LATE : i->harm;
+	*i = (struct injection){.seed = seed,
+				.failure = seed % (team.processes ? FAILURES : FAILURE_STOP)};
+	i->failure = masks && i->failure == FAILURE_ABORT ? FAILURE_LATE : i->failure;
 	i->victim = random_below(&state, team.ranks);
 	i->delay_us = random_below(&state, 3000);
-	nodes[0] += harm_is_a_nics(i->harm) && !has_two_nodes(&team);
-	team.provider = harm_is_a_nics(i->harm) || one_in(&state, 2) ? NULL : "tcp";
+	nodes[0] += failure_is_a_nics(i->failure) && !has_two_nodes(&team);
+	team.provider = failure_is_a_nics(i->failure) || one_in(&state, 2) ? NULL : "tcp";
 	team.timeout_ms = (uint32_t)team_number("TEST_DEADLINE_MS", DEADLINE_MS << masks);
 	team.masks = masks;
 	team.arg = i;
@@ -215,20 +218,20 @@ static uint64_t fault_run(struct injury *i, uint64_t seed, bool masks)
 }
 
 /* A first team starts libfabric, which is slow, so that the ranks forked later need not. */
-static struct injury *faults_prepare(void)
+static struct injection *faults_prepare(void)
 {
 	log_capture();
-	posing_start(NULL, "");
-	team_run((struct team){0}, trip_default);
-	return team_shared(sizeof(struct injury));
+	personality_start(NULL, "");
+	team_run((struct team){0}, round_trip_default);
+	return team_shared(sizeof(struct injection));
 }
 
 Test(soak, a_fault_is_blamed_on_its_rank_and_the_rest_make_a_new_group)
 {
-	struct injury *i = faults_prepare();
+	struct injection *i = faults_prepare();
 	uint64_t slowest_ms = 0, faults = 0;
 
-	each_seed (seed, HARMS) {
+	each_seed (seed, FAILURES) {
 		uint64_t ms = fault_run(i, seed, false);
 
 		slowest_ms = ms > slowest_ms ? ms : slowest_ms;
@@ -240,9 +243,9 @@ Test(soak, a_fault_is_blamed_on_its_rank_and_the_rest_make_a_new_group)
 
 Test(soak, with_masks_the_rest_stay_exact_and_readmit_it)
 {
-	struct injury *i = faults_prepare();
+	struct injection *i = faults_prepare();
 
 	/* The last harms, which are the worst, come first. */
 	each_seed (seed, 3)
-		fault_run(i, seed ^ (HARMS - 1), true);
+		fault_run(i, seed ^ (FAILURES - 1), true);
 }

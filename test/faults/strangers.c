@@ -117,16 +117,16 @@ static ssize_t write_rows(struct stranger *s)
 }
 
 /* No memory is named, so no key is asked for. The tag is a good one, for the next header. */
-static ssize_t write_tag(struct stranger *s)
+static ssize_t write_imm(struct stranger *s)
 {
 	const struct fi_msg_rma write = {.addr = s->target,
 					 .rma_iov = &(struct fi_rma_iov){0},
-					 .data = tag_make(0, 0, FLAG_HEADER, 1)};
+					 .data = imm_make(0, 0, SIGNAL_HEADER, 1)};
 
 	return fi_writemsg(s->ep, &write, FI_REMOTE_CQ_DATA | FI_COMPLETION);
 }
 
-static ssize_t send_tag(struct stranger *s)
+static ssize_t send_imm(struct stranger *s)
 {
 	return fi_senddata(s->ep, s->bytes, 0, NULL, UINT32_MAX, s->target, NULL);
 }
@@ -142,7 +142,7 @@ static ssize_t send_nonsense(struct stranger *s)
 }
 
 /* A note that is right in all but its secret, and says that rank 0 has aborted. */
-static ssize_t send_verdict(struct stranger *s)
+static ssize_t send_error(struct stranger *s)
 {
 	const struct fault aborted = {.code = FAULT_CANCELED};
 
@@ -159,8 +159,8 @@ static ssize_t send_much(struct stranger *s)
 static void strangers_come(struct rank *r)
 {
 	static ssize_t (*const posts[])(struct stranger *) = {
-		read_rows,    write_rows,    write_tag,	   send_tag,
-		send_nothing, send_nonsense, send_verdict, send_much,
+		read_rows,    write_rows,    write_imm,	 send_imm,
+		send_nothing, send_nonsense, send_error, send_much,
 	};
 	struct sockaddr_in targets[8];
 	int n = listeners_find(targets, LENGTH(targets));
@@ -180,20 +180,20 @@ static void strangers_come(struct rank *r)
 
 static void group_is_visited(struct rank *r)
 {
-	struct trip t;
+	struct round_trip t;
 
-	trip_plan(r, &t, DECODE, (struct shape){0});
-	trip_open(r, &t);
-	trip_run(r, &t);
+	round_trip_plan(r, &t, DECODE, (struct shape){0});
+	round_trip_open(r, &t);
+	round_trip_run(r, &t);
 	rank_meet(r);
 	if (!r->id)
 		strangers_come(r);
 	rank_meet(r);
 	/* A flag that had moved would let rank 0 go ahead, with the last call's header and rows. */
-	trip_renew(&t);
+	round_trip_renew(&t);
 	rank_sleep_ms(r->id * 300);
-	trip_run(r, &t);
-	trip_close(r, &t);
+	round_trip_run(r, &t);
+	round_trip_close(r, &t);
 }
 
 Test(strangers, cannot_read_a_window_fail_the_group_or_move_its_flags)
@@ -206,15 +206,15 @@ Test(strangers, cannot_read_a_window_fail_the_group_or_move_its_flags)
 
 static void rights_are(struct rank *r)
 {
-	trip_default(r);
-	CHECK(r, posing_plan()->readable_bytes == (rank_stats(r).flush ? sizeof(uint32_t) : 0),
+	round_trip_default(r);
+	CHECK(r, personality_plan()->readable_bytes == (rank_stats(r).flush ? sizeof(uint32_t) : 0),
 	      "others can read more than a flush needs");
-	CHECK(r, !posing_plan()->writable_sources, "others can write to the outboxes");
+	CHECK(r, !personality_plan()->writable_sources, "others can write to the outboxes");
 }
 
-Test(strangers, even_a_key_reads_no_row_and_writes_only_to_the_inboxes)
+Test(strangers, even_a_key_reads_no_row_and_writes_only_to_the_recv_buffers)
 {
-	posing_start(NULL, "");
+	personality_start(NULL, "");
 	team_run((struct team){0}, rights_are);
 	setenv("FERRY_GDR_FLUSH", "on", 1);
 	team_run((struct team){0}, rights_are);

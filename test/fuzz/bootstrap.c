@@ -1,6 +1,6 @@
 /* SPDX-License-Identifier: MIT */
 /*
- * Spoils what rank 0 gathers from the others at create: outcomes, hellos and claims to NICs. It
+ * Spoils what rank 0 gathers from the others at create: outcomes, peer infos and claims to NICs. It
  * stops before their addresses are used, since a spoilt address could be anybody's.
  */
 #include "setup/peer_info.h"
@@ -46,7 +46,7 @@ static void outcomes_try(struct input *in)
 
 static void links_check(const struct ferry_group *g)
 {
-	const struct view *v = &g->view;
+	const struct dev_comm *v = &g->view;
 
 	HOLDS(v->local < v->locals && v->node < v->nodes && v->wires <= g->nodes.most_wires);
 	for (uint32_t link = 0; link < v->wires; link++)
@@ -54,11 +54,11 @@ static void links_check(const struct ferry_group *g)
 		      g->nodes.back_links[link] < g->nodes.most_wires);
 }
 
-static void hellos_try(const struct input *in, uint32_t bits)
+static void peer_infos_try(const struct input *in, uint32_t bits)
 {
 	struct device device = {.id = FERRY_DEVICE_CPU, .sms = 1};
 	struct ferry_group *g = calloc(1, sizeof(*g));
-	struct hello mine = {0}, all[MOST_RANKS];
+	struct peer_info mine = {0}, all[MOST_RANKS];
 
 	g->opts = (struct ferry_opts){
 		.ranks = in->ranks, .ranks_per_node = bits / 2, .masks = bits % 2};
@@ -66,17 +66,17 @@ static void hellos_try(const struct input *in, uint32_t bits)
 	g->device = &device;
 	g->wire.rails = 1;
 	HOLDS(!settings_read(&g->settings, &g->opts));
-	hello_fill(g, &mine);
+	peer_info_fill(g, &mine);
 	records_make(in, &mine, all, sizeof(mine));
 	for (uint32_t rank = 0; rank < in->ranks; rank++)
 		all[rank].rank ^= rank;
-	if (!hello_read(g, all)) {
+	if (!peer_info_read(g, all)) {
 		HOLDS(!nodes_derive(&g->nodes, &g->view, g->opts.masks) && !window_plan(g));
-		HOLDS(g->view.near_bytes + g->view.far_layout.bytes <=
+		HOLDS(g->view.near_bytes + g->view.host_layout.bytes <=
 		      g->settings.number[SET_WINDOW_BYTES]);
 		links_check(g);
 	}
-	free(g->nodes.served);
+	free(g->nodes.sources);
 	free(g);
 }
 
@@ -105,7 +105,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t bytes)
 		return 0;
 	in = (struct input){2 + *data % 16 % (MOST_RANKS - 1), data + 1, bytes - 1, 0};
 	outcomes_try(&in);
-	hellos_try(&in, *data / 16);
+	peer_infos_try(&in, *data / 16);
 	claims_try(&in);
 	return 0;
 }

@@ -1,8 +1,8 @@
 /* SPDX-License-Identifier: MIT */
 /*
- * Spoils what rank 1 has sent, before rank 0 reads it: a header and chunks, or a verdict. A changed
- * row cannot be noticed, but no count or offset may lead outside the caller's arrays. With masks
- * the two are nodes, so rank 0 reads as it would from a NIC.
+ * Spoils what rank 1 has sent, before rank 0 reads it: a header and chunks, or a first error. A
+ * changed row cannot be noticed, but no count or offset may lead outside the caller's arrays. With
+ * masks the two are nodes, so rank 0 reads as it would from a NIC.
  */
 #include "check/exchange.h"
 #include "health/watchdog.h"
@@ -43,7 +43,7 @@ static void *create(void *group)
 		.window_bytes = 1 << 20,
 		.masks = !!(choices & MASKS),
 	};
-	struct watch *w;
+	struct watchdog *w;
 
 	HOLDS(!ferry_group_create(&opts, group));
 	/* One thread plays both ranks, so what has not come never will. */
@@ -82,17 +82,17 @@ static void job_make(struct job *job, uint8_t bits)
 	job_route_evenly(job, bits);
 }
 
-static void box_spoil(uint32_t channel, const uint8_t *data, size_t bytes)
+static void buffer_spoil(uint32_t channel, const uint8_t *data, size_t bytes)
 {
-	const struct view *v = &groups[0]->view;
-	const struct call *k = &groups[1]->open[channel];
+	const struct dev_comm *v = &groups[0]->view;
+	const struct kernel_args *k = &groups[1]->open[channel];
 
-	spoil(groups[0]->near + (v->masks ? 0 : v->near_bytes) + v->boxes_at +
-		      ((size_t)CHANNELS + channel) * v->far_layout.box_bytes,
+	spoil(groups[0]->near + (v->masks ? 0 : v->near_bytes) + v->buffers_at +
+		      ((size_t)CHANNELS + channel) * v->host_layout.buffer_bytes,
 	      k->header_bytes + 2 * k->slot_bytes, data, bytes);
 }
 
-static void verdict_try(const uint8_t *data, size_t bytes)
+static void error_try(const uint8_t *data, size_t bytes)
 {
 	struct fault f = {0};
 
@@ -125,11 +125,11 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t bytes)
 	combines = choices & MASKS && choices & COMBINES;
 	job_make(&job, choices);
 	groups_create();
-	verdict_try(data + 1, bytes - 1);
+	error_try(data + 1, bytes - 1);
 	for (uint32_t rank = 0; rank < RANKS; rank++)
 		HOLDS(!exchange_open(&x[rank], &job, rank, groups[rank], NULL));
 	halves_send(x, calls, combines);
-	box_spoil(combines, data + 1, bytes - 1);
+	buffer_spoil(combines, data + 1, bytes - 1);
 	err = ferry_complete(groups[0], calls[0], NULL);
 	HOLDS(!err || err == -EINVAL || err == -EPROTO || err == -EOVERFLOW || err == -ETIMEDOUT);
 	HOLDS(bytes > 3 || (!err && !exchange_check_dispatch(&x[0])));

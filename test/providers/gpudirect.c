@@ -17,15 +17,16 @@ TestSuite(gpudirect, .timeout = 240, .init = gpu_needed);
 
 static void rows_cross(struct rank *r)
 {
-	const struct standin_plan *plan = posing_plan();
+	const struct standin_plan *plan = personality_plan();
 	bool direct = r->team->arg;
 
 	CHECK(r, rank_stats(r).gpudirect == direct, "where the boxes are");
 	each_mode (mode) {
-		struct trip t;
+		struct round_trip t;
 
-		trip_plan(r, &t, mode, (struct shape){.tokens = mode ? 2048 : 128, .hidden = 2048});
-		trip_once(r, &t);
+		round_trip_plan(r, &t, mode,
+				(struct shape){.tokens = mode ? 2048 : 128, .hidden = 2048});
+		round_trip_once(r, &t);
 	}
 	CHECK(r, direct ? plan->gpu_bytes > 8 << 20 : !plan->gpu_bytes,
 	      "bytes of GPU memory moved");
@@ -35,9 +36,9 @@ static void rows_cross(struct rank *r)
 }
 
 /* A small window, so that prefill runs in rounds. */
-static void expect_direct(const char *pose, const char *fields)
+static void expect_direct(const char *personality, const char *fields)
 {
-	posing_start(pose, fields);
+	personality_start(personality, fields);
 	team_run((struct team){.window_bytes = 12 << 20, .arg = "direct"}, rows_cross);
 	cr_assert_eq(log_count("WARN"), 0);
 }
@@ -62,9 +63,9 @@ Test(gpudirect, a_refused_dmabuf_is_registered_by_address)
 	expect_direct("efa", "no_register=1");
 }
 
-static void expect_host(const char *pose, const char *fields, const char *why)
+static void expect_host(const char *personality, const char *fields, const char *why)
 {
-	posing_start(pose, fields);
+	personality_start(personality, fields);
 	for (int groups = 0; groups < 2; groups++)
 		team_run((struct team){0}, rows_cross);
 	cr_assert_eq(log_count("WARN no GPUDirect"), 1);
@@ -91,7 +92,7 @@ Test(gpudirect, efa_is_not_left_to_copy_through_cuda)
 Test(gpudirect, it_can_be_turned_off_in_silence)
 {
 	setenv("FERRY_GDR", "0", 1);
-	posing_start("cxi-2.5", "");
+	personality_start("cxi-2.5", "");
 	team_run((struct team){0}, rows_cross);
 	cr_assert_eq(log_count("WARN"), 0);
 }

@@ -12,23 +12,24 @@ TestSuite(paced, .timeout = 120, .init = settings_clear);
 static void rows_cross(struct rank *r)
 {
 	each_mode (mode) {
-		struct trip t;
+		struct round_trip t;
 
-		trip_plan(r, &t, mode, (struct shape){.tokens = mode ? 640 : 128, .hidden = 1032});
-		trip_open(r, &t);
+		round_trip_plan(r, &t, mode,
+				(struct shape){.tokens = mode ? 640 : 128, .hidden = 1032});
+		round_trip_open(r, &t);
 		for (int step = 0; step < 2; step++) {
-			trip_renew(&t);
-			trip_run(r, &t);
+			round_trip_renew(&t);
+			round_trip_run(r, &t);
 		}
-		trip_close(r, &t);
+		round_trip_close(r, &t);
 	}
-	CHECK(r, !posing_plan()->gpu_bytes == !r->stream, "bytes of GPU memory moved");
+	CHECK(r, !personality_plan()->gpu_bytes == !r->stream, "bytes of GPU memory moved");
 }
 
 /* A small window, so that prefill runs in rounds. */
-static void expect_exact(const char *pose, const char *fields, bool processes)
+static void expect_exact(const char *personality, const char *fields, bool processes)
 {
-	posing_start(pose, fields);
+	personality_start(personality, fields);
 	team_run((struct team){.window_bytes = 6 << 20, .sms = SMS, .processes = processes},
 		 rows_cross);
 }
@@ -53,7 +54,7 @@ struct bound {
 	struct shape shape;
 	bool to_one;  /* all tokens go to rank 0, not to all ranks in turn */
 	uint32_t who; /* a bit for each rank that the bound holds for */
-	uint32_t dispatch_ms, trip_ms;
+	uint32_t dispatch_ms, round_trip_ms;
 };
 
 /* The clock starts before the ranks meet, and so before any of them sends. */
@@ -62,40 +63,40 @@ static void no_sooner(struct rank *r)
 	const struct bound *b = r->team->arg;
 	bool bound = b->who >> r->id & 1;
 	uint64_t began_ns;
-	struct trip t;
+	struct round_trip t;
 
-	trip_plan(r, &t, DECODE, b->shape);
+	round_trip_plan(r, &t, DECODE, b->shape);
 	if (b->to_one)
-		trip_choose(&t, 0, 1);
-	trip_open(r, &t);
+		round_trip_choose(&t, 0, 1);
+	round_trip_open(r, &t);
 	began_ns = clock_ns();
 	rank_meet(r);
 	DISPATCH(r, &t, NULL);
-	free(trip_read(&t, OUT_EXPERT_ROWS));
+	free(round_trip_read(&t, OUT_EXPERT_ROWS));
 	CHECK(r, !bound || clock_ns() - began_ns >= b->dispatch_ms * NS_PER_MS, "early rows");
 	COMBINE(r, &t, NULL);
-	free(trip_read(&t, OUT_EXPERT_ROWS));
-	CHECK(r, !bound || clock_ns() - began_ns >= b->trip_ms * NS_PER_MS, "early sums");
-	trip_check(r, &t);
-	trip_close(r, &t);
+	free(round_trip_read(&t, OUT_EXPERT_ROWS));
+	CHECK(r, !bound || clock_ns() - began_ns >= b->round_trip_ms * NS_PER_MS, "early sums");
+	round_trip_check(r, &t);
+	round_trip_close(r, &t);
 }
 
-static void expect_bound(const char *pose, const char *fields, struct bound bound)
+static void expect_bound(const char *personality, const char *fields, struct bound bound)
 {
-	posing_start(pose, fields);
+	personality_start(personality, fields);
 	team_run((struct team){.per_node = 1, .sms = SMS, .arg = &bound}, no_sooner);
 }
 
 Test(paced, an_immediate_takes_the_latency)
 {
 	expect_bound("cxi-2.5", "mb_per_s=25000 latency_ns=50000000",
-		     (struct bound){.who = 15, .dispatch_ms = 50, .trip_ms = 100});
+		     (struct bound){.who = 15, .dispatch_ms = 50, .round_trip_ms = 100});
 }
 
 Test(paced, a_message_after_its_write_takes_it_three_times)
 {
 	expect_bound("cxi-1.22", "mb_per_s=25000 latency_ns=30000000",
-		     (struct bound){.who = 15, .dispatch_ms = 90, .trip_ms = 180});
+		     (struct bound){.who = 15, .dispatch_ms = 90, .round_trip_ms = 180});
 }
 
 /* Each of three ranks has 100 ms of rows for rank 0. */

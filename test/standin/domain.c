@@ -58,7 +58,7 @@ static int region_bind(struct fid *fid, struct fid *to, uint64_t flags)
 {
 	struct region *r = (struct region *)fid;
 
-	RULE(pose.cxi, "efa cannot bind a region");
+	RULE(personality.cxi, "efa cannot bind a region");
 	RULE(to->fclass == FI_CLASS_EP && !flags && !r->bound,
 	     "a region is bound once, to an endpoint");
 	r->bound = (struct endpoint *)to;
@@ -71,7 +71,7 @@ static int region_control(struct fid *fid, int command, void *arg)
 	struct region *r = (struct region *)fid;
 
 	(void)arg;
-	RULE(pose.cxi && command == FI_ENABLE, "a region takes no command %d", command);
+	RULE(personality.cxi && command == FI_ENABLE, "a region takes no command %d", command);
 	RULE(r->bound && r->bound->enabled, "a region was enabled before its endpoint was");
 	r->enabled = true;
 	r->fid.key = r->key;
@@ -86,7 +86,7 @@ static int region_place(struct region *r, const struct fi_mr_attr *attr, uint64_
 
 	RULE(attr->iov_count == 1 && !attr->offset && !attr->auth_key, "a region's attributes");
 	RULE(gpu ? d->caps & FI_HMEM : !attr->iface, "GPU memory in a domain without FI_HMEM");
-	RULE(!flags || (flags == MR_DMABUF && gpu && !pose.cxi &&
+	RULE(!flags || (flags == MR_DMABUF && gpu && !personality.cxi &&
 			d->fabric->fid.api_version >= FI_VERSION(1, 20)),
 	     "a dmabuf needs efa, API 1.20 and GPU memory");
 	RULE(!flags || fcntl(file->fd, F_GETFD) >= 0, "the dmabuf is no open file");
@@ -132,8 +132,8 @@ static int region_open(struct fid *fid, const struct fi_mr_attr *attr, uint64_t 
 	d->regions[i] = r;
 	d->children++;
 	/* cxi's keys need all 64 bits, and exist only once the region is enabled. */
-	r->key = (++d->keys + (uintptr_t)d) * 0x9e3779b97f4a7c15 >> (pose.cxi ? 0 : 32);
-	r->enabled = !pose.cxi;
+	r->key = (++d->keys + (uintptr_t)d) * 0x9e3779b97f4a7c15 >> (personality.cxi ? 0 : 32);
+	r->enabled = !personality.cxi;
 	r->fid.key = r->enabled ? r->key : FI_KEY_NOTAVAIL;
 	*out = &r->fid;
 	return 0;
@@ -166,7 +166,7 @@ static int domain_ops_open(struct fid *fid, const char *name, uint64_t flags, vo
 
 	(void)fid, (void)flags, (void)context;
 	*ops = cxi_ops;
-	return pose.cxi && !strcmp(name, "dom_ops_v3") ? 0 : -FI_EINVAL;
+	return personality.cxi && !strcmp(name, "dom_ops_v3") ? 0 : -FI_EINVAL;
 }
 
 static int domain_open(struct fid_fabric *fabric, struct fi_info *info, struct fid_domain **out,
@@ -187,7 +187,7 @@ static int domain_open(struct fid_fabric *fabric, struct fi_info *info, struct f
 	d->plan = standin_plan();
 	d->nic = (uint32_t)strtoul(name + strcspn(name, "0123456789"), NULL, 10);
 	d->caps = info->caps;
-	d->writedata = pose.writedata && info->domain_attr->cq_data_size &&
+	d->writedata = personality.writedata && info->domain_attr->cq_data_size &&
 		       info->domain_attr->mr_mode & FI_MR_PROV_KEY;
 	RULE(!(d->plan->down >> d->nic & 1), "%s is down", name);
 	d->fabric->children++;

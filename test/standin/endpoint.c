@@ -72,7 +72,7 @@ void cq_push(struct cq *cq, struct fi_cq_err_entry entry)
 	plan->immediates += !!(entry.flags & FI_REMOTE_CQ_DATA);
 	if (cq->unread > plan->most_unread)
 		plan->most_unread = cq->unread;
-	RULE(!pose.cxi || cq->unread <= pose.universe,
+	RULE(!personality.cxi || cq->unread <= personality.universe,
 	     "%u unread immediates overflow cxi's control queue", cq->unread);
 	RULE(cq->tail - cq->head < cq->size, "the completion queue overflowed");
 	cq->entries[cq->tail++ % cq->size] = entry;
@@ -163,7 +163,7 @@ static int endpoint_close(struct fid *fid)
 	struct endpoint *e = (struct endpoint *)fid;
 
 	RULE(!e->regions, "cxi wants its regions closed before their endpoint");
-	for (int i = 0; !pose.cxi && e->receives && i <= MAX_REGIONS; i++) {
+	for (int i = 0; !personality.cxi && e->receives && i <= MAX_REGIONS; i++) {
 		RULE(i < MAX_REGIONS, "a region was closed while receives were posted in it");
 		if (e->domain->regions[i] && e->domain->regions[i]->access & FI_RECV)
 			break;
@@ -202,14 +202,16 @@ static int endpoint_bind(struct fid *fid, struct fid *to, uint64_t flags)
 static int endpoint_control(struct fid *fid, int command, void *arg)
 {
 	struct endpoint *e = (struct endpoint *)fid;
-	bool gpu = e->domain->caps & FI_HMEM, copies = !pose.cxi && !e->domain->fabric->direct;
+	bool gpu = e->domain->caps & FI_HMEM,
+	     copies = !personality.cxi && !e->domain->fabric->direct;
 
 	(void)arg;
 	RULE(command == FI_ENABLE && e->av && e->cq,
 	     "an endpoint needs its binds, then fi_enable()");
 	RULE(!copies || e->shm_forbidden, "efa would pass local writes through shared memory");
 	RULE(!copies || !gpu || e->cuda_forbidden, "efa would call CUDA while a kernel waits");
-	RULE(!pose.cxi || !gpu || !pose.host_register, "cxi would pin memory through CUDA");
+	RULE(!personality.cxi || !gpu || !personality.host_register,
+	     "cxi would pin memory through CUDA");
 	e->enabled = true;
 	return 0;
 }
@@ -220,11 +222,11 @@ static int endpoint_option(struct fid *fid, int level, int option, const void *v
 
 	RULE(!e->enabled && level == FI_OPT_ENDPOINT && bytes == sizeof(bool),
 	     "an option is a bool, and comes before fi_enable()");
-	if (pose.cxi && (!pose.recent || option != OPT_CUDA_API_PERMITTED))
+	if (personality.cxi && (!personality.recent || option != OPT_CUDA_API_PERMITTED))
 		return -FI_ENOPROTOOPT;
 	/* cxi is taken to lack gdrcopy, and neither takes the option without CUDA. */
 	if (option == OPT_CUDA_API_PERMITTED &&
-	    (pose.cxi || !e->domain->plan->p2p || !(e->domain->caps & FI_HMEM)))
+	    (personality.cxi || !e->domain->plan->p2p || !(e->domain->caps & FI_HMEM)))
 		return -FI_EOPNOTSUPP;
 	e->cuda_forbidden |= option == OPT_CUDA_API_PERMITTED && !*(const bool *)value;
 	e->shm_forbidden |= option == OPT_SHARED_MEMORY_PERMITTED && !*(const bool *)value;

@@ -24,13 +24,13 @@ static __shared__ uint32_t fetched, moved[MOVERS], done, last;
 
 typedef cuda::atomic_ref<uint32_t, cuda::thread_scope_block> in_block;
 
-STEP uint32_t count_get(uint32_t *count)
+DEV_INLINE uint32_t count_get(uint32_t *count)
 {
 	return in_block(*count).load(cuda::memory_order_acquire);
 }
 
 /* For a whole warp. Pairs with count_get(): all that its lanes did before is visible. */
-STEP void count_set(uint32_t *count, uint32_t value)
+DEV_INLINE void count_set(uint32_t *count, uint32_t value)
 {
 	__syncwarp();
 	if (!threadIdx.x)
@@ -38,12 +38,12 @@ STEP void count_set(uint32_t *count, uint32_t value)
 }
 
 /* The same value for the whole warp, so that it stays together. */
-STEP uint32_t count_agreed(uint32_t *count)
+DEV_INLINE uint32_t count_agreed(uint32_t *count)
 {
 	return __reduce_min_sync(ALL, count_get(count));
 }
 
-STEP uint64_t host_get(const uint64_t *at)
+DEV_INLINE uint64_t host_get(const uint64_t *at)
 {
 	uint64_t value;
 
@@ -51,18 +51,18 @@ STEP uint64_t host_get(const uint64_t *at)
 	return value;
 }
 
-STEP void host_set(uint64_t *at, uint64_t value)
+DEV_INLINE void host_set(uint64_t *at, uint64_t value)
 {
 	asm volatile("st.relaxed.sys.global.u64 [%0], %1;" ::"l"(at), "l"(value) : "memory");
 }
 
 /* All ranks are on this GPU, so the wider fence would only slow theirs down. */
-STEP void gpu_fence(void)
+DEV_INLINE void gpu_fence(void)
 {
 	asm volatile("fence.acq_rel.gpu;" ::: "memory");
 }
 
-STEP uint64_t clock_ns(void)
+DEV_INLINE uint64_t clock_ns(void)
 {
 	uint64_t now;
 
@@ -70,7 +70,7 @@ STEP uint64_t clock_ns(void)
 	return now;
 }
 
-STEP void copies_fetch(const struct engine_queue *q, uint64_t first, uint64_t idle_ns)
+DEV_INLINE void copies_fetch(const struct engine_queue *q, uint64_t first, uint64_t idle_ns)
 {
 	const uint32_t ahead = threadIdx.x / COPY_WORDS, word = threadIdx.x % COPY_WORDS;
 	uint64_t busy_ns = clock_ns();
@@ -98,7 +98,7 @@ STEP void copies_fetch(const struct engine_queue *q, uint64_t first, uint64_t id
 }
 
 /* The loads pass this SM's cache by, since it may hold what the source was before. */
-STEP void piece_move(char *to, const char *from, uint32_t bytes)
+DEV_INLINE void piece_move(char *to, const char *from, uint32_t bytes)
 {
 	uint32_t vectors = ((uintptr_t)to | (uintptr_t)from) % 16 ? 0 : bytes / 16;
 	uint4 v[LOADS];
@@ -117,7 +117,7 @@ STEP void piece_move(char *to, const char *from, uint32_t bytes)
 }
 
 /* The warps take pieces in turn, and the turns run on from one copy into the next. */
-STEP void copies_move(uint32_t mover)
+DEV_INLINE void copies_move(uint32_t mover)
 {
 	uint32_t at = mover * PIECE_BYTES;
 
@@ -138,7 +138,7 @@ STEP void copies_move(uint32_t mover)
 	}
 }
 
-STEP void copies_report(struct engine_queue *q, uint64_t first)
+DEV_INLINE void copies_report(struct engine_queue *q, uint64_t first)
 {
 	uint32_t n = 0;
 

@@ -25,7 +25,7 @@ struct engine_queue {
 	alignas(LINE_BYTES) uint64_t state;
 };
 
-STEP uint64_t lap_of(uint64_t copy)
+DEV_INLINE uint64_t lap_of(uint64_t copy)
 {
 	return (copy / ENGINE_COPIES + 1) << LAP_SHIFT;
 }

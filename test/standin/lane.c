@@ -47,7 +47,7 @@ void lane_offer(struct endpoint *e, struct peer *peer)
 	memcpy(peer->in->name, e->name, NAME_BYTES);
 	if (r && r->enabled && r->access & FI_REMOTE_WRITE) {
 		peer->in->key = r->key;
-		peer->in->address = pose.cxi ? 0 : (uintptr_t)r->at;
+		peer->in->address = personality.cxi ? 0 : (uintptr_t)r->at;
 		peer->in->region_bytes = r->bytes;
 		fds[1] = gpu_export(r->gpu, r->at, &peer->in->allocation);
 	}

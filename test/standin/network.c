@@ -43,7 +43,7 @@ char *network_target(struct endpoint *e, const struct head *h, uint64_t access,
 			r = e->domain->regions[i];
 	RULE(r && r->enabled && r->access & access, "no enabled region gives key %#llx that access",
 	     (long long)h->key);
-	offset = h->address - (pose.cxi ? 0 : (uintptr_t)r->at);
+	offset = h->address - (personality.cxi ? 0 : (uintptr_t)r->at);
 	RULE(offset <= r->bytes && h->total <= r->bytes - offset,
 	     "the address %#llx is outside its region", (long long)h->address);
 	*found = r;

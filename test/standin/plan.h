@@ -3,8 +3,8 @@
  * A libfabric provider that poses as cxi or efa, and aborts on any breach of that provider's rules.
  * It does its own registration, placement and completion, and uses tcp or shm only to carry bytes.
  *
- * Load it with FI_PROVIDER_PATH. STANDIN gives a pose and then any of the plan's fields, as in
- * "cxi-2.5 shm=1 nics=8 seed=3". STANDIN_BUS may list the NICs' PCI addresses, parted by commas.
+ * Load it with FI_PROVIDER_PATH. STANDIN gives a personality and then any of the plan's fields, as
+ * in "cxi-2.5 shm=1 nics=8 seed=3". STANDIN_BUS may list the NICs' PCI addresses, parted by commas.
  *
  * With mb_per_s it keeps the rules, but is a steady link and not a hostile one. It then needs no
  * carrier, and ignores again, delay_us, message_ms, posted_ms, stall and spoil.

@@ -105,7 +105,7 @@ static ssize_t post(struct fid_ep *fid, struct head head, void *at, void *desc, 
 	RULE(!(head.flags & FI_MORE), "the stand-in does not hold doorbells");
 	RULE(!op.region->gpu || (head.kind == PACKET_WRITE && head.total >= SMALL_BYTES),
 	     "the CPU would copy %llu bytes of GPU memory", (long long)head.total);
-	RULE(!pose.cxi || head.kind == PACKET_MESSAGE || e->domain->hybrid,
+	RULE(!personality.cxi || head.kind == PACKET_MESSAGE || e->domain->hybrid,
 	     "cxi would ignore the descriptor, and search its cache for each write");
 	RULE(!(head.flags & FI_INJECT) || (head.total <= (direct ? 32 : 192) &&
 					   (!direct || head.kind == PACKET_MESSAGE)),
@@ -129,7 +129,7 @@ static ssize_t write_data(struct fid_ep *fid, const void *at, size_t bytes, void
 
 	if (!((struct endpoint *)fid)->domain->writedata)
 		return -FI_ENOSYS;
-	RULE(pose.cxi || data <= UINT32_MAX, "efa's immediates have 32 bits");
+	RULE(personality.cxi || data <= UINT32_MAX, "efa's immediates have 32 bits");
 	return post(fid, head, (void *)at, desc, to, context);
 }
 
@@ -144,7 +144,7 @@ static ssize_t write_message(struct fid_ep *fid, const struct fi_msg_rma *m, uin
 
 	RULE(m->iov_count == 1 && m->rma_iov_count == 1 && m->rma_iov->len == head.total && m->desc,
 	     "a write has one source and one target, of one size");
-	if (pose.cxi && flags & FI_REMOTE_CQ_DATA)
+	if (personality.cxi && flags & FI_REMOTE_CQ_DATA)
 		return -FI_EBADFLAGS;
 	return post(fid, head, m->msg_iov->iov_base, *m->desc, m->addr, m->context);
 }

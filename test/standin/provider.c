@@ -9,7 +9,7 @@
 
 #define EXPORTED __attribute__((visibility("default")))
 
-struct pose pose;
+struct personality personality;
 struct real real;
 
 void breach(const char *format, ...)
@@ -115,16 +115,17 @@ static struct fid_nic *nic_make(uint32_t index)
 		nic.bus.attr.pci.bus_id = (uint8_t)strtoul(end + 1, &end, 16);
 		nic.bus.attr.pci.device_id = (uint8_t)strtoul(end + 1, &end, 16);
 	}
-	nic.link.speed = (pose.cxi ? 200 : 100) * UINT64_C(1000000000);
+	nic.link.speed = (personality.cxi ? 200 : 100) * UINT64_C(1000000000);
 	nic.link.state = standin_plan()->down >> index & 1 ? FI_LINK_DOWN : FI_LINK_UP;
 	return nic_copy(&nic);
 }
 
 static int modes_needed(const struct fi_info *hints, bool direct)
 {
-	int optional = hints->domain_attr->mr_mode & (pose.cxi ? FI_MR_PROV_KEY : FI_MR_LOCAL);
+	int optional =
+		hints->domain_attr->mr_mode & (personality.cxi ? FI_MR_PROV_KEY : FI_MR_LOCAL);
 
-	if (pose.cxi)
+	if (personality.cxi)
 		return FI_MR_ENDPOINT | FI_MR_ALLOCATED | optional;
 	return FI_MR_VIRT_ADDR | FI_MR_ALLOCATED | FI_MR_PROV_KEY |
 	       (direct ? FI_MR_LOCAL : optional) | (hints->caps & FI_HMEM ? FI_MR_HMEM : 0);
@@ -139,7 +140,7 @@ static bool hints_suit(const struct fi_info *hints, bool direct)
 	       !(modes_needed(hints, direct) & ~hints->domain_attr->mr_mode) &&
 	       (!direct || hints->mode & FI_CONTEXT2) && !hints->tx_attr->msg_order &&
 	       hints->domain_attr->threading != FI_THREAD_ENDPOINT &&
-	       hints->domain_attr->cq_data_size <= (pose.cxi ? 8 : 4);
+	       hints->domain_attr->cq_data_size <= (personality.cxi ? 8 : 4);
 }
 
 static struct fi_info *info_make(const struct fi_info *hints, bool direct, uint32_t nic)
@@ -149,11 +150,11 @@ static struct fi_info *info_make(const struct fi_info *hints, bool direct, uint3
 
 	RULE(info, "out of memory");
 	RULE(!direct || !(hints->mode & FI_RX_CQ_DATA), "each immediate would take a receive");
-	snprintf(name, sizeof(name), pose.cxi ? "cxi%u" : "rdmap%us0-rdm", nic);
+	snprintf(name, sizeof(name), personality.cxi ? "cxi%u" : "rdmap%us0-rdm", nic);
 	info->caps = hints->caps;
 	info->mode = direct ? FI_CONTEXT2 : 0;
 	info->ep_attr->type = FI_EP_RDM;
-	info->ep_attr->max_msg_size = pose.cxi ? UINT32_MAX : 1 << 30;
+	info->ep_attr->max_msg_size = personality.cxi ? UINT32_MAX : 1 << 30;
 	info->tx_attr->size = standin_plan()->depth;
 	info->tx_attr->inject_size = direct ? 32 : 192;
 	info->rx_attr->size = MAX_RECEIVES;
@@ -161,8 +162,9 @@ static struct fi_info *info_make(const struct fi_info *hints, bool direct, uint3
 	info->domain_attr->threading = FI_THREAD_DOMAIN;
 	info->domain_attr->mr_mode = modes_needed(hints, direct);
 	/* cxi says so with or without fi_writedata(). */
-	info->domain_attr->cq_data_size = hints->domain_attr->cq_data_size ? (pose.cxi ? 8 : 4) : 0;
-	info->fabric_attr->name = strdup(pose.cxi ? "cxi" : (direct ? "efa-direct" : "efa"));
+	info->domain_attr->cq_data_size =
+		hints->domain_attr->cq_data_size ? (personality.cxi ? 8 : 4) : 0;
+	info->fabric_attr->name = strdup(personality.cxi ? "cxi" : (direct ? "efa-direct" : "efa"));
 	info->nic = nic_make(nic);
 	return info;
 }
@@ -177,10 +179,11 @@ static int getinfo(uint32_t version, const char *node, const char *service, uint
 	/* Otherwise rxm would stack itself on top. */
 	if (node || !hints || !hints->ep_attr || hints->ep_attr->type != FI_EP_RDM)
 		return -FI_ENODATA;
-	for (int direct = !pose.cxi && pose.recent; direct >= 0; direct--) {
+	for (int direct = !personality.cxi && personality.recent; direct >= 0; direct--) {
 		for (uint32_t nic = 0; hints_suit(hints, direct) && nic < standin_plan()->nics;
 		     nic++) {
-			RULE(pose.cxi || version >= FI_VERSION(1, 18) || version == fi_version(),
+			RULE(personality.cxi || version >= FI_VERSION(1, 18) ||
+				     version == fi_version(),
 			     "below API 1.18, older EFA devices use no RDMA");
 			*last = info_make(hints, direct, nic);
 			last = &(*last)->next;
@@ -191,7 +194,8 @@ static int getinfo(uint32_t version, const char *node, const char *service, uint
 
 static void fork_check(void)
 {
-	RULE(pose.fork_safe || !open_domains, "fork() without the provider's fork-safe variable");
+	RULE(personality.fork_safe || !open_domains,
+	     "fork() without the provider's fork-safe variable");
 }
 
 FI_EXT_INI;
@@ -200,18 +204,18 @@ FI_EXT_INI
 	/* A high version displaces a provider of the same name that is built in. */
 	static struct fi_provider provider = {FI_VERSION(999, 0), .getinfo = getinfo,
 					      .fabric = fabric_open};
-	static const char *const poses[] = {"efa", "efa-direct", "cxi-1.22", "cxi-2.5"};
+	static const char *const personalities[] = {"efa", "efa-direct", "cxi-1.22", "cxi-2.5"};
 	const char *text = getenv("STANDIN"), *universe = getenv("FI_UNIVERSE_SIZE");
 	void *library = dlopen("libfabric.so.1", RTLD_NOW | RTLD_NOLOAD);
 	size_t i = 0;
 
 	if (!text)
 		return NULL;
-	while (i < 4 && (strlen(poses[i]) != strcspn(text, " ") ||
-			 strncmp(text, poses[i], strlen(poses[i])) != 0))
+	while (i < 4 && (strlen(personalities[i]) != strcspn(text, " ") ||
+			 strncmp(text, personalities[i], strlen(personalities[i])) != 0))
 		i++;
 	RULE(i < 4, "STANDIN must start with efa, efa-direct, cxi-1.22 or cxi-2.5");
-	pose = (struct pose){
+	personality = (struct personality){
 		.cxi = i / 2,
 		.recent = i % 2,
 		.writedata = i != 2 && (i != 3 || getenv("FI_CXI_ENABLE_WRITEDATA")),
@@ -222,7 +226,7 @@ FI_EXT_INI
 	real = (struct real){dlsym(library, "fi_getinfo"), dlsym(library, "fi_dupinfo"),
 			     dlsym(library, "fi_freeinfo")};
 	pthread_atfork(fork_check, NULL, NULL);
-	provider.name = pose.cxi ? "cxi" : "efa";
+	provider.name = personality.cxi ? "cxi" : "efa";
 	provider.fi_version = fi_version();
 	return &provider;
 }

@@ -20,11 +20,11 @@ enum {
 };
 
 /* As the real provider would be, and what it read from the environment when libfabric started. */
-extern struct pose {
+extern struct personality {
 	bool cxi, recent; /* cxi 2.5, or efa with efa-direct */
 	bool writedata, host_register, fork_safe;
 	uint32_t universe;
-} pose;
+} personality;
 
 /* The newest versions, as ferry itself takes. */
 extern struct real {

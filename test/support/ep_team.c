@@ -74,7 +74,7 @@ ncclComm_t ep_comm(struct rank *r)
 
 static cudaError_t counted_alloc(void **at, size_t bytes, void *context)
 {
-	struct ep_trip *p = context;
+	struct ep_round_trip *p = context;
 
 	*at = stream_alloc(p->r->stream, bytes);
 	p->allocations++;
@@ -83,17 +83,18 @@ static cudaError_t counted_alloc(void **at, size_t bytes, void *context)
 
 static cudaError_t counted_free(void *at, void *context)
 {
-	struct ep_trip *p = context;
+	struct ep_round_trip *p = context;
 
 	stream_free(p->r->stream, at);
 	p->allocations--;
 	return cudaSuccess;
 }
 
-void ep_trip_plan(struct rank *r, struct ep_trip *p)
+void ep_round_trip_plan(struct rank *r, struct ep_round_trip *p)
 {
-	*p = (struct ep_trip){.r = r};
-	trip_plan(r, &p->t, PREFILL, (struct shape){0, 512, 12, 4, (uint32_t[]){70, 0, 3, 41}});
+	*p = (struct ep_round_trip){.r = r};
+	round_trip_plan(r, &p->t, PREFILL,
+			(struct shape){0, 512, 12, 4, (uint32_t[]){70, 0, 3, 41}});
 	job_route_evenly(&p->t.job, 1);
 	for (size_t at = 0; at < job_slots(&p->t.job, r->ranks, 0); at += 7)
 		p->t.job.ids[at] = -1;
@@ -103,7 +104,7 @@ void ep_trip_plan(struct rank *r, struct ep_trip *p)
 	p->t.job.align = 16;
 }
 
-void ep_trip_shape(struct ep_trip *p, enum ep_mode mode)
+void ep_round_trip_shape(struct ep_round_trip *p, enum ep_mode mode)
 {
 	ep_job(&p->t.job, mode);
 	p->config = ep_config(&p->t.job, mode);
@@ -112,13 +113,13 @@ void ep_trip_shape(struct ep_trip *p, enum ep_mode mode)
 		p->config.alloc = (ncclEpAllocConfig_t){counted_alloc, counted_free, p};
 }
 
-void ep_trip_open(struct ep_trip *p, enum ep_mode mode)
+void ep_round_trip_open(struct ep_round_trip *p, enum ep_mode mode)
 {
 	struct rank *r = p->r;
 
 	snprintf(r->note, sizeof(r->note), ", %s", ep_mode_names[mode]);
 	if (!p->t.x.job)
-		trip_open(r, &p->t);
+		round_trip_open(r, &p->t);
 	ep_describe(&p->e, &p->t.x, mode);
 	EP(r, ncclEpCreateGroup(&p->group, ep_comm(r), &p->config));
 	EP(r, ncclEpInitHandle(&p->e.handle, p->group, p->e.layout, &p->e.handle_config,
@@ -126,17 +127,17 @@ void ep_trip_open(struct ep_trip *p, enum ep_mode mode)
 	CHECK(r, p->allocations == !!p->config.alloc.alloc_fn, "the callback was not used");
 }
 
-void ep_trip_close(struct ep_trip *p)
+void ep_round_trip_close(struct ep_round_trip *p)
 {
 	stream_wait(p->r->stream);
 	rank_meet(p->r);
 	EP(p->r, ncclEpHandleDestroy(p->e.handle));
 	EP(p->r, ncclEpGroupDestroy(p->group));
 	CHECK(p->r, !p->allocations, "memory was not returned");
-	trip_close(p->r, &p->t);
+	round_trip_close(p->r, &p->t);
 }
 
-void ep_trip_run(struct ep_trip *p)
+void ep_round_trip_run(struct ep_round_trip *p)
 {
 	EP(p->r, ep_dispatch(&p->e));
 	EP(p->r, ncclEpComplete(p->e.handle, NULL, NULL));

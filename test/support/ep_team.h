@@ -6,8 +6,8 @@
 #include "check/ep.h"
 #include "test/support/round_trip.h"
 
-struct ep_trip {
-	struct trip t;
+struct ep_round_trip {
+	struct round_trip t;
 	struct ep e;
 	ncclEpGroupConfig_t config;
 	ncclEpGroup_t group;
@@ -21,15 +21,16 @@ void ep_log_capture(void); /* as log_capture(), with the layer's reasons too */
 void ep_team_run(struct team team, void (*body)(struct rank *r));
 ncclComm_t ep_comm(struct rank *r);
 
-/* Uneven batches of real values. Change the job, then call ep_trip_shape(); then the config. */
-void ep_trip_plan(struct rank *r, struct ep_trip *p);
-void ep_trip_shape(struct ep_trip *p, enum ep_mode mode);
+/* Uneven batches of real values. Change the job, then call ep_round_trip_shape(); then the config.
+ */
+void ep_round_trip_plan(struct rank *r, struct ep_round_trip *p);
+void ep_round_trip_shape(struct ep_round_trip *p, enum ep_mode mode);
 
 /* Opens the trip unless it is open, and makes the group and a handle that has had no update. */
-void ep_trip_open(struct ep_trip *p, enum ep_mode mode);
-void ep_trip_close(struct ep_trip *p);
+void ep_round_trip_open(struct ep_round_trip *p, enum ep_mode mode);
+void ep_round_trip_close(struct ep_round_trip *p);
 
 /* A dispatch and a combine, both checked. */
-void ep_trip_run(struct ep_trip *p);
+void ep_round_trip_run(struct ep_round_trip *p);
 
 #endif

@@ -8,48 +8,48 @@
 #include <string.h>
 #include <unistd.h>
 
-const char *const harm_names[HARMS] = {
+const char *const failure_names[FAILURES] = {
 	"late", "abort", "mute NIC", "deaf NIC", "failed post", "failed completion", "stop", "kill",
 };
 
 static void *strike(void *arg)
 {
-	struct injury *i = arg;
+	struct injection *i = arg;
 
 	usleep(i->delay_us);
 	i->began_ms = clock_ns() / NS_PER_MS;
 	__atomic_store_n(&i->struck, 1, __ATOMIC_RELEASE);
-	if (i->harm == HARM_ABORT)
+	if (i->failure == FAILURE_ABORT)
 		ferry_group_abort(i->rank->group);
-	if (i->harm == HARM_MUTE)
+	if (i->failure == FAILURE_MUTE)
 		i->plan->stall = UINT32_MAX;
-	if (i->harm == HARM_DEAF)
+	if (i->failure == FAILURE_DEAF)
 		i->plan->deaf = 1;
-	if (i->harm == HARM_POST)
+	if (i->failure == FAILURE_POST)
 		i->plan->bad_post = 1;
-	if (i->harm == HARM_COMPLETION)
+	if (i->failure == FAILURE_COMPLETION)
 		i->plan->bad_entry = 1;
-	if (i->harm >= HARM_STOP)
-		kill(i->pid, i->harm == HARM_KILL ? SIGKILL : SIGSTOP);
+	if (i->failure >= FAILURE_STOP)
+		kill(i->pid, i->failure == FAILURE_KILL ? SIGKILL : SIGSTOP);
 	return NULL;
 }
 
-void injury_start(struct rank *r, struct injury *i)
+void inject_start(struct rank *r, struct injection *i)
 {
 	i->rank = r;
 	i->pid = getpid();
-	i->plan = harm_is_a_nics(i->harm) ? posing_plan() : NULL;
+	i->plan = failure_is_a_nics(i->failure) ? personality_plan() : NULL;
 	CHECK(r, !pthread_create(&i->timer, NULL, strike, i), "no thread");
 	i->timed = true;
-	if (i->harm == HARM_LATE)
+	if (i->failure == FAILURE_LATE)
 		rank_await(r, &i->done, r->ranks - 1);
 }
 
-void injury_end(struct rank *r, struct injury *i)
+void inject_end(struct rank *r, struct injection *i)
 {
 	if (r->id != i->victim &&
 	    __atomic_add_fetch(&i->done, 1, __ATOMIC_ACQ_REL) == r->ranks - 1 &&
-	    i->harm == HARM_STOP)
+	    i->failure == FAILURE_STOP)
 		kill(i->pid, SIGCONT);
 	rank_await(r, &i->done, r->ranks - 1);
 	if (r->id != i->victim || !i->timed)
@@ -59,14 +59,14 @@ void injury_end(struct rank *r, struct injury *i)
 		i->plan->stall = i->plan->deaf = i->plan->bad_post = i->plan->bad_entry = 0;
 }
 
-void injury_named(struct rank *r, struct injury *i, int err)
+void inject_check_blame(struct rank *r, struct injection *i, int err)
 {
 	char words[128], host[65] = "";
 
 	CHECK(r, err && ferry_group_error(r->group) == err, ferry_last_error());
 	CHECK(r, __atomic_load_n(&i->struck, __ATOMIC_ACQUIRE), ferry_last_error());
 	/* It may be the last to hear, and by then nobody need be listening. */
-	if (r->id == i->victim && (i->harm == HARM_LATE || i->harm == HARM_STOP))
+	if (r->id == i->victim && (i->failure == FAILURE_LATE || i->failure == FAILURE_STOP))
 		return;
 	i->slowest_ms = clock_ns() / NS_PER_MS - i->began_ms;
 	gethostname(host, sizeof(host) - 1);
@@ -78,7 +78,7 @@ void injury_named(struct rank *r, struct injury *i, int err)
 	CHECK(r, rank_stats(r).culprit == (int32_t)i->victim, ferry_last_error());
 }
 
-void injury_regroup(struct rank *r, const struct injury *i)
+void inject_regroup(struct rank *r, const struct injection *i)
 {
 	const struct team *whole = r->team;
 	uint32_t *nodes = host_alloc(r->ranks * sizeof(*nodes));
@@ -93,7 +93,7 @@ void injury_regroup(struct rank *r, const struct injury *i)
 	r->team = &team;
 	opts = rank_opts(r);
 	OK(r, ferry_group_create(&opts, &r->group));
-	trip_default(r);
+	round_trip_default(r);
 	r->team = whole;
 	free(nodes);
 }

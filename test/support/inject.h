@@ -5,26 +5,26 @@
 
 #include "test/support/personality.h"
 
-enum harm {
-	HARM_LATE, /* it makes no more calls */
-	HARM_ABORT,
+enum failure {
+	FAILURE_LATE, /* it makes no more calls */
+	FAILURE_ABORT,
 	/* These need the stand-in, and another node. */
-	HARM_MUTE,
-	HARM_DEAF,
-	HARM_POST,
-	HARM_COMPLETION,
+	FAILURE_MUTE,
+	FAILURE_DEAF,
+	FAILURE_POST,
+	FAILURE_COMPLETION,
 	/* These need processes. */
-	HARM_STOP,
-	HARM_KILL,
-	HARMS,
+	FAILURE_STOP,
+	FAILURE_KILL,
+	FAILURES,
 };
 
-extern const char *const harm_names[HARMS];
+extern const char *const failure_names[FAILURES];
 
 /* All ranks share it: take it from team_shared(). */
-struct injury {
+struct injection {
 	uint64_t seed;
-	enum harm harm;
+	enum failure failure;
 	uint32_t victim, delay_us;
 
 	uint32_t done; /* ranks other than the victim that have seen enough */
@@ -38,20 +38,20 @@ struct injury {
 };
 
 /* By the victim. It strikes after the delay, wherever the rank then is. */
-void injury_start(struct rank *r, struct injury *i);
+void inject_start(struct rank *r, struct injection *i);
 
-static inline bool harm_is_a_nics(enum harm harm)
+static inline bool failure_is_a_nics(enum failure failure)
 {
-	return harm >= HARM_MUTE && harm < HARM_STOP;
+	return failure >= FAILURE_MUTE && failure < FAILURE_STOP;
 }
 
 /* By all that live, when they have seen enough. Ends the fault, if it can be ended. */
-void injury_end(struct rank *r, struct injury *i);
+void inject_end(struct rank *r, struct injection *i);
 
 /* The group has failed, and blames the victim, its host and its NIC. */
-void injury_named(struct rank *r, struct injury *i, int err);
+void inject_check_blame(struct rank *r, struct injection *i, int err);
 
 /* After the victim's drop from a team with `nodes`: the rest create a group, which is exact. */
-void injury_regroup(struct rank *r, const struct injury *i);
+void inject_regroup(struct rank *r, const struct injection *i);
 
 #endif

@@ -10,13 +10,14 @@
 
 static struct standin_plan *(*plan_of_thread)(void);
 
-void posing_start(const char *pose, const char *fields)
+void personality_start(const char *personality, const char *fields)
 {
 	char program[PATH_MAX] = "", text[PATH_MAX + 32];
 	void *standin;
 
-	pose = pose ? pose : (getenv("STANDIN") ? getenv("STANDIN") : "cxi-2.5");
-	snprintf(text, sizeof(text), "%s %s", pose, fields);
+	personality =
+		personality ? personality : (getenv("STANDIN") ? getenv("STANDIN") : "cxi-2.5");
+	snprintf(text, sizeof(text), "%s %s", personality, fields);
 	setenv("STANDIN", text, 1);
 	setenv("TEST_PROVIDER", *text == 'c' ? "cxi" : "efa", 1);
 	/* libtool leaves the stand-in beside the real program. */
@@ -28,7 +29,7 @@ void posing_start(const char *pose, const char *fields)
 	plan_of_thread = dlsym(standin, "standin_plan");
 }
 
-struct standin_plan *posing_plan(void)
+struct standin_plan *personality_plan(void)
 {
 	return plan_of_thread();
 }
@@ -48,18 +49,18 @@ static void *stall_end(void *arg)
 	return NULL;
 }
 
-pthread_t posing_stall(struct rank *r, uint32_t nics, uint32_t ms)
+pthread_t personality_stall(struct rank *r, uint32_t nics, uint32_t ms)
 {
 	struct stall *stall = host_alloc(sizeof(*stall));
 	pthread_t timer;
 
-	*stall = (struct stall){posing_plan(), ms};
+	*stall = (struct stall){personality_plan(), ms};
 	stall->plan->stall = nics;
 	CHECK(r, !pthread_create(&timer, NULL, stall_end, stall), "no thread");
 	return timer;
 }
 
-int posing_libfabric(void)
+int personality_libfabric(void)
 {
 	uint32_t (*version)(void) = dlsym(dlopen("libfabric.so.1", RTLD_NOW), "fi_version");
 

@@ -7,16 +7,16 @@
 #include "test/support/round_trip.h"
 #include <pthread.h>
 
-/* `fields` are as in STANDIN. Without a pose, that variable's is taken, or else cxi 2.5. */
-void posing_start(const char *pose, const char *fields);
+/* `fields` are as in STANDIN. Without a personality, that variable's is taken, or else cxi 2.5. */
+void personality_start(const char *personality, const char *fields);
 
 /* The calling rank's own. */
-struct standin_plan *posing_plan(void);
+struct standin_plan *personality_plan(void);
 
 /* Stops a mask of this rank's NICs, until the thread that it returns ends. */
-pthread_t posing_stall(struct rank *r, uint32_t nics, uint32_t ms);
+pthread_t personality_stall(struct rank *r, uint32_t nics, uint32_t ms);
 
 /* As 100 * major + minor. */
-int posing_libfabric(void);
+int personality_libfabric(void);
 
 #endif

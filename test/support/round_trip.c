@@ -3,12 +3,12 @@
 #include <stdlib.h>
 #include <string.h>
 
-void trip_plan(struct rank *r, struct trip *t, enum mode mode, struct shape shape)
+void round_trip_plan(struct rank *r, struct round_trip *t, enum mode mode, struct shape shape)
 {
 	uint32_t tokens[FERRY_MAX_RANKS];
 	struct job *job = &t->job;
 
-	*t = (struct trip){.routing = mode == DECODE ? ROUTE_FUSED : ROUTE_FIRST};
+	*t = (struct round_trip){.routing = mode == DECODE ? ROUTE_FUSED : ROUTE_FIRST};
 	job->ranks = r->ranks;
 	job->hidden = shape.hidden ? shape.hidden : 256;
 	job->experts = shape.experts ? shape.experts : 8;
@@ -31,26 +31,26 @@ void trip_plan(struct rank *r, struct trip *t, enum mode mode, struct shape shap
 	}
 }
 
-void trip_choose(struct trip *t, int64_t id0, int64_t id1)
+void round_trip_choose(struct round_trip *t, int64_t id0, int64_t id1)
 {
 	for (size_t at = 0; at < job_slots(&t->job, t->job.ranks, 0); at++)
 		t->job.ids[at] = at % 2 ? id1 : id0;
 }
 
-void trip_open(struct rank *r, struct trip *t)
+void round_trip_open(struct rank *r, struct round_trip *t)
 {
 	rank_meet(r);
 	OK(r, exchange_open(&t->x, &t->job, r->id, r->group, r->stream));
 	rank_meet(r);
 }
 
-void trip_open_losing(struct rank *r, struct trip *t, void (*lose)(struct job *job))
+void round_trip_open_losing(struct rank *r, struct round_trip *t, void (*lose)(struct job *job))
 {
 	size_t bytes = sizeof(*t->job.ids) * job_tokens(&t->job, r->id) * t->job.topk;
 	void *ids = memcpy(host_alloc(bytes), t->job.ids + job_slots(&t->job, r->id, 0), bytes);
 
 	lose(&t->job);
-	trip_open(r, t);
+	round_trip_open(r, t);
 	stream_copy(r->stream, t->x.buffers[IN_IDS].at, ids, bytes);
 	free(ids);
 }
@@ -78,7 +78,7 @@ void job_lose_overflow(struct job *job)
 	}
 }
 
-void trip_close(struct rank *r, struct trip *t)
+void round_trip_close(struct rank *r, struct round_trip *t)
 {
 	rank_meet(r);
 	exchange_close(&t->x);
@@ -86,13 +86,13 @@ void trip_close(struct rank *r, struct trip *t)
 	rank_meet(r);
 }
 
-void trip_renew(struct trip *t)
+void round_trip_renew(struct round_trip *t)
 {
 	t->job.seed++;
 	exchange_load(&t->x);
 }
 
-void *trip_read(struct trip *t, enum buffer_id id)
+void *round_trip_read(struct round_trip *t, enum buffer_id id)
 {
 	const struct buffer *b = &t->x.buffers[id];
 	void *copy = host_alloc(b->rows * b->row_bytes);
@@ -101,37 +101,37 @@ void *trip_read(struct trip *t, enum buffer_id id)
 	return copy;
 }
 
-const char *trip_problem(struct trip *t)
+const char *round_trip_problem(struct round_trip *t)
 {
 	return ferry_group_error(t->x.group) || !t->x.problem[0] ? ferry_last_error()
 								 : t->x.problem;
 }
 
-void trip_check(struct rank *r, struct trip *t)
+void round_trip_check(struct rank *r, struct round_trip *t)
 {
 	DISPATCHED(r, t);
 	COMBINED(r, t);
 	OK(r, ferry_group_error(t->x.group));
 }
 
-void trip_run(struct rank *r, struct trip *t)
+void round_trip_run(struct rank *r, struct round_trip *t)
 {
 	DISPATCH(r, t, NULL);
 	/* Threads can outnumber a GPU's queues, and a second kernel block another's first. */
 	if (r->ranks > 8)
 		stream_wait(r->stream);
 	COMBINE(r, t, NULL);
-	trip_check(r, t);
+	round_trip_check(r, t);
 }
 
-void trip_once(struct rank *r, struct trip *t)
+void round_trip_once(struct rank *r, struct round_trip *t)
 {
-	trip_open(r, t);
-	trip_run(r, t);
-	trip_close(r, t);
+	round_trip_open(r, t);
+	round_trip_run(r, t);
+	round_trip_close(r, t);
 }
 
-void *trip_capture(struct rank *r, struct trip *t)
+void *round_trip_capture(struct rank *r, struct round_trip *t)
 {
 	void *graph;
 
@@ -144,23 +144,23 @@ void *trip_capture(struct rank *r, struct trip *t)
 	return graph;
 }
 
-void trip_default(struct rank *r)
+void round_trip_default(struct rank *r)
 {
 	each_mode (mode) {
-		struct trip t;
+		struct round_trip t;
 
-		trip_plan(r, &t, mode, (struct shape){0});
-		trip_once(r, &t);
+		round_trip_plan(r, &t, mode, (struct shape){0});
+		round_trip_once(r, &t);
 	}
 }
 
 /* Every byte of the outputs from `first` up to `end` is `byte`. Then every one is `next`. */
-static void outputs_are(struct rank *r, struct trip *t, enum buffer_id first, enum buffer_id end,
-			uint8_t byte, uint8_t next)
+static void outputs_are(struct rank *r, struct round_trip *t, enum buffer_id first,
+			enum buffer_id end, uint8_t byte, uint8_t next)
 {
 	for (enum buffer_id id = first; id < end; id++) {
 		const struct buffer *b = &t->x.buffers[id];
-		uint8_t *got = trip_read(t, id);
+		uint8_t *got = round_trip_read(t, id);
 
 		for (size_t i = 0; i < b->rows * b->row_bytes; i++)
 			CHECK(r, got[i] == byte, "a failed call left what could pass for a result");
@@ -169,24 +169,24 @@ static void outputs_are(struct rank *r, struct trip *t, enum buffer_id first, en
 	}
 }
 
-void trip_check_no_rows(struct rank *r, struct trip *t)
+void round_trip_check_no_rows(struct rank *r, struct round_trip *t)
 {
 	if (t->routing != ROUTE_KEPT)
 		outputs_are(r, t, OUT_RANK_TOKENS, OUT_ROWS, 0, 1);
 	outputs_are(r, t, OUT_ROWS, OUT_SUMS, 0xff, 0);
 }
 
-void trip_check_no_sums(struct rank *r, struct trip *t)
+void round_trip_check_no_sums(struct rank *r, struct round_trip *t)
 {
 	outputs_are(r, t, OUT_SUMS, BUFFERS, 0xff, 0);
 }
 
-void trip_check_gain(struct rank *r, struct trip *t, float gain)
+void round_trip_check_gain(struct rank *r, struct round_trip *t, float gain)
 {
-	uint16_t *x = trip_read(t, IN_X), *sums = trip_read(t, OUT_SUMS);
+	uint16_t *x = round_trip_read(t, IN_X), *sums = round_trip_read(t, OUT_SUMS);
 
 	for (size_t i = 0; i < (size_t)t->x.route.tokens * t->job.hidden; i++)
-		CHECK(r, bf16_value(sums[i]) == gain * bf16_value(x[i]), trip_problem(t));
+		CHECK(r, bf16_value(sums[i]) == gain * bf16_value(x[i]), round_trip_problem(t));
 	free(x);
 	free(sums);
 }

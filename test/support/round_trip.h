@@ -19,40 +19,41 @@ struct shape {
 	const uint32_t *each; /* [ranks] tokens, instead of `tokens` */
 };
 
-struct trip {
+struct round_trip {
 	struct job job;
 	struct exchange x;
 	enum routing routing;
 };
 
 /* Slot k of the n-th token picks expert n + k, with weight 1. Change the job, then open it. */
-void trip_plan(struct rank *r, struct trip *t, enum mode mode, struct shape shape);
-void trip_choose(struct trip *t, int64_t id0, int64_t id1); /* for every token; top-2 only */
+void round_trip_plan(struct rank *r, struct round_trip *t, enum mode mode, struct shape shape);
+void round_trip_choose(struct round_trip *t, int64_t id0,
+		       int64_t id1); /* for every token; top-2 only */
 
 /* These two are collective: on a shared GPU, nobody may launch while another allocates or frees. */
-void trip_open(struct rank *r, struct trip *t);
-void trip_close(struct rank *r, struct trip *t);
+void round_trip_open(struct rank *r, struct round_trip *t);
+void round_trip_close(struct rank *r, struct round_trip *t);
 
 /*
  * Opens it so that the tokens keep the job's ids, but all that is expected lacks the slots that
  * `lose` sets to -1. Do not renew it.
  */
-void trip_open_losing(struct rank *r, struct trip *t, void (*lose)(struct job *job));
+void round_trip_open_losing(struct rank *r, struct round_trip *t, void (*lose)(struct job *job));
 
 /* For that: the slots that FERRY_DROP loses, if `rows` is a multiple of the alignment. */
 void job_lose_overflow(struct job *job);
 
-void trip_renew(struct trip *t); /* new values, in the same places */
+void round_trip_renew(struct round_trip *t); /* new values, in the same places */
 
 /* An output, on the host. The caller frees it. */
-void *trip_read(struct trip *t, enum buffer_id id);
+void *round_trip_read(struct round_trip *t, enum buffer_id id);
 
 #define DISPATCH(r, t, call)                                                                       \
-	CHECK(r, !exchange_dispatch(&(t)->x, (t)->routing, call), trip_problem(t))
+	CHECK(r, !exchange_dispatch(&(t)->x, (t)->routing, call), round_trip_problem(t))
 #define COMBINE(r, t, call) OK(r, exchange_combine(&(t)->x, call))
-#define DISPATCHED(r, t) CHECK(r, !exchange_check_dispatch(&(t)->x), trip_problem(t))
-#define COMBINED(r, t) CHECK(r, !exchange_check_combine(&(t)->x), trip_problem(t))
-const char *trip_problem(struct trip *t);
+#define DISPATCHED(r, t) CHECK(r, !exchange_check_dispatch(&(t)->x), round_trip_problem(t))
+#define COMBINED(r, t) CHECK(r, !exchange_check_combine(&(t)->x), round_trip_problem(t))
+const char *round_trip_problem(struct round_trip *t);
 
 /* Tries a call with one field changed. */
 #define SPOIL(part, field, value, call, code, words)                                               \
@@ -63,17 +64,19 @@ const char *trip_problem(struct trip *t);
 		REFUSED(r, call, code, words);                                                     \
 	} while (0)
 
-void trip_check(struct rank *r, struct trip *t);    /* both outputs, and the group's error */
-void trip_run(struct rank *r, struct trip *t);	    /* dispatch, combine and check */
-void trip_once(struct rank *r, struct trip *t);	    /* open, run and close */
-void *trip_capture(struct rank *r, struct trip *t); /* a graph of a dispatch and a combine */
-void trip_default(struct rank *r);		    /* the default shape, once in each mode */
+void round_trip_check(struct rank *r,
+		      struct round_trip *t);		   /* both outputs, and the group's error */
+void round_trip_run(struct rank *r, struct round_trip *t); /* dispatch, combine and check */
+void round_trip_once(struct rank *r, struct round_trip *t); /* open, run and close */
+void *round_trip_capture(struct rank *r,
+			 struct round_trip *t); /* a graph of a dispatch and a combine */
+void round_trip_default(struct rank *r);	/* the default shape, once in each mode */
 
 /* These outputs are as a failed call leaves them. They are then made to differ from that. */
-void trip_check_no_rows(struct rank *r, struct trip *t);
-void trip_check_no_sums(struct rank *r, struct trip *t);
+void round_trip_check_no_rows(struct rank *r, struct round_trip *t);
+void round_trip_check_no_sums(struct rank *r, struct round_trip *t);
 
 /* The combine's result is `gain` times the tokens, without asking the reference. Before a check. */
-void trip_check_gain(struct rank *r, struct trip *t, float gain);
+void round_trip_check_gain(struct rank *r, struct round_trip *t, float gain);
 
 #endif

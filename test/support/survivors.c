@@ -7,17 +7,17 @@ enum {
 	BITS = 32
 };
 
-void remains_open(struct rank *r, struct remains *m)
+void survivors_open(struct rank *r, struct survivors *m)
 {
 	m->masked = stream_alloc(r->stream, sizeof(int32_t[2][BITS]));
 }
 
-void remains_close(struct rank *r, struct remains *m)
+void survivors_close(struct rank *r, struct survivors *m)
 {
 	stream_free(r->stream, m->masked);
 }
 
-void remains_begin(struct rank *r, struct remains *m)
+void survivors_begin(struct rank *r, struct survivors *m)
 {
 	OK(r, ferry_mask_query(r->group, m->masked, NULL, r->stream));
 }
@@ -33,7 +33,7 @@ static uint32_t bits_read(struct rank *r, const int32_t *from)
 	return bits;
 }
 
-uint32_t remains_masked(struct rank *r, struct remains *m)
+uint32_t survivors_masked(struct rank *r, struct survivors *m)
 {
 	OK(r, ferry_mask_query(r->group, m->masked + BITS, NULL, r->stream));
 	return bits_read(r, m->masked + BITS);
@@ -64,7 +64,7 @@ static void answers_move(struct rank *r, const struct buffer *b, const size_t *f
 	free(moved);
 }
 
-static bool is_void(const struct trip *t, char *const got[BUFFERS], size_t row)
+static bool is_void(const struct round_trip *t, char *const got[BUFFERS], size_t row)
 {
 	const struct buffer *ids = &t->x.buffers[OUT_IDS];
 	bool empty = true;
@@ -75,15 +75,15 @@ static bool is_void(const struct trip *t, char *const got[BUFFERS], size_t row)
 }
 
 /* The rows are those of the whole job, in order, less all those of some masked ranks. */
-void remains_dispatched(struct rank *r, struct remains *m, struct trip *t)
+void survivors_dispatched(struct rank *r, struct survivors *m, struct round_trip *t)
 {
 	const struct buffer *b = t->x.buffers;
-	uint32_t after = remains_masked(r, m), present = 0;
+	uint32_t after = survivors_masked(r, m), present = 0;
 	size_t rows = t->x.route.rows, *from = host_alloc(rows * sizeof(*from)), wanted = 0;
 	char *got[BUFFERS] = {0};
 
 	for (enum buffer_id id = OUT_ROWS; id <= OUT_SOURCES; id++)
-		got[id] = trip_read(t, id);
+		got[id] = round_trip_read(t, id);
 	for (size_t row = 0; row < rows; row++)
 		present |= source_bit(got[OUT_SOURCES], row);
 	CHECK(r, !(present & bits_read(r, m->masked)), "a masked rank's rows were delivered");
@@ -132,11 +132,11 @@ static bool sum_is(struct token *token, uint32_t without, const char *sum, const
 }
 
 /* Each token lacks the ranks that were masked before, and any of those that have been since. */
-void remains_combined(struct rank *r, struct remains *m, struct trip *t)
+void survivors_combined(struct rank *r, struct survivors *m, struct round_trip *t)
 {
-	uint32_t before = bits_read(r, m->masked), since = remains_masked(r, m) & ~before;
-	char *sums = trip_read(t, OUT_SUMS);
-	float *grads = trip_read(t, OUT_GRADS);
+	uint32_t before = bits_read(r, m->masked), since = survivors_masked(r, m) & ~before;
+	char *sums = round_trip_read(t, OUT_SUMS);
+	float *grads = round_trip_read(t, OUT_GRADS);
 	struct token token;
 
 	token_open(&token, &t->job);

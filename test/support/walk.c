@@ -34,7 +34,7 @@ static void layout_draw(uint64_t *state, struct job *job)
 }
 
 /* Every rank draws the same job. */
-static void trip_draw(struct rank *r, uint64_t *state, struct trip *t, bool small)
+static void round_trip_draw(struct rank *r, uint64_t *state, struct round_trip *t, bool small)
 {
 	/* With masks a rank works each sum out twice, and must still keep the deadline. */
 	uint32_t large = r->team->masks ? 200 : 700;
@@ -54,7 +54,7 @@ static void trip_draw(struct rank *r, uint64_t *state, struct trip *t, bool smal
 	}
 	for (uint32_t i = 0; i < r->ranks; i++)
 		each[i] = one_in(state, 5) ? 0 : random_below(state, most + 1);
-	trip_plan(r, t, random_below(state, 2), shape);
+	round_trip_plan(r, t, random_below(state, 2), shape);
 	ids_draw(state, job);
 	layout_draw(state, job);
 	job->seed = random_next(state);
@@ -97,20 +97,20 @@ void walk_open(struct rank *r, struct walk *w, uint64_t seed, bool brisk)
 	*w = (struct walk){.state = seed, .own = seed + r->id, .brisk = brisk};
 	snprintf(r->note, sizeof(r->note), ", seed %llu", (unsigned long long)seed);
 	for (struct leg *l = w->legs; l < w->legs + TRIPS; l++) {
-		trip_draw(r, &w->state, &l->trip, brisk);
-		remains_open(r, &l->remains);
-		trip_open(r, &l->trip);
+		round_trip_draw(r, &w->state, &l->round_trip, brisk);
+		survivors_open(r, &l->survivors);
+		round_trip_open(r, &l->round_trip);
 		/* Ranks need not spread their work alike. */
-		l->trip.x.dispatch.sms = random_below(&w->own, 4);
-		l->trip.x.combine.sms = random_below(&w->own, 4);
+		l->round_trip.x.dispatch.sms = random_below(&w->own, 4);
+		l->round_trip.x.combine.sms = random_below(&w->own, 4);
 	}
 }
 
 void walk_close(struct rank *r, struct walk *w)
 {
 	for (struct leg *l = w->legs; l < w->legs + TRIPS; l++) {
-		trip_close(r, &l->trip);
-		remains_close(r, &l->remains);
+		round_trip_close(r, &l->round_trip);
+		survivors_close(r, &l->survivors);
 	}
 	rank_meet(r);
 }
@@ -122,9 +122,9 @@ void walk_restart(struct walk *w, uint64_t seed)
 	for (struct leg *l = w->legs; l < w->legs + TRIPS; l++) {
 		l->call = 0;
 		l->combines = false;
-		l->trip.routing = ROUTE_FUSED;
-		l->trip.job.seed = random_next(&w->state);
-		trip_renew(&l->trip);
+		l->round_trip.routing = ROUTE_FUSED;
+		l->round_trip.job.seed = random_next(&w->state);
+		round_trip_renew(&l->round_trip);
 	}
 }
 
@@ -132,21 +132,21 @@ void walk_restart(struct walk *w, uint64_t seed)
 static int leg_call(struct rank *r, struct walk *w, struct leg *l, bool half)
 {
 	uint32_t open = l->call, *call = half ? &l->call : NULL;
-	struct exchange *x = &l->trip.x;
+	struct exchange *x = &l->round_trip.x;
 	int err;
 
 	l->call = 0;
 	if (open)
 		return ferry_complete(r->group, open, r->stream);
 	if (r->team->masks)
-		remains_begin(r, &l->remains);
+		survivors_begin(r, &l->survivors);
 	if (l->combines)
 		return exchange_combine(x, call);
 	/* Each rank's own choice. With masks, the counts need not be the reference's. */
-	if (l->trip.routing == ROUTE_FUSED && !half && !r->team->masks && one_in(&w->own, 2))
+	if (l->round_trip.routing == ROUTE_FUSED && !half && !r->team->masks && one_in(&w->own, 2))
 		return exchange_dispatch(x, ROUTE_ANNOUNCED, NULL);
-	if (!r->team->masks || l->trip.routing != ROUTE_FIRST)
-		return exchange_dispatch(x, l->trip.routing, call);
+	if (!r->team->masks || l->round_trip.routing != ROUTE_FIRST)
+		return exchange_dispatch(x, l->round_trip.routing, call);
 	err = ferry_route(r->group, &x->route, x->dispatch.ids, NULL, r->stream);
 	return err ? err : exchange_dispatch(x, ROUTE_KEPT, call);
 }
@@ -154,13 +154,13 @@ static int leg_call(struct rank *r, struct walk *w, struct leg *l, bool half)
 static void leg_check(struct rank *r, struct leg *l)
 {
 	if (r->team->masks && l->combines)
-		remains_combined(r, &l->remains, &l->trip);
+		survivors_combined(r, &l->survivors, &l->round_trip);
 	else if (r->team->masks)
-		remains_dispatched(r, &l->remains, &l->trip);
+		survivors_dispatched(r, &l->survivors, &l->round_trip);
 	else if (l->combines)
-		COMBINED(r, &l->trip);
+		COMBINED(r, &l->round_trip);
 	else
-		DISPATCHED(r, &l->trip);
+		DISPATCHED(r, &l->round_trip);
 }
 
 static int leg_move(struct rank *r, struct walk *w, struct leg *l, bool half)
@@ -174,8 +174,8 @@ static int leg_move(struct rank *r, struct walk *w, struct leg *l, bool half)
 		return err;
 	leg_check(r, l);
 	if (l->combines) {
-		l->trip.routing = (l->trip.routing + 1) % 3;
-		trip_renew(&l->trip);
+		l->round_trip.routing = (l->round_trip.routing + 1) % 3;
+		round_trip_renew(&l->round_trip);
 		w->trips++;
 	}
 	l->combines = !l->combines;

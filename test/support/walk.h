@@ -14,10 +14,10 @@ enum {
 };
 
 struct leg {
-	struct trip trip;
-	struct remains remains; /* with masks */
-	bool combines;		/* next, or now */
-	uint32_t call;		/* or 0 */
+	struct round_trip round_trip;
+	struct survivors survivors; /* with masks */
+	bool combines;		    /* next, or now */
+	uint32_t call;		    /* or 0 */
 };
 
 struct walk {

@@ -43,7 +43,7 @@ int wrap_MPI_Alltoallv(const void *from, const int *sent, const int *sent_at,
 
 int wrap_burst_check(const struct burst *b)
 {
-	spoil("raw", group_boxes(b->group),
-	      far_box_at(&b->group->view.far_layout, 0, b->channel, INBOX) + 7);
+	spoil("raw", group_buffers(b->group),
+	      net_buffer_at(&b->group->view.host_layout, 0, b->channel, RECV_BUFFER) + 7);
 	return real_burst_check(b);
 }

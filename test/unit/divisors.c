@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: MIT */
-/* The steps divide by multiplying. Only calls too large for a test would reach the edges of that.
+/* The kernels divide by multiplying. Only calls too large for a test would reach the edges of that.
  */
 #pragma GCC diagnostic ignored "-Wunused-function"
 #include "kernel/arch/cpu.h"
@@ -16,7 +16,7 @@ static bool exact(uint64_t p, uint32_t n)
 
 Test(divisors, are_exact_on_both_sides_of_their_limit, .timeout = 60)
 {
-	for (uint32_t n = 1; n <= FERRY_MAX_RANKS * MAX_SPAN * 2; n++) {
+	for (uint32_t n = 1; n <= FERRY_MAX_RANKS * GROUP_TOKENS * 2; n++) {
 		uint64_t limit = divisor_of(n).inverse, multiple = limit / n * n;
 		const uint64_t edges[] = {1, n, MAX(multiple, 1), limit, (UINT64_C(1) << 33) + n};
 		bool ok = true;

@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: MIT */
-/* The steps' vocabulary on a CPU: a crew is one thread, with one lane. */
+/* The kernels' vocabulary on a CPU: a coop is one thread, with one thread. */
 #ifndef FERRY_KERNEL_ARCH_CPU_H
 #define FERRY_KERNEL_ARCH_CPU_H
 
@@ -8,45 +8,45 @@
 #include "util/interrupt.h"
 #include <string.h>
 
-#define RARE static __attribute__((noinline))
+#define DEV_NOINLINE static __attribute__((noinline))
 #define UNROLL
 #define ROLLED
 
 enum {
-	LANES = 1,
-	MAX_LANES = 1,
+	COOP_THREADS = 1,
+	BLOCK_THREADS = 1,
 	SPINS_PER_TIMING = 1, /* of a wait, for the profile */
 	CALLS_PER_REPORT = 1, /* of progress, where no proxy needs it */
 	SPINS_PER_CHECK = 8,
 	LOG_WAIT_NS = 1, /* for the host to log a failure: here the caller does, as it returns */
 };
 
-STEP uint32_t lane(void)
+DEV_INLINE uint32_t tid(void)
 {
 	return 0;
 }
 
-STEP void crew_sync(void)
+DEV_INLINE void coop_sync(void)
 {
 }
 
-/* A barrier that counts the lanes for which `yes` holds. */
-STEP void lanes_meet(void)
+/* A barrier that counts the threads for which `yes` holds. */
+DEV_INLINE void warp_converge(void)
 {
 }
 
-STEP uint32_t crew_count(bool yes)
+DEV_INLINE uint32_t coop_count(bool yes)
 {
 	return yes;
 }
 
-/* Between the lanes of one crew. The first two return the old value. */
-STEP uint32_t lanes_add(uint32_t *at, uint32_t n)
+/* Between the threads of one coop. The first two return the old value. */
+DEV_INLINE uint32_t coop_atomic_add(uint32_t *at, uint32_t n)
 {
 	return (*at += n) - n;
 }
 
-STEP uint32_t lanes_or(uint32_t *at, uint32_t bits)
+DEV_INLINE uint32_t coop_atomic_or(uint32_t *at, uint32_t bits)
 {
 	uint32_t old = *at;
 
@@ -54,126 +54,126 @@ STEP uint32_t lanes_or(uint32_t *at, uint32_t bits)
 	return old;
 }
 
-STEP void lanes_and(uint32_t *at, uint32_t bits)
+DEV_INLINE void coop_atomic_and(uint32_t *at, uint32_t bits)
 {
 	*at &= bits;
 }
 
-/* All lanes. A barrier must follow. */
-STEP void lanes_clear(uint32_t *at, uint32_t n)
+/* All threads. A barrier must follow. */
+DEV_INLINE void coop_clear(uint32_t *at, uint32_t n)
 {
 	memset(at, 0, n * sizeof(*at));
 }
 
-STEP void lanes_max(uint32_t *at, uint32_t n)
+DEV_INLINE void coop_atomic_max(uint32_t *at, uint32_t n)
 {
 	*at = MAX(*at, n);
 }
 
-/* Between the crews of one rank: acquires and releases, and returns the old value. */
-STEP uint64_t counter_add(uint64_t *counter, uint64_t n)
+/* Between the coops of one rank: acquires and releases, and returns the old value. */
+DEV_INLINE uint64_t add_acq_rel_gpu(uint64_t *counter, uint64_t n)
 {
 	return __atomic_fetch_add(counter, n, __ATOMIC_ACQ_REL);
 }
 
-STEP void counter_set(uint64_t *counter, uint64_t value)
+DEV_INLINE void store_release_gpu(uint64_t *counter, uint64_t value)
 {
 	__atomic_store_n(counter, value, __ATOMIC_RELEASE);
 }
 
-/* For a number that vouches at most for what was read before, as flag_free() does. */
-STEP uint64_t counter_next(uint64_t *counter)
+/* For a number that vouches at most for what was read before, as store_relaxed_sys() does. */
+DEV_INLINE uint64_t increment_relaxed_gpu(uint64_t *counter)
 {
-	return counter_add(counter, 1);
+	return add_acq_rel_gpu(counter, 1);
 }
 
-STEP bool counter_claim(uint64_t *counter, uint64_t was, uint64_t value)
+DEV_INLINE bool cas_relaxed_gpu(uint64_t *counter, uint64_t was, uint64_t value)
 {
 	return __atomic_compare_exchange_n(counter, &was, value, false, __ATOMIC_RELAXED,
 					   __ATOMIC_RELAXED);
 }
 
 /* For statistics: these three order nothing. The last returns the old value. */
-STEP uint64_t counter_peek(const uint64_t *counter)
+DEV_INLINE uint64_t load_relaxed_gpu(const uint64_t *counter)
 {
 	return __atomic_load_n(counter, __ATOMIC_RELAXED);
 }
 
-STEP void counter_post(uint64_t *counter, uint64_t n)
+DEV_INLINE void add_relaxed_gpu(uint64_t *counter, uint64_t n)
 {
 	__atomic_fetch_add(counter, n, __ATOMIC_RELAXED);
 }
 
-STEP uint64_t counter_raise(uint64_t *counter, uint64_t value)
+DEV_INLINE uint64_t max_relaxed_gpu(uint64_t *counter, uint64_t value)
 {
-	uint64_t was = counter_peek(counter);
+	uint64_t was = load_relaxed_gpu(counter);
 
-	while (was < value && !counter_claim(counter, was, value))
-		was = counter_peek(counter);
+	while (was < value && !cas_relaxed_gpu(counter, was, value))
+		was = load_relaxed_gpu(counter);
 	return was;
 }
 
 /* Between ranks, and with the proxy. */
-STEP uint64_t flag_get(const uint64_t *flag)
+DEV_INLINE uint64_t load_acquire_sys(const uint64_t *flag)
 {
 	return __atomic_load_n(flag, __ATOMIC_ACQUIRE);
 }
 
-STEP void flag_set(uint64_t *flag, uint64_t value)
+DEV_INLINE void store_release_sys(uint64_t *flag, uint64_t value)
 {
 	__atomic_store_n(flag, value, __ATOMIC_RELEASE);
 }
 
 /* For a flag that vouches for no write, and need not follow any. */
-STEP void flag_free(uint64_t *flag, uint64_t value)
+DEV_INLINE void store_relaxed_sys(uint64_t *flag, uint64_t value)
 {
-	flag_set(flag, value);
+	store_release_sys(flag, value);
 }
 
 /* These two release, and store the words in any order. A GPU fences while it awaits the address. */
-STEP void desc_fence(void)
+DEV_INLINE void fence_sys(void)
 {
 }
 
-STEP void desc_set(struct desc *to, struct desc d)
+DEV_INLINE void desc_store(struct desc *to, struct desc d)
 {
-	flag_set(&to->range, d.range);
-	flag_set(&to->seal, d.seal);
+	store_release_sys(&to->range, d.range);
+	store_release_sys(&to->seal, d.seal);
 }
 
-STEP void lane_idle(uint32_t spins)
+DEV_INLINE void spin_idle(uint32_t spins)
 {
 	interrupt_poll();
 	clock_idle(spins);
 }
 
 /* Ends the device's context. A CPU rank's call returns its failure instead. */
-STEP void lanes_trap(uint32_t turn)
+DEV_INLINE void device_trap(uint32_t turn)
 {
 	(void)turn;
 }
 
-STEP uint32_t bits_below(uint32_t n)
+DEV_INLINE uint32_t bits_below(uint32_t n)
 {
 	return (uint32_t)((UINT64_C(1) << n) - 1);
 }
 
-STEP uint32_t bit_count(uint32_t bits)
+DEV_INLINE uint32_t bit_count(uint32_t bits)
 {
 	return (uint32_t)__builtin_popcount(bits);
 }
 
-STEP uint32_t lowest_bit(uint32_t bits)
+DEV_INLINE uint32_t lowest_bit(uint32_t bits)
 {
 	return (uint32_t)__builtin_ctz(bits);
 }
 
-STEP uint32_t highest_bit(uint32_t bits)
+DEV_INLINE uint32_t highest_bit(uint32_t bits)
 {
 	return 31 - (uint32_t)__builtin_clz(bits);
 }
 
-STEP uint32_t bits_of(float value)
+DEV_INLINE uint32_t bits_of(float value)
 {
 	uint32_t bits;
 
@@ -181,7 +181,7 @@ STEP uint32_t bits_of(float value)
 	return bits;
 }
 
-STEP float float_of(uint32_t bits)
+DEV_INLINE float float_of(uint32_t bits)
 {
 	float value;
 

@@ -10,13 +10,13 @@ enum {
 	SUM_COLUMNS = 512
 };
 
-STEP float bf16_load(uint16_t bits)
+DEV_INLINE float bf16_load(uint16_t bits)
 {
 	return float_of((uint32_t)bits << 16);
 }
 
 /* To nearest, ties to even. Every NaN becomes the one that a GPU gives. */
-STEP uint16_t bf16_round(float value)
+DEV_INLINE uint16_t bf16_round(float value)
 {
 	uint32_t bits = bits_of(value);
 
@@ -26,7 +26,7 @@ STEP uint16_t bf16_round(float value)
 }
 
 /* The same for E4M3, which saturates at 448. */
-STEP uint8_t e4m3_round(float value)
+DEV_INLINE uint8_t e4m3_round(float value)
 {
 	uint32_t sign = bits_of(value) >> 24 & 0x80, size = bits_of(value) & 0x7fffffff;
 	uint32_t normal = ((size + 0x7ffff + (size >> 20 & 1)) >> 20) - ((127 - 7) << 3);
@@ -37,13 +37,13 @@ STEP uint8_t e4m3_round(float value)
 	return (uint8_t)(size > 0x7f800000 ? 0x7f : sign | code);
 }
 
-STEP void rows_fill(char *at, uint32_t bytes, uint8_t byte)
+DEV_INLINE void rows_fill(char *at, uint32_t bytes, uint8_t byte)
 {
 	if (bytes)
 		memset(at, byte, bytes);
 }
 
-STEP void rows_move(const struct batch *b, struct flow f, struct scales s)
+DEV_INLINE void rows_move(const struct batch *b, struct flow f, struct scales s)
 {
 	for (uint32_t i = 0; i < f.n; i++) {
 		for (uint32_t j = i * f.width; j < i * f.width + MIN(b->count[i], f.most); j++) {
@@ -57,7 +57,7 @@ STEP void rows_move(const struct batch *b, struct flow f, struct scales s)
 	}
 }
 
-STEP float block_quantise(uint8_t *to, const uint16_t *from, uint32_t n, uint32_t format)
+DEV_INLINE float block_quantise(uint8_t *to, const uint16_t *from, uint32_t n, uint32_t format)
 {
 	uint16_t largest = 0;
 	struct fp8_scale s;
@@ -75,7 +75,7 @@ STEP float block_quantise(uint8_t *to, const uint16_t *from, uint32_t n, uint32_
 	return s.scale;
 }
 
-STEP void rows_quantise(const struct batch *b, struct flow f, uint32_t format)
+DEV_INLINE void rows_quantise(const struct batch *b, struct flow f, uint32_t format)
 {
 	uint32_t hidden = f.bytes;
 
@@ -97,7 +97,8 @@ STEP void rows_quantise(const struct batch *b, struct flow f, uint32_t format)
 	}
 }
 
-STEP void columns_sum(const struct batch *b, uint32_t row, uint32_t first, uint32_t at, uint32_t n)
+DEV_INLINE void columns_sum(const struct batch *b, uint32_t row, uint32_t first, uint32_t at,
+			    uint32_t n)
 {
 	float total[SUM_COLUMNS], inner[SUM_COLUMNS];
 
@@ -119,7 +120,7 @@ STEP void columns_sum(const struct batch *b, uint32_t row, uint32_t first, uint3
 		((uint16_t *)b->one[row] + at)[i] = bf16_round(total[i]);
 }
 
-STEP void rows_sum(const struct batch *b, struct flow f)
+DEV_INLINE void rows_sum(const struct batch *b, struct flow f)
 {
 	for (uint32_t i = 0; i < f.n; i++)
 		for (uint32_t at = 0; b->one[i] && at < f.bytes / 2; at += SUM_COLUMNS)

@@ -1,13 +1,13 @@
 /* SPDX-License-Identifier: MIT */
-/* The steps' vocabulary on a GPU, as cpu/lanes.h describes it. A crew is one row of a block. */
+/* The kernels' vocabulary on a GPU, as cpu/lanes.h describes it. A coop is one row of a block. */
 #ifndef FERRY_KERNEL_ARCH_CUDA_CUH
 #define FERRY_KERNEL_ARCH_CUDA_CUH
 
 #include "proto/block.h"
 #include "proto/host_window.h"
 
-#define RARE static __device__ __noinline__
-#define LANES blockDim.x
+#define DEV_NOINLINE static __device__ __noinline__
+#define COOP_THREADS blockDim.x
 #define UNROLL _Pragma("unroll")
 /* A small call runs each instruction about once, so its time follows the size of its code. */
 #define ROLLED _Pragma("unroll 1")
@@ -21,61 +21,61 @@ enum {
 #define LOG_WAIT_NS UINT64_C(5000000000)
 #define TRAP_TURN_NS UINT64_C(500000000)
 
-STEP uint32_t lane(void)
+DEV_INLINE uint32_t tid(void)
 {
 	return threadIdx.x;
 }
 
-STEP void crew_sync(void)
+DEV_INLINE void coop_sync(void)
 {
-	asm volatile("bar.sync %0, %1;" ::"r"(threadIdx.y), "r"(LANES) : "memory");
+	asm volatile("bar.sync %0, %1;" ::"r"(threadIdx.y), "r"(COOP_THREADS) : "memory");
 }
 
 /* Only for speed: a load is three instructions unless the compiler sees that a warp is in step. */
-STEP void lanes_meet(void)
+DEV_INLINE void warp_converge(void)
 {
 	__syncwarp();
 }
 
-STEP uint32_t crew_count(bool yes)
+DEV_INLINE uint32_t coop_count(bool yes)
 {
 	uint32_t n;
 
 	asm volatile("{ .reg .pred p; setp.ne.u32 p, %3, 0; bar.red.popc.u32 %0, %1, %2, p; }"
 		     : "=r"(n)
-		     : "r"(threadIdx.y), "r"(LANES), "r"((uint32_t)yes)
+		     : "r"(threadIdx.y), "r"(COOP_THREADS), "r"((uint32_t)yes)
 		     : "memory");
 	return n;
 }
 
-STEP uint32_t lanes_add(uint32_t *at, uint32_t n)
+DEV_INLINE uint32_t coop_atomic_add(uint32_t *at, uint32_t n)
 {
 	return atomicAdd(at, n);
 }
 
-STEP uint32_t lanes_or(uint32_t *at, uint32_t bits)
+DEV_INLINE uint32_t coop_atomic_or(uint32_t *at, uint32_t bits)
 {
 	return atomicOr(at, bits);
 }
 
-STEP void lanes_and(uint32_t *at, uint32_t bits)
+DEV_INLINE void coop_atomic_and(uint32_t *at, uint32_t bits)
 {
 	atomicAnd(at, bits);
 }
 
-STEP void lanes_clear(uint32_t *at, uint32_t n)
+DEV_INLINE void coop_clear(uint32_t *at, uint32_t n)
 {
 	ROLLED
-	for (uint32_t i = lane(); i < n; i += LANES)
+	for (uint32_t i = tid(); i < n; i += COOP_THREADS)
 		at[i] = 0;
 }
 
-STEP void lanes_max(uint32_t *at, uint32_t n)
+DEV_INLINE void coop_atomic_max(uint32_t *at, uint32_t n)
 {
 	atomicMax(at, n);
 }
 
-STEP uint64_t counter_add(uint64_t *counter, uint64_t n)
+DEV_INLINE uint64_t add_acq_rel_gpu(uint64_t *counter, uint64_t n)
 {
 	uint64_t old;
 
@@ -86,17 +86,17 @@ STEP uint64_t counter_add(uint64_t *counter, uint64_t n)
 	return old;
 }
 
-STEP void counter_set(uint64_t *counter, uint64_t value)
+DEV_INLINE void store_release_gpu(uint64_t *counter, uint64_t value)
 {
 	asm volatile("st.release.gpu.global.u64 [%0], %1;" ::"l"(counter), "l"(value) : "memory");
 }
 
-STEP uint64_t counter_next(uint64_t *counter)
+DEV_INLINE uint64_t increment_relaxed_gpu(uint64_t *counter)
 {
 	return atomicAdd((unsigned long long *)counter, 1);
 }
 
-STEP uint64_t counter_peek(const uint64_t *counter)
+DEV_INLINE uint64_t load_relaxed_gpu(const uint64_t *counter)
 {
 	uint64_t value;
 
@@ -104,22 +104,22 @@ STEP uint64_t counter_peek(const uint64_t *counter)
 	return value;
 }
 
-STEP void counter_post(uint64_t *counter, uint64_t n)
+DEV_INLINE void add_relaxed_gpu(uint64_t *counter, uint64_t n)
 {
 	asm volatile("red.relaxed.gpu.global.add.u64 [%0], %1;" ::"l"(counter), "l"(n));
 }
 
-STEP uint64_t counter_raise(uint64_t *counter, uint64_t value)
+DEV_INLINE uint64_t max_relaxed_gpu(uint64_t *counter, uint64_t value)
 {
 	return atomicMax((unsigned long long *)counter, value);
 }
 
-STEP bool counter_claim(uint64_t *counter, uint64_t was, uint64_t value)
+DEV_INLINE bool cas_relaxed_gpu(uint64_t *counter, uint64_t was, uint64_t value)
 {
 	return atomicCAS((unsigned long long *)counter, was, value) == was;
 }
 
-STEP uint64_t flag_get(const uint64_t *flag)
+DEV_INLINE uint64_t load_acquire_sys(const uint64_t *flag)
 {
 	uint64_t value;
 
@@ -127,30 +127,31 @@ STEP uint64_t flag_get(const uint64_t *flag)
 	return value;
 }
 
-STEP void flag_set(uint64_t *flag, uint64_t value)
+DEV_INLINE void store_release_sys(uint64_t *flag, uint64_t value)
 {
 	asm volatile("st.release.sys.global.u64 [%0], %1;" ::"l"(flag), "l"(value) : "memory");
 }
 
-/* A lane has what it loaded by its crew's barrier, so no fence is needed: that takes 1 to 2 us. */
-STEP void flag_free(uint64_t *flag, uint64_t value)
+/* A thread has what it loaded by its coop's barrier, so no fence is needed: that takes 1 to 2 us.
+ */
+DEV_INLINE void store_relaxed_sys(uint64_t *flag, uint64_t value)
 {
 	asm volatile("st.relaxed.sys.global.u64 [%0], %1;" ::"l"(flag), "l"(value) : "memory");
 }
 
-STEP void desc_fence(void)
+DEV_INLINE void fence_sys(void)
 {
 	asm volatile("fence.acq_rel.sys;" ::: "memory");
 }
 
-STEP void desc_set(struct desc *to, struct desc d)
+DEV_INLINE void desc_store(struct desc *to, struct desc d)
 {
 	asm volatile("st.relaxed.sys.global.v2.u64 [%0], {%1, %2};" ::"l"(to), "l"(d.range),
 		     "l"(d.seal)
 		     : "memory");
 }
 
-STEP uint64_t clock_ns(void)
+DEV_INLINE uint64_t clock_ns(void)
 {
 	uint64_t now;
 
@@ -158,46 +159,46 @@ STEP uint64_t clock_ns(void)
 	return now;
 }
 
-STEP void lane_idle(uint32_t spins)
+DEV_INLINE void spin_idle(uint32_t spins)
 {
 	if (spins > 64)
 		__nanosleep(200);
 }
 
 /* The driver can lose a trap that comes while it handles another process's, so they take turns. */
-STEP void lanes_trap(uint32_t turn)
+DEV_INLINE void device_trap(uint32_t turn)
 {
 	for (uint64_t began_ns = clock_ns(); clock_ns() - began_ns < turn * TRAP_TURN_NS;)
 		__nanosleep(1000);
 	__trap();
 }
 
-STEP uint32_t bits_below(uint32_t n)
+DEV_INLINE uint32_t bits_below(uint32_t n)
 {
 	return __funnelshift_lc(~0U, 0, n);
 }
 
-STEP uint32_t bit_count(uint32_t bits)
+DEV_INLINE uint32_t bit_count(uint32_t bits)
 {
 	return __popc(bits);
 }
 
-STEP uint32_t lowest_bit(uint32_t bits)
+DEV_INLINE uint32_t lowest_bit(uint32_t bits)
 {
 	return __ffs(bits) - 1;
 }
 
-STEP uint32_t highest_bit(uint32_t bits)
+DEV_INLINE uint32_t highest_bit(uint32_t bits)
 {
 	return 31 - __clz(bits);
 }
 
-STEP uint32_t bits_of(float value)
+DEV_INLINE uint32_t bits_of(float value)
 {
 	return __float_as_uint(value);
 }
 
-STEP float float_of(uint32_t bits)
+DEV_INLINE float float_of(uint32_t bits)
 {
 	return __uint_as_float(bits);
 }

@@ -9,16 +9,17 @@
 
 enum {
 	QUANTISE_VECS = 4,
-	PIECE_SCALES = 2, /* of a lane */
+	PIECE_SCALES = 2, /* of a thread */
 };
 
-STEP void rows_fill(char *at, uint32_t bytes, uint8_t byte)
+DEV_INLINE void rows_fill(char *at, uint32_t bytes, uint8_t byte)
 {
 	const uint32_t word = byte * 0x01010101U;
 	enum access how = ((uintptr_t)at | bytes) % VEC_BYTES ? RAGGED : KEPT;
 
 	ROLLED
-	for (uint32_t offset = lane() * VEC_BYTES; offset < bytes; offset += LANES * VEC_BYTES)
+	for (uint32_t offset = tid() * VEC_BYTES; offset < bytes;
+	     offset += COOP_THREADS * VEC_BYTES)
 		vec_store(how, at, offset, bytes, make_uint4(word, word, word, word));
 }
 
@@ -27,13 +28,13 @@ struct deal {
 	uint32_t rows, piece;
 };
 
-STEP struct deal deal_begin(const struct batch *b, uint32_t n)
+DEV_INLINE struct deal deal_begin(const struct batch *b, uint32_t n)
 {
-	return {__ballot_sync(~0U, lane() % WARP < n && b->count[lane() % WARP]), lane() / WARP};
+	return {__ballot_sync(~0U, tid() % WARP < n && b->count[tid() % WARP]), tid() / WARP};
 }
 
 /* Finds the row of the warp's next piece, as the lowest of `rows`. False if there is none. */
-STEP bool deal_next(struct deal *d, uint32_t pieces)
+DEV_INLINE bool deal_next(struct deal *d, uint32_t pieces)
 {
 	ROLLED
 	for (; d->rows && d->piece >= pieces; d->rows &= d->rows - 1)
@@ -42,10 +43,10 @@ STEP bool deal_next(struct deal *d, uint32_t pieces)
 }
 
 /* `bytes` is a constant where it matters. */
-STEP void scales_store(const struct batch *b, uint32_t first, uint32_t end, struct scales s,
-		       uint32_t bytes, uint32_t nth, const uint32_t *scales)
+DEV_INLINE void scales_store(const struct batch *b, uint32_t first, uint32_t end, struct scales s,
+			     uint32_t bytes, uint32_t nth, const uint32_t *scales)
 {
-	each_in (j, first, end) {
+	thread_for (j, first, end) {
 		UNROLL
 		for (uint32_t u = 0, n = nth; u < PIECE_SCALES; u++, n += WARP)
 			if (n < s.count)
@@ -54,8 +55,8 @@ STEP void scales_store(const struct batch *b, uint32_t first, uint32_t end, stru
 }
 
 /* Long pieces take scales along. Short ones spread few rows widely, and scales have their own. */
-STEP void move_pieces(const struct batch *b, struct flow f, struct scales s, uint32_t vecs,
-		      bool aligned)
+DEV_INLINE void move_pieces(const struct batch *b, struct flow f, struct scales s, uint32_t vecs,
+			    bool aligned)
 {
 	uint32_t of_rows = DIV_UP(f.bytes, vecs * WARP_BYTES), scales_from = vecs > 1 ? 0 : of_rows;
 	uint32_t pieces = MAX(of_rows, scales_from + DIV_UP(s.count, PIECE_SCALES * WARP));
@@ -64,8 +65,8 @@ STEP void move_pieces(const struct batch *b, struct flow f, struct scales s, uin
 	for (struct deal d = deal_begin(b, f.n); deal_next(&d, pieces); d.piece += WARPS) {
 		uint32_t i = lowest_bit(d.rows), scales[PIECE_SCALES] = {};
 		uint32_t first = i * f.width, end = first + MIN(b->count[i], f.most);
-		uint32_t at = (d.piece * vecs * WARP + lane() % WARP) * VEC_BYTES;
-		uint32_t nth = (d.piece - scales_from) * PIECE_SCALES * WARP + lane() % WARP;
+		uint32_t at = (d.piece * vecs * WARP + tid() % WARP) * VEC_BYTES;
+		uint32_t nth = (d.piece - scales_from) * PIECE_SCALES * WARP + tid() % WARP;
 		uint4 v[PIECE_VECS];
 
 		piece_load(aligned, f.uncached & FROM_CALLER, v, vecs, b->one[i] + at,
@@ -74,7 +75,7 @@ STEP void move_pieces(const struct batch *b, struct flow f, struct scales s, uin
 		for (uint32_t u = 0, n = nth; u < PIECE_SCALES; u++, n += WARP)
 			if (nth < s.count && n < s.count)
 				scales[u] = scale_load(b->one_scales[i] + n * s.from_step, s.bytes);
-		each_in (j, first, d.piece < of_rows ? end : first)
+		thread_for (j, first, d.piece < of_rows ? end : first)
 			piece_store(aligned, vecs > 1 && f.uncached & TO_CALLER, v, vecs,
 				    b->many[j] + at, f.bytes - at);
 		if (nth < s.count && s.bytes == 4)
@@ -84,29 +85,29 @@ STEP void move_pieces(const struct batch *b, struct flow f, struct scales s, uin
 	}
 }
 
-RARE void rows_move(const struct batch *b, struct flow f, struct scales s)
+DEV_NOINLINE void rows_move(const struct batch *b, struct flow f, struct scales s)
 {
 	if (!f.aligned)
 		move_pieces(b, f, s, 1, false);
-	else if (f.n * f.bytes > 2 * LANES * VEC_BYTES)
+	else if (f.n * f.bytes > 2 * COOP_THREADS * VEC_BYTES)
 		move_pieces(b, f, s, PIECE_VECS, true);
 	else
 		move_pieces(b, f, s, 1, true);
 }
 
-STEP __nv_bfloat162 pair_of(uint32_t bits)
+DEV_INLINE __nv_bfloat162 pair_of(uint32_t bits)
 {
 	return __nv_bfloat162_raw{(uint16_t)bits, (uint16_t)(bits >> 16)};
 }
 
-STEP __nv_bfloat162 vec_largest(uint4 v)
+DEV_INLINE __nv_bfloat162 vec_largest(uint4 v)
 {
 	return __hmax2(__hmax2(__habs2(pair_of(v.x)), __habs2(pair_of(v.y))),
 		       __hmax2(__habs2(pair_of(v.z)), __habs2(pair_of(v.w))));
 }
 
-/* The largest magnitude in a block, of which each of eight lanes holds 16 values. NaNs lose. */
-STEP float block_largest(uint4 low, uint4 high)
+/* The largest magnitude in a block, of which each of eight threads holds 16 values. NaNs lose. */
+DEV_INLINE float block_largest(uint4 low, uint4 high)
 {
 	__nv_bfloat162 pair = __hmax2(vec_largest(low), vec_largest(high));
 	float largest = fmaxf(fmaxf(__low2float(pair), __high2float(pair)), 0);
@@ -118,7 +119,7 @@ STEP float block_largest(uint4 low, uint4 high)
 }
 
 /* Four values of a vector, from value i, as E4M3. */
-STEP uint32_t quad_quantise(uint4 v, uint32_t i, float factor)
+DEV_INLINE uint32_t quad_quantise(uint4 v, uint32_t i, float factor)
 {
 	return __nv_fp8x4_e4m3(make_float4(vec_value(v, i) * factor, vec_value(v, i + 1) * factor,
 					   vec_value(v, i + 2) * factor,
@@ -126,8 +127,8 @@ STEP uint32_t quad_quantise(uint4 v, uint32_t i, float factor)
 		.__x;
 }
 
-STEP void quantise_pieces(const struct batch *b, struct flow f, uint32_t format, uint32_t vecs,
-			  bool aligned)
+DEV_INLINE void quantise_pieces(const struct batch *b, struct flow f, uint32_t format,
+				uint32_t vecs, bool aligned)
 {
 	uint32_t pieces = DIV_UP(f.bytes, vecs * WARP_BYTES), blocks = fp8_blocks(f.bytes, format);
 	enum access how = aligned ? KEPT : RAGGED;
@@ -135,7 +136,7 @@ STEP void quantise_pieces(const struct batch *b, struct flow f, uint32_t format,
 	ROLLED
 	for (struct deal d = deal_begin(b, f.n); deal_next(&d, pieces); d.piece += WARPS) {
 		uint32_t i = lowest_bit(d.rows),
-			 at = (d.piece * vecs * WARP + lane() % WARP) * VEC_BYTES;
+			 at = (d.piece * vecs * WARP + tid() % WARP) * VEC_BYTES;
 		int32_t left = f.bytes - at;
 		const char *from = b->one[i] + 2 * at;
 		uint4 low[QUANTISE_VECS], high[QUANTISE_VECS], codes[QUANTISE_VECS];
@@ -156,7 +157,7 @@ STEP void quantise_pieces(const struct batch *b, struct flow f, uint32_t format,
 					      quad_quantise(high[u], 0, s.factor),
 					      quad_quantise(high[u], 4, s.factor));
 		}
-		each_in (j, i * f.width, i * f.width + b->count[i]) {
+		thread_for (j, i * f.width, i * f.width + b->count[i]) {
 			char *to = b->many[j] + at, *scales = b->many_scales[j];
 
 			UNROLL
@@ -172,11 +173,11 @@ STEP void quantise_pieces(const struct batch *b, struct flow f, uint32_t format,
 	}
 }
 
-RARE void rows_quantise(const struct batch *b, struct flow f, uint32_t format)
+DEV_NOINLINE void rows_quantise(const struct batch *b, struct flow f, uint32_t format)
 {
 	if (!f.aligned)
 		quantise_pieces(b, f, format, 1, false);
-	else if (f.n * f.bytes > 2 * LANES * VEC_BYTES)
+	else if (f.n * f.bytes > 2 * COOP_THREADS * VEC_BYTES)
 		quantise_pieces(b, f, format, QUANTISE_VECS, true);
 	else
 		quantise_pieces(b, f, format, 1, true);

@@ -9,29 +9,29 @@
 #include "kernel/arch/cuda.cuh"
 #include "kernel/batch.h"
 
-#define WARPS (LANES / WARP)
+#define WARPS (COOP_THREADS / WARP)
 
 enum {
 	WARP = 32,
-	PIECE_VECS = 14, /* the most of one row that a lane holds */
+	PIECE_VECS = 14, /* the most of one row that a thread holds */
 	VEC_BYTES = 16,
 	WARP_BYTES = WARP * VEC_BYTES,
 };
 
-RARE uint4 vec_load_ragged(const char *at, uint32_t bytes)
+DEV_NOINLINE uint4 vec_load_ragged(const char *at, uint32_t bytes)
 {
 	uint64_t low = 0, high = 0;
 
-	each_in (i, 0, MIN(bytes, (uint32_t)VEC_BYTES))
+	thread_for (i, 0, MIN(bytes, (uint32_t)VEC_BYTES))
 		(i < 8 ? low : high) |= (uint64_t)(uint8_t)at[i] << i % 8 * 8;
 	return make_uint4(low, low >> 32, high, high >> 32);
 }
 
-RARE void vec_store_ragged(char *at, uint32_t bytes, uint4 v)
+DEV_NOINLINE void vec_store_ragged(char *at, uint32_t bytes, uint4 v)
 {
 	uint64_t low = v.x | (uint64_t)v.y << 32, high = v.z | (uint64_t)v.w << 32;
 
-	each_in (i, 0, MIN(bytes, (uint32_t)VEC_BYTES))
+	thread_for (i, 0, MIN(bytes, (uint32_t)VEC_BYTES))
 		at[i] = (char)((i < 8 ? low : high) >> i % 8 * 8);
 }
 
@@ -48,7 +48,8 @@ enum access {
 		     : "l"(at), "r"((uint32_t)(inside)))
 
 /* The 16 bytes at `offset`, where `left` remain of the row from `at`. Past its end, `v`. */
-STEP uint4 vec_load(enum access how, const char *at, int32_t offset, int32_t left, uint4 v = {})
+DEV_INLINE uint4 vec_load(enum access how, const char *at, int32_t offset, int32_t left,
+			  uint4 v = {})
 {
 	if (how == RAGGED)
 		return offset < left ? vec_load_ragged(at + offset, left - offset) : v;
@@ -61,7 +62,7 @@ STEP uint4 vec_load(enum access how, const char *at, int32_t offset, int32_t lef
 	return v;
 }
 
-STEP void vec_store(enum access how, char *at, int32_t offset, int32_t left, uint4 v)
+DEV_INLINE void vec_store(enum access how, char *at, int32_t offset, int32_t left, uint4 v)
 {
 	if (how == RAGGED)
 		vec_store_ragged(at + offset, MAX(left - offset, 0), v);
@@ -73,9 +74,9 @@ STEP void vec_store(enum access how, char *at, int32_t offset, int32_t left, uin
 			   offset < left);
 }
 
-/* A lane's share of a piece is `vecs` vectors, WARP_BYTES apart. `vecs` is a constant too. */
-STEP void piece_load(bool aligned, bool passing, uint4 *v, uint32_t vecs, const char *at,
-		     int32_t left)
+/* A thread's share of a piece is `vecs` vectors, WARP_BYTES apart. `vecs` is a constant too. */
+DEV_INLINE void piece_load(bool aligned, bool passing, uint4 *v, uint32_t vecs, const char *at,
+			   int32_t left)
 {
 	if (aligned && passing) {
 		UNROLL
@@ -88,8 +89,8 @@ STEP void piece_load(bool aligned, bool passing, uint4 *v, uint32_t vecs, const 
 		v[u] = vec_load(aligned ? KEPT : RAGGED, at, u * WARP_BYTES, left);
 }
 
-STEP void piece_store(bool aligned, bool passing, const uint4 *v, uint32_t vecs, char *at,
-		      int32_t left)
+DEV_INLINE void piece_store(bool aligned, bool passing, const uint4 *v, uint32_t vecs, char *at,
+			    int32_t left)
 {
 	if (aligned && passing) {
 		UNROLL
@@ -103,7 +104,7 @@ STEP void piece_store(bool aligned, bool passing, const uint4 *v, uint32_t vecs,
 }
 
 /* Value i of the eight BF16 in a vector. */
-STEP float vec_value(uint4 v, uint32_t i)
+DEV_INLINE float vec_value(uint4 v, uint32_t i)
 {
 	uint32_t pair = i < 4 ? (i < 2 ? v.x : v.y) : (i < 6 ? v.z : v.w);
 

@@ -10,24 +10,24 @@
 #include <cuda_bf16.h>
 
 enum {
-	SUM_LOADS = 16 /* in flight, for a lane */
+	SUM_LOADS = 16 /* in flight, for a thread */
 };
 
-STEP uint32_t pair_round(float low, float high)
+DEV_INLINE uint32_t pair_round(float low, float high)
 {
 	__nv_bfloat162_raw pair = __floats2bfloat162_rn(low, high);
 
 	return pair.x | (uint32_t)pair.y << 16;
 }
 
-STEP uint4 vec_round(const float *f)
+DEV_INLINE uint4 vec_round(const float *f)
 {
 	return make_uint4(pair_round(f[0], f[1]), pair_round(f[2], f[3]), pair_round(f[4], f[5]),
 			  pair_round(f[6], f[7]));
 }
 
 /* Two BF16 add up to what their FP32 sum rounds to. Adding 0 does what starting from 0 does. */
-STEP uint4 vec_add_bf16(uint4 a, uint4 b)
+DEV_INLINE uint4 vec_add_bf16(uint4 a, uint4 b)
 {
 	uint32_t sum[] = {a.x, a.y, a.z, a.w}, other[] = {b.x, b.y, b.z, b.w};
 
@@ -40,7 +40,7 @@ STEP uint4 vec_add_bf16(uint4 a, uint4 b)
 }
 
 /* The product is rounded before the sum, as on a CPU. */
-STEP void vec_add(float *sum, uint4 v, bool weighted, float weight)
+DEV_INLINE void vec_add(float *sum, uint4 v, bool weighted, float weight)
 {
 	UNROLL
 	for (uint32_t i = 0; i < 8; i++)
@@ -48,14 +48,15 @@ STEP void vec_add(float *sum, uint4 v, bool weighted, float weight)
 				   weighted ? __fmul_rn(weight, vec_value(v, i)) : vec_value(v, i));
 }
 
-/* A run of terms, and a lane's place in their rows. `inners` from `inner` count as one. */
+/* A run of terms, and a thread's place in their rows. `inners` from `inner` count as one. */
 struct run {
 	uint32_t first, count, inner, inners, at;
 	int32_t left;
 };
 
 /* One or two terms, not weighted. */
-STEP void sum_plain(const struct batch *b, struct run r, uint4 *v, uint32_t vecs, uint32_t terms)
+DEV_INLINE void sum_plain(const struct batch *b, struct run r, uint4 *v, uint32_t vecs,
+			  uint32_t terms)
 {
 	UNROLL
 	for (uint32_t t = 0; t < terms; t++)
@@ -70,8 +71,8 @@ STEP void sum_plain(const struct batch *b, struct run r, uint4 *v, uint32_t vecs
  * Adds up a run into `out`, which comes with the sum of any inner terms. All but `r` are constants.
  * `terms` are in flight at once, and long pieces have no more. Starting from -0 costs nothing.
  */
-STEP void sum_run(const struct batch *b, struct run r, uint4 *out, uint32_t vecs, uint32_t terms,
-		  bool weighted)
+DEV_INLINE void sum_run(const struct batch *b, struct run r, uint4 *out, uint32_t vecs,
+			uint32_t terms, bool weighted)
 {
 	float sum[PIECE_VECS / 2][8];
 	uint32_t done = 0;
@@ -108,15 +109,15 @@ STEP void sum_run(const struct batch *b, struct run r, uint4 *out, uint32_t vecs
 }
 
 /* Sums row i's pieces from the nth, and counts on into the next row, whose pieces may differ. */
-STEP uint32_t sum_pieces(const struct batch *b, struct flow f, uint32_t i, uint32_t nth,
-			 uint32_t vecs, bool plain)
+DEV_INLINE uint32_t sum_pieces(const struct batch *b, struct flow f, uint32_t i, uint32_t nth,
+			       uint32_t vecs, bool plain)
 {
 	uint32_t pieces = DIV_UP(f.bytes, vecs * WARP_BYTES),
 		 terms = vecs > 1 ? SUM_LOADS / vecs : 1;
 
 	ROLLED
 	for (; nth < pieces; nth += WARPS) {
-		uint32_t at = (nth * vecs * WARP + lane() % WARP) * VEC_BYTES, count = b->count[i];
+		uint32_t at = (nth * vecs * WARP + tid() % WARP) * VEC_BYTES, count = b->count[i];
 		uint32_t inners = b->inner_count[i], inner = b->inner_first[i], first = i * f.width;
 		int32_t left = f.bytes - at;
 		uint4 v[PIECE_VECS] = {};
@@ -137,11 +138,11 @@ STEP uint32_t sum_pieces(const struct batch *b, struct flow f, uint32_t i, uint3
 }
 
 /* The fewer terms a row has, the longer its pieces are, so that as many loads are in flight. */
-RARE void rows_sum(const struct batch *b, struct flow f)
+DEV_NOINLINE void rows_sum(const struct batch *b, struct flow f)
 {
-	uint32_t nth = lane() / WARP;
+	uint32_t nth = tid() / WARP;
 
-	each_in (i, 0, f.n) {
+	thread_for (i, 0, f.n) {
 		uint32_t count = b->count[i], inners = b->inner_count[i];
 		uint32_t terms = MAX(inners, count - inners + !!inners);
 

@@ -1,14 +1,14 @@
 /* SPDX-License-Identifier: MIT */
 /*
- * Combine: a sum for each rank, staged at the landing rank; a sum for each node, sent home; and the
+ * Combine: a sum for each rank, staged at the forwarder; a sum for each node, sent home; and the
  * sum at home. With one node the last two are the same.
  *
  * A turn is one chunk of the n-th source that each rank of the node lands. As in a dispatch, an
  * item waits only for items that come earlier in this order:
  *
- *   produce(t)  stage(t) at each neighbour; node_sum(t - lag)
+ *   produce(t)  stage(t) at each local peer; node_sum(t - lag)
  *   send        headers; relay those that bring weights; check the node's;
- *               produce the turns whose chunks fit the boxes
+ *               produce the turns whose chunks fit the buffers
  *   complete    relay headers; check all;
  *               for each chunk i: home(i); acknowledge; produce the turns of chunk i + slots / 2
  */
@@ -19,10 +19,10 @@
 #include "kernel/launch.h"
 
 /* Adds up what the nodes have sent for some of this rank's tokens. */
-STEP bool home(const struct crew *c, uint32_t chunk, uint32_t part)
+DEV_INLINE bool home(const struct coop *c, uint32_t chunk, uint32_t part)
 {
-	const struct call *k = c->call;
-	const struct view *v = &k->view;
+	const struct kernel_args *k = c->call;
+	const struct dev_comm *v = &k->view;
 	struct slice s = slice_of(k, chunk, part, k->recv_parts, k->route.tokens);
 	uint32_t slot = slot_of(k, chunk), topk = k->route.topk;
 	bool ok = true;
@@ -30,8 +30,8 @@ STEP bool home(const struct crew *c, uint32_t chunk, uint32_t part)
 	if (!s.n)
 		return true;
 	terms_reset(c);
-	crew_sync();
-	each_lane (p, s.n * topk) {
+	coop_sync();
+	coop_for (p, s.n * topk) {
 		struct split at = split(p, k->route.by_topk);
 		const struct pick *picks = k->route.picks + (size_t)(s.token + at.whole) * topk;
 		uint32_t node = picks[at.rest].node, i = s.offset + at.whole, slots = 0, row;
@@ -44,22 +44,22 @@ STEP bool home(const struct crew *c, uint32_t chunk, uint32_t part)
 			continue;
 		row = k->forwards ? position_row(k, chunk, i * topk + at.rest)
 				  : bit_count(chunk_mask(k, chunk, node) & bits_below(i));
-		terms_part(c, i, slots, node_box(k, node, INBOX) + row_at(k, slot, row));
+		terms_part(c, i, slots, node_buffer(k, node, RECV_BUFFER) + row_at(k, slot, row));
 	}
-	each_last_lane (node, v->nodes) {
+	coop_for_from_last (node, v->nodes) {
 		struct node from = v->node_at[node];
 
 		if (ok && chunk_mask(k, chunk, node) >> s.offset & bits_below(s.n) &&
 		    !is_masked(v, node))
 			ok = node == v->node ? wait_for(c, ready_flag(k, v->local, v->rank, slot),
-							stamp_of(c, chunk), FAULT_WAIT_SELF, 0)
-					     : wait_far(k, from.link, slot, stamp_of(c, chunk),
-							FAULT_WAIT_SUMS, from.landing);
+							seq_of(c, chunk), FAULT_WAIT_SELF, 0)
+					     : wait_far(k, from.link, slot, seq_of(c, chunk),
+							FAULT_WAIT_SUMS, from.forwarder);
 	}
-	if (!crew_all(ok))
+	if (!coop_all(ok))
 		return false;
 	if (IN_FULL(v->masks))
-		terms_drop(k, c->desk, s);
+		terms_drop(k, c->shmem, s);
 	terms_deliver(c, s, TO_HOME, NULL);
 	return true;
 }
@@ -71,7 +71,7 @@ struct product {
 };
 
 /* Item i among those of n turns. The first `lag` have only stages, and as many more only a sum. */
-STEP struct product early_product(const struct call *k, uint64_t i, uint64_t n)
+DEV_INLINE struct product early_product(const struct kernel_args *k, uint64_t i, uint64_t n)
 {
 	uint64_t lag = MIN(k->lag, n);
 	struct product p = {0, 0, n, 0};
@@ -91,23 +91,23 @@ STEP struct product early_product(const struct call *k, uint64_t i, uint64_t n)
 	return p;
 }
 
-/* On one node the sums go straight to the output, and no chunk passes through a box. */
-STEP uint32_t streamed_chunks(const struct crew *c)
+/* On one node the sums go straight to the output, and no chunk passes through a buffer. */
+DEV_INLINE uint32_t streamed_chunks(const struct coop *c)
 {
 	return c->call->view.nodes > 1 ? c->chunks : 0;
 }
 
 /* Runs item i, or describes it in *p if it produces. False when there is nothing more to do. */
-STEP bool combine_item(struct crew *c, uint64_t i, struct product *p)
+DEV_INLINE bool combine_item(struct coop *c, uint64_t i, struct product *p)
 {
-	const struct call *k = c->call;
-	const struct view *v = &k->view;
+	const struct kernel_args *k = c->call;
+	const struct dev_comm *v = &k->view;
 	uint32_t streamed = streamed_chunks(c), chunk;
 	bool acks = streamed > k->slots.n, sends = k->halves & HALF_SEND;
 	bool completes = k->halves & HALF_COMPLETE && v->nodes > 1;
 	uint64_t turns = (uint64_t)c->chunks * v->turns;
 	uint64_t early = acks ? (uint64_t)k->slots.n * v->turns : turns;
-	uint32_t relays = k->header_weights ? v->landed : 0;
+	uint32_t relays = k->header_weights ? v->num_sources : 0;
 	struct split at;
 
 	if (sends) {
@@ -123,7 +123,7 @@ STEP bool combine_item(struct crew *c, uint64_t i, struct product *p)
 			return true;
 		}
 	}
-	if (completes && among(&i, v->landed - relays))
+	if (completes && among(&i, v->num_sources - relays))
 		return relay_header(c, (uint32_t)i);
 	if (completes && among(&i, 1))
 		return agree(c, true);
@@ -144,16 +144,16 @@ STEP bool combine_item(struct crew *c, uint64_t i, struct product *p)
 	return true;
 }
 
-STEP void combine_items(struct crew *c)
+DEV_INLINE void combine_items(struct coop *c)
 {
-	const struct call *k = c->call;
-	const struct view *v = &k->view;
+	const struct kernel_args *k = c->call;
+	const struct dev_comm *v = &k->view;
 
-	for (;; crew_next(c)) {
+	for (;; coop_next(c)) {
 		struct product p = {0, 0, 0, 0};
 		struct split at;
 
-		if (!combine_item(c, crew_ticket(c), &p))
+		if (!combine_item(c, coop_ticket(c), &p))
 			return;
 		at = split(p.i, k->send_parts);
 		if (p.i >= k->turn_stages.n) {
@@ -168,13 +168,13 @@ STEP void combine_items(struct crew *c)
 	}
 }
 
-STEP void combine_run(const struct call *k, struct desk *desk)
+DEV_INLINE void combine_run(const struct kernel_args *k, struct shmem *shmem)
 {
-	struct crew c;
+	struct coop c;
 
-	if (crew_begin(&c, k, desk))
+	if (coop_begin(&c, k, shmem))
 		combine_items(&c);
-	crew_end(&c, streamed_chunks(&c), (uint64_t)c.chunks * k->view.turns);
+	coop_end(&c, streamed_chunks(&c), (uint64_t)c.chunks * k->view.turns);
 }
 
 #endif

@@ -10,32 +10,32 @@
 #include "kernel/combine/operands.h"
 
 /* Of the slots that one rank holds, those whose part lies at `slot`. */
-STEP uint32_t part_slots(const struct call *k, uint32_t held, uint32_t slot)
+DEV_INLINE uint32_t part_slots(const struct kernel_args *k, uint32_t held, uint32_t slot)
 {
 	if (k->apart)
 		return held & 1U << slot;
 	return held >> slot == 1 ? held : 0;
 }
 
-/* One lane: the same for a position of an own chunk, as the rank that holds it sees it. */
-RARE uint32_t position_slots(const struct call *k, uint32_t chunk, uint32_t position)
+/* One thread: the same for a position of an own chunk, as the rank that holds it sees it. */
+DEV_NOINLINE uint32_t position_slots(const struct kernel_args *k, uint32_t chunk, uint32_t position)
 {
 	uint32_t topk = k->route.topk, slot = position % topk, held = 0;
 	const struct pick *picks =
 		k->route.picks + (size_t)chunk * k->chunk_tokens * topk + (position - slot);
 
-	each_in (other, 0, topk)
+	thread_for (other, 0, topk)
 		held |= (uint32_t)(picks[other].rank == picks[slot].rank) << other;
 	return part_slots(k, held, slot);
 }
 
-/* One lane: the row that a position of an own chunk has among those that its node sends. */
-RARE uint32_t position_row(const struct call *k, uint32_t chunk, uint32_t position)
+/* One thread: the row that a position of an own chunk has among those that its node sends. */
+DEV_NOINLINE uint32_t position_row(const struct kernel_args *k, uint32_t chunk, uint32_t position)
 {
 	const struct pick *picks = k->route.picks + (size_t)chunk * k->chunk_tokens * k->route.topk;
 	uint32_t row = 0;
 
-	each_in (earlier, 0, position)
+	thread_for (earlier, 0, position)
 		row += picks[earlier].node == picks[position].node &&
 		       position_slots(k, chunk, earlier);
 	return row;
@@ -45,24 +45,24 @@ RARE uint32_t position_row(const struct call *k, uint32_t chunk, uint32_t positi
  * Moves the parts that were noted for a slice to their positions, and leaves those in the mask. A
  * token's own sum is its first row of the batch, and its terms overlap the rows after it.
  */
-RARE void terms_forward(const struct call *k, struct desk *d, struct slice s, enum target target,
-			char *rows)
+DEV_NOINLINE void terms_forward(const struct kernel_args *k, struct shmem *d, struct slice s,
+				enum target target, char *rows)
 {
 	struct batch *b = &d->rows.batch;
 	uint32_t topk = k->route.topk, mask = 0;
 
-	each_in (i, 0, k->chunk_tokens) {
+	thread_for (i, 0, k->chunk_tokens) {
 		uint32_t own = d->rows.own_slots[i];
 
 		own = k->apart || !own ? own : 1U << highest_bit(own);
 		mask |= (own | d->rows.last_slots[i]) << i * topk;
 	}
-	each_lane (p, s.n * topk)
+	coop_for (p, s.n * topk)
 		b->one[p] = NULL;
-	crew_sync();
-	if (!lane())
+	coop_sync();
+	if (!tid())
 		d->mask = mask;
-	each_lane (p, s.n * topk) {
+	coop_for (p, s.n * topk) {
 		uint32_t slot = p % topk, i = s.offset + p / topk, position = i * topk + slot;
 		uint32_t own = d->rows.own_slots[i],
 			 alone = d->rows.last_slots[i] | (k->apart ? own : 0);
@@ -85,21 +85,21 @@ RARE void terms_forward(const struct call *k, struct desk *d, struct slice s, en
 		b->inner_first[row] = 0;
 		b->inner_count[row] = (uint8_t)(summed && inner ? bit_count(terms) : 0);
 		b->one[row] =
-			rows + (size_t)(target == TO_BOX ? bit_count(mask & bits_below(position))
-							 : position) *
+			rows + (size_t)(target == TO_BUFFER ? bit_count(mask & bits_below(position))
+							    : position) *
 				       k->row_bytes;
 	}
-	crew_sync();
-	each_lane (p, k->flags & FERRY_GRADS ? s.n * topk * topk : 0)
+	coop_sync();
+	coop_for (p, k->flags & FERRY_GRADS ? s.n * topk * topk : 0)
 		if (b->one[p / topk])
 			((float *)(b->one[p / topk] + k->tail_at))[p % topk] =
 				slot_grad(k, d, s.offset + p / topk / topk, p % topk);
 	rows_sum(b, flow_of(k, s.n * topk, 1, FROM_CALLER));
 }
 
-/* One lane: the weight of a slot's row that has come home. Its token is the chunk's i-th. */
-STEP float part_weight(const struct call *k, struct desk *d, uint32_t token, uint32_t i,
-		       uint32_t slot)
+/* One thread: the weight of a slot's row that has come home. Its token is the chunk's i-th. */
+DEV_INLINE float part_weight(const struct kernel_args *k, struct shmem *d, uint32_t token,
+			     uint32_t i, uint32_t slot)
 {
 	/* The row's own has come with it, as a gradient does. */
 	if (IN_FULL(k->flags & FERRY_ROW_WEIGHTS))
@@ -110,12 +110,12 @@ STEP float part_weight(const struct call *k, struct desk *d, uint32_t token, uin
 }
 
 /* As terms_order() at home, where every slot is a term: one weighted sum, which is rounded once. */
-RARE void terms_order_apart(const struct call *k, struct desk *d, struct slice s)
+DEV_NOINLINE void terms_order_apart(const struct kernel_args *k, struct shmem *d, struct slice s)
 {
 	struct batch *b = &d->rows.batch;
 	uint32_t topk = k->route.topk;
 
-	each_lane (p, s.n * topk) {
+	coop_for (p, s.n * topk) {
 		uint32_t n = p / topk, slot = p % topk, i = s.offset + n;
 		uint32_t own = d->rows.own_slots[i], slots = own | d->rows.last_slots[i];
 		uint32_t at = n * (topk + BIASES) + k->biases + bit_count(slots & bits_below(slot));
@@ -139,16 +139,16 @@ RARE void terms_order_apart(const struct call *k, struct desk *d, struct slice s
 }
 
 /* Adds up, or forwards, the terms that were noted for a slice. `rows` is the slot's first. */
-STEP void terms_deliver(const struct crew *c, struct slice s, enum target target, char *rows)
+DEV_INLINE void terms_deliver(const struct coop *c, struct slice s, enum target target, char *rows)
 {
-	const struct call *k = c->call;
+	const struct kernel_args *k = c->call;
 
 	if (k->forwards && target != TO_HOME) {
-		terms_forward(k, c->desk, s, target, rows);
+		terms_forward(k, c->shmem, s, target, rows);
 		return;
 	}
 	if (k->apart)
-		terms_order_apart(k, c->desk, s);
+		terms_order_apart(k, c->shmem, s);
 	else
 		terms_order(c, s, target == TO_HOME ? k->biases : 0);
 	terms_sum(c, s, target, rows);

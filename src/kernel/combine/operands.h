@@ -13,26 +13,26 @@ enum {
 };
 
 /* For each slot of a chunk, the part that covers it. A sum has no scales, so it borrows theirs. */
-STEP char **slot_parts(struct desk *d)
+DEV_INLINE char **slot_parts(struct shmem *d)
 {
 	return d->rows.batch.many_scales;
 }
 
 /* A barrier must follow. */
-STEP void terms_reset(const struct crew *c)
+DEV_INLINE void terms_reset(const struct coop *c)
 {
-	const struct call *k = c->call;
-	struct desk *d = c->desk;
+	const struct kernel_args *k = c->call;
+	struct shmem *d = c->shmem;
 
-	each_lane (i, k->chunk_tokens)
+	coop_for (i, k->chunk_tokens)
 		d->rows.own_slots[i] = d->rows.dropped_slots[i] = d->rows.last_slots[i] = 0;
-	if (!lane())
+	if (!tid())
 		d->mask = 0;
-	each_lane (p, k->flags & FERRY_GRADS ? k->chunk_tokens * k->route.topk : 0)
+	coop_for (p, k->flags & FERRY_GRADS ? k->chunk_tokens * k->route.topk : 0)
 		slot_parts(d)[p] = NULL;
 }
 
-STEP struct source source_of(const struct route *r, uint32_t rank)
+DEV_INLINE struct source source_of(const struct route *r, uint32_t rank)
 {
 	struct source from = {rank, r->source_tokens[rank], r->before[(size_t)rank * r->columns.n],
 			      r->counts[(size_t)rank * r->columns.n]};
@@ -42,19 +42,20 @@ STEP struct source source_of(const struct route *r, uint32_t rank)
 
 /*
  * Narrows a source's entries down to a few more than those of the chunk at `token`. No more entries
- * come before the chunk than tokens do, nor after it. Between those bounds each lane tries one.
+ * come before the chunk than tokens do, nor after it. Between those bounds each thread tries one.
  */
-STEP struct source entries_search(const struct call *k, struct source from, uint32_t token)
+DEV_INLINE struct source entries_search(const struct kernel_args *k, struct source from,
+					uint32_t token)
 {
 	const uint32_t *tokens = k->route.entry_tokens + from.first;
 	uint32_t low = from.entries - MIN(from.entries, from.sent - token),
 		 high = MIN(from.entries, token);
 
 	while (high - low > SPARE_ENTRIES) {
-		uint32_t step = ((high - low) >> highest_bit(LANES + 1)) + 1;
-		uint32_t at = low + (lane() + 1) * step - 1;
+		uint32_t step = ((high - low) >> highest_bit(COOP_THREADS + 1)) + 1;
+		uint32_t at = low + (tid() + 1) * step - 1;
 
-		low += crew_count(at < high && tokens[at] < token) * step;
+		low += coop_count(at < high && tokens[at] < token) * step;
 		high = MIN(high, low + step - 1);
 	}
 	from.first += low;
@@ -62,8 +63,9 @@ STEP struct source entries_search(const struct call *k, struct source from, uint
 	return from;
 }
 
-/* One lane: what the caller gives for a slot of a received row, be that a gradient or a weight. */
-STEP float row_value(const struct call *k, size_t row, uint32_t slot)
+/* One thread: what the caller gives for a slot of a received row, be that a gradient or a weight.
+ */
+DEV_INLINE float row_value(const struct kernel_args *k, size_t row, uint32_t slot)
 {
 	const struct route *r = &k->route;
 	uint32_t column =
@@ -73,12 +75,12 @@ STEP float row_value(const struct call *k, size_t row, uint32_t slot)
 }
 
 /* Looks up this rank's rows of a slice's chunk, and keeps new weights. A barrier must follow. */
-STEP void terms_own(const struct crew *c, struct source from, struct slice s)
+DEV_INLINE void terms_own(const struct coop *c, struct source from, struct slice s)
 {
-	const struct call *k = c->call;
+	const struct kernel_args *k = c->call;
 	const struct route *r = &k->route;
 	const bool reweighs = k->header_weights || k->weights;
-	struct desk *d = c->desk;
+	struct shmem *d = c->shmem;
 	uint32_t token = s.token - s.offset, n = MIN(from.sent - token, k->chunk_tokens);
 
 	if (r->direct) {
@@ -87,7 +89,7 @@ STEP void terms_own(const struct crew *c, struct source from, struct slice s)
 	} else {
 		from = entries_search(k, from, token);
 	}
-	each_lane (p, from.entries * r->topk) {
+	coop_for (p, from.entries * r->topk) {
 		struct split at = split(p, r->by_topk);
 		struct cell *kept = &r->cells[(size_t)from.first * r->topk + p], cell;
 		uint32_t i = r->direct ? at.whole : r->entry_tokens[from.first + at.whole] - token;
@@ -104,33 +106,34 @@ STEP void terms_own(const struct crew *c, struct source from, struct slice s)
 		if (IN_FULL(k->flags & FERRY_ROW_WEIGHTS) && !beyond)
 			cell.weight = row_value(k, (size_t)cell.row, at.rest);
 		if (beyond || (bits_of(cell.weight) == WEIGHT_DROPPED && k->flags & FERRY_WEIGHTED))
-			lanes_or(&d->rows.dropped_slots[i], 1U << at.rest);
+			coop_atomic_or(&d->rows.dropped_slots[i], 1U << at.rest);
 		d->rows.cell[i * r->topk + at.rest] = cell;
-		if (!lanes_or(&d->rows.own_slots[i], 1U << at.rest))
-			lanes_or(&d->mask, 1U << i);
+		if (!coop_atomic_or(&d->rows.own_slots[i], 1U << at.rest))
+			coop_atomic_or(&d->mask, 1U << i);
 	}
 }
 
-/* One lane: notes a part of the chunk's token i, which covers `slots`. */
-STEP void terms_part(const struct crew *c, uint32_t i, uint32_t slots, char *part)
+/* One thread: notes a part of the chunk's token i, which covers `slots`. */
+DEV_INLINE void terms_part(const struct coop *c, uint32_t i, uint32_t slots, char *part)
 {
-	struct desk *d = c->desk;
+	struct shmem *d = c->shmem;
 
-	if (!lanes_or(&d->rows.last_slots[i], 1U << highest_bit(slots)))
-		lanes_or(&d->mask, 1U << i);
+	if (!coop_atomic_or(&d->rows.last_slots[i], 1U << highest_bit(slots)))
+		coop_atomic_or(&d->mask, 1U << i);
 	ROLLED
 	for (; slots; slots &= slots - 1)
 		slot_parts(d)[i * c->call->route.topk + lowest_bit(slots)] = part;
 }
 
-/* One lane: a token's slots that have a row here. One without any still sends a sum, of nothing. */
-STEP uint32_t own_rows(const struct desk *d, uint32_t i)
+/* One thread: a token's slots that have a row here. One without any still sends a sum, of nothing.
+ */
+DEV_INLINE uint32_t own_rows(const struct shmem *d, uint32_t i)
 {
 	return d->rows.own_slots[i] & ~d->rows.dropped_slots[i];
 }
 
 /* Whether own rows need a sum of their own. Slots that share a row add it once, unless weighted. */
-STEP bool own_are_inner(const struct call *k, uint32_t own)
+DEV_INLINE bool own_are_inner(const struct kernel_args *k, uint32_t own)
 {
 	return k->flags & FERRY_WEIGHTED || (k->route.per_expert && bit_count(own) > 1);
 }
@@ -139,14 +142,14 @@ STEP bool own_are_inner(const struct call *k, uint32_t own)
  * Makes each token of a slice a row of the batch, with its terms in order: `biases`, then parts by
  * their last slots. Own rows stand together, where the last of them belongs.
  */
-STEP void terms_order(const struct crew *c, struct slice s, uint32_t biases)
+DEV_INLINE void terms_order(const struct coop *c, struct slice s, uint32_t biases)
 {
-	const struct call *k = c->call;
-	struct desk *d = c->desk;
+	const struct kernel_args *k = c->call;
+	struct shmem *d = c->shmem;
 	struct batch *b = &d->rows.batch;
 	uint32_t topk = k->route.topk;
 
-	each_lane (p, s.n * topk) {
+	coop_for (p, s.n * topk) {
 		uint32_t n = split(p, k->route.by_topk).whole, slot = p - n * topk,
 			 i = s.offset + n;
 		uint32_t own = own_rows(d, i), parts = d->rows.last_slots[i];
@@ -174,8 +177,10 @@ STEP void terms_order(const struct crew *c, struct slice s, uint32_t biases)
 	}
 }
 
-/* One lane: a slot's gradient, from the rank that holds its expert or as the sum of all ranks'. */
-RARE float slot_grad(const struct call *k, struct desk *d, uint32_t i, uint32_t slot)
+/* One thread: a slot's gradient, from the rank that holds its expert or as the sum of all ranks'.
+ */
+DEV_NOINLINE float slot_grad(const struct kernel_args *k, struct shmem *d, uint32_t i,
+			     uint32_t slot)
 {
 	uint32_t topk = k->route.topk, own = own_rows(d, i);
 	char *const *parts = slot_parts(d) + (size_t)i * topk;
@@ -196,13 +201,13 @@ RARE float slot_grad(const struct call *k, struct desk *d, uint32_t i, uint32_t 
 }
 
 /* Gradients follow their row. */
-STEP void grads_move(const struct crew *c, struct slice s, bool home)
+DEV_INLINE void grads_move(const struct coop *c, struct slice s, bool home)
 {
-	const struct call *k = c->call;
-	struct desk *d = c->desk;
+	const struct kernel_args *k = c->call;
+	struct shmem *d = c->shmem;
 	uint32_t topk = k->route.topk;
 
-	each_lane (p, s.n * topk) {
+	coop_for (p, s.n * topk) {
 		uint32_t n = split(p, k->route.by_topk).whole, slot = p - n * topk;
 		float grad = slot_grad(k, d, s.offset + n, slot);
 
@@ -215,33 +220,33 @@ STEP void grads_move(const struct crew *c, struct slice s, bool home)
 
 /* Where a slice's sums go. */
 enum target {
-	TO_STAGE, /* a staging slot: each token in its own place */
-	TO_BOX,	  /* a stream's slot: packed */
-	TO_HOME,  /* the caller's output */
+	TO_STAGE,  /* a staging slot: each token in its own place */
+	TO_BUFFER, /* a stream's slot: packed */
+	TO_HOME,   /* the caller's output */
 };
 
 /* Adds up a slice's ordered terms. `rows` is the slot's first, unless at home. */
-STEP void terms_sum(const struct crew *c, struct slice s, enum target target, char *rows)
+DEV_INLINE void terms_sum(const struct coop *c, struct slice s, enum target target, char *rows)
 {
-	const struct call *k = c->call;
-	struct batch *b = &c->desk->rows.batch;
+	const struct kernel_args *k = c->call;
+	struct batch *b = &c->shmem->rows.batch;
 	uint32_t width = k->route.topk + BIASES;
 
-	each_last_lane (n, s.n) {
-		uint32_t i = s.offset + n, mask = c->desk->mask;
-		uint32_t row = target == TO_BOX ? bit_count(mask & bits_below(i)) : i;
+	coop_for_from_last (n, s.n) {
+		uint32_t i = s.offset + n, mask = c->shmem->mask;
+		uint32_t row = target == TO_BUFFER ? bit_count(mask & bits_below(i)) : i;
 
 		if (target == TO_HOME)
 			b->one[n] = k->out.rows + (s.token + n) * k->out.row_step;
 		else
 			b->one[n] = mask >> i & 1 ? rows + (size_t)row * k->row_bytes : NULL;
-		each_in (nth, 0, target == TO_HOME ? k->biases : 0) {
+		thread_for (nth, 0, target == TO_HOME ? k->biases : 0) {
 			b->many[n * width + nth] =
 				(char *)k->bias[nth] + (size_t)(s.token + n) * k->payload_bytes;
 			b->weight[n * width + nth] = 1;
 		}
 	}
-	crew_sync();
+	coop_sync();
 	if (k->flags & FERRY_GRADS && !IN_FULL(k->flags & FERRY_ROW_WEIGHTS))
 		grads_move(c, s, target == TO_HOME);
 	rows_sum(b, flow_of(k, s.n, width, FROM_CALLER | (target == TO_HOME ? TO_CALLER : 0)));

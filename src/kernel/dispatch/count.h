@@ -9,14 +9,14 @@ enum {
 	TALLIES_IN_FLIGHT = 8
 };
 
-STEP uint32_t expert_owner(const struct route *r, uint32_t expert)
+DEV_INLINE uint32_t expert_owner(const struct route *r, uint32_t expert)
 {
 	return expert < r->extra * (r->share + 1) ? split(expert, r->by_share[1]).whole
 						  : split(expert - r->extra, r->by_share[0]).whole;
 }
 
 /* The tokens of a span that name an expert, or one that shares its mark. */
-STEP uint32_t *expert_mark(const struct call *k, struct desk *d, uint32_t expert)
+DEV_INLINE uint32_t *expert_mark(const struct kernel_args *k, struct shmem *d, uint32_t expert)
 {
 	return &d->count.tokens[k->view.ranks + (expert & k->route.expert_mask)];
 }
@@ -24,36 +24,39 @@ STEP uint32_t *expert_mark(const struct call *k, struct desk *d, uint32_t expert
 /*
  * Reads a span's ids, and marks the tokens of each rank and expert. True if the marks count every
  * slot: no experts share one, and no token repeats an expert. A bad id marks nothing; with `ok`, it
- * also clears that lane's and fails the group.
+ * also clears that thread's and fails the group.
  */
-STEP bool span_mark(const struct call *k, struct desk *d, uint32_t token, uint32_t slots, bool *ok)
+DEV_INLINE bool span_mark(const struct kernel_args *k, struct shmem *d, uint32_t token,
+			  uint32_t slots, bool *ok)
 {
 	const struct route *r = &k->route;
-	struct split at = split(lane(), r->by_topk);
-	int64_t id = lane() < slots ? route_id(r, k->ids, token + at.whole, at.rest) : -1;
+	struct split at = split(tid(), r->by_topk);
+	int64_t id = tid() < slots ? route_id(r, k->ids, token + at.whole, at.rest) : -1;
 	bool exact = r->experts - 1 <= r->expert_mask;
 
-	lanes_clear(d->count.tokens, k->view.ranks + MIN(r->experts - 1, r->expert_mask) + 1);
-	crew_sync();
-	each_lane (p, slots) {
+	coop_clear(d->count.tokens, k->view.ranks + MIN(r->experts - 1, r->expert_mask) + 1);
+	coop_sync();
+	coop_for (p, slots) {
 		uint32_t i = split(p, r->by_topk).whole, bit = 1U << i, expert;
 
-		if (p >= LANES)
+		if (p >= COOP_THREADS)
 			id = route_id(r, k->ids, token + i, p - i * r->topk);
 		expert = (uint64_t)id < r->experts ? (uint32_t)id : (uint32_t)SEAT_NONE;
 		d->count.expert[p] = (uint16_t)expert;
 		if (expert != SEAT_NONE) {
-			lanes_or(&d->count.tokens[expert_owner(r, expert)], bit);
-			exact &= !(lanes_or(expert_mark(k, d, expert), bit) & bit);
+			coop_atomic_or(&d->count.tokens[expert_owner(r, expert)], bit);
+			exact &= !(coop_atomic_or(expert_mark(k, d, expert), bit) & bit);
 		} else if (id != -1 && ok) {
 			*ok = fail(&k->view, FAULT_ID, token + i, 0, id, r->experts);
 		}
 	}
-	return crew_all(exact);
+	return coop_all(exact);
 }
 
-/* One lane: how many of the span's slots before slot p name the same expert, among these tokens. */
-RARE uint32_t span_earlier(const struct desk *d, uint32_t p, uint32_t topk, uint32_t tokens)
+/* One thread: how many of the span's slots before slot p name the same expert, among these tokens.
+ */
+DEV_NOINLINE uint32_t span_earlier(const struct shmem *d, uint32_t p, uint32_t topk,
+				   uint32_t tokens)
 {
 	uint32_t earlier = 0;
 
@@ -61,20 +64,20 @@ RARE uint32_t span_earlier(const struct desk *d, uint32_t p, uint32_t topk, uint
 	for (; tokens; tokens &= tokens - 1) {
 		uint32_t first = lowest_bit(tokens) * topk;
 
-		each_in (q, first, MIN(first + topk, p))
+		thread_for (q, first, MIN(first + topk, p))
 			earlier += d->count.expert[q] == d->count.expert[p];
 	}
 	return earlier;
 }
 
 /* Gives each slot of a marked span its seat, after those in `tally`, if there is one. */
-STEP void span_seat(const struct call *k, struct desk *d, uint32_t token, uint32_t slots,
-		    bool exact, const uint32_t *tally)
+DEV_INLINE void span_seat(const struct kernel_args *k, struct shmem *d, uint32_t token,
+			  uint32_t slots, bool exact, const uint32_t *tally)
 {
-	const struct view *v = &k->view;
+	const struct dev_comm *v = &k->view;
 	const struct route *r = &k->route;
 
-	each_lane (p, slots) {
+	coop_for (p, slots) {
 		uint32_t expert = d->count.expert[p], i = split(p, r->by_topk).whole;
 		struct pick pick = {SEAT_NONE, 1, NOBODY, NOBODY};
 
@@ -98,27 +101,27 @@ STEP void span_seat(const struct call *k, struct desk *d, uint32_t token, uint32
 }
 
 /* Adds a marked span to the counts of the ranks and of the experts. */
-STEP void span_tally(const struct call *k, const struct desk *d, uint32_t slots, bool exact,
-		     uint32_t *by_rank, uint32_t *by_expert)
+DEV_INLINE void span_tally(const struct kernel_args *k, const struct shmem *d, uint32_t slots,
+			   bool exact, uint32_t *by_rank, uint32_t *by_expert)
 {
 	uint32_t ranks = k->view.ranks;
 
-	each_last_lane (i, ranks + (exact ? k->route.experts : 0))
+	coop_for_from_last (i, ranks + (exact ? k->route.experts : 0))
 		if (d->count.tokens[i])
-			lanes_add(i < ranks ? &by_rank[i] : &by_expert[i - ranks],
-				  bit_count(d->count.tokens[i]));
-	each_lane (p, exact ? 0 : slots)
+			coop_atomic_add(i < ranks ? &by_rank[i] : &by_expert[i - ranks],
+					bit_count(d->count.tokens[i]));
+	coop_for (p, exact ? 0 : slots)
 		if (d->count.expert[p] != SEAT_NONE)
-			lanes_add(&by_expert[d->count.expert[p]], 1);
+			coop_atomic_add(&by_expert[d->count.expert[p]], 1);
 }
 
-/* One lane: the tokens of a marked span that go to a node. */
-STEP uint32_t span_mask(const struct view *v, const struct desk *d, uint32_t node)
+/* One thread: the tokens of a marked span that go to a node. */
+DEV_INLINE uint32_t span_mask(const struct dev_comm *v, const struct shmem *d, uint32_t node)
 {
 	uint32_t mask = 0;
 
 	if (v->nodes == 1) {
-		each_in (rank, 0, v->ranks)
+		thread_for (rank, 0, v->ranks)
 			mask |= d->count.tokens[rank];
 		return mask;
 	}
@@ -128,46 +131,46 @@ STEP uint32_t span_mask(const struct view *v, const struct desk *d, uint32_t nod
 }
 
 /* Counts one tile. Atomics only add and mark here; no position depends on their order. */
-STEP bool count(const struct crew *c, uint32_t tile)
+DEV_INLINE bool count(const struct coop *c, uint32_t tile)
 {
-	const struct call *k = c->call;
-	const struct view *v = &k->view;
+	const struct kernel_args *k = c->call;
+	const struct dev_comm *v = &k->view;
 	const struct route *r = &k->route;
 	uint32_t bins = v->ranks + r->experts, *tally = r->tally + (size_t)tile * bins;
 	uint32_t first = tile * r->tile_tokens.n, end = MIN(first + r->tile_tokens.n, r->tokens);
 
-	each_last_lane (i, bins)
+	coop_for_from_last (i, bins)
 		tally[i] = 0;
 	ROLLED
 	for (uint32_t token = first; token < end; token += r->span.n) {
 		uint32_t slots = MIN(r->span.n, end - token) * r->topk;
-		bool ok = true, exact = span_mark(k, c->desk, token, slots, &ok);
+		bool ok = true, exact = span_mark(k, c->shmem, token, slots, &ok);
 
-		span_seat(k, c->desk, token, slots, exact, token > first ? tally : NULL);
-		each_last_lane (node, v->nodes)
+		span_seat(k, c->shmem, token, slots, exact, token > first ? tally : NULL);
+		coop_for_from_last (node, v->nodes)
 			r->masks[(size_t)split(token, r->span).whole * v->nodes + node] =
-				span_mask(v, c->desk, node);
+				span_mask(v, c->shmem, node);
 		if (token > first)
-			crew_sync();
-		span_tally(k, c->desk, slots, exact, tally, tally + v->ranks);
-		if (!crew_all(ok))
+			coop_sync();
+		span_tally(k, c->shmem, slots, exact, tally, tally + v->ranks);
+		if (!coop_all(ok))
 			return false;
 	}
-	if (!lane())
-		counter_add(&channel_of(k)->counted, 1);
+	if (!tid())
+		add_acq_rel_gpu(&channel_of(k)->counted, 1);
 	return true;
 }
 
-STEP bool await_counts(struct crew *c)
+DEV_INLINE bool await_counts(struct coop *c)
 {
 	if (!c->counted)
-		c->counted = crew_wait(c, &channel_of(c->call)->counted, c->call->route.tiles,
+		c->counted = coop_wait(c, &channel_of(c->call)->counted, c->call->route.tiles,
 				       FAULT_WAIT_SELF, 0);
 	return c->counted;
 }
 
-/* One lane: a bin's count over the first `tiles` tiles. Ranks' bins come before experts'. */
-STEP uint32_t tally_of(const struct call *k, uint32_t bin, uint32_t tiles)
+/* One thread: a bin's count over the first `tiles` tiles. Ranks' bins come before experts'. */
+DEV_INLINE uint32_t tally_of(const struct kernel_args *k, uint32_t bin, uint32_t tiles)
 {
 	uint32_t bins = k->view.ranks + k->route.experts, sum = 0;
 
@@ -180,8 +183,8 @@ STEP uint32_t tally_of(const struct call *k, uint32_t bin, uint32_t tiles)
 	return sum;
 }
 
-/* One lane: the tokens of an own chunk that go to a node. */
-STEP uint32_t chunk_mask(const struct call *k, uint32_t chunk, uint32_t node)
+/* One thread: the tokens of an own chunk that go to a node. */
+DEV_INLINE uint32_t chunk_mask(const struct kernel_args *k, uint32_t chunk, uint32_t node)
 {
 	struct split at = split(chunk * k->chunk_tokens, k->route.span);
 

@@ -3,9 +3,9 @@
  * The work list of a dispatch. A route or a barrier is one without rows.
  *
  * An item waits only for items that come earlier in this order, on this rank or another. So the
- * call ends with any number of resident crews, one included.
+ * call ends with any number of resident coops, one included.
  *
- *   send      count the tiles; headers; pack the chunks that fit the boxes
+ *   send      count the tiles; headers; pack the chunks that fit the buffers
  *   complete  relay headers; plan; fill;
  *             for each chunk i: relay(i); pull(i) of every source; acknowledge; pack(i + ahead)
  *
@@ -17,28 +17,28 @@
 
 #include "kernel/launch.h"
 
-STEP bool relay_chunk(const struct crew *c, uint32_t nth, uint32_t chunk)
+DEV_INLINE bool relay_chunk(const struct coop *c, uint32_t nth, uint32_t chunk)
 {
-	const struct call *k = c->call;
-	uint32_t source = k->view.served[k->view.local * k->view.turns + nth];
+	const struct kernel_args *k = c->call;
+	uint32_t source = k->view.sources[k->view.local * k->view.turns + nth];
 
 	return chunk * k->chunk_tokens >= k->route.source_tokens[source] ||
-	       relay(c, source, slot_of(k, chunk), stamp_of(c, chunk));
+	       relay(c, source, slot_of(k, chunk), seq_of(c, chunk));
 }
 
 /*
  * Runs item i, unless it is a pack: both halves have those, and one call keeps the kernel small.
- * Then *packs is its chunk and part. False when the crew has nothing more to do.
+ * Then *packs is its chunk and part. False when the coop has nothing more to do.
  */
-STEP bool dispatch_item(struct crew *c, uint64_t i, struct split *packs)
+DEV_INLINE bool dispatch_item(struct coop *c, uint64_t i, struct split *packs)
 {
-	const struct call *k = c->call;
-	const struct view *v = &k->view;
+	const struct kernel_args *k = c->call;
+	const struct dev_comm *v = &k->view;
 	bool sends = k->halves & HALF_SEND, completes = k->halves & HALF_COMPLETE, acks;
 	uint32_t own_chunks = k->moves ? chunks_of(k, k->route.tokens) : 0, chunk;
 	uint32_t early = sends && completes && v->nodes == 1 ? k->ahead : k->slots.n;
 	uint32_t early_packs = sends ? MIN(own_chunks, early) * k->send_parts.n : 0;
-	uint32_t pulls = v->ranks * k->recv_parts.n, plans = completes ? v->landed + 1 : 0;
+	uint32_t pulls = v->ranks * k->recv_parts.n, plans = completes ? v->num_sources + 1 : 0;
 	struct split at;
 
 	if (among(&i, sends && k->fresh ? k->route.tiles : 0))
@@ -49,7 +49,7 @@ STEP bool dispatch_item(struct crew *c, uint64_t i, struct split *packs)
 		uint32_t nth = (uint32_t)i - (k->plans_first ? 0 : early_packs);
 
 		if (nth < plans)
-			return nth < v->landed ? relay_header(c, nth) : plan(c);
+			return nth < v->num_sources ? relay_header(c, nth) : plan(c);
 		*packs = split((uint32_t)i - (k->plans_first ? plans : 0), k->send_parts);
 		return true;
 	}
@@ -65,7 +65,7 @@ STEP bool dispatch_item(struct crew *c, uint64_t i, struct split *packs)
 	at = split_long(i, k->chunk_items[acks]);
 	chunk = at.whole;
 	i = at.rest;
-	if (among(&i, v->landed))
+	if (among(&i, v->num_sources))
 		return relay_chunk(c, (uint32_t)i, chunk);
 	if (among(&i, pulls)) {
 		at = split((uint32_t)i, k->recv_parts);
@@ -82,24 +82,24 @@ STEP bool dispatch_item(struct crew *c, uint64_t i, struct split *packs)
 	return true;
 }
 
-STEP void dispatch_items(struct crew *c)
+DEV_INLINE void dispatch_items(struct coop *c)
 {
-	for (;; crew_next(c)) {
+	for (;; coop_next(c)) {
 		struct split packs = {UINT32_MAX, 0};
 
-		if (!dispatch_item(c, crew_ticket(c), &packs) ||
+		if (!dispatch_item(c, coop_ticket(c), &packs) ||
 		    (packs.whole != UINT32_MAX && !pack(c, packs.whole, packs.rest)))
 			return;
 	}
 }
 
-STEP void dispatch_run(const struct call *k, struct desk *desk)
+DEV_INLINE void dispatch_run(const struct kernel_args *k, struct shmem *shmem)
 {
-	struct crew c;
+	struct coop c;
 
-	if (crew_begin(&c, k, desk))
+	if (coop_begin(&c, k, shmem))
 		dispatch_items(&c);
-	crew_end(&c, c.chunks, 0);
+	coop_end(&c, c.chunks, 0);
 }
 
 #endif

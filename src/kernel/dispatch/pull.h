@@ -1,12 +1,12 @@
 /* SPDX-License-Identifier: MIT */
-/* Pull: copies this rank's rows out of the node's boxes, straight into the caller's arrays. */
+/* Pull: copies this rank's rows out of the node's buffers, straight into the caller's arrays. */
 #ifndef FERRY_KERNEL_DISPATCH_PULL_H
 #define FERRY_KERNEL_DISPATCH_PULL_H
 
 #include "kernel/dispatch/pack.h"
 #include "kernel/dispatch/plan.h"
 
-STEP char *out_scales_of(const struct call *k, uint32_t row, uint32_t section)
+DEV_INLINE char *out_scales_of(const struct kernel_args *k, uint32_t row, uint32_t section)
 {
 	const struct array *out = &k->out;
 
@@ -15,30 +15,30 @@ STEP char *out_scales_of(const struct call *k, uint32_t row, uint32_t section)
 	return out->scales + section * out->scale_section_step + row * out->scale_row_step;
 }
 
-STEP void out_id_store(const struct call *k, size_t at, int32_t id)
+DEV_INLINE void out_id_store(const struct kernel_args *k, size_t at, int32_t id)
 {
 	number_store(k->out_ids, k->out_id_bytes, at, id);
 }
 
 /* Ids, weights or gradients in each received row. */
-STEP uint32_t row_slots(const struct route *r)
+DEV_INLINE uint32_t row_slots(const struct route *r)
 {
 	return r->per_expert ? 1 : r->topk;
 }
 
 /* Turns the seats of this rank's slots into rows, and lists where the tokens go. */
-STEP bool pull_seats(const struct crew *c, uint32_t source, struct slice s, char *slot)
+DEV_INLINE bool pull_seats(const struct coop *c, uint32_t source, struct slice s, char *slot)
 {
-	const struct call *k = c->call;
+	const struct kernel_args *k = c->call;
 	const struct route *r = &k->route;
-	struct desk *d = c->desk;
+	struct shmem *d = c->shmem;
 	struct batch *b = &d->rows.batch;
 	const uint32_t *counts = r->counts + (size_t)source * r->columns.n;
 	const uint32_t *before = r->before + (size_t)source * r->columns.n;
 	uint32_t mask = *(const uint32_t *)slot, rank_tokens = counts[0], entries = before[0];
 	bool ok = true;
 
-	each_lane (p, s.n * r->topk) {
+	coop_for (p, s.n * r->topk) {
 		struct split at = split(p, r->by_topk);
 		uint32_t i = at.whole, nth = s.offset + i, expert, in_rank, in_expert, section, row,
 			 j;
@@ -65,7 +65,7 @@ STEP bool pull_seats(const struct crew *c, uint32_t source, struct slice s, char
 		d->rows.expert[p] = (uint16_t)expert;
 		if (IN_FULL(row >= r->rows))
 			continue;
-		j = lanes_add(&b->count[i], 1);
+		j = coop_atomic_add(&b->count[i], 1);
 		if (!j) {
 			d->rows.entry[i] = entries + in_rank;
 			d->rows.row[i] = row;
@@ -75,15 +75,16 @@ STEP bool pull_seats(const struct crew *c, uint32_t source, struct slice s, char
 		b->many[p - at.rest + j] = k->out.rows + row * k->out.row_step;
 		b->many_scales[p - at.rest + j] = out_scales_of(k, row, section);
 	}
-	return crew_all(ok);
+	return coop_all(ok);
 }
 
-/* One lane: the place of slot p among its token's, which start at `first`, once they are sorted. */
-RARE uint32_t slot_sorted(const struct desk *d, uint32_t first, uint32_t topk, uint32_t p)
+/* One thread: the place of slot p among its token's, which start at `first`, once they are sorted.
+ */
+DEV_NOINLINE uint32_t slot_sorted(const struct shmem *d, uint32_t first, uint32_t topk, uint32_t p)
 {
 	uint32_t own = d->rows.cell[p].row < 0 ? (uint32_t)NOBODY : d->rows.expert[p], earlier = 0;
 
-	each_in (q, first, first + topk) {
+	thread_for (q, first, first + topk) {
 		uint32_t other = d->rows.cell[q].row < 0 ? (uint32_t)NOBODY : d->rows.expert[q];
 
 		earlier += other < own || (other == own && q < p);
@@ -92,13 +93,13 @@ RARE uint32_t slot_sorted(const struct desk *d, uint32_t first, uint32_t topk, u
 }
 
 /* Records the tokens in the route, and fills the small outputs. */
-STEP void pull_record(const struct crew *c, uint32_t source, struct slice s)
+DEV_INLINE void pull_record(const struct coop *c, uint32_t source, struct slice s)
 {
-	const struct call *k = c->call;
+	const struct kernel_args *k = c->call;
 	const struct route *r = &k->route;
-	const struct desk *d = c->desk;
+	const struct shmem *d = c->shmem;
 
-	each_last_lane (p, s.n * r->topk) {
+	coop_for_from_last (p, s.n * r->topk) {
 		uint32_t i = split(p, r->by_topk).whole, slot = p - i * r->topk, row;
 		bool came = d->rows.batch.count[i];
 		size_t entry = came ? d->rows.entry[i] : 0, at;
@@ -137,58 +138,58 @@ STEP void pull_record(const struct crew *c, uint32_t source, struct slice s)
 	}
 }
 
-STEP bool pull(struct crew *c, uint32_t source, uint32_t chunk, uint32_t part)
+DEV_INLINE bool pull(struct coop *c, uint32_t source, uint32_t chunk, uint32_t part)
 {
-	const struct call *k = c->call;
-	struct batch *b = &c->desk->rows.batch;
+	const struct kernel_args *k = c->call;
+	struct batch *b = &c->shmem->rows.batch;
 	uint32_t slot = slot_of(k, chunk), tokens = k->route.source_tokens[source];
-	char *box = source_box(k, source);
+	char *buffer = source_buffer(k, source);
 	struct slice s = slice_of(k, chunk, part, k->recv_parts, tokens);
 	struct flow flow = flow_of(k, s.n, k->route.topk, TO_CALLER);
 
 	if (!s.n)
 		return true;
-	each_last_lane (i, s.n)
+	coop_for_from_last (i, s.n)
 		b->count[i] = 0;
-	if (!crew_wait(c, ready_flag(k, k->view.local, source, slot), stamp_of(c, chunk),
+	if (!coop_wait(c, ready_flag(k, k->view.local, source, slot), seq_of(c, chunk),
 		       FAULT_WAIT_ROWS, source))
 		return false;
-	if (crew_masked(&k->view, source))
+	if (coop_masked(&k->view, source))
 		return true;
-	if (!pull_seats(c, source, s, box + slot_at(k, slot)))
+	if (!pull_seats(c, source, s, buffer + slot_at(k, slot)))
 		return false;
 	pull_record(c, source, s);
 	/* Slots that share a row have each listed it. */
 	flow.most = k->route.per_expert ? flow.most : 1;
-	lanes_meet();
+	warp_converge();
 	rows_move(b, flow, scales_of(k, k->scale_bytes, k->out.scale_column_step));
 	return true;
 }
 
 /* Sets every byte of a received row, of its scales and of its weights. */
-STEP void row_fill(const struct call *k, uint32_t row, uint32_t section, uint8_t byte)
+DEV_INLINE void row_fill(const struct kernel_args *k, uint32_t row, uint32_t section, uint8_t byte)
 {
 	const uint32_t word = byte * 0x01010101U;
 
 	rows_fill(k->out.rows + row * k->out.row_step, k->payload_bytes, byte);
-	each_lane (i, k->scale_count)
+	coop_for (i, k->scale_count)
 		scale_store(out_scales_of(k, row, section) + i * k->out.scale_column_step,
 			    k->scale_bytes, word);
-	each_lane (i, k->out_weights ? row_slots(&k->route) : 0)
+	coop_for (i, k->out_weights ? row_slots(&k->route) : 0)
 		k->out_weights[(size_t)row * row_slots(&k->route) + i] = float_of(word);
 }
 
 /* Gives a received row ids and a source of -1. */
-STEP void row_disown(const struct call *k, uint32_t row)
+DEV_INLINE void row_disown(const struct kernel_args *k, uint32_t row)
 {
-	each_lane (i, k->out_ids ? row_slots(&k->route) : 0)
+	coop_for (i, k->out_ids ? row_slots(&k->route) : 0)
 		out_id_store(k, (size_t)row * row_slots(&k->route) + i, -1);
-	each_lane (i, k->out_sources ? 2 : 0)
+	coop_for (i, k->out_sources ? 2 : 0)
 		k->out_sources[2 * (size_t)row + i] = -1;
 }
 
 /* Marks the rows that receive nothing: those after each section, and those after the last. */
-STEP void fill(const struct call *k, uint32_t nth)
+DEV_INLINE void fill(const struct kernel_args *k, uint32_t nth)
 {
 	const struct route *r = &k->route;
 
@@ -199,11 +200,11 @@ STEP void fill(const struct call *k, uint32_t nth)
 		uint32_t end = spare ? r->rows : MIN(r->starts[section + 1], r->rows);
 
 		ROLLED
-		for (size_t at = (size_t)first * row_slots(r) + lane();
-		     k->out_ids && at < (size_t)end * row_slots(r); at += LANES)
+		for (size_t at = (size_t)first * row_slots(r) + tid();
+		     k->out_ids && at < (size_t)end * row_slots(r); at += COOP_THREADS)
 			out_id_store(k, at, -1);
 		if (k->flags & FERRY_ZERO_PAD && !spare)
-			each_in (row, first, end)
+			thread_for (row, first, end)
 				row_fill(k, row, section, 0);
 	}
 }

@@ -12,8 +12,8 @@ struct slice {
 	uint32_t n;
 };
 
-STEP struct slice slice_of(const struct call *k, uint32_t chunk, uint32_t part,
-			   struct divisor parts, uint32_t tokens)
+DEV_INLINE struct slice slice_of(const struct kernel_args *k, uint32_t chunk, uint32_t part,
+				 struct divisor parts, uint32_t tokens)
 {
 	uint32_t each = split(k->chunk_tokens, parts).whole;
 	struct slice s;
@@ -24,35 +24,35 @@ STEP struct slice slice_of(const struct call *k, uint32_t chunk, uint32_t part,
 	return s;
 }
 
-STEP uint32_t chunks_of(const struct call *k, uint32_t tokens)
+DEV_INLINE uint32_t chunks_of(const struct kernel_args *k, uint32_t tokens)
 {
 	return (tokens + k->chunk_tokens - 1) >> highest_bit(k->chunk_tokens);
 }
 
-STEP uint32_t slot_of(const struct call *k, uint32_t chunk)
+DEV_INLINE uint32_t slot_of(const struct kernel_args *k, uint32_t chunk)
 {
 	return split(chunk, k->slots).rest;
 }
 
-STEP uint32_t round_of(const struct call *k, uint32_t chunk)
+DEV_INLINE uint32_t round_of(const struct kernel_args *k, uint32_t chunk)
 {
 	return split(chunk, k->round_chunks).whole;
 }
 
 /* What a chunk's flag rises to. */
-STEP uint64_t stamp_of(const struct crew *c, uint32_t chunk)
+DEV_INLINE uint64_t seq_of(const struct coop *c, uint32_t chunk)
 {
-	return c->desk->round + 1 + round_of(c->call, chunk);
+	return c->shmem->round + 1 + round_of(c->call, chunk);
 }
 
-/* The box that `writer` fills in the window of `local`. */
-STEP char *near_box(const struct call *k, uint32_t local, uint32_t writer)
+/* The buffer that `writer` fills in the window of `local`. */
+DEV_INLINE char *near_buffer(const struct kernel_args *k, uint32_t local, uint32_t writer)
 {
-	return near_window(&k->view, local) + k->view.boxes_at +
-	       ((uint64_t)writer * CHANNELS + k->channel) * k->view.far_layout.box_bytes;
+	return near_window(&k->view, local) + k->view.buffers_at +
+	       ((uint64_t)writer * CHANNELS + k->channel) * k->view.host_layout.buffer_bytes;
 }
 
-STEP bool link_is_near(const struct view *v, uint32_t link)
+DEV_INLINE bool link_is_near(const struct dev_comm *v, uint32_t link)
 {
 	return IN_FULL(v->masks) && link >= v->wires;
 }
@@ -63,118 +63,125 @@ struct far_end {
 	uint32_t link;
 };
 
-STEP struct far_end far_end_of(const struct view *v, uint32_t link)
+DEV_INLINE struct far_end far_end_of(const struct dev_comm *v, uint32_t link)
 {
-	uint32_t nth = link - v->wires, before = nth < v->sharer;
-	struct far_end end = {((int64_t)nth + !before - v->sharer) * (int64_t)v->near_bytes,
-			      v->wires + v->sharer - before};
+	uint32_t nth = link - v->wires, before = nth < v->p2p_rank;
+	struct far_end end = {((int64_t)nth + !before - v->p2p_rank) * (int64_t)v->near_bytes,
+			      v->wires + v->p2p_rank - before};
 
 	return end;
 }
 
-/* A near link has only inboxes: a rank writes straight into its peer's. */
-RARE char *near_link_box(const struct call *k, uint32_t link, enum box_side side)
+/* A near link has only receive buffers: a rank writes straight into its peer's. */
+DEV_NOINLINE char *near_link_buffer(const struct kernel_args *k, uint32_t link,
+				    enum buffer_side side)
 {
 	struct far_end end = {0, link};
 
-	if (side == OUTBOX)
+	if (side == SEND_BUFFER)
 		end = far_end_of(&k->view, link);
-	return near_box(k, 0, 1 + end.link - k->view.wires) + end.away;
+	return near_buffer(k, 0, 1 + end.link - k->view.wires) + end.away;
 }
 
-STEP char *far_box(const struct call *k, uint32_t local, uint32_t link, enum box_side side)
+DEV_INLINE char *far_buffer(const struct kernel_args *k, uint32_t local, uint32_t link,
+			    enum buffer_side side)
 {
 	if (link_is_near(&k->view, link))
-		return near_link_box(k, link, side);
-	return k->view.link_boxes + local * k->view.link_boxes_step +
-	       far_box_at(&k->view.far_layout, link, k->channel, side);
+		return near_link_buffer(k, link, side);
+	return k->view.link_buffers + local * k->view.link_buffers_step +
+	       net_buffer_at(&k->view.host_layout, link, k->channel, side);
 }
 
-/* This rank's end of its stream with a node. Its own node's needs no second box. */
-STEP char *node_box(const struct call *k, uint32_t node, enum box_side side)
+/* This rank's end of its stream with a node. Its own node's needs no second buffer. */
+DEV_INLINE char *node_buffer(const struct kernel_args *k, uint32_t node, enum buffer_side side)
 {
-	const struct view *v = &k->view;
+	const struct dev_comm *v = &k->view;
 
-	return node == v->node ? near_box(k, v->local, v->local)
-			       : far_box(k, v->local, v->node_at[node].link, side);
+	return node == v->node ? near_buffer(k, v->local, v->local)
+			       : far_buffer(k, v->local, v->node_at[node].link, side);
 }
 
 /* Where a rank's header and tokens arrive on this node. */
-STEP char *source_box(const struct call *k, uint32_t source)
+DEV_INLINE char *source_buffer(const struct kernel_args *k, uint32_t source)
 {
 	struct place p;
 
 	if (k->view.nodes == 1)
-		return near_box(k, source, source);
+		return near_buffer(k, source, source);
 	p = k->view.places[source];
-	return p.node == k->view.node ? near_box(k, p.landing, p.landing)
-				      : far_box(k, p.landing, p.link, INBOX);
+	return p.node == k->view.node ? near_buffer(k, p.forwarder, p.forwarder)
+				      : far_buffer(k, p.forwarder, p.link, RECV_BUFFER);
 }
 
-STEP uint32_t slot_at(const struct call *k, uint32_t slot)
+DEV_INLINE uint32_t slot_at(const struct kernel_args *k, uint32_t slot)
 {
 	return k->header_bytes + slot * k->slot_bytes;
 }
 
-STEP uint32_t row_at(const struct call *k, uint32_t slot, uint32_t row)
+DEV_INLINE uint32_t row_at(const struct kernel_args *k, uint32_t slot, uint32_t row)
 {
 	return slot_at(k, slot) + CHUNK_HEAD_BYTES + row * k->row_bytes;
 }
 
-STEP uint32_t neighbour_rank(const struct view *v, uint32_t local)
+DEV_INLINE uint32_t neighbour_rank(const struct dev_comm *v, uint32_t local)
 {
 	return v->nodes == 1 ? local : v->neighbours[local];
 }
 
 /* What `local` keeps about `other`. */
-STEP struct neighbour *neighbour_of(const struct call *k, uint32_t local, uint32_t other)
+DEV_INLINE struct neighbour *neighbour_of(const struct kernel_args *k, uint32_t local,
+					  uint32_t other)
 {
 	return (struct neighbour *)(near_window(&k->view, local) + k->view.neighbours_at) +
 	       (other * CHANNELS + k->channel);
 }
 
-STEP uint64_t *ready_flag(const struct call *k, uint32_t local, uint32_t source, uint32_t flag)
+DEV_INLINE uint64_t *ready_flag(const struct kernel_args *k, uint32_t local, uint32_t source,
+				uint32_t flag)
 {
-	struct flags *ready = (struct flags *)(near_window(&k->view, local) + k->view.ready_at);
+	struct signals *ready = (struct signals *)(near_window(&k->view, local) + k->view.ready_at);
 
 	return &ready[source * CHANNELS + k->channel].flag[flag];
 }
 
-STEP uint64_t *link_flag(const struct call *k, uint32_t link, uint32_t flag)
+DEV_INLINE uint64_t *link_flag(const struct kernel_args *k, uint32_t link, uint32_t flag)
 {
-	return far_flag(&k->view.far_layout, far_window(&k->view, k->view.local), link, k->channel,
-			flag);
+	return host_signal(&k->view.host_layout, far_window(&k->view, k->view.local), link,
+			   k->channel, flag);
 }
 
-STEP uint64_t *mirror_of(const struct view *v, uint32_t link, uint32_t channel, uint32_t flag)
+DEV_INLINE uint64_t *mirror_of(const struct dev_comm *v, uint32_t link, uint32_t channel,
+			       uint32_t flag)
 {
-	struct flags *mirrors = (struct flags *)(near_window(v, v->local) + v->mirrors_at);
+	struct signals *mirrors = (struct signals *)(near_window(v, v->local) + v->mirrors_at);
 
 	return &mirrors[link * CHANNELS + channel].flag[flag];
 }
 
-/* Any one lane, after a barrier. A near link's flags are its mirrors, which the peer raises. */
-RARE void near_link_raise(const struct call *k, uint32_t link, uint32_t flag, uint64_t stamp)
+/* Any one thread, after a barrier. A near link's flags are its mirrors, which the peer raises. */
+DEV_NOINLINE void near_link_raise(const struct kernel_args *k, uint32_t link, uint32_t flag,
+				  uint64_t seq)
 {
 	struct far_end end = far_end_of(&k->view, link);
 
-	flag_set((uint64_t *)((char *)mirror_of(&k->view, end.link, k->channel, flag) + end.away),
-		 2 * stamp);
+	store_release_sys(
+		(uint64_t *)((char *)mirror_of(&k->view, end.link, k->channel, flag) + end.away),
+		2 * seq);
 }
 
-RARE bool mirror_watch(const struct call *k, uint64_t *mirror, const uint64_t *flag, uint64_t want,
-		       enum fault_code code, uint32_t who)
+DEV_NOINLINE bool mirror_watch(const struct kernel_args *k, uint64_t *mirror, const uint64_t *flag,
+			       uint64_t want, enum fault_code code, uint32_t who)
 {
 	uint64_t seen;
 
-	while ((seen = flag_get(mirror)) / 2 < want) {
+	while ((seen = load_acquire_sys(mirror)) / 2 < want) {
 		if (seen % 2 || !flag) {
 			seen = wait_long(k, mirror, seen + 1, code, who);
-		} else if (counter_claim(mirror, seen, seen + 1)) {
+		} else if (cas_relaxed_gpu(mirror, seen, seen + 1)) {
 			uint64_t raised = wait_long(k, flag, seen / 2 + 1, code, who);
 
 			if (raised)
-				counter_set(mirror, raised == SKIPPED ? seen : 2 * raised);
+				store_release_gpu(mirror, raised == SKIPPED ? seen : 2 * raised);
 			seen = 2 * raised;
 		} else {
 			continue;
@@ -186,17 +193,17 @@ RARE bool mirror_watch(const struct call *k, uint64_t *mirror, const uint64_t *f
 }
 
 /*
- * Any one lane: wait_for() on a link's flag. That is in host memory, where a GPU's reads of one
- * word take turns and hold up its other traffic. So one lane at a time watches it, for all who
- * wait: a mirror in the near window has twice the value last seen, and one more while it is
+ * Any one thread: wait_for() on a link's flag. That is in host memory, where a GPU's reads of one
+ * word take turns and hold up its other traffic. So one thread at a time watches it, for all who
+ * wait: a mirror in the device window has twice the value last seen, and one more while it is
  * watched.
  */
-STEP bool wait_far(const struct call *k, uint32_t link, uint32_t flag, uint64_t want,
-		   enum fault_code code, uint32_t who)
+DEV_INLINE bool wait_far(const struct kernel_args *k, uint32_t link, uint32_t flag, uint64_t want,
+			 enum fault_code code, uint32_t who)
 {
 	uint64_t *mirror = mirror_of(&k->view, link, k->channel, flag);
 
-	return flag_get(mirror) / 2 >= want ||
+	return load_acquire_sys(mirror) / 2 >= want ||
 	       mirror_watch(k, mirror,
 			    link_is_near(&k->view, link) ? NULL : link_flag(k, link, flag), want,
 			    code, who);
@@ -207,80 +214,81 @@ STEP bool wait_far(const struct call *k, uint32_t link, uint32_t flag, uint64_t 
  * now spares the next call a read of host memory. That call is on the other channel, so nobody
  * watches.
  */
-STEP void credits_mirror(const struct call *k)
+DEV_INLINE void credits_mirror(const struct kernel_args *k)
 {
-	const struct view *v = &k->view;
+	const struct dev_comm *v = &k->view;
 
-	each_lane (link, v->wires)
-		counter_set(mirror_of(v, link, !k->channel, FLAG_CREDIT),
-			    2 * flag_get(far_flag(&v->far_layout, far_window(v, v->local), link,
-						  !k->channel, FLAG_CREDIT)));
+	coop_for (link, v->wires)
+		store_release_gpu(
+			mirror_of(v, link, !k->channel, SIGNAL_CREDIT),
+			2 * load_acquire_sys(host_signal(&v->host_layout, far_window(v, v->local),
+							 link, !k->channel, SIGNAL_CREDIT)));
 }
 
-/* Raises a flag that only this node reads. A rank with no neighbour is spared the wider fence. */
-STEP void near_set(const struct call *k, uint64_t *flag, uint64_t value)
+/* Raises a flag that only this node reads. A rank with no local peer is spared the wider fence. */
+DEV_INLINE void near_set(const struct kernel_args *k, uint64_t *flag, uint64_t value)
 {
 	if (k->view.locals > 1)
-		flag_set(flag, value);
+		store_release_sys(flag, value);
 	else
-		counter_set(flag, value);
+		store_release_gpu(flag, value);
 }
 
 /* After a barrier: tells the node that a source's slot is ready. Pairs with wait_for(). */
-STEP void announce(const struct call *k, uint32_t source, uint32_t flag, uint64_t stamp)
+DEV_INLINE void announce(const struct kernel_args *k, uint32_t source, uint32_t flag, uint64_t seq)
 {
-	each_lane (local, k->view.locals)
-		near_set(k, ready_flag(k, local, source, flag), stamp);
+	coop_for (local, k->view.locals)
+		near_set(k, ready_flag(k, local, source, flag), seq);
 }
 
 /*
- * Any one lane, after a barrier: asks a proxy for a write. A ring cannot overflow: it has room
- * for every slot of every outbox, and a slot is credited only after its descriptor was taken.
+ * Any one thread, after a barrier: asks a proxy for a write. A ring cannot overflow: it has room
+ * for every slot of every send buffer, and a slot is credited only after its descriptor was taken.
  */
-STEP void ring_post(const struct call *k, uint32_t link, uint32_t flag, uint64_t stamp,
-		    uint32_t offset, uint32_t bytes)
+DEV_INLINE void ring_post(const struct kernel_args *k, uint32_t link, uint32_t flag, uint64_t seq,
+			  uint32_t offset, uint32_t bytes)
 {
-	const struct view *v = &k->view;
+	const struct dev_comm *v = &k->view;
 	/* A stream's chunks take the rails in turn. Streams and calls start on different ones. */
-	uint32_t rails = v->far_layout.rails;
-	uint32_t rail = rails > 1 ? (flag + link + v->node + (uint32_t)stamp) % rails : 0;
-	uint64_t at = counter_next(&control_of(v, v->local)->posted[rail]);
+	uint32_t rails = v->host_layout.rails;
+	uint32_t rail = rails > 1 ? (flag + link + v->node + (uint32_t)seq) % rails : 0;
+	uint64_t at = increment_relaxed_gpu(&control_of(v, v->local)->posted[rail]);
 	uint64_t range = (uint64_t)MAX(bytes, (uint32_t)MIN_WRITE_BYTES) << DESC_BITS | offset;
 	struct desc d;
 
 	/* Pairs with the acquire in ring_peek(): the rows are complete. */
-	desc_fence();
-	d.range = desc_lap(&v->far_layout, at) | range;
-	d.seal = (at + 1) << 32 | tag_make(link, k->channel, flag, stamp);
-	desc_set(far_desc(&v->far_layout, far_window(v, v->local), rail, at), d);
+	fence_sys();
+	d.range = desc_lap(&v->host_layout, at) | range;
+	d.seal = (at + 1) << 32 | imm_make(link, k->channel, flag, seq);
+	desc_store(ring_desc(&v->host_layout, far_window(v, v->local), rail, at), d);
 }
 
-/* Sends part of an outbox, by whatever its link needs. A masked rank gets nothing. */
-STEP void post(const struct call *k, uint32_t link, uint32_t flag, uint64_t stamp, uint32_t offset,
-	       uint32_t bytes)
+/* Sends part of a send buffer, by whatever its link needs. A masked rank gets nothing. */
+DEV_INLINE void post(const struct kernel_args *k, uint32_t link, uint32_t flag, uint64_t seq,
+		     uint32_t offset, uint32_t bytes)
 {
 	if (IN_FULL(k->view.masks) && is_masked(&k->view, k->view.peers[link]))
 		return;
 	if (link_is_near(&k->view, link))
-		near_link_raise(k, link, flag, stamp);
+		near_link_raise(k, link, flag, seq);
 	else
-		ring_post(k, link, flag, stamp, offset, bytes);
+		ring_post(k, link, flag, seq, offset, bytes);
 }
 
 /* Passes a remote rank's flag on to the node: only the owning GPU sees a NIC's writes in order. */
-STEP bool relay(const struct crew *c, uint32_t source, uint32_t flag, uint64_t stamp)
+DEV_INLINE bool relay(const struct coop *c, uint32_t source, uint32_t flag, uint64_t seq)
 {
-	const struct call *k = c->call;
+	const struct kernel_args *k = c->call;
 	uint32_t link = k->view.places[source].link;
 	bool near = link_is_near(&k->view, link);
 
-	if (!crew_wait(c,
+	if (!coop_wait(c,
 		       near ? mirror_of(&k->view, link, k->channel, flag)
 			    : link_flag(k, link, flag),
-		       stamp << near, flag == FLAG_HEADER ? FAULT_WAIT_HEADER : FAULT_WAIT_ROWS,
+		       seq << near, flag == SIGNAL_HEADER ? FAULT_WAIT_HEADER : FAULT_WAIT_ROWS,
 		       source))
 		return false;
-	announce(k, source, flag, stamp);
+	announce(k, source, flag, seq);
 	return true;
 }
 

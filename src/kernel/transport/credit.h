@@ -6,71 +6,73 @@
 #include "kernel/counters.h"
 #include "kernel/transport/buffers.h"
 
-/* Waits until all who share a box with this rank have consumed what last used a chunk's slot. */
-STEP bool await_room(struct crew *c, uint32_t chunk)
+/* Waits until all who share a buffer with this rank have consumed what last used a chunk's slot. */
+DEV_INLINE bool await_room(struct coop *c, uint32_t chunk)
 {
-	const struct call *k = c->call;
-	const struct view *v = &k->view;
+	const struct kernel_args *k = c->call;
+	const struct dev_comm *v = &k->view;
 	uint32_t rounds = MAX(round_of(k, chunk) + 1, (uint32_t)ROUNDS) - ROUNDS;
-	uint64_t want = c->desk->round + rounds;
+	uint64_t want = c->shmem->round + rounds;
 	bool ok = true;
 
 	if (c->room > rounds || !want || (v->ranks == 1 && !rounds))
 		return true;
 	/* This rank's earlier calls ended before this one began. */
-	each_lane (i, v->locals)
+	coop_for (i, v->locals)
 		ok = ok && ((i == v->local && !rounds) ||
 			    wait_for(c, &neighbour_of(k, v->local, i)->progress, want,
 				     FAULT_WAIT_ROOM, neighbour_rank(v, i)));
-	each_last_lane (link, v->links)
-		ok = ok && wait_far(k, link, FLAG_CREDIT, want, FAULT_WAIT_ROOM, v->peers[link]);
+	coop_for_from_last (link, v->links)
+		ok = ok && wait_far(k, link, SIGNAL_CREDIT, want, FAULT_WAIT_ROOM, v->peers[link]);
 	c->room = rounds + 1;
-	return crew_all(ok);
+	return coop_all(ok);
 }
 
 /*
- * After a barrier: tells the neighbours, and by the proxies the peers, the rounds consumed here.
+ * After a barrier: tells the local peers, and by the proxies the peers, the rounds consumed here.
  * `only` if the call makes no other report.
  */
-STEP void report_progress(const struct call *k, uint64_t rounds, bool only)
+DEV_INLINE void report_progress(const struct kernel_args *k, uint64_t rounds, bool only)
 {
-	const struct view *v = &k->view;
+	const struct dev_comm *v = &k->view;
 
-	each_lane (i, v->locals) {
-		uint64_t *flag = i != v->local
-					 ? &neighbour_of(k, i, v->local)->progress
-					 : &((struct mail *)far_window(v, i))->progress[k->channel];
+	coop_for (i, v->locals) {
+		uint64_t *flag =
+			i != v->local
+				? &neighbour_of(k, i, v->local)->progress
+				: &((struct host_ctrl *)far_window(v, i))->progress[k->channel];
 
 		/* With no proxy, only the status needs it, and a write to the host delays a GPU. */
 		if (i == v->local && !v->links && rounds / CALL_STEP % CALLS_PER_REPORT)
 			continue;
 		if (only)
-			flag_free(flag, rounds);
+			store_relaxed_sys(flag, rounds);
 		else
-			flag_set(flag, rounds);
+			store_release_sys(flag, rounds);
 	}
 	if (IN_FULL(v->masks))
-		each_last_lane (i, v->links - v->wires)
-			near_link_raise(k, v->wires + i, FLAG_CREDIT, rounds);
+		coop_for_from_last (i, v->links - v->wires)
+			near_link_raise(k, v->wires + i, SIGNAL_CREDIT, rounds);
 }
 
 /* Whether a later chunk of this call needs the slot of this one. */
-STEP bool slot_is_reused(const struct crew *c, uint32_t chunk)
+DEV_INLINE bool slot_is_reused(const struct coop *c, uint32_t chunk)
 {
 	return chunk - split(chunk, c->call->round_chunks).rest + c->call->slots.n < c->chunks;
 }
 
 /* Counts an item that has read all it needs of a chunk. */
-STEP bool consume(struct crew *c, uint32_t chunk)
+DEV_INLINE bool consume(struct coop *c, uint32_t chunk)
 {
 	if (!slot_is_reused(c, chunk))
 		return true;
 	/* An item with nothing to read could otherwise count towards the round ROUNDS back. */
 	if (!await_room(c, chunk))
 		return false;
-	crew_sync();
-	if (!lane())
-		counter_add(&channel_of(c->call)->consumed[round_of(c->call, chunk) % ROUNDS], 1);
+	coop_sync();
+	if (!tid())
+		add_acq_rel_gpu(&channel_of(c->call)->consumed[round_of(c->call, chunk) % ROUNDS],
+				1);
 	return true;
 }
 
@@ -78,27 +80,27 @@ STEP bool consume(struct crew *c, uint32_t chunk)
  * The item of each step that reports finished rounds, in order, where every step has `readers`
  * consuming items. It runs half a round late, so that it seldom has to wait for them.
  */
-STEP bool acknowledge(const struct crew *c, uint32_t step, uint32_t readers)
+DEV_INLINE bool acknowledge(const struct coop *c, uint32_t step, uint32_t readers)
 {
-	const struct call *k = c->call;
+	const struct kernel_args *k = c->call;
 	uint64_t *progress = &neighbour_of(k, k->view.local, k->view.local)->progress;
 	uint32_t each = k->round_chunks.n, chunk = step - each / 2, round = round_of(k, chunk);
 	uint64_t *consumed = &channel_of(k)->consumed[round % ROUNDS];
 
 	if (step < each / 2 || chunk + 1 != (round + 1) * each || !slot_is_reused(c, chunk))
 		return true;
-	if (round && !crew_wait(c, progress, c->desk->round + round, FAULT_WAIT_SELF, 0))
+	if (round && !coop_wait(c, progress, c->shmem->round + round, FAULT_WAIT_SELF, 0))
 		return false;
-	if (!crew_wait(c, consumed, (uint64_t)each * readers, FAULT_WAIT_SELF, 0))
+	if (!coop_wait(c, consumed, (uint64_t)each * readers, FAULT_WAIT_SELF, 0))
 		return false;
-	if (!lane())
+	if (!tid())
 		*consumed = 0;
-	crew_sync();
-	report_progress(k, c->desk->round + round + 1, false);
+	coop_sync();
+	report_progress(k, c->shmem->round + round + 1, false);
 	/* This rank's own copy comes last: the next report waits for it, and so cannot overtake. */
-	crew_sync();
-	if (!lane())
-		counter_set(progress, c->desk->round + round + 1);
+	coop_sync();
+	if (!tid())
+		store_release_gpu(progress, c->shmem->round + round + 1);
 	return true;
 }
 
