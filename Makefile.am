@@ -2,7 +2,7 @@ ACLOCAL_AMFLAGS = -I m4
 
 INCLUDE_FLAGS = -I$(srcdir)/include -I$(srcdir)/src
 AM_CPPFLAGS = -D_GNU_SOURCE -include config.h $(INCLUDE_FLAGS) $(FABRIC_CFLAGS) $(HWLOC_CFLAGS) \
-	-I$(srcdir)/src/nccl_ep/include $(NCCL_CFLAGS) \
+	$(JSON_CFLAGS) -I$(srcdir)/src/nccl_ep/include $(NCCL_CFLAGS) \
 	$(CUDA_CFLAGS) $(MPI_CFLAGS) $(CRITERION_CFLAGS)
 # No fused multiply-add: CPU ranks, GPU ranks and the reference must round alike.
 AM_CFLAGS = -std=gnu11 -pthread -ffp-contract=off -ftree-vectorize \
@@ -19,40 +19,68 @@ include_HEADERS = include/ferry.h include/ferry_mpi.h include/ferry_nccl.h
 pkgconfig_DATA = ferry.pc
 lib_LTLIBRARIES = libferry.la
 
-PROTOCOL = src/proto/host_window.h src/kernel/batch.h src/proto/builds.h src/proto/kernel_args.h src/kernel/combine/combine.h \
-	src/kernel/dispatch/count.h src/kernel/coop.h src/kernel/dispatch/dispatch.h src/kernel/combine/forward.h \
-	src/kernel/header.h src/kernel/launch.h src/kernel/counters.h src/kernel/masks.h \
-	src/kernel/dispatch/pack.h src/kernel/dispatch/plan.h src/kernel/combine/reduce.h src/kernel/dispatch/pull.h src/kernel/transport/credit.h \
-	src/kernel/spoil.h src/kernel/transport/buffers.h src/kernel/combine/operands.h src/kernel/dispatch/tally.h src/kernel/transport/wait.h \
-	src/kernel/weights.h
-KERNEL_FILES = src/gpu/kernels.cu src/kernel/arch/cuda.cuh src/proto/block.h src/kernel/arch/cuda_move.cuh \
-	src/kernel/arch/cuda_pieces.cuh src/kernel/arch/cuda_sum.cuh
-# The slowest to compile comes first.
-KERNELS = kernels-full.fatbin kernels-profiled.fatbin kernels-plain.fatbin
+# The layers, from the lowest. CONTRIBUTING.md says what each is for.
+UTIL_FILES = src/util/arith.h src/util/clock.h src/util/cpus.c src/util/cpus.h \
+	src/util/error.c src/util/error.h src/util/exit.c src/util/exit.h src/util/hash.h \
+	src/util/interrupt.c src/util/interrupt.h src/util/json.c src/util/json.h src/util/log.c \
+	src/util/log.h src/util/names.c src/util/names.h src/util/share.c src/util/share.h \
+	src/util/thread.c src/util/thread.h src/util/version.c
+CONFIG_FILES = src/config/config.h src/config/settings.c src/config/settings.h
+PROTO_FILES = src/proto/base.h src/proto/block.h src/proto/builds.h src/proto/chunks.h \
+	src/proto/counters.h src/proto/dev_comm.h src/proto/device.h src/proto/device_window.h \
+	src/proto/divisor.h src/proto/fault.h src/proto/format.h src/proto/header.h \
+	src/proto/heartbeat.h src/proto/host_ctrl.h src/proto/host_info.h src/proto/host_window.h \
+	src/proto/kernel_args.h src/proto/route.h src/proto/signal.h src/proto/status.h
+FABRIC_FILES = src/fabric/endpoint.c src/fabric/endpoint.h src/fabric/immediates.c \
+	src/fabric/library.c src/fabric/library.h src/fabric/poll.c src/fabric/provider.c \
+	src/fabric/provider.h src/fabric/rules.c src/fabric/rules.h src/fabric/send.c \
+	src/fabric/state.h
+TOPO_FILES = src/topo/topo.c src/topo/topo.h
+PLAN_FILES = src/plan/chunking.c src/plan/chunking.h src/plan/rank_map.c src/plan/rank_map.h \
+	src/plan/route_layout.c src/plan/route_layout.h src/plan/schedule.c src/plan/schedule.h \
+	src/plan/window_plan.c src/plan/window_plan.h
+KERNEL_FILES = src/kernel/arch.h src/kernel/batch.h src/kernel/chunk.h src/kernel/coop.h \
+	src/kernel/counters.h src/kernel/counts.h src/kernel/fp8.h src/kernel/header.h \
+	src/kernel/kernel.h src/kernel/launch.h src/kernel/masks.h src/kernel/rows.h \
+	src/kernel/spoil.h src/kernel/weights.h src/kernel/arch/cpu.h src/kernel/arch/cpu_coop.h \
+	src/kernel/arch/cpu_rows.h src/kernel/combine/combine.h src/kernel/combine/final.h \
+	src/kernel/combine/forward.h src/kernel/combine/operands.h src/kernel/combine/reduce.h \
+	src/kernel/combine/sum.h src/kernel/combine/work.h src/kernel/dispatch/count.h \
+	src/kernel/dispatch/dispatch.h src/kernel/dispatch/outputs.h src/kernel/dispatch/pack.h \
+	src/kernel/dispatch/plan.h src/kernel/dispatch/pull.h src/kernel/dispatch/row.h \
+	src/kernel/dispatch/tally.h src/kernel/dispatch/work.h src/kernel/transport/buffers.h \
+	src/kernel/transport/credit.h src/kernel/transport/fail.h src/kernel/transport/put.h \
+	src/kernel/transport/signal.h src/kernel/transport/wait.h src/kernel/transport/windows.h \
+	src/kernel/arch/cuda.cuh src/kernel/arch/cuda_move.cuh src/kernel/arch/cuda_pieces.cuh \
+	src/kernel/arch/cuda_sum.cuh
+PROXY_FILES = src/proxy/ctrl_msg.c src/proxy/proxy.c src/proxy/proxy.h src/proxy/rail.c \
+	src/proxy/rail.h src/proxy/rest.h
+SETUP_FILES = src/setup/bootstrap.c src/setup/bootstrap.h src/setup/comm.c src/setup/comm.h \
+	src/setup/host_info.c src/setup/host_info.h src/setup/net.c src/setup/net.h \
+	src/setup/peer_info.c src/setup/peer_info.h src/setup/rails.c src/setup/rails.h \
+	src/setup/windows.c src/setup/windows.h
+HEALTH_FILES = src/health/blame.c src/health/blame.h src/health/describe.c \
+	src/health/describe.h src/health/first_error.c src/health/health.h src/health/masking.c \
+	src/health/observe.c src/health/presence.c src/health/presence.h src/health/rejoin.c \
+	src/health/status.c src/health/watchdog.c src/health/watchdog.h
+PROFILE_FILES = src/profile/profile.c src/profile/profile.h src/profile/profile_file.c \
+	src/profile/profile_file.h src/profile/ranges.c
+API_FILES = src/api/args.c src/api/args.h src/api/budget.c src/api/budget.h src/api/calls.c \
+	src/api/combine.c src/api/dispatch.c src/api/group.c src/api/group.h src/api/guard.c \
+	src/api/local.c src/api/masks.c src/api/route.c src/api/sized.c src/api/sized.h \
+	src/api/state.c
 
-PROFILE_FILE = src/util/exit.c src/util/exit.h src/profile/json.c src/profile/json.h \
-	src/profile/profile_file.c src/profile/profile_file.h
+# All that nvcc may read, and what it makes of them. The slowest to compile comes first.
+NVCC_INPUTS = $(KERNEL_FILES) $(PROTO_FILES) src/util/arith.h include/ferry.h Makefile
+KERNELS = kernels-full.fatbin kernels-profiled.fatbin kernels-plain.fatbin
 
 # The tools reach inside, so the code is a library of its own first.
 noinst_LTLIBRARIES = libinner.la
-libinner_la_SOURCES = $(PROTOCOL) $(PROFILE_FILE) src/api/args.c src/api/args.h src/health/blame.c \
-	src/api/budget.c src/api/calls.c src/util/clock.h src/health/describe.c src/proto/device.h \
-	src/util/error.c src/util/error.h src/health/first_error.c src/plan/chunking.c src/api/group.c \
-	src/api/group.h src/api/guard.c src/setup/peer_info.c src/setup/peer_info.h src/setup/host_info.c \
-	src/setup/host_info.h src/util/interrupt.c src/util/interrupt.h src/health/rejoin.c src/util/hash.h \
-	src/health/masking.c src/util/log.c src/util/log.h src/api/masks.c src/util/names.c \
-	src/util/names.h src/plan/rank_map.c src/plan/rank_map.h src/health/presence.c src/api/route.c \
-	src/config/settings.c src/config/settings.h src/util/share.c src/util/share.h src/api/sized.c \
-	src/api/sized.h src/plan/schedule.c src/health/status.c src/proto/status.h src/util/thread.c \
-	src/util/thread.h src/health/watchdog.c src/health/watchdog.h src/setup/windows.c src/setup/net.c \
-	src/setup/net.h src/cpu/cpu.c src/kernel/arch/cpu.h src/kernel/arch/cpu_rows.h src/fabric/endpoint.c \
-	src/fabric/state.h src/fabric/endpoint.h src/fabric/immediates.c src/fabric/library.c \
-	src/fabric/library.h src/fabric/provider.c src/fabric/provider.h src/fabric/rules.c \
-	src/fabric/rules.h src/fabric/traffic.c src/profile/profile.c src/profile/profile.h \
-	src/profile/ranges.c src/proxy/proxy.c src/proxy/proxy.h src/proxy/rail.c src/proxy/rail.h \
-	src/proxy/rest.h src/proxy/ctrl_msg.c src/topo/topo.c src/topo/topo.h
+libinner_la_SOURCES = $(UTIL_FILES) $(CONFIG_FILES) $(PROTO_FILES) $(FABRIC_FILES) \
+	$(TOPO_FILES) $(PLAN_FILES) $(KERNEL_FILES) src/cpu/cpu.c $(PROXY_FILES) $(SETUP_FILES) \
+	$(HEALTH_FILES) $(PROFILE_FILES) $(API_FILES)
 libinner_la_CFLAGS = $(AM_CFLAGS) -fvisibility=hidden
-libinner_la_LIBADD = $(HWLOC_LIBS) -ldl
+libinner_la_LIBADD = $(HWLOC_LIBS) $(JSON_LIBS) -ldl
 
 libferry_la_SOURCES =
 libferry_la_LIBADD = libinner.la
@@ -74,7 +102,7 @@ FATBIN = $(nvcc_verbose)$(NVCC) -fatbin -I$(srcdir) $(INCLUDE_FLAGS) $(AM_NVCCFL
 # launch.c embeds the compiled kernels, so the library needs neither CUDA's runtime nor C++'s.
 KERNELS_USER = src/gpu/libinner_la-launch.lo
 $(KERNELS_USER): $(KERNELS)
-$(KERNELS): $(KERNEL_FILES) $(PROTOCOL) include/ferry.h Makefile
+$(KERNELS): src/gpu/kernels.cu $(NVCC_INPUTS)
 	$(FATBIN) -DBUILD=BUILD_$$(echo $@ | sed 's/.*-//; s/\..*//' | tr a-z A-Z) $(srcdir)/src/gpu/kernels.cu
 CLEANFILES = $(KERNELS) ring.fatbin standin.fatbin
 
@@ -88,10 +116,12 @@ install-exec-hook:
 # ---- NCCL's profiler plugin, which needs no NCCL to build ----
 
 lib_LTLIBRARIES += libnccl-profiler-ferry.la
-libnccl_profiler_ferry_la_SOURCES = $(PROFILE_FILE) src/util/error.c src/util/log.c src/util/thread.c \
-	src/profile/nccl_calls.c src/profile/nccl_calls.h src/profile/nccl_events.h \
-	src/profile/nccl_plugin.c src/profile/nccl_profile.c src/profile/nccl_profile.h
+libnccl_profiler_ferry_la_SOURCES = src/profile/profile_file.c src/util/error.c \
+	src/util/exit.c src/util/json.c src/util/log.c src/util/thread.c src/profile/nccl_calls.c \
+	src/profile/nccl_calls.h src/profile/nccl_events.h src/profile/nccl_plugin.c \
+	src/profile/nccl_profile.c src/profile/nccl_profile.h
 libnccl_profiler_ferry_la_CFLAGS = $(AM_CFLAGS) -fvisibility=hidden -ffunction-sections
+libnccl_profiler_ferry_la_LIBADD = $(JSON_LIBS)
 libnccl_profiler_ferry_la_LDFLAGS = -module -shared -avoid-version -Wl,-z,nodelete,--gc-sections \
 	-export-symbols-regex '^ncclProfiler'
 
@@ -122,31 +152,32 @@ endif
 # ---- The reference and the tools ----
 
 noinst_LTLIBRARIES += libcheck.la
-libcheck_la_SOURCES = check/exchange.c check/exchange.h check/expect.c check/job.c check/job.h \
-	check/numbers.h check/reference.c check/reference.h check/stream.c check/stream.h
+libcheck_la_SOURCES = check/exchange.c check/exchange.h check/expect.c check/job.c \
+	check/job.h check/numbers.h check/reference.c check/reference.h check/stream.c \
+	check/stream.h
 libcheck_la_LIBADD = $(CUDART_LIBS) -lm
 
-if HAVE_JSON
 noinst_LTLIBRARIES += libtrace.la
 libtrace_la_SOURCES = perf/header.c perf/header.h perf/reader.h perf/table.c perf/table.h \
 	perf/trace.c perf/trace.h perf/trace_json.c perf/trace_table.c
-libtrace_la_CFLAGS = $(AM_CFLAGS) $(JSON_CFLAGS)
 libtrace_la_LIBADD = $(JSON_LIBS) -lm
-endif
 
 noinst_LTLIBRARIES += libtools.la
-libtools_la_SOURCES = src/tools/burst.c src/tools/burst.h src/tools/print.c src/tools/print.h
+libtools_la_SOURCES = src/tools/burst.c src/tools/burst.h src/tools/print.c \
+	src/tools/print.h
 TOOL_LIBS = libtools.la libcheck.la libinner.la $(MPI_LIBS)
 
 bin_PROGRAMS = ferry_info
-ferry_info_SOURCES = src/tools/ranks.c src/tools/ranks.h src/tools/ferry_info.c src/tools/info.h \
-	src/tools/check_raw.c src/tools/selftest.c src/tools/status.c src/tools/check_calls.c src/tools/survey.c src/tools/check.h
+ferry_info_SOURCES = src/tools/ranks.c src/tools/ranks.h src/tools/ferry_info.c \
+	src/tools/info.h src/tools/check_raw.c src/tools/selftest.c src/tools/status.c \
+	src/tools/check_calls.c src/tools/survey.c src/tools/check.h
 ferry_info_LDADD = $(TOOL_LIBS)
 
-if HAVE_PERF
+if HAVE_MPI
 bin_PROGRAMS += ferry_perf
-ferry_perf_SOURCES = perf/bench.h perf/collective.c perf/ferry_perf.c perf/measure.c perf/nccl.c \
-	perf/options.c perf/options.h perf/report.c perf/routing.c perf/timing.c perf/wire.c
+ferry_perf_SOURCES = perf/bench.h perf/collective.c perf/ferry_perf.c perf/measure.c \
+	perf/nccl.c perf/options.c perf/options.h perf/report.c perf/routing.c perf/timing.c \
+	perf/wire.c
 ferry_perf_LDADD = libtrace.la $(TOOL_LIBS)
 endif
 
@@ -164,16 +195,20 @@ CLEANFILES += ferry_report
 endif
 
 noinst_PROGRAMS = ferry_ring
-ferry_ring_SOURCES = perf/ring.c perf/ring.h perf/ring_echo.c perf/ring_post.c perf/ring_poster.h
-ferry_ring_LDADD = libinner.la
-ring.fatbin: perf/ring.cu perf/ring.h perf/ring_poster.h $(KERNEL_FILES) $(PROTOCOL) Makefile
+ferry_ring_SOURCES = perf/ring.c perf/ring.h perf/ring_echo.c perf/ring_post.c \
+	perf/ring_poster.h
+ferry_ring_LDADD = libtools.la libinner.la
+ring.fatbin: perf/ring.cu perf/ring.h perf/ring_poster.h $(NVCC_INPUTS)
 	$(FATBIN) $(srcdir)/perf/ring.cu
 
 # ---- Tests ----
 
-TESTS = test/tools/info.py test/tools/report.py ferry_ring
-check_PROGRAMS =
+TESTS = test/tools/info.py test/tools/report.py ferry_ring ferry_released test/builds/cxx.sh
 EXTRA_PROGRAMS =
+
+check_PROGRAMS = ferry_released
+ferry_released_SOURCES = test/builds/released.c test/builds/released/ferry.h
+ferry_released_LDADD = libferry.la
 
 # libfabric loads whatever is named lib*-fi.so. The -rpath makes libtool build it shared.
 check_LTLIBRARIES = libstandin-fi.la
@@ -184,7 +219,7 @@ libstandin_fi_la_SOURCES = src/util/error.c src/util/share.c test/standin/carrie
 libstandin_fi_la_CFLAGS = $(AM_CFLAGS) -fvisibility=hidden
 libstandin_fi_la_LIBADD = $(FABRIC_LIBS) -ldl
 libstandin_fi_la_LDFLAGS = -module -shared -avoid-version -rpath $(libdir)
-standin.fatbin: test/standin/engine.cu test/standin/engine.h src/proto/host_window.h Makefile
+standin.fatbin: test/standin/engine.cu test/standin/engine.h $(NVCC_INPUTS)
 	$(FATBIN) $(srcdir)/test/standin/engine.cu
 
 if HAVE_CUDA
@@ -195,25 +230,32 @@ $(ENGINE_USER): standin.fatbin
 endif
 
 if HAVE_CRITERION
+# The pure functions, which the library hides.
+check_PROGRAMS += ferry_unit
+TESTS += ferry_unit test/support/filters.sh
+ferry_unit_SOURCES = test/support/main.c test/unit/blame.c test/unit/cluster.c \
+	test/unit/cluster.h test/unit/divisors.c test/unit/plan.c test/unit/work.c
+ferry_unit_LDADD = libinner.la $(CRITERION_LIBS)
+
 check_PROGRAMS += ferry_test
 TESTS += ferry_test
-TEAM_TESTS = test/support/inject.c test/support/inject.h test/support/personality.c test/support/personality.h test/support/survivors.c test/support/survivors.h \
-	test/support/team.c test/support/team.h test/support/round_trip.c test/support/round_trip.h test/support/walk.c test/support/walk.h \
-	test/faults/abort.c test/faults/masks.c test/faults/soak.c
-ferry_test_SOURCES = $(TEAM_TESTS) test/api/agreement.c test/api/counters.c test/unit/divisors.c test/api/errors.c \
-	test/faults/failures.c test/faults/faults.c test/providers/gpudirect.c test/api/graphs.c test/api/groups.c test/providers/hostile.c \
-	test/api/huge.c test/api/inputs.c test/faults/life.c test/api/limits.c test/api/numbers.c test/providers/paced.c \
-	test/tools/plugin.c test/api/profile.c test/providers/providers.c test/api/reuse.c test/api/settings.c test/api/shapes.c \
-	test/api/signals.c test/faults/strangers.c test/api/threads.c test/api/weights.c test/api/wire.c
-ferry_test_LDADD = libcheck.la libferry.la $(CRITERION_LIBS) -ldl
+TEAM_TESTS = test/support/inject.c test/support/inject.h test/support/personality.c \
+	test/support/personality.h test/support/survivors.c test/support/survivors.h \
+	test/support/team.c test/support/team.h test/support/round_trip.c test/support/round_trip.h \
+	test/support/walk.c test/support/walk.h test/faults/abort.c test/faults/masks.c \
+	test/faults/soak.c
+ferry_test_SOURCES = $(TEAM_TESTS) test/api/agreement.c test/api/counters.c \
+	test/api/errors.c test/faults/failures.c test/faults/faults.c test/providers/gpudirect.c \
+	test/api/graphs.c test/api/groups.c test/providers/hostile.c test/api/huge.c \
+	test/api/inputs.c test/faults/life.c test/api/limits.c test/api/numbers.c \
+	test/providers/paced.c test/tools/plugin.c test/api/profile.c test/providers/providers.c \
+	test/api/reuse.c test/api/settings.c test/api/shapes.c test/api/signals.c \
+	test/faults/strangers.c test/api/threads.c test/api/weights.c test/api/wire.c
+ferry_test_SOURCES += test/support/main.c test/tools/trace.c
+ferry_test_LDADD = libtrace.la libcheck.la libferry.la $(CRITERION_LIBS) -ldl
 ferry_test_LDFLAGS = -Wl,--export-dynamic-symbol=InitializeInjectionNvtx2
 ferry_test_SOURCES += test/tools/nccl_host.c test/tools/nccl_host.h
 EXTRA_ferry_test_DEPENDENCIES = libnccl-profiler-ferry.la
-
-if HAVE_JSON
-ferry_test_SOURCES += test/tools/trace.c
-ferry_test_LDADD += libtrace.la
-endif
 
 # test/builds/races.sh builds this one.
 EXTRA_PROGRAMS += ferry_alone
@@ -223,14 +265,14 @@ ferry_alone_LDFLAGS = -export-dynamic
 
 if HAVE_NCCL
 # With CPU ranks, the tests stand in for the communicator.
-ferry_test_SOURCES += check/ep.c check/ep.h test/support/ep_team.c test/support/ep_team.h test/api/nccl_ep.c \
-	test/api/nccl_ep_errors.c
+ferry_test_SOURCES += check/ep.c check/ep.h test/support/ep_team.c test/support/ep_team.h \
+	test/api/nccl_ep.c test/api/nccl_ep_errors.c
 ferry_test_LDADD += libep.la
 ferry_test_LDFLAGS += -Wl,--wrap=ferry_ep_join,--export-dynamic-symbol=ncclWinGetUserPtr
 endif
 endif
 
-if HAVE_PERF
+if HAVE_MPI
 TESTS += test/tools/perf.sh
 check_PROGRAMS += ferry_perf_spoilt
 ferry_perf_spoilt_SOURCES = $(ferry_perf_SOURCES) test/tools/spoil.c
@@ -242,7 +284,8 @@ if HAVE_MPI
 if HAVE_NCCL
 noinst_PROGRAMS += ferry_ep_perf
 ferry_ep_perf_SOURCES = check/ep.c check/ep.h perf/nccl_ep.c
-ferry_ep_perf_LDADD = libcheck.la libnccl_ep.la libferry.la $(NCCL_LIBS) $(MPI_LIBS)
+ferry_ep_perf_LDADD = libcheck.la libnccl_ep.la libferry.la libtools.la libinner.la $(NCCL_LIBS) \
+	$(MPI_LIBS)
 TESTS += test/builds/nccl_ep.sh
 endif
 installcheck-local:
@@ -270,20 +313,23 @@ nccl-flags:
 lint-flags:
 	@echo $(DEFS) $(DEFAULT_INCLUDES) $(AM_CPPFLAGS) $(AM_CFLAGS)
 
-dist_doc_DATA = LICENSE README.md docs/design.md docs/efa.md docs/faults.md docs/install.md docs/nccl_ep.md docs/profile.md examples/nccl_ep_layer.c docs/performance.md \
+dist_doc_DATA = LICENSE README.md docs/design.md docs/efa.md docs/faults.md docs/install.md \
+	docs/nccl_ep.md docs/profile.md examples/nccl_ep_layer.c docs/performance.md \
 	docs/providers.md docs/python.md docs/slingshot.md docs/troubleshooting.md docs/usage.md \
 	docs/variables.md examples/efa.sbatch examples/moe_layer.c examples/slingshot.sbatch \
 	examples/train_moe.py
 plotsdir = $(docdir)/plots
 dist_plots_DATA = docs/plots/paced.svg docs/plots/rivals.svg docs/plots/scaling.svg \
 	docs/plots/sweep.svg docs/plots/wire.svg docs/plots/report.png
-EXTRA_DIST = $(KERNEL_FILES) .clang-format .clang-tidy CHANGELOG.md MANIFEST.in README \
-	perf/model.py perf/overlap.py perf/plots.py perf/profile_check.py perf/ring.cu \
-	pyproject.toml python scripts setup.py src/libferry.map test/builds/aarch64.sh test/fuzz/fuzz.sh \
-	test/providers/hosts.sh test/tools/info.py test/builds/installed.sh test/tools/machines.py test/builds/memory.sh test/model/model.sh \
-	test/providers/mutants.sh test/builds/nccl_ep.sh test/tools/perf.sh test/model/protocol.pml test/providers/protocol.sh \
-	test/providers/providers.sh test/builds/races.sh test/tools/report.py test/providers/roce.sh test/support/sanitizer.sh \
-	test/standin/engine.cu test/builds/wheel.sh
+EXTRA_DIST = src/gpu/kernels.cu CONTRIBUTING.md test/builds/coops test/builds/cxx.cc \
+	test/builds/cxx.sh test/support/filters.sh .clang-format .clang-tidy CHANGELOG.md \
+	MANIFEST.in README perf/model.py perf/overlap.py perf/plots.py perf/profile_check.py \
+	perf/ring.cu pyproject.toml python scripts setup.py src/libferry.map test/builds/aarch64.sh \
+	test/fuzz/fuzz.sh test/providers/hosts.sh test/tools/info.py test/builds/installed.sh \
+	test/tools/machines.py test/builds/memory.sh test/model/model.sh test/providers/mutants.sh \
+	test/builds/nccl_ep.sh test/tools/perf.sh test/model/protocol.pml test/providers/protocol.sh \
+	test/providers/providers.sh test/builds/races.sh test/tools/report.py test/providers/roce.sh \
+	test/support/sanitizer.sh test/standin/engine.cu test/builds/wheel.sh
 
 dist-hook:
 	cd $(distdir)/python && rm -rf *.egg-info */*.so ferry_tools/ferry_info \

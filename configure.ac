@@ -21,14 +21,12 @@ PKG_INSTALLDIR
 dnl Only the headers are needed: the library is found at run time.
 PKG_CHECK_MODULES([FABRIC], [libfabric >= 1.14])
 PKG_CHECK_MODULES([HWLOC], [hwloc >= 2.1])
+PKG_CHECK_MODULES([JSON], [json-c >= 0.15])
 FERRY_CUDA
 FERRY_NCCL
 AC_CHECK_PROGS([PYTHON], [python3])
 AM_CONDITIONAL([HAVE_PYTHON], [test -n "$PYTHON"])
 FERRY_OPTIONAL([MPI], [mpi], [ompi-c], [ferry_perf, and the self-test between processes])
-FERRY_OPTIONAL([JSON], [json], [json-c >= 0.15], [ferry_perf, which reads route files])
-AS_IF([test "$have_mpi" = yes && test "$have_json" = yes], [have_perf=yes], [have_perf=no])
-AM_CONDITIONAL([HAVE_PERF], [test "$have_perf" = yes])
 FERRY_OPTIONAL([CRITERION], [criterion], [criterion], [the unit tests])
 
 AC_ARG_ENABLE([werror], [AS_HELP_STRING([--enable-werror], [treat warnings as errors])])
@@ -36,4 +34,4 @@ AM_CONDITIONAL([WERROR], [test "$enable_werror" = yes])
 
 AC_CONFIG_FILES([Makefile ferry.pc ferry-nccl-ep.pc])
 AC_OUTPUT
-AC_MSG_NOTICE([GPU ranks: $have_cuda; libnccl_ep: $have_nccl; ferry_perf: $have_perf; unit tests: $have_criterion])
+AC_MSG_NOTICE([GPU ranks: $have_cuda; libnccl_ep: $have_nccl; ferry_perf: $have_mpi; unit tests: $have_criterion])

@@ -16,7 +16,7 @@ TOP = Path(__file__).resolve().parent
 SOURCES = "configure.ac Makefile.am README m4 include src check perf test".split()
 SOURCES += ["ferry.pc.in", "ferry-nccl-ep.pc.in"]
 PLUGIN = "libnccl-profiler-ferry"
-PACKAGES = "gcc make autoconf automake libtool pkg-config libfabric-dev libhwloc-dev"
+PACKAGES = "gcc make autoconf automake libtool pkg-config libfabric-dev libhwloc-dev libjson-c-dev"
 
 
 def run(folder: Path, *command: str) -> None:

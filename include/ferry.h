@@ -358,6 +358,11 @@ struct ferry_combine {
 	uint32_t reserved;
 };
 
+/* For C++, where the functions of these names hide the structs. */
+typedef struct ferry_route ferry_route_t;
+typedef struct ferry_dispatch ferry_dispatch_t;
+typedef struct ferry_combine ferry_combine_t;
+
 /*
  * With `call` NULL these run a whole transfer. Otherwise they stop after the send half and set
  * *call for ferry_complete(). Two calls may be open; a third, of any kind, gets -EBUSY.

@@ -40,8 +40,9 @@ struct bench {
 	uint32_t rank, ranks;
 	bool timed[MOVERS];
 	struct stream *stream;
-	struct ferry_group *group, *raw; /* the second has no proxies */
-	double wrong;			 /* in all cases so far */
+	struct ferry_group *group;
+	struct comm *raw; /* the same ranks, with no proxies */
+	double wrong;	  /* in all cases so far */
 
 	/* The case at hand. */
 	enum spread spread;

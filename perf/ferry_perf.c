@@ -1,7 +1,7 @@
 /* SPDX-License-Identifier: MIT */
 /* ferry_perf: makes a group from the command line, and measures each case on it. */
-#include "fabric/rules.h"
 #include "perf/bench.h"
+#include "setup/comm.h"
 #include <ferry_mpi.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -186,7 +186,7 @@ static int set_up(const struct options *o, struct trace *t)
 									     : NULL))
 		status = rivals_open(&b) ? cases_run(&b, t) : EXIT_USAGE;
 	nccl_close();
-	ferry_group_destroy(b.raw);
+	comm_close(b.raw);
 	ferry_group_destroy(b.group);
 	stream_close(b.stream);
 	return status;

@@ -58,10 +58,10 @@ static void must(int result)
 /* Whether any two ranks have the same GPU. Their counts cannot tell: a launcher may hide GPUs. */
 static bool gpu_shared(const struct bench *b)
 {
-	char uuids[FERRY_MAX_RANKS][sizeof(b->group->device->uuid)];
+	char uuids[FERRY_MAX_RANKS][sizeof(b->group->comm->device->uuid)];
 	double same = 0;
 
-	MPI_Allgather(b->group->device->uuid, sizeof(*uuids), MPI_BYTE, uuids, sizeof(*uuids),
+	MPI_Allgather(b->group->comm->device->uuid, sizeof(*uuids), MPI_BYTE, uuids, sizeof(*uuids),
 		      MPI_BYTE, MPI_COMM_WORLD);
 	for (uint32_t rank = 0; rank < b->rank; rank++)
 		same += !memcmp(uuids[rank], uuids[b->rank], sizeof(*uuids));
@@ -82,7 +82,7 @@ const char *nccl_load(const struct bench *b)
 	snprintf(text, sizeof(text), "ferry_perf-%u", b->rank);
 	if (nccl.shared_gpu)
 		setenv("NCCL_HOSTID", text, 1);
-	if (nccl.shared_gpu && b->group->machines == 1)
+	if (nccl.shared_gpu && b->group->comm->placement.machines == 1)
 		setenv("NCCL_SOCKET_IFNAME", "lo", 0);
 	library = dlopen("libnccl.so.2", RTLD_NOW);
 	if (!library) {

@@ -1,6 +1,7 @@
 /* SPDX-License-Identifier: MIT */
 /* Times each layout's round trip through NCCL EP's interface and through ferry.h, in turns. */
 #include "check/ep.h"
+#include "tools/print.h"
 #include <ferry_nccl.h>
 #include <mpi.h>
 #include <stdio.h>
@@ -118,9 +119,16 @@ static void mode_run(ncclComm_t comm, struct stream *s, int rank, int ranks, enu
 				       NULL),
 	     "the layer failed");
 	turns_time(&e, us);
-	if (!rank)
-		printf("{\"layout\": \"%s\", \"ranks\": %d, \"nodes\": %u, \"tokens\": %u, \"ferry_us\": %.1f, \"nccl_ep_us\": %.1f}\n",
-		       ep_mode_names[mode], ranks, stats.nodes, job.max_tokens, us[0], us[1]);
+	if (!rank) {
+		print_begin(true);
+		print_text("layout", "%s", ep_mode_names[mode]);
+		print_number("ranks", ranks);
+		print_number("nodes", stats.nodes);
+		print_number("tokens", job.max_tokens);
+		print_number("ferry_us", us[0]);
+		print_number("nccl_ep_us", us[1]);
+		print_end();
+	}
 	ncclEpHandleDestroy(e.handle);
 	ncclEpGroupDestroy(group);
 	exchange_close(&x);

@@ -2,6 +2,7 @@
 /* ferry_ring: times the ring and one proxy thread, with no NIC under them. */
 #include "perf/ring.h"
 #include "proxy/proxy.h"
+#include "tools/print.h"
 #include "util/clock.h"
 #include "util/error.h"
 #include <getopt.h>
@@ -40,7 +41,7 @@ enum time_kind {
 };
 
 static alignas(4096) struct ring_window window;
-static cpu_set_t proxy_cpus;
+static hwloc_bitmap_t proxy_cpus;
 static bool on_gpu, json;
 
 static void must(int err)
@@ -60,7 +61,8 @@ static uint32_t cpus_split(void)
 	must(sched_getaffinity(0, sizeof(rest), &rest) ? error_system("read the CPU mask") : 0);
 	while (!CPU_ISSET(last, &rest))
 		last--;
-	CPU_SET(last, &proxy_cpus);
+	proxy_cpus = hwloc_bitmap_alloc();
+	must(!proxy_cpus || hwloc_bitmap_only(proxy_cpus, (unsigned)last));
 	if (CPU_COUNT(&rest) > 1)
 		CPU_CLR(last, &rest);
 	sched_setaffinity(0, sizeof(rest), &rest);
@@ -69,19 +71,19 @@ static uint32_t cpus_split(void)
 
 static struct echo_counts run(struct ring_load load, bool gated)
 {
-	const struct host_layout layout = {sizeof(window), offsetof(struct ring_window, flags),
+	const struct host_layout layout = {sizeof(window), offsetof(struct ring_window, signals),
 					   offsetof(struct ring_window, descs),
 					   .ring_bits = __builtin_ctz(RING_SLOTS), .rails = 1};
-	struct kernel_args call = {.view = {.locals = 1,
-					    .links = RING_LINKS,
-					    .timeout_ns = TIMEOUT_MS * NS_PER_MS,
-					    .far = (char *)&window,
-					    .host_layout = layout}};
+	struct transport transport = {.comm = {.local_ranks = 1,
+					       .links = RING_LINKS,
+					       .timeout_ns = TIMEOUT_MS * NS_PER_MS,
+					       .host_windows = (char *)&window,
+					       .host = layout}};
 	uint16_t links[RING_LINKS];
 	struct proxy_opts opts = {.rails = {{.cpus = proxy_cpus}},
 				  .layout = layout,
 				  .windows = (char *)&window,
-				  .locals = 1,
+				  .local_ranks = 1,
 				  .links = RING_LINKS,
 				  .peers = links,
 				  .back_links = links,
@@ -91,11 +93,11 @@ static struct echo_counts run(struct ring_load load, bool gated)
 	memset(&window, 0, sizeof(window));
 	for (uint32_t i = 0; i < RING_LINKS; i++)
 		links[i] = (uint16_t)i;
-	opts.rails->fabric = echo_open(links, gated ? &window.descs[RING_SLOTS - 1].seal : NULL);
-	must(!opts.rails->fabric);
+	opts.rails->endpoint = echo_open(links, gated ? &window.descs[RING_SLOTS - 1].seal : NULL);
+	must(!opts.rails->endpoint);
 	must(proxy_open(&opts, &proxy));
-	must(posters_run(&call, load, on_gpu));
-	must(*proxy_trouble(proxy, 0) ? error_set(EIO, "%s", proxy_trouble(proxy, 0)) : 0);
+	must(posters_run(&transport, load, on_gpu));
+	must(*proxy_error_text(proxy, 0) ? error_set(EIO, "%s", proxy_error_text(proxy, 0)) : 0);
 	proxy_close(proxy);
 	return echo_close();
 }
@@ -149,15 +151,39 @@ static double rates_print(uint32_t most_warps, uint32_t most_lanes)
 				MIN(MOST_POSTS / (warps * lanes), on_gpu ? 8192 : MOST_POSTS);
 
 			measure((struct ring_load){warps, lanes, slots, posts}, false, ns);
-			if (json)
-				printf("%s{\"warps\": %u, \"lanes\": %u, \"m_per_s\": %.2f}",
-				       best ? ", " : "", warps, lanes, 1e3 / ns[TIME_ALL]);
-			else
+			if (json) {
+				print_record("rate");
+				print_number("warps", warps);
+				print_number("lanes", lanes);
+				print_number("m_per_s", 1e3 / ns[TIME_ALL]);
+				print_close();
+			} else {
 				printf("%7u %7u %10.2f\n", warps, lanes, 1e3 / ns[TIME_ALL]);
+			}
 			best = MAX(best, 1e3 / ns[TIME_ALL]);
 		}
 	}
 	return best;
+}
+
+/* Also begins the list of rates. */
+static void times_print(double round_trip_us, double send_us, double receive_us)
+{
+	const char *device = on_gpu ? "gpu" : "cpu";
+
+	if (!json) {
+		printf("# device %s\n# Round trip   : %.3f us\n", device, round_trip_us);
+		printf("# Proxy's work : %.4f us a write sent, %.4f us a write received\n", send_us,
+		       receive_us);
+		printf("#\n# warps   lanes        M/s\n");
+		return;
+	}
+	print_begin(true);
+	print_text("device", "%s", device);
+	print_number("round_trip_us", round_trip_us);
+	print_number("send_us", send_us);
+	print_number("receive_us", receive_us);
+	print_list("rates");
 }
 
 /* Returns the device that was asked for, or "". */
@@ -199,13 +225,14 @@ int main(int argc, char **argv)
 	}
 	measure((struct ring_load){1, 1, 1, MAX_SEQ - 1}, false, trip);
 	measure((struct ring_load){1, 1, RING_SLOTS, RING_SLOTS}, true, work);
-	printf(json ? "{\"device\": \"%s\", \"round_trip_us\": %.3f, \"send_us\": %.4f, \"receive_us\": %.4f, \"rates\": ["
-		    : "# device %s\n# Round trip   : %.3f us\n# Proxy's work : %.4f us a write sent, %.4f us a write received\n#\n# warps   lanes        M/s\n",
-	       on_gpu ? "gpu" : "cpu", trip[TIME_ALL] / 1e3, work[TIME_SEND] / 1e3,
-	       work[TIME_RECEIVE] / 1e3);
+	times_print(trip[TIME_ALL] / 1e3, work[TIME_SEND] / 1e3, work[TIME_RECEIVE] / 1e3);
 	best = on_gpu ? rates_print(512, 32) : rates_print(MIN(cpus, 16), 1);
-	printf(json ? "], \"best_m_per_s\": %.2f}\n"
-		    : "#\n# Best rate    : %.2f M/s, all checked\n",
-	       best);
+	if (json) {
+		print_close();
+		print_number("best_m_per_s", best);
+		print_end();
+	} else {
+		printf("#\n# Best rate    : %.2f M/s, all checked\n", best);
+	}
 	return EXIT_SUCCESS;
 }

@@ -3,19 +3,19 @@
 #ifndef FERRY_PERF_RING_H
 #define FERRY_PERF_RING_H
 
-#include "proto/kernel_args.h"
+#include "proto/dev_comm.h"
 
 enum {
 	RING_LINKS = 32,
-	RING_SLOTS = RING_LINKS * MAX_BUF_SLOTS, /* a flag each, and a descriptor of the ring */
-	MAX_SEQ = 1 << (31 - IMM_ROUND_SHIFT), /* that a tag can mean while no round is consumed */
+	RING_SLOTS = RING_LINKS * MAX_BUF_SLOTS, /* a signal each, and a descriptor of the ring */
+	MAX_SEQ = 1 << (31 - IMM_SEQ_SHIFT), /* that a tag can mean while no round is consumed */
 };
 
 /* All of a run's host memory. */
 struct ring_window {
 	struct host_ctrl ctrl;
 	struct peer_state peer_state;
-	struct signals flags[RING_LINKS * CHANNELS];
+	struct signals signals[RING_LINKS * CHANNELS];
 	struct desc descs[RING_SLOTS];
 	uint64_t began_ns[RING_SLOTS], ended_ns[RING_SLOTS]; /* by each poster */
 };
@@ -31,9 +31,10 @@ DEV_INLINE uint32_t ring_mark(uint32_t slot, uint32_t seq)
 	return (seq * RING_SLOTS + slot) * 0x9e3779b1 | MIN_WRITE_BYTES << 16;
 }
 
-/* ring_post.c. Opening fails with -ENODEV if there is no GPU. A run returns when all have ended. */
+/* put_by_proxy.c. Opening fails with -ENODEV if there is no GPU. A run returns when all have ended.
+ */
 int posters_open_gpu(struct ring_window *window);
-int posters_run(struct kernel_args *call, struct ring_load load, bool gpu);
+int posters_run(struct transport *transport, struct ring_load load, bool gpu);
 
 /* ring_echo.c */
 struct echo_counts {
@@ -42,8 +43,8 @@ struct echo_counts {
 };
 
 /*
- * A fabric whose writes come straight back as arrivals. With a gate, it takes no write until that
- * word is set, and echoes none until it has RING_SLOTS, so that each side can be timed alone.
+ * An endpoint whose writes come straight back as arrivals. With a gate, it takes no write until
+ * that word is set, and echoes none until it has RING_SLOTS, so that each side can be timed alone.
  */
 struct endpoint *echo_open(const uint16_t links[RING_LINKS], const uint64_t *gate);
 struct echo_counts echo_close(void);

@@ -18,7 +18,7 @@ struct queue {
 };
 
 static struct {
-	struct endpoint fabric;
+	struct endpoint endpoint;
 	struct op ops[MAX_SENDS + MAX_RECEIVES], *receives[MAX_RECEIVES];
 	uint32_t posted_receives, seqs[RING_SLOTS];
 	struct queue completions, arrivals;
@@ -47,7 +47,7 @@ static ssize_t write_data(struct fid_ep *ep, const void *from, size_t bytes, voi
 {
 	uint32_t slot =
 		(uint8_t)(data >> IMM_SIGNAL_SHIFT) * RING_LINKS + (uint32_t)(data & LINK_MASK);
-	uint32_t seq = (uint32_t)data >> IMM_ROUND_SHIFT;
+	uint32_t seq = (uint32_t)data >> IMM_SEQ_SHIFT;
 
 	(void)ep, (void)desc, (void)peer, (void)key;
 	if (echo.gate && !echo.counts.writes) {
@@ -73,7 +73,7 @@ static ssize_t send_message(struct fid_ep *ep, const struct fi_msg *m, uint64_t 
 	if (!echo.posted_receives)
 		return -FI_EAGAIN;
 	receive = echo.receives[--echo.posted_receives];
-	memcpy(&receive->note, m->msg_iov->iov_base, m->msg_iov->iov_len);
+	memcpy(&receive->msg, m->msg_iov->iov_base, m->msg_iov->iov_len);
 	queue_push(&echo.completions, m->context, FI_MSG | FI_SEND, 0);
 	queue_push(&echo.completions, receive, FI_MSG | FI_RECV, 0);
 	return 0;
@@ -125,16 +125,23 @@ struct endpoint *echo_open(const uint16_t links[RING_LINKS], const uint64_t *gat
 	static const struct rules rules;
 	static struct provider provider = {.name = "echo", .rules = &rules};
 	static struct endpoint_address all[RING_LINKS];
-	const struct endpoint_peers peers = {all,   0,		RING_LINKS, links,
-					     links, RING_LINKS, MAX_UNREAD, MAX_UNREAD};
-	struct endpoint *f = &echo.fabric;
+	const struct endpoint_peers peers = {
+		.all = all,
+		.links = RING_LINKS,
+		.peers = links,
+		.back_links = links,
+		.most_links = RING_LINKS,
+		.immediates = true,
+		.room = MAX_UNREAD,
+	};
+	struct endpoint *f = &echo.endpoint;
 
 	memset(&echo, 0, sizeof(echo));
 	echo.gate = gate;
 	f->o = (struct endpoint_opts){&provider, &nic, .region = echo.region};
 	f->av = &av;
 	f->cq = &cq;
-	f->ep = &ep;
+	f->fid = &ep;
 	f->mr[REGION_SEND] = f->mr[REGION_OPS] = &mr;
 	endpoint_stock(f, echo.ops);
 	return endpoint_connect(f, &peers) ? NULL : f;
@@ -142,7 +149,8 @@ struct endpoint *echo_open(const uint16_t links[RING_LINKS], const uint64_t *gat
 
 struct echo_counts echo_close(void)
 {
-	free(echo.fabric.links);
-	free(echo.fabric.due);
+	free(echo.endpoint.links);
+	free(echo.endpoint.due);
+	free(echo.endpoint.queues);
 	return echo.counts;
 }

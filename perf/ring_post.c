@@ -1,7 +1,5 @@
 /* SPDX-License-Identifier: MIT */
 /* Runs ferry_ring's posters, as a kernel or as threads. */
-#include "kernel/arch/cpu_rows.h"
-
 #include "perf/ring_poster.h"
 #include "util/error.h"
 #include <pthread.h>
@@ -15,7 +13,7 @@ __asm__(".pushsection .rodata\n.balign 16\nring_image: .incbin \"ring.fatbin\"\n
 extern const char ring_image[] __attribute__((visibility("hidden")));
 
 static CUfunction kernel;
-static CUdeviceptr near, far;
+static CUdeviceptr device_window, host_window;
 
 int posters_open_gpu(struct ring_window *window)
 {
@@ -28,25 +26,32 @@ int posters_open_gpu(struct ring_window *window)
 	if (err)
 		return err;
 	r = driver.cuDeviceGet(&device, 0);
-	r = r ? r : driver.cuDevicePrimaryCtxRetain(&context, device);
-	r = r ? r : driver.cuCtxPushCurrent(context);
-	r = r ? r : driver.cuModuleLoadData(&module, ring_image);
-	r = r ? r : driver.cuModuleGetFunction(&kernel, module, "ring_kernel");
-	r = r ? r : driver.cuMemAlloc(&near, sizeof(control));
-	r = r ? r : driver.cuMemHostRegister(window, sizeof(*window), CU_MEMHOSTREGISTER_DEVICEMAP);
-	r = r ? r : driver.cuMemHostGetDevicePointer(&far, window, 0);
+	if (!r)
+		r = driver.cuDevicePrimaryCtxRetain(&context, device);
+	if (!r)
+		r = driver.cuCtxPushCurrent(context);
+	if (!r)
+		r = driver.cuModuleLoadData(&module, ring_image);
+	if (!r)
+		r = driver.cuModuleGetFunction(&kernel, module, "ring_kernel");
+	if (!r)
+		r = driver.cuMemAlloc(&device_window, sizeof(control));
+	if (!r)
+		r = driver.cuMemHostRegister(window, sizeof(*window), CU_MEMHOSTREGISTER_DEVICEMAP);
+	if (!r)
+		r = driver.cuMemHostGetDevicePointer(&host_window, window, 0);
 	return driver_check(r, "prepare the GPU");
 }
 
-static int kernel_run(struct kernel_args call, struct ring_load load)
+static int kernel_run(struct transport transport, struct ring_load load)
 {
-	CUresult r = driver.cuMemcpyHtoD(near, &control, sizeof(control));
+	CUresult r = driver.cuMemcpyHtoD(device_window, &control, sizeof(control));
 
-	memcpy(&call.view.near, &near, sizeof(near));
-	memcpy(&call.view.far, &far, sizeof(far));
-	r = r ? r
-	      : driver.cuLaunchKernel(kernel, load.warps, 1, 1, load.lanes, 1, 1, 0, NULL,
-				      (void *[]){&call, &load}, NULL);
+	memcpy(&transport.comm.device_windows, &device_window, sizeof(device_window));
+	memcpy(&transport.comm.host_windows, &host_window, sizeof(host_window));
+	if (!r)
+		r = driver.cuLaunchKernel(kernel, load.warps, 1, 1, load.lanes, 1, 1, 0, NULL,
+					  (void *[]){&transport, &load}, NULL);
 	return driver_check(r ? r : driver.cuCtxSynchronize(), "run the posters");
 }
 #else
@@ -56,15 +61,15 @@ int posters_open_gpu(struct ring_window *window)
 	return error_set(ENODEV, "no GPU: this build has no CUDA");
 }
 
-static int kernel_run(struct kernel_args call, struct ring_load load)
+static int kernel_run(struct transport transport, struct ring_load load)
 {
-	(void)call, (void)load;
+	(void)transport, (void)load;
 	return posters_open_gpu(NULL);
 }
 #endif
 
 struct poster {
-	const struct kernel_args *call;
+	const struct transport *transport;
 	struct ring_load load;
 	uint32_t id;
 	pthread_t thread;
@@ -74,11 +79,11 @@ static void *thread_run(void *arg)
 {
 	const struct poster *p = arg;
 
-	poster_run(p->call, p->load, p->id);
+	poster_run(p->transport, p->load, p->id);
 	return NULL;
 }
 
-int posters_run(struct kernel_args *call, struct ring_load load, bool gpu)
+int posters_run(struct transport *transport, struct ring_load load, bool gpu)
 {
 	struct poster posters[load.warps];
 	uint32_t n = 0;
@@ -86,10 +91,10 @@ int posters_run(struct kernel_args *call, struct ring_load load, bool gpu)
 
 	memset(&control, 0, sizeof(control));
 	if (gpu)
-		return kernel_run(*call, load);
-	call->view.near = (char *)&control;
+		return kernel_run(*transport, load);
+	transport->comm.device_windows = (char *)&control;
 	for (; !err && n < load.warps; n += !err) {
-		posters[n] = (struct poster){call, load, .id = n};
+		posters[n] = (struct poster){transport, load, .id = n};
 		if ((errno = pthread_create(&posters[n].thread, NULL, thread_run, &posters[n])))
 			err = error_system("start a poster");
 	}

@@ -1,6 +1,7 @@
 /* SPDX-License-Identifier: MIT */
 #include "perf/table.h"
 #include <errno.h>
+#include <iconv.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -9,14 +10,26 @@ enum {
 	MAX_FILE_BYTES = 1 << 30
 };
 
-/* Only ASCII matters in a table of numbers, so anything else becomes a question mark. */
-static size_t utf16_narrow(unsigned char *text, size_t bytes)
+/* Replaces a text that starts with UTF-16's byte order mark by its UTF-8, or by NULL. */
+static char *utf16_convert(char *text, size_t *bytes)
 {
-	size_t low = text[0] == 0xfe, n = 0;
+	size_t room = 2 * *bytes;
+	iconv_t converter = iconv_open("UTF-8", "UTF-16");
+	char *converted = malloc(room + 1), *in = text, *out = converted;
+	/* NOLINTNEXTLINE(performance-no-int-to-ptr) */
+	bool is_open = converter != (iconv_t)-1;
+	bool done = is_open && converted && iconv(converter, &in, bytes, &out, &room) != (size_t)-1;
+	int cause = errno == EINVAL ? EILSEQ : errno; /* the file ends inside a character */
 
-	for (size_t at = 2; at + 1 < bytes; at += 2)
-		text[n++] = text[at + !low] || text[at + low] > 127 ? '?' : text[at + low];
-	return n;
+	*bytes = (size_t)(out - converted);
+	if (is_open)
+		iconv_close(converter);
+	free(text);
+	if (done)
+		return converted;
+	free(converted);
+	errno = cause;
+	return NULL;
 }
 
 static char *file_read(FILE *file, size_t *bytes)
@@ -50,10 +63,10 @@ char *table_load(const char *path)
 	if (file)
 		fclose(file);
 	errno = cause;
+	if (text && bytes >= 2 && (!memcmp(text, "\xff\xfe", 2) || !memcmp(text, "\xfe\xff", 2)))
+		text = utf16_convert(text, &bytes);
 	if (!text)
 		return NULL;
-	if (bytes >= 2 && (!memcmp(text, "\xff\xfe", 2) || !memcmp(text, "\xfe\xff", 2)))
-		bytes = utf16_narrow((unsigned char *)text, bytes);
 	/* A NUL must not hide the rest of the file; DOS ends one with Ctrl-Z. */
 	for (size_t at = 0; at < bytes; at++)
 		if (!text[at])

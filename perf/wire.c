@@ -1,5 +1,6 @@
 /* SPDX-License-Identifier: MIT */
 /* The rows that must cross between nodes: how many they are, and how fast bare writes move them. */
+#include "api/group.h"
 #include "perf/bench.h"
 #include "tools/burst.h"
 #include <ferry_mpi.h>
@@ -20,26 +21,26 @@ static void load_count(const struct bench *b, uint32_t chunk_tokens, struct load
 	for (uint32_t first = 0; first < tokens; first += chunk_tokens) {
 		for (uint32_t token = first; token < MIN(first + chunk_tokens, tokens); token++)
 			token_count(&b->job, b->rank, token, b->job.node_of, l->rows);
-		for (uint32_t node = 0; node < b->group->view.nodes; node++) {
+		for (uint32_t node = 0; node < b->group->comm->map.nodes; node++) {
 			l->chunks[node] += l->rows[node] > before[node];
 			before[node] = l->rows[node];
 		}
 	}
-	l->rows[b->group->view.node] = l->chunks[b->group->view.node] = 0;
+	l->rows[b->group->comm->map.node] = l->chunks[b->group->comm->map.node] = 0;
 }
 
 /* A combine's rows retrace the dispatch's, so the same rank is the busiest in both. */
 void wire_count(struct bench *b)
 {
-	const struct ferry_group *g = b->group;
-	double num_sources[FERRY_MAX_RANKS] = {0}, sent = 0, busiest;
+	const struct comm *g = b->group->comm;
+	double forwarded[FERRY_MAX_RANKS] = {0}, sent = 0, busiest;
 	struct load l;
 
 	load_count(b, FERRY_MAX_TOKENS, &l);
-	for (uint32_t node = 0; node < g->view.nodes; node++)
-		sent += num_sources[g->nodes.node_at[node].forwarder] = l.rows[node];
-	ranks_reduce(num_sources, (int)b->ranks, MPI_SUM);
-	busiest = MAX(sent, num_sources[b->rank]);
+	for (uint32_t node = 0; node < g->map.nodes; node++)
+		sent += forwarded[g->map.node_infos[node].forwarder] = l.rows[node];
+	ranks_reduce(forwarded, (int)b->ranks, MPI_SUM);
+	busiest = MAX(sent, forwarded[b->rank]);
 	ranks_reduce(&busiest, 1, MPI_MAX);
 	ranks_reduce(&sent, 1, MPI_SUM);
 	for (enum phase phase = DISPATCH; phase <= COMBINE; phase++) {
@@ -52,14 +53,14 @@ void wire_count(struct bench *b)
 
 const char *raw_open(struct bench *b)
 {
-	struct ferry_opts opts = b->group->opts;
-	struct settings settings = b->group->settings;
+	struct ferry_opts opts = b->group->comm->config.opts;
+	struct settings settings = b->group->comm->config.settings;
 	MPI_Comm comm = MPI_COMM_WORLD;
 
-	if (b->group->view.nodes == 1)
+	if (b->group->comm->map.nodes == 1)
 		return "one node has no wire; FERRY_RANKS_PER_NODE splits a machine";
 	opts.context = &comm;
-	return group_open(&opts, &settings, 0, false, &b->raw) ? ferry_last_error() : NULL;
+	return comm_open(&opts, &settings, 0, &b->raw) ? ferry_last_error() : NULL;
 }
 
 /* The tokens in one of ferry's writes. A call shows them while it is open. */
@@ -70,7 +71,7 @@ static uint32_t chunk_tokens(struct bench *b, enum phase phase)
 	int err = phase == DISPATCH ? exchange_dispatch(x, ROUTE_FUSED, &call)
 				    : exchange_combine(x, &call);
 
-	tokens = b->group->open[b->group->open_id[1] == call].chunk_tokens;
+	tokens = b->group->open.args[b->group->open.ids[1] == call].chunk.tokens;
 	if (!err)
 		err = ferry_complete(b->group, call, b->stream);
 	stream_wait(b->stream);
@@ -82,26 +83,26 @@ static uint32_t chunk_tokens(struct bench *b, enum phase phase)
 /* As many writes as ferry has chunks with rows, and the bytes of those rows alone. */
 static void burst_plan(struct bench *b, enum phase phase, struct burst *burst)
 {
-	struct flow own[FERRY_MAX_RANKS] = {0}, num_sources[FERRY_MAX_RANKS];
-	const struct ferry_group *g = b->raw;
+	struct flow own[FERRY_MAX_RANKS] = {0}, forwarded[FERRY_MAX_RANKS];
+	const struct comm *g = b->raw;
 	struct load l;
 
 	load_count(b, chunk_tokens(b, phase), &l);
-	for (uint32_t node = 0; node < g->view.nodes; node++) {
+	for (uint32_t node = 0; node < g->map.nodes; node++) {
 		uint64_t writes = (uint64_t)l.chunks[node], bytes;
 
 		if (!writes)
 			continue;
 		bytes = ROUND_UP(DIV_UP(l.rows[node] * row_bytes(&b->job, phase), writes), 64);
-		own[g->nodes.node_at[node].forwarder] =
+		own[g->map.node_infos[node].forwarder] =
 			(struct flow){(uint32_t)MAX(bytes, MIN_WRITE_BYTES), (uint32_t)writes};
 	}
-	MPI_Alltoall(own, sizeof(*own), MPI_BYTE, num_sources, sizeof(*own), MPI_BYTE,
+	MPI_Alltoall(own, sizeof(*own), MPI_BYTE, forwarded, sizeof(*own), MPI_BYTE,
 		     MPI_COMM_WORLD);
 	*burst = (struct burst){g, b->stream, .channel = phase, .span_bytes = UINT32_MAX};
-	for (uint32_t link = 0; link < g->view.links; link++) {
-		burst->out[link] = (phase == DISPATCH ? own : num_sources)[g->nodes.peers[link]];
-		burst->in[link] = (phase == DISPATCH ? num_sources : own)[g->nodes.peers[link]];
+	for (uint32_t link = 0; link < g->map.links; link++) {
+		burst->out[link] = (phase == DISPATCH ? own : forwarded)[g->map.peers[link]];
+		burst->in[link] = (phase == DISPATCH ? forwarded : own)[g->map.peers[link]];
 	}
 }
 
@@ -131,8 +132,7 @@ void raw_time(struct bench *b, struct timing *t)
 			bench_wrong(RAW, ferry_last_error());
 	}
 	t->us[ROUND_TRIP] = t->us[DISPATCH] + t->us[COMBINE];
-	snprintf(t->how, sizeof(t->how), "%s memory, %s",
-		 b->stream && b->raw->wire.direct ? "GPU" : "host",
-		 b->raw->wire.immediates ? "fi_writedata" : "a write and then a message");
+	snprintf(t->how, sizeof(t->how), "%s memory, %s", b->raw->net.on_gpu ? "GPU" : "host",
+		 b->raw->net.immediates ? "fi_writedata" : "a write and then a message");
 	free(us);
 }

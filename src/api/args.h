@@ -1,26 +1,70 @@
 /* SPDX-License-Identifier: MIT */
-/* Checks a transfer's arguments, and turns them into a call for the kernels. */
+/* Checks a call's arguments, and turns them into the kernels'. Nothing here changes the group. */
 #ifndef FERRY_API_ARGS_H
 #define FERRY_API_ARGS_H
 
-#include "api/group.h"
+#include "plan/chunking.h"
+#include "plan/route_layout.h"
+#include "setup/comm.h"
 
-int args_barrier(const struct ferry_group *g, struct kernel_args *call);
-int args_tally(const struct ferry_group *g, const struct ferry_route *route, const void *ids,
-	       int32_t *counts, uint8_t *in_rank, struct kernel_args *k);
-int args_route(const struct ferry_group *g, const struct ferry_route *route, const void *ids,
-	       struct kernel_args *call);
+/* ---- args.c: what calls of any kind need ---- */
+
+struct pointer {
+	const char *name;
+	const void *at;
+	uint32_t align;
+	bool needed;
+};
+
+int pointers_check(const struct comm *comm, const struct pointer *pointers, size_t n);
+int flags_check(uint32_t flags, uint32_t known, const char *call);
+
+/* Of an id or an extent, if it is given. */
+int width_check(const char *name, uint32_t bytes);
+
+/* The caller's rows of `hidden` elements. `stride_bytes` is 0 if they are dense. */
+struct rows {
+	const char *name;
+	const void *at;
+	uint64_t stride_bytes;
+	uint32_t hidden, element_bytes;
+};
+
+/* Also clears the call's `aligned` if they are not. */
+int rows_describe(struct rows rows, struct array *array, struct call *call);
+
+/* Starts on a call: all is zero but its kind and the group. */
+void args_begin(const struct comm *comm, enum call_kind kind, struct kernel_args *args);
+
+/* Ends on a collective one: checks the route's pointers, and chooses the chunks. */
+int args_end(const struct comm *comm, struct chunk_request request, struct kernel_args *args);
+
+/* ---- route.c ---- */
+
+int route_read(const struct comm *comm, const struct ferry_route *from, struct kernel_args *args);
+int route_sizes(const struct comm *comm, const struct ferry_route *from, struct route_sizes *sizes);
+
+/* For a CPU rank, whose host can read the ids and the route, and so refuse what a GPU must fail on.
+ */
+int route_check_contents(const struct kernel_args *args);
+
+int route_args(const struct comm *comm, const struct ferry_route *route, const void *ids,
+	       struct kernel_args *args);
+int tally_args(const struct comm *comm, const struct ferry_route *route, struct tally_args tally,
+	       struct kernel_args *args);
+
+/* ---- dispatch.c and combine.c. `sms` gets the caller's limit, or 0. ---- */
+
+int dispatch_args(const struct comm *comm, const struct ferry_route *route,
+		  const struct ferry_dispatch *from, struct kernel_args *args, uint32_t *sms);
+
 /* Makes a route's call the first launch of a dispatch. */
-int args_announce(const struct ferry_group *g, const struct ferry_dispatch *args,
-		  struct kernel_args *k);
-int args_masks(const struct ferry_group *g, enum call_kind kind, int32_t *masked, int32_t *live,
-	       struct kernel_args *k);
-int args_dispatch(const struct ferry_group *g, const struct ferry_route *route,
-		  const struct ferry_dispatch *args, struct kernel_args *call);
+int dispatch_announce(const struct comm *comm, const struct ferry_dispatch *from,
+		      struct kernel_args *args);
 
 /* `weights` becomes the call that must run first, if there is one; otherwise it is left alone. */
-int args_combine(const struct ferry_group *g, const struct ferry_route *route,
-		 const struct ferry_combine *args, struct kernel_args *call,
-		 struct kernel_args *weights);
+int combine_args(const struct comm *comm, const struct ferry_route *route,
+		 const struct ferry_combine *from, struct kernel_args *args,
+		 struct kernel_args *weights, uint32_t *sms);
 
 #endif

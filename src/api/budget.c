@@ -1,17 +1,20 @@
 /* SPDX-License-Identifier: MIT */
-/*
- * The SMs of a group whose caller has named no number. Coops that wait keep their SMs, and streams
- * start in any order, so each of a GPU's groups needs room beside all the others. One more share is
- * left for the kernels that they may be waiting for: experts, or another library's collective.
- */
-#include "api/group.h"
+#include "api/budget.h"
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
-static struct ferry_group *first; /* of this process's GPU ranks */
+static struct sm_budget *first;
 
-static bool is_twin(const struct ferry_group *a, const struct ferry_group *b)
+/* Ranks that share a GPU divide it evenly. */
+static uint32_t rank_sms(const struct comm *comm)
 {
-	return a->device->id == b->device->id && a->homes->birth == b->homes->birth;
+	uint32_t share = comm->device->sms / comm->placement.gpu_ranks;
+
+	return MIN(share, OR_DEFAULT(comm->config.opts.sms, UINT32_MAX));
+}
+
+static bool is_on(const struct sm_budget *budget, int32_t device)
+{
+	return budget->comm->device->id == device;
 }
 
 /* Ranks of one group have divided their GPU already, so they count once. */
@@ -19,12 +22,14 @@ static uint32_t groups_on(int32_t device)
 {
 	uint32_t groups = 0;
 
-	for (const struct ferry_group *g = first; g; g = g->next) {
-		const struct ferry_group *twin = first;
+	for (const struct sm_budget *b = first; b; b = b->next) {
+		const struct sm_budget *earliest = first;
 
-		while (!is_twin(twin, g))
-			twin = twin->next;
-		if (twin == g && g->device->id == device)
+		if (!is_on(b, device))
+			continue;
+		while (!is_on(earliest, device) || comm_id(earliest->comm) != comm_id(b->comm))
+			earliest = earliest->next;
+		if (earliest == b)
 			groups++;
 	}
 	return groups;
@@ -34,33 +39,48 @@ static void budgets_renew(int32_t device)
 {
 	uint32_t shares = groups_on(device) + 1;
 
-	for (struct ferry_group *g = first; g; g = g->next)
-		if (g->device->id == device && !g->opts.sms)
-			__atomic_store_n(&g->sms, MAX(g->most_sms / shares, 1), __ATOMIC_RELAXED);
+	for (struct sm_budget *b = first; b; b = b->next)
+		if (is_on(b, device) && !b->comm->config.opts.sms)
+			__atomic_store_n(&b->sms, MAX(rank_sms(b->comm) / shares, 1),
+					 __ATOMIC_RELAXED);
 }
 
-void budget_join(struct ferry_group *g)
+void budget_join(struct sm_budget *budget, const struct comm *comm)
 {
-	if (g->device->id == FERRY_DEVICE_CPU)
+	*budget = (struct sm_budget){.comm = comm, .sms = rank_sms(comm)};
+	if (!device_is_gpu(comm->device))
 		return;
 	pthread_mutex_lock(&lock);
-	g->next = first;
-	first = g;
-	budgets_renew(g->device->id);
+	budget->next = first;
+	first = budget;
+	budgets_renew(comm->device->id);
 	pthread_mutex_unlock(&lock);
 }
 
-void budget_leave(struct ferry_group *g)
+void budget_leave(struct sm_budget *budget)
 {
-	struct ferry_group **at = &first;
+	struct sm_budget **at = &first;
 
-	if (!g->device || g->device->id == FERRY_DEVICE_CPU)
+	if (!budget->comm || !device_is_gpu(budget->comm->device))
 		return;
 	pthread_mutex_lock(&lock);
-	while (*at && *at != g)
+	while (*at != budget)
 		at = &(*at)->next;
-	if (*at)
-		*at = g->next;
-	budgets_renew(g->device->id);
+	*at = budget->next;
+	budgets_renew(budget->comm->device->id);
 	pthread_mutex_unlock(&lock);
+}
+
+struct device_share budget_share(const struct sm_budget *budget, uint32_t sms)
+{
+	const struct device *device = budget->comm->device;
+	struct device_share share = {
+		.sms = budget_sms(budget),
+		.coops_per_sm = device->coops_per_sm,
+		.cache_bytes = device->cache_bytes / budget->comm->placement.gpu_ranks,
+	};
+
+	if (sms && sms < share.sms)
+		share.sms = sms;
+	return share;
 }

@@ -2,7 +2,6 @@
 /* A group serves the process that made it, one call at a time. */
 #include "api/group.h"
 #include "util/error.h"
-#include "util/interrupt.h"
 
 /* Tells a child from its parent without a system call. Only a child's one thread changes it. */
 static uint32_t forks;
@@ -41,17 +40,29 @@ int group_check(const struct ferry_group *g)
 	return 0;
 }
 
+static void group_stop(void *health)
+{
+	health_abort(health);
+}
+
+struct interrupt group_interrupt(struct ferry_group *g)
+{
+	const struct ferry_opts *opts = &g->comm->config.opts;
+
+	return (struct interrupt){opts->poll, opts->poll_context, group_stop, &g->health};
+}
+
 int group_enter(struct ferry_group *g)
 {
 	if (pthread_mutex_lock(&g->lock))
 		return error_set(EDEADLK, "this thread is inside a call of the group already, as "
 					  "when a signal's handler has interrupted one");
-	interrupt_set(g);
+	interrupt_begin(group_interrupt(g));
 	return 0;
 }
 
 void group_leave(struct ferry_group *g)
 {
-	interrupt_set(NULL);
+	interrupt_end();
 	pthread_mutex_unlock(&g->lock);
 }

@@ -1,94 +1,129 @@
 /* SPDX-License-Identifier: MIT */
 /* The calls on masks. */
 #include "api/args.h"
-#include "health/watchdog.h"
+#include "api/group.h"
 #include "util/error.h"
 
-/* It takes no lock, so that it answers while a call is stuck. */
-static int masks_launch(struct ferry_group *g, const struct kernel_args *k, void *stream)
+static int masks_check(const struct ferry_group *g)
 {
-	int err = fault_check(g);
+	int err = group_check(g);
 
-	return err ? err : g->device->ops->launch(g->device, k, stream);
+	if (!err && !g->comm->map.masks)
+		err = error_set(ENOTSUP, "the group was created without `masks`");
+	return err;
+}
+
+static struct kernel_args masks_args(const struct ferry_group *g, enum call_kind kind)
+{
+	struct kernel_args args;
+
+	args_begin(g->comm, kind, &args);
+	args.schedule.sms = args.schedule.coops = 1;
+	return args;
+}
+
+/* It takes no lock, so that it answers while a call is stuck. */
+static int masks_launch(struct ferry_group *g, const struct kernel_args *args, void *stream)
+{
+	int err = health_check_failure(&g->health);
+
+	return err ? err : group_launch(g, args, stream);
 }
 
 int ferry_mask_query(struct ferry_group *g, int32_t *masked, int32_t *live, void *stream)
 {
-	struct kernel_args k;
-	int err = args_masks(g, CALL_MASK_QUERY, masked, live, &k);
+	const struct pointer pointers[] = {{"masked", masked, 4, !live}, {"live", live, 4, false}};
+	struct kernel_args args;
+	int err = masks_check(g);
 
-	return err ? err : masks_launch(g, &k, stream);
+	if (!err)
+		err = pointers_check(g->comm, pointers, ARRAY_LENGTH(pointers));
+	if (err)
+		return err;
+	args = masks_args(g, CALL_MASK_QUERY);
+	args.mask = (struct mask_args){.out_masked = masked, .out_live = live};
+	return masks_launch(g, &args, stream);
 }
 
 int ferry_mask_peek(struct ferry_group *g, int32_t *masked)
 {
-	int err = args_masks(g, CALL_MASK_SET, NULL, NULL, &(struct kernel_args){0});
+	int err = masks_check(g);
 
-	if (!err && !masked)
+	if (err)
+		return err;
+	if (!masked)
 		return error_set(EINVAL, "masked is NULL");
-	for (uint32_t rank = 0; !err && rank < g->view.ranks; rank++)
-		masked[rank] = join_masks(g->watch, rank);
-	return err;
+	for (uint32_t rank = 0; rank < g->comm->map.ranks; rank++)
+		masked[rank] = health_is_masked(&g->health, rank);
+	return 0;
 }
 
 int ferry_mask_set(struct ferry_group *g, uint32_t rank, void *stream)
 {
-	struct kernel_args k;
-	int err = args_masks(g, CALL_MASK_SET, NULL, NULL, &k);
+	struct kernel_args args;
+	int err = masks_check(g);
 
-	if (!err && (rank >= g->view.ranks || g->view.ranks == 1))
-		err = error_set(EINVAL, "cannot mask rank %u in a group of %u", rank,
-				g->view.ranks);
-	k.rank_to_mask = rank;
-	return err ? err : masks_launch(g, &k, stream);
+	if (err)
+		return err;
+	if (rank >= g->comm->map.ranks || g->comm->map.ranks == 1)
+		return error_set(EINVAL, "cannot mask rank %u in a group of %u", rank,
+				 g->comm->map.ranks);
+	args = masks_args(g, CALL_MASK_SET);
+	args.mask.rank = rank;
+	return masks_launch(g, &args, stream);
 }
 
-static int stream_await(struct ferry_group *g, void *stream)
+static int stream_await(struct device *device, void *stream)
 {
 	static const uint64_t never;
 
-	return g->device->ops->wait(g->device, stream, &never);
+	return device->ops->wait(device, stream, &never);
 }
 
-static int masks_reset(struct ferry_group *g, struct kernel_args *k, bool patient, void *stream)
+static int masks_reset(struct ferry_group *g, bool patient, void *stream)
 {
-	int err = g->device->ops->wait(g->device, stream, NULL);
+	const struct kernel_args args = masks_args(g, CALL_MASK_RESET);
+	struct device *device = g->comm->device;
+	int err = device->ops->may_wait(device, stream);
 
-	if (!err && (g->open_id[0] || g->open_id[1] || g->paused))
+	if (!err && (g->open.ids[0] || g->open.ids[1] || g->open.paused))
 		err = error_set(EBUSY, "a call is open: complete it before clearing the masks");
 	if (!err)
-		err = masks_launch(g, k, stream);
+		err = masks_launch(g, &args, stream);
 	if (!err)
-		err = stream_await(g, stream);
+		err = stream_await(device, stream);
 	if (!err)
-		join_begin(g->watch, patient);
+		health_clear_masks(&g->health, patient);
 	return err;
 }
 
-static int masks_rejoin(struct ferry_group *g, struct kernel_args *k, void *stream)
+static int masks_rejoin(struct ferry_group *g, void *stream)
 {
+	struct kernel_args args = masks_args(g, CALL_REJOIN);
 	int err = 0;
 
-	k->shape[SHAPE_KIND] = CALL_REJOIN;
-	for (k->channel = 0; !err && k->channel < CHANNELS; k->channel++)
-		err = masks_launch(g, k, stream);
+	for (uint32_t channel = 0; !err && channel < CHANNELS; channel++) {
+		args.transport.channel = channel;
+		err = masks_launch(g, &args, stream);
+	}
 	if (!err)
-		err = stream_await(g, stream);
-	return err ? err : health_check(g);
+		err = stream_await(g->comm->device, stream);
+	if (!err)
+		err = health_check(&g->health);
+	return err;
 }
 
 static int masks_clear(struct ferry_group *g, bool waits, void *stream)
 {
-	struct kernel_args k;
-	int err = args_masks(g, CALL_MASK_RESET, NULL, NULL, &k);
+	int err = masks_check(g);
 
 	if (!err)
 		err = group_enter(g);
 	if (err)
 		return err;
-	err = masks_reset(g, &k, waits, stream);
+	err = masks_reset(g, waits, stream);
 	if (!err && waits)
-		err = masks_rejoin(g, &k, stream);
+		err = masks_rejoin(g, stream);
 	group_leave(g);
 	return err;
 }

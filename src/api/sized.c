@@ -1,7 +1,7 @@
 /* SPDX-License-Identifier: MIT */
 #include "api/sized.h"
+#include "util/arith.h"
 #include "util/error.h"
-#include <assert.h>
 #include <ferry.h>
 #include <string.h>
 
@@ -9,29 +9,40 @@ enum {
 	MAX_STRUCT_BYTES = 4096
 };
 
-/* When a struct grows, its released sizes must still be taken, with zeros for the rest. */
-static_assert(sizeof(struct ferry_opts) == 112 && sizeof(struct ferry_stats) == 88 &&
-		      sizeof(struct ferry_route) == 128 && sizeof(struct ferry_counts) == 32 &&
-		      sizeof(struct ferry_dispatch) == 208 && sizeof(struct ferry_combine) == 128 &&
-		      sizeof(struct ferry_profile) == 176,
-	      "a public struct has changed");
+/* Each one's size in the first release, and now. */
+static const struct layout {
+	const char *name;
+	size_t first_bytes, bytes;
+} layouts[] = {
+	[SIZED_OPTS] = {"ferry_opts", 88, sizeof(struct ferry_opts)},
+	[SIZED_ROUTE] = {"ferry_route", 120, sizeof(struct ferry_route)},
+	[SIZED_COUNTS] = {"ferry_counts", 24, sizeof(struct ferry_counts)},
+	[SIZED_DISPATCH] = {"ferry_dispatch", 184, sizeof(struct ferry_dispatch)},
+	[SIZED_COMBINE] = {"ferry_combine", 96, sizeof(struct ferry_combine)},
+	[SIZED_PROFILE] = {"ferry_profile", 176, sizeof(struct ferry_profile)},
+};
 
-int sized_copy_from(void *to, size_t bytes, const void *from, size_t first_bytes, const char *name)
+/* The library writes these two whole, so their first growth needs a copy the other way. */
+_Static_assert(sizeof(struct ferry_stats) == 88 && sizeof(struct ferry_profile) == 176,
+	       "an output struct has grown");
+
+int sized_copy(void *to, const void *from, enum sized_struct which)
 {
+	const struct layout *layout = &layouts[which];
 	uint32_t size;
 
 	if (!from)
-		return error_set(EINVAL, "the struct %s is NULL", name);
+		return error_set(EINVAL, "the struct %s is NULL", layout->name);
 	size = *(const uint32_t *)from;
-	if (size < first_bytes || size > MAX_STRUCT_BYTES)
-		return error_set(EINVAL, "%s.size is %u: set it to sizeof(struct %s), %zu", name,
-				 size, name, bytes);
-	for (size_t i = bytes; i < size; i++)
+	if (size < layout->first_bytes || size > MAX_STRUCT_BYTES)
+		return error_set(EINVAL, "%s.size is %u: set it to sizeof(struct %s), %zu",
+				 layout->name, size, layout->name, layout->bytes);
+	for (size_t i = layout->bytes; i < size; i++)
 		if (((const char *)from)[i])
 			return error_set(EINVAL,
-					 "struct %s sets a field that ferry %s does not have", name,
-					 ferry_version());
-	memset(to, 0, bytes);
-	memcpy(to, from, size < bytes ? size : bytes);
+					 "struct %s sets a field that ferry %s does not have",
+					 layout->name, ferry_version());
+	memset(to, 0, layout->bytes);
+	memcpy(to, from, MIN(size, layout->bytes));
 	return 0;
 }

@@ -3,15 +3,17 @@
 #ifndef FERRY_API_SIZED_H
 #define FERRY_API_SIZED_H
 
-#include <stddef.h>
+enum sized_struct {
+	SIZED_OPTS,
+	SIZED_ROUTE,
+	SIZED_COUNTS,
+	SIZED_DISPATCH,
+	SIZED_COMBINE,
+	SIZED_PROFILE,
+};
 
-/*
- * Copies a caller's struct. A newer caller's extra fields must be zero, and those that an older one
- * lacks are; its struct has at least `first_bytes`.
- */
-int sized_copy_from(void *to, size_t bytes, const void *from, size_t first_bytes, const char *name);
-
-/* For a struct that has never grown. */
-#define sized_copy(to, bytes, from, name) sized_copy_from(to, bytes, from, bytes, name)
+/* Copies a caller's. A newer caller's extra fields must be zero, and those that an older one lacks
+ * are. */
+int sized_copy(void *to, const void *from, enum sized_struct which);
 
 #endif

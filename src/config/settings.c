@@ -1,7 +1,8 @@
 /* SPDX-License-Identifier: MIT */
 #include "config/settings.h"
+#include "util/arith.h"
+#include "util/cpus.h"
 #include "util/error.h"
-#include "util/log.h"
 #include "util/names.h"
 #include <ctype.h>
 #include <inttypes.h>
@@ -32,22 +33,39 @@ static bool parse_filter(const struct setting *setting, char *text, uint64_t *nu
 
 static bool parse_cpus(const struct setting *setting, char *text, uint64_t *number)
 {
-	cpu_set_t cpus;
+	hwloc_bitmap_t cpus = hwloc_bitmap_alloc();
+	bool valid = cpus && cpus_parse(text, cpus);
 
 	(void)setting, (void)number;
-	return settings_cpus(text, &cpus);
+	hwloc_bitmap_free(cpus);
+	return valid;
 }
 
-/* Where a setting has `words`, they are the letters of its units, each 1024 of the one before. */
+/*
+ * The bits by which a unit such as "k", "mb" or "gib" shifts a number, or -1. A setting's `words`
+ * are the letters of its units, each 1024 of the one before.
+ */
+static int unit_shift(const char *letters, const char *unit)
+{
+	const char *letter;
+
+	if (!*unit)
+		return 0;
+	if (*unit == ' ')
+		unit++;
+	letter = letters && *unit ? strchr(letters, *unit) : NULL;
+	if (!letter || !names_have(",b,ib", unit + 1, strlen(unit + 1)))
+		return -1;
+	return 10 * (int)(letter - letters + 1);
+}
+
 static bool parse_number(const struct setting *setting, char *text, uint64_t *number)
 {
-	char *end;
-	uint64_t count = strtoull(text, &end, 10);
-	const char *unit = setting->words ? strchr(setting->words, *(end += *end == ' ')) : NULL;
-	unsigned shift = unit && *unit ? 10 * (unsigned)(unit - setting->words + 1) : 0;
+	char *unit;
+	uint64_t count = strtoull(text, &unit, 10);
+	int shift = unit_shift(setting->words, unit);
 
-	if (!isdigit((unsigned char)*text) || !count || count > setting->most >> shift ||
-	    !(shift ? names_have(",b,ib", end + 1, strlen(end + 1)) : !*end))
+	if (!isdigit((unsigned char)*text) || shift < 0 || !count || count > setting->most >> shift)
 		return false;
 	*number = count << shift;
 	snprintf(text, SETTING_BYTES, "%" PRIu64, *number);
@@ -78,7 +96,8 @@ static bool parse_word(const struct setting *setting, char *text, uint64_t *numb
 /* Gives a bit for each word of a list. The first word stands for all, and ^ for the others. */
 static bool parse_words(const struct setting *setting, char *text, uint64_t *number)
 {
-	const char *word = text + (*text == '^');
+	const bool others = *text == '^';
+	const char *word = others ? text + 1 : text;
 	uint64_t place;
 
 	for (size_t n;; word += n + 1) {
@@ -89,7 +108,8 @@ static bool parse_words(const struct setting *setting, char *text, uint64_t *num
 		if (!word[n])
 			break;
 	}
-	*number = *text == '^' ? ~*number : *number;
+	if (others)
+		*number = ~*number;
 	return true;
 }
 
@@ -129,7 +149,7 @@ const struct setting setting_table[SETTINGS] = {
 		parse_path, "a path", NULL, 0},
 	[SET_PROXY_CPUS] = {"FERRY_PROXY_CPUS", "",
 		"The CPUs for proxy threads. Unset: those of the thread that creates the group.",
-		parse_cpus, "CPU numbers below 1024, as in 0-3,8", NULL, 0},
+		parse_cpus, "CPU numbers up to 9999, as in 0-3,8", NULL, 0},
 	[SET_TIMEOUT_MS] = {"FERRY_TIMEOUT_MS", "100000",
 		"The deadline of each wait.",
 		parse_number, "a whole number from 1 to 4294967295", NULL, UINT32_MAX},
@@ -155,24 +175,6 @@ const struct setting setting_table[SETTINGS] = {
 		parse_path, "a path", NULL, 0},
 };
 /* clang-format on */
-
-bool settings_cpus(const char *text, cpu_set_t *cpus)
-{
-	CPU_ZERO(cpus);
-	for (char *end; isdigit((unsigned char)*text); text = end + 1) {
-		unsigned long first = strtoul(text, &end, 10), last = first;
-
-		if (*end == '-' && isdigit((unsigned char)end[1]))
-			last = strtoul(end + 1, &end, 10);
-		if (first > last || last >= CPU_SETSIZE)
-			return false;
-		while (first <= last)
-			CPU_SET(first++, cpus);
-		if (*end != ',')
-			return !*end;
-	}
-	return false;
-}
 
 /* Drops spaces at the ends. Other than in a path, also those beside punctuation, and case. */
 static void text_tidy(char *to, const char *from, bool path)
@@ -224,35 +226,51 @@ int settings_read(struct settings *s, const struct ferry_opts *opts)
 		char number[24];
 
 		snprintf(number, sizeof(number), "%" PRIu64, given[id]);
+		if (given[id])
+			text = number;
 		if (id == SET_PROVIDER && o.provider)
 			text = o.provider;
-		err = settings_put(s, id, given[id] ? number : (text ? text : ""));
+		err = settings_put(s, id, OR_DEFAULT(text, ""));
 	}
 	return err;
 }
 
+/* Logs a variable whose name is the first `length` characters of `entry`. */
+static void variable_report(const struct settings *s, const struct log *log, const char *entry,
+			    size_t length)
+{
+	enum setting_id nearest = 0;
+	size_t least = SIZE_MAX;
+	const char *name;
+
+	for (enum setting_id id = 0; id < SETTINGS; id++) {
+		size_t distance = names_distance(entry, length, setting_table[id].name);
+
+		if (distance < least) {
+			least = distance;
+			nearest = id;
+		}
+	}
+	name = setting_table[nearest].name;
+	if (!least && !strncmp(entry, name, length))
+		log_info(log, LOG_ENV, "%s is %s", name, s->text[nearest]);
+	else if (least <= 4)
+		log_warn(log, "%.*s is no setting, and is ignored: did you mean %s?", (int)length,
+			 entry, name);
+	else
+		log_warn(log, "%.*s is no setting, and is ignored: ferry_info --env lists them",
+			 (int)length, entry);
+}
+
 void settings_report(const struct settings *s, const struct log *log)
 {
-	for (char **entry = environ; entry && *entry; entry++) {
-		size_t length = strcspn(*entry, "="), least = SIZE_MAX;
-		enum setting_id nearest = 0;
+	for (char **entry = environ; entry && *entry; entry++)
+		if (!strncasecmp(*entry, "FERRY_", 6))
+			variable_report(s, log, *entry, strcspn(*entry, "="));
+}
 
-		if (strncasecmp(*entry, "FERRY_", 6) != 0)
-			continue;
-		for (enum setting_id id = 0; id < SETTINGS; id++) {
-			size_t distance = names_distance(*entry, length, setting_table[id].name);
-
-			nearest = distance < least ? id : nearest;
-			least = distance < least ? distance : least;
-		}
-		if (!least && !strncmp(*entry, setting_table[nearest].name, length))
-			log_info(log, LOG_ENV, "%s is %s", setting_table[nearest].name,
-				 s->text[nearest]);
-		else
-			log_warn(log, "%.*s is no setting, and is ignored: %s%s%s", (int)length,
-				 *entry,
-				 least <= 4 ? "did you mean " : "ferry_info --env lists them",
-				 least <= 4 ? setting_table[nearest].name : "",
-				 least <= 4 ? "?" : "");
-	}
+int settings_open_log(const struct settings *s, uint32_t rank, struct log *log)
+{
+	return log_open(log, rank, (enum log_level)s->number[SET_DEBUG],
+			s->number[SET_DEBUG_SUBSYS], s->text[SET_DEBUG_FILE]);
 }

@@ -3,9 +3,8 @@
 #ifndef FERRY_CONFIG_SETTINGS_H
 #define FERRY_CONFIG_SETTINGS_H
 
+#include "util/log.h"
 #include <ferry.h>
-#include <sched.h>
-#include <stdbool.h>
 
 enum setting_id {
 	/* These must be the same on all ranks. */
@@ -70,11 +69,9 @@ extern const struct setting setting_table[SETTINGS];
 int settings_read(struct settings *s, const struct ferry_opts *opts);
 int settings_put(struct settings *s, enum setting_id id, const char *text);
 
-/* Reads a list such as "0-3,8". */
-bool settings_cpus(const char *text, cpu_set_t *cpus);
+int settings_open_log(const struct settings *s, uint32_t rank, struct log *log);
 
 /* Logs what was set, and warns of FERRY_ variables that are no settings. */
-struct log;
 void settings_report(const struct settings *s, const struct log *log);
 
 #endif

@@ -1,11 +1,7 @@
 /* SPDX-License-Identifier: MIT */
 /* A CPU rank: the kernels, compiled for threads. The caller is one coop, and helpers are the rest.
  */
-#include "kernel/arch/cpu_rows.h"
-
-#include "kernel/combine/combine.h"
-#include "kernel/dispatch/dispatch.h"
-#include "kernel/dispatch/tally.h"
+#include "kernel/kernel.h"
 #include "proto/device.h"
 #include "util/error.h"
 #include "util/share.h"
@@ -23,37 +19,54 @@ enum {
 
 struct cpu {
 	struct device device;
-	char *near;
+	char *windows;
 	uint64_t window_bytes;
-	uint32_t locals, helpers;
-	const struct kernel_args *call;	 /* NULL tells the helpers to leave */
-	struct counters *counter_copies; /* its own, and the copy */
+	uint32_t window_count, helpers;
+	const struct kernel_args *args; /* NULL tells the helpers to leave */
+	struct counters *counters;	/* its own, and then the copy */
 	sem_t begin, end;
 	pthread_t threads[MAX_THREADS];
 };
 
-static void coop_run(const struct kernel_args *call)
-{
+struct cpu_coop {
+	const struct kernel_args *args;
+	struct coop_place place;
 	struct shmem shmem;
+};
 
-	if (call->halves & HALF_SPOIL)
-		failure_deliver(call);
-	else if (call->shape[SHAPE_KIND] > CALL_TALLY)
-		masks_run(call);
-	else if (call->shape[SHAPE_KIND] == CALL_TALLY)
-		tally_run(call, &shmem, 0);
-	else if (call->shape[SHAPE_KIND] == CALL_COMBINE)
-		combine_run(call, &shmem);
-	else
-		dispatch_run(call, &shmem);
+static void thread_run(void *arg)
+{
+	struct cpu_coop *coop = arg;
+
+	switch (kernel_of(coop->args)) {
+	case KERNEL_DISPATCH:
+		dispatch_run(coop->args, &coop->shmem, coop->place);
+		break;
+	case KERNEL_COMBINE:
+		combine_run(coop->args, &coop->shmem, coop->place);
+		break;
+	case KERNEL_LOCAL:
+		local_run(coop->args, &coop->shmem, 0);
+		break;
+	}
+}
+
+/* The caller's coop has the duties of a launch's first and of its last. */
+static void coop_run(const struct kernel_args *args, bool is_caller)
+{
+	struct cpu_coop coop;
+
+	coop.args = args;
+	coop.place = (struct coop_place){is_caller, is_caller};
+	coop_start(thread_run, &coop);
 }
 
 static void *helper_run(void *arg)
 {
 	struct cpu *c = arg;
 
-	while (!TEMP_FAILURE_RETRY(sem_wait(&c->begin)) && c->call) {
-		coop_run(c->call);
+	while (!TEMP_FAILURE_RETRY(sem_wait(&c->begin)) && c->args) {
+		coop_run(c->args, false);
 		sem_post(&c->end);
 	}
 	return NULL;
@@ -70,35 +83,33 @@ static void helper_await(struct cpu *c)
 	}
 }
 
-static int cpu_launch(struct device *d, const struct kernel_args *call, void *stream)
+static int cpu_launch(struct device *d, const struct kernel_args *args, void *stream)
 {
 	struct cpu *c = (struct cpu *)d;
+	const uint32_t helpers = args->schedule.coops - 1;
 
 	(void)stream;
-	if (call->shape[SHAPE_KIND] == CALL_TALLY)
-		memset(call->tallies, 0, sizeof(*call->tallies) * tally_bins(call));
-	if (call->halves & HALF_BOTH) {
-		counters_begin(call);
-		host_heed(call);
-	}
-	if (call->coops > 1)
-		c->call = call;
-	for (uint32_t i = 1; i < call->coops; i++)
+	if (kind_of(args) == CALL_TALLY)
+		memset(args->tally.counts, 0, sizeof(*args->tally.counts) * tally_bins(args));
+	/* A local call has none, and may run beside a collective one. */
+	if (helpers)
+		c->args = args;
+	for (uint32_t i = 0; i < helpers; i++)
 		sem_post(&c->begin);
-	coop_run(call);
-	for (uint32_t i = 1; i < call->coops; i++)
+	coop_run(args, true);
+	for (uint32_t i = 0; i < helpers; i++)
 		helper_await(c);
 	return 0;
 }
 
-static int cpu_create(struct device *d, uint64_t bytes, uint32_t locals, char **base, int *fd)
+static int cpu_create(struct device *d, uint64_t bytes, uint32_t count, char **base, int *fd)
 {
 	struct cpu *c = (struct cpu *)d;
-	int err = share_create(bytes, locals, &c->near, fd);
+	int err = share_create(bytes, count, &c->windows, fd);
 
 	c->window_bytes = bytes;
-	c->locals = locals;
-	*base = c->near;
+	c->window_count = count;
+	*base = c->windows;
 	return err;
 }
 
@@ -122,26 +133,32 @@ static int cpu_upload(struct device *d, void *to, const void *from, size_t bytes
 }
 
 /* A launch returns when its work is done, so there is never anything to wait for. */
-static int cpu_wait(struct device *d, void *stream, const uint64_t *flag)
+static int cpu_wait(struct device *d, void *stream, const uint64_t *word)
 {
-	(void)d, (void)stream, (void)flag;
+	(void)d, (void)stream, (void)word;
 	return 0;
 }
 
-static int cpu_counters(struct device *d, struct counters **own, struct counters **copy)
+static int cpu_may_wait(struct device *d, void *stream)
+{
+	(void)d, (void)stream;
+	return 0;
+}
+
+static int cpu_counters_create(struct device *d, struct counters **own, struct counters **copy)
 {
 	struct cpu *c = (struct cpu *)d;
 
-	*own = c->counter_copies = aligned_alloc(LINE_BYTES, 2 * sizeof(**own));
+	*own = c->counters = aligned_alloc(LINE_BYTES, 2 * sizeof(**own));
 	if (!*own)
 		return error_memory();
 	*copy = (struct counters *)memset(*own, 0, 2 * sizeof(**own)) + 1;
 	return 0;
 }
 
-static int cpu_fetch(struct device *d)
+static int cpu_counters_fetch(struct device *d)
 {
-	uint64_t *words = (uint64_t *)((struct cpu *)d)->counter_copies;
+	uint64_t *words = (uint64_t *)((struct cpu *)d)->counters;
 	const size_t n = sizeof(struct counters) / sizeof(*words);
 
 	for (size_t i = 0; i < n; i++)
@@ -154,13 +171,13 @@ static void cpu_nothing(struct device *d)
 	(void)d;
 }
 
-static int cpu_lend(struct device *d, char *at, uint64_t bytes)
+static int cpu_dmabuf(struct device *d, char *at, uint64_t bytes)
 {
 	(void)d, (void)at, (void)bytes;
 	return -1;
 }
 
-/* The kernel reads the byte for us, and fails where we would fault: on a GPU's memory too. */
+/* Linux reads the byte for us, and fails where we would fault: on a GPU's memory too. */
 static bool cpu_reaches(struct device *d, const void *at)
 {
 	char byte;
@@ -174,25 +191,37 @@ static void cpu_close(struct device *d)
 {
 	struct cpu *c = (struct cpu *)d;
 
-	c->call = NULL;
+	c->args = NULL;
 	for (uint32_t i = 0; i < c->helpers; i++)
 		sem_post(&c->begin);
 	for (uint32_t i = 0; i < c->helpers; i++)
 		pthread_join(c->threads[i], NULL);
 	sem_destroy(&c->begin);
 	sem_destroy(&c->end);
-	if (c->near)
-		munmap(c->near, c->window_bytes * c->locals);
-	free(c->counter_copies);
+	if (c->windows)
+		munmap(c->windows, c->window_bytes * c->window_count);
+	free(c->counters);
 	free(c);
 }
 
 int cpu_open(uint32_t threads, struct device **out)
 {
 	static const struct device_ops ops = {
-		cpu_create,  cpu_attach,  cpu_pin,    cpu_upload, cpu_lend,
-		cpu_nothing, cpu_reaches, cpu_launch, cpu_wait,	  cpu_counters,
-		cpu_fetch,   cpu_nothing, cpu_close,
+		.create = cpu_create,
+		.attach = cpu_attach,
+		.pin = cpu_pin,
+		.upload = cpu_upload,
+		.enter = cpu_nothing,
+		.leave = cpu_nothing,
+		.dmabuf = cpu_dmabuf,
+		.reaches = cpu_reaches,
+		.launch = cpu_launch,
+		.may_wait = cpu_may_wait,
+		.wait = cpu_wait,
+		.counters_create = cpu_counters_create,
+		.counters_fetch = cpu_counters_fetch,
+		.drain = cpu_nothing,
+		.close = cpu_close,
 	};
 	struct cpu *c = calloc(1, sizeof(*c));
 

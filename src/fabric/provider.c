@@ -187,7 +187,8 @@ int provider_choose(struct provider *p, const struct settings *s, bool loopback)
 int provider_reach_gpu(struct provider *p, const struct settings *s)
 {
 	if (!p->rules->gpudirect)
-		return error_set(ENODIRECT, "provider %s " NO_GPU_NICS, p->name);
+		return error_set(ENOGPUNICS, "provider %s has no NIC that reaches GPU memory",
+				 p->name);
 	if (rules_lack(p->rules, NEED_NO_CUDA_CALL))
 		return error_set(ENODIRECT,
 				 "libfabric was started before ferry, as MPI or NCCL may do, and "

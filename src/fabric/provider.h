@@ -8,7 +8,8 @@
 
 /* The NICs cannot reach the rank's own memory, but may reach the host's. */
 #define ENODIRECT EMEDIUMTYPE
-#define NO_GPU_NICS "has no NIC that reaches GPU memory" /* of a provider that never does */
+/* The same, of a provider whose NICs never can. */
+#define ENOGPUNICS ENOMEDIUM
 
 enum {
 	MAX_NICS = 64
@@ -37,7 +38,7 @@ struct provider {
  */
 int provider_choose(struct provider *p, const struct settings *s, bool loopback);
 
-/* Asks the chosen provider again, for NICs that reach GPU memory. Fails with -ENODIRECT. */
+/* Asks the chosen provider again, for NICs that reach GPU memory. Fails with one of those two. */
 int provider_reach_gpu(struct provider *p, const struct settings *s);
 
 void provider_close(struct provider *p);

@@ -1,33 +1,52 @@
 /* SPDX-License-Identifier: MIT */
 #include "gpu/driver.h"
+#include "util/arith.h"
 #include "util/error.h"
 #include <dlfcn.h>
 #include <pthread.h>
-#include <stddef.h>
-#include <string.h>
+#include <stdbool.h>
 
-/* Two steps, so that cuda.h first maps each name to the symbol of its current version. */
-#define QUOTE(symbol) #symbol
-#define DRIVER_SYMBOL(name) {QUOTE(name), offsetof(struct driver, name)},
+enum need {
+	NEEDED,
+	OPTIONAL,
+};
+
+#define DRIVER_SYMBOL(name, version, need) {#name, version, need, (void **)&driver.name},
 
 struct driver driver;
+
+static const struct symbol {
+	const char *name;
+	int version;
+	enum need need;
+	void **function;
+} symbols[] = {DRIVER_CALLS(DRIVER_SYMBOL)};
+
 static void *library;
 static const char *missing;
+static bool is_stub; /* the toolkit's, which is only for linking */
 
 static void driver_find(void)
 {
-	static const struct {
-		const char *name;
-		size_t at;
-	} symbols[] = {DRIVER_CALLS(DRIVER_SYMBOL)};
+	/* Its first form, which every driver from CUDA 11.3 on exports under this name. */
+	CUresult (*find)(const char *name, void **function, int version, cuuint64_t flags);
 
 	library = dlopen("libcuda.so.1", RTLD_NOW);
-	for (size_t i = 0; library && i < sizeof(symbols) / sizeof(*symbols); i++) {
-		void *function = dlsym(library, symbols[i].name);
+	if (!library)
+		return;
+	find = dlsym(library, "cuGetProcAddress");
+	if (!find) {
+		missing = "cuGetProcAddress";
+		return;
+	}
+	for (const struct symbol *s = symbols; s < symbols + ARRAY_LENGTH(symbols); s++) {
+		CUresult result =
+			find(s->name, s->function, s->version, CU_GET_PROC_ADDRESS_LEGACY_STREAM);
 
-		memcpy((char *)&driver + symbols[i].at, &function, sizeof(function));
-		if (!function)
-			missing = symbols[i].name;
+		if (result == CUDA_ERROR_STUB_LIBRARY)
+			is_stub = true;
+		if (!*s->function && s->need == NEEDED)
+			missing = s->name;
 	}
 }
 
@@ -39,10 +58,12 @@ int driver_load(void)
 	pthread_once(&once, driver_find);
 	if (!library)
 		return error_set(ENODEV, "no GPU: libcuda.so.1 was not found");
+	if (is_stub)
+		return error_set(ENODEV, "no GPU: libcuda.so.1 is only the toolkit's stub");
 	if (missing)
 		return error_set(ENOSYS, "the CUDA driver is too old: it lacks %s", missing);
 	result = driver.cuInit(0);
-	if (result == CUDA_ERROR_NO_DEVICE || result == CUDA_ERROR_STUB_LIBRARY)
+	if (result == CUDA_ERROR_NO_DEVICE)
 		return error_set(ENODEV, "no GPU: the CUDA driver finds none");
 	return driver_check(result, "start CUDA");
 }
@@ -55,5 +76,6 @@ int driver_check(CUresult result, const char *what)
 		return 0;
 	driver.cuGetErrorString(result, &text);
 	return error_set(result == CUDA_ERROR_OUT_OF_MEMORY ? ENOMEM : EIO,
-			 "cannot %s: %s (CUDA error %d)", what, text ? text : "unknown", result);
+			 "cannot %s: %s (CUDA error %d)", what, OR_DEFAULT(text, "unknown"),
+			 result);
 }

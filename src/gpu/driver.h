@@ -4,26 +4,57 @@
 #define FERRY_GPU_DRIVER_H
 
 #include <cuda.h>
+#include <cudaTypedefs.h>
 
-/* clang-format off */
-#define DRIVER_CALLS(X) \
-	X(cuInit) X(cuGetErrorString) X(cuDeviceGet) X(cuDeviceGetAttribute) X(cuDeviceGetUuid) \
-	X(cuDevicePrimaryCtxRetain) X(cuDevicePrimaryCtxRelease) X(cuCtxGetDevice) \
-	X(cuCtxPushCurrent) X(cuCtxPopCurrent) X(cuCtxSynchronize) \
-	X(cuModuleLoadData) X(cuModuleGetFunction) X(cuModuleUnload) \
-	X(cuFuncSetAttribute) X(cuLaunchKernel) \
-	X(cuStreamSynchronize) X(cuStreamQuery) X(cuMemsetD32Async) X(cuStreamIsCapturing) X(cuMemAlloc) X(cuMemFree) X(cuMemcpyHtoD) \
-	X(cuMemGetAllocationGranularity) X(cuMemAddressReserve) X(cuMemAddressFree) \
-	X(cuMemCreate) X(cuMemRelease) X(cuMemMap) X(cuMemUnmap) X(cuMemSetAccess) \
-	X(cuMemExportToShareableHandle) X(cuMemImportFromShareableHandle) \
-	X(cuMemHostRegister) X(cuMemHostUnregister) X(cuMemHostGetDevicePointer) \
-	X(cuMemGetHandleForAddressRange) X(cuPointerGetAttribute) \
-	X(cuStreamCreate) X(cuStreamDestroy) X(cuMemAllocHost) X(cuMemFreeHost) X(cuMemcpyDtoHAsync) \
-	X(cuThreadExchangeStreamCaptureMode)
-/* clang-format on */
+/* Each call, the release of CUDA whose form of it ferry uses, and whether it may be NULL. */
+#define DRIVER_CALLS(X)                                                                            \
+	X(cuInit, 2000, NEEDED)                                                                    \
+	X(cuGetErrorString, 6000, NEEDED)                                                          \
+	X(cuDeviceGet, 2000, NEEDED)                                                               \
+	X(cuDeviceGetAttribute, 2000, NEEDED)                                                      \
+	X(cuDeviceGetUuid, 11040, NEEDED)                                                          \
+	X(cuDevicePrimaryCtxRetain, 7000, NEEDED)                                                  \
+	X(cuDevicePrimaryCtxRelease, 11000, NEEDED)                                                \
+	X(cuCtxGetDevice, 2000, NEEDED)                                                            \
+	X(cuCtxPushCurrent, 4000, NEEDED)                                                          \
+	X(cuCtxPopCurrent, 4000, NEEDED)                                                           \
+	X(cuCtxSynchronize, 2000, NEEDED)                                                          \
+	X(cuModuleLoadData, 2000, NEEDED)                                                          \
+	X(cuModuleGetFunction, 2000, NEEDED)                                                       \
+	X(cuModuleUnload, 2000, NEEDED)                                                            \
+	X(cuFuncSetAttribute, 9000, NEEDED)                                                        \
+	X(cuLaunchKernel, 4000, NEEDED)                                                            \
+	X(cuStreamCreate, 2000, NEEDED)                                                            \
+	X(cuStreamDestroy, 4000, NEEDED)                                                           \
+	X(cuStreamSynchronize, 2000, NEEDED)                                                       \
+	X(cuStreamQuery, 2000, NEEDED)                                                             \
+	X(cuStreamIsCapturing, 10000, NEEDED)                                                      \
+	X(cuThreadExchangeStreamCaptureMode, 10010, NEEDED)                                        \
+	X(cuMemAlloc, 3020, NEEDED)                                                                \
+	X(cuMemFree, 3020, NEEDED)                                                                 \
+	X(cuMemAllocHost, 3020, NEEDED)                                                            \
+	X(cuMemFreeHost, 2000, NEEDED)                                                             \
+	X(cuMemsetD32Async, 3020, NEEDED)                                                          \
+	X(cuMemcpyHtoD, 3020, NEEDED)                                                              \
+	X(cuMemcpyDtoHAsync, 3020, NEEDED)                                                         \
+	X(cuMemGetAllocationGranularity, 10020, NEEDED)                                            \
+	X(cuMemAddressReserve, 10020, NEEDED)                                                      \
+	X(cuMemAddressFree, 10020, NEEDED)                                                         \
+	X(cuMemCreate, 10020, NEEDED)                                                              \
+	X(cuMemRelease, 10020, NEEDED)                                                             \
+	X(cuMemMap, 10020, NEEDED)                                                                 \
+	X(cuMemUnmap, 10020, NEEDED)                                                               \
+	X(cuMemSetAccess, 10020, NEEDED)                                                           \
+	X(cuMemExportToShareableHandle, 10020, NEEDED)                                             \
+	X(cuMemImportFromShareableHandle, 10020, NEEDED)                                           \
+	X(cuMemHostRegister, 6050, NEEDED)                                                         \
+	X(cuMemHostUnregister, 4000, NEEDED)                                                       \
+	X(cuMemHostGetDevicePointer, 3020, NEEDED)                                                 \
+	X(cuPointerGetAttribute, 4000, NEEDED)                                                     \
+	X(cuMemGetHandleForAddressRange, 11070, OPTIONAL)
 
 struct driver {
-#define DRIVER_FIELD(name) __typeof__(name) *(name);
+#define DRIVER_FIELD(name, version, need) PFN_##name##_v##version name;
 	DRIVER_CALLS(DRIVER_FIELD)
 };
 

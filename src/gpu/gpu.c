@@ -9,25 +9,25 @@
 
 #define HANDLE_TYPE CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR
 
-static int gpu_create(struct device *d, uint64_t bytes, uint32_t locals, char **base, int *fd)
+static int gpu_create(struct device *d, uint64_t bytes, uint32_t count, char **base, int *fd)
 {
-	struct gpu *g = enter(d);
-	CUresult r = driver.cuMemAddressReserve(&g->near, bytes * locals, 0, 0, 0);
+	struct gpu *g = context_enter(d);
+	CUresult r = driver.cuMemAddressReserve(&g->windows, bytes * count, 0, 0, 0);
 
 	g->window_bytes = bytes;
-	g->locals = locals;
-	*base = pointer_of(g->near);
+	g->window_count = count;
+	*base = pointer_of(g->windows);
 	if (!r)
 		r = driver.cuMemCreate(&g->own, bytes, &g->memory, 0);
 	if (!r)
 		r = driver.cuMemExportToShareableHandle(fd, g->own, HANDLE_TYPE, 0);
 	g->own_fd = *fd;
-	return leave(r, "allocate GPU memory to share");
+	return context_leave(r, "allocate GPU memory to share");
 }
 
 static int gpu_attach(struct device *d, char *at, int fd)
 {
-	struct gpu *g = enter(d);
+	struct gpu *g = context_enter(d);
 	const CUmemAccessDesc access = {g->memory.location, CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
 	CUmemGenericAllocationHandle memory = g->own;
 	CUresult r = CUDA_SUCCESS;
@@ -43,13 +43,13 @@ static int gpu_attach(struct device *d, char *at, int fd)
 	}
 	if (!r)
 		r = driver.cuMemSetAccess((CUdeviceptr)at, g->window_bytes, &access, 1);
-	return leave(r, "map a GPU window of this node (GPUs without peer access need "
-			"FERRY_P2P_DISABLE=1)");
+	return context_leave(r, "map a GPU window of this node (GPUs without peer access need "
+				"FERRY_P2P_DISABLE=1)");
 }
 
 static int gpu_pin(struct device *d, char *host, uint64_t bytes, char **seen)
 {
-	struct gpu *g = enter(d);
+	struct gpu *g = context_enter(d);
 	CUdeviceptr address = 0;
 	CUresult r = driver.cuMemHostRegister(host, bytes, CU_MEMHOSTREGISTER_DEVICEMAP);
 
@@ -58,55 +58,64 @@ static int gpu_pin(struct device *d, char *host, uint64_t bytes, char **seen)
 		r = driver.cuMemHostGetDevicePointer(&address, host, 0);
 	}
 	*seen = pointer_of(address);
-	return leave(r, "pin the node's host windows");
+	return context_leave(r, "pin the node's host windows");
 }
 
 static int gpu_upload(struct device *d, void *to, const void *from, size_t bytes)
 {
 	CUresult r;
 
-	enter(d);
+	context_enter(d);
 	r = driver.cuMemcpyHtoD((CUdeviceptr)to, from, bytes);
-	return leave(r ? r : driver.cuStreamSynchronize(NULL), "fill the GPU window");
+	if (!r)
+		r = driver.cuStreamSynchronize(NULL);
+	return context_leave(r, "fill the GPU window");
 }
 
-static int gpu_lend(struct device *d, char *at, uint64_t bytes)
+static void gpu_enter(struct device *d)
+{
+	context_enter(d);
+}
+
+static void gpu_leave(struct device *d)
+{
+	(void)d;
+	context_leave(CUDA_SUCCESS, NULL);
+}
+
+static int gpu_dmabuf(struct device *d, char *at, uint64_t bytes)
 {
 	int fd = -1;
 
-	enter(d);
-	if (!bytes || driver.cuMemGetHandleForAddressRange(&fd, (CUdeviceptr)at, bytes,
-							   CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD, 0))
-		return -1;
+	context_enter(d);
+	if (!driver.cuMemGetHandleForAddressRange ||
+	    driver.cuMemGetHandleForAddressRange(&fd, (CUdeviceptr)at, bytes,
+						 CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD, 0))
+		fd = -1;
+	gpu_leave(d);
 	return fd;
-}
-
-static void gpu_lent(struct device *d)
-{
-	(void)d;
-	leave(CUDA_SUCCESS, NULL);
 }
 
 static bool gpu_reaches(struct device *d, const void *at)
 {
 	CUdeviceptr seen = 0;
 
-	enter(d);
+	context_enter(d);
 	driver.cuPointerGetAttribute(&seen, CU_POINTER_ATTRIBUTE_DEVICE_POINTER, (CUdeviceptr)at);
-	leave(CUDA_SUCCESS, NULL);
+	context_leave(CUDA_SUCCESS, NULL);
 	return seen == (CUdeviceptr)at;
 }
 
 static void gpu_drain(struct device *d)
 {
-	enter(d);
+	context_enter(d);
 	driver.cuCtxSynchronize();
-	leave(CUDA_SUCCESS, NULL);
+	context_leave(CUDA_SUCCESS, NULL);
 }
 
 static void gpu_close(struct device *d)
 {
-	struct gpu *g = enter(d);
+	struct gpu *g = context_enter(d);
 
 	if (g->own)
 		driver.cuMemRelease(g->own);
@@ -118,15 +127,15 @@ static void gpu_close(struct device *d)
 		driver.cuMemFreeHost(g->counters_copy);
 	if (g->pinned)
 		driver.cuMemHostUnregister(g->pinned);
-	for (uint32_t i = 0; g->near && i < g->locals; i++)
-		driver.cuMemUnmap(g->near + i * g->window_bytes, g->window_bytes);
-	if (g->near)
-		driver.cuMemAddressFree(g->near, g->window_bytes * g->locals);
+	for (uint32_t i = 0; g->windows && i < g->window_count; i++)
+		driver.cuMemUnmap(g->windows + i * g->window_bytes, g->window_bytes);
+	if (g->windows)
+		driver.cuMemAddressFree(g->windows, g->window_bytes * g->window_count);
 	if (g->full.module)
 		driver.cuModuleUnload(g->full.module);
 	if (g->least.module)
 		driver.cuModuleUnload(g->least.module);
-	leave(CUDA_SUCCESS, NULL);
+	context_leave(CUDA_SUCCESS, NULL);
 	driver.cuDevicePrimaryCtxRelease(g->handle);
 	free(g);
 }
@@ -137,13 +146,13 @@ static int capture_check(struct gpu *g)
 	CUdeviceptr probe;
 	CUresult r;
 
-	enter(&g->device);
+	context_enter(&g->device);
 	r = driver.cuMemAlloc(&probe, 1);
 	if (!r)
 		r = driver.cuMemFree(probe);
-	return leave(r, r == CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED
-				? "create a group inside a stream capture"
-				: "allocate GPU memory");
+	return context_leave(r, r == CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED
+					? "create a group inside a stream capture"
+					: "allocate GPU memory");
 }
 
 /* 0 for an attribute that the driver does not know. */
@@ -216,8 +225,21 @@ static int gpu_describe(struct gpu *g, int ordinal)
 int gpu_open(int32_t id, enum build least, struct device **out)
 {
 	static const struct device_ops ops = {
-		gpu_create, gpu_attach, gpu_pin,      gpu_upload, gpu_lend,  gpu_lent,	gpu_reaches,
-		gpu_launch, gpu_wait,	gpu_counters, gpu_fetch,  gpu_drain, gpu_close,
+		.create = gpu_create,
+		.attach = gpu_attach,
+		.pin = gpu_pin,
+		.upload = gpu_upload,
+		.enter = gpu_enter,
+		.leave = gpu_leave,
+		.dmabuf = gpu_dmabuf,
+		.reaches = gpu_reaches,
+		.launch = gpu_launch,
+		.may_wait = gpu_may_wait,
+		.wait = gpu_wait,
+		.counters_create = gpu_counters_create,
+		.counters_fetch = gpu_counters_fetch,
+		.drain = gpu_drain,
+		.close = gpu_close,
 	};
 	int err = driver_load(), ordinal = id - FERRY_DEVICE_GPU(0);
 	struct gpu *g;

@@ -18,12 +18,12 @@ struct gpu {
 	CUcontext context;	    /* the primary one, which CUDA's runtime uses too */
 	struct kernels full, least; /* the second is zero if every call needs the first */
 	CUmemAllocationProp memory;
-	CUdeviceptr near;
+	CUdeviceptr windows;
 	CUmemGenericAllocationHandle
 		own; /* until it is mapped: an import may not be exported again */
 	int own_fd;
 	uint64_t window_bytes;
-	uint32_t locals;
+	uint32_t window_count;
 	char *pinned;
 	CUdeviceptr counters;
 	void *counters_copy;
@@ -31,13 +31,13 @@ struct gpu {
 };
 
 /* Any thread may call, so each operation makes the context current, and restores the caller's. */
-static inline struct gpu *enter(struct device *d)
+static inline struct gpu *context_enter(struct device *d)
 {
 	driver.cuCtxPushCurrent(((struct gpu *)d)->context);
 	return (struct gpu *)d;
 }
 
-static inline int leave(CUresult result, const char *what)
+static inline int context_leave(CUresult result, const char *what)
 {
 	CUcontext ours;
 
@@ -52,11 +52,12 @@ static inline char *pointer_of(CUdeviceptr address)
 
 /* launch.c */
 int kernels_load(struct gpu *g, enum build least);
-int gpu_launch(struct device *d, const struct kernel_args *call, void *stream);
-int gpu_wait(struct device *d, void *stream, const uint64_t *flag);
+int gpu_launch(struct device *d, const struct kernel_args *args, void *stream);
+int gpu_may_wait(struct device *d, void *stream);
+int gpu_wait(struct device *d, void *stream, const uint64_t *word);
 
 /* ledger.c */
-int gpu_counters(struct device *d, struct counters **own, struct counters **copy);
-int gpu_fetch(struct device *d);
+int gpu_counters_create(struct device *d, struct counters **own, struct counters **copy);
+int gpu_counters_fetch(struct device *d);
 
 #endif

@@ -23,9 +23,10 @@ static CUresult kernel_find(CUfunction *kernel, CUmodule module, const char *nam
 {
 	CUresult r = driver.cuModuleGetFunction(kernel, module, name);
 
-	return r ? r
-		 : driver.cuFuncSetAttribute(
-			   *kernel, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, SHMEM_BYTES);
+	if (r)
+		return r;
+	return driver.cuFuncSetAttribute(*kernel, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
+					 SHMEM_BYTES);
 }
 
 static CUresult build_load(struct kernels *k, enum build build)
@@ -47,47 +48,49 @@ int kernels_load(struct gpu *g, enum build least)
 {
 	CUresult r;
 
-	enter(&g->device);
+	context_enter(&g->device);
 	r = build_load(&g->full, BUILD_FULL);
 	if (!r && least != BUILD_FULL)
 		r = build_load(&g->least, least);
-	return leave(r, "load the kernels (configure's --with-cuda-arch lists the GPUs they suit)");
+	return context_leave(
+		r, "load the kernels (configure's --with-cuda-arch lists the GPUs they suit)");
 }
 
-static CUfunction kernel_of(const struct gpu *g, const struct kernel_args *k)
+static CUfunction function_of(const struct gpu *g, const struct kernel_args *args)
 {
-	bool full = !g->least.module || call_needs_full(k);
-	const struct kernels *build = full ? &g->full : &g->least;
+	const struct kernels *build = &g->least;
 
-	if (k->shape[SHAPE_KIND] >= CALL_TALLY || k->halves & HALF_SPOIL)
+	if (kernel_of(args) == KERNEL_LOCAL)
 		return g->full.local;
-	return k->shape[SHAPE_KIND] == CALL_COMBINE ? build->combine : build->dispatch;
+	if (!build->module || needs_full_build(args))
+		build = &g->full;
+	return kernel_of(args) == KERNEL_COMBINE ? build->combine : build->dispatch;
 }
 
-int gpu_launch(struct device *d, const struct kernel_args *call, void *stream)
+int gpu_launch(struct device *d, const struct kernel_args *args, void *stream)
 {
-	struct gpu *g = enter(d);
-	CUfunction kernel = kernel_of(g, call);
-	uint32_t coops = call->coops / call->sms;
-	void *args[] = {(void *)call};
+	struct gpu *g = context_enter(d);
+	const uint32_t blocks = args->schedule.sms, block_coops = args->schedule.coops / blocks;
+	void *parameters[] = {(void *)args};
 	CUresult r = CUDA_SUCCESS;
 
-	if (call->shape[SHAPE_KIND] == CALL_TALLY)
-		r = driver.cuMemsetD32Async((CUdeviceptr)call->tallies, 0, tally_bins(call),
+	if (kind_of(args) == CALL_TALLY)
+		r = driver.cuMemsetD32Async((CUdeviceptr)args->tally.counts, 0, tally_bins(args),
 					    stream);
 	if (!r)
-		r = driver.cuLaunchKernel(kernel, call->sms, 1, 1, BLOCK_THREADS / coops, coops, 1,
-					  SHMEM_BYTES, stream, args, NULL);
-	return leave(r, "launch a kernel");
+		r = driver.cuLaunchKernel(function_of(g, args), blocks, 1, 1,
+					  BLOCK_THREADS / block_coops, block_coops, 1, SHMEM_BYTES,
+					  stream, parameters, NULL);
+	return context_leave(r, "launch a kernel");
 }
 
-/* The flag comes several microseconds before the driver says that the stream is done. */
-static CUresult flag_await(void *stream, const uint64_t *flag)
+/* The word is set several microseconds before the driver says that the stream is done. */
+static CUresult word_await(void *stream, const uint64_t *word)
 {
 	CUresult r = CUDA_ERROR_NOT_READY;
 
-	/* Pairs with the release in plan(): the counts are complete. */
-	for (uint32_t polls = 1; !__atomic_load_n(flag, __ATOMIC_ACQUIRE); polls++) {
+	/* Pairs with the release in plan_publish(): the counts are complete. */
+	for (uint32_t polls = 1; !__atomic_load_n(word, __ATOMIC_ACQUIRE); polls++) {
 		clock_pause();
 		if (polls % POLLS_PER_QUERY)
 			continue;
@@ -99,14 +102,19 @@ static CUresult flag_await(void *stream, const uint64_t *flag)
 	return CUDA_SUCCESS;
 }
 
-int gpu_wait(struct device *d, void *stream, const uint64_t *flag)
+int gpu_wait(struct device *d, void *stream, const uint64_t *word)
+{
+	context_enter(d);
+	return context_leave(word_await(stream, word), "wait for the stream");
+}
+
+int gpu_may_wait(struct device *d, void *stream)
 {
 	CUstreamCaptureStatus capture = CU_STREAM_CAPTURE_STATUS_NONE;
 	int err;
 
-	enter(d);
-	err = leave(flag ? flag_await(stream, flag) : driver.cuStreamIsCapturing(stream, &capture),
-		    "wait for the stream");
+	context_enter(d);
+	err = context_leave(driver.cuStreamIsCapturing(stream, &capture), "wait for the stream");
 	if (!err && capture != CU_STREAM_CAPTURE_STATUS_NONE)
 		err = error_set(EINVAL,
 				"the host cannot wait inside a stream capture: ask for no counts, "

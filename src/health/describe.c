@@ -1,8 +1,5 @@
 /* SPDX-License-Identifier: MIT */
-/* A failure in words. They name the rank at fault, and no rank that only suffered from it. */
-#include "api/group.h"
-#include "fabric/library.h"
-#include "proxy/proxy.h"
+#include "health/describe.h"
 #include "util/error.h"
 #include "util/names.h"
 #include <ctype.h>
@@ -22,7 +19,7 @@ static const char *const shape_names[SHAPE_ROW_BYTES + 1] = {
 	[SHAPE_SCALE_BYTES] = "scale_bytes",
 };
 
-const char *const call_kind_names[] = {
+const char *const call_kind_names[COLLECTIVE_KINDS] = {
 	[CALL_BARRIER] = "a barrier",
 	[CALL_ROUTE] = "a route",
 	[CALL_DISPATCH] = "a dispatch on a kept route",
@@ -31,9 +28,9 @@ const char *const call_kind_names[] = {
 	[CALL_COMBINE] = "a combine",
 };
 
-const char *const wait_names[] = {
+const char *const wait_names[FAULT_CODES] = {
 	[FAULT_WAIT_HEADER] = "make this call",	   [FAULT_WAIT_ROWS] = "send its tokens",
-	[FAULT_WAIT_SUMS] = "send its sums",	   [FAULT_WAIT_ROOM] = "take what it was sent",
+	[FAULT_WAIT_SUMS] = "send its sums",	   [FAULT_WAIT_CREDIT] = "take what it was sent",
 	[FAULT_WAIT_SELF] = "finish its own work",
 };
 
@@ -46,13 +43,52 @@ static const char *const cause_names[CAUSES] = {
 	[CAUSE_CYCLE] = "waits too, as when ranks make different calls or a write is lost",
 };
 
-int fault_bad_id(uint32_t token, int64_t id, uint32_t experts)
+const char *rank_text(const struct health_opts *o, uint32_t rank, uint32_t rail,
+		      char text[RANK_TEXT_BYTES])
+{
+	const struct host_info *h = &o->hosts[rank];
+
+	*text = 0;
+	text_add(text, RANK_TEXT_BYTES, "rank %u (host %.64s, ", rank, h->host);
+	if (h->job_rank >= 0)
+		text_add(text, RANK_TEXT_BYTES, "job rank %d, ", h->job_rank);
+	text_add(text, RANK_TEXT_BYTES, "process %d, ", h->pid);
+	if (h->device >= FERRY_DEVICE_GPU(0))
+		text_add(text, RANK_TEXT_BYTES, "GPU %d at %.15s, ",
+			 h->device - FERRY_DEVICE_GPU(0), h->bus_id);
+	else
+		text_add(text, RANK_TEXT_BYTES, "no GPU, ");
+	if (o->rails)
+		text_add(text, RANK_TEXT_BYTES, "NIC %.63s)", h->nics[rail]);
+	else
+		text_add(text, RANK_TEXT_BYTES, "no NIC)");
+	return text;
+}
+
+bool fault_is_valid(const struct health_opts *o, const struct fault *f)
+{
+	const union fault_detail *detail = &f->detail;
+
+	if (f->code == FAULT_NONE || f->code == FAULT_ABORTED || f->code >= FAULT_CODES ||
+	    f->cause >= CAUSES)
+		return false;
+	if (f->witness >= o->map->ranks || f->culprit >= o->map->ranks ||
+	    f->rail >= MAX(o->rails, 1))
+		return false;
+	if (f->code == FAULT_SHAPE)
+		return detail->shape.field <= SHAPE_ROW_BYTES;
+	if (f->code == FAULT_WRITE || f->code == FAULT_NIC)
+		return o->proxy && detail->net.error > 0 && detail->net.error <= MAX_ERRNO;
+	return true;
+}
+
+int bad_id_describe(uint32_t token, int64_t id, uint32_t experts)
 {
 	return error_set(EINVAL, "token %u has expert id %" PRId64 ": ids go from -1 to %u", token,
 			 id, experts - 1);
 }
 
-int fault_bad_route(enum fault_code code)
+int bad_route_describe(enum fault_code code)
 {
 	if (code == FAULT_ROUTE)
 		return error_set(EINVAL, "send_part holds no route that was made on this rank with "
@@ -62,46 +98,53 @@ int fault_bad_route(enum fault_code code)
 	return error_set(EINVAL, "recv_part was not filled by a dispatch with this many rows");
 }
 
-uint32_t fault_culprit(const struct fault *f)
+int exclusion_describe(const struct health_opts *o, uint32_t excluders)
 {
-	bool wait = f->code >= FAULT_WAIT_HEADER && f->code <= FAULT_WAIT_SELF;
+	char rank[RANK_TEXT_BYTES];
 
-	return wait || f->code == FAULT_SHAPE || f->code == FAULT_GARBLED || f->code == FAULT_WRITE
-		       ? f->who
-		       : f->by;
+	if (excluders)
+		error_text("has been masked by %u of its peers", excluders);
+	else
+		error_text("%s", cause_names[CAUSE_DEAF]);
+	return error_set(ENOTCONN,
+			 "%s %s, and has no results until a clear of the masks readmits it",
+			 rank_text(o, o->map->rank, 0, rank), ferry_last_error());
 }
+
+/* ---- Two ranks that disagree ---- */
 
 static int flags_describe(const struct fault *f)
 {
-#define NAMED(flag)                                                                                \
-	{                                                                                          \
-		flag, #flag                                                                        \
-	}
 	static const struct {
 		uint32_t flag;
 		const char *name;
 	} flags[] = {
-		NAMED(FERRY_WEIGHTED),	  NAMED(FERRY_GRADS),	    NAMED(FERRY_NEW_WEIGHTS),
-		NAMED(FERRY_SUM_GRADS),	  NAMED(FERRY_NO_NODE_SUM), NAMED(FERRY_SUM_AT_HOME),
-		NAMED(FERRY_ROW_WEIGHTS),
+		{FERRY_WEIGHTED, "FERRY_WEIGHTED"},	  {FERRY_GRADS, "FERRY_GRADS"},
+		{FERRY_NEW_WEIGHTS, "FERRY_NEW_WEIGHTS"}, {FERRY_SUM_GRADS, "FERRY_SUM_GRADS"},
+		{FERRY_NO_NODE_SUM, "FERRY_NO_NODE_SUM"}, {FERRY_SUM_AT_HOME, "FERRY_SUM_AT_HOME"},
+		{FERRY_ROW_WEIGHTS, "FERRY_ROW_WEIGHTS"},
 	};
+	const uint32_t differences = f->detail.shape.culprits ^ f->detail.shape.witnesses;
 
-	for (size_t i = 0; i < sizeof(flags) / sizeof(*flags); i++) {
-		bool ours = f->want & flags[i].flag, theirs = f->got & flags[i].flag;
+	for (size_t i = 0; i < ARRAY_LENGTH(flags); i++) {
+		uint32_t with = f->culprit, without = f->witness;
 
-		if (ours != theirs)
+		if (f->detail.shape.witnesses & flags[i].flag) {
+			with = f->witness;
+			without = f->culprit;
+		}
+		if (differences & flags[i].flag)
 			return error_set(EINVAL, "a combine has %s on rank %u, but not on rank %u",
-					 flags[i].name, ours ? f->by : f->who,
-					 ours ? f->who : f->by);
+					 flags[i].name, with, without);
 	}
 	return error_set(
 		EINVAL,
 		"rank %u and rank %u have routes of different layouts, which a combine with "
 		"FERRY_SUM_AT_HOME cannot mix",
-		f->who, f->by);
+		f->culprit, f->witness);
 }
 
-/* Another rank wrote it, so it may be any bytes. */
+/* Other ranks wrote these two, so they may be anything. */
 static const char *dtype_text(uint32_t dtype, char text[5])
 {
 	memcpy(text, &dtype, 4);
@@ -112,102 +155,123 @@ static const char *dtype_text(uint32_t dtype, char text[5])
 	return *text ? text : "unnamed";
 }
 
-static int shape_describe(const struct fault *f)
+static const char *kind_text(uint32_t kind)
 {
-	char theirs[5], ours[5];
-
-	if (f->field == SHAPE_FLAGS)
-		return flags_describe(f);
-	if (f->field == SHAPE_DTYPE || f->field == SHAPE_SCALE_DTYPE)
-		return error_set(EINVAL, "%s is %s on rank %u, but %s on rank %u",
-				 shape_names[f->field], dtype_text((uint32_t)f->got, theirs),
-				 f->who, dtype_text(f->want, ours), f->by);
-	if (f->field == SHAPE_ROUTE)
-		return error_set(EINVAL,
-				 "rank %u and rank %u passed routes from different calls or groups",
-				 f->who, f->by);
-	if (f->field == SHAPE_KIND)
-		return error_set(EINVAL, "rank %u called %s, but rank %u called %s", f->who,
-				 (uint64_t)f->got <= CALL_COMBINE ? call_kind_names[f->got]
-								  : "something unknown",
-				 f->by, call_kind_names[f->want]);
-	return error_set(EINVAL, "%s is %" PRId64 " on rank %u, but %u on rank %u",
-			 shape_names[f->field], f->got, f->who, f->want, f->by);
+	return kind < COLLECTIVE_KINDS ? call_kind_names[kind] : "something unknown";
 }
 
-/* Only the witness has the provider's own words. */
-static int provider_describe(const struct ferry_group *g, const struct fault *f)
+static int shape_describe(const struct fault *f)
 {
-	const char *words = f->by == g->view.rank ? proxy_trouble(g->proxy, f->rail) : "";
-	const char *cause = library.fi_strerror((int)f->got);
+	const uint32_t field = f->detail.shape.field;
+	const uint32_t culprits = f->detail.shape.culprits, witnesses = f->detail.shape.witnesses;
+	char texts[2][5];
 
+	switch (field) {
+	case SHAPE_FLAGS:
+		return flags_describe(f);
+	case SHAPE_DTYPE:
+	case SHAPE_SCALE_DTYPE:
+		return error_set(EINVAL, "%s is %s on rank %u, but %s on rank %u",
+				 shape_names[field], dtype_text(culprits, texts[0]), f->culprit,
+				 dtype_text(witnesses, texts[1]), f->witness);
+	case SHAPE_ROUTE:
+		return error_set(EINVAL,
+				 "rank %u and rank %u passed routes from different calls or groups",
+				 f->culprit, f->witness);
+	case SHAPE_KIND:
+		return error_set(EINVAL, "rank %u called %s, but rank %u called %s", f->culprit,
+				 kind_text(culprits), f->witness, kind_text(witnesses));
+	default:
+		return error_set(EINVAL, "%s is %u on rank %u, but %u on rank %u",
+				 shape_names[field], culprits, f->culprit, witnesses, f->witness);
+	}
+}
+
+/* ---- What one rank did. These texts have no subject. ---- */
+
+static int wait_describe(const struct health_opts *o, const struct fault *f)
+{
+	if (f->cause == CAUSE_ENDED)
+		return error_set(ETIMEDOUT, "%s: it did not %s", cause_names[f->cause],
+				 wait_names[f->code]);
+	return error_set(ETIMEDOUT, "%s: %s did not %s in %u ms (FERRY_TIMEOUT_MS)",
+			 cause_names[f->cause], f->cause == CAUSE_DEAF ? "a peer" : "it",
+			 wait_names[f->code], OR_DEFAULT(f->detail.wait.timeout_ms, o->timeout_ms));
+}
+
+static int net_describe(const struct health_opts *o, const struct fault *f)
+{
+	const char *cause = proxy_strerror(f->detail.net.error), *words = "";
+
+	/* Only the witness has the provider's own words. */
+	if (f->witness == o->map->rank)
+		words = proxy_error_text(o->proxy, f->rail);
 	if (f->code == FAULT_NIC)
-		return error_set((int)f->got, "failed in its provider: %s", *words ? words : cause);
-	if (f->who != f->by)
+		return error_set(f->detail.net.error, "failed in its provider: %s",
+				 *words ? words : cause);
+	if (f->culprit != f->witness)
 		return error_set(EIO, "does not answer, and a write to it failed: %s", cause);
 	if (*words)
 		return error_set(EIO, "reports that %s", words);
 	return error_set(EIO, "reports that a write failed: %s", cause);
 }
 
-/* What the rank at fault did, without a subject. */
-static int deed_describe(const struct ferry_group *g, const struct fault *f)
+static int bad_call(int err)
 {
-	int err;
+	return error_set(-err, "made a bad call: %s", ferry_last_error());
+}
 
+static int deed_describe(const struct health_opts *o, const struct fault *f)
+{
+	const union fault_detail *d = &f->detail;
+
+	if (fault_is_wait(f->code))
+		return wait_describe(o, f);
 	switch (f->code) {
-	case FAULT_WAIT_HEADER ... FAULT_WAIT_SELF:
-		if (f->cause == CAUSE_ENDED)
-			return error_set(ETIMEDOUT, "%s: it did not %s", cause_names[f->cause],
-					 wait_names[f->code]);
-		return error_set(ETIMEDOUT,
-				 "%s: %s did not %s in %" PRId64 " ms (FERRY_TIMEOUT_MS)",
-				 cause_names[f->cause], f->cause == CAUSE_DEAF ? "a peer" : "it",
-				 wait_names[f->code], f->got ? f->got : g->opts.timeout_ms);
 	case FAULT_ID:
+		return bad_call(bad_id_describe(d->id.token, d->id.value, d->id.experts));
 	case FAULT_ROUTE:
 	case FAULT_UNFILLED:
 	case FAULT_SHORT:
-		err = f->code == FAULT_ID ? fault_bad_id(f->who, f->got, f->want)
-					  : fault_bad_route(f->code);
-		return error_set(-err, "made a bad call: %s", ferry_last_error());
+		return bad_call(bad_route_describe(f->code));
 	case FAULT_LATE_ID:
-		return error_set(EINVAL,
-				 "made a bad call: its combine names expert %" PRId64
-				 " for token %u, more often than its dispatch did",
-				 f->got, f->who);
+		return bad_call(error_set(EINVAL,
+					  "its combine names expert %" PRId64
+					  " for token %u, more often than its dispatch did",
+					  d->id.value, d->id.token));
 	case FAULT_ROWS:
+		return error_set(EOVERFLOW, "needs %" PRIu64 " rows, but the route's `rows` is %u",
+				 d->rows.needed, d->rows.room);
 	case FAULT_STRIDE:
-		return error_set(EOVERFLOW, "needs %" PRId64 " rows%s is %u", f->got,
-				 f->code == FAULT_ROWS
-					 ? ", but the route's `rows`"
-					 : " in one section, but the route's `stride`",
-				 f->want);
+		return error_set(EOVERFLOW,
+				 "needs %" PRIu64
+				 " rows in one section, but the route's `stride` is %u",
+				 d->rows.needed, d->rows.room);
 	case FAULT_CANCELED:
 		return error_set(ECANCELED, "aborted the group");
 	case FAULT_WRITE:
 	case FAULT_NIC:
-		return provider_describe(g, f);
+		return net_describe(o, f);
 	default:
 		return error_set(EPROTO, "sent a count out of range");
 	}
 }
 
-int fault_describe(const struct ferry_group *g, const struct fault *f)
+int fault_describe(const struct health_opts *o, const struct fault *f)
 {
-	char culprit[HOME_BYTES], witness[HOME_BYTES];
+	char culprit[RANK_TEXT_BYTES], witness[RANK_TEXT_BYTES];
 	int err;
 
-	home_text(g, fault_culprit(f), f->rail, culprit);
-	home_text(g, f->by, f->rail, witness);
+	rank_text(o, f->culprit, f->rail, culprit);
+	rank_text(o, f->witness, f->rail, witness);
 	if (f->code == FAULT_SHAPE) {
 		err = shape_describe(f);
 		error_text("%s: those are %s and %s", ferry_last_error(), culprit, witness);
 		return err;
 	}
-	err = deed_describe(g, f);
+	err = deed_describe(o, f);
 	error_text("%s %s", culprit, ferry_last_error());
-	if (fault_culprit(f) != f->by)
+	if (f->culprit != f->witness)
 		error_text("%s; seen from %s", ferry_last_error(), witness);
 	return err;
 }

@@ -1,91 +1,99 @@
 /* SPDX-License-Identifier: MIT */
-/* A group's first failure: that of its steps, its proxy, its watchdog, its caller or another rank.
+/* A group's first error: that of its kernels, its proxy, its watchdog, its caller or another rank.
  */
-#include "api/group.h"
-#include "proxy/proxy.h"
+#include "health/describe.h"
 #include "util/error.h"
 
+static struct fault fault_here(const struct health *h, enum fault_code code)
+{
+	const uint16_t rank = (uint16_t)h->o.map->rank;
+
+	return (struct fault){.culprit = rank, .witness = rank, .code = code};
+}
+
 /* What the kernels or the proxy have met. Its code is FAULT_NONE if they are well. */
-static struct fault fault_own(const struct ferry_group *g)
+static struct fault own_fault(const struct health *h)
 {
-	const struct host_ctrl *ctrl = group_ctrl(g);
-	struct fault f = {.by = (uint16_t)g->view.rank};
+	/* Pairs with the release in fail_with(). */
+	if (__atomic_load_n(&h->ctrl->faulted, __ATOMIC_ACQUIRE) &&
+	    h->ctrl->fault.code != FAULT_ABORTED)
+		return h->ctrl->fault;
+	for (uint32_t rail = 0; rail < h->o.rails; rail++) {
+		struct fault fault = fault_here(h, FAULT_NIC);
 
-	/* Pairs with the release in fail(). */
-	if (__atomic_load_n(&ctrl->faulted, __ATOMIC_ACQUIRE) && ctrl->fault.code != FAULT_ABORTED)
-		return ctrl->fault;
-	for (uint32_t rail = 0; g->proxy && !f.code && rail < g->wire.rails; rail++) {
-		f.got = proxy_stopped(g->proxy, rail);
-		f.code = f.got ? FAULT_NIC : FAULT_NONE;
-		f.rail = (uint8_t)rail;
+		fault.rail = (uint8_t)rail;
+		fault.detail.net.error = proxy_rail_error(h->o.proxy, rail);
+		if (fault.detail.net.error)
+			return fault;
 	}
-	return f;
+	return fault_here(h, FAULT_NONE);
 }
 
-void fault_declare(struct ferry_group *g, struct fault f)
+void health_fail(struct health *h, struct fault fault)
 {
-	struct host_ctrl *ctrl = group_ctrl(g);
-	struct fault own = fault_own(g);
+	const struct fault own = own_fault(h);
 
-	pthread_mutex_lock(&g->error_lock);
-	if (!ctrl->has_error) {
-		ctrl->first_error = own.code ? own : f;
-		fault_describe(g, &ctrl->first_error);
+	if (own.code != FAULT_NONE)
+		fault = own;
+	pthread_mutex_lock(&h->error_lock);
+	if (!h->ctrl->has_error) {
+		h->ctrl->first_error = fault;
+		fault_describe(&h->o, &fault);
 		/* A trap says nothing of its cause, so no setting may hide this line then. */
-		log_error(&g->log, g->opts.traps, ferry_last_error());
-		__atomic_store_n(&ctrl->has_error, 1, __ATOMIC_RELEASE);
+		log_error(h->o.log, h->o.traps, ferry_last_error());
+		__atomic_store_n(&h->ctrl->has_error, 1, __ATOMIC_RELEASE);
 	}
-	pthread_mutex_unlock(&g->error_lock);
-	/* Pairs with wait_long(), whose failure then shows the first error to fault_find(). */
-	__atomic_store_n(&ctrl->abort, 1, __ATOMIC_RELEASE);
+	pthread_mutex_unlock(&h->error_lock);
+	/* Pairs with wait_check(): whoever sees a kernel fail on this also sees the first error. */
+	__atomic_store_n(&h->ctrl->abort, 1, __ATOMIC_RELEASE);
 }
 
-const struct fault *fault_find(struct ferry_group *g)
+void health_abort(struct health *h)
 {
-	const struct host_ctrl *ctrl = group_ctrl(g);
-	struct fault own = fault_own(g);
-
-	if (own.code)
-		fault_declare(g, own);
-	return __atomic_load_n(&ctrl->has_error, __ATOMIC_ACQUIRE) ? &ctrl->first_error : NULL;
+	health_fail(h, fault_here(h, FAULT_CANCELED));
 }
 
-int fault_check(struct ferry_group *g)
+const struct fault *health_first_error(struct health *h)
 {
-	const struct fault *f = fault_find(g);
+	const struct fault own = own_fault(h);
 
-	if (f)
-		return fault_describe(g, f);
-	if (g->proxy && proxy_exited(g->proxy))
-		return error_set(ESHUTDOWN, "rank %u's process is exiting", g->view.rank);
+	if (own.code != FAULT_NONE)
+		health_fail(h, own);
+	if (!__atomic_load_n(&h->ctrl->has_error, __ATOMIC_ACQUIRE))
+		return NULL;
+	return &h->ctrl->first_error;
+}
+
+int health_check_failure(struct health *h)
+{
+	const struct fault *error = health_first_error(h);
+
+	if (error)
+		return fault_describe(&h->o, error);
+	if (h->o.proxy && proxy_exited(h->o.proxy))
+		return error_set(ESHUTDOWN, "rank %u's process is exiting", h->o.map->rank);
 	return 0;
 }
 
-bool fault_is_valid(const struct ferry_group *g, const struct fault *f)
+int health_check_exclusion(const struct health *h)
 {
-	if (f->code <= FAULT_ABORTED || f->code >= FAULT_CODES || f->cause >= CAUSES ||
-	    f->by >= g->view.ranks || fault_culprit(f) >= g->view.ranks ||
-	    f->rail >= MAX(g->wire.rails, 1))
-		return false;
-	if (f->code == FAULT_SHAPE)
-		return f->field <= SHAPE_ROW_BYTES &&
-		       (f->field != SHAPE_KIND || f->want <= CALL_COMBINE);
-	return f->code < FAULT_WRITE || (g->proxy && f->got > 0 && f->got <= MAX_ERRNO);
+	if (!__atomic_load_n(&h->ctrl->excluded, __ATOMIC_ACQUIRE))
+		return 0;
+	return exclusion_describe(&h->o, __atomic_load_n(&h->excluders, __ATOMIC_RELAXED));
 }
 
-int ferry_group_error(struct ferry_group *g)
+int health_check(struct health *h)
 {
-	int err = group_check(g);
+	int err = health_check_failure(h);
 
-	return err ? err : health_check(g);
+	return err ? err : health_check_exclusion(h);
 }
 
-int ferry_group_abort(struct ferry_group *g)
+int32_t health_culprit(struct health *h)
 {
-	int err = group_check(g);
+	const struct fault *error = health_first_error(h);
 
-	if (!err)
-		fault_declare(g,
-			      (struct fault){.by = (uint16_t)g->view.rank, .code = FAULT_CANCELED});
-	return err;
+	if (error)
+		return error->culprit;
+	return health_check_exclusion(h) ? (int32_t)h->o.map->rank : -1;
 }

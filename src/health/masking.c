@@ -4,88 +4,86 @@
  * One peer's mask is not enough for that, or a rank with a bad NIC would take the healthy ones with
  * it.
  */
+#include "health/describe.h"
 #include "health/watchdog.h"
 #include "util/error.h"
-#include <stdio.h>
 
-static bool is_excluded(const struct ferry_group *g)
+static bool is_masked(const struct watchdog *w, const struct peer_health *peer)
 {
-	return __atomic_load_n(&group_ctrl(g)->excluded, __ATOMIC_ACQUIRE);
-}
-
-int exclusion_check(const struct ferry_group *g)
-{
-	char home[HOME_BYTES], cause[64] = "hears nothing on its NIC";
-	uint32_t excluders;
-
-	if (!is_excluded(g))
-		return 0;
-	excluders = __atomic_load_n(&g->watch->excluders, __ATOMIC_RELAXED);
-	if (excluders)
-		snprintf(cause, sizeof(cause), "has been masked by %u of its peers", excluders);
-	return error_set(ENOTCONN,
-			 "%s %s, and has no results until a clear of the masks readmits it",
-			 home_text(g, g->view.rank, 0, home), cause);
+	return mask_load(w->health->ctrl, peer->rank) != MASK_NONE;
 }
 
 static uint32_t excluders_count(const struct watchdog *w)
 {
 	uint32_t excluders = 0;
 
-	for (const struct peer_health *c = w->contacts; c < w->contacts + w->n; c++)
-		if (c->excludes && !(c->heartbeat.beat & HEARTBEAT_OUT))
+	for_each_peer (peer, &w->seen)
+		if (peer->excludes && !(peer->heartbeat.beat & HEARTBEAT_OUT))
 			excluders++;
 	return excluders;
 }
 
-bool lapses_outweigh(const struct watchdog *w, const struct peer_health *lost)
+/* Whether more ranks have masked this one than are left to it, once it has lost `lost`, if any. */
+static bool is_outnumbered(const struct watchdog *w, const struct peer_health *lost)
 {
 	uint32_t left = 0;
 
-	for (const struct peer_health *c = w->contacts; c < w->contacts + w->n; c++)
-		if (c != lost && !watch_masks(w, c->rank))
+	for_each_peer (peer, &w->seen)
+		if (peer != lost && !is_masked(w, peer))
 			left++;
 	return excluders_count(w) > left;
 }
 
-/* The heartbeat and `excluded` come first, so that nobody takes the masks for a survivor's. */
-void rank_exclude(struct watchdog *w)
+static void lapse_count(struct health *h)
 {
-	struct ferry_group *g = w->group;
-
-	if (is_excluded(g))
-		return;
-	w->heartbeat.beat |= HEARTBEAT_OUT;
-	heartbeat_store(&group_ctrl(g)->heartbeat, w->heartbeat);
-	__atomic_store_n(&w->excluders, excluders_count(w), __ATOMIC_RELAXED);
-	__atomic_store_n(&w->lapses, w->lapses + 1, __ATOMIC_RELAXED);
-	__atomic_store_n(&group_ctrl(g)->excluded, 1, __ATOMIC_RELEASE);
-	exclusion_check(g);
-	log_error(&g->log, false, ferry_last_error());
-	for (const struct peer_health *c = w->contacts; c < w->contacts + w->n; c++)
-		if (!watch_masks(w, c->rank))
-			watch_mask(w, c->rank, MASK_FOUND);
+	__atomic_store_n(&h->lapses, h->lapses + 1, __ATOMIC_RELAXED);
 }
 
-void lapse_add(struct watchdog *w, struct peer_health *c, const struct fault *f)
+/* The heartbeat and `excluded` come first, so that nobody takes the masks for a survivor's. */
+void self_exclude(struct watchdog *w)
 {
-	struct ferry_group *g = w->group;
-	char home[HOME_BYTES];
+	struct health *h = w->health;
 
-	if (watch_masks(w, c->rank))
+	if (__atomic_load_n(&h->ctrl->excluded, __ATOMIC_RELAXED))
 		return;
-	c->excludes = !f;
-	if (lapses_outweigh(w, c)) {
-		rank_exclude(w);
+	w->heartbeat.beat |= HEARTBEAT_OUT;
+	heartbeat_store(&h->ctrl->heartbeat, w->heartbeat);
+	__atomic_store_n(&h->excluders, excluders_count(w), __ATOMIC_RELAXED);
+	lapse_count(h);
+	__atomic_store_n(&h->ctrl->excluded, 1, __ATOMIC_RELEASE);
+	exclusion_describe(&h->o, h->excluders);
+	log_error(h->o.log, false, ferry_last_error());
+	for_each_peer (peer, &w->seen)
+		if (!is_masked(w, peer))
+			mask_store(h->ctrl, peer->rank, MASK_FOUND);
+}
+
+void self_exclude_if_outnumbered(struct watchdog *w)
+{
+	if (is_outnumbered(w, NULL))
+		self_exclude(w);
+}
+
+void peer_mask(struct watchdog *w, struct peer_health *peer, const struct fault *fault)
+{
+	struct health *h = w->health;
+	char text[RANK_TEXT_BYTES];
+
+	if (is_masked(w, peer))
+		return;
+	peer->excludes = !fault;
+	if (is_outnumbered(w, peer)) {
+		self_exclude(w);
 		return;
 	}
-	__atomic_store_n(&w->lapses, w->lapses + 1, __ATOMIC_RELAXED);
-	watch_mask(w, c->rank, MASK_FOUND);
-	if (f)
-		fault_describe(g, f);
+	lapse_count(h);
+	mask_store(h->ctrl, peer->rank, MASK_FOUND);
+	if (fault)
+		fault_describe(&h->o, fault);
+	else if (peer->heartbeat.beat & HEARTBEAT_OUT)
+		error_text("%s has failed, or is excluded", rank_text(&h->o, peer->rank, 0, text));
 	else
-		error_text("%s has %s", home_text(g, c->rank, 0, home),
-			   c->heartbeat.beat & HEARTBEAT_OUT ? "failed, or is excluded"
-							     : "masked this rank");
-	log_warn(&g->log, "lapse %u: masked rank %u: %s", w->lapses, c->rank, ferry_last_error());
+		error_text("%s has masked this rank", rank_text(&h->o, peer->rank, 0, text));
+	log_warn(h->o.log, "lapse %u: masked rank %u: %s", h->lapses, peer->rank,
+		 ferry_last_error());
 }

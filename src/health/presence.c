@@ -1,10 +1,7 @@
 /* SPDX-License-Identifier: MIT */
-/*
- * A robust mutex in each host window, which the kernel marks when its holder dies. Unlike a pidfd
- * or a socket, it needs no file, no common process namespace, and is not kept alive by a child.
- */
-#include "health/watchdog.h"
+#include "health/presence.h"
 #include <errno.h>
+#include <pthread.h>
 
 static_assert(sizeof(pthread_mutex_t) <= sizeof(((struct host_ctrl *)0)->presence), "a mutex fits");
 
@@ -34,16 +31,15 @@ void presence_release(struct host_ctrl *own)
 	pthread_mutex_unlock(mutex_of(own));
 }
 
-/* For a local peer that has had a heartbeat, and so has taken its mutex. */
-bool presence_has_ended(const struct host_ctrl *neighbour)
+bool presence_has_ended(const struct host_ctrl *peer)
 {
-	int err = pthread_mutex_trylock(mutex_of(neighbour));
+	int err = pthread_mutex_trylock(mutex_of(peer));
 
 	/* It stays free, so that the next local peer finds the same. */
 	if (err == EOWNERDEAD)
-		pthread_mutex_consistent(mutex_of(neighbour));
+		pthread_mutex_consistent(mutex_of(peer));
 	if (err && err != EOWNERDEAD)
 		return false;
-	pthread_mutex_unlock(mutex_of(neighbour));
+	pthread_mutex_unlock(mutex_of(peer));
 	return true;
 }

@@ -26,44 +26,49 @@ void status_close(int file)
 	close(file);
 }
 
-static void wait_note(const struct watchdog *w, struct status *s)
+/* Of the ranks that this one awaits, shows the one that is nearest to the cause. */
+static void wait_show(const struct watchdog *w, struct status *s)
 {
+	const struct snapshot *seen = &w->seen;
 	const struct peer_health *chosen = NULL;
 
-	for (const struct peer_health *c = w->contacts; c < w->contacts + w->n; c++) {
-		s->masked += watch_masks(w, c->rank);
-		if (!c->waited_ns)
+	for_each_peer (peer, seen) {
+		if (!peer->waited_ns)
 			continue;
-		s->others += chosen != NULL;
-		if (!chosen || contact_depth(w, c) < contact_depth(w, chosen))
-			chosen = c;
+		if (chosen)
+			s->others++;
+		if (!chosen || blame_peer_depth(seen, peer) < blame_peer_depth(seen, chosen))
+			chosen = peer;
 	}
-	if (!chosen || *s->failure)
+	if (!chosen)
 		return;
 	s->waited_ns = chosen->waited_ns;
-	s->silent_ns = contact_silence_ns(chosen);
-	s->code = chosen->code;
+	s->silent_ns = peer_silence_ns(chosen);
+	s->code = chosen->waited_for;
 	s->awaited = chosen->rank;
-	s->depth = contact_depth(w, chosen);
-	memcpy(s->host, w->group->homes[chosen->rank].host, sizeof(s->host));
+	s->depth = blame_peer_depth(seen, chosen);
+	memcpy(s->host, w->health->o.hosts[chosen->rank].host, sizeof(s->host));
 }
 
 void status_publish(const struct watchdog *w)
 {
-	struct ferry_group *g = w->group;
+	struct health *h = w->health;
 	struct status s;
 
 	memset(&s, 0, sizeof(s));
 	s.format = STATUS_FORMAT;
-	s.rank = g->view.rank;
-	s.ranks = g->view.ranks;
-	s.group = g->homes->birth;
-	s.tick_ns = w->now_ns;
+	s.rank = h->o.map->rank;
+	s.ranks = h->o.map->ranks;
+	s.group = h->o.hosts[0].nonce;
+	s.tick_ns = w->seen.now_ns;
 	for (uint32_t i = 0; i < CHANNELS; i++)
-		s.step +=
-			__atomic_load_n(&group_ctrl(g)->progress[i], __ATOMIC_RELAXED) / CALL_STEP;
-	if (fault_find(g) ? fault_check(g) : exclusion_check(g))
+		s.step += __atomic_load_n(&h->ctrl->progress[i], __ATOMIC_RELAXED) / SEQ_PER_CALL;
+	for_each_peer (peer, &w->seen)
+		if (mask_load(h->ctrl, peer->rank) != MASK_NONE)
+			s.masked++;
+	if (health_culprit(h) >= 0 && health_check(h))
 		snprintf(s.failure, sizeof(s.failure), "%s", ferry_last_error());
-	wait_note(w, &s);
-	(void)!pwrite(w->status, &s, sizeof(s), 0);
+	else
+		wait_show(w, &s);
+	(void)!pwrite(w->status_file, &s, sizeof(s), 0);
 }

@@ -1,6 +1,7 @@
 /* SPDX-License-Identifier: MIT */
-/* The watchdog's thread, and what it hears. */
 #include "health/watchdog.h"
+#include "health/describe.h"
+#include "health/presence.h"
 #include "util/clock.h"
 #include "util/error.h"
 #include "util/thread.h"
@@ -10,176 +11,271 @@ enum {
 	TICKS = 64, /* in a deadline: a cycle of waits takes up to half as many to show */
 	SHORTEST_TICK_MS = 2,
 	LONGEST_TICK_MS = 100,
+	ASKING_MS = 100, /* at most, before a wait makes the rank ask for heartbeats */
+	SUSPECT_MS = 5000,
 };
 
-static struct heartbeat heartbeat_read(const struct watchdog *w, const struct peer_health *c,
-				       uint32_t rail)
+static const struct fault *peers_error(const struct watchdog *w)
 {
-	struct heartbeat p;
+	const struct proxy *proxy = w->health->o.proxy;
 
-	if (!c->ctrl)
-		return proxy_heartbeat(w->group->proxy, rail, c->link);
-	p = heartbeat_for(c->ctrl, w->group->view.rank);
-	/* A local peer writes straight into this rank's window, so nothing is ever on its way. */
-	p.beat |= HEARTBEAT_SETTLED;
-	return p;
-}
-
-static void contact_hear(struct watchdog *w, struct peer_health *c, uint64_t tick_ns)
-{
-	uint32_t depth;
-
-	/* Before its last heartbeat and its first error are read, which may say why. */
-	if (c->ctrl && c->heartbeat.beat >= HEARTBEAT_TICK && !c->ended)
-		c->ended = presence_has_ended(c->ctrl);
-	for (uint32_t i = 0; i < (c->ctrl ? 1 : w->group->wire.rails); i++) {
-		struct heartbeat p = heartbeat_read(w, c, i);
-
-		if (p.beat / HEARTBEAT_TICK != c->rails[i].heartbeat.beat / HEARTBEAT_TICK) {
-			c->rails[i].heard_ns = w->now_ns;
-			c->rails[i].silent_ns = 0;
-			if (p.beat & HEARTBEAT_ASKS && c != &w->self)
-				w->troubled_ns = w->now_ns;
-		} else if (c->ctrl || w->heartbeat.beat & HEARTBEAT_ASKS) {
-			c->rails[i].silent_ns += tick_ns;
-		}
-		c->rails[i].heartbeat = p;
-		if (p.beat / HEARTBEAT_TICK >= c->heartbeat.beat / HEARTBEAT_TICK)
-			c->heartbeat = p;
-		if (!i || c->rails[i].heard_ns < c->rails[c->worst].heard_ns)
-			c->worst = i;
-	}
-	depth = c->heartbeat.beat & HEARTBEAT_DEPTH;
-	if (depth && depth < HEARTBEAT_DEPTH)
-		c->excused_ns = MAX(c->excused_ns, c->rails[c->worst].heard_ns);
-}
-
-/* Without masks, one rank's failure is all ranks'. */
-static void verdicts_hear(struct watchdog *w)
-{
-	struct ferry_group *g = w->group;
-	const struct fault *told = g->proxy ? proxy_error(g->proxy) : NULL;
-	struct fault f;
-
-	for (const struct peer_health *c = w->contacts; !told && c < w->contacts + w->n; c++)
-		if (c->ctrl && __atomic_load_n(&c->ctrl->has_error, __ATOMIC_ACQUIRE))
-			told = &c->ctrl->first_error;
-	if (!told)
-		return;
-	f = *told;
-	if (fault_is_valid(g, &f))
-		fault_declare(g, f);
-}
-
-/* A rank that was itself stopped has heard nothing, and must give the others their time again. */
-static void watch_resume(struct watchdog *w)
-{
-	w->self.excused_ns = w->broken_ns = w->now_ns;
-	w->join_ns = 0;
-	for (uint32_t i = 0; i < w->n; i++)
-		w->contacts[i].excused_ns = w->now_ns;
-}
-
-/* Returns the bits of the rank's next heartbeat. */
-static uint64_t watch_judge(struct watchdog *w)
-{
-	struct ferry_group *g = w->group;
-	uint64_t bits = 0;
-
-	if (fault_find(g))
-		return g->opts.masks ? HEARTBEAT_MASKED | HEARTBEAT_OUT : 0;
-	if (!heartbeat_is_joining(w->heartbeat))
-		bits = blame_tick(w);
-	else if (join_tick(w))
-		bits = HEARTBEAT_ASKS | 1;
-	return exclusion_check(g) ? bits | HEARTBEAT_OUT : bits;
-}
-
-static void watch_tick(struct watchdog *w, uint64_t expected_ns)
-{
-	struct ferry_group *g = w->group;
-	uint64_t tick_ns = clock_ns() - w->now_ns, bits;
-
-	w->now_ns += tick_ns;
-	if (tick_ns > MAX(w->timeout_ns / 2, 8 * expected_ns)) {
-		watch_resume(w);
-		tick_ns = expected_ns;
-	}
-	for (uint32_t i = 0; i < w->n; i++)
-		contact_hear(w, &w->contacts[i], tick_ns);
-	if (g->proxy)
-		contact_hear(w, &w->self, tick_ns);
-	if (!g->opts.masks)
-		verdicts_hear(w);
-	bits = watch_judge(w);
-	w->heartbeat.beat = (w->heartbeat.beat / HEARTBEAT_TICK + 1) * HEARTBEAT_TICK | bits;
-	heartbeat_store(&group_ctrl(g)->heartbeat, w->heartbeat);
-	status_publish(w);
-}
-
-static void *watch_run(void *arg)
-{
-	struct watchdog *w = arg;
-
-	presence_hold(group_ctrl(w->group));
-	pthread_mutex_lock(&w->lock);
-	for (uint64_t tick_ns = 0; !w->leaving;) {
-		uint64_t ms = MIN(w->timeout_ns / TICKS / NS_PER_MS, LONGEST_TICK_MS);
-
-		watch_tick(w, tick_ns);
-		if (ms < SHORTEST_TICK_MS || (heartbeat_is_joining(w->heartbeat) && w->join_ns))
-			ms = SHORTEST_TICK_MS;
-		tick_ns = ms * NS_PER_MS;
-		thread_wait(&w->changed, &w->lock, tick_ns);
-	}
-	pthread_mutex_unlock(&w->lock);
-	/* The others must hear of a last call's failure, even if the caller never asked. */
-	fault_find(w->group);
-	presence_release(group_ctrl(w->group));
+	if (proxy && proxy_peers_error(proxy))
+		return proxy_peers_error(proxy);
+	for_each_peer (peer, &w->seen)
+		if (peer->ctrl && __atomic_load_n(&peer->ctrl->has_error, __ATOMIC_ACQUIRE))
+			return &peer->ctrl->first_error;
 	return NULL;
 }
 
-static void contact_add(struct watchdog *w, struct peer_health c)
+/* Without masks, one rank's failure is all ranks'. */
+static void errors_hear(struct watchdog *w)
 {
-	w->contact_of[c.rank] = (uint16_t)w->n;
-	w->contacts[w->n++] = c;
+	const struct fault *told = peers_error(w);
+	struct fault fault;
+
+	if (!told)
+		return;
+	fault = *told;
+	if (fault_is_valid(&w->health->o, &fault))
+		health_fail(w->health, fault);
 }
 
-int watch_open(struct ferry_group *g)
+static void write_failed(struct watchdog *w, uint32_t link, uint32_t rail, int error)
 {
-	const struct dev_comm *v = &g->view;
-	uint32_t wires = g->proxy ? v->wires : 0;
-	struct watchdog *w =
-		calloc(1, sizeof(*w) + (wires + g->nodes.p2p_ranks) * sizeof(*w->contacts));
+	const uint16_t rank = (uint16_t)w->seen.self.rank;
+	const struct fault fault = {
+		.detail.net = {error > 0 && error <= MAX_ERRNO ? error : EIO, w->peers[link].rank},
+		.culprit = rank,
+		.witness = rank,
+		.code = FAULT_WRITE,
+		.rail = (uint8_t)rail,
+	};
+
+	/* With masks it does not matter whose fault it was: the two part. */
+	if (w->seen.masks)
+		peer_mask(w, &w->peers[link], &fault);
+	else if (w->write.fault.code == FAULT_NONE)
+		w->write = (struct failed_write){fault, .since_ns = w->seen.now_ns};
+}
+
+static void writes_judge(struct watchdog *w)
+{
+	const struct health_opts *o = &w->health->o;
+	const struct fault *failed = &w->write.fault;
+	struct fault fault;
+
+	for (uint32_t link = 0; link < o->map->net_links; link++) {
+		for (uint32_t rail = 0; rail < o->rails; rail++) {
+			int error = proxy_take_write_error(o->proxy, rail, link);
+
+			if (error)
+				write_failed(w, link, rail, error);
+		}
+	}
+	if (failed->code == FAULT_NONE)
+		return;
+	if (peer_of(w, failed->detail.net.target)->rails[failed->rail].heard_ns == w->seen.now_ns)
+		w->write.answers++;
+	fault = blame_write(&w->seen, &w->write);
+	if (fault.code != FAULT_NONE)
+		health_fail(w->health, fault);
+}
+
+/* A peer that has masked this rank is masked in turn. The caller's own masks leave fewer ranks too.
+ */
+static void masks_answer(struct watchdog *w)
+{
+	for_each_peer (peer, &w->seen)
+		if (peer->heartbeat.beat & HEARTBEAT_MASKED &&
+		    !heartbeat_is_joining(peer->heartbeat))
+			peer_mask(w, peer, NULL);
+	self_exclude_if_outnumbered(w);
+}
+
+/* The deadline may be minutes away. */
+static void silences_warn(const struct watchdog *w)
+{
+	const struct health_opts *o = &w->health->o;
+	char text[RANK_TEXT_BYTES];
+
+	for_each_peer (peer, &w->seen)
+		if (MIN(peer_silence_ns(peer), peer->waited_ns) >= SUSPECT_MS * NS_PER_MS)
+			log_warn(o->log, "%s is awaited, and has not answered for %d s",
+				 rank_text(o, peer->rank, peer->worst_rail, text),
+				 SUSPECT_MS / 1000);
+}
+
+static void mask_or_fail(struct watchdog *w, const struct fault *fault)
+{
+	switch (blame_remedy(&w->seen, fault)) {
+	case REMEDY_FAIL_GROUP:
+		health_fail(w->health, *fault);
+		break;
+	case REMEDY_EXCLUDE_SELF:
+		self_exclude(w);
+		break;
+	case REMEDY_MASK_PEER:
+		peer_mask(w, peer_of(w, fault->culprit), fault);
+		break;
+	}
+}
+
+/* This and the next return the bits of the rank's next heartbeat. */
+static uint64_t waits_judge(struct watchdog *w)
+{
+	struct snapshot *seen = &w->seen;
+	const uint64_t longest_ns = waits_read(w);
+	uint64_t bits = 0;
+	struct fault fault;
+
+	writes_judge(w);
+	if (w->write.fault.code != FAULT_NONE ||
+	    longest_ns >= MIN(seen->timeout_ns / 16, ASKING_MS * NS_PER_MS)) {
+		bits = HEARTBEAT_ASKS;
+		w->asking_ns = seen->now_ns;
+	}
+	local_peers_observe(w);
+	if (seen->masks)
+		masks_answer(w);
+	silences_warn(w);
+	if (blame_own_depth(seen))
+		seen->self.excused_ns = seen->now_ns;
+	fault = blame_waits(seen);
+	/* A failed write knows more of the cause than the waits that follow from it. */
+	if (fault.code != FAULT_NONE && w->write.fault.code == FAULT_NONE)
+		mask_or_fail(w, &fault);
+	return bits | blame_own_depth(seen);
+}
+
+static uint64_t watchdog_judge(struct watchdog *w)
+{
+	const uint64_t depth_one = 1;
+	uint64_t bits = 0;
+
+	if (health_first_error(w->health))
+		return w->seen.masks ? HEARTBEAT_MASKED | HEARTBEAT_OUT : 0;
+	if (!heartbeat_is_joining(w->heartbeat))
+		bits = waits_judge(w);
+	else if (rejoin_tick(w))
+		bits = HEARTBEAT_ASKS | depth_one;
+	if (health_check_exclusion(w->health))
+		bits |= HEARTBEAT_OUT;
+	return bits;
+}
+
+/* A rank that was itself stopped has heard nothing, and must give the others their time again. */
+static void watchdog_resume(struct watchdog *w)
+{
+	w->write.since_ns = w->seen.now_ns;
+	w->rejoin.asked_ns = 0;
+	w->seen.self.excused_ns = w->seen.now_ns;
+	for_each_peer (peer, &w->seen)
+		peer->excused_ns = w->seen.now_ns;
+}
+
+static void watchdog_tick(struct watchdog *w, uint64_t slept_ns)
+{
+	uint64_t tick_ns = clock_ns() - w->seen.now_ns, bits;
+
+	w->seen.now_ns += tick_ns;
+	if (tick_ns > MAX(w->seen.timeout_ns / 2, 8 * slept_ns)) {
+		watchdog_resume(w);
+		tick_ns = slept_ns;
+	}
+	heartbeats_hear(w, tick_ns);
+	if (!w->seen.masks)
+		errors_hear(w);
+	bits = watchdog_judge(w);
+	w->heartbeat.beat = (heartbeat_ticks(w->heartbeat) + 1) * HEARTBEAT_TICK | bits;
+	heartbeat_store(&w->health->ctrl->heartbeat, w->heartbeat);
+	status_publish(w);
+}
+
+static uint64_t sleep_ns(const struct watchdog *w)
+{
+	uint64_t ms = MIN(w->seen.timeout_ns / TICKS / NS_PER_MS, LONGEST_TICK_MS);
+	bool launch_waits = heartbeat_is_joining(w->heartbeat) && w->rejoin.asked_ns;
+
+	if (ms < SHORTEST_TICK_MS || launch_waits)
+		ms = SHORTEST_TICK_MS;
+	return ms * NS_PER_MS;
+}
+
+static void *watchdog_run(void *arg)
+{
+	struct watchdog *w = arg;
+	uint64_t slept_ns = 0;
+
+	presence_hold(w->health->ctrl);
+	pthread_mutex_lock(&w->lock);
+	while (!w->leaving) {
+		watchdog_tick(w, slept_ns);
+		slept_ns = sleep_ns(w);
+		thread_wait(&w->changed, &w->lock, slept_ns);
+	}
+	pthread_mutex_unlock(&w->lock);
+	/* The others must hear of a last call's failure, even if the caller never asked. */
+	health_first_error(w->health);
+	presence_release(w->health->ctrl);
+	return NULL;
+}
+
+static struct host_ctrl *ctrl_of(const struct health_opts *o, uint32_t p2p_rank)
+{
+	return (struct host_ctrl *)(o->host_windows + p2p_rank * o->host_window_bytes);
+}
+
+static void peer_add(struct watchdog *w, struct peer_health peer)
+{
+	w->peer_index[peer.rank] = (uint16_t)w->seen.peer_count;
+	w->peers[w->seen.peer_count++] = peer;
+}
+
+static void peers_list(struct watchdog *w, const struct health_opts *o)
+{
+	const struct rank_map *map = o->map;
+
+	w->seen = (struct snapshot){
+		.nodes = map->nodes,
+		.masks = map->masks,
+		.now_ns = clock_ns(),
+		.timeout_ns = o->timeout_ms * NS_PER_MS,
+		.self = {.rank = map->rank, .link = map->net_links},
+		.peers = w->peers,
+	};
+	for (uint32_t link = 0; link < map->net_links; link++)
+		peer_add(w, (struct peer_health){.rank = map->peers[link], .link = link});
+	for (uint32_t i = 0; i < map->p2p_ranks; i++)
+		if (i != map->p2p_rank)
+			peer_add(w, (struct peer_health){.rank = map->p2p_members[i],
+							 .ctrl = ctrl_of(o, i)});
+}
+
+int health_open(struct health *h, const struct health_opts *opts)
+{
+	const size_t peers = opts->map->net_links + opts->map->p2p_ranks;
+	struct watchdog *w = calloc(1, sizeof(*w) + peers * sizeof(*w->peers));
 	int err;
 
 	if (!w)
 		return error_memory();
-	g->watch = w;
-	w->group = g;
-	w->now_ns = clock_ns();
-	w->timeout_ns = v->timeout_ns;
-	w->self = (struct peer_health){.rank = v->rank, .link = wires};
-	for (uint32_t link = 0; link < wires; link++)
-		contact_add(w, (struct peer_health){.rank = g->nodes.peers[link], .link = link});
-	for (uint32_t i = 0; i < g->nodes.p2p_ranks; i++)
-		if (i != v->p2p_rank)
-			contact_add(
-				w, (struct peer_health){
-					   .rank = g->nodes.p2p_rank_ranks[i],
-					   .ctrl = (struct host_ctrl *)(g->far +
-									i * v->host_layout.bytes)});
+	*h = (struct health){.o = *opts, .ctrl = ctrl_of(opts, opts->map->p2p_rank), .watchdog = w};
+	pthread_mutex_init(&h->error_lock, NULL);
+	w->health = h;
+	w->status_file = status_open();
 	pthread_mutex_init(&w->lock, NULL);
 	thread_condition_init(&w->changed);
-	w->status = status_open();
-	presence_init(group_ctrl(g));
-	err = thread_start(&w->thread, "ferry-watch", NULL, watch_run, w);
+	peers_list(w, opts);
+	presence_init(h->ctrl);
+	err = thread_start(&w->thread, "ferry-watch", NULL, watchdog_run, w);
 	w->started = !err;
 	return err;
 }
 
-void watch_close(struct watchdog *w)
+void health_close(struct health *h)
 {
+	struct watchdog *w = h->watchdog;
+
 	if (!w)
 		return;
 	pthread_mutex_lock(&w->lock);
@@ -188,8 +284,9 @@ void watch_close(struct watchdog *w)
 	pthread_mutex_unlock(&w->lock);
 	if (w->started)
 		pthread_join(w->thread, NULL);
-	status_close(w->status);
+	status_close(w->status_file);
 	pthread_cond_destroy(&w->changed);
 	pthread_mutex_destroy(&w->lock);
+	pthread_mutex_destroy(&h->error_lock);
 	free(w);
 }

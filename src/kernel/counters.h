@@ -6,57 +6,64 @@
 #ifndef FERRY_KERNEL_COUNTERS_H
 #define FERRY_KERNEL_COUNTERS_H
 
-#include "kernel/coop.h"
+#include "kernel/batch.h"
+#include "kernel/transport/windows.h"
 
 /* The first and last threads are busy as a coop begins and ends. */
-DEV_INLINE bool lane_keeps_counters(const struct kernel_args *k)
+DEV_INLINE bool thread_keeps_counters(const struct dev_comm *comm)
 {
-	return PROFILED(&k->view) && tid() == COOP_THREADS / 2;
+	return PROFILED(comm) && tid() == COOP_THREADS / 2;
 }
 
-DEV_INLINE uint64_t counters_clock(const struct kernel_args *k)
+DEV_INLINE uint64_t counters_clock(const struct dev_comm *comm)
 {
-	return lane_keeps_counters(k) ? COUNTERS_EPOCH + clock_ns() : 0;
+	return thread_keeps_counters(comm) ? COUNTERS_EPOCH + clock_ns() : 0;
 }
 
 /* For the coop that starts first. New weights that went first are part of their combine. */
-DEV_INLINE void counters_begin(const struct kernel_args *k)
+DEV_INLINE void counters_begin(const struct kernel_args *args)
 {
-	const struct dev_comm *v = &k->view;
-	uint64_t began = counters_clock(k);
-	bool ends = k->halves & HALF_COMPLETE && k->shape[SHAPE_KIND] != CALL_WEIGHTS;
+	const struct dev_comm *comm = comm_of(args);
+	struct ferry_calls *entry = args->transport.profile;
+	uint64_t began = counters_clock(comm);
+	bool ends_call = args->call.halves & HALF_COMPLETE && kind_of(args) != CALL_WEIGHTS;
 
-	if (!lane_keeps_counters(k) || load_relaxed_gpu(&control_of(v, v->local)->failed))
+	if (!thread_keeps_counters(comm) || load_relaxed_gpu(&own_control(comm)->failed))
 		return;
-	store_relaxed_sys(&v->counters->began, began);
-	store_relaxed_sys(&v->counters->longest_wait_ns, 0);
-	add_relaxed_gpu(&k->entry->ns, -began);
-	add_relaxed_gpu(&k->entry->calls, ends);
-	add_relaxed_gpu(&k->entry->bytes, ends ? (uint64_t)k->route.tokens * k->token_bytes : 0);
+	store_after_reads_sys(&comm->counters->began, began);
+	store_after_reads_sys(&comm->counters->longest_wait_ns, 0);
+	add_relaxed_gpu(&entry->ns, -began);
+	if (ends_call) {
+		add_relaxed_gpu(&entry->calls, 1);
+		add_relaxed_gpu(&entry->bytes,
+				(uint64_t)args->route.tokens * token_bytes(&args->row));
+	}
 }
 
 /* For the coop that has made a dispatch's plan, once the others can go on. */
-DEV_INLINE void counters_rows(const struct kernel_args *k)
+DEV_INLINE void counters_add_rows(const struct kernel_args *args)
 {
-	const struct route *r = &k->route;
-	struct counters *counters = k->view.counters;
+	const struct dev_comm *comm = comm_of(args);
+	const struct route *route = &args->route;
+	const uint32_t *totals = route->offsets + (size_t)comm->ranks * route->columns.n;
 
-	coop_for (i, r->local_experts)
-		add_relaxed_gpu(&counters->expert_rows[r->first_expert + i],
-				r->before[k->view.ranks * r->columns.n + 1 + i]);
-	coop_for_from_last (source, k->view.ranks) {
-		uint64_t rows = r->counts[(size_t)source * r->columns.n];
+	coop_for (i, route->local_experts)
+		add_relaxed_gpu(&comm->counters->expert_rows[route->first_expert + i],
+				totals[1 + i]);
+	coop_for_from_last (source, comm->ranks) {
+		uint64_t rows = route->counts[(size_t)source * route->columns.n];
 
-		add_relaxed_gpu(&counters->peer_rows[source], rows);
-		add_relaxed_gpu(&counters->peer_bytes[source], rows * k->token_bytes);
+		add_relaxed_gpu(&comm->counters->peer_rows[source], rows);
+		add_relaxed_gpu(&comm->counters->peer_bytes[source],
+				rows * token_bytes(&args->row));
 	}
 }
 
 /* For the last coop, with a counters_clock() that it read while it learnt that it was the last. */
-DEV_INLINE void counters_end(const struct kernel_args *k, uint64_t ended)
+DEV_INLINE void counters_end(const struct transport *t, uint64_t ended)
 {
-	if (lane_keeps_counters(k))
-		add_relaxed_gpu(&k->entry->ns, ended);
+	if (thread_keeps_counters(&t->comm))
+		add_relaxed_gpu(&t->profile->ns, ended);
 }
 
 #endif

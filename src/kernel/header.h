@@ -3,165 +3,219 @@
 #ifndef FERRY_KERNEL_HEADER_H
 #define FERRY_KERNEL_HEADER_H
 
-#include "kernel/dispatch/count.h"
-#include "kernel/transport/credit.h"
+#include "kernel/chunk.h"
+#include "kernel/counts.h"
+#include "kernel/transport/buffers.h"
+#include "kernel/transport/put.h"
 #include "kernel/weights.h"
 
-DEV_INLINE uint32_t shape_field(const struct coop *c, uint32_t field)
+/* Whose headers a step needs. */
+enum header_scope {
+	HEADERS_OF_NODE,
+	HEADERS_OF_ALL,
+};
+
+/* One thread. A route's id is the number of the call that made it. */
+DEV_INLINE uint32_t own_shape(const struct coop *coop, uint32_t field)
 {
-	const struct kernel_args *k = c->call;
+	const struct kernel_args *args = coop->args;
+	uint64_t call_number = coop->shmem->seq / SEQ_PER_CALL * CHANNELS + args->transport.channel;
 
 	if (field != SHAPE_ROUTE)
-		return k->shape[field];
-	if (k->fresh)
-		return k->shape[field] +
-		       (uint32_t)(c->shmem->round / CALL_STEP * CHANNELS + k->channel);
-	return k->moves ? k->route.head->id : 0;
+		return args->call.shape[field];
+	if (args->call.new_route)
+		return args->call.shape[field] + (uint32_t)call_number;
+	return args->call.moves ? args->route.head->id : 0;
 }
 
-/* One thread: the new weight of a slot of a source's token, in a combine that has such weights. */
-DEV_INLINE float late_weight(const struct kernel_args *k, uint32_t source, uint32_t token,
-			     uint32_t slot)
+DEV_INLINE const struct header *header_from(const struct transport *t, uint32_t source)
 {
-	const struct header *h = (const struct header *)source_buffer(k, source);
-
-	if (source == k->view.rank)
-		return own_weight(k, token, slot);
-	return ((const float *)(h + 1))[token * k->route.topk + slot];
+	return (const struct header *)buffer_from_source(t, source);
 }
 
-/* Every call sends one header to each node, even with no tokens. A combine's may have weights. */
-DEV_INLINE bool send_header(struct coop *c, uint32_t node, uint32_t weights)
+/* What this rank sends to each rank of a node: its tokens, and its rows for each expert. */
+DEV_INLINE void header_fill_counts(const struct kernel_args *args, struct node_info node,
+				   uint32_t *counts, uint32_t n)
 {
-	const struct kernel_args *k = c->call;
-	const struct dev_comm *v = &k->view;
-	const struct route *r = &k->route;
-	struct header *h = (struct header *)node_buffer(k, node, SEND_BUFFER);
-	struct node to = v->node_at[node];
-	uint32_t counts = k->fresh ? to.size * r->header_columns.n : 0;
+	const struct dev_comm *comm = comm_of(args);
+	const struct route *route = &args->route;
 
-	if (!await_room(c, 0))
-		return false;
-	if (node != v->node && coop_masked(v, node))
-		return true;
-	coop_for_from_last (field, SHAPE_FIELDS)
-		h->shape[field] = shape_field(c, field);
-	if (!tid()) {
-		h->tokens = r->tokens;
-		h->vote = k->vote;
+	coop_for (p, n) {
+		struct division at = divide(p, route->header_columns);
+		uint32_t rank = rank_in_node(comm, node, at.quotient), column = at.remainder;
+		uint32_t expert = route_first_expert(route, rank) + column - 1;
+		uint32_t bin = column ? comm->ranks + expert : rank;
+
+		if (!column || expert < route_first_expert(route, rank + 1))
+			counts[p] = count_in_tiles(route, comm->ranks, bin, route->tiles);
 	}
-	weights_copy(k, (float *)(h + 1), weights);
-	if (!await_counts(c))
-		return false;
-	coop_for (p, counts) {
-		struct split at = split(p, r->header_columns);
-		uint32_t rank = v->nodes > 1 ? v->members[to.first + at.whole] : at.whole;
-		uint32_t expert = route_first_expert(r, rank) + at.rest - 1;
-
-		if (!at.rest || expert < route_first_expert(r, rank + 1))
-			((uint32_t *)(h + 1))[p] =
-				tally_of(k, at.rest ? v->ranks + expert : rank, r->tiles);
-	}
-	coop_sync();
-	if (node == v->node)
-		announce(k, v->rank, SIGNAL_HEADER, c->shmem->round + 1);
-	else if (!tid())
-		post(k, to.link, SIGNAL_HEADER, c->shmem->round + 1, 0,
-		     (uint32_t)sizeof(*h) + 4 * (counts + weights));
-	return true;
-}
-
-DEV_INLINE bool relay_header(const struct coop *c, uint32_t nth)
-{
-	const struct dev_comm *v = &c->call->view;
-
-	return relay(c, v->sources[v->local * v->turns + nth], SIGNAL_HEADER, c->shmem->round + 1);
 }
 
 /*
- * Waits for the node's headers, or for `all`, before any is judged: by then this rank has relayed
- * its share, and every other rank can find the same difference. The node's come first, since a late
- * local peer also holds up the headers that it relays.
+ * Header: tells a node what this call is. Every call sends one to each, even with no tokens.
+ *
+ * Waits for  the buffer's credit, and a new route's counts
+ * Reads      those counts, or the first `weights` of a combine's new ones
+ * Writes     the start of the send buffer for that node, and its signal
  */
-DEV_INLINE bool headers_await(const struct coop *c, bool all)
+DEV_INLINE bool header_send(struct coop *coop, uint32_t node, uint32_t weights)
 {
-	const struct kernel_args *k = c->call;
-	bool ok = true;
+	const struct kernel_args *args = coop->args;
+	const struct transport *t = &args->transport;
+	struct header *header = (struct header *)buffer_for_node(t, node, SEND_BUFFER);
+	struct node_info to = t->comm.node_infos[node];
+	uint32_t counts = args->call.new_route ? to.size * args->route.header_columns.n : 0;
 
-	thread_for (wide, 0, 1U + (all && k->view.nodes > 1)) {
-		coop_for (i, wide ? k->view.ranks : k->view.locals) {
-			uint32_t source = wide ? i : neighbour_rank(&k->view, i);
+	if (!await_room(coop, 0))
+		return false;
+	/* With masks, a node is a rank. */
+	if (node != t->comm.node && coop_is_masked(&t->comm, node))
+		return true;
+	coop_for_from_last (field, SHAPE_FIELDS)
+		header->shape[field] = own_shape(coop, field);
+	if (is_first_thread()) {
+		header->tokens = args->route.tokens;
+		header->vote = args->call.vote;
+	}
+	weights_copy(args, (float *)(header + 1), weights);
+	if (!await_counts(coop))
+		return false;
+	header_fill_counts(args, to, (uint32_t *)(header + 1), counts);
+	coop_sync();
+	if (node == t->comm.node)
+		signal_local(t, t->comm.rank, SIGNAL_HEADER, header_seq(coop));
+	else if (is_first_thread())
+		put_signal(t, to.link, SIGNAL_HEADER, header_seq(coop), 0,
+			   (uint32_t)sizeof(*header) + 4 * (counts + weights));
+	return true;
+}
 
-			ok = ok && wait_for(c, ready_flag(k, k->view.local, source, SIGNAL_HEADER),
-					    c->shmem->round + 1, FAULT_WAIT_HEADER, source);
-		}
+/* For the n-th remote rank whose forwarder this is. */
+DEV_INLINE bool header_relay(const struct coop *coop, uint32_t nth)
+{
+	const struct transport *t = transport_of(coop);
+	uint32_t source = forwarded_source(&t->comm, t->comm.local_rank, nth);
+
+	return signal_relay(t, source, SIGNAL_HEADER, header_seq(coop), FAULT_WAIT_HEADER);
+}
+
+/* Any one thread. */
+DEV_INLINE bool header_wait(const struct coop *coop, uint32_t source)
+{
+	const struct transport *t = transport_of(coop);
+
+	return wait_for(t, signal_ready(t, t->comm.local_rank, source, SIGNAL_HEADER),
+			header_seq(coop), FAULT_WAIT_HEADER, source);
+}
+
+DEV_INLINE uint32_t scope_ranks(const struct dev_comm *comm, enum header_scope scope)
+{
+	return scope == HEADERS_OF_ALL ? comm->ranks : comm->local_ranks;
+}
+
+DEV_INLINE uint32_t scope_rank(const struct dev_comm *comm, enum header_scope scope, uint32_t nth)
+{
+	return scope == HEADERS_OF_ALL ? nth : rank_of_local(comm, nth);
+}
+
+/*
+ * Waits for every header before any is judged: by then this rank has relayed its share, and every
+ * other rank can find the same difference. The node's come first, since a late local peer also
+ * holds up the headers that it relays.
+ */
+DEV_INLINE bool headers_await(const struct coop *coop, enum header_scope scope)
+{
+	const struct dev_comm *comm = comm_of(coop->args);
+	enum header_scope pass = HEADERS_OF_NODE;
+
+	ROLLED
+	for (;; pass = HEADERS_OF_ALL) {
+		bool ok = true;
+
+		coop_for (i, scope_ranks(comm, pass))
+			ok = ok && header_wait(coop, scope_rank(comm, pass, i));
 		if (!coop_all(ok))
 			return false;
+		if (pass == scope || comm->nodes == 1)
+			break;
 	}
-	if (IN_FULL(k->view.masks)) {
-		coop_for (rank, k->view.ranks)
-			c->shmem->absent[rank] = is_masked(&k->view, rank);
+	if (IN_FULL(comm->masks)) {
+		coop_for (rank, comm->ranks)
+			coop->shmem->absent[rank] = is_masked(comm, rank);
 		coop_sync();
 	}
 	return true;
 }
 
-/* After headers_await(): whether a source is left out, and so has no header. */
-DEV_INLINE bool is_absent(const struct coop *c, uint32_t source)
+/* After headers_await(): whether a source is masked, and so has no header. */
+DEV_INLINE bool is_absent(const struct coop *coop, uint32_t source)
 {
-	return IN_FULL(c->call->view.masks) && c->shmem->absent[source];
+	return IN_FULL(comm_of(coop->args)->masks) && coop->shmem->absent[source];
 }
 
-/* Compares their shapes with this rank's. Each thread has its own result. */
-DEV_INLINE bool headers_check(const struct coop *c, bool all)
+/* One thread: fails the group if a source's header describes another call than this rank's. */
+DEV_INLINE bool header_check(const struct coop *coop, uint32_t source)
 {
-	const struct kernel_args *k = c->call;
+	const struct kernel_args *args = coop->args;
+	const struct header *header = header_from(&args->transport, source);
+	uint32_t most_tokens = OR_DEFAULT(args->route.dense_tokens, (uint32_t)FERRY_MAX_TOKENS);
+	bool garbled = header->tokens > most_tokens;
+	uint32_t differences = 0, field, named;
+
+	UNROLL
+	for (field = 0; field < SHAPE_FIELDS; field++)
+		differences |= bit_if(header->shape[field] != own_shape(coop, field), field);
+	if (!differences)
+		return !garbled || fail(comm_of(args), FAULT_GARBLED, source);
+	named = field = lowest_bit(differences);
+	if (field == SHAPE_HIDDEN && args->call.shape[SHAPE_FORMAT] == FERRY_BYTES)
+		named = SHAPE_ROW_BYTES;
+	return fail_shape(comm_of(args), source, named, header->shape[field],
+			  own_shape(coop, field));
+}
+
+/* Each thread has its own result. */
+DEV_INLINE bool headers_check(const struct coop *coop, enum header_scope scope)
+{
+	const struct dev_comm *comm = comm_of(coop->args);
 	bool ok = true;
 
-	coop_for_from_last (i, all ? k->view.ranks : k->view.locals) {
-		uint32_t source = all ? i : neighbour_rank(&k->view, i), field;
-		const struct header *h = (const struct header *)source_buffer(k, source);
-		uint32_t most = k->route.direct ? k->route.direct : FERRY_MAX_TOKENS;
-		uint32_t differ;
-		bool bytes;
+	coop_for_from_last (i, scope_ranks(comm, scope)) {
+		uint32_t source = scope_rank(comm, scope, i);
 
-		if (is_absent(c, source))
-			continue;
-		differ = (uint32_t)(h->tokens > most) << SHAPE_FIELDS;
-		UNROLL
-		for (field = 0; field < SHAPE_FIELDS; field++)
-			differ |= (uint32_t)(h->shape[field] != shape_field(c, field)) << field;
-		if (!differ)
-			continue;
-		field = lowest_bit(differ) % SHAPE_FIELDS;
-		bytes = field == SHAPE_HIDDEN && k->shape[SHAPE_FORMAT] == FERRY_BYTES;
-		ok = fail(&k->view, differ == 1U << SHAPE_FIELDS ? FAULT_GARBLED : FAULT_SHAPE,
-			  source, bytes ? (uint32_t)SHAPE_ROW_BYTES : field, h->shape[field],
-			  shape_field(c, field));
+		if (!is_absent(coop, source) && !header_check(coop, source))
+			ok = false;
 	}
 	return ok;
 }
 
-/* For the coop that ends a call, while all its headers are still there. */
-DEV_NOINLINE void votes_count(const struct kernel_args *k)
+/*
+ * Agree: makes sure that other ranks are in the same combine.
+ *
+ * Waits for  their headers
+ * Writes     nothing but a failure
+ */
+DEV_INLINE bool headers_agree(const struct coop *coop, enum header_scope scope)
 {
-	bool any = k->vote;
-
-	coop_for (source, k->view.ranks)
-		if (source != k->view.rank && !is_masked(&k->view, source))
-			any |= ((const struct header *)source_buffer(k, source))->vote != 0;
-	any = coop_count(any) != 0;
-	if (!tid())
-		*k->out_vote = any;
+	if (!headers_await(coop, scope) || !coop_all(headers_check(coop, scope)))
+		return false;
+	if (scope == HEADERS_OF_ALL)
+		signal_cache_credits(transport_of(coop));
+	return true;
 }
 
-DEV_INLINE bool agree(const struct coop *c, bool all)
+/* For the coop that ends a call, while all its headers are still there. */
+DEV_NOINLINE void votes_count(const struct kernel_args *args)
 {
-	if (!headers_await(c, all) || !coop_all(headers_check(c, all)))
-		return false;
-	if (all)
-		credits_mirror(c->call);
-	return true;
+	const struct dev_comm *comm = comm_of(args);
+	bool any = args->call.vote;
+
+	coop_for (source, comm->ranks)
+		if (source != comm->rank && !is_masked(comm, source))
+			any |= header_from(&args->transport, source)->vote != 0;
+	any = coop_any(any);
+	if (is_first_thread())
+		*args->call.out_vote = any;
 }
 
 #endif

@@ -3,72 +3,81 @@
 #ifndef FERRY_KERNEL_WEIGHTS_H
 #define FERRY_KERNEL_WEIGHTS_H
 
-#include "kernel/coop.h"
+#include "kernel/batch.h"
+#include "kernel/transport/fail.h"
+
+/* The bits of the weight of a slot that a combine's ids leave out: a NaN that no sum makes. */
+#define WEIGHT_DROPPED 0xffa5a5a5U
 
 enum {
 	WEIGHTS_IN_FLIGHT = 3 /* a coop of 512 then takes 128 tokens at once */
 };
 
-DEV_INLINE float given_weight(const struct kernel_args *k, uint32_t token, uint32_t slot)
+/* One thread, as are all but the last function here. */
+DEV_INLINE float given_weight(const struct kernel_args *args, uint32_t token, uint32_t slot)
 {
-	const struct route *r = &k->route;
+	uint32_t own_topk = args->route.own_topk;
 
-	return slot < r->own_topk ? k->weights[(size_t)token * r->own_topk + slot] : 0;
+	return slot < own_topk ? args->call.weights[(size_t)token * own_topk + slot] : 0;
 }
 
 /* The id that a slot had when the route was made. */
-DEV_INLINE int32_t routed_id(const struct route *r, uint32_t token, uint32_t slot)
+DEV_INLINE int32_t routed_id(const struct route *route, uint32_t token, uint32_t slot)
 {
-	int32_t expert = (int32_t)(r->picks[(size_t)token * r->topk + slot].seat & SEAT_NONE);
+	uint32_t expert =
+		dst_expert(route->send_entries[(size_t)token * route->topk + slot].dst_index);
 
-	return expert == SEAT_NONE ? -1 : expert;
+	return expert == DST_NO_EXPERT ? -1 : (int32_t)expert;
 }
 
-DEV_INLINE bool slot_has_changed(const struct kernel_args *k, uint32_t token, uint32_t slot)
+DEV_INLINE bool slot_has_changed(const struct kernel_args *args, uint32_t token, uint32_t slot)
 {
-	return route_id(&k->route, k->late_ids, token, slot) != routed_id(&k->route, token, slot);
+	const struct route *route = &args->route;
+
+	return route_id(route, args->call.late_ids, token, slot) != routed_id(route, token, slot);
 }
 
 /* Of the slots that a combine's ids have changed, the first that was routed to `id`; else topk. */
-DEV_INLINE uint32_t slot_vacated(const struct kernel_args *k, uint32_t token, int64_t id)
+DEV_INLINE uint32_t slot_vacated(const struct kernel_args *args, uint32_t token, int64_t id)
 {
-	thread_for (slot, 0, k->route.topk)
-		if (routed_id(&k->route, token, slot) == id && slot_has_changed(k, token, slot))
+	thread_for (slot, 0, args->route.topk)
+		if (routed_id(&args->route, token, slot) == id &&
+		    slot_has_changed(args, token, slot))
 			return slot;
-	return k->route.topk;
+	return args->route.topk;
 }
 
 /* For a slot that has changed: the weights of those that name its expert now, if any do. */
-DEV_NOINLINE float weight_moved(const struct kernel_args *k, uint32_t token, uint32_t slot)
+DEV_NOINLINE float weight_moved(const struct kernel_args *args, uint32_t token, uint32_t slot)
 {
-	const struct route *r = &k->route;
+	const struct route *route = &args->route;
 	bool named = false;
 	float weight = 0;
 
-	thread_for (other, 0, r->own_topk) {
-		int64_t id = route_id(r, k->late_ids, token, other);
+	thread_for (other, 0, route->own_topk) {
+		int64_t id = route_id(route, args->call.late_ids, token, other);
 		uint32_t routed;
 
-		if (id == -1 || !slot_has_changed(k, token, other))
+		if (id == -1 || !slot_has_changed(args, token, other))
 			continue;
-		routed = slot_vacated(k, token, id);
-		if (routed == r->topk)
-			fail(&k->view, FAULT_LATE_ID, token, 0, id, 0);
+		routed = slot_vacated(args, token, id);
+		if (routed == route->topk)
+			fail_id(comm_of(args), FAULT_LATE_ID, token, id, route->experts);
 		if (routed == slot) {
 			named = true;
-			weight += given_weight(k, token, other);
+			weight += given_weight(args, token, other);
 		}
 	}
 	return named ? weight : float_of(WEIGHT_DROPPED);
 }
 
-/* One thread. A bad id fails the group, and the launch's last coop sees to that. */
-DEV_INLINE float own_weight(const struct kernel_args *k, uint32_t token, uint32_t slot)
+/* A bad id fails the group, and the launch's last coop sees to that. */
+DEV_INLINE float own_weight(const struct kernel_args *args, uint32_t token, uint32_t slot)
 {
-	float weight = given_weight(k, token, slot);
+	float weight = given_weight(args, token, slot);
 
-	if (k->late_ids && slot_has_changed(k, token, slot))
-		return weight_moved(k, token, slot);
+	if (args->call.late_ids && slot_has_changed(args, token, slot))
+		return weight_moved(args, token, slot);
 	return weight;
 }
 
@@ -76,9 +85,9 @@ DEV_INLINE float own_weight(const struct kernel_args *k, uint32_t token, uint32_
  * Copies the first n weights. Every rank waits for this, so each thread has several loads in
  * flight, and only then looks for slots that have changed.
  */
-DEV_INLINE void weights_copy(const struct kernel_args *k, float *to, uint32_t n)
+DEV_INLINE void weights_copy(const struct kernel_args *args, float *to, uint32_t n)
 {
-	const struct route *r = &k->route;
+	const struct divisor by_topk = args->route.by_topk;
 
 	ROLLED
 	for (uint32_t first = tid(); first < n; first += WEIGHTS_IN_FLIGHT * COOP_THREADS) {
@@ -87,11 +96,12 @@ DEV_INLINE void weights_copy(const struct kernel_args *k, float *to, uint32_t n)
 
 		UNROLL
 		for (uint32_t u = 0; u < WEIGHTS_IN_FLIGHT; u++) {
-			struct split at = split(MIN(first + u * COOP_THREADS, n - 1), r->by_topk);
+			struct division at = divide(MIN(first + u * COOP_THREADS, n - 1), by_topk);
 
-			weights[u] = given_weight(k, at.whole, at.rest);
-			if (k->late_ids)
-				changed |= (uint32_t)slot_has_changed(k, at.whole, at.rest) << u;
+			weights[u] = given_weight(args, at.quotient, at.remainder);
+			if (args->call.late_ids)
+				changed |= bit_if(slot_has_changed(args, at.quotient, at.remainder),
+						  u);
 		}
 		UNROLL
 		for (uint32_t u = 0; u < WEIGHTS_IN_FLIGHT; u++)
@@ -100,10 +110,10 @@ DEV_INLINE void weights_copy(const struct kernel_args *k, float *to, uint32_t n)
 		ROLLED
 		for (; changed; changed &= changed - 1) {
 			uint32_t p = first + lowest_bit(changed) * COOP_THREADS;
-			struct split at = split(p, r->by_topk);
+			struct division at = divide(p, by_topk);
 
 			if (p < n)
-				to[p] = weight_moved(k, at.whole, at.rest);
+				to[p] = weight_moved(args, at.quotient, at.remainder);
 		}
 	}
 }

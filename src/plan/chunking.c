@@ -1,23 +1,19 @@
 /* SPDX-License-Identifier: MIT */
-/* Chooses a call's chunks. They follow from its shape, so all ranks agree on them. */
-#include "api/group.h"
+#include "plan/chunking.h"
+#include "proto/header.h"
 #include "util/error.h"
 #include <inttypes.h>
 
 enum {
 	CHUNK_BYTES = 160 << 10,	  /* the most that a write should carry, on average */
 	WANTED_SLOTS = MAX_BUF_SLOTS / 4, /* with fewer, coops run into each other */
-	TURN_ROWS = 128, /* the most that one node sum reads: they should still be cached */
 	FEWEST_SLOTS = 2 * ROUNDS,
+	STEP_ROWS = 128, /* the most that one node sum reads: they should still be cached */
+	FEWEST_STEP_TOKENS = 8,
 	WEIGHT_BYTES = 44 << 10, /* the most in a header: one coop copies them */
 };
 
-static uint64_t slot_bytes(uint64_t row_bytes, uint32_t tokens)
-{
-	return CHUNK_HEAD_BYTES + ROUND_UP(MAX(row_bytes * tokens, MIN_WRITE_BYTES), LINE_BYTES);
-}
-
-double chunking_share(uint32_t places, uint32_t topk)
+double even_share(uint32_t places, uint32_t topk)
 {
 	double missed = 1;
 
@@ -26,88 +22,130 @@ double chunking_share(uint32_t places, uint32_t topk)
 	return 1 - missed;
 }
 
-static uint64_t weight_bytes(const struct kernel_args *k)
+static uint64_t weight_bytes(uint32_t max_tokens, uint32_t topk)
 {
-	return sizeof(float) * k->shape[SHAPE_MAX_TOKENS] * k->route.topk;
+	return sizeof(float) * max_tokens * topk;
 }
 
 /* They may take a little of a buffer that has room to spare for the rows of a token. */
-bool chunking_fit_weights(const struct ferry_group *g, struct kernel_args *k, uint64_t token_bytes)
+bool chunking_fits_weights(const struct window_plan *window, uint32_t max_tokens, uint32_t topk,
+			   uint64_t token_bytes)
 {
-	uint64_t buffer = g->view.host_layout.buffer_bytes;
+	uint64_t buffer = window->host.buffer_bytes;
 
-	k->header_weights = weight_bytes(k) && weight_bytes(k) <= MIN(buffer / 16, WEIGHT_BYTES) &&
-			    FEWEST_SLOTS * token_bytes <= buffer;
-	return k->header_weights;
+	return max_tokens && weight_bytes(max_tokens, topk) <= MIN(buffer / 16, WEIGHT_BYTES) &&
+	       FEWEST_SLOTS * token_bytes <= buffer;
 }
 
-static int buffer_refuse(const struct ferry_group *g, const struct kernel_args *k,
-			 uint64_t row_bytes, uint64_t buffer_bytes)
+bool chunking_fits_buffers(const struct chunk_layout *chunk, uint32_t max_tokens)
 {
-	uint64_t budget = window_budget_for(g, buffer_bytes);
+	return max_tokens && max_tokens <= chunk->buf_slots.n * chunk->tokens;
+}
+
+/* A call's sizes, before they are known to fit 32 bits. */
+struct sizes {
+	uint64_t buffer, header;
+	uint64_t tail_at, scales_at, row;
+	uint32_t token_rows;
+};
+
+static struct sizes sizes_of(const struct rank_map *map, const struct window_plan *window,
+			     const struct route *route, struct chunk_request request)
+{
+	struct sizes s = {.buffer = window->host.buffer_bytes, .token_rows = 1};
+	uint64_t body = sizeof(uint32_t) * map->most_local_ranks * route->header_columns.n;
+	/* Whole cache lines are quicker, but padding must not go on a wire. */
+	bool padded = map->nodes == 1 && request.payload_bytes > MIN_WRITE_BYTES;
+	uint64_t align = padded ? LINE_BYTES : SECTOR_BYTES;
+
+	if (request.header_weights)
+		body = weight_bytes(request.max_tokens, route->topk);
+	s.header = ROUND_UP(sizeof(struct header) + body, MIN_WRITE_BYTES);
+	s.tail_at = s.scales_at = ROUND_UP(request.payload_bytes, 16);
+	if (!request.combines)
+		s.scales_at += route->topk * (sizeof(uint64_t) + sizeof(float));
+	else if (request.grads)
+		s.scales_at += route->topk * sizeof(float);
+	s.row = ROUND_UP(s.scales_at + (uint64_t)request.scale_count * request.scale_bytes, align);
+	if (request.forwards)
+		s.token_rows = route->topk;
+	return s;
+}
+
+static uint64_t slot_bytes(struct sizes s, uint32_t tokens)
+{
+	return CHUNK_HEAD_BYTES +
+	       ROUND_UP(MAX(s.row * s.token_rows * tokens, MIN_WRITE_BYTES), LINE_BYTES);
+}
+
+static int buffer_refuse(const struct window_plan *window, uint32_t experts, uint64_t row_bytes,
+			 uint64_t needed_bytes)
+{
+	uint64_t budget = window_budget_for(window, needed_bytes);
 
 	error_text("rows of %" PRIu64 " bytes and %u experts need %" PRIu64 " bytes a stream",
-		   row_bytes, k->route.experts, buffer_bytes);
+		   row_bytes, experts, needed_bytes);
 	if (!budget)
 		return error_set(EMSGSIZE, "%s, and in any window a stream has a limit of 16 MiB",
 				 ferry_last_error());
-	return error_set(
-		EMSGSIZE,
-		"%s, and this window has %u: set FERRY_WINDOW_BYTES to %" PRIu64 "M or more",
-		ferry_last_error(), g->view.host_layout.buffer_bytes, DIV_UP(budget, 1 << 20));
+	return error_set(EMSGSIZE,
+			 "%s, and this window has %u: set FERRY_WINDOW_BYTES to %" PRIu64
+			 "M or more",
+			 ferry_last_error(), window->host.buffer_bytes, DIV_UP(budget, 1 << 20));
 }
 
-bool chunking_fits_send_half(const struct kernel_args *k)
+static bool chunk_is_too_long(const struct rank_map *map, const struct route *route,
+			      struct chunk_request request, struct sizes s, uint32_t tokens)
 {
-	uint32_t most = k->shape[SHAPE_MAX_TOKENS];
-
-	if (k->shape[SHAPE_KIND] == CALL_COMBINE && k->view.nodes == 1)
-		return true;
-	return most && most <= k->slots.n * k->chunk_tokens;
-}
-
-int chunking_cut(const struct ferry_group *g, struct kernel_args *k, uint64_t payload_bytes)
-{
-	uint64_t topk = k->route.topk, buffer = g->view.host_layout.buffer_bytes;
-	uint64_t body = k->header_weights ? weight_bytes(k)
-					  : sizeof(uint32_t) * g->nodes.most_locals *
-						    k->route.header_columns.n;
-	uint64_t header = ROUND_UP(sizeof(struct header) + body, MIN_WRITE_BYTES);
-	uint64_t tail = ROUND_UP(payload_bytes, 16), scales, row, needed, wanted;
-	uint32_t tokens = route_span(k->route.topk), each = k->forwards ? k->route.topk : 1;
-	double share = k->apart ? (double)topk / g->view.nodes
-				: chunking_share(g->view.nodes, k->route.topk);
-
-	if (k->shape[SHAPE_KIND] == CALL_COMBINE)
-		scales = tail + (k->flags & FERRY_GRADS ? topk * sizeof(float) : 0);
-	else
-		scales = tail + topk * (sizeof(uint64_t) + sizeof(float));
-	row = scales + (uint64_t)k->scale_count * k->scale_bytes;
-	/* Whole cache lines are quicker, but padding must not go on a wire. */
-	row = g->view.nodes == 1 && payload_bytes > MIN_WRITE_BYTES ? ROUND_UP(row, LINE_BYTES)
-								    : ROUND_UP(row, SECTOR_BYTES);
-	needed = header + ROUNDS * slot_bytes(row, each);
-	if (needed > buffer)
-		return buffer_refuse(g, k, payload_bytes * each, needed);
-	while (k->shape[SHAPE_KIND] == CALL_COMBINE && tokens > 8 &&
-	       tokens * g->nodes.most_locals > TURN_ROWS)
-		tokens /= 2;
 	/* Without a wire, large chunks only save fences. With one, small chunks only add writes. */
-	wanted = g->view.nodes > 1 ? FEWEST_SLOTS : WANTED_SLOTS;
-	while (tokens > 1 && (tokens * each > GROUP_TOKENS ||
-			      (g->view.nodes > 1 && share * (double)(row * tokens) > CHUNK_BYTES) ||
-			      header + wanted * slot_bytes(row, tokens * each) > buffer))
+	const bool wired = map->nodes > 1;
+	const uint64_t wanted_slots = wired ? FEWEST_SLOTS : WANTED_SLOTS;
+	double rows_per_token = even_share(map->nodes, route->topk);
+
+	if (request.slots_apart)
+		rows_per_token = (double)route->topk / map->nodes;
+	if (request.combines && tokens > FEWEST_STEP_TOKENS &&
+	    tokens * map->most_local_ranks > STEP_ROWS)
+		return true;
+	if (wired && rows_per_token * (double)(s.row * tokens) > CHUNK_BYTES)
+		return true;
+	return tokens * s.token_rows > GROUP_TOKENS ||
+	       s.header + wanted_slots * slot_bytes(s, tokens) > s.buffer;
+}
+
+int chunking_make(const struct rank_map *map, const struct window_plan *window,
+		  const struct route *route, struct chunk_request request, struct row_layout *row,
+		  struct chunk_layout *chunk)
+{
+	const struct sizes s = sizes_of(map, window, route, request);
+	const uint64_t needed = s.header + ROUNDS * slot_bytes(s, 1);
+	uint32_t tokens = route_group_tokens(route->topk), round_chunks;
+
+	if (needed > s.buffer)
+		return buffer_refuse(window, route->experts, request.payload_bytes * s.token_rows,
+				     needed);
+	while (tokens > 1 && chunk_is_too_long(map, route, request, s, tokens))
 		tokens /= 2;
-	k->payload_bytes = (uint32_t)payload_bytes;
-	k->tail_at = (uint32_t)tail;
-	k->scales_at = (uint32_t)scales;
-	k->row_bytes = (uint32_t)row;
-	k->header_bytes = (uint32_t)header;
-	k->chunk_tokens = tokens;
-	k->positions = each;
-	k->slot_bytes = (uint32_t)slot_bytes(row, tokens * each);
-	k->round_chunks =
-		divisor_of(MIN((buffer - header) / k->slot_bytes, MAX_BUF_SLOTS) / ROUNDS);
-	k->slots = divisor_of(k->round_chunks.n * ROUNDS);
+	round_chunks = (uint32_t)MIN((s.buffer - s.header) / slot_bytes(s, tokens), MAX_BUF_SLOTS) /
+		       ROUNDS;
+	*row = (struct row_layout){
+		.payload_bytes = (uint32_t)request.payload_bytes,
+		.scale_count = request.scale_count,
+		.scale_bytes = request.scale_bytes,
+		.tail_at = (uint32_t)s.tail_at,
+		.scales_at = (uint32_t)s.scales_at,
+		.bytes = (uint32_t)s.row,
+	};
+	*chunk = (struct chunk_layout){
+		.header_weights = request.header_weights,
+		.forwards = request.forwards,
+		.slots_apart = request.slots_apart,
+		.token_rows = s.token_rows,
+		.header_bytes = (uint32_t)s.header,
+		.slot_bytes = (uint32_t)slot_bytes(s, tokens),
+		.tokens = tokens,
+		.buf_slots = divisor_of(round_chunks * ROUNDS),
+		.round_chunks = divisor_of(round_chunks),
+	};
 	return 0;
 }

@@ -1,134 +1,210 @@
 /* SPDX-License-Identifier: MIT */
 #include "plan/rank_map.h"
-#include "util/error.h"
-#include <stdlib.h>
 #include <string.h>
 
-static uint16_t forwarder_of(const struct rank_map *n, uint32_t rank, uint32_t node)
+void domains_assign(const struct rank_site *sites, uint32_t ranks, uint32_t most,
+		    uint16_t *domain_of)
 {
-	return n->members[n->node_at[node].first + n->local_of[rank] % n->node_at[node].size];
+	uint16_t domains = 0;
+
+	for (uint32_t rank = 0; rank < ranks; rank++) {
+		uint32_t earlier = 0, latest = 0;
+
+		for (uint32_t other = 0; other < rank; other++) {
+			if (sites[other].machine == sites[rank].machine &&
+			    sites[other].label == sites[rank].label) {
+				earlier++;
+				latest = other;
+			}
+		}
+		if (earlier % most == 0)
+			domain_of[rank] = domains++;
+		else
+			domain_of[rank] = domain_of[latest];
+	}
 }
 
-/* A link carries one rank's tokens to its forwarder and their sums back, or those of both. */
-static bool linked(const struct rank_map *n, uint32_t a, uint32_t b)
-{
-	uint32_t node_a = n->places[a].node, node_b = n->places[b].node;
-
-	return node_a != node_b &&
-	       (forwarder_of(n, a, node_b) == b || forwarder_of(n, b, node_a) == a);
-}
-
-static bool wired(const struct rank_map *n, uint32_t a, uint32_t b)
-{
-	return n->share_of[a] != n->share_of[b] && linked(n, a, b);
-}
-
-/* A rank numbers its wires in the order of its peers, and then its near links. */
-static uint16_t links_before(const struct rank_map *n, uint32_t ranks, uint32_t rank, uint32_t peer)
-{
-	bool near = peer < ranks && n->share_of[rank] == n->share_of[peer];
-	uint16_t links = 0;
-
-	for (uint32_t other = 0; other < ranks; other++)
-		links += wired(n, rank, other) ? near || other < peer
-					       : near && other < peer && linked(n, rank, other);
-	return links;
-}
-
-static void p2p_ranks_list(struct rank_map *n, struct dev_comm *v)
+static void domains_list(struct rank_map *map)
 {
 	uint16_t sizes[FERRY_MAX_RANKS] = {0};
 
-	for (uint32_t rank = 0; rank < v->ranks; rank++) {
-		uint16_t share = n->share_of[rank] = n->places[rank].node;
+	for (uint32_t rank = 0; rank < map->ranks; rank++) {
+		uint16_t domain = map->domain_of[rank];
 
-		if (rank == v->rank)
-			v->p2p_rank = sizes[share];
-		if (share == n->places[v->rank].node)
-			n->p2p_rank_ranks[n->p2p_ranks++] = (uint16_t)rank;
-		sizes[share]++;
-		n->most_p2p_ranks = MAX(n->most_p2p_ranks, sizes[share]);
+		map->p2p_rank_of[rank] = sizes[domain]++;
+		map->most_p2p_ranks = MAX(map->most_p2p_ranks, sizes[domain]);
+		if (domain == map->domain_of[map->rank])
+			map->p2p_members[map->p2p_ranks++] = (uint16_t)rank;
 	}
+	map->p2p_rank = map->p2p_rank_of[map->rank];
 }
 
-static void members_list(struct rank_map *n, struct dev_comm *v)
+static void nodes_list(struct rank_map *map)
 {
-	for (uint32_t rank = 0; rank < v->ranks; rank++) {
-		v->nodes = MAX(v->nodes, n->places[rank].node + 1U);
-		n->local_of[rank] = n->node_at[n->places[rank].node].size++;
-		n->most_locals = MAX(n->most_locals, n->local_of[rank] + 1U);
+	struct node_info *infos = map->node_infos;
+
+	for (uint32_t rank = 0; rank < map->ranks; rank++) {
+		uint16_t node = map->masks ? (uint16_t)rank : map->domain_of[rank];
+
+		map->places[rank].node = node;
+		map->local_rank_of[rank] = infos[node].size++;
+		map->nodes = MAX(map->nodes, node + 1U);
+		map->most_local_ranks = MAX(map->most_local_ranks, infos[node].size);
 	}
-	for (uint32_t node = 1; node < v->nodes; node++)
-		n->node_at[node].first = n->node_at[node - 1].first + n->node_at[node - 1].size;
-	for (uint32_t rank = 0; rank < v->ranks; rank++)
-		n->members[n->node_at[n->places[rank].node].first + n->local_of[rank]] =
+	for (uint32_t node = 1; node < map->nodes; node++)
+		infos[node].first = infos[node - 1].first + infos[node - 1].size;
+	for (uint32_t rank = 0; rank < map->ranks; rank++)
+		map->members[infos[map->places[rank].node].first + map->local_rank_of[rank]] =
 			(uint16_t)rank;
-	v->node = n->places[v->rank].node;
-	v->local = n->local_of[v->rank];
-	v->locals = n->node_at[v->node].size;
+	map->node = map->places[map->rank].node;
+	map->local_rank = map->local_rank_of[map->rank];
+	map->local_ranks = infos[map->node].size;
 }
 
-static void links_list(struct rank_map *n, struct dev_comm *v)
+/* The i-th rank of a node sends to the i-th of each other, modulo that one's size. */
+static uint16_t forwarder_of(const struct rank_map *map, uint32_t rank, uint32_t node)
 {
-	for (uint32_t rank = 0; rank < v->ranks; rank++) {
-		uint32_t forwarder = forwarder_of(n, rank, v->node),
-			 wires = links_before(n, v->ranks, rank, v->ranks);
+	struct node_info info = map->node_infos[node];
 
-		n->most_wires = MAX(n->most_wires, wires);
-		n->places[rank].forwarder = n->local_of[forwarder];
-		n->places[rank].link = links_before(n, v->ranks, forwarder, rank);
-		if (linked(n, v->rank, rank)) {
-			uint32_t link = links_before(n, v->ranks, v->rank, rank);
+	return map->members[info.first + map->local_rank_of[rank] % info.size];
+}
 
-			n->peers[link] = (uint16_t)rank;
-			n->back_links[link] = links_before(n, v->ranks, rank, v->rank);
-			v->links++;
-			v->wires += wired(n, v->rank, rank);
+enum link_kind {
+	LINK_NONE,
+	LINK_NET,
+	LINK_P2P,
+};
+
+/* A link carries one rank's tokens to its forwarder and their sums back, or those of both. */
+static enum link_kind link_between(const struct rank_map *map, uint32_t a, uint32_t b)
+{
+	uint32_t node_a = map->places[a].node, node_b = map->places[b].node;
+
+	if (node_a == node_b ||
+	    (forwarder_of(map, a, node_b) != b && forwarder_of(map, b, node_a) != a))
+		return LINK_NONE;
+	return map->domain_of[a] == map->domain_of[b] ? LINK_P2P : LINK_NET;
+}
+
+/* A rank's links of one kind, with the ranks below `end`. */
+static uint32_t links_count(const struct rank_map *map, uint32_t rank, enum link_kind kind,
+			    uint32_t end)
+{
+	uint32_t links = 0;
+
+	for (uint32_t other = 0; other < end; other++)
+		if (link_between(map, rank, other) == kind)
+			links++;
+	return links;
+}
+
+/* A rank numbers its net links in the order of its peers, and then its p2p links. */
+static uint16_t link_number(const struct rank_map *map, uint32_t rank, uint32_t peer)
+{
+	if (link_between(map, rank, peer) != LINK_P2P)
+		return (uint16_t)links_count(map, rank, LINK_NET, peer);
+	return (uint16_t)(links_count(map, rank, LINK_NET, map->ranks) +
+			  links_count(map, rank, LINK_P2P, peer));
+}
+
+static void links_list(struct rank_map *map)
+{
+	for (uint32_t rank = 0; rank < map->ranks; rank++) {
+		uint32_t forwarder = forwarder_of(map, rank, map->node);
+		uint32_t net_links = links_count(map, rank, LINK_NET, map->ranks);
+
+		map->most_net_links = MAX(map->most_net_links, net_links);
+		map->places[rank].forwarder = map->local_rank_of[forwarder];
+		map->places[rank].link = link_number(map, forwarder, rank);
+		if (link_between(map, map->rank, rank) != LINK_NONE) {
+			uint32_t link = link_number(map, map->rank, rank);
+
+			map->peers[link] = (uint16_t)rank;
+			map->back_links[link] = link_number(map, rank, map->rank);
+			map->links++;
 		}
 	}
-	for (uint32_t node = 0; node < v->nodes; node++) {
-		n->node_at[node].forwarder = forwarder_of(n, v->rank, node);
-		n->node_at[node].link =
-			links_before(n, v->ranks, v->rank, n->node_at[node].forwarder);
+	map->net_links = links_count(map, map->rank, LINK_NET, map->ranks);
+	map->most_links = map->masks ? map->ranks - 1 : map->most_net_links;
+	for (uint32_t node = 0; node < map->nodes; node++) {
+		struct node_info *info = &map->node_infos[node];
+
+		info->forwarder = forwarder_of(map, map->rank, node);
+		info->link = link_number(map, map->rank, info->forwarder);
 	}
+}
+
+static void sources_count(struct rank_map *map)
+{
+	uint16_t sources[FERRY_MAX_RANKS] = {0};
+
+	map->steps_per_chunk = 1;
+	for (uint32_t rank = 0; rank < map->ranks; rank++) {
+		struct rank_place place = map->places[rank];
+
+		if (place.node != map->node)
+			sources[place.forwarder]++;
+		map->steps_per_chunk = MAX(map->steps_per_chunk, sources[place.forwarder] + 1U);
+	}
+	map->num_sources = sources[map->local_rank];
+}
+
+void rank_map_make(struct rank_map *map, uint32_t rank, uint32_t ranks, const uint16_t *domain_of,
+		   bool masks)
+{
+	memset(map, 0, sizeof(*map));
+	map->rank = rank;
+	map->ranks = ranks;
+	map->masks = masks;
+	memcpy(map->domain_of, domain_of, ranks * sizeof(*domain_of));
+	domains_list(map);
+	nodes_list(map);
+	links_list(map);
+	sources_count(map);
+}
+
+void rank_map_counts(const struct rank_map *map, struct dev_comm *comm)
+{
+	comm->rank = map->rank;
+	comm->ranks = map->ranks;
+	comm->node = map->node;
+	comm->nodes = map->nodes;
+	comm->local_rank = map->local_rank;
+	comm->local_ranks = map->local_ranks;
+	comm->links = map->links;
+	comm->net_links = map->net_links;
+	comm->num_sources = map->num_sources;
+	comm->steps_per_chunk = map->steps_per_chunk;
 }
 
 /*
  * Remote sources come first, so that their sums reach the wire early. Each node starts after
  * itself, so that no source gets all its sums at once.
  */
-static int sources_list(struct rank_map *n, struct dev_comm *v)
+void rank_map_sources(const struct rank_map *map, uint16_t *sources)
 {
-	uint16_t num_sources[FERRY_MAX_RANKS] = {0};
+	const uint32_t steps = map->steps_per_chunk;
+	uint16_t listed[FERRY_MAX_RANKS] = {0};
 
-	v->turns = 1;
-	for (uint32_t rank = 0; rank < v->ranks; rank++) {
-		num_sources[n->places[rank].forwarder] += n->places[rank].node != v->node;
-		v->turns = MAX(v->turns, num_sources[n->places[rank].forwarder] + 1U);
-	}
-	v->num_sources = num_sources[v->local];
-	n->sources = malloc(sizeof(*n->sources) * v->locals * v->turns);
-	if (!n->sources)
-		return error_memory();
-	memset(n->sources, 0xff, sizeof(*n->sources) * v->locals * v->turns); /* NOBODY */
-	memset(num_sources, 0, sizeof(num_sources));
-	for (uint32_t i = 0; i < v->ranks; i++) {
-		uint32_t rank = n->members[(n->node_at[v->node].first + i) % v->ranks];
-		struct place p = n->places[rank];
+	for (uint32_t i = 0; i < map->local_ranks * steps; i++)
+		sources[i] = NOBODY;
+	for (uint32_t i = 0; i < map->ranks; i++) {
+		uint16_t rank = map->members[(map->node_infos[map->node].first + i) % map->ranks];
+		struct rank_place place = map->places[rank];
+		uint32_t nth = place.node == map->node ? steps - 1 : listed[place.forwarder]++;
 
-		n->sources[p.forwarder * v->turns +
-			   (p.node == v->node ? v->turns - 1 : num_sources[p.forwarder]++)] =
-			(uint16_t)rank;
+		sources[place.forwarder * steps + nth] = rank;
 	}
-	return 0;
 }
 
-int nodes_derive(struct rank_map *n, struct dev_comm *v, bool masks)
+void rank_map_link_infos(const struct rank_map *map, struct link_info *link_infos)
 {
-	p2p_ranks_list(n, v);
-	for (uint32_t rank = 0; masks && rank < v->ranks; rank++)
-		n->places[rank].node = (uint16_t)rank;
-	members_list(n, v);
-	links_list(n, v);
-	return sources_list(n, v);
+	for (uint32_t link = 0; link < map->links; link++) {
+		uint16_t peer = map->peers[link];
+
+		link_infos[link] = (struct link_info){peer, .back_link = map->back_links[link]};
+		if (link >= map->net_links)
+			link_infos[link].windows_away =
+				map->p2p_rank_of[peer] - (int32_t)map->p2p_rank;
+	}
 }

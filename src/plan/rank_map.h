@@ -1,31 +1,51 @@
 /* SPDX-License-Identifier: MIT */
-/* Which ranks form a node, who lands whose tokens, and so who has a link with whom. */
+/* Which ranks form a node, who forwards whose tokens, and so who has a link with whom. */
 #ifndef FERRY_PLAN_RANK_MAP_H
 #define FERRY_PLAN_RANK_MAP_H
 
-#include "proto/kernel_args.h"
+#include "proto/dev_comm.h"
 
-/* The host's copy of the tables in struct dev_comm, and what follows from all ranks' tables. */
-struct rank_map {
-	uint32_t most_locals, most_wires, most_p2p_ranks;
-	uint32_t p2p_ranks; /* the ranks that map this one's windows: its node, unless it has masks
-			     */
-	uint16_t p2p_rank_ranks[FERRY_MAX_RANKS];
-	uint16_t share_of[FERRY_MAX_RANKS]; /* equal for ranks that map each other's */
-	uint16_t local_of[FERRY_MAX_RANKS];
-	struct place places[FERRY_MAX_RANKS];
-	struct node node_at[FERRY_MAX_RANKS];
-	uint16_t members[FERRY_MAX_RANKS];
-	uint16_t peers[FERRY_MAX_RANKS];
-	uint16_t back_links[FERRY_MAX_RANKS]; /* [links] this rank's link at each peer */
-	uint16_t *sources;
+/* Where a rank has said that it runs. */
+struct rank_site {
+	uint32_t machine; /* equal for ranks that can share memory */
+	uint32_t label;	  /* the caller's `node` */
 };
 
 /*
- * Takes the view's rank and ranks, and each rank's node in places[].node, numbered in order of
- * first appearance. Fills the rest, and the view's other counts. The caller frees `served`.
- * With `masks`, those nodes only say who shares windows.
+ * Groups ranks that have the same site, `most` at a time, into p2p domains: ranks that map each
+ * other's windows. Those are numbered in order of first appearance.
  */
-int nodes_derive(struct rank_map *n, struct dev_comm *v, bool masks);
+void domains_assign(const struct rank_site *sites, uint32_t ranks, uint32_t most,
+		    uint16_t *domain_of);
+
+/* The group, seen from one rank. A domain is a node, but with masks every rank is its own. */
+struct rank_map {
+	/* These and the tables of the same names are as in struct dev_comm. */
+	uint32_t rank, ranks, node, nodes, local_rank, local_ranks, links, net_links;
+	uint32_t num_sources, steps_per_chunk;
+	uint32_t p2p_rank, p2p_ranks; /* this rank's place in its domain, and the size of that */
+	bool masks;
+
+	/* The most of any rank, so that all can size their windows alike. */
+	uint32_t most_local_ranks, most_p2p_ranks, most_links, most_net_links;
+
+	uint16_t domain_of[FERRY_MAX_RANKS], p2p_rank_of[FERRY_MAX_RANKS];
+	uint16_t p2p_members[FERRY_MAX_RANKS]; /* [p2p_ranks] */
+	uint16_t local_rank_of[FERRY_MAX_RANKS];
+	struct rank_place places[FERRY_MAX_RANKS];
+	struct node_info node_infos[FERRY_MAX_RANKS];
+	uint16_t members[FERRY_MAX_RANKS];
+	uint16_t peers[FERRY_MAX_RANKS];      /* [links] ranks */
+	uint16_t back_links[FERRY_MAX_RANKS]; /* [links] this rank's link at each peer */
+};
+
+void rank_map_make(struct rank_map *map, uint32_t rank, uint32_t ranks, const uint16_t *domain_of,
+		   bool masks);
+
+/* These fill the counts of a struct dev_comm, and those of its tables that the map does not hold.
+ */
+void rank_map_counts(const struct rank_map *map, struct dev_comm *comm);
+void rank_map_sources(const struct rank_map *map, uint16_t *sources);
+void rank_map_link_infos(const struct rank_map *map, struct link_info *link_infos);
 
 #endif

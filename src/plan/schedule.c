@@ -1,9 +1,7 @@
 /* SPDX-License-Identifier: MIT */
-/*
- * Chooses a call's coops, and the parts into which they cut its chunks. These are each rank's own
- * choice, and change only the speed. docs/performance.md has the measurements behind them.
- */
-#include "api/group.h"
+/* docs/design.md has the reasons for these choices. */
+#include "plan/schedule.h"
+#include "plan/chunking.h"
 
 enum {
 	COOP_BYTES = 256 << 10, /* with less to move, an SM is better off as one wide coop */
@@ -14,120 +12,150 @@ enum {
 
 /* What the choices go by, if routing is even and all ranks have as many tokens. */
 struct load {
-	uint64_t chunks;   /* in hand at once */
-	double item_bytes; /* a coop's share of the cache */
+	uint32_t coops, chunk_tokens, cache_bytes;
+	uint64_t chunks; /* in hand at once */
 	bool hurries; /* it waits for a wire, and so ends soonest if its first chunks leave soon */
 };
 
 /* Cuts chunks finer until `items` uncut ones would about fill the coops. */
-static uint32_t parts_for(const struct kernel_args *k, uint64_t items)
+static uint32_t parts_for(struct load load, uint64_t items)
 {
 	uint32_t parts = 1;
 
-	while (parts < k->chunk_tokens && 2 * items * parts <= k->coops)
+	while (parts < load.chunk_tokens && 2 * items * parts <= load.coops)
 		parts *= 2;
 	return parts;
 }
 
 /* And finer still, until a part of a chunk's `bytes` fits a coop's share of the cache. */
-static uint32_t parts_cached(const struct kernel_args *k, struct load l, uint64_t items,
-			     double bytes)
+static uint32_t parts_cached(struct load load, uint64_t items, double bytes)
 {
-	uint32_t parts = parts_for(k, items);
+	const double coop_bytes = (double)load.cache_bytes / load.coops;
+	uint32_t parts = parts_for(load, items);
 
-	while (parts < k->chunk_tokens && bytes > l.item_bytes * parts)
+	while (parts < load.chunk_tokens && bytes > coop_bytes * parts)
 		parts *= 2;
 	return parts;
 }
 
-static void dispatch_spread(const struct ferry_group *g, struct kernel_args *k, struct load l)
+static void dispatch_schedule(const struct kernel_args *args, struct load load, struct schedule *s)
 {
-	const struct dev_comm *v = &k->view;
-	uint32_t packs = parts_for(k, l.hurries ? 1 : l.chunks);
-	uint32_t pulls = parts_for(k, l.hurries ? v->nodes : l.chunks * v->ranks);
-	uint32_t items = v->num_sources + v->ranks * pulls;
+	const struct dev_comm *comm = comm_of(args);
+	const uint32_t buf_slots = args->chunk.buf_slots.n;
+	uint32_t packs = parts_for(load, load.hurries ? 1 : load.chunks);
+	uint32_t pulls = parts_for(load, load.hurries ? comm->nodes : load.chunks * comm->ranks);
+	uint32_t items = comm->num_sources + comm->ranks * pulls;
+	uint32_t early_chunks = buf_slots;
 
-	k->send_parts = divisor_of(packs);
-	k->recv_parts = divisor_of(pulls);
-	/* Packs lead by what the coops have in hand, or by what stays cached. A wire needs more. */
-	k->ahead = MAX(DIV_UP(k->coops, items + packs), g->cache_bytes / 4 / k->slot_bytes);
-	if (v->nodes > 1 || k->ahead > k->slots.n / 2)
-		k->ahead = k->slots.n / 2;
-	if (k->route.tokens > (v->nodes > 1 ? k->slots.n : k->ahead) * k->chunk_tokens)
+	s->pack_parts = divisor_of(packs);
+	s->pull_parts = divisor_of(pulls);
+	s->pack_lead = buf_slots / 2;
+	if (comm->nodes == 1) {
+		/* With no wire to feed, packs lead by what the coops have in hand or the cache
+		 * holds. */
+		uint32_t in_hand = DIV_UP(load.coops, items + packs);
+		uint32_t cached = load.cache_bytes / 4 / args->chunk.slot_bytes;
+
+		s->pack_lead = MIN(s->pack_lead, MAX(in_hand, cached));
+		early_chunks = s->pack_lead;
+	}
+	if (args->route.tokens > early_chunks * load.chunk_tokens)
 		items += packs;
-	k->chunk_items[0] = divisor_of(items);
-	k->chunk_items[1] = divisor_of(items + 1);
-	k->plans_first = k->coops >= 4 * (v->num_sources + 1);
-	k->fills =
-		k->out_ids || k->flags & FERRY_ZERO_PAD ? MIN(k->route.sections + 1, k->coops) : 0;
+	s->chunk_items = divisor_of(items);
+	s->chunk_items_in_rounds = divisor_of(items + 1);
+	s->plan_first = load.coops >= 4 * (comm->num_sources + 1);
+	if (args->dispatch.out_ids || args->call.flags & FERRY_ZERO_PAD)
+		s->fills = MIN(args->route.sections + 1, load.coops);
 }
 
-static void combine_spread(struct kernel_args *k, struct load l)
+static void combine_schedule(const struct kernel_args *args, struct load load, struct schedule *s)
 {
-	const struct dev_comm *v = &k->view;
-	uint64_t turns = l.chunks * v->turns;
-	double bytes = chunking_share(v->ranks, k->route.own_topk) * k->slot_bytes;
-	uint32_t stages = parts_cached(k, l, turns * MAX(v->locals - 1, 1), bytes);
-	/* A node's sum reads from all its ranks, but writes less. */
-	uint32_t sums = parts_cached(k, l, turns, bytes * v->locals / 2),
-		 homes = parts_for(k, l.chunks);
+	const struct dev_comm *comm = comm_of(args);
+	const uint32_t local_peers = comm->local_ranks - 1;
+	const uint64_t steps = load.chunks * comm->steps_per_chunk;
+	const double bytes = even_share(comm->ranks, args->route.own_topk) * args->chunk.slot_bytes;
+	uint32_t rank_parts = parts_cached(load, steps * MAX(local_peers, 1), bytes);
+	/* A node sum reads from all its ranks, but writes less. */
+	uint32_t node_parts = parts_cached(load, steps, bytes * comm->local_ranks / 2);
+	uint32_t final_parts = parts_for(load, load.chunks);
 
-	k->send_parts = divisor_of(stages);
-	k->sum_parts = divisor_of(sums);
-	k->recv_parts = k->chunk_items[0] = divisor_of(homes);
-	k->turns = divisor_of(v->turns);
-	k->turn_stages = divisor_of((v->locals - 1) * stages);
-	k->turn_items = divisor_of(k->turn_stages.n + sums);
-	k->chunk_items[1] = divisor_of(homes + 1 + v->turns * k->turn_items.n);
+	s->rank_parts = divisor_of(rank_parts);
+	s->node_parts = divisor_of(node_parts);
+	s->final_parts = divisor_of(final_parts);
+	s->chunk_steps = divisor_of(comm->steps_per_chunk);
+	s->step_rank_items = divisor_of(local_peers * rank_parts);
+	s->step_items = divisor_of(s->step_rank_items.n + node_parts);
+	s->chunk_items = divisor_of(final_parts);
+	s->chunk_items_in_rounds =
+		divisor_of(final_parts + 1 + comm->steps_per_chunk * s->step_items.n);
+	if (!local_peers)
+		return;
 	/*
-	 * A node's sum trails its stages by the turns that the coops have in hand, so that it
-	 * seldom waits. It must stay within the staging ring, and ahead of the sum at home.
+	 * A node sum trails its rank sums by the steps that the coops have in hand, so that it
+	 * seldom waits. It must stay within the staging ring, and ahead of the final sum.
 	 */
-	k->lag = v->locals > 1 ? MAX(k->coops / k->turn_items.n, 1) : 0;
-	if (l.hurries)
-		k->lag = DIV_UP(k->lag, 4);
-	k->lag = MIN(k->lag, k->slots.n / (v->nodes > 1 ? ROUNDS : 2));
+	s->node_lag = MAX(load.coops / s->step_items.n, 1);
+	if (load.hurries)
+		s->node_lag = DIV_UP(s->node_lag, 4);
+	s->node_lag = MIN(s->node_lag, args->chunk.buf_slots.n / (comm->nodes > 1 ? ROUNDS : 2));
 }
 
 /* Wide coops end a few items soonest. Narrow ones overlap the waits of many. */
-static uint32_t coops_for(const struct ferry_group *g, const struct kernel_args *k, double bytes)
+static uint32_t coops_for(const struct kernel_args *args, struct device_share share, double bytes)
 {
-	bool stages = k->shape[SHAPE_KIND] == CALL_COMBINE && k->view.locals > 1;
-	uint32_t coops = k->sms;
+	const bool stages = kind_of(args) == CALL_COMBINE && comm_of(args)->local_ranks > 1;
+	uint32_t coops = share.sms;
 
-	while (coops < k->sms * g->device->coops_per_sm &&
-	       (k->moves ? bytes > (double)coops * COOP_BYTES : coops < k->route.tiles) &&
-	       (!stages || 2 * coops <= g->cache_bytes / ITEM_BYTES))
-		coops *= 2;
+	for (; coops < share.sms * share.coops_per_sm; coops *= 2) {
+		bool has_work = args->call.moves ? bytes > (double)coops * COOP_BYTES
+						 : coops < args->route.tiles;
+		bool would_spill_cache = stages && 2 * coops > share.cache_bytes / ITEM_BYTES;
+
+		if (!has_work || would_spill_cache)
+			break;
+	}
 	return coops;
 }
 
-void spread_work(const struct ferry_group *g, struct kernel_args *k)
+/* A rank that cannot tell how much is coming prepares for much. */
+static uint32_t tokens_expected(const struct kernel_args *args)
 {
-	const struct dev_comm *v = &g->view;
-	const struct route *r = &k->route;
-	/* A rank that cannot tell how much is coming prepares for much. */
-	uint32_t tokens = r->tokens ? r->tokens
-				    : (k->shape[SHAPE_MAX_TOKENS] ? k->shape[SHAPE_MAX_TOKENS]
-								  : FERRY_MAX_TOKENS);
-	double bytes = (double)tokens * k->row_bytes,
-	       copies = v->ranks * chunking_share(v->ranks, r->own_topk);
-	struct load l = {.chunks = DIV_UP(tokens, k->chunk_tokens)};
-	bool wired = v->nodes > 1, fits = l.chunks <= k->slots.n;
+	if (args->route.tokens)
+		return args->route.tokens;
+	return OR_DEFAULT(args->call.shape[SHAPE_MAX_TOKENS], FERRY_MAX_TOKENS);
+}
 
-	if (!k->moves)
-		k->sms = MIN(k->sms, r->tiles + 1);
-	/* A coop that watches host memory slows its SM's others down. */
-	k->coops = coops_for(g, k, wired && fits ? bytes : copies * bytes);
-	k->large = 2 * bytes * (r->per_expert ? r->own_topk : copies) > g->cache_bytes
-			   ? FROM_CALLER | TO_CALLER
-			   : 0;
-	l.item_bytes = (double)g->cache_bytes / k->coops;
-	l.hurries = wired && fits && k->halves & HALF_COMPLETE;
-	l.chunks = MIN(l.chunks, l.hurries ? HURRIED_CHUNKS
-					   : (wired && !fits ? WIRED_CHUNKS : k->slots.n / 2));
-	if (k->shape[SHAPE_KIND] == CALL_COMBINE)
-		combine_spread(k, l);
+struct schedule schedule_make(const struct kernel_args *args, struct device_share share)
+{
+	const struct dev_comm *comm = comm_of(args);
+	const struct route *route = &args->route;
+	const uint32_t tokens = tokens_expected(args), buf_slots = args->chunk.buf_slots.n;
+	const double bytes = (double)tokens * args->row.bytes;
+	const double ranks_per_token = comm->ranks * even_share(comm->ranks, route->own_topk);
+	const double rows_per_token = route->per_expert ? route->own_topk : ranks_per_token;
+	const uint32_t chunks = DIV_UP(tokens, args->chunk.tokens);
+	const bool wired = comm->nodes > 1, fits = chunks <= buf_slots;
+	struct load load = {.chunk_tokens = args->chunk.tokens, .cache_bytes = share.cache_bytes};
+	struct schedule s = {0};
+
+	if (!args->call.moves)
+		share.sms = MIN(share.sms, route->tiles + 1);
+	s.sms = share.sms;
+	/* A coop that polls host memory slows its SM's others down. */
+	s.coops = load.coops =
+		coops_for(args, share, wired && fits ? bytes : ranks_per_token * bytes);
+	if (2 * bytes * rows_per_token > share.cache_bytes)
+		s.uncached = FROM_CALLER | TO_CALLER;
+	load.hurries = wired && fits && args->call.halves & HALF_COMPLETE;
+	if (load.hurries)
+		load.chunks = MIN(chunks, HURRIED_CHUNKS);
+	else if (wired && !fits)
+		load.chunks = MIN(chunks, WIRED_CHUNKS);
 	else
-		dispatch_spread(g, k, l);
+		load.chunks = MIN(chunks, buf_slots / 2);
+	if (kind_of(args) == CALL_COMBINE)
+		combine_schedule(args, load, &s);
+	else
+		dispatch_schedule(args, load, &s);
+	return s;
 }

@@ -6,7 +6,7 @@
  */
 #include "profile/nccl_calls.h"
 #include "profile/profile_file.h"
-#include "proto/host_window.h"
+#include "util/arith.h"
 #include <stdlib.h>
 #include <string.h>
 
@@ -147,8 +147,8 @@ void totals_copy(struct nccl_totals *copy)
 	*copy = totals;
 }
 
-void totals_write(const struct nccl_totals *copy, FILE *to)
+void totals_add(const struct nccl_totals *copy, struct json_object *root)
 {
-	profile_file_operations(to, names, NCCL_OPERATIONS, copy->timed);
-	profile_file_calls(to, "untimed", names, NCCL_OPERATIONS, copy->untimed);
+	json_add(root, "operations", calls_json(names, NCCL_OPERATIONS, copy->timed));
+	json_add(root, "untimed", calls_json(names, NCCL_OPERATIONS, copy->untimed));
 }

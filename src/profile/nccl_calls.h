@@ -7,8 +7,8 @@
 #define FERRY_PROFILE_NCCL_CALLS_H
 
 #include <ferry.h>
+#include <json.h>
 #include <stdbool.h>
-#include <stdio.h>
 
 enum {
 	NCCL_OPERATIONS = 10
@@ -33,6 +33,6 @@ void call_add_end(void *handle, uint64_t ns);
 void totals_copy(struct nccl_totals *copy);
 
 /* The fields "operations" and "untimed". */
-void totals_write(const struct nccl_totals *copy, FILE *to);
+void totals_add(const struct nccl_totals *copy, struct json_object *root);
 
 #endif

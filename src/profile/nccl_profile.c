@@ -2,7 +2,7 @@
 #include "profile/nccl_profile.h"
 #include "profile/nccl_calls.h"
 #include "profile/profile_file.h"
-#include "proto/host_window.h"
+#include "util/arith.h"
 #include "util/clock.h"
 #include "util/error.h"
 #include "util/thread.h"
@@ -37,13 +37,13 @@ static bool channels_off;
 /* ---- The file ---- */
 
 /* An exit from a signal handler waits for this, and may have interrupted the lock's holder. */
-static void profile_write(struct profile_file *s, FILE *to)
+static void profile_fill(struct profile_file *file, struct json_object *root)
 {
 	static struct nccl_totals totals;
 	static struct facts known;
 	struct timespec deadline;
 
-	(void)s;
+	(void)file;
 	clock_gettime(CLOCK_REALTIME, &deadline);
 	deadline.tv_sec++;
 	if (!pthread_mutex_timedlock(&lock, &deadline)) {
@@ -51,16 +51,17 @@ static void profile_write(struct profile_file *s, FILE *to)
 		known = facts;
 		pthread_mutex_unlock(&lock);
 	}
-	fprintf(to, ",\n\"rank\": %d, \"ranks\": %d, \"local_ranks\": %d, \"nccl_interface\": %d",
-		known.rank, known.ranks, known.local_ranks, known.version);
+	json_add(root, "rank", json_object_new_int(known.rank));
+	json_add(root, "ranks", json_object_new_int(known.ranks));
+	json_add(root, "local_ranks", json_object_new_int(known.local_ranks));
+	json_add(root, "nccl_interface", json_object_new_int(known.version));
 	if (known.times_dropped)
-		fputs(", \"times_dropped\": true", to);
-	totals_write(&totals, to);
+		json_add(root, "times_dropped", json_object_new_boolean(true));
+	totals_add(&totals, root);
 }
 
 static struct log own_log = {.level = LOG_WARN, .fd = STDERR_FILENO};
-static struct profile_file profile_file = {
-	.log = &own_log, .source = "nccl", .write = profile_write};
+static struct profile_file profile_file = {.log = &own_log, .source = "nccl", .fill = profile_fill};
 
 /* One file serves all communicators, until the process ends: the plugin is never unloaded. */
 static void *file_open(void *unused)

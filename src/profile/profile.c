@@ -1,7 +1,5 @@
 /* SPDX-License-Identifier: MIT */
 #include "profile/profile.h"
-#include "api/sized.h"
-#include "profile/json.h"
 #include "profile/profile_file.h"
 #include "util/clock.h"
 #include "util/error.h"
@@ -12,138 +10,148 @@
 static_assert(FERRY_MAX_NICS == MAX_RAILS, "a profile has room for every rail");
 
 struct profile {
-	struct profile_file profile_file;
-	struct ferry_group *group;
+	struct profile_file file;
+	struct profile_opts o;
 	pthread_mutex_t lock; /* guards the copy */
 	struct counters *copy;
 };
 
-enum ferry_operation operation_of(const struct kernel_args *k)
+enum ferry_operation operation_of(const struct kernel_args *args)
 {
-	static const enum ferry_operation operations[] = {
-		[CALL_BARRIER] = FERRY_OP_BARRIER,
-		[CALL_DISPATCH] = FERRY_OP_DISPATCH,
-		[CALL_ROUTE_AND_DISPATCH] = FERRY_OP_DISPATCH,
-		[CALL_WEIGHTS] = FERRY_OP_COMBINE,
-		[CALL_COMBINE] = FERRY_OP_COMBINE,
-	};
-
 	/* Also the first launch of a dispatch whose host waits for the counts. */
-	if (k->fresh && !k->moves)
+	if (args->call.new_route && !args->call.moves)
 		return FERRY_OP_ROUTE;
-	return operations[k->shape[SHAPE_KIND]];
+	if (kind_of(args) == CALL_BARRIER)
+		return FERRY_OP_BARRIER;
+	if (kind_of(args) == CALL_COMBINE || kind_of(args) == CALL_WEIGHTS)
+		return FERRY_OP_COMBINE;
+	return FERRY_OP_DISPATCH;
 }
 
-void profile_aim(struct kernel_args *k)
+struct ferry_calls *profile_entry(const struct kernel_args *args)
 {
-	k->token_bytes = k->payload_bytes + k->scale_count * k->scale_bytes;
-	k->entry = &k->view.counters->operations[operation_of(k)][size_range(
-		(uint64_t)k->route.tokens * k->token_bytes)];
+	uint64_t bytes = (uint64_t)args->route.tokens * token_bytes(&args->row);
+
+	return &comm_of(args)->counters->operations[operation_of(args)][size_range(bytes)];
 }
 
-/* With the lock held. A launch that is under way has given its entry only its start, or its end. */
+static bool is_plausible(uint64_t ns)
+{
+	return ns <= COUNTERS_EPOCH / 2;
+}
+
+/* A launch that is under way has given its entry only its start, or only its end. */
+static void entry_mend(struct ferry_calls *entry, uint64_t began)
+{
+	bool has_start_alone = (int64_t)entry->ns < 0;
+
+	if (has_start_alone)
+		entry->ns += began;
+	else if (!is_plausible(entry->ns))
+		entry->ns -= began;
+	if (!is_plausible(entry->ns))
+		entry->ns = 0;
+	entry->wait_ns = MIN(entry->wait_ns, entry->ns);
+}
+
+/* With the lock held. */
 static int profile_fetch(struct profile *p)
 {
-	int err = p->group->device->ops->fetch(p->group->device);
+	int err = p->o.device->ops->counters_fetch(p->o.device);
 
-	for (size_t i = 0; i < (size_t)FERRY_OPERATIONS * FERRY_SIZE_RANGES; i++) {
-		struct ferry_calls *c =
-			&p->copy->operations[i / FERRY_SIZE_RANGES][i % FERRY_SIZE_RANGES];
-
-		if (c->ns > COUNTERS_EPOCH / 2)
-			c->ns += (int64_t)c->ns < 0 ? p->copy->began : -p->copy->began;
-		c->ns = c->ns > COUNTERS_EPOCH / 2 ? 0 : c->ns;
-		c->wait_ns = MIN(c->wait_ns, c->ns);
-	}
+	for (int operation = 0; operation < FERRY_OPERATIONS; operation++)
+		for (int range = 0; range < FERRY_SIZE_RANGES; range++)
+			entry_mend(&p->copy->operations[operation][range], p->copy->began);
 	return err;
 }
 
-static void numbers_write(FILE *to, const char *key, const uint64_t *numbers, uint32_t n)
+static void numbers_add(struct json_object *root, const char *key, const uint64_t *numbers,
+			uint32_t n)
 {
-	fprintf(to, ",\n\"%s\": [", key);
+	struct json_object *list = json_add(root, key, json_object_new_array());
+
 	for (uint32_t i = 0; i < n; i++)
-		fprintf(to, "%s%" PRIu64, i ? ", " : "", numbers[i]);
-	fputs("]", to);
+		json_add(list, NULL, json_object_new_uint64(numbers[i]));
 }
 
-static void nics_write(FILE *to, const struct ferry_group *g)
+/* Only the span of experts that have had rows. */
+static void experts_add(struct json_object *root, const uint64_t *rows)
 {
-	fputs(",\n\"nics\": [", to);
-	for (uint32_t i = 0; i < g->wire.rails; i++) {
-		struct ferry_nic nic = endpoint_count(g->wire.endpoints[i]);
+	uint32_t first = 0, end = FERRY_MAX_EXPERTS;
 
-		fputs(i ? ",\n{\"name\": " : "\n{\"name\": ", to);
-		json_text(to, g->wire.provider.nic[g->wire.places[i].nic].name, true);
-		fprintf(to,
-			", \"writes\": %" PRIu64 ", \"bytes\": %" PRIu64 ", \"retries\": %" PRIu64
-			", \"busy_ns\": %" PRIu64 "}",
-			nic.writes, nic.bytes, nic.retries, nic.busy_ns);
+	while (end && !rows[end - 1])
+		end--;
+	while (first < end && !rows[first])
+		first++;
+	json_add(root, "first_expert", json_object_new_uint64(first));
+	numbers_add(root, "expert_rows", rows + first, end - first);
+}
+
+static void nics_add(struct json_object *root, const struct profile_opts *o)
+{
+	struct json_object *list = json_add(root, "nics", json_object_new_array());
+
+	for (uint32_t i = 0; i < o->rails; i++) {
+		struct json_object *nic = json_add(list, NULL, json_object_new_object());
+		const struct ferry_nic counts = endpoint_count(o->endpoints[i]);
+
+		json_add(nic, "name", json_text(o->host->nics[i]));
+		json_add(nic, "writes", json_object_new_uint64(counts.writes));
+		json_add(nic, "bytes", json_object_new_uint64(counts.bytes));
+		json_add(nic, "retries", json_object_new_uint64(counts.retries));
+		json_add(nic, "busy_ns", json_object_new_uint64(counts.busy_ns));
 	}
-	fputs("]", to);
 }
 
 /* If the device does not answer, the last copy will do. */
-static void profile_write(struct profile_file *s, FILE *to)
+static void profile_fill(struct profile_file *file, struct json_object *root)
 {
 	static const char *const names[FERRY_OPERATIONS] = {"barrier", "route", "dispatch",
 							    "combine"};
-	struct profile *p = (struct profile *)s;
-	const struct ferry_group *g = p->group;
-	const uint64_t *experts = p->copy->expert_rows;
-	uint32_t first = 0, end = FERRY_MAX_EXPERTS;
+	struct profile *p = (struct profile *)file;
+	char group[17];
 
+	snprintf(group, sizeof(group), "%016" PRIx64, p->o.group_id);
+	json_add(root, "group", json_text(group));
+	json_add(root, "rank", json_object_new_uint64(p->o.rank));
+	json_add(root, "ranks", json_object_new_uint64(p->o.ranks));
+	if (p->o.host->job_rank >= 0)
+		json_add(root, "job_rank", json_object_new_int(p->o.host->job_rank));
 	pthread_mutex_lock(&p->lock);
 	profile_fetch(p);
-	while (end && !experts[end - 1])
-		end--;
-	while (first < end && !experts[first])
-		first++;
-	fprintf(to,
-		",\n\"group\": \"%016" PRIx64
-		"\", \"rank\": %u, \"ranks\": %u, \"first_expert\": %u",
-		g->homes->birth, g->view.rank, g->view.ranks, first);
-	if (g->homes[g->view.rank].job_rank >= 0)
-		fprintf(to, ", \"job_rank\": %d", g->homes[g->view.rank].job_rank);
-	profile_file_operations(to, names, FERRY_OPERATIONS, p->copy->operations);
-	numbers_write(to, "peer_rows", p->copy->peer_rows, g->view.ranks);
-	numbers_write(to, "peer_bytes", p->copy->peer_bytes, g->view.ranks);
-	numbers_write(to, "expert_rows", experts + first, end - first);
+	json_add(root, "operations", calls_json(names, FERRY_OPERATIONS, p->copy->operations));
+	numbers_add(root, "peer_rows", p->copy->peer_rows, p->o.ranks);
+	numbers_add(root, "peer_bytes", p->copy->peer_bytes, p->o.ranks);
+	experts_add(root, p->copy->expert_rows);
 	pthread_mutex_unlock(&p->lock);
-	nics_write(to, g);
+	nics_add(root, &p->o);
 }
 
-bool profile_is_wanted(const struct ferry_group *g)
+int profile_open(const struct profile_opts *opts, struct counters **counters, struct profile **out)
 {
-	return *g->settings.text[SET_PROFILE] || g->opts.profile;
-}
-
-int profile_open(struct ferry_group *g)
-{
-	const char *folder = g->settings.text[SET_PROFILE];
-	struct profile *p;
+	struct profile *p = calloc(1, sizeof(*p));
 	char name[32];
 	int err;
 
-	if (!profile_is_wanted(g))
-		return 0;
-	p = g->profile = calloc(1, sizeof(*p));
 	if (!p)
 		return error_memory();
-	p->profile_file =
-		(struct profile_file){.log = &g->log, .source = "ferry", .write = profile_write};
-	p->group = g;
-	p->profile_file.began_ns = clock_ns();
+	*out = p;
+	p->o = *opts;
+	p->file = (struct profile_file){.log = opts->log, .source = "ferry", .fill = profile_fill};
+	p->file.began_ns = clock_ns();
 	pthread_mutex_init(&p->lock, NULL);
-	snprintf(name, sizeof(name), "%016" PRIx64 "-%u", g->homes->birth, g->view.rank);
-	err = g->device->ops->counters(g->device, &g->view.counters, &p->copy);
-	return err || !*folder ? err : profile_file_open(&p->profile_file, folder, name);
+	err = opts->device->ops->counters_create(opts->device, counters, &p->copy);
+	if (err || !*opts->folder)
+		return err;
+	snprintf(name, sizeof(name), "%016" PRIx64 "-%u", opts->group_id, opts->rank);
+	return profile_file_open(&p->file, opts->folder, name);
 }
 
 void profile_close(struct profile *p)
 {
 	if (!p)
 		return;
-	profile_file_close(&p->profile_file);
+	profile_file_close(&p->file);
 	pthread_mutex_destroy(&p->lock);
 	free(p);
 }
@@ -154,31 +162,21 @@ static void array_give(void *to, const void *from, size_t bytes)
 		memcpy(to, from, bytes);
 }
 
-int ferry_group_profile(struct ferry_group *g, struct ferry_profile *profile)
+int profile_read(struct profile *p, struct ferry_profile *out)
 {
-	struct ferry_profile asked;
-	struct profile *p;
-	int err = group_check(g);
+	int err;
 
-	if (!err)
-		err = sized_copy(&asked, sizeof(asked), profile, "ferry_profile");
-	if (err)
-		return err;
-	p = g->profile;
-	if (!p)
-		return error_set(ENOTSUP, "the group keeps no profile: set FERRY_PROFILE, or its "
-					  "option `profile`");
 	pthread_mutex_lock(&p->lock);
 	err = profile_fetch(p);
-	array_give(asked.operations, p->copy->operations, sizeof(p->copy->operations));
-	array_give(asked.peer_rows, p->copy->peer_rows, g->view.ranks * sizeof(uint64_t));
-	array_give(asked.peer_bytes, p->copy->peer_bytes, g->view.ranks * sizeof(uint64_t));
-	array_give(asked.expert_rows, p->copy->expert_rows, sizeof(p->copy->expert_rows));
+	array_give(out->operations, p->copy->operations, sizeof(p->copy->operations));
+	array_give(out->peer_rows, p->copy->peer_rows, p->o.ranks * sizeof(uint64_t));
+	array_give(out->peer_bytes, p->copy->peer_bytes, p->o.ranks * sizeof(uint64_t));
+	array_give(out->expert_rows, p->copy->expert_rows, sizeof(p->copy->expert_rows));
 	pthread_mutex_unlock(&p->lock);
-	profile->nics = g->wire.rails;
-	profile->elapsed_ns = clock_ns() - p->profile_file.began_ns;
-	for (uint32_t i = 0; i < FERRY_MAX_NICS; i++)
-		profile->nic[i] = i < g->wire.rails ? endpoint_count(g->wire.endpoints[i])
-						    : (struct ferry_nic){0};
+	out->nics = p->o.rails;
+	out->elapsed_ns = clock_ns() - p->file.began_ns;
+	memset(out->nic, 0, sizeof(out->nic));
+	for (uint32_t i = 0; i < p->o.rails; i++)
+		out->nic[i] = endpoint_count(p->o.endpoints[i]);
 	return err;
 }

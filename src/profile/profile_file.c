@@ -1,11 +1,10 @@
 /* SPDX-License-Identifier: MIT */
 #include "profile/profile_file.h"
-#include "profile/json.h"
 #include "util/clock.h"
 #include "util/error.h"
 #include "util/thread.h"
 #include <fcntl.h>
-#include <inttypes.h>
+#include <limits.h>
 #include <string.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -15,105 +14,114 @@ enum {
 	PERIOD_MS = 3000,
 };
 
-void profile_file_calls(FILE *to, const char *field, const char *const *names, size_t n,
-			const struct ferry_calls (*calls)[FERRY_SIZE_RANGES])
+static struct json_object *range_json(const char *name, uint32_t range,
+				      const struct ferry_calls *calls)
 {
-	const char *comma = "";
+	struct json_object *entry = json_object_new_object();
 
-	fprintf(to, ",\n\"%s\": [", field);
-	for (size_t i = 0; i < n * FERRY_SIZE_RANGES; i++) {
-		const struct ferry_calls *c = &calls[i / FERRY_SIZE_RANGES][i % FERRY_SIZE_RANGES];
-
-		if (!c->calls)
-			continue;
-		fprintf(to, "%s\n{\"name\": ", comma);
-		json_text(to, names[i / FERRY_SIZE_RANGES], true);
-		fprintf(to,
-			", \"from_bytes\": %" PRIu64 ", \"calls\": %" PRIu64 ", \"bytes\": %" PRIu64
-			", \"ns\": %" PRIu64 ", \"wait_ns\": %" PRIu64 "}",
-			UINT64_C(1) << i % FERRY_SIZE_RANGES >> 1, c->calls, c->bytes, c->ns,
-			c->wait_ns);
-		comma = ",";
-	}
-	fputs("]", to);
+	json_add(entry, "name", json_text(name));
+	json_add(entry, "from_bytes", json_object_new_uint64(UINT64_C(1) << range >> 1));
+	json_add(entry, "calls", json_object_new_uint64(calls->calls));
+	json_add(entry, "bytes", json_object_new_uint64(calls->bytes));
+	json_add(entry, "ns", json_object_new_uint64(calls->ns));
+	json_add(entry, "wait_ns", json_object_new_uint64(calls->wait_ns));
+	return entry;
 }
 
-void profile_file_operations(FILE *to, const char *const *names, size_t n,
-			     const struct ferry_calls (*calls)[FERRY_SIZE_RANGES])
+struct json_object *calls_json(const char *const *names, size_t n,
+			       const struct ferry_calls (*calls)[FERRY_SIZE_RANGES])
 {
-	profile_file_calls(to, "operations", names, n, calls);
+	struct json_object *list = json_object_new_array();
+
+	for (size_t i = 0; i < n; i++)
+		for (uint32_t range = 0; range < FERRY_SIZE_RANGES; range++)
+			if (calls[i][range].calls)
+				json_add(list, NULL, range_json(names[i], range, &calls[i][range]));
+	return list;
+}
+
+static struct json_object *profile_json(struct profile_file *file)
+{
+	struct json_object *root = json_object_new_object();
+
+	json_add(root, "ferry_profile", json_object_new_int(FORMAT));
+	json_add(root, "source", json_text(file->source));
+	json_add(root, "began", json_object_new_int64(file->began));
+	json_add(root, "elapsed_ns", json_object_new_uint64(clock_ns() - file->began_ns));
+	json_add(root, "ended", json_object_new_boolean(file->leaving));
+	json_add(root, "pid", json_object_new_int(getpid()));
+	json_add(root, "host", json_text(file->log->host));
+	file->fill(file, root);
+	return root;
 }
 
 /* A reader finds the old file or the new one, even if the process is killed. Returns an errno. */
-static int profile_file_save(struct profile_file *s)
+static int profile_file_save(struct profile_file *file)
 {
-	char draft[sizeof(s->name) + 8];
+	char draft[sizeof(file->name) + 8];
 	FILE *to;
 	int fd, err;
 
-	snprintf(draft, sizeof(draft), ".%s.draft", s->name);
-	fd = openat(s->folder, draft, O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC | O_NOFOLLOW, 0666);
-	to = fd < 0 ? NULL : fdopen(fd, "w");
-	if (!to)
-		return fd < 0 ? errno : (close(fd), ENOMEM);
-	fprintf(to,
-		"{\"ferry_profile\": %d, \"source\": \"%s\", \"began\": %lld, \"elapsed_ns\": %" PRIu64
-		", \"ended\": %s, \"pid\": %d, \"host\": ",
-		FORMAT, s->source, (long long)s->began, clock_ns() - s->began_ns,
-		s->leaving ? "true" : "false", getpid());
-	json_text(to, s->log->host, true);
-	s->write(s, to);
-	fputs("}\n", to);
-	err = ferror(to) ? EIO : 0;
-	if (fclose(to) || (!err && renameat(s->folder, draft, s->folder, s->name)))
+	snprintf(draft, sizeof(draft), ".%s.draft", file->name);
+	fd = openat(file->folder, draft, O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC | O_NOFOLLOW,
+		    0666);
+	if (fd < 0)
+		return errno;
+	to = fdopen(fd, "w");
+	if (!to) {
+		close(fd);
+		return ENOMEM;
+	}
+	err = json_write(to, profile_json(file));
+	if (fclose(to) || (!err && renameat(file->folder, draft, file->folder, file->name)))
 		err = errno;
 	if (err)
-		unlinkat(s->folder, draft, 0);
+		unlinkat(file->folder, draft, 0);
 	return err;
 }
 
 static void *profile_file_run(void *arg)
 {
-	struct profile_file *s = arg;
+	struct profile_file *file = arg;
 
-	pthread_mutex_lock(&s->lock);
+	pthread_mutex_lock(&file->lock);
 	for (bool last = false; !last;) {
 		int err;
 
-		if (!s->leaving)
-			thread_wait(&s->changed, &s->lock, PERIOD_MS * NS_PER_MS);
-		last = s->leaving;
-		err = profile_file_save(s);
+		if (!file->leaving)
+			thread_wait(&file->changed, &file->lock, PERIOD_MS * NS_PER_MS);
+		last = file->leaving;
+		err = profile_file_save(file);
 		if (err)
-			log_warn(s->log, "cannot write %s in FERRY_PROFILE: %s", s->name,
+			log_warn(file->log, "cannot write %s in FERRY_PROFILE: %s", file->name,
 				 strerror(err));
 	}
-	pthread_mutex_unlock(&s->lock);
+	pthread_mutex_unlock(&file->lock);
 	return NULL;
 }
 
 static void profile_file_warn(struct running *r)
 {
-	struct profile_file *s = (struct profile_file *)r;
+	struct profile_file *file = (struct profile_file *)r;
 
-	pthread_mutex_lock(&s->lock);
-	s->leaving = true;
-	pthread_cond_signal(&s->changed);
-	pthread_mutex_unlock(&s->lock);
+	pthread_mutex_lock(&file->lock);
+	file->leaving = true;
+	pthread_cond_signal(&file->changed);
+	pthread_mutex_unlock(&file->lock);
 }
 
 static void profile_file_stop(struct running *r)
 {
-	struct profile_file *s = (struct profile_file *)r;
+	struct profile_file *file = (struct profile_file *)r;
 
-	if (!s->joined)
-		pthread_join(s->thread, NULL);
-	s->joined = true;
+	if (!file->joined)
+		pthread_join(file->thread, NULL);
+	file->joined = true;
 }
 
 static int folder_open(const char *folder)
 {
-	char path[SETTING_BYTES];
+	char path[PATH_MAX];
 
 	for (size_t n = 1; n <= strlen(folder) && n < sizeof(path); n++) {
 		snprintf(path, n + 1, "%s", folder);
@@ -124,38 +132,40 @@ static int folder_open(const char *folder)
 	return open(folder, O_PATH | O_DIRECTORY | O_CLOEXEC);
 }
 
-int profile_file_open(struct profile_file *s, const char *folder, const char *name)
+int profile_file_open(struct profile_file *file, const char *folder, const char *name)
 {
 	static pthread_once_t once = PTHREAD_ONCE_INIT;
 	int err;
 
-	snprintf(s->name, sizeof(s->name), "%s-%s.json", s->source, name);
-	s->began_ns = clock_ns();
-	s->began = time(NULL);
-	s->folder = folder_open(folder);
-	pthread_mutex_init(&s->lock, NULL);
-	thread_condition_init(&s->changed);
-	err = s->folder < 0 ? errno : profile_file_save(s);
-	err = err ? error_set(err, "cannot write in %.300s (FERRY_PROFILE): %s", folder,
-			      strerror(err))
-		  : thread_start(&s->thread, "ferry-profile", NULL, profile_file_run, s);
-	if (err && s->folder >= 0)
-		close(s->folder);
-	s->running = (struct running){.warn = profile_file_warn, .stop = profile_file_stop};
-	s->open = !err;
-	if (s->open)
-		running_add(&s->running, &once);
+	snprintf(file->name, sizeof(file->name), "%s-%s.json", file->source, name);
+	file->began_ns = clock_ns();
+	file->began = time(NULL);
+	file->folder = folder_open(folder);
+	pthread_mutex_init(&file->lock, NULL);
+	thread_condition_init(&file->changed);
+	err = file->folder < 0 ? errno : profile_file_save(file);
+	if (err)
+		err = error_set(err, "cannot write in %.300s (FERRY_PROFILE): %s", folder,
+				strerror(err));
+	else
+		err = thread_start(&file->thread, "ferry-profile", NULL, profile_file_run, file);
+	if (err && file->folder >= 0)
+		close(file->folder);
+	file->running = (struct running){.warn = profile_file_warn, .stop = profile_file_stop};
+	file->open = !err;
+	if (file->open)
+		running_add(&file->running, &once);
 	return err;
 }
 
-void profile_file_close(struct profile_file *s)
+void profile_file_close(struct profile_file *file)
 {
-	if (!s->open)
+	if (!file->open)
 		return;
-	running_drop(&s->running);
-	profile_file_warn(&s->running);
-	profile_file_stop(&s->running);
-	close(s->folder);
-	pthread_cond_destroy(&s->changed);
-	pthread_mutex_destroy(&s->lock);
+	running_drop(&file->running);
+	profile_file_warn(&file->running);
+	profile_file_stop(&file->running);
+	close(file->folder);
+	pthread_cond_destroy(&file->changed);
+	pthread_mutex_destroy(&file->lock);
 }

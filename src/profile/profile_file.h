@@ -3,17 +3,19 @@
 #ifndef FERRY_PROFILE_PROFILE_FILE_H
 #define FERRY_PROFILE_PROFILE_FILE_H
 
+#include "util/arith.h"
 #include "util/exit.h"
+#include "util/json.h"
 #include "util/log.h"
-#include <stdio.h>
+#include <ferry.h>
 
 struct profile_file {
 	struct running running;
 
-	/* The owner's. `write` adds fields to the file's object, each after a comma. */
+	/* The owner's. `fill` adds its fields to the file's object. */
 	const struct log *log;
 	const char *source;
-	void (*write)(struct profile_file *s, FILE *to);
+	void (*fill)(struct profile_file *file, struct json_object *root);
 
 	int folder;
 	char name[128];
@@ -26,20 +28,18 @@ struct profile_file {
 };
 
 /* Makes the folder if need be, and writes SOURCE-NAME.json there. Closing accepts a zeroed one. */
-int profile_file_open(struct profile_file *s, const char *folder, const char *name);
-void profile_file_close(struct profile_file *s);
+int profile_file_open(struct profile_file *file, const char *folder, const char *name);
+void profile_file_close(struct profile_file *file);
 
-/* For `write`: the field "operations", or another of that form. */
-void profile_file_operations(FILE *to, const char *const *names, size_t n,
-			     const struct ferry_calls (*calls)[FERRY_SIZE_RANGES]);
-void profile_file_calls(FILE *to, const char *field, const char *const *names, size_t n,
-			const struct ferry_calls (*calls)[FERRY_SIZE_RANGES]);
+/* For `fill`: the list "operations", or another of that form. */
+struct json_object *calls_json(const char *const *names, size_t n,
+			       const struct ferry_calls (*calls)[FERRY_SIZE_RANGES]);
 
 static inline uint32_t size_range(uint64_t bytes)
 {
 	uint32_t range = bytes ? 64 - (uint32_t)__builtin_clzll(bytes) : 0;
 
-	return range < FERRY_SIZE_RANGES ? range : FERRY_SIZE_RANGES - 1;
+	return MIN(range, FERRY_SIZE_RANGES - 1);
 }
 
 #endif

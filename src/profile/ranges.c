@@ -14,12 +14,12 @@
 		"ferry_" call " (send)", "ferry_complete (" call ")", "ferry_" call                \
 	}
 
-void range_begin(const struct kernel_args *k)
+void range_begin(const struct kernel_args *args)
 {
 	static const char *const names[FERRY_OPERATIONS][3] = {NAMES("barrier"), NAMES("route"),
 							       NAMES("dispatch"), NAMES("combine")};
 
-	nvtxRangePushA(names[operation_of(k)][(k->halves & HALF_BOTH) - 1]);
+	nvtxRangePushA(names[operation_of(args)][(args->call.halves & HALF_BOTH) - 1]);
 }
 
 void range_end(void)

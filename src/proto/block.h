@@ -1,13 +1,13 @@
 /* SPDX-License-Identifier: MIT */
-/* The shape of a block, which the kernels and their launcher share. */
+/* The shape of a GPU's block, which the kernels and their launcher share. */
 #ifndef FERRY_PROTO_BLOCK_H
 #define FERRY_PROTO_BLOCK_H
 
 /* A block takes all of an SM's registers, so a budget of SMs is a number of blocks. */
 enum {
-	BLOCK_THREADS = 512, /* of a block, which is one coop or is split among several */
+	BLOCK_THREADS = 512, /* one coop, or split evenly among several */
 	COOPS_PER_SM = 4,
-	SHMEM_BYTES = 55 << 10, /* of shared memory, which is more than a kernel can declare */
+	SHMEM_BYTES = 55 << 10, /* which is more than a kernel can declare */
 };
 
 #endif

@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: MIT */
-/* What runs a rank's steps and holds its device window: a GPU, or threads on host memory. */
+/* What runs a rank's kernels and holds its device window: a GPU, or threads on host memory. */
 #ifndef FERRY_PROTO_DEVICE_H
 #define FERRY_PROTO_DEVICE_H
 
@@ -24,32 +24,40 @@ struct device {
 };
 
 struct device_ops {
-	/* Reserves addresses for the node's device windows, and makes this rank's as a file. */
-	int (*create)(struct device *d, uint64_t bytes, uint32_t locals, char **base, int *fd);
+	/* Reserves addresses for `count` device windows, and makes this rank's as a file. */
+	int (*create)(struct device *d, uint64_t bytes, uint32_t count, char **base, int *fd);
 	/* Maps a rank's device window into its place. The caller still owns the file. */
 	int (*attach)(struct device *d, char *at, int fd);
 	/* Makes host memory reachable by the kernels, at *seen. */
 	int (*pin)(struct device *d, char *host, uint64_t bytes, char **seen);
 	int (*upload)(struct device *d, void *to, const void *from, size_t bytes);
-	/*
-	 * libfabric calls CUDA to register memory, so these two keep the context current between
-	 * them. The first returns the given memory as a dmabuf, for the caller to close, or -1.
-	 */
-	int (*lend)(struct device *d, char *at, uint64_t bytes);
-	void (*lent)(struct device *d);
+	/* libfabric calls CUDA to register memory. Between these two the context is current. */
+	void (*enter)(struct device *d);
+	void (*leave)(struct device *d);
+	/* Returns part of the device window as a file for the caller to close, or -1. */
+	int (*dmabuf)(struct device *d, char *at, uint64_t bytes);
 	/* Whether the kernels can use this address. */
 	bool (*reaches)(struct device *d, const void *at);
-	int (*launch)(struct device *d, const struct kernel_args *call, void *stream);
-	/* Waits until a stream sets a flag, or ends. With no flag, only refuses a capture. */
-	int (*wait)(struct device *d, void *stream, const uint64_t *flag);
+	int (*launch)(struct device *d, const struct kernel_args *args, void *stream);
+	/* Fails if the host may not wait for a stream, as in a capture. */
+	int (*may_wait)(struct device *d, void *stream);
+	/* Waits until a stream sets a word in the host window, or ends. */
+	int (*wait)(struct device *d, void *stream, const uint64_t *word);
 	/* Makes the profile's zeroed counters, and the host's copy. Closing frees both. */
-	int (*counters)(struct device *d, struct counters **own, struct counters **copy);
+	int (*counters_create)(struct device *d, struct counters **own, struct counters **copy);
 	/* Brings that copy up to date, beside whatever is running. One thread at a time. */
-	int (*fetch)(struct device *d);
+	int (*counters_fetch)(struct device *d);
 	/* Waits for everything that was launched. */
 	void (*drain)(struct device *d);
 	void (*close)(struct device *d);
 };
+
+static inline bool device_is_gpu(const struct device *d)
+{
+	return d->id != FERRY_DEVICE_CPU;
+}
+
+/* ---- src/cpu and src/gpu each have one way in. ---- */
 
 int cpu_open(uint32_t threads, struct device **out);
 

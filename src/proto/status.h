@@ -6,7 +6,7 @@
 #ifndef FERRY_PROTO_STATUS_H
 #define FERRY_PROTO_STATUS_H
 
-#include "proto/host_window.h"
+#include "proto/base.h"
 #include "util/error.h"
 
 #define STATUS_NAME "ferry-status"

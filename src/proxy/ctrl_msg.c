@@ -1,58 +1,91 @@
 /* SPDX-License-Identifier: MIT */
-/* What proxies tell each other beside their writes: credits, heartbeats and a first error. */
+/* What proxies tell each other beside their writes: credits, heartbeats and the first error. */
 #include "proxy/rail.h"
 #include <string.h>
 
-enum word_kind {
-	WORD_CREDITS = 1,
-	WORD_HEARTBEAT,
-	WORD_ERROR,
+enum ctrl_kind {
+	CTRL_CREDITS = 1,
+	CTRL_HEARTBEAT,
+	CTRL_ERROR,
 };
 
-union word {
+union payload {
 	uint64_t credits[CHANNELS];
 	struct heartbeat heartbeat;
-	struct fault first_error;
+	struct fault error;
 };
 
-static_assert(sizeof(union word) == CTRL_PAYLOAD_BYTES, "a word is the fabric's");
+static_assert(sizeof(union payload) == CTRL_PAYLOAD_BYTES, "a payload is the endpoint's");
 
-static void word_heard(void *rail, uint32_t link, uint32_t kind, const void *bytes)
+static bool link_is_own(const struct proxy *p, uint32_t link)
+{
+	return link == p->o.links;
+}
+
+/* ---- Receiving ---- */
+
+static void heartbeat_received(struct rail *r, uint32_t link, struct heartbeat heartbeat)
+{
+	struct peer *peer = &r->peers[link];
+
+	if (heartbeat_ticks(heartbeat) >= heartbeat_ticks(peer->heard))
+		heartbeat_store(&peer->heard, heartbeat);
+	if (heartbeat.beat & HEARTBEAT_ASKS && !link_is_own(r->proxy, link)) {
+		peer->answer_due = true;
+		r->messages_due = true;
+	}
+}
+
+static void error_received(struct rail *r, uint32_t link, struct fault error)
+{
+	r->peers[link].error_heard = true;
+	if (r->has_peers_error)
+		return;
+	r->peers_error = error;
+	__atomic_store_n(&r->has_peers_error, true, __ATOMIC_RELEASE);
+}
+
+static void ctrl_received(void *rail, uint32_t link, uint32_t kind, const void *bytes)
 {
 	struct rail *r = rail;
-	struct proxy *p = r->proxy;
-	struct peer *peer = &r->peers[link];
-	bool own = link == p->o.links;
-	union word word;
+	union payload payload;
 
-	memcpy(&word, bytes, sizeof(word));
-	for (uint32_t i = 0; kind == WORD_CREDITS && !own && !r->index && i < CHANNELS; i++)
-		signal_raise(host_signal(&p->o.layout, p->window, link, i, SIGNAL_CREDIT),
-			     word.credits[i]);
-	if (kind == WORD_HEARTBEAT) {
-		if (word.heartbeat.beat / HEARTBEAT_TICK >= peer->heard.beat / HEARTBEAT_TICK)
-			heartbeat_store(&peer->heard, word.heartbeat);
-		if (word.heartbeat.beat & HEARTBEAT_ASKS && !own)
-			r->words_due = peer->answer_due = true;
-	}
-	peer->error_heard |= kind == WORD_ERROR;
-	if (kind == WORD_ERROR && !r->told) {
-		r->first_error = word.first_error;
-		__atomic_store_n(&r->told, true, __ATOMIC_RELEASE);
-	}
+	memcpy(&payload, bytes, sizeof(payload));
+	if (kind == CTRL_HEARTBEAT)
+		heartbeat_received(r, link, payload.heartbeat);
+	else if (kind == CTRL_ERROR)
+		error_received(r, link, payload.error);
+	else if (kind == CTRL_CREDITS && r->index == 0 && !link_is_own(r->proxy, link))
+		for (uint32_t channel = 0; channel < CHANNELS; channel++)
+			signal_raise(signal_of(r->proxy, link, channel, SIGNAL_CREDIT),
+				     payload.credits[channel]);
 }
 
 static void link_failed(void *rail, uint32_t link, int code)
 {
 	struct rail *r = rail;
 
-	rail_note_trouble(r);
-	__atomic_store_n(&r->peers[link].broken, code ? code : EIO, __ATOMIC_RELEASE);
+	rail_keep_error_text(r);
+	__atomic_store_n(&r->peers[link].write_error, OR_DEFAULT(code, EIO), __ATOMIC_RELEASE);
 }
 
-void words_listen(struct rail *r)
+void ctrl_listen(struct rail *r)
 {
-	endpoint_listen(r->fabric, (struct endpoint_listener){word_heard, link_failed, r});
+	endpoint_listen(r->endpoint, (struct endpoint_listener){ctrl_received, link_failed, r});
+}
+
+/* ---- Sending ---- */
+
+static uint64_t node_progress(const struct proxy *p, uint32_t channel)
+{
+	uint64_t least = UINT64_MAX;
+
+	for (uint32_t local_rank = 0; local_rank < p->o.local_ranks; local_rank++) {
+		uint64_t progress = progress_of(p, local_rank, channel);
+
+		least = MIN(least, progress);
+	}
+	return least;
 }
 
 /*
@@ -63,125 +96,133 @@ void words_listen(struct rail *r)
 static int credits_send(struct rail *r)
 {
 	const struct proxy *p = r->proxy;
-	union word word = {.heartbeat = {0}};
+	uint64_t credits[CHANNELS];
+	const struct ctrl_payload payload = {CTRL_CREDITS, credits, sizeof(credits),
+					     .is_traffic = true};
 	bool refused = false;
 	int sent = 0;
 
-	for (uint32_t channel = 0; channel < CHANNELS; channel++) {
-		word.credits[channel] = UINT64_MAX;
-		for (uint32_t local = 0; local < p->o.locals; local++) {
-			uint64_t progress = progress_of(p, local, channel);
-
-			word.credits[channel] = MIN(word.credits[channel], progress);
-		}
-	}
-	if (!memcmp(r->all_credited, word.credits, sizeof(word.credits)))
+	for (uint32_t channel = 0; channel < CHANNELS; channel++)
+		credits[channel] = node_progress(p, channel);
+	if (!memcmp(r->all_credited, credits, sizeof(credits)))
 		return 0;
 	for (uint32_t link = 0; link < p->o.links; link++) {
 		uint64_t *credited = r->peers[link].credited;
 
-		if (!memcmp(credited, word.credits, sizeof(word.credits)) ||
-		    link_is_masked(p, link))
+		if (!memcmp(credited, credits, sizeof(credits)) || link_is_masked(p, link))
 			continue;
-		if (endpoint_ctrl_send(r->fabric, link, WORD_CREDITS, &word,
-				       sizeof(word.credits))) {
+		if (endpoint_ctrl_send(r->endpoint, link, payload)) {
 			refused = true;
 		} else {
-			memcpy(credited, word.credits, sizeof(word.credits));
+			memcpy(credited, credits, sizeof(credits));
 			sent++;
 		}
 	}
 	if (!refused)
-		memcpy(r->all_credited, word.credits, sizeof(word.credits));
+		memcpy(r->all_credited, credits, sizeof(credits));
 	return sent;
 }
 
-/* At each beat of the watchdog. The rail also asks itself, at first to learn if its NIC allows
- * that.
- */
-static void asks_renew(struct rail *r, struct heartbeat heartbeat)
+/* At each tick of the watchdog. The rail also asks itself, at first to learn if its NIC allows
+ * that. */
+static void heartbeats_make_due(struct rail *r, struct heartbeat heartbeat)
 {
 	const struct proxy *p = r->proxy;
 
 	r->beat = heartbeat.beat;
 	for (uint32_t link = 0; link <= p->o.links; link++) {
 		struct peer *peer = &r->peers[link];
-		bool left_out = link_is_masked(p, link) && heartbeat.joining == heartbeat.joined;
+		bool masked = link_is_masked(p, link) && heartbeat.joining == heartbeat.joined;
+		bool probes_itself = link_is_own(p, link) && !peer->heard.beat;
 
-		if (left_out)
-			endpoint_drop(r->fabric, link);
+		if (masked)
+			endpoint_drop(r->endpoint, link);
+		else
+			peer->knows_mask = false;
 		/* A late rank must learn of its mask, even if this one is gone by then. */
-		if (!left_out)
-			peer->left_out = false;
-		peer->answer_due = left_out && !peer->left_out;
-		peer->ask_due = (heartbeat.beat & HEARTBEAT_ASKS && !left_out) ||
-				(link == p->o.links && !peer->heard.beat);
+		peer->answer_due = masked && !peer->knows_mask;
+		peer->ask_due = (heartbeat.beat & HEARTBEAT_ASKS && !masked) || probes_itself;
 	}
-	r->words_due = true;
+	r->messages_due = true;
 }
 
-static bool heartbeat_tell(struct rail *r, uint32_t link)
+/* This and the next return false if they are refused for now. */
+static bool heartbeat_send(struct rail *r, uint32_t link)
 {
 	const struct proxy *p = r->proxy;
-	union word word = {.heartbeat = heartbeat_load(&p->ctrl->heartbeat)};
+	struct heartbeat heartbeat;
 
-	if (link < p->o.links)
-		word.heartbeat = heartbeat_for(p->ctrl, p->o.peers[link]);
+	if (link_is_own(p, link))
+		heartbeat = heartbeat_load(&p->ctrl->heartbeat);
+	else
+		heartbeat = heartbeat_for(p->ctrl, p->o.peers[link]);
 	if (!r->peers[link].ask_due)
-		word.heartbeat.beat &= ~(uint64_t)HEARTBEAT_ASKS;
-	if (rail_has_sent(r, link) && endpoint_settled(r->fabric, link))
-		word.heartbeat.beat |= HEARTBEAT_SETTLED;
-	if (endpoint_ctrl_send(r->fabric, link, WORD_HEARTBEAT, &word, sizeof(word.heartbeat)))
+		heartbeat.beat &= ~(uint64_t)HEARTBEAT_ASKS;
+	if (rail_has_sent(r, link) && endpoint_is_settled(r->endpoint, link))
+		heartbeat.beat |= HEARTBEAT_SETTLED;
+	if (endpoint_ctrl_send(
+		    r->endpoint, link,
+		    (struct ctrl_payload){CTRL_HEARTBEAT, &heartbeat, .bytes = sizeof(heartbeat)}))
 		return false;
-	r->peers[link].left_out = word.heartbeat.beat & HEARTBEAT_MASKED;
+	r->peers[link].knows_mask = heartbeat.beat & HEARTBEAT_MASKED;
 	return true;
+}
+
+static bool error_send(struct rail *r, uint32_t link)
+{
+	const struct fault *error = &r->proxy->ctrl->first_error;
+
+	return !endpoint_ctrl_send(
+		r->endpoint, link,
+		(struct ctrl_payload){CTRL_ERROR, error, .bytes = sizeof(*error)});
 }
 
 static void dues_send(struct rail *r)
 {
-	const struct proxy *p = r->proxy;
-
-	r->words_due = false;
-	for (uint32_t link = 0; link <= p->o.links; link++) {
+	r->messages_due = false;
+	for (uint32_t link = 0; link <= r->proxy->o.links; link++) {
 		struct peer *peer = &r->peers[link];
 
-		if (peer->error_due)
-			peer->error_due =
-				endpoint_ctrl_send(r->fabric, link, WORD_ERROR,
-						   &p->ctrl->first_error, sizeof(struct fault));
-		if ((peer->ask_due || peer->answer_due) && heartbeat_tell(r, link))
+		if (peer->error_due && error_send(r, link))
+			peer->error_due = false;
+		if ((peer->ask_due || peer->answer_due) && heartbeat_send(r, link))
 			peer->ask_due = peer->answer_due = false;
-		r->words_due |= peer->error_due || peer->ask_due || peer->answer_due;
+		if (peer->error_due || peer->ask_due || peer->answer_due)
+			r->messages_due = true;
 	}
 }
 
-int words_send(struct rail *r)
+int ctrl_send(struct rail *r)
 {
 	const struct proxy *p = r->proxy;
-	int sent = r->index ? 0 : credits_send(r);
+	int credits = r->index == 0 ? credits_send(r) : 0;
 
 	/* Relaxed: it only says when to look. */
 	if (__atomic_load_n(&p->ctrl->heartbeat.beat, __ATOMIC_RELAXED) != r->beat)
-		asks_renew(r, heartbeat_load(&p->ctrl->heartbeat));
-	/* Pairs with the release in fault_declare(). With masks, the others go on without it. */
-	if (!r->has_error && !p->o.masks &&
+		heartbeats_make_due(r, heartbeat_load(&p->ctrl->heartbeat));
+	/* Pairs with the release in health_fail(). With masks, the others go on without this rank.
+	 */
+	if (!r->spreads_error && !p->o.masks &&
 	    __atomic_load_n(&p->ctrl->has_error, __ATOMIC_ACQUIRE)) {
 		for (uint32_t link = 0; link < p->o.links; link++)
 			r->peers[link].error_due = true;
-		r->has_error = r->words_due = true;
+		r->spreads_error = true;
+		r->messages_due = true;
 	}
-	if (r->words_due)
+	if (r->messages_due)
 		dues_send(r);
-	return sent;
+	return credits;
 }
 
-int proxy_broken(struct proxy *p, uint32_t rail, uint32_t link)
-{
-	int *broken = &p->rails[rail].peers[link].broken;
+/* ---- For the watchdog ---- */
 
-	return __atomic_load_n(broken, __ATOMIC_RELAXED)
-		       ? __atomic_exchange_n(broken, 0, __ATOMIC_ACQUIRE)
-		       : 0;
+int proxy_take_write_error(struct proxy *p, uint32_t rail, uint32_t link)
+{
+	int *error = &p->rails[rail].peers[link].write_error;
+
+	if (!__atomic_load_n(error, __ATOMIC_RELAXED))
+		return 0;
+	return __atomic_exchange_n(error, 0, __ATOMIC_ACQUIRE);
 }
 
 struct heartbeat proxy_heartbeat(const struct proxy *p, uint32_t rail, uint32_t link)
@@ -189,10 +230,10 @@ struct heartbeat proxy_heartbeat(const struct proxy *p, uint32_t rail, uint32_t 
 	return heartbeat_load(&p->rails[rail].peers[link].heard);
 }
 
-const struct fault *proxy_error(const struct proxy *p)
+const struct fault *proxy_peers_error(const struct proxy *p)
 {
 	for (uint32_t rail = 0; rail < p->o.layout.rails; rail++)
-		if (__atomic_load_n(&p->rails[rail].told, __ATOMIC_ACQUIRE))
-			return &p->rails[rail].first_error;
+		if (__atomic_load_n(&p->rails[rail].has_peers_error, __ATOMIC_ACQUIRE))
+			return &p->rails[rail].peers_error;
 	return NULL;
 }

@@ -1,17 +1,17 @@
 /* SPDX-License-Identifier: MIT */
 /* The life of a proxy's threads. */
+#include "fabric/library.h"
 #include "proxy/rail.h"
 #include "proxy/rest.h"
 #include "util/clock.h"
-#include "util/thread.h"
 #include <stdlib.h>
 #include <string.h>
 
 enum {
 	/* How long close waits for credits. A peer that has left without destroy sends none. */
 	LINGER_MS = 2000,
-	ERROR_MS = 500,	 /* and for the peers to repeat a first error, which the rank at fault may
-			    not */
+	/* And for the peers to repeat the first error, which the rank at fault may not. */
+	ERROR_MS = 500,
 	EXIT_MS = 10000, /* how long an exit waits for writes: it may be a failed program's */
 };
 
@@ -22,21 +22,22 @@ static bool credits_settled(const struct rail *r)
 
 	for (uint32_t i = 0; i < p->o.links * CHANNELS; i++) {
 		uint32_t link = i / CHANNELS, channel = i % CHANNELS;
-		uint64_t rounds = progress_of(p, p->o.local, channel);
+		uint64_t rounds = progress_of(p, p->o.local_rank, channel);
 
 		if (!link_is_masked(p, link) &&
 		    (r->peers[link].credited[channel] < rounds ||
-		     *host_signal(&p->o.layout, p->window, link, channel, SIGNAL_CREDIT) < rounds))
+		     *signal_of(p, link, channel, SIGNAL_CREDIT) < rounds))
 			return false;
 	}
 	return true;
 }
 
-static bool rail_is_drained(const struct rail *r, bool words)
+static bool rail_is_drained(const struct rail *r,
+			    bool (*has_work)(const struct endpoint *, uint32_t))
 {
 	for (uint32_t link = 0; link < r->proxy->o.links; link++)
 		if (!link_is_masked(r->proxy, link) &&
-		    (!rail_has_sent(r, link) || endpoint_busy(r->fabric, link, words)))
+		    (!rail_has_sent(r, link) || has_work(r->endpoint, link)))
 			return false;
 	return true;
 }
@@ -45,7 +46,7 @@ static bool error_is_out(const struct rail *r)
 {
 	for (uint32_t link = 0; link < r->proxy->o.links; link++)
 		if (r->peers[link].error_due || !r->peers[link].error_heard ||
-		    endpoint_busy(r->fabric, link, true))
+		    endpoint_is_busy(r->endpoint, link))
 			return false;
 	return true;
 }
@@ -53,7 +54,7 @@ static bool error_is_out(const struct rail *r)
 static bool has_failed(const struct proxy *p)
 {
 	for (uint32_t rail = 0; rail < p->o.layout.rails; rail++)
-		if (proxy_stopped(p, rail))
+		if (proxy_rail_error(p, rail))
 			return true;
 	/* Relaxed: it only says how long to stay. */
 	return __atomic_load_n(&p->ctrl->abort, __ATOMIC_RELAXED);
@@ -75,8 +76,9 @@ static bool rail_may_leave(const struct rail *r)
 	if (!r->index && credits_settled(r))
 		__atomic_store_n(&p->settled, true, __ATOMIC_RELAXED);
 	if (waited_ms < MIN(p->closing_ms, LINGER_MS))
-		return __atomic_load_n(&p->settled, __ATOMIC_RELAXED) && rail_is_drained(r, true);
-	return rail_is_drained(r, false) || waited_ms >= p->closing_ms;
+		return __atomic_load_n(&p->settled, __ATOMIC_RELAXED) &&
+		       rail_is_drained(r, endpoint_is_busy);
+	return rail_is_drained(r, endpoint_is_writing) || waited_ms >= p->closing_ms;
 }
 
 static void *rail_run(void *arg)
@@ -85,23 +87,29 @@ static void *rail_run(void *arg)
 	struct rest rest = {0};
 	int done = 0;
 
-	words_listen(r);
+	ctrl_listen(r);
 	while (done >= 0 && !rail_may_leave(r)) {
 		done = rail_poll(r);
 		rest_after(&rest, done);
 	}
 	if (done < 0) {
-		rail_note_trouble(r);
-		/* Pairs with the acquire in proxy_stopped(), by which the watchdog fails the group.
+		rail_keep_error_text(r);
+		/* Pairs with the acquire in proxy_rail_error(), by which the watchdog fails the
+		 * group.
 		 */
-		__atomic_store_n(&r->stopped, -done, __ATOMIC_RELEASE);
+		__atomic_store_n(&r->error, -done, __ATOMIC_RELEASE);
 	}
 	return NULL;
 }
 
-int proxy_stopped(const struct proxy *p, uint32_t rail)
+int proxy_rail_error(const struct proxy *p, uint32_t rail)
 {
-	return __atomic_load_n(&p->rails[rail].stopped, __ATOMIC_ACQUIRE);
+	return __atomic_load_n(&p->rails[rail].error, __ATOMIC_ACQUIRE);
+}
+
+const char *proxy_strerror(int error)
+{
+	return library.fi_strerror(error);
 }
 
 bool proxy_exited(const struct proxy *p)
@@ -110,11 +118,11 @@ bool proxy_exited(const struct proxy *p)
 	return __atomic_load_n(&p->exited, __ATOMIC_ACQUIRE);
 }
 
-const char *proxy_trouble(const struct proxy *p, uint32_t rail)
+const char *proxy_error_text(const struct proxy *p, uint32_t rail)
 {
 	const struct rail *r = &p->rails[rail];
 
-	return __atomic_load_n(&r->troubled, __ATOMIC_ACQUIRE) ? r->trouble : "";
+	return __atomic_load_n(&r->has_error_text, __ATOMIC_ACQUIRE) ? r->error_text : "";
 }
 
 static void closing_start(struct proxy *p, uint32_t most_ms)
@@ -150,16 +158,17 @@ static int rail_start(struct proxy *p, uint32_t index)
 	char name[] = "ferry-proxy-0";
 	int err;
 
-	*r = (struct rail){.proxy = p, .fabric = p->o.rails[index].fabric, .index = index};
+	*r = (struct rail){.proxy = p, .endpoint = p->o.rails[index].endpoint, .index = index};
 	r->peers = calloc(p->o.links + 1, sizeof(*r->peers));
 	r->park = calloc((size_t)1 << p->o.layout.ring_bits, sizeof(*r->park));
 	if (!r->peers || !r->park)
 		return error_memory();
 	name[sizeof(name) - 2] = (char)('0' + index);
-	err = thread_start(&r->thread, name, &p->o.rails[index].cpus, rail_run, r);
+	err = thread_start_on(p->o.rails[index].cpus, &r->thread, name, rail_run, r);
 	if (err == -EINVAL)
 		return error_set(EINVAL, "FERRY_PROXY_CPUS names CPUs that this job may not use");
-	p->started += !err;
+	if (!err)
+		p->started++;
 	return err;
 }
 
@@ -173,7 +182,7 @@ int proxy_open(const struct proxy_opts *opts, struct proxy **out)
 		return error_memory();
 	memset(p, 0, sizeof(*p));
 	p->o = *opts;
-	p->window = opts->windows + opts->local * opts->layout.bytes;
+	p->window = opts->windows + opts->local_rank * opts->layout.bytes;
 	p->ctrl = (struct host_ctrl *)p->window;
 	for (uint32_t i = 0; !err && i < opts->layout.rails; i++)
 		err = rail_start(p, i);

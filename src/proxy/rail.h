@@ -1,5 +1,6 @@
 /* SPDX-License-Identifier: MIT */
-/* A proxy's state: proxy.c starts and ends its threads, and rail.c and words.c are their work. */
+/* A proxy's state. proxy.c starts and ends its threads, and rail.c and ctrl_msg.c are their work.
+ */
 #ifndef FERRY_PROXY_RAIL_H
 #define FERRY_PROXY_RAIL_H
 
@@ -7,23 +8,23 @@
 #include "proxy/proxy.h"
 #include "util/error.h"
 #include "util/exit.h"
-#include <pthread.h>
 
 /* What a rail keeps about a link. Other threads read the first two. */
 struct peer {
 	struct heartbeat heard;
-	int broken;
+	int write_error;
 	uint32_t parked;	     /* writes */
 	uint64_t refused_in;	     /* the last pass over the parked writes that it refused */
 	uint64_t credited[CHANNELS]; /* by the first rail, which sends all credits */
-	bool ask_due, answer_due, error_due, error_heard;
-	bool left_out; /* it is masked, and has had the one heartbeat that says so */
+	bool ask_due, answer_due;    /* a heartbeat that wants an answer, or that is one */
+	bool error_due, error_heard;
+	bool knows_mask; /* it is masked, and has had the one heartbeat that says so */
 };
 
-/* A thread's own, up to `troubled`. */
 struct rail {
+	/* The thread's own. */
 	alignas(LINE_BYTES) struct proxy *proxy;
-	struct endpoint *fabric;
+	struct endpoint *endpoint;
 	uint32_t index, parked;
 	pthread_t thread;
 	uint64_t head;		   /* descriptors taken */
@@ -32,13 +33,13 @@ struct rail {
 	struct desc *park;  /* as many as the ring holds */
 	struct peer *peers; /* [links + 1] */
 	uint64_t all_credited[CHANNELS], beat;
-	bool words_due, has_error;
+	bool messages_due, spreads_error;
 
-	/* Each flag follows what it vouches for, which is then never changed. */
-	bool troubled, told;
-	int stopped;
-	struct fault first_error;
-	char trouble[ERROR_BYTES];
+	/* For other threads. Each flag follows what it vouches for, which is then never changed. */
+	bool has_error_text, has_peers_error;
+	int error;
+	struct fault peers_error;
+	char error_text[ERROR_BYTES];
 };
 
 struct proxy {
@@ -59,29 +60,36 @@ static inline bool link_is_masked(const struct proxy *p, uint32_t link)
 	return p->o.masks && link < p->o.links && mask_load(p->ctrl, p->o.peers[link]);
 }
 
-static inline uint64_t progress_of(const struct proxy *p, uint32_t local, uint32_t channel)
+static inline uint64_t progress_of(const struct proxy *p, uint32_t local_rank, uint32_t channel)
 {
 	const struct host_ctrl *ctrl =
-		(struct host_ctrl *)(p->o.windows + local * p->o.layout.bytes);
+		(struct host_ctrl *)(p->o.windows + local_rank * p->o.layout.bytes);
 
-	/* Pairs with the release in report_progress(): that rank has read those rounds. */
+	/* Pairs with the store in credit_report(): that rank has read those rounds. */
 	return __atomic_load_n(&ctrl->progress[channel], __ATOMIC_ACQUIRE);
 }
 
-/* Pairs with wait_for(). A flag has one writer at a time, but credits may overtake each other. */
-static inline void signal_raise(uint64_t *flag, uint64_t round)
+static inline uint64_t *signal_of(const struct proxy *p, uint32_t link, uint32_t channel,
+				  uint32_t signal)
 {
-	if (round > __atomic_load_n(flag, __ATOMIC_RELAXED))
-		__atomic_store_n(flag, round, __ATOMIC_RELEASE);
+	return host_signal(&p->o.layout, p->window, link, channel, signal);
+}
+
+/* Pairs with wait_long(). A signal has one writer at a time, but credits may overtake each other.
+ */
+static inline void signal_raise(uint64_t *signal, uint64_t seq)
+{
+	if (seq > __atomic_load_n(signal, __ATOMIC_RELAXED))
+		__atomic_store_n(signal, seq, __ATOMIC_RELEASE);
 }
 
 /* rail.c. A poll returns how much it did, or an error. */
 int rail_poll(struct rail *r);
 bool rail_has_sent(const struct rail *r, uint32_t link);
-void rail_note_trouble(struct rail *r);
+void rail_keep_error_text(struct rail *r);
 
-/* words.c */
-void words_listen(struct rail *r);
-int words_send(struct rail *r);
+/* ctrl_msg.c. Sending returns the credits that it sent. */
+void ctrl_listen(struct rail *r);
+int ctrl_send(struct rail *r);
 
 #endif

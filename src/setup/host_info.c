@@ -1,20 +1,22 @@
 /* SPDX-License-Identifier: MIT */
 #include "setup/host_info.h"
-#include "api/group.h"
 #include "util/clock.h"
-#include "util/names.h"
 #include <stdlib.h>
 #include <string.h>
 #include <sys/random.h>
 #include <unistd.h>
 
+static_assert(NIC_NAME_BYTES == sizeof(((struct nic *)0)->name), "a NIC's name fits");
+
 /* The innermost launcher comes first: torchrun may run under mpirun, and either under srun. */
-static int32_t launcher_rank(void)
+static int32_t job_rank_find(const struct ferry_opts *opts)
 {
 	static const char *const variables[] = {"RANK",	    "OMPI_COMM_WORLD_RANK", "PMIX_RANK",
 						"PMI_RANK", "PALS_RANKID",	    "SLURM_PROCID"};
 
-	for (size_t i = 0; i < sizeof(variables) / sizeof(*variables); i++) {
+	if (opts->job_rank)
+		return (int32_t)(opts->job_rank - FERRY_JOB_RANK(0));
+	for (size_t i = 0; i < ARRAY_LENGTH(variables); i++) {
 		const char *text = getenv(variables[i]);
 
 		if (text && *text && !text[strspn(text, "0123456789")])
@@ -23,43 +25,21 @@ static int32_t launcher_rank(void)
 	return -1;
 }
 
-struct host_info home_find(const struct ferry_group *g)
+struct host_info host_info_find(const struct config *config, const struct device *device,
+				const struct rails *rails)
 {
-	struct host_info h;
+	struct host_info info;
 
-	memset(&h, 0, sizeof(h));
-	h.birth = clock_ns();
-	(void)!getrandom(&h.birth, sizeof(h.birth), GRND_NONBLOCK);
-	h.job_rank = g->opts.job_rank ? (int32_t)(g->opts.job_rank - 1) : launcher_rank();
-	h.pid = getpid();
-	h.device = g->device->id;
-	memcpy(h.bus_id, g->device->bus_id, sizeof(h.bus_id));
-	memcpy(h.host, g->log.host, sizeof(h.host));
-	for (uint32_t i = 0; i < g->wire.rails; i++)
-		memcpy(h.nics[i], g->wire.provider.nic[g->wire.places[i].nic].name,
-		       sizeof(h.nics[i]));
-	return h;
-}
-
-/* Other ranks wrote these names, so they may lack an end. */
-const char *home_text(const struct ferry_group *g, uint32_t rank, uint32_t rail,
-		      char text[HOME_BYTES])
-{
-	const struct host_info *h = &g->homes[rank];
-
-	*text = 0;
-	text_add(text, HOME_BYTES, "rank %u (host %.64s, ", rank, h->host);
-	if (h->job_rank >= 0)
-		text_add(text, HOME_BYTES, "job rank %d, ", h->job_rank);
-	text_add(text, HOME_BYTES, "process %d, ", h->pid);
-	if (h->device >= FERRY_DEVICE_GPU(0))
-		text_add(text, HOME_BYTES, "GPU %d at %.15s, ", h->device - FERRY_DEVICE_GPU(0),
-			 h->bus_id);
-	else
-		text_add(text, HOME_BYTES, "no GPU, ");
-	if (g->wire.rails)
-		text_add(text, HOME_BYTES, "NIC %.63s)", h->nics[rail]);
-	else
-		text_add(text, HOME_BYTES, "no NIC)");
-	return text;
+	/* Its padding travels too. */
+	memset(&info, 0, sizeof(info));
+	info.nonce = clock_ns();
+	(void)!getrandom(&info.nonce, sizeof(info.nonce), GRND_NONBLOCK);
+	info.job_rank = job_rank_find(&config->opts);
+	info.pid = getpid();
+	info.device = device->id;
+	memcpy(info.bus_id, device->bus_id, sizeof(info.bus_id));
+	memcpy(info.host, config->log.host, sizeof(info.host));
+	for (uint32_t i = 0; i < rails->count; i++)
+		memcpy(info.nics[i], rail_nic(rails, i)->name, NIC_NAME_BYTES);
+	return info;
 }

@@ -2,6 +2,7 @@
 #include "setup/peer_info.h"
 #include "util/clock.h"
 #include "util/error.h"
+#include "util/hash.h"
 #include <inttypes.h>
 #include <stdio.h>
 #include <string.h>
@@ -28,120 +29,126 @@ static void machine_name(char *name, size_t bytes)
 	snprintf(name, bytes, "%s %s %ju", host, boot, (uintmax_t)network.st_ino);
 }
 
-void peer_info_fill(const struct ferry_group *g, struct peer_info *mine)
+void peer_info_fill(const struct config *config, const struct device *device,
+		    struct peer_info *mine)
 {
-	const struct ferry_opts *o = &g->opts;
+	const struct ferry_opts *o = &config->opts;
 	const uint64_t numbers[PEER_INFO_NUMBERS] = {
-		o->ranks,      g->device->id != FERRY_DEVICE_CPU,
-		o->max_tokens, o->hidden,
-		o->experts,    o->topk,
+		o->ranks, device_is_gpu(device), o->max_tokens, o->hidden, o->experts, o->topk,
 		o->masks,
 	};
 
 	for (int i = 0; i < COMMON_SETTINGS; i++)
-		memcpy(mine->settings[i], g->settings.text[i], strlen(g->settings.text[i]));
+		memcpy(mine->settings[i], config->settings.text[i],
+		       strlen(config->settings.text[i]));
 	memcpy(mine->numbers, numbers, sizeof(numbers));
 	mine->rank = o->rank;
 	mine->node = o->node;
 	machine_name(mine->machine, sizeof(mine->machine));
-	memcpy(mine->gpu, g->device->uuid, sizeof(mine->gpu));
+	memcpy(mine->gpu, device->uuid, sizeof(mine->gpu));
 }
 
-static int peer_info_compare(const struct peer_info *first, const struct peer_info *h,
+static const char *setting_text(const struct peer_info *info, int id)
+{
+	return *info->settings[id] ? info->settings[id] : "unset";
+}
+
+static int peer_info_compare(const struct peer_info *first, const struct peer_info *info,
 			     uint32_t rank)
 {
-	if (h->rank != rank)
-		return error_set(EINVAL, "the all-gather put rank %u in place %u", h->rank, rank);
+	if (info->rank != rank)
+		return error_set(EINVAL, "the all-gather put rank %u in place %u", info->rank,
+				 rank);
 	for (int i = 0; i < COMMON_SETTINGS; i++)
-		if (memcmp(h->settings[i], first->settings[i], WORD_BYTES) != 0)
+		if (memcmp(info->settings[i], first->settings[i], WORD_BYTES) != 0)
 			return error_set(EINVAL, "%s is %.32s on rank %u, but %.32s on rank 0",
-					 setting_table[i].name,
-					 *h->settings[i] ? h->settings[i] : "unset", rank,
-					 *first->settings[i] ? first->settings[i] : "unset");
+					 setting_table[i].name, setting_text(info, i), rank,
+					 setting_text(first, i));
 	for (int i = 0; i < PEER_INFO_NUMBERS; i++)
-		if (h->numbers[i] != first->numbers[i])
-			return error_set(EINVAL,
-					 "%s is %" PRIu64 " on rank %u, but %" PRIu64 " on rank 0",
-					 number_names[i], h->numbers[i], rank, first->numbers[i]);
+		if (info->numbers[i] != first->numbers[i])
+			return error_set(
+				EINVAL, "%s is %" PRIu64 " on rank %u, but %" PRIu64 " on rank 0",
+				number_names[i], info->numbers[i], rank, first->numbers[i]);
 	return 0;
 }
 
-static bool same_machine(const struct peer_info *a, const struct peer_info *b)
+static uint32_t machine_of(const struct peer_info *all, uint32_t rank)
 {
-	return !memcmp(a->machine, b->machine, sizeof(a->machine));
+	uint32_t first = 0;
+
+	while (memcmp(all[first].machine, all[rank].machine, sizeof(all->machine)) != 0)
+		first++;
+	return first;
 }
 
-static void nodes_assign(struct ferry_group *g, const struct peer_info *all)
+static void map_make(const struct config *config, const struct peer_info *all, struct rank_map *map,
+		     struct placement *placement)
 {
-	const uint64_t *set = g->settings.number;
-	uint64_t each = set[SET_RANKS_PER_NODE] ? set[SET_RANKS_PER_NODE] : FERRY_MAX_RANKS;
-	uint16_t nodes = 0;
+	const struct ferry_opts *o = &config->opts;
+	uint32_t most =
+		OR_DEFAULT((uint32_t)config->settings.number[SET_RANKS_PER_NODE], FERRY_MAX_RANKS);
+	struct rank_site sites[FERRY_MAX_RANKS];
+	uint16_t domain_of[FERRY_MAX_RANKS];
 
-	for (uint32_t rank = 0; rank < g->opts.ranks; rank++) {
-		uint32_t earlier = 0, latest = 0, machine = rank;
-
-		for (uint32_t other = 0; other < rank; other++) {
-			if (!same_machine(&all[other], &all[rank]))
-				continue;
-			machine = MIN(machine, other);
-			if (all[other].node == all[rank].node && !set[SET_P2P_DISABLE]) {
-				earlier++;
-				latest = other;
-			}
-		}
-		g->machines += machine == rank;
-		g->machine = rank == g->opts.rank ? machine : g->machine;
-		g->nodes.places[rank].node =
-			earlier % each ? g->nodes.places[latest].node : nodes++;
-		g->key = hash_add(g->key + 1, g->nodes.places[rank].node);
+	for (uint32_t rank = 0; rank < o->ranks; rank++) {
+		sites[rank] = (struct rank_site){machine_of(all, rank), all[rank].node};
+		if (sites[rank].machine == rank)
+			placement->machines++;
 	}
-	g->key = hash_add(g->key, g->opts.rank);
+	placement->machine = machine_of(all, o->rank);
+	if (config->settings.number[SET_P2P_DISABLE])
+		most = 1;
+	domains_assign(sites, o->ranks, most, domain_of);
+	rank_map_make(map, o->rank, o->ranks, domain_of, o->masks);
+}
+
+static uint32_t route_key_of(const struct rank_map *map)
+{
+	uint32_t key = 0;
+
+	for (uint32_t rank = 0; rank < map->ranks; rank++)
+		key = hash_add(key + 1, map->domain_of[rank]);
+	key = hash_add(key, map->rank);
 	/* A route may lack ranks that only its own group has masked. */
-	if (g->opts.masks)
-		g->key = hash_add(g->key, (uint32_t)clock_ns());
+	if (map->masks)
+		key = hash_add(key, (uint32_t)clock_ns());
+	return key;
 }
 
-/* Ranks wait for each other, so all that share a GPU must fit on it at once. They trap in turn. */
-static int sms_assign(struct ferry_group *g, const struct peer_info *all)
+static void gpus_compare(const struct device *device, const struct peer_info *all,
+			 const struct rank_map *map, struct placement *placement)
 {
-	uint32_t sharing = 1;
+	for (uint32_t rank = 0; rank < map->ranks; rank++) {
+		bool same_gpu = !memcmp(all[rank].gpu, device->uuid, sizeof(all->gpu));
 
-	for (uint32_t rank = 0; g->device->id != FERRY_DEVICE_CPU && rank < g->opts.ranks; rank++) {
-		if (rank == g->opts.rank)
-			g->view.traps = g->opts.traps ? sharing : 0;
-		else if (!memcmp(all[rank].gpu, g->device->uuid, sizeof(all->gpu)))
-			sharing++;
+		if (rank == map->rank)
+			continue;
+		if (!same_gpu && map->places[rank].node == map->node)
+			placement->node_has_other_gpus = true;
+		if (same_gpu)
+			placement->gpu_ranks++;
+		if (same_gpu && rank < map->rank)
+			placement->gpu_turn++;
 	}
-	if (sharing > g->device->sms)
-		return error_set(EINVAL, "%u ranks share a GPU of %u SMs, and each needs one",
-				 sharing, g->device->sms);
-	g->cache_bytes = g->device->cache_bytes / sharing;
-	g->sms = g->most_sms =
-		MIN(g->device->sms / sharing, g->opts.sms ? g->opts.sms : UINT32_MAX);
-	return 0;
 }
 
-/* With masks, a rank reads only its own receive buffers. */
-static bool has_neighbour_gpus(const struct ferry_group *g, const struct peer_info *all)
+int peer_infos_read(const struct config *config, const struct device *device,
+		    const struct peer_info *all, struct rank_map *map, struct placement *placement)
 {
-	const struct place *places = g->nodes.places;
-
-	for (uint32_t rank = 0; !g->opts.masks && rank < g->opts.ranks; rank++)
-		if (places[rank].node == places[g->opts.rank].node &&
-		    memcmp(all[rank].gpu, g->device->uuid, sizeof(all->gpu)) != 0)
-			return true;
-	return false;
-}
-
-int peer_info_read(struct ferry_group *g, const struct peer_info *all)
-{
-	for (uint32_t rank = 0; rank < g->opts.ranks; rank++) {
+	for (uint32_t rank = 0; rank < config->opts.ranks; rank++) {
 		int err = peer_info_compare(all, &all[rank], rank);
 
 		if (err)
 			return err;
 	}
-	nodes_assign(g, all);
-	g->wire.neighbour_gpus = has_neighbour_gpus(g, all);
-	return sms_assign(g, all);
+	*placement = (struct placement){.gpu_ranks = 1};
+	map_make(config, all, map, placement);
+	placement->route_key = route_key_of(map);
+	if (device_is_gpu(device))
+		gpus_compare(device, all, map, placement);
+	/* Ranks wait for each other, so all that share a GPU must fit on it at once. */
+	if (placement->gpu_ranks > device->sms)
+		return error_set(EINVAL, "%u ranks share a GPU of %u SMs, and each needs one",
+				 placement->gpu_ranks, device->sms);
+	return 0;
 }

@@ -3,7 +3,10 @@
 #ifndef FERRY_SETUP_PEER_INFO_H
 #define FERRY_SETUP_PEER_INFO_H
 
-#include "api/group.h"
+#include "config/config.h"
+#include "plan/rank_map.h"
+#include "proto/device.h"
+#include "util/share.h"
 
 enum {
 	PEER_INFO_NUMBERS = 7
@@ -18,9 +21,20 @@ struct peer_info {
 	struct share_address share;
 };
 
-void peer_info_fill(const struct ferry_group *g, struct peer_info *mine);
+/* What a rank learns from all of them, beside its map. */
+struct placement {
+	uint32_t machine, machines;   /* this rank's is named by its first rank */
+	uint32_t gpu_ranks, gpu_turn; /* those on its GPU, and how many of them are lower */
+	bool node_has_other_gpus;
+	uint32_t route_key; /* a route is good in any group that gives its rank the same */
+};
 
-/* Checks that all ranks agree, then gives each its node, and this one its machine and SMs. */
-int peer_info_read(struct ferry_group *g, const struct peer_info *all);
+/* All but `share`. */
+void peer_info_fill(const struct config *config, const struct device *device,
+		    struct peer_info *mine);
+
+/* Checks that all ranks agree, and finds this one's place among them. */
+int peer_infos_read(const struct config *config, const struct device *device,
+		    const struct peer_info *all, struct rank_map *map, struct placement *placement);
 
 #endif

@@ -9,7 +9,7 @@
 
 enum {
 	IMM_WRITE = 1 << ENDPOINT_LINK_BITS,
-	WORD_THANKS = 1, /* all writes have come */
+	CTRL_THANKS = 1, /* all writes have come */
 	POLLS_PER_YIELD = 8,
 };
 
@@ -29,21 +29,21 @@ struct progress {
 	} links[FERRY_MAX_RANKS];
 };
 
-/* The other bits of the n-th write's tag. They take every value in turn. */
-static uint32_t imm_of(uint32_t n)
+/* The other bits of the n-th write's imm_data. They take every value in turn. */
+static uint32_t imm_data_of(uint32_t n)
 {
 	return IMM_WRITE | ~n * 0x9e3779b1 << (ENDPOINT_LINK_BITS + 1);
 }
 
 static uint32_t flow_room(const struct burst *b, struct flow f)
 {
-	return f.writes ? MIN(b->span_bytes, b->group->view.host_layout.buffer_bytes) / f.bytes : 1;
+	return f.writes ? MIN(b->span_bytes, b->comm->windows.plan.host.buffer_bytes) / f.bytes : 1;
 }
 
 /* A flow's slots are shared out among these rails, so that no two write to the same. */
 static uint32_t flow_rails(const struct burst *b, struct flow f)
 {
-	uint32_t rails = MIN(flow_room(b, f), b->group->wire.rails);
+	uint32_t rails = MIN(flow_room(b, f), b->comm->rails.count);
 
 	return MAX(rails, 1);
 }
@@ -55,12 +55,12 @@ static uint32_t flow_slots(const struct burst *b, struct flow f)
 
 static uint64_t buffer_at(const struct burst *b, uint32_t link, enum buffer_side side)
 {
-	return net_buffer_at(&b->group->view.host_layout, link, b->channel, side);
+	return net_buffer_at(&b->comm->windows.plan.host, link, b->channel, side);
 }
 
 static void buffer_copy(const struct burst *b, void *to, const void *from, size_t bytes)
 {
-	stream_copy(b->group->wire.direct ? b->stream : NULL, to, from, bytes);
+	stream_copy(b->comm->rails.direct ? b->stream : NULL, to, from, bytes);
 }
 
 /* What a flow carries. The caller frees it. */
@@ -74,18 +74,20 @@ static char *flow_pattern(const struct burst *b, struct flow f, uint32_t from, u
 
 void burst_load(const struct burst *b)
 {
-	const struct ferry_group *g = b->group;
+	const struct comm *comm = b->comm;
 
-	for (uint32_t link = 0; link < g->view.links; link++) {
+	for (uint32_t link = 0; link < comm->map.links; link++) {
 		size_t bytes;
-		char *rows =
-			flow_pattern(b, b->out[link], g->view.rank, g->nodes.peers[link], &bytes);
+		char *rows = flow_pattern(b, b->out[link], comm->map.rank, comm->map.peers[link],
+					  &bytes);
 
-		buffer_copy(b, group_buffers(g) + buffer_at(b, link, SEND_BUFFER), rows, bytes);
+		buffer_copy(b, own_net_buffers(&comm->windows) + buffer_at(b, link, SEND_BUFFER),
+			    rows, bytes);
 		free(rows);
 		bytes = (size_t)flow_slots(b, b->in[link]) * b->in[link].bytes;
 		rows = host_alloc(bytes);
-		buffer_copy(b, group_buffers(g) + buffer_at(b, link, RECV_BUFFER), rows, bytes);
+		buffer_copy(b, own_net_buffers(&comm->windows) + buffer_at(b, link, RECV_BUFFER),
+			    rows, bytes);
 		free(rows);
 	}
 }
@@ -108,15 +110,15 @@ static int link_send(const struct burst *b, struct progress *p, struct endpoint 
 	int err;
 
 	if (due && p->links[link].got == due && !p->links[link].thanked &&
-	    !endpoint_ctrl_send(f, link, WORD_THANKS, "", 0)) {
+	    !endpoint_ctrl_send(f, link, (struct ctrl_payload){CTRL_THANKS, .data = ""})) {
 		p->links[link].thanked = true;
 		p->thanks_left--;
 	}
 	if (p->links[link].sent == rail_writes(p, out) || !slots)
 		return 0;
 	at = (uint64_t)(sent % slots) * out.bytes;
-	err = endpoint_write(f, imm_of(sent) | link, buffer_at(b, link, SEND_BUFFER) + at,
-			     buffer_at(b, b->group->nodes.back_links[link], RECV_BUFFER) + at,
+	err = endpoint_write(f, imm_data_of(sent) | link, buffer_at(b, link, SEND_BUFFER) + at,
+			     buffer_at(b, b->comm->map.back_links[link], RECV_BUFFER) + at,
 			     out.bytes);
 	if (err)
 		return err == -EAGAIN ? 0 : err;
@@ -127,51 +129,54 @@ static int link_send(const struct burst *b, struct progress *p, struct endpoint 
 
 static int rail_poll(const struct burst *b, struct progress *p, struct endpoint *f)
 {
-	const struct dev_comm *v = &b->group->view;
-	uint32_t imm_batch[ENDPOINT_BATCH], n;
+	const struct rank_map *map = &b->comm->map;
+	uint32_t imm_data[ENDPOINT_BATCH], n;
 	int all = 0, done;
 
 	/* The links take turns, and each node starts with the next, so no peer gets all at once. */
-	for (uint32_t i = 0; v->links && (i < ENDPOINT_BATCH / MAX_RAILS || i % v->links); i++) {
-		all += done = link_send(b, p, f, (v->node + i) % v->links);
+	for (uint32_t i = 0; map->links && (i < ENDPOINT_BATCH / MAX_RAILS || i % map->links);
+	     i++) {
+		done = link_send(b, p, f, (map->node + i) % map->links);
 		if (done < 0)
 			return done;
+		all += done;
 	}
-	done = endpoint_poll(f, imm_batch, &n);
+	done = endpoint_poll(f, imm_data, &n);
 	for (uint32_t i = 0; i < n; i++) {
-		p->links[imm_batch[i] % IMM_WRITE].got++;
+		p->links[imm_data[i] % IMM_WRITE].got++;
 		p->writes_left--;
-		p->imm_sum += imm_batch[i] & ~(IMM_WRITE - 1U);
-		p->imm_bits |= imm_batch[i];
+		p->imm_sum += imm_data[i] & ~(IMM_WRITE - 1U);
+		p->imm_bits |= imm_data[i];
 	}
 	return done < 0 ? done : all + done;
 }
 
 static int burst_late(const struct burst *b, const struct progress *p)
 {
-	const struct ferry_group *g = b->group;
+	const struct comm *comm = b->comm;
 	uint32_t late = 0;
 
-	for (uint32_t link = 0; link < g->view.links; link++)
+	for (uint32_t link = 0; link < comm->map.links; link++)
 		if (b->in[link].writes && (!b->in[late].writes || !p->links[link].thanked))
 			late = link;
 	return error_set(ETIMEDOUT,
 			 "rank %u got %u of rank %u's %u writes on %s in %u ms (FERRY_TIMEOUT_MS); "
 			 "FERRY_NIC chooses other NICs",
-			 g->view.rank, p->links[late].got, g->nodes.peers[late],
-			 rail_writes(p, b->in[late]), g->wire.nics, g->opts.timeout_ms);
+			 comm->map.rank, p->links[late].got, comm->map.peers[late],
+			 rail_writes(p, b->in[late]), comm->rails.nics,
+			 comm->config.opts.timeout_ms);
 }
 
-static void thanks_heard(void *progress, uint32_t link, uint32_t kind, const void *word)
+static void thanks_received(void *progress, uint32_t link, uint32_t kind, const void *payload)
 {
-	(void)link, (void)kind, (void)word;
+	(void)link, (void)kind, (void)payload;
 	((struct progress *)progress)->thanks_left--;
 }
 
-static bool rail_is_busy(const struct ferry_group *g, const struct endpoint *f)
+static bool rail_is_busy(const struct comm *comm, const struct endpoint *f)
 {
-	for (uint32_t link = 0; link < g->view.links; link++)
-		if (endpoint_busy(f, link, true))
+	for (uint32_t link = 0; link < comm->map.links; link++)
+		if (endpoint_is_busy(f, link))
 			return true;
 	return false;
 }
@@ -180,39 +185,40 @@ static bool rail_is_busy(const struct ferry_group *g, const struct endpoint *f)
 static int rail_move(struct progress *p)
 {
 	const struct burst *b = p->burst;
-	const struct ferry_group *g = b->group;
-	struct endpoint *f = g->wire.endpoints[p->rail];
+	const struct comm *comm = b->comm;
+	struct endpoint *f = comm->net.endpoints[p->rail];
 	uint64_t began_ns = clock_ns(), idle = 0;
 
-	for (uint32_t link = 0; link < g->view.links; link++) {
+	for (uint32_t link = 0; link < comm->map.links; link++) {
 		uint32_t out = rail_writes(p, b->out[link]), in = rail_writes(p, b->in[link]);
 
 		p->writes_left += (uint64_t)out + in;
-		p->thanks_left += !!out + !!in;
+		if (out)
+			p->thanks_left++;
+		if (in)
+			p->thanks_left++;
 	}
-	endpoint_listen(f, (struct endpoint_listener){.heard = thanks_heard, .context = p});
+	endpoint_listen(f, (struct endpoint_listener){.received = thanks_received, .context = p});
 	do {
 		int done = rail_poll(b, p, f);
 
 		if (done < 0)
-			return error_set(-done, "rank %u: %s", g->view.rank, ferry_last_error());
+			return error_set(-done, "rank %u: %s", comm->map.rank, ferry_last_error());
 		if (!p->writes_left && !p->ns)
 			p->ns = clock_ns() - began_ns;
-		if (clock_ns() - began_ns > g->view.timeout_ns)
+		if (clock_ns() - began_ns > comm->dev.timeout_ns)
 			return burst_late(b, p);
 		idle = done ? 0 : idle + 1;
 		if (idle % POLLS_PER_YIELD == POLLS_PER_YIELD - 1)
 			sched_yield();
-	} while (p->thanks_left || rail_is_busy(g, f));
+	} while (p->thanks_left || rail_is_busy(comm, f));
 	return 0;
 }
 
 static void *rail_run(void *arg)
 {
 	struct progress *p = arg;
-	const cpu_set_t *cpus = &p->burst->group->wire.places[p->rail].cpus;
 
-	sched_setaffinity(0, sizeof(*cpus), cpus);
 	p->err = rail_move(p);
 	snprintf(p->error, sizeof(p->error), "%s", p->err ? ferry_last_error() : "");
 	return NULL;
@@ -220,14 +226,15 @@ static void *rail_run(void *arg)
 
 int burst_move(struct burst *b)
 {
-	uint32_t rails = b->group->wire.rails, started = 0;
+	uint32_t rails = b->comm->rails.count, started = 0;
 	struct progress *all = host_alloc(rails * sizeof(*all));
 	int err = 0;
 
 	for (uint32_t i = 0; i < rails; i++)
 		all[i].burst = b, all[i].rail = i;
 	while (started < rails &&
-	       !pthread_create(&all[started].thread, NULL, rail_run, &all[started]))
+	       !thread_start_on(b->comm->rails.places[started].cpus, &all[started].thread,
+				"ferry-burst", rail_run, &all[started]))
 		started++;
 	b->ns = b->imm_sum = b->imm_bits = 0;
 	for (uint32_t i = 0; i < started; i++) {
@@ -244,12 +251,13 @@ int burst_move(struct burst *b)
 
 static int link_check(const struct burst *b, uint32_t link)
 {
-	const struct ferry_group *g = b->group;
+	const struct comm *comm = b->comm;
 	size_t bytes, at = 0;
-	char *want = flow_pattern(b, b->in[link], g->nodes.peers[link], g->view.rank, &bytes);
+	char *want = flow_pattern(b, b->in[link], comm->map.peers[link], comm->map.rank, &bytes);
 	char *got = host_alloc(bytes);
 
-	buffer_copy(b, got, group_buffers(g) + buffer_at(b, link, RECV_BUFFER), bytes);
+	buffer_copy(b, got, own_net_buffers(&comm->windows) + buffer_at(b, link, RECV_BUFFER),
+		    bytes);
 	while (at < bytes && got[at] == want[at])
 		at++;
 	free(want);
@@ -258,27 +266,27 @@ static int link_check(const struct burst *b, uint32_t link)
 		return 0;
 	return error_set(EBADMSG,
 			 "byte %zu of a write of %u from rank %u to rank %u on %s is wrong; %s",
-			 at % b->in[link].bytes, b->in[link].bytes, g->nodes.peers[link],
-			 g->view.rank, g->wire.nics,
-			 g->wire.direct && b->stream ? "try FERRY_GDR_FLUSH=on, then FERRY_GDR=off"
-						     : "FERRY_NIC chooses other NICs");
+			 at % b->in[link].bytes, b->in[link].bytes, comm->map.peers[link],
+			 comm->map.rank, comm->rails.nics,
+			 comm->net.on_gpu ? "try FERRY_GDR_FLUSH=on, then FERRY_GDR=off"
+					  : "FERRY_NIC chooses other NICs");
 }
 
 int burst_check(const struct burst *b)
 {
-	const struct dev_comm *v = &b->group->view;
+	const struct rank_map *map = &b->comm->map;
 	uint32_t imm_sum = 0;
 	int err = 0;
 
-	for (uint32_t link = 0; link < v->links; link++)
+	for (uint32_t link = 0; link < map->links; link++)
 		for (uint32_t i = 0; i < b->in[link].writes; i++)
-			imm_sum += imm_of(i);
+			imm_sum += imm_data_of(i);
 	if (imm_sum != b->imm_sum)
 		return error_set(EBADMSG,
 				 "signals reach rank %u changed, with no bit set above bit %d; "
 				 "FERRY_SIGNAL=message uses no immediates",
-				 v->rank, 31 - __builtin_clz(b->imm_bits));
-	for (uint32_t link = 0; !err && link < v->links; link++)
+				 map->rank, 31 - __builtin_clz(b->imm_bits));
+	for (uint32_t link = 0; !err && link < map->links; link++)
 		err = link_check(b, link);
 	return err;
 }

@@ -1,10 +1,10 @@
 /* SPDX-License-Identifier: MIT */
-/* Checked writes between the buffers of a group that has no proxies. */
+/* Checked writes between the buffers of ranks that have no proxies. */
 #ifndef FERRY_TOOLS_BURST_H
 #define FERRY_TOOLS_BURST_H
 
-#include "api/group.h"
 #include "check/stream.h"
+#include "setup/comm.h"
 
 /* Writes of one size, in one direction of a link. Both ends must give the same. */
 struct flow {
@@ -12,7 +12,7 @@ struct flow {
 };
 
 struct burst {
-	const struct ferry_group *group;
+	const struct comm *comm;
 	struct stream *stream; /* the rank's */
 	uint32_t channel;
 	uint32_t span_bytes; /* of a buffer, that a flow cycles through */

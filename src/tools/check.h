@@ -28,8 +28,9 @@ struct result {
 
 struct check {
 	struct rank *m;
-	struct settings settings; /* the user's, which the check may change */
-	struct ferry_group *group;
+	struct settings settings;  /* the user's, which the check may change */
+	struct comm *comm;	   /* of a check of the bare fabric, */
+	struct ferry_group *group; /* or of one of whole calls */
 	struct result result;
 };
 
@@ -40,18 +41,20 @@ __attribute__((format(printf, 3, 4))) bool check_say(struct check *t, enum outco
 /* The same, for the last error of a call that returned `err`. `cure` may be NULL. */
 bool check_fail(struct check *t, int err, const char *cure);
 
-/* Collective. Each side is a node, unless `machines` are. On an error, the caller has a say. */
-int check_open(struct check *t, bool machines, bool proxied);
+/* Each side is a node, unless `machines` are. */
+struct ferry_opts check_opts(const struct check *t, bool machines);
+
+/* Collective. */
 bool check_stands(struct check *t); /* no rank has failed */
 
-/* raw.c: writes on a group's rails, without its proxies. */
+/* check_raw.c: writes on the rails, without proxies. */
 void check_host_rma(struct check *t);
 void check_cuda_rma(struct check *t);
 void check_immediate(struct check *t);
 void check_immediate_rate(struct check *t);
 void check_message_rate(struct check *t);
 
-/* steps.c: whole calls. */
+/* check_calls.c: whole calls. */
 void check_ordering(struct check *t);
 void check_neighbour(struct check *t);
 void check_layer(struct check *t);

@@ -27,7 +27,7 @@ static void layer_open(struct check *t, struct layer *l, struct job shape, uint3
 		each[rank] = tokens;
 	job_alloc(&l->job, each);
 	for (uint32_t rank = 0; rank < t->m->ranks; rank++)
-		l->job.node_of[rank] = t->group->nodes.places[rank].node;
+		l->job.node_of[rank] = t->group->comm->map.places[rank].node;
 	job_route_evenly(&l->job, 1);
 	if (exchange_open(&l->x, &l->job, t->m->rank, t->group, t->m->stream))
 		check_say(t, FAIL, "%s", ferry_last_error());
@@ -44,15 +44,15 @@ static void layer_close(struct check *t, struct layer *l)
 
 static const char *cure_of(const struct check *t)
 {
-	const struct net *w = &t->group->wire;
+	const struct comm *comm = t->group->comm;
 
-	if (w->direct && !w->flush)
+	if (comm->rails.direct && !comm->rails.flush)
 		return "try FERRY_GDR_FLUSH=on, then FERRY_GDR=off";
-	if (t->group->view.locals > 1)
+	if (comm->map.local_ranks > 1)
 		return "try FERRY_P2P_DISABLE=1";
-	if (w->direct)
+	if (comm->rails.direct)
 		return "try FERRY_GDR=off";
-	return w->immediates ? "try FERRY_SIGNAL=message" : "FERRY_NIC chooses other NICs";
+	return comm->net.immediates ? "try FERRY_SIGNAL=message" : "FERRY_NIC chooses other NICs";
 }
 
 /* A rank that has seen a wrong byte goes on calling, so that the others need not wait for it. */
@@ -99,28 +99,30 @@ static uint32_t stress_run(struct check *t)
 	return steps;
 }
 
-static bool steps_open(struct check *t, bool machines)
+static bool group_open(struct check *t, bool machines)
 {
-	int err = check_open(t, machines, true);
+	const struct ferry_opts opts = check_opts(t, machines);
+	int err = group_create(&opts, &t->settings, 0, &t->group);
 
 	return !err || check_fail(t, err, NULL);
 }
 
 void check_ordering(struct check *t)
 {
-	uint32_t steps = steps_open(t, false) ? stress_run(t) : 0;
+	uint32_t steps = group_open(t, false) ? stress_run(t) : 0;
 
 	if (steps)
 		check_say(t, PASS, "%u round trips, read by %s as each %s came", steps,
 			  t->m->stream ? "running kernels" : "CPU ranks",
-			  t->group->wire.immediates ? "immediate" : "message");
+			  t->group->comm->net.immediates ? "immediate" : "message");
 }
 
 void check_neighbour(struct check *t)
 {
-	uint32_t steps = steps_open(t, false) && t->group->view.locals > 1 ? stress_run(t) : 0;
+	uint32_t steps =
+		group_open(t, false) && t->group->comm->map.local_ranks > 1 ? stress_run(t) : 0;
 
-	if (t->group && t->group->view.locals == 1)
+	if (t->group && t->group->comm->map.local_ranks == 1)
 		check_say(t, SKIP, "FERRY_P2P_DISABLE or FERRY_RANKS_PER_NODE leaves no neighbour");
 	else if (launcher.gpus == 1)
 		check_say(t, SKIP,
@@ -143,7 +145,7 @@ void check_layer(struct check *t)
 	const struct job prefill = {.experts = 256, .topk = 8, .hidden = 1024};
 	struct layer l;
 
-	if (!steps_open(t, launcher.locals < launcher.processes))
+	if (!group_open(t, launcher.locals < launcher.processes))
 		return;
 	for (int i = 0; i < 2; i++) {
 		layer_open(t, &l, i ? prefill : decode, i ? 1024 : 64);
@@ -152,5 +154,5 @@ void check_layer(struct check *t)
 		layer_close(t, &l);
 	}
 	check_say(t, PASS, "decode and prefill are exact on %u ranks in %u nodes", t->m->ranks,
-		  t->group->view.nodes);
+		  t->group->comm->map.nodes);
 }

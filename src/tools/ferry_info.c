@@ -58,7 +58,7 @@ static int settings_take(struct settings *s, const char *provider, const bool gi
 		setenv("FERRY_DEBUG", "info", 0);
 	err = settings_read(s, &(struct ferry_opts){.provider = provider});
 	if (!err)
-		err = log_open(&log, s, 0);
+		err = settings_open_log(s, 0, &log);
 	if (err)
 		return err;
 	if (!given['s'])

@@ -50,21 +50,22 @@ bool check_say(struct check *t, enum outcome outcome, const char *format, ...)
 bool check_fail(struct check *t, int err, const char *cure)
 {
 	t->result.waited |= t->result.outcome != FAIL && err == -ETIMEDOUT;
-	return check_say(t, FAIL, "%s%s%s", ferry_last_error(), cure ? "; " : "", cure ? cure : "");
+	if (cure)
+		return check_say(t, FAIL, "%s; %s", ferry_last_error(), cure);
+	return check_say(t, FAIL, "%s", ferry_last_error());
 }
 
-int check_open(struct check *t, bool machines, bool proxied)
+struct ferry_opts check_opts(const struct check *t, bool machines)
 {
-	const struct rank *m = t->m;
-	const struct ferry_opts opts = {sizeof(opts),
-					m->rank,
-					m->ranks,
-					m->device,
-					rank_gather,
-					t->m,
-					.node = machines ? 0 : m->side};
-
-	return group_open(&opts, &t->settings, 0, proxied, &t->group);
+	return (struct ferry_opts){
+		.size = sizeof(struct ferry_opts),
+		.rank = t->m->rank,
+		.ranks = t->m->ranks,
+		.device = t->m->device,
+		.allgather = rank_gather,
+		.context = t->m,
+		.node = machines ? 0 : t->m->side,
+	};
 }
 
 bool check_stands(struct check *t)
@@ -81,6 +82,7 @@ static void check_run(struct rank *m, void *arg)
 	run->line->run(&t);
 	rank_gather(&t.result, all, sizeof(*all), m);
 	ferry_group_destroy(t.group);
+	comm_close(t.comm);
 	/* A rank that only waited in vain knows less than the one that it waited for. */
 	for (struct result *v = all; v < all + m->ranks; v++)
 		if (v->outcome > worst->outcome ||
@@ -124,7 +126,7 @@ static void result_print(const char *name, const struct result *v, bool json)
 static char last_words[256];
 static size_t last_bytes;
 
-static void watchdog_bark(int signal)
+static void alarm_ring(int signal)
 {
 	(void)signal;
 	(void)!write(STDERR_FILENO, last_words, last_bytes);
@@ -132,7 +134,7 @@ static void watchdog_bark(int signal)
 }
 
 /* ferry's own waits have deadlines, but a call into MPI, libfabric or CUDA has none. */
-static void watchdog_set(const struct settings *s, const char *name)
+static void alarm_set(const struct settings *s, const char *name)
 {
 	unsigned seconds = (unsigned)(s->number[SET_TIMEOUT_MS] / 125) + 30;
 
@@ -141,7 +143,7 @@ static void watchdog_set(const struct settings *s, const char *name)
 				      "FAIL  %-21s process %d is stuck in MPI, libfabric or CUDA "
 				      "after %u s; FI_LOG_LEVEL=warn may say where\n",
 				      name, launcher.process, seconds);
-	signal(SIGALRM, watchdog_bark);
+	signal(SIGALRM, alarm_ring);
 	alarm(seconds);
 }
 
@@ -155,7 +157,7 @@ int selftest(const struct settings *s, bool on_cpu, bool json)
 	rules_prepare(s);
 	/* Threads that share a GPU must not share a hardware queue. */
 	setenv("CUDA_DEVICE_MAX_CONNECTIONS", "32", 0);
-	watchdog_set(s, "launch");
+	alarm_set(s, "launch");
 	problem = ranks_start(on_cpu);
 	if (!launcher.process && json) {
 		print_begin(true);
@@ -163,13 +165,13 @@ int selftest(const struct settings *s, bool on_cpu, bool json)
 		print_number("processes", launcher.processes);
 		print_list("tests");
 	}
-	snprintf(launch.text, sizeof(launch.text), "%s", problem ? problem : "");
+	snprintf(launch.text, sizeof(launch.text), "%s", OR_DEFAULT(problem, ""));
 	if (problem && !launcher.process)
 		result_print("launch", &launch, json);
 	for (size_t i = 0; !problem && i < sizeof(lines) / sizeof(*lines); i++) {
 		struct run run = {&lines[i], s, {SKIP, .text = "it needs host RMA"}};
 
-		watchdog_set(s, lines[i].name);
+		alarm_set(s, lines[i].name);
 		if (connected)
 			ranks_run(lines[i].side_ranks, check_run, &run);
 		failed |= run.result.outcome == FAIL;
@@ -179,7 +181,7 @@ int selftest(const struct settings *s, bool on_cpu, bool json)
 	}
 	if (!launcher.process && json)
 		print_end();
-	watchdog_set(s, "exit");
+	alarm_set(s, "exit");
 	ranks_stop();
 	return failed || problem ? EXIT_FAILURE : EXIT_SUCCESS;
 }

@@ -1,7 +1,7 @@
 /* SPDX-License-Identifier: MIT */
 /* ferry_info --status: reads what this user's ranks show of themselves. */
 #include "proto/status.h"
-#include "api/group.h"
+#include "health/describe.h"
 #include "tools/info.h"
 #include "tools/print.h"
 #include "util/clock.h"

@@ -6,6 +6,7 @@
 #include "tools/info.h"
 #include "tools/print.h"
 #include "util/error.h"
+#include "util/names.h"
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -17,11 +18,12 @@ enum {
 struct machine {
 	const struct settings *s;
 	struct provider provider;
-	struct topo *topo;
+	hwloc_topology_t topo;
 	uint32_t gpus;
 	bool described; /* the GPUs come from hwloc, not from CUDA */
 	struct device gpu[MAX_GPUS];
 	struct claim claims[MAX_GPUS];
+	hwloc_bitmap_t cpus[MAX_GPUS];
 };
 
 int survey_variables(const struct settings *s)
@@ -54,10 +56,27 @@ int survey_variables(const struct settings *s)
 	return EXIT_SUCCESS;
 }
 
+static void mr_mode_print(int mode)
+{
+	static const struct {
+		int bit;
+		const char *name;
+	} bits[] = {
+		{FI_MR_LOCAL, "FI_MR_LOCAL"},	      {FI_MR_VIRT_ADDR, "FI_MR_VIRT_ADDR"},
+		{FI_MR_ALLOCATED, "FI_MR_ALLOCATED"}, {FI_MR_PROV_KEY, "FI_MR_PROV_KEY"},
+		{FI_MR_ENDPOINT, "FI_MR_ENDPOINT"},
+	};
+	char names[128] = "";
+
+	for (size_t i = 0; i < ARRAY_LENGTH(bits); i++)
+		if (mode & bits[i].bit)
+			text_add(names, sizeof(names), " %s", bits[i].name);
+	print_text("mr_mode", "[%s ]", names);
+}
+
 static void nic_print(const struct nic *nic, bool verbose)
 {
 	const struct fi_info *info = nic->info;
-	int mode = info->domain_attr->mr_mode;
 
 	print_record("nic");
 	print_text("name", "%s", nic->name);
@@ -71,11 +90,7 @@ static void nic_print(const struct nic *nic, bool verbose)
 	if (verbose) {
 		print_text("layers", "%s", info->fabric_attr->prov_name);
 		print_text("fabric", "%s", info->fabric_attr->name);
-		print_text("mr_mode", "[%s%s%s%s%s ]", mode & FI_MR_LOCAL ? " FI_MR_LOCAL" : "",
-			   mode & FI_MR_VIRT_ADDR ? " FI_MR_VIRT_ADDR" : "",
-			   mode & FI_MR_ALLOCATED ? " FI_MR_ALLOCATED" : "",
-			   mode & FI_MR_PROV_KEY ? " FI_MR_PROV_KEY" : "",
-			   mode & FI_MR_ENDPOINT ? " FI_MR_ENDPOINT" : "");
+		mr_mode_print(info->domain_attr->mr_mode);
 		print_number("cq_data_size", (double)info->domain_attr->cq_data_size);
 		print_number("tx_size", (double)info->tx_attr->size);
 		print_number("inject_size", (double)info->tx_attr->inject_size);
@@ -88,13 +103,16 @@ static void nic_print(const struct nic *nic, bool verbose)
 static int signal_print(const struct machine *m)
 {
 	static alignas(1 << 16) char pages[1 << 16];
-	struct endpoint_opts opts = {&m->provider,
-				     m->provider.nic,
-				     pages,
-				     sizeof(pages),
-				     .recv_buffers_at = sizeof(pages) / 2,
-				     .gpu = -1,
-				     .dmabuf = -1};
+	struct endpoint_opts opts = {
+		.provider = &m->provider,
+		.nic = m->provider.nic,
+		.region = pages,
+		.bytes = sizeof(pages),
+		.recv_buffers_at = sizeof(pages) / 2,
+		.smallest_write = MIN_WRITE_BYTES,
+		.gpu = -1,
+		.dmabuf = -1,
+	};
 	struct endpoint_address address;
 	struct endpoint *f;
 	int err;
@@ -107,10 +125,10 @@ static int signal_print(const struct machine *m)
 	if (err)
 		return err;
 	endpoint_close(f);
-	if (!address.immediates && m->s->number[SET_SIGNAL] == SIGNAL_BY_IMMEDIATE)
+	if (!address.immediate_room && m->s->number[SET_SIGNAL] == SIGNAL_BY_IMMEDIATE)
 		return error_set(ENOSYS, "FERRY_SIGNAL is immediate, but there is " NO_IMMEDIATES);
-	print_text("signal", "%s", address.immediates ? "immediate" : "message");
-	if (!address.immediates)
+	print_text("signal", "%s", address.immediate_room ? "immediate" : "message");
+	if (!address.immediate_room)
 		print_text("signal_why", "%s",
 			   opts.immediates ? NO_IMMEDIATES : "FERRY_SIGNAL says so");
 	return 0;
@@ -131,7 +149,7 @@ static int provider_print(struct machine *m, bool verbose)
 	print_text("libfabric", "%u.%u", FI_MAJOR(library.fi_version()),
 		   FI_MINOR(library.fi_version()));
 	print_text("library", "%s", library.path);
-	print_text("providers", "%s", names + !!*names);
+	print_text("providers", "%s", names + strspn(names, " "));
 	if (err)
 		return err;
 	print_text("provider", "%s", p->name);
@@ -165,22 +183,20 @@ static void gpus_find(struct machine *m)
 		m->gpus++;
 }
 
-static void rank_print(const struct machine *m, uint32_t rank, uint32_t ranks, uint32_t rails)
+static void rank_print(const struct machine *m, uint32_t rank, const struct rail_place *places,
+		       uint32_t rails)
 {
-	struct rail_place places[MAX_RAILS];
-
-	topo_deal(m->topo, m->claims, ranks, rank, rails, places);
 	print_record("rank");
 	print_text("on", "%s%s", m->gpus ? "GPU " : "CPUs", m->gpu[rank].bus_id);
 	print_text("nics_are", "%s", topo_nearness(&m->claims[rank]));
 	if (!m->described)
-		print_bool("flush", net_needs_flush(m->s->number[SET_GDR_FLUSH], &m->gpu[rank],
-						    &m->claims[rank], m->gpus > 1));
+		print_bool("flush", rails_need_flush(m->s->number[SET_GDR_FLUSH], &m->gpu[rank],
+						     &m->claims[rank], m->gpus > 1));
 	print_list("rails");
 	for (uint32_t i = 0; i < rails; i++) {
 		char cpus[256];
 
-		topo_cpus_text(&places[i].cpus, cpus, sizeof(cpus));
+		hwloc_bitmap_list_snprintf(cpus, sizeof(cpus), places[i].cpus);
 		print_record("rail");
 		print_text("nic", "%s", m->provider.nic[places[i].nic].name);
 		print_text("proxy_cpus", "%s", cpus);
@@ -190,27 +206,46 @@ static void rank_print(const struct machine *m, uint32_t rank, uint32_t ranks, u
 	print_close();
 }
 
+static int rank_claim(struct machine *m, uint32_t rank)
+{
+	bool takes_all_described = *m->s->text[SET_TOPO_FILE] && !*m->s->text[SET_PROXY_CPUS];
+	hwloc_bitmap_t cpus = hwloc_bitmap_dup(hwloc_topology_get_topology_cpuset(m->topo));
+	int err = 0;
+
+	if (!cpus)
+		return error_memory();
+	m->cpus[rank] = cpus;
+	if (!takes_all_described)
+		err = proxy_cpus_allowed(m->s, cpus);
+	if (!err)
+		err = provider_claim(m->topo, &m->provider, m->gpu[rank].bus_id, cpus,
+				     &m->claims[rank]);
+	return err;
+}
+
 static int pairing_print(struct machine *m)
 {
-	cpu_set_t allowed;
-	uint32_t ranks;
+	struct claims claims = {.all = m->claims};
 	int err = topo_open(m->s->text[SET_TOPO_FILE], &m->topo);
 
-	if (!err)
-		err = proxy_cpus_allowed(m->s, &allowed);
 	if (err)
 		return err;
-	if (*m->s->text[SET_TOPO_FILE] && !*m->s->text[SET_PROXY_CPUS])
-		topo_cpus(m->topo, &allowed);
 	gpus_find(m);
-	ranks = MAX(m->gpus, 1);
-	for (uint32_t rank = 0; rank < ranks; rank++)
-		topo_claim(m->topo, m->gpu[rank].bus_id, &allowed, &m->provider, &m->claims[rank]);
+	claims.ranks = MAX(m->gpus, 1);
+	for (uint32_t rank = 0; !err && rank < claims.ranks; rank++)
+		err = rank_claim(m, rank);
 	print_list("ranks");
-	for (uint32_t rank = 0; rank < ranks; rank++)
-		rank_print(m, rank, ranks, topo_rails(m->claims, ranks, MAX_RAILS));
+	for (uint32_t rank = 0; !err && rank < claims.ranks; rank++) {
+		const uint32_t rails = topo_rails(claims, MAX_RAILS);
+		struct rail_place places[MAX_RAILS] = {0};
+
+		err = topo_deal(m->topo, claims, rank, m->cpus[rank], rails, places);
+		if (!err)
+			rank_print(m, rank, places, rails);
+		topo_places_free(places, rails);
+	}
 	print_close();
-	return 0;
+	return err;
 }
 
 static int gpudirect_print(struct machine *m)
@@ -242,6 +277,8 @@ int survey_machine(const struct settings *s, bool verbose)
 		err = gpudirect_print(&m);
 	if (err || *problem)
 		print_text("problem", "%s", *problem ? problem : ferry_last_error());
+	for (uint32_t rank = 0; rank < MAX_GPUS; rank++)
+		hwloc_bitmap_free(m.cpus[rank]);
 	topo_close(m.topo);
 	provider_close(&m.provider);
 	return err || *problem ? EXIT_FAILURE : EXIT_SUCCESS;

@@ -1,35 +1,29 @@
 /* SPDX-License-Identifier: MIT */
 #include "topo/topo.h"
-#include "proto/host_window.h"
+#include "util/arith.h"
 #include "util/error.h"
 #include "util/hash.h"
-#include <hwloc.h>
-#include <pthread.h>
 #include <stdio.h>
 #include <string.h>
 
-/* A struct topo is hwloc's topology. */
-#define HWLOC(t) ((hwloc_topology_t)(t))
-
-static int topo_load(const char *xml, struct topo **out)
+static int topo_load(const char *xml, hwloc_topology_t *out)
 {
-	/* x86 moves the calling thread over all CPUs, and the others start their vendors' drivers.
-	 */
+	/* x86 moves the calling thread over all CPUs, and the others start vendors' drivers. */
 	static const char *const unwanted[] = {"x86",  "cuda", "nvml",	   "opencl",
 					       "rsmi", "gl",   "levelzero"};
-	hwloc_topology_t t;
+	hwloc_topology_t topo;
 
-	if (hwloc_topology_init(&t))
+	if (hwloc_topology_init(&topo))
 		return error_system("start hwloc");
-	for (size_t i = 0; i < sizeof(unwanted) / sizeof(*unwanted); i++)
-		hwloc_topology_set_components(t, HWLOC_TOPOLOGY_COMPONENTS_FLAG_BLACKLIST,
+	for (size_t i = 0; i < ARRAY_LENGTH(unwanted); i++)
+		hwloc_topology_set_components(topo, HWLOC_TOPOLOGY_COMPONENTS_FLAG_BLACKLIST,
 					      unwanted[i]);
-	hwloc_topology_set_io_types_filter(t, HWLOC_TYPE_FILTER_KEEP_ALL);
-	hwloc_topology_set_flags(t, HWLOC_TOPOLOGY_FLAG_INCLUDE_DISALLOWED);
-	if ((*xml && hwloc_topology_set_xml(t, xml)) || hwloc_topology_load(t)) {
+	hwloc_topology_set_io_types_filter(topo, HWLOC_TYPE_FILTER_KEEP_ALL);
+	hwloc_topology_set_flags(topo, HWLOC_TOPOLOGY_FLAG_INCLUDE_DISALLOWED);
+	if ((*xml && hwloc_topology_set_xml(topo, xml)) || hwloc_topology_load(topo)) {
 		int code = errno;
 
-		hwloc_topology_destroy(t);
+		hwloc_topology_destroy(topo);
 		if (!*xml)
 			return error_set(EIO, "hwloc cannot read this machine: %s", strerror(code));
 		return error_set(EINVAL,
@@ -37,12 +31,12 @@ static int topo_load(const char *xml, struct topo **out)
 				 "'lstopo --whole-io FILE.xml'",
 				 xml);
 	}
-	*out = (struct topo *)t;
+	*out = topo;
 	return 0;
 }
 
 /* Ranks may be threads, and the libraries under hwloc keep state for the whole process. */
-int topo_open(const char *xml, struct topo **out)
+int topo_open(const char *xml, hwloc_topology_t *out)
 {
 	static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 	int err;
@@ -53,37 +47,34 @@ int topo_open(const char *xml, struct topo **out)
 	return err;
 }
 
-void topo_close(struct topo *t)
+void topo_close(hwloc_topology_t topo)
 {
-	if (t)
-		hwloc_topology_destroy(HWLOC(t));
+	if (topo)
+		hwloc_topology_destroy(topo);
 }
 
-static void cpus_from(hwloc_const_cpuset_t set, cpu_set_t *cpus)
+static hwloc_obj_t nic_find(hwloc_topology_t topo, const char *name, const char *bus_id)
 {
-	for (int cpu = hwloc_bitmap_first(set); cpu >= 0 && cpu < CPU_SETSIZE;
-	     cpu = hwloc_bitmap_next(set, cpu))
-		CPU_SET(cpu, cpus);
-}
+	hwloc_obj_t pci = hwloc_get_pcidev_by_busidstring(topo, bus_id);
 
-static hwloc_obj_t nic_find(const struct topo *t, const struct nic *nic)
-{
-	hwloc_obj_t found = hwloc_get_pcidev_by_busidstring(HWLOC(t), nic->bus_id);
-
+	if (pci)
+		return pci;
 	/* Some providers give no address, but the kernel's name for the device leads to it. */
-	for (hwloc_obj_t os = NULL; !found && (os = hwloc_get_next_osdev(HWLOC(t), os));)
-		found = os->name && !strcmp(os->name, nic->name) ? os : NULL;
-	return found;
+	for (hwloc_obj_t os = NULL; (os = hwloc_get_next_osdev(topo, os));)
+		if (os->name && !strcmp(os->name, name))
+			return os;
+	return NULL;
 }
 
-/* The smallest part of the machine that holds all the allowed CPUs. */
-static hwloc_obj_t cpus_find(const struct topo *t, const cpu_set_t *allowed)
+/* Its GPU, or the smallest part of the machine that holds all its CPUs. */
+static hwloc_obj_t rank_find(hwloc_topology_t topo, const char *gpu, hwloc_const_bitmap_t cpus)
 {
 	hwloc_obj_t found = NULL, pu = NULL;
 
-	while ((pu = hwloc_get_next_obj_by_type(HWLOC(t), HWLOC_OBJ_PU, pu)))
-		if (CPU_ISSET(pu->os_index, allowed))
-			found = found ? hwloc_get_common_ancestor_obj(HWLOC(t), found, pu) : pu;
+	if (*gpu)
+		return hwloc_get_pcidev_by_busidstring(topo, gpu);
+	while ((pu = hwloc_get_next_obj_inside_cpuset_by_type(topo, cpus, HWLOC_OBJ_PU, pu)))
+		found = hwloc_get_common_ancestor_obj(topo, OR_DEFAULT(found, pu), pu);
 	return found;
 }
 
@@ -97,115 +88,181 @@ static hwloc_obj_t ancestor_shared(hwloc_obj_t a, hwloc_obj_t b)
 	return NULL;
 }
 
-static enum nearness nearness_of(hwloc_obj_t shared)
+static int depth_of(hwloc_obj_t object)
 {
-	if (!shared || !shared->parent)
-		return shared ? NEAR_MACHINE : NEAR_UNKNOWN;
-	return shared->type == HWLOC_OBJ_BRIDGE &&
-			       shared->attr->bridge.upstream_type == HWLOC_OBJ_BRIDGE_PCI
-		       ? NEAR_SWITCH
-		       : NEAR_CPUS;
+	int depth = 0;
+
+	for (; object && object->parent; object = object->parent)
+		depth++;
+	return depth;
 }
 
-/* Counts the cores that have some of `cpus`, and gives those of the n-th from the end. */
-static uint32_t core_pick(const struct topo *t, const cpu_set_t *cpus, uint32_t n,
-			  cpu_set_t *picked)
+static enum nearness nearness_of(hwloc_obj_t shared)
 {
-	int depth = hwloc_get_type_or_below_depth(HWLOC(t), HWLOC_OBJ_CORE);
+	if (!shared)
+		return NEAR_UNKNOWN;
+	if (!shared->parent)
+		return NEAR_MACHINE;
+	if (shared->type == HWLOC_OBJ_BRIDGE &&
+	    shared->attr->bridge.upstream_type == HWLOC_OBJ_BRIDGE_PCI)
+		return NEAR_SWITCH;
+	return NEAR_CPUS;
+}
+
+/* The n-th from the end, of the cores that have some of `cpus`; NULL if there are not so many. */
+static hwloc_obj_t core_from_end(hwloc_topology_t topo, hwloc_const_bitmap_t cpus, uint32_t n)
+{
+	int depth = hwloc_get_type_or_below_depth(topo, HWLOC_OBJ_CORE);
+
+	for (unsigned i = hwloc_get_nbobjs_by_depth(topo, depth); i--;) {
+		hwloc_obj_t core = hwloc_get_obj_by_depth(topo, depth, i);
+
+		if (hwloc_bitmap_intersects(core->cpuset, cpus) && n-- == 0)
+			return core;
+	}
+	return NULL;
+}
+
+static uint32_t cores_count(hwloc_topology_t topo, hwloc_const_bitmap_t cpus)
+{
 	uint32_t cores = 0;
 
-	for (unsigned i = hwloc_get_nbobjs_by_depth(HWLOC(t), depth); i--;) {
-		cpu_set_t core = {{0}};
-
-		cpus_from(hwloc_get_obj_by_depth(HWLOC(t), depth, i)->cpuset, &core);
-		CPU_AND(&core, &core, cpus);
-		if (CPU_COUNT(&core) && cores++ == n)
-			*picked = core;
-	}
+	while (core_from_end(topo, cpus, cores))
+		cores++;
 	return cores;
 }
 
-void topo_claim(const struct topo *t, const char *gpu, const cpu_set_t *allowed,
-		const struct provider *provider, struct claim *claim)
+/* Claims the NICs with which the rank shares the deepest part of the tree, and gives their CPUs. */
+static void nics_claim(hwloc_topology_t topo, hwloc_obj_t rank, const struct topo_nics *nics,
+		       hwloc_bitmap_t near, struct claim *claim)
 {
-	hwloc_obj_t rank =
-		*gpu ? hwloc_get_pcidev_by_busidstring(HWLOC(t), gpu) : cpus_find(t, allowed);
 	int deepest = -1;
 
-	for (uint32_t i = 0; i < provider->nics; i++) {
-		hwloc_obj_t nic = nic_find(t, &provider->nic[i]),
-			    shared = ancestor_shared(rank, nic);
-		int depth = 0;
+	for (uint32_t i = 0; i < nics->count; i++) {
+		hwloc_obj_t nic = nic_find(topo, nics->nic[i].name, nics->nic[i].bus_id);
+		hwloc_obj_t shared = ancestor_shared(rank, nic);
 
-		for (hwloc_obj_t up = shared; up && up->parent; up = up->parent)
-			depth++;
-		if (provider->nic[i].left_out || depth < deepest)
+		if (!nics->nic[i].usable || depth_of(shared) < deepest)
 			continue;
-		if (depth > deepest)
+		if (depth_of(shared) > deepest) {
+			deepest = depth_of(shared);
 			*claim = (struct claim){claim->machine, .nearness = nearness_of(shared)};
-		deepest = depth;
+			hwloc_bitmap_zero(near);
+		}
 		claim->nics |= UINT64_C(1) << i;
-		claim->nics_key = hash_text(claim->nics_key + 1, provider->nic[i].name);
+		claim->nics_hash = hash_text(claim->nics_hash + 1, nics->nic[i].name);
 		if (nic)
-			cpus_from(hwloc_get_non_io_ancestor_obj(HWLOC(t), nic)->cpuset,
-				  &claim->cpus);
+			hwloc_bitmap_or(near, near,
+					hwloc_get_non_io_ancestor_obj(topo, nic)->cpuset);
 	}
-	CPU_AND(&claim->cpus, &claim->cpus, allowed);
-	if (!CPU_COUNT(&claim->cpus))
-		claim->cpus = *allowed;
-	if (provider->rules->sockets)
-		claim->socket_cores = core_pick(t, &claim->cpus, UINT32_MAX, NULL);
 }
 
-/* How many ranks make the same claim as `rank`, to NICs or to CPUs, and its turn among them. */
-static uint32_t rivals_count(const struct claim *all, uint32_t ranks, uint32_t rank, bool cpus,
-			     uint32_t *turn)
+int topo_claim(hwloc_topology_t topo, const char *gpu, const struct topo_nics *nics,
+	       hwloc_bitmap_t cpus, struct claim *claim)
 {
-	uint32_t rivals = 1;
+	hwloc_bitmap_t near = hwloc_bitmap_alloc();
 
-	*turn = 0;
-	for (uint32_t other = 0; other < ranks; other++) {
-		bool same = other != rank && all[other].machine == all[rank].machine &&
-			    (cpus ? CPU_EQUAL(&all[other].cpus, &all[rank].cpus)
-				  : all[other].nics_key == all[rank].nics_key);
+	if (!near)
+		return error_memory();
+	nics_claim(topo, rank_find(topo, gpu, cpus), nics, near, claim);
+	if (hwloc_bitmap_intersects(cpus, near))
+		hwloc_bitmap_and(cpus, cpus, near);
+	hwloc_bitmap_free(near);
+	for (int cpu = hwloc_bitmap_first(cpus); cpu >= 0; cpu = hwloc_bitmap_next(cpus, cpu))
+		claim->cpus_hash = hash_add(claim->cpus_hash + 1, (uint32_t)cpu);
+	if (nics->sockets)
+		claim->socket_cores = cores_count(topo, cpus);
+	return 0;
+}
 
-		rivals += same;
-		*turn += same && other < rank;
+/* The ranks that make one claim, and one's turn among them. */
+struct rivals {
+	uint32_t count, turn;
+};
+
+static bool same_nics(const struct claim *a, const struct claim *b)
+{
+	return a->machine == b->machine && a->nics_hash == b->nics_hash;
+}
+
+static bool same_cpus(const struct claim *a, const struct claim *b)
+{
+	return a->machine == b->machine && a->cpus_hash == b->cpus_hash;
+}
+
+static struct rivals rivals_of(struct claims claims, uint32_t rank,
+			       bool (*same)(const struct claim *, const struct claim *))
+{
+	struct rivals rivals = {.count = 1};
+
+	for (uint32_t other = 0; other < claims.ranks; other++) {
+		if (other == rank || !same(&claims.all[other], &claims.all[rank]))
+			continue;
+		rivals.count++;
+		if (other < rank)
+			rivals.turn++;
 	}
 	return rivals;
 }
 
-uint32_t topo_rails(const struct claim *all, uint32_t ranks, uint32_t most)
+static uint32_t nics_count(const struct claim *claim)
 {
-	for (uint32_t rank = 0, turn; rank < ranks && most > 1; rank++) {
-		uint32_t share = (uint32_t)__builtin_popcountll(all[rank].nics) /
-				 rivals_count(all, ranks, rank, false, &turn);
+	return (uint32_t)__builtin_popcountll(claim->nics);
+}
 
-		share = MAX(share, all[rank].socket_cores /
-					   rivals_count(all, ranks, rank, true, &turn) / 2);
+uint32_t topo_rails(struct claims claims, uint32_t most)
+{
+	for (uint32_t rank = 0; rank < claims.ranks && most > 1; rank++) {
+		const struct claim *claim = &claims.all[rank];
+		uint32_t nics = nics_count(claim) / rivals_of(claims, rank, same_nics).count;
+		uint32_t cores = claim->socket_cores / rivals_of(claims, rank, same_cpus).count;
+		uint32_t share = MAX(nics, cores / 2);
+
 		most = MIN(most, MAX(share, 1));
 	}
 	return most;
 }
 
-void topo_deal(const struct topo *t, const struct claim *all, uint32_t ranks, uint32_t rank,
-	       uint32_t rails, struct rail_place *places)
+/* The n-th of a claim's NICs, counting on around them. */
+static uint32_t nic_pick(const struct claim *claim, uint32_t n)
 {
-	const struct claim *claim = &all[rank];
-	uint32_t turn, rivals = rivals_count(all, ranks, rank, false, &turn);
 	uint64_t nics = claim->nics;
 
-	for (uint32_t n = turn * (uint32_t)__builtin_popcountll(nics) / rivals; n; n--)
+	for (n %= nics_count(claim); n; n--)
 		nics &= nics - 1;
-	rivals = rivals_count(all, ranks, rank, true, &turn);
-	/* Programs fill cores from the first. Where cores are scarce, the scheduler does better. */
-	for (uint32_t rail = 0; rail < rails; rail++, nics &= nics - 1) {
-		nics = nics ? nics : claim->nics;
-		places[rail].nic = (uint32_t)__builtin_ctzll(nics);
-		if (core_pick(t, &claim->cpus, turn * rails + rail, &places[rail].cpus) <
-		    rivals * (rails + 1))
-			places[rail].cpus = claim->cpus;
+	return (uint32_t)__builtin_ctzll(nics);
+}
+
+int topo_deal(hwloc_topology_t topo, struct claims claims, uint32_t rank, hwloc_const_bitmap_t cpus,
+	      uint32_t rails, struct rail_place *places)
+{
+	const struct claim *claim = &claims.all[rank];
+	const struct rivals for_nics = rivals_of(claims, rank, same_nics);
+	const struct rivals for_cpus = rivals_of(claims, rank, same_cpus);
+	const uint32_t first_nic = for_nics.turn * nics_count(claim) / for_nics.count;
+	/* Where cores are scarce, the scheduler does better. */
+	const bool cores_suffice = cores_count(topo, cpus) >= for_cpus.count * (rails + 1);
+
+	for (uint32_t rail = 0; rail < rails; rail++) {
+		struct rail_place *place = &places[rail];
+
+		place->nic = nic_pick(claim, first_nic + rail);
+		place->cpus = hwloc_bitmap_dup(cpus);
+		if (!place->cpus)
+			return error_memory();
+		/* Programs fill cores from the first. */
+		if (cores_suffice)
+			hwloc_bitmap_and(
+				place->cpus, cpus,
+				core_from_end(topo, cpus, for_cpus.turn * rails + rail)->cpuset);
 	}
+	return 0;
+}
+
+void topo_places_free(struct rail_place *places, uint32_t rails)
+{
+	for (uint32_t rail = 0; rail < rails; rail++)
+		hwloc_bitmap_free(places[rail].cpus);
 }
 
 const char *topo_nearness(const struct claim *claim)
@@ -220,33 +277,22 @@ const char *topo_nearness(const struct claim *claim)
 	return words[claim->nearness];
 }
 
-bool topo_gpu(const struct topo *t, uint32_t n, char bus_id[16])
+bool topo_gpu(hwloc_topology_t topo, uint32_t n, char bus_id[16])
 {
-	for (hwloc_obj_t pci = NULL; (pci = hwloc_get_next_pcidev(HWLOC(t), pci));) {
+	enum {
+		VENDOR_NVIDIA = 0x10de,
+		CLASS_DISPLAY = 3,
+	};
+
+	for (hwloc_obj_t pci = NULL; (pci = hwloc_get_next_pcidev(topo, pci));) {
 		const struct hwloc_pcidev_attr_s *a = &pci->attr->pcidev;
 
-		if (a->vendor_id == 0x10de && a->class_id >> 8 == 3 && !n--)
-			return snprintf(bus_id, 16, "%04x:%02x:%02x.%x", a->domain & 0xffff, a->bus,
-					a->dev, a->func);
+		if (a->vendor_id == VENDOR_NVIDIA && a->class_id >> 8 == CLASS_DISPLAY &&
+		    n-- == 0) {
+			snprintf(bus_id, 16, "%04x:%02x:%02x.%x", a->domain & 0xffff, a->bus,
+				 a->dev, a->func);
+			return true;
+		}
 	}
 	return false;
-}
-
-void topo_cpus(const struct topo *t, cpu_set_t *cpus)
-{
-	CPU_ZERO(cpus);
-	cpus_from(hwloc_get_root_obj(HWLOC(t))->cpuset, cpus);
-}
-
-void topo_cpus_text(const cpu_set_t *cpus, char *text, size_t bytes)
-{
-	hwloc_bitmap_t set = hwloc_bitmap_alloc();
-
-	*text = 0;
-	for (unsigned cpu = 0; set && cpu < CPU_SETSIZE; cpu++)
-		if (CPU_ISSET(cpu, cpus))
-			hwloc_bitmap_set(set, cpu);
-	if (set)
-		hwloc_bitmap_list_snprintf(text, bytes, set);
-	hwloc_bitmap_free(set);
 }

@@ -3,18 +3,17 @@
 #ifndef FERRY_TOPO_TOPO_H
 #define FERRY_TOPO_TOPO_H
 
-#include "fabric/provider.h"
+#include "util/cpus.h"
+#include <stdint.h>
 
-struct topo;
-
-/* What a rank would like. Ranks of one machine that claim the same things share them out. */
-struct claim {
-	uint32_t machine;      /* the caller's: the same on the ranks of one */
-	uint32_t nics_key;     /* of the names of its nearest NICs */
-	uint64_t nics;	       /* a bit for each of them, in the provider's list */
-	cpu_set_t cpus;	       /* those that it may use, near those NICs if there are any */
-	uint32_t nearness;     /* enum nearness */
-	uint32_t socket_cores; /* among `cpus`, if it is they that move the bytes; else 0 */
+/* The NICs to choose from. */
+struct topo_nics {
+	uint32_t count;
+	bool sockets; /* it is the CPUs that move their bytes */
+	struct {
+		const char *name, *bus_id;
+		bool usable;
+	} nic[64];
 };
 
 enum nearness {
@@ -24,35 +23,54 @@ enum nearness {
 	NEAR_SWITCH,
 };
 
-struct rail_place {
-	uint32_t nic;
-	cpu_set_t cpus;
+/* What a rank would like. Ranks of one machine that claim the same things share them out. */
+struct claim {
+	uint32_t machine;      /* the caller's: the same on the ranks of one */
+	uint32_t nearness;     /* enum nearness */
+	uint64_t nics;	       /* a bit for each of the nearest in its list */
+	uint32_t nics_hash;    /* of their names */
+	uint32_t cpus_hash;    /* of its CPUs */
+	uint32_t socket_cores; /* among those, with sockets; else 0 */
 };
 
-/* `xml` is an hwloc file, or empty for this machine. */
-int topo_open(const char *xml, struct topo **out);
-void topo_close(struct topo *t);
+/* What it gets for one rail. */
+struct rail_place {
+	uint32_t nic;
+	hwloc_bitmap_t cpus;
+};
 
-/* For the GPU with that bus id. With an empty one, for a rank that runs on the allowed CPUs. */
-void topo_claim(const struct topo *t, const char *gpu, const cpu_set_t *allowed,
-		const struct provider *provider, struct claim *claim);
+/* `xml` is an hwloc file, or empty for this machine. Closing accepts NULL. */
+int topo_open(const char *xml, hwloc_topology_t *out);
+void topo_close(hwloc_topology_t topo);
+
+/*
+ * For the GPU with that bus id, or with an empty one for a rank that runs on `cpus`. Those are the
+ * ones that it may use, and are narrowed to those near its NICs, if there are any.
+ */
+int topo_claim(hwloc_topology_t topo, const char *gpu, const struct topo_nics *nics,
+	       hwloc_bitmap_t cpus, struct claim *claim);
+
+/* Every rank's claim. */
+struct claims {
+	const struct claim *all;
+	uint32_t ranks;
+};
 
 /*
  * The rails that every rank can have: at least 1, and at most `most`. That is its share of the
  * NICs, or with sockets half its share of the cores, since one thread cannot fill a fast interface.
  */
-uint32_t topo_rails(const struct claim *all, uint32_t ranks, uint32_t most);
-void topo_deal(const struct topo *t, const struct claim *all, uint32_t ranks, uint32_t rank,
-	       uint32_t rails, struct rail_place *places);
+uint32_t topo_rails(struct claims claims, uint32_t most);
+
+/* For a rank that has claimed `cpus`. Free the places even if it fails; zeroed ones may be, too. */
+int topo_deal(hwloc_topology_t topo, struct claims claims, uint32_t rank, hwloc_const_bitmap_t cpus,
+	      uint32_t rails, struct rail_place *places);
+void topo_places_free(struct rail_place *places, uint32_t rails);
 
 /* Where the NICs of a claim are, in words. */
 const char *topo_nearness(const struct claim *claim);
 
-/* What the description itself holds: its n-th NVIDIA GPU, if it has so many, and its CPUs. */
-bool topo_gpu(const struct topo *t, uint32_t n, char bus_id[16]);
-void topo_cpus(const struct topo *t, cpu_set_t *cpus);
-
-/* Writes a list such as "0-3,8". */
-void topo_cpus_text(const cpu_set_t *cpus, char *text, size_t bytes);
+/* The n-th NVIDIA GPU that the description itself holds, if it has so many. */
+bool topo_gpu(hwloc_topology_t topo, uint32_t n, char bus_id[16]);
 
 #endif

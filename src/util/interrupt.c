@@ -1,35 +1,39 @@
 /* SPDX-License-Identifier: MIT */
 #include "util/interrupt.h"
-#include "api/group.h"
 #include "util/clock.h"
 #include "util/thread.h"
 
-static _Thread_local struct blocked {
-	struct ferry_group *group; /* NULL if it has no `poll` */
-	uint64_t since_ns;	   /* the last poll, or the first wait; else 0 */
-} blocked;
+static _Thread_local struct interrupt current;
+static _Thread_local uint64_t polled_ns; /* or when the first wait began; else 0 */
 
-void interrupt_set(struct ferry_group *g)
+void interrupt_begin(struct interrupt interrupt)
 {
-	blocked = (struct blocked){.group = g && g->opts.poll ? g : NULL};
+	current = interrupt;
+	polled_ns = 0;
+}
+
+void interrupt_end(void)
+{
+	current.poll = NULL;
 }
 
 bool interrupt_poll(void)
 {
-	struct ferry_group *g = blocked.group;
+	const struct interrupt own = current;
 	bool stops;
 
-	if (!g)
+	if (!own.poll)
 		return false;
-	if (!blocked.since_ns)
-		blocked.since_ns = clock_ns();
-	if (clock_ns() - blocked.since_ns < INTERRUPT_MS * NS_PER_MS)
+	if (!polled_ns)
+		polled_ns = clock_ns();
+	if (clock_ns() - polled_ns < INTERRUPT_MS * NS_PER_MS)
 		return false;
-	stops = g->opts.poll(g->opts.poll_context);
-	/* It may have called another group. */
-	blocked = (struct blocked){g, clock_ns()};
-	if (stops && g->watch)
-		ferry_group_abort(g);
+	stops = own.poll(own.context);
+	/* It may have made a call on another group. */
+	current = own;
+	polled_ns = clock_ns();
+	if (stops && own.stop)
+		own.stop(own.owner);
 	return stops;
 }
 
@@ -49,7 +53,7 @@ void interrupt_during(void *(*run)(void *), void *arg)
 {
 	pthread_t thread;
 
-	if (!blocked.group || thread_start(&thread, "ferry-wait", NULL, run, arg)) {
+	if (!current.poll || thread_start(&thread, "ferry-wait", NULL, run, arg)) {
 		run(arg);
 		return;
 	}

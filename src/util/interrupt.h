@@ -3,6 +3,7 @@
 #ifndef FERRY_UTIL_INTERRUPT_H
 #define FERRY_UTIL_INTERRUPT_H
 
+#include <ferry.h>
 #include <stdbool.h>
 #include <time.h>
 
@@ -10,12 +11,19 @@ enum {
 	INTERRUPT_MS = 100 /* between polls */
 };
 
-struct ferry_group;
+struct interrupt {
+	ferry_poll_fn *poll; /* or NULL */
+	void *context;
+	/* Optional: ends the waits of whatever is blocked, once the caller wants to stop. */
+	void (*stop)(void *owner);
+	void *owner;
+};
 
-/* Names the group whose call this thread is making, or NULL once that has ended. */
-void interrupt_set(struct ferry_group *g);
+/* These two surround a call that may block. */
+void interrupt_begin(struct interrupt interrupt);
+void interrupt_end(void);
 
-/* For any loop that waits. True if the caller wants to stop, which aborts a whole group. */
+/* For any loop that waits. True if the caller wants to stop. */
 bool interrupt_poll(void);
 
 /* When a wait that sleeps should end, in order to poll; by CLOCK_REALTIME. */

@@ -3,6 +3,7 @@
 #include "util/error.h"
 #include "util/hash.h"
 #include <fcntl.h>
+#include <ferry.h>
 #include <limits.h>
 #include <stdarg.h>
 #include <stdio.h>
@@ -24,8 +25,10 @@ static int path_expand(const struct log *log, const char *pattern, char path[PAT
 			n += snprintf(path + n, room, "%c", *at);
 		else if (*at == 'h')
 			n += snprintf(path + n, room, "%s", log->host);
-		else if (*at == 'p' || *at == 'r')
-			n += snprintf(path + n, room, "%d", *at == 'p' ? getpid() : (int)log->rank);
+		else if (*at == 'p')
+			n += snprintf(path + n, room, "%d", getpid());
+		else if (*at == 'r')
+			n += snprintf(path + n, room, "%u", log->rank);
 		else
 			return error_set(EINVAL,
 					 "FERRY_DEBUG_FILE=%.200s: expected h, p, r or %% after %%",
@@ -34,14 +37,15 @@ static int path_expand(const struct log *log, const char *pattern, char path[PAT
 	return n < PATH_MAX ? 0 : error_set(EINVAL, "FERRY_DEBUG_FILE makes too long a path");
 }
 
-int log_open(struct log *log, const struct settings *s, uint32_t rank)
+int log_open(struct log *log, uint32_t rank, enum log_level level, uint64_t subjects,
+	     const char *file)
 {
 	char path[PATH_MAX] = "";
 	int err;
 
-	*log = (struct log){.subjects = s->number[SET_DEBUG_SUBSYS], .rank = rank};
+	*log = (struct log){.subjects = subjects, .rank = rank};
 	gethostname(log->host, sizeof(log->host) - 1);
-	err = path_expand(log, s->text[SET_DEBUG_FILE], path);
+	err = path_expand(log, file, path);
 	if (err)
 		return err;
 	/* Ranks and groups may share a file, so each line is one appending write. */
@@ -50,7 +54,7 @@ int log_open(struct log *log, const struct settings *s, uint32_t rank)
 	if (log->fd < 0)
 		return error_set(EINVAL, "cannot open %.300s (FERRY_DEBUG_FILE): %s", path,
 				 strerror(errno));
-	log->level = (enum log_level)s->number[SET_DEBUG];
+	log->level = level;
 	if (log->level >= LOG_INFO || (log->level == LOG_VERSION && !rank))
 		log_line(log, LOG_VERSION, LOG_ANY, "ferry %s", ferry_version());
 	return 0;

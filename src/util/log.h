@@ -3,7 +3,8 @@
 #ifndef FERRY_UTIL_LOG_H
 #define FERRY_UTIL_LOG_H
 
-#include "config/settings.h"
+#include <stdbool.h>
+#include <stdint.h>
 
 /* Both are in the order of their setting's words. */
 enum log_level {
@@ -31,7 +32,9 @@ struct log {
 	char host[65];
 };
 
-int log_open(struct log *log, const struct settings *s, uint32_t rank);
+/* `subjects` has a bit for each, and `file` is a pattern as in FERRY_DEBUG_FILE. */
+int log_open(struct log *log, uint32_t rank, enum log_level level, uint64_t subjects,
+	     const char *file);
 void log_close(struct log *log);
 
 __attribute__((format(printf, 4, 5))) void log_line(const struct log *log, enum log_level level,

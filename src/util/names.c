@@ -1,6 +1,6 @@
 /* SPDX-License-Identifier: MIT */
 #include "util/names.h"
-#include "proto/host_window.h"
+#include "util/arith.h"
 #include <ctype.h>
 #include <stdarg.h>
 #include <stdio.h>

@@ -5,9 +5,9 @@
 #include <pthread.h>
 #include <stdint.h>
 
-/* Starts a named thread that takes no signals. Without `cpus` it has the caller's. */
-int thread_start(pthread_t *thread, const char *name, const cpu_set_t *cpus, void *(*run)(void *),
-		 void *arg);
+/* Starts a named thread that takes no signals. `attr` may be NULL. */
+int thread_start(pthread_t *thread, const char *name, const pthread_attr_t *attr,
+		 void *(*run)(void *), void *arg);
 
 /* A condition on clock_ns()'s clock, and a wait on it that lasts no longer than `ns`. */
 void thread_condition_init(pthread_cond_t *condition);

@@ -16,29 +16,28 @@ static void steps_run(struct rank *r, struct round_trip *t, uint32_t steps)
 	}
 }
 
-static void endpoint_preset(struct endpoint *f, uint32_t to)
+static void endpoint_preset(struct endpoint *ep, uint32_t to)
 {
-	f->given = f->safe = f->flushing = f->arrived = to;
-	for (struct link *l = f->links; l < f->links + f->peers.links; l++)
-		l->given = l->credited = l->taken = l->told = to;
+	ep->returned = ep->flushed = ep->flushing = ep->arrived = to;
+	for (struct link *l = ep->links; l < ep->links + ep->peers.links; l++)
+		l->sent = l->acked = l->taken = l->taken_told = to;
 }
 
 /* Rounds need no help: they pass 2^31 and 2^32 within 512 calls. */
 static void counters_preset(struct rank *r, uint64_t to)
 {
 	struct ferry_group *g = r->group;
-	struct control *control =
-		(struct control *)(g->near + g->view.p2p_rank * g->view.near_bytes);
+	struct control *control = (struct control *)own_device_window(&g->comm->windows);
 
 	rank_meet(r);
 	rank_sleep_ms(300);
-	g->calls_opened = (uint32_t)to;
+	g->open.last_id = (uint32_t)to;
 	for (uint32_t i = 0; i < CHANNELS; i++)
-		stream_copy(r->stream, &control->channel[i].turn, &to, sizeof(to));
-	for (uint32_t i = 0; i < g->wire.rails; i++) {
+		stream_copy(r->stream, &control->channel[i].reduce_steps, &to, sizeof(to));
+	for (uint32_t i = 0; i < g->comm->rails.count; i++) {
 		stream_copy(r->stream, &control->posted[i], &to, sizeof(to));
 		g->proxy->rails[i].head = to;
-		endpoint_preset(g->wire.endpoints[i], (uint32_t)to);
+		endpoint_preset(g->comm->net.endpoints[i], (uint32_t)to);
 	}
 	rank_meet(r);
 }

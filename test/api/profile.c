@@ -176,21 +176,22 @@ Test(profile, the_status_and_the_report_name_the_rank_that_is_late)
 		/* Other tests may have groups too. */
 		snprintf(
 			words, sizeof(words),
-			"\"ranks\": [{\"rank\": 0, \"pid\": %d, \"step\": 10, \"state\": \"waiting\", \"for_rank\": 2, \"to\": \"make this call\", \"seconds\": 1.",
+			"\"ranks\": [ { \"rank\": 0, \"pid\": %d, \"step\": 10, \"state\": \"waiting\", \"for_rank\": 2, \"to\": \"make this call\", \"seconds\": 1.",
 			getpid());
 		own = strstr(output, words);
 		cr_assert(own, "%s", output);
 		snprintf(words, sizeof(words),
-			 "{\"rank\": 2, \"pid\": %d, \"step\": 10, \"state\": \"not waiting\"}",
+			 "{ \"rank\": 2, \"pid\": %d, \"step\": 10, \"state\": \"not waiting\" }",
 			 getpid());
 		cr_assert(strstr(own, words), "%s", output);
 		while (own > output && *own != '{')
 			own--;
-		cr_assert(sscanf(own,
-				 "{\"group\": %*s \"size\": 4, \"cause\": \"rank 2 on host %*s %7c",
-				 words) == 1 &&
-				  !strncmp(words, "is late", 7),
-			  "%s", output);
+		cr_assert(
+			sscanf(own,
+			       "{ \"group\": %*s \"size\": 4, \"cause\": \"rank 2 on host %*s %7c",
+			       words) == 1 &&
+				!strncmp(words, "is late", 7),
+			"%s", output);
 		run("$tools/ferry_report $FERRY_PROFILE && rm $FERRY_PROFILE/*");
 		cr_assert(strstr(output, "Straggler: rank 2 (") &&
 				  strstr(output, "Hottest experts: 5 ("),

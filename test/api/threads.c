@@ -99,7 +99,7 @@ Test(threads, a_variable_can_name_the_proxies_cpus)
 	snprintf(text, sizeof(text), "%d", mask_narrow(&mask, 1));
 	setenv("FERRY_PROXY_CPUS", text, 1);
 	team_run((struct team){.arg = &mask}, placed_by_hand);
-	setenv("FERRY_PROXY_CPUS", "1022-1023", 1);
+	setenv("FERRY_PROXY_CPUS", "9998-9999", 1);
 	team_refused((struct team){0}, EINVAL, "FERRY_PROXY_CPUS names CPUs");
 }
 

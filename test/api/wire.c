@@ -1,6 +1,6 @@
 /* SPDX-License-Identifier: MIT */
 /* What the fabric carries, and what the window costs. */
-#include "setup/net.h"
+#include "setup/rails.h"
 #include "test/support/round_trip.h"
 
 TestSuite(wire, .timeout = 240);
@@ -94,9 +94,9 @@ Test(wire, the_proxy_flushes_wherever_cuda_promises_no_order_to_a_reader)
 	const struct device ordered = {.order = ORDER_FOR_ALL};
 	const struct claim claim = {.nearness = NEAR_SWITCH};
 
-	cr_assert(net_needs_flush(CHOICE_AUTO, &hopper, &claim, true));
-	cr_assert(!net_needs_flush(CHOICE_AUTO, &hopper, &claim, false));
-	cr_assert(net_needs_flush(CHOICE_AUTO, &old, &claim, false));
-	cr_assert(!net_needs_flush(CHOICE_AUTO, &ordered, &claim, true));
-	cr_assert(!net_needs_flush(CHOICE_OFF, &hopper, &claim, true));
+	cr_assert(rails_need_flush(CHOICE_AUTO, &hopper, &claim, true));
+	cr_assert(!rails_need_flush(CHOICE_AUTO, &hopper, &claim, false));
+	cr_assert(rails_need_flush(CHOICE_AUTO, &old, &claim, false));
+	cr_assert(!rails_need_flush(CHOICE_AUTO, &ordered, &claim, true));
+	cr_assert(!rails_need_flush(CHOICE_OFF, &hopper, &claim, true));
 }

@@ -130,6 +130,7 @@ static void route_is_carried_over(struct rank *r)
 	REFUSED(r, rank_outcome(r, exchange_dispatch(&t.x, ROUTE_FUSED, NULL)), EOVERFLOW, "needs");
 	t.x.route.rows++;
 	rank_regroup(r);
+	t.x.group = r->group;
 	REFUSED(r, rank_outcome(r, exchange_dispatch(&t.x, ROUTE_KEPT, NULL)), EINVAL,
 		"holds no route");
 	round_trip_close(r, &t);

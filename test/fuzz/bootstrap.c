@@ -3,7 +3,8 @@
  * Spoils what rank 0 gathers from the others at create: outcomes, peer infos and claims to NICs. It
  * stops before their addresses are used, since a spoilt address could be anybody's.
  */
-#include "setup/peer_info.h"
+#include "plan/window_plan.h"
+#include "setup/rails.h"
 #include "test/fuzz/fuzz.h"
 #include <string.h>
 
@@ -44,57 +45,56 @@ static void outcomes_try(struct input *in)
 	HOLDS(err < 0 && err > -4096 && !group);
 }
 
-static void links_check(const struct ferry_group *g)
+static void links_check(const struct rank_map *map)
 {
-	const struct dev_comm *v = &g->view;
-
-	HOLDS(v->local < v->locals && v->node < v->nodes && v->wires <= g->nodes.most_wires);
-	for (uint32_t link = 0; link < v->wires; link++)
-		HOLDS(g->nodes.places[g->nodes.peers[link]].node != v->node &&
-		      g->nodes.back_links[link] < g->nodes.most_wires);
+	HOLDS(map->local_rank < map->local_ranks && map->node < map->nodes &&
+	      map->net_links <= map->most_net_links);
+	for (uint32_t link = 0; link < map->net_links; link++)
+		HOLDS(map->places[map->peers[link]].node != map->node &&
+		      map->back_links[link] < map->most_net_links);
 }
 
 static void peer_infos_try(const struct input *in, uint32_t bits)
 {
-	struct device device = {.id = FERRY_DEVICE_CPU, .sms = 1};
-	struct ferry_group *g = calloc(1, sizeof(*g));
+	static struct config config;
+	static struct rank_map map;
+	const struct device device = {.id = FERRY_DEVICE_CPU, .sms = 1};
+	struct window_request request = {.rails = 1};
 	struct peer_info mine = {0}, all[MOST_RANKS];
+	struct placement placement;
+	struct window_plan plan;
 
-	g->opts = (struct ferry_opts){
+	config.opts = (struct ferry_opts){
 		.ranks = in->ranks, .ranks_per_node = bits / 2, .masks = bits % 2};
-	g->view.ranks = in->ranks;
-	g->device = &device;
-	g->wire.rails = 1;
-	HOLDS(!settings_read(&g->settings, &g->opts));
-	peer_info_fill(g, &mine);
+	HOLDS(!settings_read(&config.settings, &config.opts));
+	request.budget_bytes = config.settings.number[SET_WINDOW_BYTES];
+	peer_info_fill(&config, &device, &mine);
 	records_make(in, &mine, all, sizeof(mine));
 	for (uint32_t rank = 0; rank < in->ranks; rank++)
 		all[rank].rank ^= rank;
-	if (!peer_info_read(g, all)) {
-		HOLDS(!nodes_derive(&g->nodes, &g->view, g->opts.masks) && !window_plan(g));
-		HOLDS(g->view.near_bytes + g->view.host_layout.bytes <=
-		      g->settings.number[SET_WINDOW_BYTES]);
-		links_check(g);
-	}
-	free(g->nodes.sources);
-	free(g);
+	if (peer_infos_read(&config, &device, all, &map, &placement))
+		return;
+	HOLDS(!window_plan_make(&map, request, &plan) &&
+	      window_plan_bytes(&plan) <= request.budget_bytes);
+	links_check(&map);
 }
 
 static void claims_try(const struct input *in)
 {
-	static struct topo *topo;
+	static hwloc_topology_t topo;
 	struct claim mine = {.nics = 0x5a}, all[MOST_RANKS];
+	const struct claims claims = {all, in->ranks};
 	struct rail_place places[MAX_RAILS];
 	uint32_t rails;
 
 	HOLDS(topo || !topo_open("", &topo));
-	topo_cpus(topo, &mine.cpus);
 	records_make(in, &mine, all, sizeof(mine));
-	rails = topo_rails(all, in->ranks, MAX_RAILS);
+	rails = topo_rails(claims, MAX_RAILS);
 	HOLDS(rails && rails <= MAX_RAILS);
-	topo_deal(topo, all, in->ranks, 0, rails, places);
+	HOLDS(!topo_deal(topo, claims, 0, hwloc_topology_get_topology_cpuset(topo), rails, places));
 	for (uint32_t rail = 0; rail < rails; rail++)
-		HOLDS(mine.nics >> places[rail].nic & 1 && CPU_COUNT(&places[rail].cpus));
+		HOLDS(mine.nics >> places[rail].nic & 1 && !hwloc_bitmap_iszero(places[rail].cpus));
+	topo_places_free(places, rails);
 }
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t bytes)

@@ -4,7 +4,9 @@
  * changed row cannot be noticed, but no count or offset may lead outside the caller's arrays. With
  * masks the two are nodes, so rank 0 reads as it would from a NIC.
  */
+#include "api/group.h"
 #include "check/exchange.h"
+#include "health/describe.h"
 #include "health/watchdog.h"
 #include "test/fuzz/fuzz.h"
 #include <errno.h>
@@ -47,9 +49,9 @@ static void *create(void *group)
 
 	HOLDS(!ferry_group_create(&opts, group));
 	/* One thread plays both ranks, so what has not come never will. */
-	w = (*(struct ferry_group **)group)->watch;
+	w = (*(struct ferry_group **)group)->health.watchdog;
 	pthread_mutex_lock(&w->lock);
-	w->timeout_ns = 1000000;
+	w->seen.timeout_ns = 1000000;
 	pthread_cond_broadcast(&w->changed);
 	pthread_mutex_unlock(&w->lock);
 	return NULL;
@@ -84,12 +86,14 @@ static void job_make(struct job *job, uint8_t bits)
 
 static void buffer_spoil(uint32_t channel, const uint8_t *data, size_t bytes)
 {
-	const struct dev_comm *v = &groups[0]->view;
-	const struct kernel_args *k = &groups[1]->open[channel];
+	const struct windows *w = &groups[0]->comm->windows;
+	const struct chunk_layout *chunk = &groups[1]->open.args[channel].chunk;
+	/* With masks, rank 1 writes straight into the window of rank 0. */
+	char *window = w->device + (choices & MASKS ? 0 : w->plan.device.bytes);
 
-	spoil(groups[0]->near + (v->masks ? 0 : v->near_bytes) + v->buffers_at +
-		      ((size_t)CHANNELS + channel) * v->host_layout.buffer_bytes,
-	      k->header_bytes + 2 * k->slot_bytes, data, bytes);
+	spoil(window + w->plan.device.buffers_at +
+		      ((size_t)CHANNELS + channel) * w->plan.host.buffer_bytes,
+	      chunk->header_bytes + 2 * chunk->slot_bytes, data, bytes);
 }
 
 static void error_try(const uint8_t *data, size_t bytes)
@@ -97,8 +101,9 @@ static void error_try(const uint8_t *data, size_t bytes)
 	struct fault f = {0};
 
 	memcpy(&f, data, MIN(bytes, sizeof(f)));
-	HOLDS(!fault_is_valid(groups[0], &f) ||
-	      (fault_describe(groups[0], &f) < 0 && strstr(ferry_last_error(), "rank ")));
+	HOLDS(!fault_is_valid(&groups[0]->health.o, &f) ||
+	      (fault_describe(&groups[0]->health.o, &f) < 0 &&
+	       strstr(ferry_last_error(), "rank ")));
 }
 
 /* Each rank's send half. Only with masks does a combine's not wait for the other's. */

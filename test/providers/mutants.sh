@@ -6,7 +6,7 @@ top=$(dirname "$0")/../..
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
 read -ra flags < <(make -s lint-flags)
-read -ra libraries < <(pkg-config --libs hwloc)
+read -ra libraries < <(pkg-config --libs hwloc json-c)
 mapfile -t objects < <(find src -path '*/.libs/libinner_la-*.o')
 ulimit -c 0
 
@@ -31,9 +31,9 @@ mutant() {
 
 export TEST_DEVICE=cpu FERRY_TIMEOUT_MS=5000
 mutant endpoint 's/fi_mr_enable(\*mr)/0/' 'providers/cxi_without*' 'a region that was never enabled'
-mutant traffic 's/ | FI_DELIVERY_COMPLETE//' 'hostile/no_message*' 'exchange_(check_)?[a-z]+\('
-mutant traffic 's/l->given - l->credited >= f->quota + l->lost/false/' 'hostile/unread*' \
+mutant send 's/ | FI_DELIVERY_COMPLETE//' 'hostile/no_message*' 'exchange_(check_)?[a-z]+\('
+mutant send 's/l->sent - l->acked >= ep->quota + l->lost/false/' 'hostile/unread*' \
 	"immediates overflow cxi's control queue"
-mutant traffic 's/note->secret != f->self.secret/false/' 'strangers/cannot*' 'no peer should send|aborted'
+mutant poll 's/msg->secret != ep->self.secret/false/' 'strangers/cannot*' 'no peer should send|aborted'
 mutant traffic 's/sockets ? receiver->secret : 0/sockets * 0/' 'strangers/cannot*' 'routes from different calls'
 echo "All mutants were caught."

@@ -3,7 +3,7 @@
 #ifndef FERRY_STANDIN_ENGINE_H
 #define FERRY_STANDIN_ENGINE_H
 
-#include "proto/host_window.h"
+#include "proto/base.h"
 
 enum {
 	ENGINE_LANES = 1024,

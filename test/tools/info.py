@@ -146,7 +146,8 @@ class Listing(Scratch):
     def test_users_text_stays_text(self):
         name = '"a\\b\x01é%s'
         self.assertIn(name, report("-p", name, status=1)["problem"])
-        self.assertIn("\xff", report("-p", os.fsdecode(b"\xff"), status=1)["problem"])
+        problem = report("-p", os.fsdecode(b"a\xff\xf5\x80\xc3\xa9"), status=1)["problem"]
+        self.assertIn("a\ufffd\ufffd\ufffd\xe9", problem)
 
     def test_bad_input_gives_status_2(self):
         self.assertIn("FERRY_GDR=maybe", run(status=2, FERRY_GDR="maybe").stderr)

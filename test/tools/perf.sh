@@ -79,12 +79,11 @@ holds "correct and (experts, topk) == (12, 3)" --routes "$scratch/a.jsonl" --hid
 # make check builds this one.
 for spoilt in "ferry: the combine's out has .* in byte 126 of row 127" "mpi: byte 5 of row 0" \
 	"raw: byte 7 of a write"; do
-	[[ -x ferry_perf_spoilt ]] || break
 	status=0
 	SPOIL=${spoilt%%:*} FERRY_RANKS_PER_NODE=1 "$launch" 2 ./ferry_perf_spoilt --device cpu \
 		--hidden 64 --iters 2 --against mpi,raw --json >"$scratch/out" 2>"$scratch/error" || status=$?
 	((status == 1))
-	grep -q '^{"correct": false' "$scratch/out"
+	grep -q '^{ "correct": false' "$scratch/out"
 	grep -q "wrong result from $spoilt" "$scratch/error"
 done
 

@@ -73,11 +73,12 @@ static void field_expect(const char *field, const char *entries)
 	for (at += strcspn(at, "{]"); *at == '{'; at += 1 + strcspn(at + 1, "{]")) {
 		size_t n = strlen(found);
 
-		cr_assert_eq(sscanf(at,
-				    "{\"name\": \"%31[^\"]\", \"from_bytes\": %23[0-9], \"calls\": "
-				    "%23[0-9], \"bytes\": %23[0-9], \"ns\": %23[0-9]",
-				    name, numbers[0], numbers[1], numbers[2], numbers[3]),
-			     5);
+		cr_assert_eq(
+			sscanf(at,
+			       "{ \"name\": \"%31[^\"]\", \"from_bytes\": %23[0-9], \"calls\": "
+			       "%23[0-9], \"bytes\": %23[0-9], \"ns\": %23[0-9]",
+			       name, numbers[0], numbers[1], numbers[2], numbers[3]),
+			5);
 		snprintf(found + n, sizeof(found) - n, "%s%s %s %s %s %s", n ? ", " : "", name,
 			 numbers[0], numbers[1], numbers[2], numbers[3]);
 	}

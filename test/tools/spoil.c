@@ -21,10 +21,10 @@ static void spoil(const char *name, void *rows, size_t at)
 		((uint8_t *)rows)[at] ^= 1;
 }
 
-int wrap_ferry_combine(struct ferry_group *group, const struct ferry_route *route,
+int wrap_ferry_combine(struct comm *comm, const struct ferry_route *route,
 		       const struct ferry_combine *args, void *stream, uint32_t *call)
 {
-	int err = real_ferry_combine(group, route, args, stream, call);
+	int err = real_ferry_combine(comm, route, args, stream, call);
 
 	spoil("ferry", args->out, 2 * route->tokens * args->hidden - 2);
 	return err;
@@ -43,7 +43,7 @@ int wrap_MPI_Alltoallv(const void *from, const int *sent, const int *sent_at,
 
 int wrap_burst_check(const struct burst *b)
 {
-	spoil("raw", group_buffers(b->group),
-	      net_buffer_at(&b->group->view.host_layout, 0, b->channel, RECV_BUFFER) + 7);
+	spoil("raw", own_net_buffers(&b->comm->windows),
+	      net_buffer_at(&b->comm->windows.plan.host, 0, b->channel, RECV_BUFFER) + 7);
 	return real_burst_check(b);
 }

@@ -1,17 +1,13 @@
 /* SPDX-License-Identifier: MIT */
-/* The kernels divide by multiplying. Only calls too large for a test would reach the edges of that.
- */
-#pragma GCC diagnostic ignored "-Wunused-function"
-#include "kernel/arch/cpu.h"
-
-#include "kernel/coop.h"
+/* The kernels divide by multiplying. Only calls too large for a test would reach its edges. */
+#include "proto/route.h"
 #include <criterion/criterion.h>
 
 static bool exact(uint64_t p, uint32_t n)
 {
-	struct split s = split_long(p, divisor_of(n));
+	struct division s = divide_long(p, divisor_of(n));
 
-	return p / n > UINT32_MAX || (s.whole == p / n && s.rest == p % n);
+	return p / n > UINT32_MAX || (s.quotient == p / n && s.remainder == p % n);
 }
 
 Test(divisors, are_exact_on_both_sides_of_their_limit, .timeout = 60)
@@ -27,6 +23,6 @@ Test(divisors, are_exact_on_both_sides_of_their_limit, .timeout = 60)
 			cr_assert_fail("a division by %u is wrong", n);
 	}
 	for (uint32_t n = 1; n <= FERRY_MAX_TOKENS; n *= 2)
-		cr_assert_eq(split(FERRY_MAX_TOKENS - 1, divisor_of(n)).whole,
+		cr_assert_eq(divide(FERRY_MAX_TOKENS - 1, divisor_of(n)).quotient,
 			     (FERRY_MAX_TOKENS - 1) / n);
 }

@@ -1,137 +1,85 @@
 /* SPDX-License-Identifier: MIT */
-/* The kernels' vocabulary on a CPU: a coop is one thread, with one thread. */
+/* The primitives of kernel/arch.h on a CPU. */
 #ifndef FERRY_KERNEL_ARCH_CPU_H
 #define FERRY_KERNEL_ARCH_CPU_H
 
+#include "kernel/arch/cpu_coop.h"
 #include "proto/host_window.h"
 #include "util/clock.h"
 #include "util/interrupt.h"
 #include <string.h>
 
-#define DEV_NOINLINE static __attribute__((noinline))
 #define UNROLL
 #define ROLLED
 
 enum {
-	COOP_THREADS = 1,
-	BLOCK_THREADS = 1,
 	SPINS_PER_TIMING = 1, /* of a wait, for the profile */
 	CALLS_PER_REPORT = 1, /* of progress, where no proxy needs it */
-	SPINS_PER_CHECK = 8,
+	SPINS_PER_CHECK = 8,  /* of a wait, for failures and masks */
 	LOG_WAIT_NS = 1, /* for the host to log a failure: here the caller does, as it returns */
 };
 
-DEV_INLINE uint32_t tid(void)
-{
-	return 0;
-}
-
-DEV_INLINE void coop_sync(void)
-{
-}
-
-/* A barrier that counts the threads for which `yes` holds. */
 DEV_INLINE void warp_converge(void)
 {
 }
 
-DEV_INLINE uint32_t coop_count(bool yes)
+DEV_INLINE uint64_t load_acquire_sys(const uint64_t *at)
 {
-	return yes;
+	return __atomic_load_n(at, __ATOMIC_ACQUIRE);
 }
 
-/* Between the threads of one coop. The first two return the old value. */
-DEV_INLINE uint32_t coop_atomic_add(uint32_t *at, uint32_t n)
+DEV_INLINE void store_release_sys(uint64_t *at, uint64_t value)
 {
-	return (*at += n) - n;
+	__atomic_store_n(at, value, __ATOMIC_RELEASE);
 }
 
-DEV_INLINE uint32_t coop_atomic_or(uint32_t *at, uint32_t bits)
+DEV_INLINE void store_release_gpu(uint64_t *at, uint64_t value)
 {
-	uint32_t old = *at;
-
-	*at |= bits;
-	return old;
+	__atomic_store_n(at, value, __ATOMIC_RELEASE);
 }
 
-DEV_INLINE void coop_atomic_and(uint32_t *at, uint32_t bits)
+DEV_INLINE uint64_t add_acq_rel_gpu(uint64_t *at, uint64_t n)
 {
-	*at &= bits;
+	return __atomic_fetch_add(at, n, __ATOMIC_ACQ_REL);
 }
 
-/* All threads. A barrier must follow. */
-DEV_INLINE void coop_clear(uint32_t *at, uint32_t n)
+DEV_INLINE uint64_t load_relaxed_gpu(const uint64_t *at)
 {
-	memset(at, 0, n * sizeof(*at));
+	return __atomic_load_n(at, __ATOMIC_RELAXED);
 }
 
-DEV_INLINE void coop_atomic_max(uint32_t *at, uint32_t n)
+DEV_INLINE void add_relaxed_gpu(uint64_t *at, uint64_t n)
 {
-	*at = MAX(*at, n);
+	__atomic_fetch_add(at, n, __ATOMIC_RELAXED);
 }
 
-/* Between the coops of one rank: acquires and releases, and returns the old value. */
-DEV_INLINE uint64_t add_acq_rel_gpu(uint64_t *counter, uint64_t n)
+DEV_INLINE bool cas_relaxed_gpu(uint64_t *at, uint64_t was, uint64_t value)
 {
-	return __atomic_fetch_add(counter, n, __ATOMIC_ACQ_REL);
-}
-
-DEV_INLINE void store_release_gpu(uint64_t *counter, uint64_t value)
-{
-	__atomic_store_n(counter, value, __ATOMIC_RELEASE);
-}
-
-/* For a number that vouches at most for what was read before, as store_relaxed_sys() does. */
-DEV_INLINE uint64_t increment_relaxed_gpu(uint64_t *counter)
-{
-	return add_acq_rel_gpu(counter, 1);
-}
-
-DEV_INLINE bool cas_relaxed_gpu(uint64_t *counter, uint64_t was, uint64_t value)
-{
-	return __atomic_compare_exchange_n(counter, &was, value, false, __ATOMIC_RELAXED,
+	return __atomic_compare_exchange_n(at, &was, value, false, __ATOMIC_RELAXED,
 					   __ATOMIC_RELAXED);
 }
 
-/* For statistics: these three order nothing. The last returns the old value. */
-DEV_INLINE uint64_t load_relaxed_gpu(const uint64_t *counter)
+DEV_INLINE uint64_t max_relaxed_gpu(uint64_t *at, uint64_t value)
 {
-	return __atomic_load_n(counter, __ATOMIC_RELAXED);
-}
+	uint64_t was = load_relaxed_gpu(at);
 
-DEV_INLINE void add_relaxed_gpu(uint64_t *counter, uint64_t n)
-{
-	__atomic_fetch_add(counter, n, __ATOMIC_RELAXED);
-}
-
-DEV_INLINE uint64_t max_relaxed_gpu(uint64_t *counter, uint64_t value)
-{
-	uint64_t was = load_relaxed_gpu(counter);
-
-	while (was < value && !cas_relaxed_gpu(counter, was, value))
-		was = load_relaxed_gpu(counter);
+	while (was < value && !cas_relaxed_gpu(at, was, value))
+		was = load_relaxed_gpu(at);
 	return was;
 }
 
-/* Between ranks, and with the proxy. */
-DEV_INLINE uint64_t load_acquire_sys(const uint64_t *flag)
+DEV_INLINE void store_after_reads_sys(uint64_t *at, uint64_t value)
 {
-	return __atomic_load_n(flag, __ATOMIC_ACQUIRE);
+	__atomic_store_n(at, value, AFTER_READS_STORE);
 }
 
-DEV_INLINE void store_release_sys(uint64_t *flag, uint64_t value)
+DEV_INLINE uint64_t increment_after_reads_gpu(uint64_t *at)
 {
-	__atomic_store_n(flag, value, __ATOMIC_RELEASE);
+	return __atomic_fetch_add(at, 1, AFTER_READS_ADD);
 }
 
-/* For a flag that vouches for no write, and need not follow any. */
-DEV_INLINE void store_relaxed_sys(uint64_t *flag, uint64_t value)
-{
-	store_release_sys(flag, value);
-}
-
-/* These two release, and store the words in any order. A GPU fences while it awaits the address. */
-DEV_INLINE void fence_sys(void)
+/* The stores release by themselves. */
+DEV_INLINE void desc_fence(void)
 {
 }
 
@@ -147,7 +95,7 @@ DEV_INLINE void spin_idle(uint32_t spins)
 	clock_idle(spins);
 }
 
-/* Ends the device's context. A CPU rank's call returns its failure instead. */
+/* A CPU rank's call returns its failure instead. */
 DEV_INLINE void device_trap(uint32_t turn)
 {
 	(void)turn;

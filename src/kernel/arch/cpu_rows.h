@@ -1,10 +1,10 @@
 /* SPDX-License-Identifier: MIT */
-/* The row operations of steps/batch.h on a CPU. They give the same bits as a GPU's. */
+/* The row operations of kernel/rows.h on a CPU. They give the same bits as a GPU's. */
 #ifndef FERRY_KERNEL_ARCH_CPU_ROWS_H
 #define FERRY_KERNEL_ARCH_CPU_ROWS_H
 
-#include "kernel/arch/cpu.h"
 #include "kernel/batch.h"
+#include "kernel/fp8.h"
 
 enum {
 	SUM_COLUMNS = 512
@@ -39,13 +39,13 @@ DEV_INLINE uint8_t e4m3_round(float value)
 
 DEV_INLINE void rows_fill(char *at, uint32_t bytes, uint8_t byte)
 {
-	if (bytes)
+	if (bytes && is_last_thread())
 		memset(at, byte, bytes);
 }
 
 DEV_INLINE void rows_move(const struct batch *b, struct flow f, struct scales s)
 {
-	for (uint32_t i = 0; i < f.n; i++) {
+	coop_for (i, f.n) {
 		for (uint32_t j = i * f.width; j < i * f.width + MIN(b->count[i], f.most); j++) {
 			if (f.bytes)
 				memcpy(b->many[j], b->one[i], f.bytes);
@@ -79,7 +79,7 @@ DEV_INLINE void rows_quantise(const struct batch *b, struct flow f, uint32_t for
 {
 	uint32_t hidden = f.bytes;
 
-	for (uint32_t i = 0; i < f.n; i++) {
+	coop_for (i, f.n) {
 		for (uint32_t block = 0; b->count[i] && block < fp8_blocks(hidden, format);
 		     block++) {
 			uint32_t at = MIN(block * FP8_BLOCK, hidden);
@@ -105,13 +105,13 @@ DEV_INLINE void columns_sum(const struct batch *b, uint32_t row, uint32_t first,
 	for (uint32_t i = 0; i < n; i++)
 		total[i] = inner[i] = 0;
 	for (uint32_t j = 0; j < b->count[row]; j++) {
-		const uint16_t *term = (uint16_t *)b->many[first + j] + at;
+		const uint16_t *operand = (uint16_t *)b->many[first + j] + at;
 		uint32_t nth = j - b->inner_first[row];
 		float *sum = nth < b->inner_count[row] ? inner : total;
 		float weight = b->weight[first + j];
 
 		for (uint32_t i = 0; i < n; i++)
-			sum[i] += weight * bf16_load(term[i]);
+			sum[i] += weight * bf16_load(operand[i]);
 		if (sum == inner && nth + 1 == b->inner_count[row])
 			for (uint32_t i = 0; i < n; i++)
 				total[i] += bf16_load(bf16_round(inner[i]));
@@ -122,7 +122,7 @@ DEV_INLINE void columns_sum(const struct batch *b, uint32_t row, uint32_t first,
 
 DEV_INLINE void rows_sum(const struct batch *b, struct flow f)
 {
-	for (uint32_t i = 0; i < f.n; i++)
+	coop_for (i, f.n)
 		for (uint32_t at = 0; b->one[i] && at < f.bytes / 2; at += SUM_COLUMNS)
 			columns_sum(b, i, i * f.width, at,
 				    MIN(f.bytes / 2 - at, (uint32_t)SUM_COLUMNS));

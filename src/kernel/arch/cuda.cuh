@@ -1,18 +1,18 @@
 /* SPDX-License-Identifier: MIT */
-/* The kernels' vocabulary on a GPU, as cpu/lanes.h describes it. A coop is one row of a block. */
+/* The primitives of kernel/arch.h on a GPU. A coop is one row of a block. */
 #ifndef FERRY_KERNEL_ARCH_CUDA_CUH
 #define FERRY_KERNEL_ARCH_CUDA_CUH
 
 #include "proto/block.h"
 #include "proto/host_window.h"
 
-#define DEV_NOINLINE static __device__ __noinline__
 #define COOP_THREADS blockDim.x
 #define UNROLL _Pragma("unroll")
 /* A small call runs each instruction about once, so its time follows the size of its code. */
 #define ROLLED _Pragma("unroll 1")
 
 enum {
+	MAX_COOP_THREADS = BLOCK_THREADS,
 	SPINS_PER_CHECK = 16384, /* a check reads host memory */
 	SPINS_PER_TIMING = 8,
 	CALLS_PER_REPORT = 64,
@@ -63,83 +63,74 @@ DEV_INLINE void coop_atomic_and(uint32_t *at, uint32_t bits)
 	atomicAnd(at, bits);
 }
 
-DEV_INLINE void coop_clear(uint32_t *at, uint32_t n)
-{
-	ROLLED
-	for (uint32_t i = tid(); i < n; i += COOP_THREADS)
-		at[i] = 0;
-}
-
 DEV_INLINE void coop_atomic_max(uint32_t *at, uint32_t n)
 {
 	atomicMax(at, n);
 }
 
-DEV_INLINE uint64_t add_acq_rel_gpu(uint64_t *counter, uint64_t n)
+DEV_INLINE uint64_t add_acq_rel_gpu(uint64_t *at, uint64_t n)
 {
 	uint64_t old;
 
 	asm volatile("atom.acq_rel.gpu.global.add.u64 %0, [%1], %2;"
 		     : "=l"(old)
-		     : "l"(counter), "l"(n)
+		     : "l"(at), "l"(n)
 		     : "memory");
 	return old;
 }
 
-DEV_INLINE void store_release_gpu(uint64_t *counter, uint64_t value)
+DEV_INLINE void store_release_gpu(uint64_t *at, uint64_t value)
 {
-	asm volatile("st.release.gpu.global.u64 [%0], %1;" ::"l"(counter), "l"(value) : "memory");
+	asm volatile("st.release.gpu.global.u64 [%0], %1;" ::"l"(at), "l"(value) : "memory");
 }
 
-DEV_INLINE uint64_t increment_relaxed_gpu(uint64_t *counter)
+DEV_INLINE uint64_t increment_after_reads_gpu(uint64_t *at)
 {
-	return atomicAdd((unsigned long long *)counter, 1);
+	return atomicAdd((unsigned long long *)at, 1);
 }
 
-DEV_INLINE uint64_t load_relaxed_gpu(const uint64_t *counter)
-{
-	uint64_t value;
-
-	asm volatile("ld.relaxed.gpu.global.u64 %0, [%1];" : "=l"(value) : "l"(counter) : "memory");
-	return value;
-}
-
-DEV_INLINE void add_relaxed_gpu(uint64_t *counter, uint64_t n)
-{
-	asm volatile("red.relaxed.gpu.global.add.u64 [%0], %1;" ::"l"(counter), "l"(n));
-}
-
-DEV_INLINE uint64_t max_relaxed_gpu(uint64_t *counter, uint64_t value)
-{
-	return atomicMax((unsigned long long *)counter, value);
-}
-
-DEV_INLINE bool cas_relaxed_gpu(uint64_t *counter, uint64_t was, uint64_t value)
-{
-	return atomicCAS((unsigned long long *)counter, was, value) == was;
-}
-
-DEV_INLINE uint64_t load_acquire_sys(const uint64_t *flag)
+DEV_INLINE uint64_t load_relaxed_gpu(const uint64_t *at)
 {
 	uint64_t value;
 
-	asm volatile("ld.acquire.sys.global.u64 %0, [%1];" : "=l"(value) : "l"(flag) : "memory");
+	asm volatile("ld.relaxed.gpu.global.u64 %0, [%1];" : "=l"(value) : "l"(at) : "memory");
 	return value;
 }
 
-DEV_INLINE void store_release_sys(uint64_t *flag, uint64_t value)
+DEV_INLINE void add_relaxed_gpu(uint64_t *at, uint64_t n)
 {
-	asm volatile("st.release.sys.global.u64 [%0], %1;" ::"l"(flag), "l"(value) : "memory");
+	asm volatile("red.relaxed.gpu.global.add.u64 [%0], %1;" ::"l"(at), "l"(n));
 }
 
-/* A thread has what it loaded by its coop's barrier, so no fence is needed: that takes 1 to 2 us.
- */
-DEV_INLINE void store_relaxed_sys(uint64_t *flag, uint64_t value)
+DEV_INLINE uint64_t max_relaxed_gpu(uint64_t *at, uint64_t value)
 {
-	asm volatile("st.relaxed.sys.global.u64 [%0], %1;" ::"l"(flag), "l"(value) : "memory");
+	return atomicMax((unsigned long long *)at, value);
 }
 
-DEV_INLINE void fence_sys(void)
+DEV_INLINE bool cas_relaxed_gpu(uint64_t *at, uint64_t was, uint64_t value)
+{
+	return atomicCAS((unsigned long long *)at, was, value) == was;
+}
+
+DEV_INLINE uint64_t load_acquire_sys(const uint64_t *at)
+{
+	uint64_t value;
+
+	asm volatile("ld.acquire.sys.global.u64 %0, [%1];" : "=l"(value) : "l"(at) : "memory");
+	return value;
+}
+
+DEV_INLINE void store_release_sys(uint64_t *at, uint64_t value)
+{
+	asm volatile("st.release.sys.global.u64 [%0], %1;" ::"l"(at), "l"(value) : "memory");
+}
+
+DEV_INLINE void store_after_reads_sys(uint64_t *at, uint64_t value)
+{
+	asm volatile("st.relaxed.sys.global.u64 [%0], %1;" ::"l"(at), "l"(value) : "memory");
+}
+
+DEV_INLINE void desc_fence(void)
 {
 	asm volatile("fence.acq_rel.sys;" ::: "memory");
 }

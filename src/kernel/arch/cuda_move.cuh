@@ -1,9 +1,10 @@
 /* SPDX-License-Identifier: MIT */
-/* The row operations of steps/batch.h that copy or quantise, on a GPU. */
+/* The row operations of kernel/rows.h that copy or quantise, on a GPU. */
 #ifndef FERRY_KERNEL_ARCH_CUDA_MOVE_CUH
 #define FERRY_KERNEL_ARCH_CUDA_MOVE_CUH
 
 #include "kernel/arch/cuda_pieces.cuh"
+#include "kernel/fp8.h"
 #include <cuda_bf16.h>
 #include <cuda_fp8.h>
 

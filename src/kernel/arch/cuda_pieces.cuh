@@ -6,7 +6,6 @@
 #ifndef FERRY_KERNEL_ARCH_CUDA_PIECES_CUH
 #define FERRY_KERNEL_ARCH_CUDA_PIECES_CUH
 
-#include "kernel/arch/cuda.cuh"
 #include "kernel/batch.h"
 
 #define WARPS (COOP_THREADS / WARP)

@@ -1,6 +1,6 @@
 /* SPDX-License-Identifier: MIT */
 /*
- * rows_sum() of steps/batch.h on a GPU. No variant may spill a register: a reload queues behind the
+ * rows_sum() of kernel/rows.h on a GPU. No variant may spill a register: a reload queues behind the
  * rows in flight, and so takes as long as they do.
  */
 #ifndef FERRY_KERNEL_ARCH_CUDA_SUM_CUH
@@ -48,31 +48,32 @@ DEV_INLINE void vec_add(float *sum, uint4 v, bool weighted, float weight)
 				   weighted ? __fmul_rn(weight, vec_value(v, i)) : vec_value(v, i));
 }
 
-/* A run of terms, and a thread's place in their rows. `inners` from `inner` count as one. */
+/* A run of operands, and a thread's place in their rows. `inners` from `inner` count as one. */
 struct run {
 	uint32_t first, count, inner, inners, at;
 	int32_t left;
 };
 
-/* One or two terms, not weighted. */
+/* One or two operands, not weighted. */
 DEV_INLINE void sum_plain(const struct batch *b, struct run r, uint4 *v, uint32_t vecs,
-			  uint32_t terms)
+			  uint32_t operands)
 {
 	UNROLL
-	for (uint32_t t = 0; t < terms; t++)
+	for (uint32_t t = 0; t < operands; t++)
 		piece_load(true, true, v + t * vecs, vecs, b->many[r.first + t] + r.at, r.left);
 	UNROLL
 	for (uint32_t u = 0; u < vecs; u++)
-		v[u] = terms > 1 ? vec_add_bf16(vec_add_bf16(v[u], {}), v[vecs + u])
-				 : vec_add_bf16(v[u], {});
+		v[u] = operands > 1 ? vec_add_bf16(vec_add_bf16(v[u], {}), v[vecs + u])
+				    : vec_add_bf16(v[u], {});
 }
 
 /*
- * Adds up a run into `out`, which comes with the sum of any inner terms. All but `r` are constants.
- * `terms` are in flight at once, and long pieces have no more. Starting from -0 costs nothing.
+ * Adds up a run into `out`, which comes with the sum of any inner operands. All but `r` are
+ * constants. `operands` are in flight at once, and long pieces have no more. Starting from -0 costs
+ * nothing.
  */
 DEV_INLINE void sum_run(const struct batch *b, struct run r, uint4 *out, uint32_t vecs,
-			uint32_t terms, bool weighted)
+			uint32_t operands, bool weighted)
 {
 	float sum[PIECE_VECS / 2][8];
 	uint32_t done = 0;
@@ -85,7 +86,7 @@ DEV_INLINE void sum_run(const struct batch *b, struct run r, uint4 *out, uint32_
 		uint4 v[SUM_LOADS];
 
 		UNROLL
-		for (uint32_t t = 0, n = done; t < terms; t++, n++) {
+		for (uint32_t t = 0, n = done; t < operands; t++, n++) {
 			const char *from =
 				b->many[r.first + n + (n > r.inner ? r.inners - 1 : 0)] + r.at;
 			int32_t left = n < r.count && n != r.inner ? r.left : 0;
@@ -96,13 +97,13 @@ DEV_INLINE void sum_run(const struct batch *b, struct run r, uint4 *out, uint32_
 							   u * WARP_BYTES, left, out[u]);
 		}
 		UNROLL
-		for (uint32_t t = 0; t < terms && (!t || done + t < r.count); t++) {
+		for (uint32_t t = 0; t < operands && (!t || done + t < r.count); t++) {
 			UNROLL
 			for (uint32_t u = 0; u < vecs; u++)
 				vec_add(sum[u], v[t * vecs + u], weighted,
 					b->weight[r.first + done + t]);
 		}
-	} while (vecs <= 2 && (done += terms) < r.count);
+	} while (vecs <= 2 && (done += operands) < r.count);
 	UNROLL
 	for (uint32_t u = 0; u < vecs; u++)
 		out[u] = vec_add_bf16(vec_round(sum[u]), {});
@@ -113,7 +114,7 @@ DEV_INLINE uint32_t sum_pieces(const struct batch *b, struct flow f, uint32_t i,
 			       uint32_t vecs, bool plain)
 {
 	uint32_t pieces = DIV_UP(f.bytes, vecs * WARP_BYTES),
-		 terms = vecs > 1 ? SUM_LOADS / vecs : 1;
+		 operands = vecs > 1 ? SUM_LOADS / vecs : 1;
 
 	ROLLED
 	for (; nth < pieces; nth += WARPS) {
@@ -123,28 +124,28 @@ DEV_INLINE uint32_t sum_pieces(const struct batch *b, struct flow f, uint32_t i,
 		uint4 v[PIECE_VECS] = {};
 
 		if (plain)
-			sum_plain(b, {first, count, 0, 0, at, left}, v, vecs, terms);
+			sum_plain(b, {first, count, 0, 0, at, left}, v, vecs, operands);
 		if (!plain && inners)
-			sum_run(b, {first + inner, inners, UINT32_MAX, 0, at, left}, v, vecs, terms,
-				true);
+			sum_run(b, {first + inner, inners, UINT32_MAX, 0, at, left}, v, vecs,
+				operands, true);
 		if (!plain && inners < count)
 			sum_run(b,
 				{first, count - inners + !!inners, inners ? inner : UINT32_MAX,
 				 inners, at, left},
-				v, vecs, terms, false);
+				v, vecs, operands, false);
 		piece_store(vecs > 1, f.uncached & TO_CALLER, v, vecs, b->one[i] + at, left);
 	}
 	return nth - pieces;
 }
 
-/* The fewer terms a row has, the longer its pieces are, so that as many loads are in flight. */
+/* The fewer operands a row has, the longer its pieces are, so that as many loads are in flight. */
 DEV_NOINLINE void rows_sum(const struct batch *b, struct flow f)
 {
 	uint32_t nth = tid() / WARP;
 
 	thread_for (i, 0, f.n) {
 		uint32_t count = b->count[i], inners = b->inner_count[i];
-		uint32_t terms = MAX(inners, count - inners + !!inners);
+		uint32_t operands = MAX(inners, count - inners + !!inners);
 
 		if (!b->one[i])
 			continue;
@@ -154,9 +155,9 @@ DEV_NOINLINE void rows_sum(const struct batch *b, struct flow f)
 			nth = sum_pieces(b, f, i, nth, PIECE_VECS, true);
 		else if (count == 2 && !inners)
 			nth = sum_pieces(b, f, i, nth, PIECE_VECS / 2, true);
-		else if (terms <= 2)
+		else if (operands <= 2)
 			nth = sum_pieces(b, f, i, nth, PIECE_VECS / 2, false);
-		else if (terms <= 4)
+		else if (operands <= 4)
 			nth = sum_pieces(b, f, i, nth, 4, false);
 		else
 			nth = sum_pieces(b, f, i, nth, 2, false);

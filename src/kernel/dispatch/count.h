@@ -1,195 +1,205 @@
 /* SPDX-License-Identifier: MIT */
-/* The sender's side of a route: which of its tokens go where, and in what position. */
+/*
+ * The sender's side of a route: which of its tokens go where, and in what position.
+ *
+ * Tokens are taken a group at a time. Each rank and each expert has a bin in shared memory, with a
+ * bit for each token of the group that names it. A position is then a count of lower bits, so no
+ * result depends on the order of the atomics.
+ */
 #ifndef FERRY_KERNEL_DISPATCH_COUNT_H
 #define FERRY_KERNEL_DISPATCH_COUNT_H
 
-#include "kernel/transport/wait.h"
+#include "kernel/coop.h"
+#include "kernel/transport/fail.h"
 
-enum {
-	TALLIES_IN_FLIGHT = 8
+/* Up to GROUP_TOKENS of this rank's tokens. */
+struct token_group {
+	uint32_t token; /* the first */
+	uint32_t slots;
+	bool exact; /* the bins count every slot: no experts share one, and no token repeats one */
 };
 
-DEV_INLINE uint32_t expert_owner(const struct route *r, uint32_t expert)
+DEV_INLINE uint32_t expert_owner(const struct route *route, uint32_t expert)
 {
-	return expert < r->extra * (r->share + 1) ? split(expert, r->by_share[1]).whole
-						  : split(expert - r->extra, r->by_share[0]).whole;
+	if (expert < route->extra * (route->share + 1))
+		return divide(expert, route->by_larger_share).quotient;
+	return divide(expert - route->extra, route->by_share).quotient;
 }
 
-/* The tokens of a span that name an expert, or one that shares its mark. */
-DEV_INLINE uint32_t *expert_mark(const struct kernel_args *k, struct shmem *d, uint32_t expert)
+DEV_INLINE uint32_t *expert_bin(const struct kernel_args *args, struct shmem *shmem,
+				uint32_t expert)
 {
-	return &d->count.tokens[k->view.ranks + (expert & k->route.expert_mask)];
+	return &shmem->count.bins[comm_of(args)->ranks + (expert & args->route.expert_bin_mask)];
 }
 
 /*
- * Reads a span's ids, and marks the tokens of each rank and expert. True if the marks count every
- * slot: no experts share one, and no token repeats an expert. A bad id marks nothing; with `ok`, it
- * also clears that thread's and fails the group.
+ * Reads the ids of n tokens into the bins. A bad id goes in none; with `ok`, it also clears that
+ * thread's and fails the group.
  */
-DEV_INLINE bool span_mark(const struct kernel_args *k, struct shmem *d, uint32_t token,
-			  uint32_t slots, bool *ok)
+DEV_INLINE struct token_group group_read(const struct kernel_args *args, struct shmem *shmem,
+					 const void *ids, uint32_t token, uint32_t n, bool *ok)
 {
-	const struct route *r = &k->route;
-	struct split at = split(tid(), r->by_topk);
-	int64_t id = tid() < slots ? route_id(r, k->ids, token + at.whole, at.rest) : -1;
-	bool exact = r->experts - 1 <= r->expert_mask;
+	const struct route *route = &args->route;
+	struct token_group group = {token, n * route->topk,
+				    route->experts - 1 <= route->expert_bin_mask};
+	struct division own = divide(tid(), route->by_topk);
+	int64_t id = -1;
 
-	coop_clear(d->count.tokens, k->view.ranks + MIN(r->experts - 1, r->expert_mask) + 1);
+	/* Each thread's first load is under way while the bins are cleared. */
+	if (tid() < group.slots)
+		id = route_id(route, ids, token + own.quotient, own.remainder);
+	coop_for (i, comm_of(args)->ranks + MIN(route->experts - 1, route->expert_bin_mask) + 1)
+		shmem->count.bins[i] = 0;
 	coop_sync();
-	coop_for (p, slots) {
-		uint32_t i = split(p, r->by_topk).whole, bit = 1U << i, expert;
+	coop_for (p, group.slots) {
+		struct division at = divide(p, route->by_topk);
+		uint32_t bit = 1U << at.quotient, expert = DST_NO_EXPERT;
 
 		if (p >= COOP_THREADS)
-			id = route_id(r, k->ids, token + i, p - i * r->topk);
-		expert = (uint64_t)id < r->experts ? (uint32_t)id : (uint32_t)SEAT_NONE;
-		d->count.expert[p] = (uint16_t)expert;
-		if (expert != SEAT_NONE) {
-			coop_atomic_or(&d->count.tokens[expert_owner(r, expert)], bit);
-			exact &= !(coop_atomic_or(expert_mark(k, d, expert), bit) & bit);
+			id = route_id(route, ids, token + at.quotient, at.remainder);
+		if ((uint64_t)id < route->experts)
+			expert = (uint32_t)id;
+		shmem->count.expert[p] = (uint16_t)expert;
+		if (expert != DST_NO_EXPERT) {
+			coop_atomic_or(&shmem->count.bins[expert_owner(route, expert)], bit);
+			if (coop_atomic_or(expert_bin(args, shmem, expert), bit) & bit)
+				group.exact = false;
 		} else if (id != -1 && ok) {
-			*ok = fail(&k->view, FAULT_ID, token + i, 0, id, r->experts);
+			*ok = fail_id(comm_of(args), FAULT_ID, token + at.quotient, id,
+				      route->experts);
 		}
 	}
-	return coop_all(exact);
+	group.exact = coop_all(group.exact);
+	return group;
 }
 
-/* One thread: how many of the span's slots before slot p name the same expert, among these tokens.
- */
-DEV_NOINLINE uint32_t span_earlier(const struct shmem *d, uint32_t p, uint32_t topk,
-				   uint32_t tokens)
+/* One thread: how many of the group's slots before slot p name the same expert, in these tokens. */
+DEV_NOINLINE uint32_t group_earlier_slots(const struct shmem *shmem, uint32_t p, uint32_t topk,
+					  uint32_t token_bits)
 {
 	uint32_t earlier = 0;
 
 	ROLLED
-	for (; tokens; tokens &= tokens - 1) {
-		uint32_t first = lowest_bit(tokens) * topk;
+	for (; token_bits; token_bits &= token_bits - 1) {
+		uint32_t first = lowest_bit(token_bits) * topk;
 
 		thread_for (q, first, MIN(first + topk, p))
-			earlier += d->count.expert[q] == d->count.expert[p];
+			if (shmem->count.expert[q] == shmem->count.expert[p])
+				earlier++;
 	}
 	return earlier;
 }
 
-/* Gives each slot of a marked span its seat, after those in `tally`, if there is one. */
-DEV_INLINE void span_seat(const struct kernel_args *k, struct shmem *d, uint32_t token,
-			  uint32_t slots, bool exact, const uint32_t *tally)
+/* Gives each slot its send entry. Positions follow `earlier`, the tile's counts so far, if any. */
+DEV_INLINE void group_place(const struct kernel_args *args, struct shmem *shmem,
+			    struct token_group group, const uint32_t *earlier)
 {
-	const struct dev_comm *v = &k->view;
-	const struct route *r = &k->route;
+	const struct dev_comm *comm = comm_of(args);
+	const struct route *route = &args->route;
 
-	coop_for (p, slots) {
-		uint32_t expert = d->count.expert[p], i = split(p, r->by_topk).whole;
-		struct pick pick = {SEAT_NONE, 1, NOBODY, NOBODY};
+	coop_for (p, group.slots) {
+		uint32_t expert = shmem->count.expert[p], i = divide(p, route->by_topk).quotient;
+		struct send_entry entry = {DST_NO_EXPERT, 1, NOBODY, NOBODY};
 
-		if (expert != SEAT_NONE) {
-			uint32_t rank = expert_owner(r, expert),
-				 tokens = *expert_mark(k, d, expert);
-			uint64_t in_rank = tally ? tally[rank] : 0;
-			uint64_t in_expert = tally ? tally[v->ranks + expert] : 0;
+		if (expert != DST_NO_EXPERT) {
+			uint32_t rank = expert_owner(route, expert);
+			uint32_t token_bits = *expert_bin(args, shmem, expert);
+			uint64_t in_rank = 0, in_expert = 0;
 
-			pick.rank = (uint16_t)rank;
-			pick.node = v->nodes > 1 ? v->places[rank].node : 0;
-			in_rank += bit_count(d->count.tokens[rank] & bits_below(i));
-			in_expert +=
-				exact ? bit_count(tokens & bits_below(i))
-				      : span_earlier(d, p, r->topk, tokens & bits_below(i + 1));
-			pick.seat = expert | in_rank << SEAT_RANK_SHIFT |
-				    in_expert << SEAT_EXPERT_SHIFT;
+			if (earlier) {
+				in_rank = earlier[rank];
+				in_expert = earlier[comm->ranks + expert];
+			}
+			entry.rank = (uint16_t)rank;
+			entry.node = (uint16_t)node_of_rank(comm, rank);
+			in_rank += bits_before(shmem->count.bins[rank], i);
+			if (group.exact)
+				in_expert += bits_before(token_bits, i);
+			else
+				in_expert += group_earlier_slots(shmem, p, route->topk,
+								 token_bits & bits_below(i + 1));
+			entry.dst_index =
+				expert | in_rank << DST_RANK_SHIFT | in_expert << DST_EXPERT_SHIFT;
 		}
-		r->picks[(size_t)token * r->topk + p] = pick;
+		route->send_entries[(size_t)group.token * route->topk + p] = entry;
 	}
 }
 
-/* Adds a marked span to the counts of the ranks and of the experts. */
-DEV_INLINE void span_tally(const struct kernel_args *k, const struct shmem *d, uint32_t slots,
-			   bool exact, uint32_t *by_rank, uint32_t *by_expert)
+/* Adds the group to the counts of the ranks and of the experts. */
+DEV_INLINE void group_add(const struct kernel_args *args, const struct shmem *shmem,
+			  struct token_group group, uint32_t *by_rank, uint32_t *by_expert)
 {
-	uint32_t ranks = k->view.ranks;
+	uint32_t ranks = comm_of(args)->ranks, bins = ranks;
 
-	coop_for_from_last (i, ranks + (exact ? k->route.experts : 0))
-		if (d->count.tokens[i])
+	if (group.exact)
+		bins += args->route.experts;
+	coop_for_from_last (i, bins)
+		if (shmem->count.bins[i])
 			coop_atomic_add(i < ranks ? &by_rank[i] : &by_expert[i - ranks],
-					bit_count(d->count.tokens[i]));
-	coop_for (p, exact ? 0 : slots)
-		if (d->count.expert[p] != SEAT_NONE)
-			coop_atomic_add(&by_expert[d->count.expert[p]], 1);
+					bit_count(shmem->count.bins[i]));
+	if (group.exact)
+		return;
+	coop_for (p, group.slots)
+		if (shmem->count.expert[p] != DST_NO_EXPERT)
+			coop_atomic_add(&by_expert[shmem->count.expert[p]], 1);
 }
 
-/* One thread: the tokens of a marked span that go to a node. */
-DEV_INLINE uint32_t span_mask(const struct dev_comm *v, const struct shmem *d, uint32_t node)
+/* One thread: the group's tokens that go to a node. */
+DEV_INLINE uint32_t group_token_bits(const struct dev_comm *comm, const struct shmem *shmem,
+				     uint32_t node)
 {
-	uint32_t mask = 0;
+	uint32_t bits = 0;
 
-	if (v->nodes == 1) {
-		thread_for (rank, 0, v->ranks)
-			mask |= d->count.tokens[rank];
-		return mask;
+	if (comm->nodes == 1) {
+		thread_for (rank, 0, comm->ranks)
+			bits |= shmem->count.bins[rank];
+		return bits;
 	}
-	for (uint32_t i = 0, first = v->node_at[node].first; i < v->node_at[node].size; i++)
-		mask |= d->count.tokens[v->members[first + i]];
-	return mask;
+	for (uint32_t i = 0, first = comm->node_infos[node].first; i < comm->node_infos[node].size;
+	     i++)
+		bits |= shmem->count.bins[comm->members[first + i]];
+	return bits;
 }
 
-/* Counts one tile. Atomics only add and mark here; no position depends on their order. */
-DEV_INLINE bool count(const struct coop *c, uint32_t tile)
+/*
+ * Count: routes one tile of this rank's tokens.
+ *
+ * Waits for  nothing
+ * Reads      the caller's ids
+ * Writes     the tile's send entries, token bits and counts; then the channel's `counted`
+ */
+DEV_INLINE bool count_tile(const struct coop *coop, uint32_t tile)
 {
-	const struct kernel_args *k = c->call;
-	const struct dev_comm *v = &k->view;
-	const struct route *r = &k->route;
-	uint32_t bins = v->ranks + r->experts, *tally = r->tally + (size_t)tile * bins;
-	uint32_t first = tile * r->tile_tokens.n, end = MIN(first + r->tile_tokens.n, r->tokens);
+	const struct kernel_args *args = coop->args;
+	const struct dev_comm *comm = comm_of(args);
+	const struct route *route = &args->route;
+	uint32_t bins = comm->ranks + route->experts;
+	uint32_t *counts = route->tile_counts + (size_t)tile * bins;
+	uint32_t first = tile * route->tile_tokens.n;
+	uint32_t end = MIN(first + route->tile_tokens.n, route->tokens);
 
 	coop_for_from_last (i, bins)
-		tally[i] = 0;
+		counts[i] = 0;
 	ROLLED
-	for (uint32_t token = first; token < end; token += r->span.n) {
-		uint32_t slots = MIN(r->span.n, end - token) * r->topk;
-		bool ok = true, exact = span_mark(k, c->shmem, token, slots, &ok);
+	for (uint32_t token = first; token < end; token += route->group_tokens.n) {
+		size_t nth = divide(token, route->group_tokens).quotient;
+		bool ok = true;
+		struct token_group group = group_read(args, coop->shmem, args->dispatch.ids, token,
+						      MIN(route->group_tokens.n, end - token), &ok);
 
-		span_seat(k, c->shmem, token, slots, exact, token > first ? tally : NULL);
-		coop_for_from_last (node, v->nodes)
-			r->masks[(size_t)split(token, r->span).whole * v->nodes + node] =
-				span_mask(v, c->shmem, node);
+		group_place(args, coop->shmem, group, token > first ? counts : NULL);
+		coop_for_from_last (node, comm->nodes)
+			route->token_bits[nth * comm->nodes + node] =
+				group_token_bits(comm, coop->shmem, node);
 		if (token > first)
 			coop_sync();
-		span_tally(k, c->shmem, slots, exact, tally, tally + v->ranks);
+		group_add(args, coop->shmem, group, counts, counts + comm->ranks);
 		if (!coop_all(ok))
 			return false;
 	}
-	if (!tid())
-		add_acq_rel_gpu(&channel_of(k)->counted, 1);
+	if (is_first_thread())
+		add_acq_rel_gpu(&own_channel(&args->transport)->counted, 1);
 	return true;
-}
-
-DEV_INLINE bool await_counts(struct coop *c)
-{
-	if (!c->counted)
-		c->counted = coop_wait(c, &channel_of(c->call)->counted, c->call->route.tiles,
-				       FAULT_WAIT_SELF, 0);
-	return c->counted;
-}
-
-/* One thread: a bin's count over the first `tiles` tiles. Ranks' bins come before experts'. */
-DEV_INLINE uint32_t tally_of(const struct kernel_args *k, uint32_t bin, uint32_t tiles)
-{
-	uint32_t bins = k->view.ranks + k->route.experts, sum = 0;
-
-	ROLLED
-	for (uint32_t first = 0; first < tiles; first += TALLIES_IN_FLIGHT) {
-		UNROLL
-		for (uint32_t u = 0; u < TALLIES_IN_FLIGHT; u++)
-			sum += first + u < tiles ? k->route.tally[(first + u) * bins + bin] : 0;
-	}
-	return sum;
-}
-
-/* One thread: the tokens of an own chunk that go to a node. */
-DEV_INLINE uint32_t chunk_mask(const struct kernel_args *k, uint32_t chunk, uint32_t node)
-{
-	struct split at = split(chunk * k->chunk_tokens, k->route.span);
-
-	return k->route.masks[(size_t)at.whole * k->view.nodes + node] >> at.rest &
-	       bits_below(k->chunk_tokens);
 }
 
 #endif

@@ -1,105 +1,70 @@
 /* SPDX-License-Identifier: MIT */
-/*
- * The work list of a dispatch. A route or a barrier is one without rows.
- *
- * An item waits only for items that come earlier in this order, on this rank or another. So the
- * call ends with any number of resident coops, one included.
- *
- *   send      count the tiles; headers; pack the chunks that fit the buffers
- *   complete  relay headers; plan; fill;
- *             for each chunk i: relay(i); pull(i) of every source; acknowledge; pack(i + ahead)
- *
- * No pack waits for the plan, nor the plan for a pack, so a whole call may have either first.
- * On one node it also starts with only `ahead` packs, so that the pulls find them in the cache.
- */
+/* Runs the items of a dispatch's work list. */
 #ifndef FERRY_KERNEL_DISPATCH_DISPATCH_H
 #define FERRY_KERNEL_DISPATCH_DISPATCH_H
 
-#include "kernel/launch.h"
+#include "kernel/dispatch/count.h"
+#include "kernel/dispatch/pack.h"
+#include "kernel/dispatch/plan.h"
+#include "kernel/dispatch/pull.h"
+#include "kernel/dispatch/work.h"
 
-DEV_INLINE bool relay_chunk(const struct coop *c, uint32_t nth, uint32_t chunk)
+DEV_INLINE bool chunk_relay(const struct coop *coop, uint32_t nth, uint32_t chunk)
 {
-	const struct kernel_args *k = c->call;
-	uint32_t source = k->view.sources[k->view.local * k->view.turns + nth];
+	const struct kernel_args *args = coop->args;
+	const struct transport *t = &args->transport;
+	uint32_t source = forwarded_source(&t->comm, t->comm.local_rank, nth);
 
-	return chunk * k->chunk_tokens >= k->route.source_tokens[source] ||
-	       relay(c, source, slot_of(k, chunk), seq_of(c, chunk));
+	if (chunk * args->chunk.tokens >= args->route.source_tokens[source])
+		return true;
+	return signal_relay(t, source, chunk_buf_slot(&args->chunk, chunk), chunk_seq(coop, chunk),
+			    FAULT_WAIT_ROWS);
 }
 
-/*
- * Runs item i, unless it is a pack: both halves have those, and one call keeps the kernel small.
- * Then *packs is its chunk and part. False when the coop has nothing more to do.
- */
-DEV_INLINE bool dispatch_item(struct coop *c, uint64_t i, struct split *packs)
+/* False when the coop has nothing more to do. */
+DEV_INLINE bool dispatch_item_run(struct coop *coop, struct dispatch_item item)
 {
-	const struct kernel_args *k = c->call;
-	const struct dev_comm *v = &k->view;
-	bool sends = k->halves & HALF_SEND, completes = k->halves & HALF_COMPLETE, acks;
-	uint32_t own_chunks = k->moves ? chunks_of(k, k->route.tokens) : 0, chunk;
-	uint32_t early = sends && completes && v->nodes == 1 ? k->ahead : k->slots.n;
-	uint32_t early_packs = sends ? MIN(own_chunks, early) * k->send_parts.n : 0;
-	uint32_t pulls = v->ranks * k->recv_parts.n, plans = completes ? v->num_sources + 1 : 0;
-	struct split at;
-
-	if (among(&i, sends && k->fresh ? k->route.tiles : 0))
-		return count(c, (uint32_t)i);
-	if (among(&i, sends && !(k->halves & HALF_RESUME) ? v->nodes : 0))
-		return send_header(c, (uint32_t)i, 0);
-	if (among(&i, early_packs + plans)) {
-		uint32_t nth = (uint32_t)i - (k->plans_first ? 0 : early_packs);
-
-		if (nth < plans)
-			return nth < v->num_sources ? relay_header(c, nth) : plan(c);
-		*packs = split((uint32_t)i - (k->plans_first ? plans : 0), k->send_parts);
-		return true;
-	}
-	if (completes && !await_plan(c))
-		return false;
-	if (among(&i, completes ? k->fills : 0)) {
-		fill(k, (uint32_t)i);
-		return true;
-	}
-	acks = c->chunks > k->slots.n;
-	if (!completes || i >= (uint64_t)c->chunks * k->chunk_items[acks].n)
-		return false;
-	at = split_long(i, k->chunk_items[acks]);
-	chunk = at.whole;
-	i = at.rest;
-	if (among(&i, v->num_sources))
-		return relay_chunk(c, (uint32_t)i, chunk);
-	if (among(&i, pulls)) {
-		at = split((uint32_t)i, k->recv_parts);
-		return pull(c, after(v->rank, at.whole, v->ranks), chunk, at.rest) &&
-		       consume(c, chunk);
-	}
-	if (among(&i, acks))
-		return acknowledge(c, chunk, pulls);
-	chunk += k->ahead;
-	if (chunk >= early && chunk < own_chunks) {
-		packs->whole = chunk;
-		packs->rest = (uint32_t)i;
-	}
-	return true;
+	if (item.action & DISPATCH_COUNT)
+		return count_tile(coop, item.index);
+	if (item.action & DISPATCH_SEND_HEADER)
+		return header_send(coop, item.index, 0);
+	if (item.action & DISPATCH_RELAY_HEADER)
+		return header_relay(coop, item.index);
+	if (item.action & DISPATCH_PLAN)
+		return plan(coop);
+	if (item.action & DISPATCH_PACK)
+		return pack(coop, item.chunk, item.part);
+	if (item.action & DISPATCH_RELAY_CHUNK)
+		return chunk_relay(coop, item.index, item.chunk);
+	if (item.action & DISPATCH_PULL)
+		return pull(coop, item.index, item.chunk, item.part) &&
+		       chunk_consume(coop, item.chunk);
+	if (item.action & DISPATCH_CREDIT)
+		return round_credit(coop, item.chunk, dispatch_pulls(coop->args));
+	if (item.action & DISPATCH_FILL)
+		padding_fill(coop->args, item.index);
+	return item.action != DISPATCH_END;
 }
 
-DEV_INLINE void dispatch_items(struct coop *c)
+DEV_INLINE void dispatch_items_run(struct coop *coop)
 {
-	for (;; coop_next(c)) {
-		struct split packs = {UINT32_MAX, 0};
+	const struct kernel_args *args = coop->args;
 
-		if (!dispatch_item(c, coop_ticket(c), &packs) ||
-		    (packs.whole != UINT32_MAX && !pack(c, packs.whole, packs.rest)))
+	for (;; coop_next(coop)) {
+		const struct dispatch_list list = dispatch_list(args);
+		const uint32_t early = dispatch_early_items(list);
+		uint64_t ticket = coop_ticket(coop);
+		struct dispatch_item item;
+
+		if (ticket < early)
+			item = dispatch_early_item(args, list, (uint32_t)ticket);
+		else if (args->call.halves & HALF_COMPLETE && await_plan(coop))
+			item = dispatch_late_item(args, coop->chunks, ticket - early);
+		else
+			return;
+		if (!dispatch_item_run(coop, item))
 			return;
 	}
-}
-
-DEV_INLINE void dispatch_run(const struct kernel_args *k, struct shmem *shmem)
-{
-	struct coop c;
-
-	if (coop_begin(&c, k, shmem))
-		dispatch_items(&c);
-	coop_end(&c, c.chunks, 0);
 }
 
 #endif

@@ -1,118 +1,134 @@
 /* SPDX-License-Identifier: MIT */
-/* Pack: reads each own token once, and writes it once for each node that wants it. */
+/* The sender's copy: from the caller's tokens into the send buffers. */
 #ifndef FERRY_KERNEL_DISPATCH_PACK_H
 #define FERRY_KERNEL_DISPATCH_PACK_H
 
-#include "kernel/dispatch/count.h"
-#include "kernel/transport/credit.h"
-#include "kernel/weights.h"
+#include "kernel/dispatch/row.h"
+#include "kernel/header.h"
+#include "kernel/rows.h"
 
-/* A row's seats follow its payload, and its weights follow those. */
-DEV_INLINE uint64_t *row_seats(const struct kernel_args *k, char *row)
-{
-	return (uint64_t *)(row + k->tail_at);
-}
-
-DEV_INLINE float *row_weights(const struct kernel_args *k, char *row)
-{
-	return (float *)(row_seats(k, row) + k->route.topk);
-}
-
-/* Lists each token's places in the send buffers. A chunk holds only the tokens that its node wants.
+/* Lists each token's copies. A chunk holds only the tokens that its node wants, after their bits.
  */
-DEV_INLINE void pack_places(const struct coop *c, uint32_t chunk, struct slice s)
+DEV_INLINE void pack_list_copies(const struct coop *coop, uint32_t chunk, struct slice s)
 {
-	const struct kernel_args *k = c->call;
-	struct batch *b = &c->shmem->rows.batch;
-	uint32_t slot = slot_of(k, chunk), shift = highest_bit(2 * MAX(s.n, 1U) - 1);
+	const struct kernel_args *args = coop->args;
+	const struct dev_comm *comm = comm_of(args);
+	struct batch *batch = &coop->shmem->rows.batch;
+	uint32_t buf_slot = chunk_buf_slot(&args->chunk, chunk),
+		 shift = bits_to_count(MAX(s.n, 1U));
 
-	coop_for_from_last (p, k->view.nodes << shift) {
-		uint32_t i = p & bits_below(shift), node = p >> shift, at = s.offset + i, mask;
+	coop_for_from_last (p, comm->nodes << shift) {
+		uint32_t i = p & bits_below(shift), node = p >> shift, in_chunk = s.offset + i;
+		uint32_t token_bits;
 		char *buffer;
 
-		if (i >= s.n || is_masked(&k->view, node))
+		if (i >= s.n || is_masked(comm, node))
 			continue;
-		mask = chunk_mask(k, chunk, node);
-		buffer = node_buffer(k, node, SEND_BUFFER);
-		if (!at)
-			*(uint32_t *)(buffer + slot_at(k, slot)) = mask;
-		if (mask >> at & 1) {
-			uint32_t j = i * k->route.topk + coop_atomic_add(&b->count[i], 1);
+		token_bits = chunk_token_bits(args, chunk, node);
+		buffer = buffer_for_node(&args->transport, node, SEND_BUFFER);
+		if (in_chunk == 0)
+			*(uint32_t *)(buffer + buf_slot_at(&args->chunk, buf_slot)) = token_bits;
+		if (has_bit(token_bits, in_chunk)) {
+			uint32_t j = i * args->route.topk + coop_atomic_add(&batch->count[i], 1);
 
-			b->many[j] = buffer + row_at(k, slot, bit_count(mask & bits_below(at)));
-			b->many_scales[j] = b->many[j] + k->scales_at;
+			batch->many[j] =
+				buffer + row_at(args, buf_slot, bits_before(token_bits, in_chunk));
+			batch->many_scales[j] = batch->many[j] + args->row.scales_at;
 		}
 	}
 }
 
-/* Gives each copy of a token its slots' weights, and their seats among all the rank's tokens. */
-DEV_INLINE void pack_seats(const struct coop *c, struct slice s)
+/* Gives each copy its token's weights, and dst_indices that count from the rank's first token. */
+DEV_INLINE void pack_slots(const struct coop *coop, struct slice s)
 {
-	const struct kernel_args *k = c->call;
-	const struct route *r = &k->route;
-	const struct batch *b = &c->shmem->rows.batch;
-	uint32_t tile = split(s.token, r->tile_tokens).whole;
+	const struct kernel_args *args = coop->args;
+	const struct route *route = &args->route;
+	const struct batch *batch = &coop->shmem->rows.batch;
+	uint32_t tile = divide(s.token, route->tile_tokens).quotient, ranks = comm_of(args)->ranks;
 
-	coop_for_from_last (p, s.n * r->topk) {
-		size_t at = (size_t)s.token * r->topk + p;
-		struct split slot = split(p, r->by_topk);
-		struct pick pick = r->picks[at];
-		uint32_t token = s.token + slot.whole;
+	coop_for_from_last (p, s.n * route->topk) {
+		struct send_entry *kept = &route->send_entries[(size_t)s.token * route->topk + p];
+		struct send_entry entry = *kept;
+		struct division at = divide(p, route->by_topk);
+		uint32_t i = at.quotient, slot = at.remainder;
 
-		if (k->weights) {
-			pick.weight = IN_FULL(k->late_ids) ? own_weight(k, token, slot.rest)
-							   : given_weight(k, token, slot.rest);
-			r->picks[at].weight = pick.weight;
+		if (args->call.weights) {
+			if (IN_FULL(args->call.late_ids))
+				entry.weight = own_weight(args, s.token + i, slot);
+			else
+				entry.weight = given_weight(args, s.token + i, slot);
+			kept->weight = entry.weight;
 		}
-		if (pick.rank != NOBODY) {
-			uint32_t bin = k->view.ranks + (uint32_t)(pick.seat & SEAT_NONE);
+		if (entry.rank != NOBODY) {
+			uint32_t bin = ranks + dst_expert(entry.dst_index);
+			uint64_t in_rank = count_in_tiles(route, ranks, entry.rank, tile);
+			uint64_t in_expert = count_in_tiles(route, ranks, bin, tile);
 
-			pick.seat += (uint64_t)tally_of(k, pick.rank, tile) << SEAT_RANK_SHIFT;
-			pick.seat += (uint64_t)tally_of(k, bin, tile) << SEAT_EXPERT_SHIFT;
+			entry.dst_index +=
+				(in_rank << DST_RANK_SHIFT) + (in_expert << DST_EXPERT_SHIFT);
 		}
-		thread_for (j, p - slot.rest, p - slot.rest + b->count[slot.whole]) {
-			row_seats(k, b->many[j])[slot.rest] = pick.seat;
-			row_weights(k, b->many[j])[slot.rest] = pick.weight;
+		thread_for (j, p - slot, p - slot + batch->count[i]) {
+			row_dst_indices(args, batch->many[j])[slot] = entry.dst_index;
+			row_weights(args, batch->many[j])[slot] = entry.weight;
 		}
 	}
 }
 
-DEV_INLINE bool pack(struct coop *c, uint32_t chunk, uint32_t part)
+/* An empty chunk is sent too: the receiver cannot know that it is empty. */
+DEV_INLINE void chunk_send(const struct coop *coop, uint32_t chunk)
 {
-	const struct kernel_args *k = c->call;
-	const struct dev_comm *v = &k->view;
-	struct batch *b = &c->shmem->rows.batch;
-	struct slice s = slice_of(k, chunk, part, k->send_parts, k->route.tokens);
-	uint32_t slot = slot_of(k, chunk);
+	const struct kernel_args *args = coop->args;
+	const struct transport *t = &args->transport;
+	uint32_t buf_slot = chunk_buf_slot(&args->chunk, chunk);
+
+	coop_for_from_last (i, t->comm.nodes - 1) {
+		uint32_t node = rotate(t->comm.node, i + 1, t->comm.nodes);
+		uint32_t rows = bit_count(chunk_token_bits(args, chunk, node));
+
+		put_signal(t, t->comm.node_infos[node].link, buf_slot, chunk_seq(coop, chunk),
+			   buf_slot_at(&args->chunk, buf_slot),
+			   CHUNK_HEAD_BYTES + rows * args->row.bytes);
+	}
+	signal_local(t, t->comm.rank, buf_slot, chunk_seq(coop, chunk));
+}
+
+/*
+ * Pack: reads each token of a part of a chunk once, and writes it once for each node that wants it.
+ * The coop that finishes the chunk's last part sends it.
+ *
+ * Waits for  the slot's credit, and a new route's counts
+ * Reads      the caller's rows, scales and weights, and the route's send entries
+ * Writes     the chunk's slot in every send buffer, and then their signals
+ */
+DEV_INLINE bool pack(struct coop *coop, uint32_t chunk, uint32_t part)
+{
+	const struct kernel_args *args = coop->args;
+	const struct divisor parts = args->schedule.pack_parts;
+	const uint32_t format = args->call.shape[SHAPE_FORMAT];
+	struct batch *batch = &coop->shmem->rows.batch;
+	struct slice s = slice_of(&args->chunk, chunk, part, parts, args->route.tokens);
+	struct flow flow = flow_of(args, s.n, args->route.topk, FROM_CALLER);
+	uint32_t buf_slot = chunk_buf_slot(&args->chunk, chunk);
 
 	coop_for (i, s.n) {
-		b->count[i] = 0;
-		b->one[i] = k->in.rows + (s.token + i) * k->in.row_step;
-		b->one_scales[i] = k->in.scales + (s.token + i) * k->in.scale_row_step;
+		batch->count[i] = 0;
+		batch->one[i] = args->in.rows + (s.token + i) * args->in.row_step;
+		batch->one_scales[i] = args->in.scales + (s.token + i) * args->in.scale_row_step;
 	}
 	coop_sync();
-	if (!await_room(c, chunk) || !await_counts(c))
+	if (!await_room(coop, chunk) || !await_counts(coop))
 		return false;
-	pack_places(c, chunk, s);
+	pack_list_copies(coop, chunk, s);
 	coop_sync();
-	pack_seats(c, s);
+	pack_slots(coop, s);
 	warp_converge();
-	if (k->shape[SHAPE_FORMAT] >= FERRY_FP8)
-		rows_quantise(b, flow_of(k, s.n, k->route.topk, FROM_CALLER),
-			      k->shape[SHAPE_FORMAT]);
+	if (format_quantises(format))
+		rows_quantise(batch, flow, format);
 	else
-		rows_move(b, flow_of(k, s.n, k->route.topk, FROM_CALLER),
-			  scales_of(k, k->in.scale_column_step, k->scale_bytes));
-	if (!coop_finishes(&channel_of(k)->parts[slot], k->send_parts.n))
-		return true;
-	/* An empty chunk is sent too: the receiver cannot know that it is empty. */
-	coop_for_from_last (i, v->nodes - 1) {
-		uint32_t node = after(v->node, i + 1, v->nodes);
-
-		post(k, v->node_at[node].link, slot, seq_of(c, chunk), slot_at(k, slot),
-		     CHUNK_HEAD_BYTES + bit_count(chunk_mask(k, chunk, node)) * k->row_bytes);
-	}
-	announce(k, v->rank, slot, seq_of(c, chunk));
+		rows_move(batch, flow,
+			  scales_of(&args->row, args->in.scale_column_step, args->row.scale_bytes));
+	if (coop_finishes(&own_channel(&args->transport)->parts_done[buf_slot], parts.n))
+		chunk_send(coop, chunk);
 	return true;
 }
 

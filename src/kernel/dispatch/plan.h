@@ -3,217 +3,275 @@
 #ifndef FERRY_KERNEL_DISPATCH_PLAN_H
 #define FERRY_KERNEL_DISPATCH_PLAN_H
 
+#include "kernel/counters.h"
 #include "kernel/header.h"
 
-DEV_INLINE void section_check(const struct coop *c, uint32_t rows)
+DEV_INLINE void section_check(const struct coop *coop, uint32_t rows)
 {
-	if (c->call->route.stride && rows > c->call->route.stride)
-		coop_atomic_max(&c->shmem->overflow, rows);
+	uint32_t stride = coop->args->route.stride;
+
+	if (stride && rows > stride)
+		coop_atomic_max(&coop->shmem->overflow, rows);
 }
 
 /* Copies what the headers say of this rank into the route. */
-DEV_INLINE void plan_collect(const struct coop *c)
+DEV_INLINE void plan_collect(const struct coop *coop)
 {
-	const struct kernel_args *k = c->call;
-	const struct route *r = &k->route;
-	uint32_t ranks = k->view.ranks;
+	const struct kernel_args *args = coop->args;
+	const struct dev_comm *comm = comm_of(args);
+	const struct route *route = &args->route;
 
-	coop_for (p, ranks * r->columns.n) {
-		uint32_t source = split(p, r->columns).whole, column = p - source * r->columns.n;
-		const struct header *h = (const struct header *)source_buffer(k, source);
-		uint32_t n =
-			((const uint32_t *)(h + 1))[k->view.local * r->header_columns.n + column];
-		uint32_t tokens = h->tokens;
+	coop_for (p, comm->ranks * route->columns.n) {
+		struct division at = divide(p, route->columns);
+		uint32_t source = at.quotient, column = at.remainder;
+		const struct header *header = header_from(&args->transport, source);
+		const uint32_t *counts = (const uint32_t *)(header + 1);
+		uint32_t n = 0, tokens = 0;
 
-		if (is_absent(c, source)) {
-			/* Its own tokens still need their rounds, to come home as nothing. */
-			coop_atomic_max(&c->shmem->most_tokens, r->tokens);
-			n = tokens = 0;
+		if (is_absent(coop, source)) {
+			/* This rank's own tokens still need their rounds, to come back as nothing.
+			 */
+			coop_atomic_max(&coop->shmem->most_tokens, route->tokens);
+		} else {
+			n = counts[comm->local_rank * route->header_columns.n + column];
+			tokens = header->tokens;
 		}
-		r->counts[p] = n;
+		route->counts[p] = n;
 		if (column) {
-			if (r->out_source_rows)
-				r->out_source_rows[(column - 1) * ranks + source] = (int32_t)n;
+			if (route->out_source_rows)
+				route->out_source_rows[(column - 1) * comm->ranks + source] =
+					(int32_t)n;
 			continue;
 		}
-		r->source_tokens[source] = tokens;
-		coop_atomic_max(&c->shmem->most_tokens, tokens);
-		section_check(c, r->per_expert ? 0 : n);
-		if (r->out_rank_tokens)
-			r->out_rank_tokens[source] = (int32_t)n;
-		if (k->host_counts)
-			k->host_counts[source] = (int32_t)n;
+		route->source_tokens[source] = tokens;
+		coop_atomic_max(&coop->shmem->most_tokens, tokens);
+		if (!route->per_expert)
+			section_check(coop, n);
+		if (route->out_rank_tokens)
+			route->out_rank_tokens[source] = (int32_t)n;
+		if (args->dispatch.host_counts)
+			args->dispatch.host_counts[source] = (int32_t)n;
 	}
 }
 
-/* Sums each column over the sources. A sum saturates, and so cannot pass for one that fits. */
-DEV_INLINE void plan_sum(const struct coop *c)
+/* One thread: sums a column over the sources. A sum saturates, so it cannot pass for one that fits.
+ */
+DEV_INLINE uint32_t column_sum(const struct route *route, uint32_t ranks, uint32_t column)
 {
-	const struct kernel_args *k = c->call;
-	const struct route *r = &k->route;
-	const uint32_t *__restrict__ counts = r->counts;
-	uint32_t *__restrict__ before = r->before;
-	uint32_t ranks = k->view.ranks, columns = r->columns.n;
+	const uint32_t *__restrict__ counts = route->counts;
+	uint32_t *__restrict__ offsets = route->offsets;
+	uint32_t columns = route->columns.n;
+	uint64_t sum = 0;
 
-	coop_for (column, columns) {
-		uint64_t sum = 0;
+	offsets[column] = 0;
+	ROLLED
+	for (uint32_t first = 0; first < ranks; first += COUNTS_IN_FLIGHT) {
+		uint32_t n[COUNTS_IN_FLIGHT], at = first * columns + column;
 
-		before[column] = 0;
-		ROLLED
-		for (uint32_t first = 0; first < ranks; first += TALLIES_IN_FLIGHT) {
-			uint32_t n[TALLIES_IN_FLIGHT], at = first * columns + column;
-
-			UNROLL
-			for (uint32_t u = 0; u < TALLIES_IN_FLIGHT; u++)
-				n[u] = first + u < ranks ? counts[at + u * columns] : 0;
-			UNROLL
-			for (uint32_t u = 0; u < TALLIES_IN_FLIGHT && first + u < ranks; u++) {
-				sum = MIN(sum + n[u], UINT32_MAX);
-				before[at + (u + 1) * columns] = (uint32_t)sum;
-			}
+		UNROLL
+		for (uint32_t u = 0; u < COUNTS_IN_FLIGHT; u++)
+			n[u] = first + u < ranks ? counts[at + u * columns] : 0;
+		UNROLL
+		for (uint32_t u = 0; u < COUNTS_IN_FLIGHT && first + u < ranks; u++) {
+			sum = MIN(sum + n[u], UINT32_MAX);
+			offsets[at + (u + 1) * columns] = (uint32_t)sum;
 		}
-		section_check(c, column && r->per_expert ? (uint32_t)sum : 0);
-		if (column && r->out_expert_rows)
-			r->out_expert_rows[column - 1] = (int32_t)sum;
-		if (column && k->host_counts)
-			k->host_counts[ranks + column - 1] = (int32_t)sum;
+	}
+	return (uint32_t)sum;
+}
+
+DEV_INLINE void plan_sum(const struct coop *coop)
+{
+	const struct kernel_args *args = coop->args;
+	const struct route *route = &args->route;
+	uint32_t ranks = comm_of(args)->ranks;
+
+	coop_for (column, route->columns.n) {
+		uint32_t rows = column_sum(route, ranks, column), expert = column - 1;
+
+		if (!column)
+			continue;
+		if (route->per_expert)
+			section_check(coop, rows);
+		if (route->out_expert_rows)
+			route->out_expert_rows[expert] = (int32_t)rows;
+		if (args->dispatch.host_counts)
+			args->dispatch.host_counts[ranks + expert] = (int32_t)rows;
 	}
 }
 
-DEV_INLINE uint64_t section_room(const struct kernel_args *k, uint32_t section)
+/* With its padding. */
+DEV_INLINE uint64_t section_room(const struct kernel_args *args, uint32_t section)
 {
-	uint32_t rows = section_rows(k, section), align = k->route.align;
-	uint32_t over = align > 1 ? rows % align : 0;
+	uint32_t rows = route_section_rows(&args->route, comm_of(args)->ranks, section);
+	uint32_t align = args->route.align;
 
-	return (uint64_t)rows + (over ? align - over : 0);
+	if (align > 1 && rows % align)
+		return (uint64_t)rows + (align - rows % align);
+	return rows;
 }
 
-DEV_INLINE void section_start(const struct route *r, uint32_t section, uint64_t row)
+DEV_INLINE void section_start(const struct route *route, uint32_t section, uint64_t row)
 {
-	r->starts[section] = (uint32_t)row;
-	if (r->out_starts)
-		r->out_starts[section] = (int32_t)row;
+	route->starts[section] = (uint32_t)row;
+	if (route->out_starts)
+		route->out_starts[section] = (int32_t)row;
 }
 
-/* Lays packed sections end to end, a run of them to a thread. Returns the rows, after a barrier. */
-DEV_INLINE uint64_t plan_pack(const struct coop *c)
+/* Lays sections end to end, a run of them to a thread. Returns their rows, after a barrier. */
+DEV_INLINE uint64_t sections_pack(const struct coop *coop)
 {
-	const struct kernel_args *k = c->call;
-	const struct route *r = &k->route;
-	uint32_t run = DIV_UP(r->sections, COOP_THREADS);
-	uint32_t first = MIN(tid() * run, r->sections), end = MIN(first + run, r->sections);
+	const struct route *route = &coop->args->route;
+	struct shmem *shmem = coop->shmem;
+	uint32_t run = DIV_UP(route->sections, COOP_THREADS);
+	uint32_t first = MIN(tid() * run, route->sections), end = MIN(first + run, route->sections);
 	uint64_t row = 0;
 
 	coop_sync();
 	thread_for (i, first, end)
-		row += section_room(k, i);
-	c->shmem->partial[tid()] = row;
+		row += section_room(coop->args, i);
+	shmem->thread_rows[tid()] = row;
 	coop_sync();
 	row = 0;
-	for (uint32_t i = 0; i < MIN(tid(), r->sections); i++)
-		row += c->shmem->partial[i];
+	for (uint32_t i = 0; i < MIN(tid(), route->sections); i++)
+		row += shmem->thread_rows[i];
 	thread_for (i, first, end) {
-		section_start(r, i, row);
-		row += section_room(k, i);
+		section_start(route, i, row);
+		row += section_room(coop->args, i);
 	}
-	if (tid() == COOP_THREADS - 1)
-		section_start(r, r->sections, c->shmem->value = row);
+	if (is_last_thread()) {
+		shmem->rows_needed = row;
+		section_start(route, route->sections, row);
+	}
 	coop_sync();
-	return c->shmem->value;
+	return shmem->rows_needed;
 }
 
-/* After a barrier that follows the starts. */
-DEV_NOINLINE void extents_write(const struct route *r)
+/* The same for sections at a stride. */
+DEV_INLINE uint64_t sections_stride(const struct route *route)
 {
-	uint32_t end = r->flags & FERRY_DROP ? r->rows : INT32_MAX;
+	coop_for_from_last (i, route->sections + 1)
+		section_start(route, i, (uint64_t)i * route->stride);
+	coop_sync();
+	return (uint64_t)route->sections * route->stride;
+}
 
-	coop_for (i, r->sections) {
-		uint32_t first = MIN(r->starts[i], end);
+DEV_NOINLINE void extents_write(const struct route *route)
+{
+	uint32_t end = route->flags & FERRY_DROP ? route->rows : INT32_MAX;
+	uint32_t bytes = route->extent_bytes;
 
-		if (r->out_firsts)
-			number_store(r->out_firsts, r->extent_bytes, i, (int32_t)first);
-		if (r->out_sizes)
-			number_store(r->out_sizes, r->extent_bytes, i,
-				     (int32_t)(MIN(r->starts[i + 1], end) - first));
+	coop_for (i, route->sections) {
+		uint32_t first = MIN(route->starts[i], end);
+
+		if (route->out_firsts)
+			number_store(route->out_firsts, bytes, i, (int32_t)first);
+		if (route->out_sizes)
+			number_store(route->out_sizes, bytes, i,
+				     (int32_t)(MIN(route->starts[i + 1], end) - first));
 	}
-	if (r->out_needed && !tid())
-		number_store(r->out_needed, r->extent_bytes, 0, (int32_t)r->starts[r->sections]);
+	if (route->out_needed && is_first_thread())
+		number_store(route->out_needed, bytes, 0, (int32_t)route->starts[route->sections]);
 }
 
 /* Makes the route from what was collected, and returns its head. */
-DEV_INLINE struct route_head plan_make(const struct coop *c)
+DEV_INLINE struct route_head plan_make(const struct coop *coop)
 {
-	const struct route *r = &c->call->route;
-	struct route_head head = {route_key(c->call), shape_field(c, SHAPE_ROUTE), 0, 0, 0, 0};
+	const struct route *route = &coop->args->route;
+	struct route_head head = {route_key(coop->args), own_shape(coop, SHAPE_ROUTE), 0, 0, 0, 0};
 
-	plan_sum(c);
-	if (r->stride) {
-		coop_for_from_last (i, r->sections + 1)
-			section_start(r, i, (uint64_t)i * r->stride);
-		coop_sync();
-	}
-	head.rows = r->stride ? (uint64_t)r->sections * r->stride : plan_pack(c);
-	if (IN_FULL(r->out_firsts || r->out_sizes || r->out_needed))
-		extents_write(r);
-	head.most_tokens = c->shmem->most_tokens;
-	head.overflow = c->shmem->overflow;
+	plan_sum(coop);
+	if (route->stride)
+		head.rows = sections_stride(route);
+	else
+		head.rows = sections_pack(coop);
+	if (IN_FULL(route_has_extents(route)))
+		extents_write(route);
+	head.most_tokens = coop->shmem->most_tokens;
+	head.overflow = coop->shmem->overflow;
+	if (is_first_thread())
+		*route->head = head;
 	return head;
 }
 
-/* Reads all headers, and lets the pulls begin if what they will bring fits. */
-DEV_INLINE bool plan(const struct coop *c)
+/* Lets the late items begin, and the host go on if it waits for the counts. */
+DEV_INLINE void plan_publish(const struct coop *coop, struct route_head head)
 {
-	const struct kernel_args *k = c->call;
-	const struct route *r = &k->route;
+	const struct kernel_args *args = coop->args;
+	const struct route *route = &args->route;
+	/* It rises from call to call, so only a pause has to clear it. */
+	uint64_t planned = coop->shmem->seq + SEQ_PER_CALL;
+
+	if (args->dispatch.host_counts && is_last_thread())
+		store_release_sys(&own_host_ctrl(comm_of(args))->routed, head.rows + 1);
+	if (!is_first_thread())
+		return;
+	if (args->call.moves) {
+		planned += head.most_tokens;
+		if (head.filled != route->rows + 1)
+			route->head->filled = route->rows + 1;
+	}
+	store_release_gpu(&own_channel(&args->transport)->planned, planned);
+}
+
+/*
+ * Plan: checks that all ranks are in the same call, and that what they will send fits. For a new
+ * route it sums their counts, which fixes every row's place: by source, and then by token.
+ *
+ * Waits for  every rank's header
+ * Writes     the route's counts, offsets, starts and head, and the caller's counts; then `planned`
+ */
+DEV_INLINE bool plan(const struct coop *coop)
+{
+	const struct kernel_args *args = coop->args;
+	const struct route *route = &args->route;
 	struct route_head head = {0, 0, 0, 0, 0, 0};
-	uint64_t fit = k->moves ? route_limit(r) : INT32_MAX;
+	uint32_t room = args->call.moves ? route_row_limit(route) : INT32_MAX;
 	bool ok;
 
-	if (!tid())
-		c->shmem->most_tokens = c->shmem->overflow = 0;
-	if (!headers_await(c, true))
+	if (is_first_thread())
+		coop->shmem->most_tokens = coop->shmem->overflow = 0;
+	if (!headers_await(coop, HEADERS_OF_ALL))
 		return false;
-	ok = headers_check(c, true);
-	if (k->fresh)
-		plan_collect(c);
-	else if (k->moves)
-		head = *r->head;
+	ok = headers_check(coop, HEADERS_OF_ALL);
+	if (args->call.new_route)
+		plan_collect(coop);
+	else if (args->call.moves)
+		head = *route->head;
 	if (!coop_all(ok))
 		return false;
-	if (k->fresh)
-		head = plan_make(c);
-	if (k->fresh && !tid())
-		*r->head = head;
-	if (head.rows > fit)
-		return fail(&k->view, FAULT_ROWS, 0, 0, (int64_t)head.rows, (int64_t)fit);
+	if (args->call.new_route)
+		head = plan_make(coop);
+	if (head.rows > room)
+		return fail_rows(comm_of(args), FAULT_ROWS, head.rows, room);
 	if (head.overflow)
-		return fail(&k->view, FAULT_STRIDE, 0, 0, (int64_t)head.overflow, r->stride);
-	if (k->host_counts && tid() == COOP_THREADS - 1)
-		store_release_sys(&own_ctrl(&k->view)->routed, head.rows + 1);
-	if (!tid()) {
-		if (k->moves && head.filled != r->rows + 1)
-			r->head->filled = r->rows + 1;
-		/* It rises from call to call, so only a pause has to clear it. */
-		store_release_gpu(&channel_of(k)->planned,
-				  c->shmem->round + CALL_STEP + (k->moves ? head.most_tokens : 0));
-	}
-	credits_mirror(k);
-	if (PROFILED(&k->view) && k->payload_bytes)
-		counters_rows(k);
+		return fail_rows(comm_of(args), FAULT_STRIDE, head.overflow, route->stride);
+	plan_publish(coop, head);
+	signal_cache_credits(&args->transport);
+	if (PROFILED(comm_of(args)) && args->row.payload_bytes)
+		counters_add_rows(args);
 	return true;
 }
 
-DEV_INLINE bool await_plan(struct coop *c)
+/* Also tells the coop how many chunks the call has. */
+DEV_INLINE bool await_plan(struct coop *coop)
 {
-	if (c->planned)
+	const struct transport *t = transport_of(coop);
+	struct shmem *shmem = coop->shmem;
+
+	if (coop->planned)
 		return true;
-	if (!tid())
-		c->shmem->planned = wait_for(c, &channel_of(c->call)->planned,
-					     c->shmem->round + CALL_STEP, FAULT_WAIT_SELF, 0);
+	if (is_first_thread()) {
+		struct wait_result seen =
+			wait_value(t, &own_channel(t)->planned, shmem->seq + SEQ_PER_CALL,
+				   FAULT_WAIT_SELF, t->comm.rank);
+
+		shmem->planned = seen.outcome == WAIT_DONE ? seen.value : 0;
+	}
 	coop_sync();
-	c->planned = c->shmem->planned != 0;
-	c->chunks = chunks_of(c->call, (uint32_t)(c->shmem->planned % CALL_STEP));
-	return c->planned;
+	coop->planned = shmem->planned != 0;
+	coop->chunks = chunks_of(&coop->args->chunk, (uint32_t)(shmem->planned % SEQ_PER_CALL));
+	return coop->planned;
 }
 
 #endif

@@ -1,212 +1,196 @@
 /* SPDX-License-Identifier: MIT */
-/* Pull: copies this rank's rows out of the node's buffers, straight into the caller's arrays. */
+/* The receiver's copy: from the node's buffers, straight into the caller's arrays. */
 #ifndef FERRY_KERNEL_DISPATCH_PULL_H
 #define FERRY_KERNEL_DISPATCH_PULL_H
 
-#include "kernel/dispatch/pack.h"
-#include "kernel/dispatch/plan.h"
+#include "kernel/chunk.h"
+#include "kernel/dispatch/outputs.h"
+#include "kernel/dispatch/row.h"
+#include "kernel/transport/buffers.h"
 
-DEV_INLINE char *out_scales_of(const struct kernel_args *k, uint32_t row, uint32_t section)
+/* Turns the dst_indices that name this rank's experts into rows, and lists the copies to make. */
+DEV_INLINE bool pull_list_copies(const struct coop *coop, uint32_t source, struct slice s,
+				 char *chunk)
 {
-	const struct array *out = &k->out;
-
-	if (out->scale_section_step)
-		row -= section * k->route.stride;
-	return out->scales + section * out->scale_section_step + row * out->scale_row_step;
-}
-
-DEV_INLINE void out_id_store(const struct kernel_args *k, size_t at, int32_t id)
-{
-	number_store(k->out_ids, k->out_id_bytes, at, id);
-}
-
-/* Ids, weights or gradients in each received row. */
-DEV_INLINE uint32_t row_slots(const struct route *r)
-{
-	return r->per_expert ? 1 : r->topk;
-}
-
-/* Turns the seats of this rank's slots into rows, and lists where the tokens go. */
-DEV_INLINE bool pull_seats(const struct coop *c, uint32_t source, struct slice s, char *slot)
-{
-	const struct kernel_args *k = c->call;
-	const struct route *r = &k->route;
-	struct shmem *d = c->shmem;
-	struct batch *b = &d->rows.batch;
-	const uint32_t *counts = r->counts + (size_t)source * r->columns.n;
-	const uint32_t *before = r->before + (size_t)source * r->columns.n;
-	uint32_t mask = *(const uint32_t *)slot, rank_tokens = counts[0], entries = before[0];
+	const struct kernel_args *args = coop->args;
+	const struct route *route = &args->route;
+	struct shmem *shmem = coop->shmem;
+	struct batch *batch = &shmem->rows.batch;
+	const uint32_t *counts = route->counts + (size_t)source * route->columns.n;
+	const uint32_t *offsets = route->offsets + (size_t)source * route->columns.n;
+	uint32_t token_bits = *(const uint32_t *)chunk;
+	uint32_t source_tokens = counts[0], first_place = offsets[0];
 	bool ok = true;
 
-	coop_for (p, s.n * r->topk) {
-		struct split at = split(p, r->by_topk);
-		uint32_t i = at.whole, nth = s.offset + i, expert, in_rank, in_expert, section, row,
-			 j;
-		char *from = slot +
-			     (CHUNK_HEAD_BYTES + bit_count(mask & bits_below(nth)) * k->row_bytes);
-		uint64_t seat = mask >> nth & 1 ? row_seats(k, from)[at.rest] : (uint64_t)SEAT_NONE;
-		struct cell cell = {-1, mask >> nth & 1 ? row_weights(k, from)[at.rest] : 0};
+	coop_for (p, s.n * route->topk) {
+		struct division at = divide(p, route->by_topk);
+		uint32_t i = at.quotient, slot = at.remainder, in_chunk = s.offset + i;
+		char *from = chunk + (CHUNK_HEAD_BYTES +
+				      bits_before(token_bits, in_chunk) * args->row.bytes);
+		uint64_t dst_index = DST_NO_EXPERT;
+		struct recv_entry entry = {-1, 0};
+		uint32_t expert, in_rank, in_expert, section, row, copy;
 
-		d->rows.cell[p] = cell;
-		expert = (uint32_t)(seat & SEAT_NONE) - r->first_expert;
-		if (expert >= r->local_experts)
+		if (has_bit(token_bits, in_chunk)) {
+			dst_index = row_dst_indices(args, from)[slot];
+			entry.weight = row_weights(args, from)[slot];
+		}
+		shmem->rows.entry[p] = entry;
+		expert = dst_expert(dst_index) - route->first_expert;
+		if (expert >= route->local_experts)
 			continue;
-		in_rank = (uint32_t)(seat >> SEAT_RANK_SHIFT) % FERRY_MAX_TOKENS;
-		in_expert = (uint32_t)(seat >> SEAT_EXPERT_SHIFT);
-		section = r->per_expert ? expert : source;
-		row = r->starts[section] +
-		      (r->per_expert ? before[1 + expert] + in_expert : in_rank);
-		if ((in_expert >= counts[1 + expert]) | (in_rank >= rank_tokens) |
-		    (entries + in_rank >= r->entries)) {
-			ok = fail(&k->view, FAULT_GARBLED, source, 0, 0, 0);
+		in_rank = dst_in_rank(dst_index);
+		in_expert = dst_in_expert(dst_index);
+		section = route->per_expert ? expert : source;
+		row = route->starts[section] +
+		      (route->per_expert ? offsets[1 + expert] + in_expert : in_rank);
+		/* Another rank wrote these. With | for ||, the loads behind them are all in flight.
+		 */
+		if ((in_expert >= counts[1 + expert]) | (in_rank >= source_tokens) |
+		    (first_place + in_rank >= route->recv_room)) {
+			ok = fail(comm_of(args), FAULT_GARBLED, source);
 			continue;
 		}
-		d->rows.cell[p].row = (int32_t)row;
-		d->rows.expert[p] = (uint16_t)expert;
-		if (IN_FULL(row >= r->rows))
-			continue;
-		j = coop_atomic_add(&b->count[i], 1);
-		if (!j) {
-			d->rows.entry[i] = entries + in_rank;
-			d->rows.row[i] = row;
-			b->one[i] = from;
-			b->one_scales[i] = from + k->scales_at;
+		shmem->rows.entry[p].row = (int32_t)row;
+		shmem->rows.expert[p] = (uint16_t)expert;
+		if (IN_FULL(row >= route->rows))
+			continue; /* FERRY_DROP */
+		copy = coop_atomic_add(&batch->count[i], 1);
+		if (copy == 0) {
+			shmem->rows.place[i] = first_place + in_rank;
+			shmem->rows.row[i] = row;
+			batch->one[i] = from;
+			batch->one_scales[i] = from + args->row.scales_at;
 		}
-		b->many[p - at.rest + j] = k->out.rows + row * k->out.row_step;
-		b->many_scales[p - at.rest + j] = out_scales_of(k, row, section);
+		batch->many[p - slot + copy] = args->out.rows + row * args->out.row_step;
+		batch->many_scales[p - slot + copy] = out_scales_of(args, row, section);
 	}
 	return coop_all(ok);
 }
 
+DEV_INLINE uint32_t slot_sort_key(const struct shmem *shmem, uint32_t p)
+{
+	return shmem->rows.entry[p].row < 0 ? (uint32_t)NOBODY : shmem->rows.expert[p];
+}
+
 /* One thread: the place of slot p among its token's, which start at `first`, once they are sorted.
  */
-DEV_NOINLINE uint32_t slot_sorted(const struct shmem *d, uint32_t first, uint32_t topk, uint32_t p)
+DEV_NOINLINE uint32_t slot_sorted(const struct shmem *shmem, uint32_t first, uint32_t topk,
+				  uint32_t p)
 {
-	uint32_t own = d->rows.cell[p].row < 0 ? (uint32_t)NOBODY : d->rows.expert[p], earlier = 0;
+	uint32_t own = slot_sort_key(shmem, p), earlier = 0;
 
 	thread_for (q, first, first + topk) {
-		uint32_t other = d->rows.cell[q].row < 0 ? (uint32_t)NOBODY : d->rows.expert[q];
+		uint32_t other = slot_sort_key(shmem, q);
 
-		earlier += other < own || (other == own && q < p);
+		if (other < own || (other == own && q < p))
+			earlier++;
 	}
 	return earlier;
 }
 
-/* Records the tokens in the route, and fills the small outputs. */
-DEV_INLINE void pull_record(const struct coop *c, uint32_t source, struct slice s)
+/* One thread: gives the caller the id, weight and source of slot p, in a token that has come. */
+DEV_INLINE void pull_output(const struct coop *coop, uint32_t source, struct slice s, uint32_t p,
+			    struct recv_entry entry)
 {
-	const struct kernel_args *k = c->call;
-	const struct route *r = &k->route;
-	const struct shmem *d = c->shmem;
+	const struct kernel_args *args = coop->args;
+	const struct dispatch_args *dispatch = &args->dispatch;
+	const struct route *route = &args->route;
+	const struct shmem *shmem = coop->shmem;
+	uint32_t i = divide(p, route->by_topk).quotient, slot = p - i * route->topk;
+	bool mine = entry.row >= 0 && !IN_FULL((uint32_t)entry.row >= route->rows);
+	uint32_t row = (uint32_t)entry.row;
+	size_t at = row;
 
-	coop_for_from_last (p, s.n * r->topk) {
-		uint32_t i = split(p, r->by_topk).whole, slot = p - i * r->topk, row;
-		bool came = d->rows.batch.count[i];
-		size_t entry = came ? d->rows.entry[i] : 0, at;
-		struct cell cell = d->rows.cell[p];
-		bool mine = cell.row >= 0 && !IN_FULL((uint32_t)cell.row >= r->rows);
+	if (route->per_expert && !mine)
+		return;
+	if (!route->per_expert) {
+		row = shmem->rows.row[i];
+		at = (size_t)row * route->topk + slot;
+	}
+	if (IN_FULL(route->sorted_columns)) {
+		uint32_t column = slot_sorted(shmem, p - slot, route->topk, p);
 
-		if (came || r->direct)
-			r->cells[(r->direct ? (size_t)source * r->direct + s.token + i : entry) *
-					 r->topk +
-				 slot] = cell;
-		if (!came)
-			continue;
-		if (!slot && !r->direct)
-			r->entry_tokens[entry] = s.token + i;
-		if (k->out_places)
-			k->out_places[entry * r->topk + slot] = cell.row;
-		if (r->per_expert && !mine)
-			continue;
-		row = r->per_expert ? (uint32_t)cell.row : d->rows.row[i];
-		at = r->per_expert ? row : (size_t)row * r->topk + slot;
-		if (IN_FULL(r->columns_of)) {
-			uint32_t column = slot_sorted(d, p - slot, r->topk, p);
-
-			r->columns_of[at] = (uint8_t)column;
-			at = at - slot + column;
-		}
-		if (k->out_ids)
-			out_id_store(k, at,
-				     mine ? (int32_t)(k->first_out_id + d->rows.expert[p]) : -1);
-		if (k->out_weights)
-			k->out_weights[at] = mine || k->flags & FERRY_ALL_WEIGHTS ? cell.weight : 0;
-		if (k->out_sources && (r->per_expert || !slot)) {
-			k->out_sources[2 * (size_t)row] = (int32_t)source;
-			k->out_sources[2 * (size_t)row + 1] = (int32_t)(s.token + i);
-		}
+		route->sorted_columns[at] = (uint8_t)column;
+		at = at - slot + column;
+	}
+	if (dispatch->out_ids)
+		out_id_store(dispatch, at,
+			     mine ? (int32_t)(dispatch->first_out_id + shmem->rows.expert[p]) : -1);
+	if (dispatch->out_weights)
+		dispatch->out_weights[at] =
+			mine || args->call.flags & FERRY_ALL_WEIGHTS ? entry.weight : 0;
+	if (dispatch->out_sources && (route->per_expert || slot == 0)) {
+		dispatch->out_sources[2 * (size_t)row] = (int32_t)source;
+		dispatch->out_sources[2 * (size_t)row + 1] = (int32_t)(s.token + i);
 	}
 }
 
-DEV_INLINE bool pull(struct coop *c, uint32_t source, uint32_t chunk, uint32_t part)
+/* Records the tokens in the route's receive part, and fills the small outputs. */
+DEV_INLINE void pull_record(const struct coop *coop, uint32_t source, struct slice s)
 {
-	const struct kernel_args *k = c->call;
-	struct batch *b = &c->shmem->rows.batch;
-	uint32_t slot = slot_of(k, chunk), tokens = k->route.source_tokens[source];
-	char *buffer = source_buffer(k, source);
-	struct slice s = slice_of(k, chunk, part, k->recv_parts, tokens);
-	struct flow flow = flow_of(k, s.n, k->route.topk, TO_CALLER);
+	const struct kernel_args *args = coop->args;
+	const struct route *route = &args->route;
+	const struct shmem *shmem = coop->shmem;
+
+	coop_for_from_last (p, s.n * route->topk) {
+		uint32_t i = divide(p, route->by_topk).quotient, slot = p - i * route->topk;
+		struct recv_entry entry = shmem->rows.entry[p];
+		size_t dense_place = (size_t)source * route->dense_tokens + s.token + i, place;
+
+		if (route->dense_tokens)
+			route->recv_entries[dense_place * route->topk + slot] = entry;
+		if (!shmem->rows.batch.count[i])
+			continue;
+		place = shmem->rows.place[i];
+		if (!route->dense_tokens) {
+			route->recv_entries[place * route->topk + slot] = entry;
+			if (slot == 0)
+				route->recv_tokens[place] = s.token + i;
+		}
+		if (args->dispatch.out_places)
+			args->dispatch.out_places[place * route->topk + slot] = entry.row;
+		pull_output(coop, source, s, p, entry);
+	}
+}
+
+/*
+ * Pull: takes this rank's rows from a part of one source's chunk, wherever on the node that lies.
+ *
+ * Waits for  the plan, and the chunk's ready signal
+ * Reads      the chunk, and the route's counts, offsets and starts
+ * Writes     the caller's rows and small outputs, and the route's receive part
+ */
+DEV_INLINE bool pull(struct coop *coop, uint32_t source, uint32_t chunk, uint32_t part)
+{
+	const struct kernel_args *args = coop->args;
+	const struct transport *t = &args->transport;
+	struct batch *batch = &coop->shmem->rows.batch;
+	uint32_t buf_slot = chunk_buf_slot(&args->chunk, chunk);
+	uint32_t tokens = args->route.source_tokens[source];
+	char *buffer = buffer_from_source(t, source);
+	struct slice s = slice_of(&args->chunk, chunk, part, args->schedule.pull_parts, tokens);
+	struct flow flow = flow_of(args, s.n, args->route.topk, TO_CALLER);
 
 	if (!s.n)
 		return true;
 	coop_for_from_last (i, s.n)
-		b->count[i] = 0;
-	if (!coop_wait(c, ready_flag(k, k->view.local, source, slot), seq_of(c, chunk),
-		       FAULT_WAIT_ROWS, source))
+		batch->count[i] = 0;
+	if (!coop_wait(t, signal_ready(t, t->comm.local_rank, source, buf_slot),
+		       chunk_seq(coop, chunk), FAULT_WAIT_ROWS, source))
 		return false;
-	if (coop_masked(&k->view, source))
+	if (coop_is_masked(&t->comm, source))
 		return true;
-	if (!pull_seats(c, source, s, buffer + slot_at(k, slot)))
+	if (!pull_list_copies(coop, source, s, buffer + buf_slot_at(&args->chunk, buf_slot)))
 		return false;
-	pull_record(c, source, s);
+	pull_record(coop, source, s);
 	/* Slots that share a row have each listed it. */
-	flow.most = k->route.per_expert ? flow.most : 1;
+	if (!args->route.per_expert)
+		flow.most = 1;
 	warp_converge();
-	rows_move(b, flow, scales_of(k, k->scale_bytes, k->out.scale_column_step));
+	rows_move(batch, flow,
+		  scales_of(&args->row, args->row.scale_bytes, args->out.scale_column_step));
 	return true;
-}
-
-/* Sets every byte of a received row, of its scales and of its weights. */
-DEV_INLINE void row_fill(const struct kernel_args *k, uint32_t row, uint32_t section, uint8_t byte)
-{
-	const uint32_t word = byte * 0x01010101U;
-
-	rows_fill(k->out.rows + row * k->out.row_step, k->payload_bytes, byte);
-	coop_for (i, k->scale_count)
-		scale_store(out_scales_of(k, row, section) + i * k->out.scale_column_step,
-			    k->scale_bytes, word);
-	coop_for (i, k->out_weights ? row_slots(&k->route) : 0)
-		k->out_weights[(size_t)row * row_slots(&k->route) + i] = float_of(word);
-}
-
-/* Gives a received row ids and a source of -1. */
-DEV_INLINE void row_disown(const struct kernel_args *k, uint32_t row)
-{
-	coop_for (i, k->out_ids ? row_slots(&k->route) : 0)
-		out_id_store(k, (size_t)row * row_slots(&k->route) + i, -1);
-	coop_for (i, k->out_sources ? 2 : 0)
-		k->out_sources[2 * (size_t)row + i] = -1;
-}
-
-/* Marks the rows that receive nothing: those after each section, and those after the last. */
-DEV_INLINE void fill(const struct kernel_args *k, uint32_t nth)
-{
-	const struct route *r = &k->route;
-
-	ROLLED
-	for (uint32_t section = nth; section <= r->sections; section += k->fills) {
-		bool spare = section == r->sections;
-		uint32_t first = r->starts[section] + (spare ? 0 : section_rows(k, section));
-		uint32_t end = spare ? r->rows : MIN(r->starts[section + 1], r->rows);
-
-		ROLLED
-		for (size_t at = (size_t)first * row_slots(r) + tid();
-		     k->out_ids && at < (size_t)end * row_slots(r); at += COOP_THREADS)
-			out_id_store(k, at, -1);
-		if (k->flags & FERRY_ZERO_PAD && !spare)
-			thread_for (row, first, end)
-				row_fill(k, row, section, 0);
-	}
 }
 
 #endif

@@ -5,24 +5,27 @@
 
 #include "kernel/dispatch/count.h"
 
-/* Coops take the spans in turn. A CPU rank has one coop here: its additions are not atomic. */
-DEV_INLINE void tally_run(const struct kernel_args *k, struct shmem *d, uint32_t coop)
+/* Coops take the token groups in turn. A CPU rank has one here: its additions are not atomic. */
+DEV_INLINE void tally_run(const struct kernel_args *args, struct shmem *shmem, uint32_t coop_index)
 {
-	const struct dev_comm *v = &k->view;
-	const struct route *r = &k->route;
-	uint32_t *by_node = k->tallies + v->ranks;
+	const struct dev_comm *comm = comm_of(args);
+	const struct route *route = &args->route;
+	const uint32_t each = route->group_tokens.n;
+	uint32_t *by_rank = args->tally.counts, *by_node = by_rank + comm->ranks;
 
 	ROLLED
-	for (uint32_t token = coop * r->span.n; token < r->tokens; token += k->coops * r->span.n) {
-		uint32_t n = MIN(r->span.n, r->tokens - token);
-		bool exact = span_mark(k, d, token, n * r->topk, NULL);
+	for (uint32_t token = coop_index * each; token < route->tokens;
+	     token += args->schedule.coops * each) {
+		uint32_t n = MIN(each, route->tokens - token);
+		struct token_group group = group_read(args, shmem, args->tally.ids, token, n, NULL);
 
-		span_tally(k, d, n * r->topk, exact, k->tallies, by_node + v->nodes);
-		coop_for (node, v->nodes)
-			coop_atomic_add(&by_node[node], bit_count(span_mask(v, d, node)));
-		coop_for (p, n * v->ranks)
-			k->in_rank[(size_t)token * v->ranks + p] =
-				d->count.tokens[p % v->ranks] >> p / v->ranks & 1;
+		group_add(args, shmem, group, by_rank, by_node + comm->nodes);
+		coop_for (node, comm->nodes)
+			coop_atomic_add(&by_node[node],
+					bit_count(group_token_bits(comm, shmem, node)));
+		coop_for (p, n * comm->ranks)
+			args->tally.in_rank[(size_t)token * comm->ranks + p] =
+				has_bit(shmem->count.bins[p % comm->ranks], p / comm->ranks);
 		coop_sync();
 	}
 }

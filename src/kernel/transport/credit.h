@@ -1,107 +1,59 @@
 /* SPDX-License-Identifier: MIT */
-/* Rounds: when a slot may be written again. */
+/*
+ * Flow control between ranks. A rank reports the last round that it has consumed, and a sender
+ * waits for those reports before it writes a slot again.
+ */
 #ifndef FERRY_KERNEL_TRANSPORT_CREDIT_H
 #define FERRY_KERNEL_TRANSPORT_CREDIT_H
 
-#include "kernel/counters.h"
-#include "kernel/transport/buffers.h"
+#include "kernel/transport/signal.h"
 
-/* Waits until all who share a buffer with this rank have consumed what last used a chunk's slot. */
-DEV_INLINE bool await_room(struct coop *c, uint32_t chunk)
+/*
+ * Waits until all who read this rank's buffers have consumed the round `seq`: each local rank, and
+ * by its proxy each linked rank's whole node. This rank counts among them if it has `own` rounds.
+ */
+DEV_INLINE bool credit_wait(const struct transport *t, uint64_t seq, bool own)
 {
-	const struct kernel_args *k = c->call;
-	const struct dev_comm *v = &k->view;
-	uint32_t rounds = MAX(round_of(k, chunk) + 1, (uint32_t)ROUNDS) - ROUNDS;
-	uint64_t want = c->shmem->round + rounds;
+	const struct dev_comm *comm = &t->comm;
 	bool ok = true;
 
-	if (c->room > rounds || !want || (v->ranks == 1 && !rounds))
-		return true;
-	/* This rank's earlier calls ended before this one began. */
-	coop_for (i, v->locals)
-		ok = ok && ((i == v->local && !rounds) ||
-			    wait_for(c, &neighbour_of(k, v->local, i)->progress, want,
-				     FAULT_WAIT_ROOM, neighbour_rank(v, i)));
-	coop_for_from_last (link, v->links)
-		ok = ok && wait_far(k, link, SIGNAL_CREDIT, want, FAULT_WAIT_ROOM, v->peers[link]);
-	c->room = rounds + 1;
+	coop_for (i, comm->local_ranks)
+		if (ok && (i != comm->local_rank || own))
+			ok = wait_for(t, &local_peer_of(t, comm->local_rank, i)->progress, seq,
+				      FAULT_WAIT_CREDIT, rank_of_local(comm, i));
+	coop_for_from_last (link, comm->links)
+		if (ok)
+			ok = signal_wait(t, link, SIGNAL_CREDIT, seq, FAULT_WAIT_CREDIT,
+					 comm->link_infos[link].peer);
 	return coop_all(ok);
 }
 
 /*
- * After a barrier: tells the local peers, and by the proxies the peers, the rounds consumed here.
- * `only` if the call makes no other report.
+ * After a barrier: reports the round `seq` as consumed to the local peers, and to the proxies,
+ * which send the credits. With `reads_only`, the report follows no write and no earlier report.
  */
-DEV_INLINE void report_progress(const struct kernel_args *k, uint64_t rounds, bool only)
+DEV_INLINE void credit_report(const struct transport *t, uint64_t seq, bool reads_only)
 {
-	const struct dev_comm *v = &k->view;
+	const struct dev_comm *comm = &t->comm;
 
-	coop_for (i, v->locals) {
-		uint64_t *flag =
-			i != v->local
-				? &neighbour_of(k, i, v->local)->progress
-				: &((struct host_ctrl *)far_window(v, i))->progress[k->channel];
+	coop_for (i, comm->local_ranks) {
+		uint64_t *progress = &local_peer_of(t, i, comm->local_rank)->progress;
 
-		/* With no proxy, only the status needs it, and a write to the host delays a GPU. */
-		if (i == v->local && !v->links && rounds / CALL_STEP % CALLS_PER_REPORT)
-			continue;
-		if (only)
-			store_relaxed_sys(flag, rounds);
+		if (i == comm->local_rank) {
+			/* With no proxy, only the status needs it, and a write there delays a GPU.
+			 */
+			if (!comm->links && seq / SEQ_PER_CALL % CALLS_PER_REPORT)
+				continue;
+			progress = &host_ctrl_of(comm, i)->progress[t->channel];
+		}
+		if (reads_only)
+			store_after_reads_sys(progress, seq);
 		else
-			store_release_sys(flag, rounds);
+			store_release_sys(progress, seq);
 	}
-	if (IN_FULL(v->masks))
-		coop_for_from_last (i, v->links - v->wires)
-			near_link_raise(k, v->wires + i, SIGNAL_CREDIT, rounds);
-}
-
-/* Whether a later chunk of this call needs the slot of this one. */
-DEV_INLINE bool slot_is_reused(const struct coop *c, uint32_t chunk)
-{
-	return chunk - split(chunk, c->call->round_chunks).rest + c->call->slots.n < c->chunks;
-}
-
-/* Counts an item that has read all it needs of a chunk. */
-DEV_INLINE bool consume(struct coop *c, uint32_t chunk)
-{
-	if (!slot_is_reused(c, chunk))
-		return true;
-	/* An item with nothing to read could otherwise count towards the round ROUNDS back. */
-	if (!await_room(c, chunk))
-		return false;
-	coop_sync();
-	if (!tid())
-		add_acq_rel_gpu(&channel_of(c->call)->consumed[round_of(c->call, chunk) % ROUNDS],
-				1);
-	return true;
-}
-
-/*
- * The item of each step that reports finished rounds, in order, where every step has `readers`
- * consuming items. It runs half a round late, so that it seldom has to wait for them.
- */
-DEV_INLINE bool acknowledge(const struct coop *c, uint32_t step, uint32_t readers)
-{
-	const struct kernel_args *k = c->call;
-	uint64_t *progress = &neighbour_of(k, k->view.local, k->view.local)->progress;
-	uint32_t each = k->round_chunks.n, chunk = step - each / 2, round = round_of(k, chunk);
-	uint64_t *consumed = &channel_of(k)->consumed[round % ROUNDS];
-
-	if (step < each / 2 || chunk + 1 != (round + 1) * each || !slot_is_reused(c, chunk))
-		return true;
-	if (round && !coop_wait(c, progress, c->shmem->round + round, FAULT_WAIT_SELF, 0))
-		return false;
-	if (!coop_wait(c, consumed, (uint64_t)each * readers, FAULT_WAIT_SELF, 0))
-		return false;
-	if (!tid())
-		*consumed = 0;
-	coop_sync();
-	report_progress(k, c->shmem->round + round + 1, false);
-	/* This rank's own copy comes last: the next report waits for it, and so cannot overtake. */
-	coop_sync();
-	if (!tid())
-		store_release_gpu(progress, c->shmem->round + round + 1);
-	return true;
+	if (IN_FULL(comm->masks))
+		coop_for_from_last (i, comm->links - comm->net_links)
+			signal_p2p(t, comm->net_links + i, SIGNAL_CREDIT, seq);
 }
 
 #endif

@@ -1,108 +1,166 @@
 /* SPDX-License-Identifier: MIT */
-/* A coop's waits, and what they show to the watchdog, the status and the profile. */
+/*
+ * Waits until a word has risen to a value. Each wait says what it is for, as a fault_code, and
+ * which rank it awaits.
+ *
+ * The watchdog keeps the deadline, since only it can tell a silent rank from one that waits too. So
+ * a wait that lasts shows itself in the host window, and then does as it is told: it fails on the
+ * abort word, and gives up on a mask. It times out by itself only if the watchdog has stopped.
+ */
 #ifndef FERRY_KERNEL_TRANSPORT_WAIT_H
 #define FERRY_KERNEL_TRANSPORT_WAIT_H
 
-#include "kernel/coop.h"
-
-#define SKIPPED UINT64_MAX
+#include "kernel/transport/fail.h"
 
 enum {
-	SEQ_NS = 1000000,	     /* a shorter wait is not shown to the watchdog */
-	LONGEST_STEP_NS = 100000000, /* between two checks; more means that the rank was stopped */
+	SHOWN_WAIT_NS = 1000000,    /* a shorter wait is not shown to the watchdog */
+	LONGEST_GAP_NS = 100000000, /* between two checks; more means that the rank was stopped */
 	UNWATCHED_NS = 1000000000,
 };
 
+enum wait_outcome {
+	WAIT_FAILED, /* the group has */
+	WAIT_DONE,
+	WAIT_MASKED, /* the awaited rank is */
+	WAIT_GOES_ON,
+};
+
+struct wait_result {
+	uint64_t value; /* of the word, with WAIT_DONE */
+	enum wait_outcome outcome;
+};
+
+struct long_wait {
+	enum fault_code code;
+	uint32_t awaited;
+	uint64_t began_ns, waited_ns;
+	uint64_t beat, unwatched_ns; /* the watchdog's last, and the time since it changed */
+};
+
 /* The profile counts a launch's longest wait. */
-DEV_INLINE void wait_note(const struct kernel_args *k, uint64_t ns)
+DEV_INLINE void wait_profile(const struct transport *t, uint64_t ns)
 {
-	uint64_t longest_ns = max_relaxed_gpu(&k->view.counters->longest_wait_ns, ns);
+	uint64_t longest_ns = max_relaxed_gpu(&t->comm.counters->longest_wait_ns, ns);
 
 	if (ns > longest_ns)
-		add_relaxed_gpu(&k->entry->wait_ns, ns - longest_ns);
+		add_relaxed_gpu(&t->profile->wait_ns, ns - longest_ns);
 }
 
-/* Updates the status of a node without proxies, also for the ranks that are not running. */
-DEV_INLINE void progress_show(const struct dev_comm *v)
+/* A node without proxies seldom reports its progress. This updates the status of all its ranks. */
+DEV_INLINE void progress_show(const struct dev_comm *comm)
 {
-	thread_for (i, 0, v->links ? 0 : v->locals * CHANNELS)
-		store_relaxed_sys(
-			&((struct host_ctrl *)far_window(v, i / CHANNELS))->progress[i % CHANNELS],
-			load_relaxed_gpu(
-				&control_of(v, i / CHANNELS)->channel[i % CHANNELS].round));
+	thread_for (i, 0, comm->local_ranks * CHANNELS) {
+		uint32_t local_rank = i / CHANNELS, channel = i % CHANNELS;
+		uint64_t seq =
+			load_relaxed_gpu(&control_of(comm, local_rank)->channel[channel].seq);
+
+		store_after_reads_sys(&host_ctrl_of(comm, local_rank)->progress[channel], seq);
+	}
 }
 
-/*
- * The watchdog keeps the deadline, since only it can tell a silent rank from one that waits too. A
- * wait shows itself to it, and does as told. It ends by itself only if the watchdog has stopped.
- */
-DEV_NOINLINE uint64_t wait_long(const struct kernel_args *k, const uint64_t *flag, uint64_t want,
-				enum fault_code code, uint32_t who)
+/* What a wait does now and then, since it reads host memory. */
+DEV_INLINE enum wait_outcome wait_check(const struct dev_comm *comm, struct long_wait *w)
 {
-	const struct dev_comm *v = &k->view;
-	const bool peer = code != FAULT_WAIT_SELF;
-	struct host_ctrl *ctrl = own_ctrl(v);
-	struct peer_state *peer_state = peer_state_of(ctrl, peer ? who : v->rank);
-	uint64_t began_ns = clock_ns(), waited_ns = 0, unwatched_ns = 0, beat = 0, seen;
+	struct host_ctrl *ctrl = own_host_ctrl(comm);
+	struct peer_state *peer = peer_state_of(ctrl, w->awaited);
+	bool for_peer = w->code != FAULT_WAIT_SELF;
+	uint64_t gap_ns, beat;
 
-	if (peer && is_masked(v, who))
-		return SKIPPED;
-	for (uint32_t spins = 1; (seen = load_acquire_sys(flag)) < want; spins++) {
-		uint64_t step_ns;
+	if (load_acquire_sys(&own_control(comm)->failed) || load_acquire_sys(&ctrl->abort)) {
+		fail(comm, FAULT_ABORTED, comm->rank);
+		return WAIT_FAILED;
+	}
+	if (for_peer && IN_FULL(comm->masks) && load_acquire_sys(&peer->masked)) {
+		exclusion_take_up(comm);
+		store_release_gpu(&comm->masks[w->awaited], 1);
+		return WAIT_MASKED;
+	}
 
+	gap_ns = clock_ns() - w->began_ns - w->waited_ns;
+	w->waited_ns += gap_ns;
+	if (w->waited_ns >= SHOWN_WAIT_NS) {
+		store_after_reads_sys(&peer->wait, wait_pack(w->waited_ns, w->code));
+		if (CALLS_PER_REPORT > 1 && for_peer && !comm->links)
+			progress_show(comm);
+	}
+
+	beat = load_acquire_sys(&ctrl->heartbeat.beat);
+	w->unwatched_ns += MIN(gap_ns, (uint64_t)LONGEST_GAP_NS);
+	if (beat != w->beat)
+		w->unwatched_ns = 0;
+	w->beat = beat;
+	if (w->unwatched_ns <= comm->timeout_ns + UNWATCHED_NS)
+		return WAIT_GOES_ON;
+	fail(comm, w->code, w->awaited);
+	return WAIT_FAILED;
+}
+
+DEV_NOINLINE struct wait_result wait_long(const struct transport *t, const uint64_t *word,
+					  uint64_t want, enum fault_code code, uint32_t awaited)
+{
+	const struct dev_comm *comm = &t->comm;
+	const bool for_peer = code != FAULT_WAIT_SELF;
+	struct long_wait w = {code, awaited, clock_ns(), 0, 0, 0};
+	struct wait_result result = {0, WAIT_MASKED};
+
+	if (for_peer && is_masked(comm, awaited))
+		return result;
+	for (uint32_t spins = 1;; spins++) {
+		result.value = load_acquire_sys(word);
+		result.outcome = WAIT_DONE;
+		if (result.value >= want)
+			break;
 		spin_idle(spins);
 		/* While it lasts, since afterwards it would hold up the work. */
-		if (spins % SPINS_PER_TIMING == 0 && peer && PROFILED(v) && who != v->rank)
-			wait_note(k, clock_ns() - began_ns);
+		if (spins % SPINS_PER_TIMING == 0 && PROFILED(comm) && awaited != comm->rank)
+			wait_profile(t, clock_ns() - w.began_ns);
 		if (spins % SPINS_PER_CHECK)
 			continue;
-		if (load_acquire_sys(&control_of(v, v->local)->failed) ||
-		    load_acquire_sys(&ctrl->abort))
-			return fail(v, FAULT_ABORTED, 0, 0, 0, 0);
-		if (peer && IN_FULL(v->masks) && load_acquire_sys(&peer_state->masked)) {
-			exclusion_heed(v);
-			store_release_gpu(&v->masks[who], 1);
-			seen = SKIPPED;
+		result.outcome = wait_check(comm, &w);
+		if (result.outcome == WAIT_FAILED)
+			return result;
+		if (result.outcome == WAIT_MASKED)
 			break;
-		}
-		waited_ns += step_ns = clock_ns() - began_ns - waited_ns;
-		if (waited_ns >= SEQ_NS) {
-			store_relaxed_sys(&peer_state->wait, waited_ns << WAIT_CODE_BITS | code);
-			if (peer && CALLS_PER_REPORT > 1)
-				progress_show(v);
-		}
-		seen = load_acquire_sys(&ctrl->heartbeat.beat);
-		unwatched_ns =
-			seen == beat ? unwatched_ns + MIN(step_ns, (uint64_t)LONGEST_STEP_NS) : 0;
-		beat = seen;
-		if (unwatched_ns > v->timeout_ns + UNWATCHED_NS)
-			return fail(v, code, peer ? who : v->rank, 0, 0, 0);
 	}
-	if (waited_ns >= SEQ_NS)
-		store_relaxed_sys(&peer_state->wait, 0);
-	if (peer && v->wait_ns)
-		add_acq_rel_gpu(&v->wait_ns[who], clock_ns() - began_ns);
-	return seen;
+	if (w.waited_ns >= SHOWN_WAIT_NS)
+		store_after_reads_sys(&peer_state_of(own_host_ctrl(comm), awaited)->wait, 0);
+	if (for_peer && t->wait_ns)
+		add_acq_rel_gpu(&t->wait_ns[awaited], clock_ns() - w.began_ns);
+	return result;
+}
+
+/* Any one thread. The coop's next barrier passes on what the word vouches for to the others. */
+DEV_INLINE struct wait_result wait_value(const struct transport *t, const uint64_t *word,
+					 uint64_t want, enum fault_code code, uint32_t awaited)
+{
+	struct wait_result result = {load_acquire_sys(word), WAIT_DONE};
+
+	if (result.value >= want)
+		return result;
+	return wait_long(t, word, want, code, awaited);
 }
 
 /*
- * Any one thread: waits until a flag reaches `want`, which is not 0, and returns its value, or 0 on
- * failure. The coop's next barrier passes on what the flag vouches for to the other threads. A wait
- * for a masked rank returns SKIPPED, so look at the mask after it, before touching that rank's
- * buffer.
+ * The same, and false if the group has failed. A wait for a masked rank counts as done, so look at
+ * the mask after it, before touching that rank's buffer.
  */
-DEV_INLINE uint64_t wait_for(const struct coop *c, const uint64_t *flag, uint64_t want,
-			     enum fault_code code, uint32_t who)
+DEV_INLINE bool wait_for(const struct transport *t, const uint64_t *word, uint64_t want,
+			 enum fault_code code, uint32_t awaited)
 {
-	uint64_t seen = load_acquire_sys(flag);
-
-	return seen >= want ? seen : wait_long(c->call, flag, want, code, who);
+	return wait_value(t, word, want, code, awaited).outcome != WAIT_FAILED;
 }
 
-DEV_INLINE bool coop_wait(const struct coop *c, const uint64_t *flag, uint64_t want,
-			  enum fault_code code, uint32_t who)
+/* For all threads of a coop. */
+DEV_INLINE bool coop_wait(const struct transport *t, const uint64_t *word, uint64_t want,
+			  enum fault_code code, uint32_t awaited)
 {
-	return coop_all(tid() || wait_for(c, flag, want, code, who));
+	return coop_all(!is_first_thread() || wait_for(t, word, want, code, awaited));
+}
+
+/* The same, for another coop of this rank. */
+DEV_INLINE bool coop_wait_own(const struct transport *t, const uint64_t *word, uint64_t want)
+{
+	return coop_wait(t, word, want, FAULT_WAIT_SELF, t->comm.rank);
 }
 
 #endif

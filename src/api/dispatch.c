@@ -1,0 +1,192 @@
+/* SPDX-License-Identifier: MIT */
+/* A dispatch's arguments. */
+#include "api/args.h"
+#include "api/sized.h"
+#include "util/error.h"
+#include <string.h>
+
+static int dispatch_copy(const struct ferry_dispatch *from, struct ferry_dispatch *d)
+{
+	const uint32_t known =
+		FERRY_NEW_ROUTE | FERRY_ZERO_PAD | FERRY_GLOBAL_IDS | FERRY_ALL_WEIGHTS;
+	int err = sized_copy(d, from, SIZED_DISPATCH);
+
+	if (!err)
+		err = flags_check(d->flags, known, "dispatch");
+	if (!err)
+		err = width_check("out_id_bytes", d->out_id_bytes);
+	if (err)
+		return err;
+	if (!d->hidden)
+		return error_set(EINVAL, "hidden is 0");
+	if (d->format >= FORMATS)
+		return error_set(EINVAL, "format is %u, which is no enum ferry_format", d->format);
+	if (d->scale_bytes == 3 || d->scale_bytes > 4)
+		return error_set(EINVAL, "scale_bytes is %u: expected 1, 2 or 4", d->scale_bytes);
+	if (format_quantises(d->format) && (d->scale_count || d->scales || d->scale_bytes % 4))
+		return error_set(EINVAL, "scales are given, but an FP8 format makes its own: "
+					 "send rows that are quantised already as FERRY_BYTES");
+	if (d->scales && !d->scale_count)
+		return error_set(EINVAL, "scales are given, but scale_count is 0");
+	return 0;
+}
+
+/* The rows that it sends. */
+static struct chunk_request request_of(const struct ferry_dispatch *d)
+{
+	struct chunk_request request = {
+		.payload_bytes = (uint64_t)d->hidden * format_out_bytes(d->format),
+		.scale_count = d->scale_count,
+		.scale_bytes = OR_DEFAULT(d->scale_bytes, 4),
+	};
+
+	if (format_quantises(d->format))
+		request.scale_count = format_scale_words(d->format, d->hidden);
+	return request;
+}
+
+static void shape_fill(const struct ferry_dispatch *d, struct call *call)
+{
+	const struct chunk_request request = request_of(d);
+
+	call->shape[SHAPE_FORMAT] = d->format;
+	call->shape[SHAPE_HIDDEN] = d->hidden;
+	call->shape[SHAPE_SCALE_COUNT] = request.scale_count;
+	call->shape[SHAPE_SCALE_BYTES] = request.scale_bytes;
+	memcpy(&call->shape[SHAPE_DTYPE], d->dtype, sizeof(d->dtype));
+	memcpy(&call->shape[SHAPE_SCALE_DTYPE], d->scale_dtype, sizeof(d->scale_dtype));
+	call->vote = d->vote != 0;
+}
+
+int dispatch_announce(const struct comm *comm, const struct ferry_dispatch *from,
+		      struct kernel_args *args)
+{
+	struct ferry_dispatch d;
+	struct row_layout row;
+	struct chunk_layout chunk;
+	int err = dispatch_copy(from, &d);
+
+	/* Refuses now what the second launch would refuse. */
+	if (!err)
+		err = chunking_make(&comm->map, &comm->windows.plan, &args->route, request_of(&d),
+				    &row, &chunk);
+	if (err)
+		return err;
+	args->call.shape[SHAPE_KIND] = CALL_ROUTE_AND_DISPATCH;
+	shape_fill(&d, &args->call);
+	return 0;
+}
+
+static int dispatch_check_pointers(const struct comm *comm, const struct ferry_dispatch *d,
+				   const struct kernel_args *args)
+{
+	const struct chunk_request request = request_of(d);
+	const bool sends = args->route.tokens, receives = args->route.rows;
+	const struct pointer pointers[] = {
+		{"ids", d->ids, args->route.id_bytes, sends && args->call.new_route},
+		{"weights", d->weights, 4, false},
+		{"x", d->x, format_in_bytes(d->format), sends},
+		{"scales", d->scales, request.scale_bytes, sends && d->scale_count},
+		{"out", d->out, format_out_bytes(d->format), receives},
+		{"out_scales", d->out_scales, request.scale_bytes, receives && request.scale_count},
+		{"out_ids", d->out_ids, args->dispatch.out_id_bytes, false},
+		{"out_weights", d->out_weights, 4, false},
+		{"out_sources", d->out_sources, 4, false},
+		{"out_places", d->out_places, 4, false},
+		{"out_vote", d->out_vote, 4, false},
+		{"wait_ns", d->wait_ns, 8, false},
+	};
+	int err = pointers_check(comm, pointers, ARRAY_LENGTH(pointers));
+
+	if (err)
+		return err;
+	if (d->out_places && args->route.flags & FERRY_DROP)
+		return error_set(EINVAL, "out_places is given, but the route has FERRY_DROP");
+	if (d->ids && !args->call.new_route)
+		return error_set(EINVAL,
+				 "ids are given without FERRY_NEW_ROUTE: a kept route has its own");
+	return 0;
+}
+
+static void scales_describe(struct chunk_request request, const void *scales,
+			    struct ferry_strides strides, struct array *array)
+{
+	if (!strides.row && !strides.column) {
+		strides.row = request.scale_count;
+		strides.column = 1;
+	}
+	array->scales = (char *)scales;
+	array->scale_row_step = strides.row * request.scale_bytes;
+	array->scale_column_step = strides.column * request.scale_bytes;
+	array->scale_section_step = strides.section * request.scale_bytes;
+}
+
+static int section_stride_refuse(const char *name)
+{
+	return error_set(EINVAL, "%s.section is only for the output of a route with a stride",
+			 name);
+}
+
+static int arrays_describe(const struct ferry_dispatch *d, struct kernel_args *args)
+{
+	const struct rows in = {"x", d->x, d->x_stride_bytes, d->hidden,
+				format_in_bytes(d->format)};
+	const struct rows out = {"out", d->out, d->out_stride_bytes, d->hidden,
+				 format_out_bytes(d->format)};
+
+	args->call.aligned = true;
+	if (rows_describe(in, &args->in, &args->call) ||
+	    rows_describe(out, &args->out, &args->call))
+		return -EINVAL;
+	if (d->scale_strides.section)
+		return section_stride_refuse("scale_strides");
+	if (d->out_scale_strides.section && !args->route.stride)
+		return section_stride_refuse("out_scale_strides");
+	scales_describe(request_of(d), d->scales, d->scale_strides, &args->in);
+	scales_describe(request_of(d), d->out_scales, d->out_scale_strides, &args->out);
+	return 0;
+}
+
+static void dispatch_fill(const struct ferry_dispatch *d, struct kernel_args *args)
+{
+	shape_fill(d, &args->call);
+	args->transport.wait_ns = d->wait_ns;
+	args->call.flags = d->flags;
+	args->call.weights = d->weights;
+	args->call.send_all = d->send_all;
+	args->call.out_vote = d->out_vote;
+	args->dispatch = (struct dispatch_args){
+		.ids = d->ids,
+		.out_ids = d->out_ids,
+		.out_id_bytes = OR_DEFAULT(d->out_id_bytes, args->route.id_bytes),
+		.out_weights = d->out_weights,
+		.out_sources = d->out_sources,
+		.out_places = d->out_places,
+	};
+	if (d->flags & FERRY_GLOBAL_IDS)
+		args->dispatch.first_out_id = args->route.first_expert;
+}
+
+int dispatch_args(const struct comm *comm, const struct ferry_route *route,
+		  const struct ferry_dispatch *from, struct kernel_args *args, uint32_t *sms)
+{
+	struct ferry_dispatch d;
+	int err = dispatch_copy(from, &d);
+
+	if (err)
+		return err;
+	args_begin(comm, d.flags & FERRY_NEW_ROUTE ? CALL_ROUTE_AND_DISPATCH : CALL_DISPATCH, args);
+	args->call.new_route = kind_of(args) == CALL_ROUTE_AND_DISPATCH;
+	args->call.moves = true;
+	*sms = d.sms;
+	err = route_read(comm, route, args);
+	if (err)
+		return err;
+	dispatch_fill(&d, args);
+	err = dispatch_check_pointers(comm, &d, args);
+	if (!err)
+		err = arrays_describe(&d, args);
+	if (!err)
+		err = args_end(comm, request_of(&d), args);
+	return err;
+}

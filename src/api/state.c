@@ -1,0 +1,78 @@
+/* SPDX-License-Identifier: MIT */
+/* The calls that ask how a group is, and the one that aborts it. None takes the group's lock. */
+#include "api/group.h"
+#include "api/sized.h"
+#include "profile/profile.h"
+#include "util/error.h"
+
+int ferry_group_error(struct ferry_group *g)
+{
+	int err = group_check(g);
+
+	return err ? err : health_check(&g->health);
+}
+
+int ferry_group_abort(struct ferry_group *g)
+{
+	int err = group_check(g);
+
+	if (!err)
+		health_abort(&g->health);
+	return err;
+}
+
+static void net_stats(const struct comm *c, struct ferry_stats *stats)
+{
+	stats->provider = c->rails.provider.name;
+	stats->signal = c->net.immediates ? "immediate" : "message";
+	stats->gpudirect = c->net.on_gpu;
+	stats->flush = c->rails.flush;
+	for (uint32_t i = 0; i < c->rails.count; i++) {
+		struct ferry_nic nic = endpoint_count(c->net.endpoints[i]);
+
+		stats->wire_bytes += nic.bytes;
+		stats->writes += nic.writes;
+	}
+}
+
+int ferry_group_stats(struct ferry_group *g, struct ferry_stats *stats)
+{
+	int err;
+
+	if (!g || !stats || stats->size < sizeof(*stats))
+		return error_set(EINVAL, "stats need a group, and a struct with its size set");
+	err = group_check(g);
+	if (err)
+		return err;
+	*stats = (struct ferry_stats){
+		.size = stats->size,
+		.device = g->comm->device->id,
+		.node = g->comm->map.node,
+		.nodes = g->comm->map.nodes,
+		.sms = budget_sms(&g->budget),
+		.provider = "none",
+		.window_bytes = window_plan_bytes(&g->comm->windows.plan),
+		.nics = g->comm->rails.nics,
+		.signal = "none",
+		.culprit = health_culprit(&g->health),
+		.lapses = __atomic_load_n(&g->health.lapses, __ATOMIC_RELAXED),
+	};
+	if (g->comm->rails.count)
+		net_stats(g->comm, stats);
+	return 0;
+}
+
+int ferry_group_profile(struct ferry_group *g, struct ferry_profile *profile)
+{
+	struct ferry_profile checked;
+	int err = group_check(g);
+
+	if (!err)
+		err = sized_copy(&checked, profile, SIZED_PROFILE);
+	if (err)
+		return err;
+	if (!g->profile)
+		return error_set(ENOTSUP, "the group keeps no profile: set FERRY_PROFILE, or its "
+					  "option `profile`");
+	return profile_read(g->profile, profile);
+}

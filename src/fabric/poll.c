@@ -1,0 +1,214 @@
+/* SPDX-License-Identifier: MIT */
+/* Reads an endpoint's completion queue: what has completed, what has failed, and what has come. */
+#include "fabric/state.h"
+#include "util/error.h"
+
+void endpoint_listen(struct endpoint *ep, struct endpoint_listener listener)
+{
+	ep->listener = listener;
+}
+
+static int receives_post(struct endpoint *ep)
+{
+	for (struct op *op; (op = ep->idle_receives); ep->idle_receives = op->next) {
+		ssize_t result;
+
+		/* Or a stranger's empty message would repeat the last one. */
+		op->msg.secret = 0;
+		result = fi_recv(ep->fid, &op->msg, sizeof(op->msg), fi_mr_desc(ep->mr[REGION_OPS]),
+				 FI_ADDR_UNSPEC, op);
+		if (result == -FI_EAGAIN)
+			break;
+		if (result)
+			return op_failed(ep, op, (int)-result, NULL);
+	}
+	return 0;
+}
+
+static int garbled(const struct endpoint *ep)
+{
+	return error_set(EPROTO, "got a signal on %s that no peer should send", ep->o.nic->name);
+}
+
+static int arrival_add(struct endpoint *ep, uint32_t imm_data)
+{
+	if (link_of(imm_data) >= ep->peers.links || ep->arrived - ep->returned == MAX_UNREAD)
+		return garbled(ep);
+	ep->arrivals[ep->arrived++ % MAX_UNREAD] = imm_data;
+	return 0;
+}
+
+static int immediate_read(struct endpoint *ep, uint64_t data)
+{
+	uint64_t seal = immediate_seal(ep, &ep->self), unsealed = data ^ seal;
+	bool forged =
+		seal && (unsealed > UINT32_MAX || link_of((uint32_t)unsealed) >= ep->peers.links);
+
+	if (forged || !ep->peers.immediates)
+		return 0;
+	return arrival_add(ep, (uint32_t)unsealed);
+}
+
+/* Only a payload may come from this endpoint itself. */
+static bool message_is_valid(const struct endpoint *ep, const struct ctrl_msg *msg)
+{
+	if (msg->kind)
+		return msg->link <= ep->peers.links && !msg->n;
+	return msg->link < ep->peers.links && msg->n <= CTRL_IMM_DATA;
+}
+
+static int message_read(struct endpoint *ep, const struct ctrl_msg *msg)
+{
+	struct link *l;
+	int err = 0;
+
+	if (msg->secret != ep->self.secret)
+		return 0;
+	if (!message_is_valid(ep, msg))
+		return garbled(ep);
+	l = &ep->links[msg->link];
+	l->heard = true;
+	/* Messages may overtake each other. */
+	if (msg->taken - l->acked <= l->sent - l->acked)
+		l->acked = msg->taken;
+	if (msg->kind && ep->listener.received)
+		ep->listener.received(ep->listener.context, msg->link, msg->kind, msg->payload);
+	for (uint32_t i = 0; !err && i < msg->n; i++)
+		err = arrival_add(ep, with_link(msg->imm_data[i], msg->link));
+	return err;
+}
+
+static int op_complete(struct endpoint *ep, struct op *op)
+{
+	op_free(ep, op);
+	if (op->kind == OP_RECEIVE)
+		return message_read(ep, &op->msg);
+	if (op->kind == OP_WRITE && !ep->peers.immediates)
+		imm_data_queue(ep, op->imm_data);
+	if (op->kind == OP_FLUSH) {
+		ep->flushed = ep->flushing;
+		ep->flush_pending = false;
+		ep->flush_proven = true;
+	}
+	return 0;
+}
+
+/*
+ * Nothing says who sent what failed to arrive: a stranger, or a peer that has left. If it was
+ * needed, its sender's own failure or a deadline will tell. So only own operations count here.
+ */
+static int error_read(struct endpoint *ep)
+{
+	struct cq_error error = {0};
+	const struct fi_cq_err_entry *e = &error.entry;
+	const char *detail = NULL;
+	struct op *op;
+
+	if (fi_cq_readerr(ep->cq, &error.entry, 0) != 1)
+		return 0;
+	op = e->op_context;
+	if ((uintptr_t)op - (uintptr_t)ep->ops >= sizeof(*op) * (MAX_SENDS + MAX_RECEIVES))
+		return 1;
+	op_free(ep, op);
+	if (op->kind == OP_RECEIVE || op->importance == OPTIONAL)
+		return 1;
+	if (e->prov_errno)
+		detail = fi_cq_strerror(ep->cq, e->prov_errno, e->err_data, NULL, 0);
+	return op_failed(ep, op, e->err, detail);
+}
+
+/* An arrival has no context of ours. Own writes, and messages, may have data too. */
+static bool is_arrival(const struct fi_cq_data_entry *entry)
+{
+	return entry->flags & FI_REMOTE_CQ_DATA && !(entry->flags & (FI_WRITE | FI_RECV));
+}
+
+/* Returns how many there were, or an error. */
+static int entries_read(struct endpoint *ep)
+{
+	struct fi_cq_data_entry entries[ENDPOINT_BATCH];
+	int got = (int)fi_cq_read(ep->cq, entries, ENDPOINT_BATCH);
+
+	if (got == -FI_EAGAIN)
+		return 0;
+	if (got == -FI_EAVAIL)
+		return error_read(ep);
+	if (got < 0)
+		return endpoint_check(ep, got, "read its completions", NULL);
+	for (int i = 0; i < got; i++) {
+		int err;
+
+		if (is_arrival(&entries[i]))
+			err = immediate_read(ep, entries[i].data);
+		else
+			err = op_complete(ep, entries[i].op_context);
+		if (err)
+			return err;
+	}
+	return got;
+}
+
+/*
+ * A write's entry goes to the host and its data to the GPU, so the entry can be first. A read by
+ * the same NIC cannot pass the data. One covers all that has arrived; the very first is a trial.
+ */
+static int arrivals_flush(struct endpoint *ep)
+{
+	struct op *op;
+	ssize_t result;
+	int err;
+
+	if (!ep->o.flush) {
+		ep->flushed = ep->arrived;
+		return 0;
+	}
+	if (ep->flush_pending || (ep->flushed == ep->arrived && ep->flush_proven))
+		return 0;
+	op = op_prepare(ep, OP_FLUSH, ep->peers.links, ESSENTIAL);
+	if (!op)
+		return 0;
+	result = fi_read(ep->fid, &op->msg, sizeof(uint32_t), fi_mr_desc(ep->mr[REGION_OPS]),
+			 ep->self.address, ep->flush_address, ep->flush_key, op);
+	err = op_posted(ep, op, result, 0);
+	ep->flushing = ep->arrived;
+	ep->flush_pending = !err;
+	return err == -EAGAIN ? 0 : err;
+}
+
+static uint32_t arrivals_take(struct endpoint *ep, uint32_t imm_data[ENDPOINT_BATCH])
+{
+	uint32_t n = 0;
+
+	for (; n < ENDPOINT_BATCH && ep->returned != ep->flushed; n++) {
+		struct link *l;
+
+		imm_data[n] = ep->arrivals[ep->returned++ % MAX_UNREAD];
+		l = &ep->links[link_of(imm_data[n])];
+		l->taken++;
+		/* Messages that go anyway usually say so sooner. */
+		if (l->taken - l->taken_told >= DIV_UP(ep->quota, 2))
+			message_make_due(ep, link_of(imm_data[n]));
+	}
+	return n;
+}
+
+int endpoint_poll(struct endpoint *ep, uint32_t imm_data[ENDPOINT_BATCH], uint32_t *n)
+{
+	int err, sent, got;
+
+	*n = 0;
+	err = receives_post(ep);
+	if (err)
+		return err;
+	sent = messages_send_due(ep);
+	if (sent < 0)
+		return sent;
+	got = entries_read(ep);
+	if (got < 0)
+		return got;
+	err = arrivals_flush(ep);
+	if (err)
+		return err;
+	*n = arrivals_take(ep, imm_data);
+	return sent + got + (int)*n;
+}

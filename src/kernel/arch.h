@@ -1,0 +1,103 @@
+/* SPDX-License-Identifier: MIT */
+/*
+ * The primitives that the protocol is written in. Each device defines them in arch/, and nothing
+ * else in kernel/ depends on the device.
+ *
+ * A coop is COOP_THREADS threads that work on one item together:
+ *   tid()                    the thread's number in its coop
+ *   coop_sync()              a barrier, which passes on what each thread has written or acquired
+ *   coop_count(yes)          the same, and counts the threads for which `yes` holds
+ *   coop_atomic_add, _or, _and, _max     between a coop's threads; the first two return the old
+ * value warp_converge()          only for speed
+ *
+ * Atomics on 64-bit words are named by operation, order and scope. `gpu` is between the coops of
+ * one rank, and `sys` also reaches other ranks and the host: load_acquire_sys, store_release_sys,
+ * store_release_gpu, add_acq_rel_gpu load_relaxed_gpu, add_relaxed_gpu, max_relaxed_gpu,
+ * cas_relaxed_gpu
+ *
+ * Two more follow the coop's reads before its last barrier, but not its writes. They are relaxed on
+ * a GPU, where a thread has its loads by the barrier, and a fence would take 1 to 2 us:
+ *   store_after_reads_sys, increment_after_reads_gpu
+ *
+ * A descriptor is released in two steps, so that a GPU fences while it awaits the ring's position:
+ *   desc_fence(), desc_store(to, desc)
+ *
+ * And the rest:
+ *   clock_ns(), spin_idle(spins), device_trap(turn)
+ *   bits_below(n), bit_count, lowest_bit, highest_bit, bits_of(float), float_of(bits)
+ *   ROLLED and UNROLL, before a loop
+ */
+#ifndef FERRY_KERNEL_ARCH_H
+#define FERRY_KERNEL_ARCH_H
+
+#ifdef __CUDACC__
+#include "kernel/arch/cuda.cuh"
+#else
+#include "kernel/arch/cpu.h"
+#endif
+
+/* One thread's own loop. */
+#define thread_for(i, first, end)                                                                  \
+	ROLLED                                                                                     \
+	for (uint32_t i = (first); (i) < (end); (i)++)
+
+/* Shares out 0 to n - 1 among a coop's threads. */
+#define coop_for(i, n)                                                                             \
+	ROLLED                                                                                     \
+	for (uint32_t i = tid(); (i) < (n); (i) += COOP_THREADS)
+
+/* The same from the last thread, so that a GPU runs it beside a short coop_for(), not after it. */
+#define coop_for_from_last(i, n)                                                                   \
+	ROLLED                                                                                     \
+	for (uint32_t i = COOP_THREADS - 1 - tid(); (i) < (n); (i) += COOP_THREADS)
+
+DEV_INLINE bool is_first_thread(void)
+{
+	return tid() == 0;
+}
+
+DEV_INLINE bool is_last_thread(void)
+{
+	return tid() == COOP_THREADS - 1;
+}
+
+/* Barriers that tell whether something holds for every thread, or for any. */
+DEV_INLINE bool coop_all(bool yes)
+{
+	return coop_count(!yes) == 0;
+}
+
+DEV_INLINE bool coop_any(bool yes)
+{
+	return coop_count(yes) != 0;
+}
+
+DEV_INLINE bool has_bit(uint32_t bits, uint32_t n)
+{
+	return bits >> n & 1;
+}
+
+DEV_INLINE uint32_t bit_if(bool yes, uint32_t n)
+{
+	return (uint32_t)yes << n;
+}
+
+/* The bits that the numbers below n need; n is not 0. */
+DEV_INLINE uint32_t bits_to_count(uint32_t n)
+{
+	return highest_bit(2 * n - 1);
+}
+
+/* The set bits below bit n: its place, if only the set ones are kept. */
+DEV_INLINE uint32_t bits_before(uint32_t bits, uint32_t n)
+{
+	return bit_count(bits & bits_below(n));
+}
+
+/* Counts on from `own`, around n. If all start from themselves, no two turn to the same at once. */
+DEV_INLINE uint32_t rotate(uint32_t own, uint32_t steps, uint32_t n)
+{
+	return own + steps - (own + steps < n ? 0 : n);
+}
+
+#endif

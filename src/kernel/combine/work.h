@@ -1,0 +1,203 @@
+/* SPDX-License-Identifier: MIT */
+/*
+ * The work list of a combine, as a pure function of a ticket.
+ *
+ * A token's answers are added up at three levels: each rank's own rows; those sums, at the node's
+ * forwarder for the token's source; and the nodes' sums, at the source. With one node the last two
+ * are the same.
+ *
+ * A reduce step is one chunk of the n-th source of each local rank. Steps are numbered by chunk,
+ * and then by n. The items that go with step s are:
+ *
+ *   reduce(s)  this rank's sums of step s, for each local peer; its node sum of step s - node_lag
+ *
+ *   send       a header for each node; relay those that bring weights; agree with the node;
+ *              reduce(s) for the steps whose chunks fit the buffers
+ *   complete   relay the other headers; agree with all; then for each chunk i:
+ *              final sum i; credit; reduce(s) for the steps of chunk i + buf_slots / 2
+ *
+ * As in a dispatch, an item waits only for items that come earlier in this order.
+ */
+#ifndef FERRY_KERNEL_COMBINE_WORK_H
+#define FERRY_KERNEL_COMBINE_WORK_H
+
+#include "kernel/chunk.h"
+
+/* Bits, as a dispatch's are. */
+enum combine_action {
+	COMBINE_END,
+	COMBINE_SKIP = 1 << 0,
+	COMBINE_SEND_HEADER = 1 << 1,  /* `index` is a node */
+	COMBINE_RELAY_HEADER = 1 << 2, /* which of the sources that this rank forwards for */
+	COMBINE_AGREE_NODE = 1 << 3,
+	COMBINE_AGREE_ALL = 1 << 4,
+	COMBINE_REDUCE = 1 << 5,       /* the step's forwarder: a node sum if that is this rank */
+	COMBINE_REDUCE_FINAL = 1 << 6, /* a chunk */
+	COMBINE_CREDIT = 1 << 7,       /* a chunk */
+};
+
+struct combine_item {
+	enum combine_action action;
+	uint32_t index, part;
+	uint64_t step;
+};
+
+DEV_INLINE struct combine_item combine_item(enum combine_action action, uint32_t index,
+					    uint32_t part)
+{
+	struct combine_item item = {action, index, part, 0};
+
+	return item;
+}
+
+/* Of a call's chunks, those that pass through buffers. On one node, sums go straight to the output.
+ */
+DEV_INLINE uint32_t combine_buffered_chunks(const struct kernel_args *args, uint32_t chunks)
+{
+	return comm_of(args)->nodes > 1 ? chunks : 0;
+}
+
+DEV_INLINE bool combine_has_rounds(const struct kernel_args *args, uint32_t chunks)
+{
+	return combine_buffered_chunks(args, chunks) > args->chunk.buf_slots.n;
+}
+
+DEV_INLINE uint64_t combine_steps(const struct kernel_args *args, uint32_t chunks)
+{
+	return (uint64_t)chunks * comm_of(args)->steps_per_chunk;
+}
+
+/* The steps of the send half. */
+DEV_INLINE uint64_t combine_early_steps(const struct kernel_args *args, uint32_t chunks)
+{
+	return combine_steps(args,
+			     combine_has_rounds(args, chunks) ? args->chunk.buf_slots.n : chunks);
+}
+
+/* Headers that the send half relays. */
+DEV_INLINE uint32_t combine_early_relays(const struct kernel_args *args)
+{
+	return args->chunk.header_weights ? comm_of(args)->num_sources : 0;
+}
+
+/* The n-th item of reduce(step), in a half that has the steps from `first` up to `end`. */
+DEV_INLINE struct combine_item combine_reduce_item(const struct kernel_args *args, uint64_t step,
+						   uint32_t nth, uint64_t first, uint64_t end)
+{
+	const struct dev_comm *comm = comm_of(args);
+	const struct schedule *schedule = &args->schedule;
+	struct combine_item item = {COMBINE_REDUCE, comm->local_rank, 0, step};
+
+	if (nth < schedule->step_rank_items.n) {
+		struct division at = divide(nth, schedule->rank_parts);
+
+		item.index = rotate(comm->local_rank, at.quotient + 1, comm->local_ranks);
+		item.part = at.remainder;
+	} else {
+		item.step -= schedule->node_lag;
+		item.part = nth - schedule->step_rank_items.n;
+	}
+	if (item.step < first || item.step >= end)
+		item.action = COMBINE_SKIP;
+	return item;
+}
+
+/*
+ * The send half's reduce items have no gaps: first come `lag` steps with only their rank sums, then
+ * whole steps, and last as many with only a node sum.
+ */
+DEV_INLINE struct combine_item combine_early_reduce_item(const struct kernel_args *args,
+							 uint64_t steps, uint64_t nth)
+{
+	const struct schedule *schedule = &args->schedule;
+	const uint64_t lag = MIN(schedule->node_lag, steps);
+	const uint64_t leading = lag * schedule->step_rank_items.n;
+	const uint64_t whole = (steps - lag) * schedule->step_items.n;
+	struct divisor each = schedule->step_rank_items;
+	uint64_t first_step = 0;
+	uint32_t first_item = 0;
+	struct division at;
+
+	if (nth >= leading + whole) {
+		nth -= leading + whole;
+		each = schedule->node_parts;
+		first_step = steps - lag + schedule->node_lag;
+		first_item = schedule->step_rank_items.n;
+	} else if (nth >= leading) {
+		nth -= leading;
+		each = schedule->step_items;
+		first_step = lag;
+	}
+	at = divide_long(nth, each);
+	return combine_reduce_item(args, first_step + at.quotient, first_item + at.remainder, 0,
+				   steps);
+}
+
+DEV_INLINE struct combine_item combine_complete_item(const struct kernel_args *args,
+						     uint32_t chunks, uint64_t nth)
+{
+	const struct dev_comm *comm = comm_of(args);
+	const struct schedule *schedule = &args->schedule;
+	const uint32_t relays = comm->num_sources - combine_early_relays(args);
+	struct divisor each = schedule->chunk_items;
+	struct division at;
+	uint32_t chunk, in_chunk;
+	uint64_t step;
+
+	if (nth < relays)
+		return combine_item(COMBINE_RELAY_HEADER, (uint32_t)nth, 0);
+	if (nth == relays)
+		return combine_item(COMBINE_AGREE_ALL, 0, 0);
+	nth -= relays + 1;
+	if (combine_has_rounds(args, chunks))
+		each = schedule->chunk_items_in_rounds;
+	if (nth >= (uint64_t)chunks * each.n)
+		return combine_item(COMBINE_END, 0, 0);
+	at = divide_long(nth, each);
+	chunk = at.quotient;
+	in_chunk = at.remainder;
+
+	if (in_chunk < schedule->final_parts.n)
+		return combine_item(COMBINE_REDUCE_FINAL, chunk, in_chunk);
+	if (in_chunk == schedule->final_parts.n)
+		return combine_item(COMBINE_CREDIT, chunk, 0);
+	at = divide_long(in_chunk - schedule->final_parts.n - 1, schedule->step_items);
+	step = combine_steps(args, chunk + args->chunk.buf_slots.n / 2) + at.quotient;
+	return combine_reduce_item(args, step, at.remainder, combine_early_steps(args, chunks),
+				   combine_steps(args, chunks));
+}
+
+/* `chunks` is the most that any rank has, which the route knows. */
+DEV_INLINE struct combine_item combine_item_at(const struct kernel_args *args, uint32_t chunks,
+					       uint64_t ticket)
+{
+	const struct dev_comm *comm = comm_of(args);
+	uint64_t nth = ticket;
+
+	if (args->call.halves & HALF_SEND) {
+		const uint32_t headers = comm->ranks > 1 ? comm->nodes : 0;
+		const uint32_t relays = combine_early_relays(args);
+		const uint64_t steps = combine_early_steps(args, chunks);
+		const uint64_t reduces = steps * args->schedule.step_items.n;
+
+		if (nth < headers)
+			return combine_item(COMBINE_SEND_HEADER, (uint32_t)nth, 0);
+		nth -= headers;
+		if (nth < relays)
+			return combine_item(COMBINE_RELAY_HEADER, (uint32_t)nth, 0);
+		nth -= relays;
+		if (comm->local_ranks > 1) {
+			if (nth == 0)
+				return combine_item(COMBINE_AGREE_NODE, 0, 0);
+			nth--;
+		}
+		if (nth < reduces)
+			return combine_early_reduce_item(args, steps, nth);
+		nth -= reduces;
+	}
+	if (args->call.halves & HALF_COMPLETE && comm->nodes > 1)
+		return combine_complete_item(args, chunks, nth);
+	return combine_item(COMBINE_END, 0, 0);
+}
+
+#endif

@@ -1,0 +1,142 @@
+/* SPDX-License-Identifier: MIT */
+/* A dispatch's outputs where no token arrives: in padding, from a lost rank, or after a failure. */
+#ifndef FERRY_KERNEL_DISPATCH_OUTPUTS_H
+#define FERRY_KERNEL_DISPATCH_OUTPUTS_H
+
+#include "kernel/coop.h"
+#include "kernel/rows.h"
+
+DEV_INLINE char *out_scales_of(const struct kernel_args *args, uint32_t row, uint32_t section)
+{
+	const struct array *out = &args->out;
+
+	if (out->scale_section_step)
+		row -= section * args->route.stride;
+	return out->scales + section * out->scale_section_step + row * out->scale_row_step;
+}
+
+DEV_INLINE void out_id_store(const struct dispatch_args *dispatch, size_t at, int32_t id)
+{
+	number_store(dispatch->out_ids, dispatch->out_id_bytes, at, id);
+}
+
+/* The ids, or the weights, that each received row has. */
+DEV_INLINE uint32_t slots_per_row(const struct route *route)
+{
+	return route->per_expert ? 1 : route->topk;
+}
+
+/* Sets every byte of a received row, of its scales and of its weights. */
+DEV_INLINE void out_row_fill(const struct kernel_args *args, uint32_t row, uint32_t section,
+			     uint8_t byte)
+{
+	const uint32_t word = byte * 0x01010101U, slots = slots_per_row(&args->route);
+
+	rows_fill(args->out.rows + row * args->out.row_step, args->row.payload_bytes, byte);
+	coop_for (i, args->row.scale_count)
+		scale_store(out_scales_of(args, row, section) + i * args->out.scale_column_step,
+			    args->row.scale_bytes, word);
+	if (args->dispatch.out_weights)
+		coop_for (i, slots)
+			args->dispatch.out_weights[(size_t)row * slots + i] = float_of(word);
+}
+
+/* Gives a received row ids and a source of -1. */
+DEV_INLINE void out_row_disown(const struct kernel_args *args, uint32_t row)
+{
+	const uint32_t slots = slots_per_row(&args->route);
+
+	if (args->dispatch.out_ids)
+		coop_for (i, slots)
+			out_id_store(&args->dispatch, (size_t)row * slots + i, -1);
+	if (args->dispatch.out_sources)
+		coop_for (i, 2)
+			args->dispatch.out_sources[2 * (size_t)row + i] = -1;
+}
+
+/*
+ * Fill: marks the rows that receive nothing, after each section and after the last. The n-th fill
+ * takes every n-th section.
+ *
+ * Waits for  the plan
+ * Writes     ids of -1 there, and with FERRY_ZERO_PAD zeros in each section's padding
+ */
+DEV_INLINE void padding_fill(const struct kernel_args *args, uint32_t nth)
+{
+	const struct route *route = &args->route;
+	const uint32_t slots = slots_per_row(route);
+
+	ROLLED
+	for (uint32_t section = nth; section <= route->sections; section += args->schedule.fills) {
+		bool is_section = section < route->sections;
+		uint32_t first = route->starts[section], end = route->rows;
+
+		if (is_section) {
+			first += route_section_rows(route, comm_of(args)->ranks, section);
+			end = MIN(route->starts[section + 1], end);
+		}
+		if (args->dispatch.out_ids) {
+			ROLLED
+			for (size_t at = (size_t)first * slots + tid(); at < (size_t)end * slots;
+			     at += COOP_THREADS)
+				out_id_store(&args->dispatch, at, -1);
+		}
+		if (args->call.flags & FERRY_ZERO_PAD && is_section)
+			thread_for (row, first, end)
+				out_row_fill(args, row, section, 0);
+	}
+}
+
+DEV_INLINE void rows_void(const struct kernel_args *args, uint32_t section, uint32_t offset,
+			  uint32_t n)
+{
+	uint32_t first = args->route.starts[section] + offset;
+
+	thread_for (row, first, MIN(first + n, args->route.rows)) {
+		out_row_fill(args, row, section, 0);
+		out_row_disown(args, row);
+	}
+}
+
+DEV_INLINE void source_void(const struct kernel_args *args, uint32_t source)
+{
+	const struct route *route = &args->route;
+	const uint32_t *counts = route->counts + (size_t)source * route->columns.n;
+	const uint32_t *offsets = route->offsets + (size_t)source * route->columns.n;
+	size_t end = MIN((size_t)offsets[0] + counts[0], route->recv_room) * route->topk;
+
+	if (route->per_expert)
+		thread_for (expert, 0, route->local_experts)
+			rows_void(args, expert, offsets[1 + expert], counts[1 + expert]);
+	else
+		rows_void(args, source, 0, counts[0]);
+	if (!args->dispatch.out_places)
+		return;
+	ROLLED
+	for (size_t at = (size_t)offsets[0] * route->topk + tid(); at < end; at += COOP_THREADS)
+		args->dispatch.out_places[at] = -1;
+}
+
+/*
+ * For the coop that ends a call. A source that was masked after its counts came has places for
+ * rows, of which some may be missing. All of them are cleared, so that none passes for a token.
+ */
+DEV_INLINE void masked_sources_void(const struct kernel_args *args, struct shmem *shmem)
+{
+	const struct dev_comm *comm = comm_of(args);
+	const struct route *route = &args->route;
+	bool any = false;
+
+	coop_for (source, comm->ranks) {
+		shmem->absent[source] =
+			is_masked(comm, source) && route->counts[(size_t)source * route->columns.n];
+		any |= shmem->absent[source];
+	}
+	if (!coop_any(any))
+		return;
+	thread_for (source, 0, comm->ranks)
+		if (shmem->absent[source])
+			source_void(args, source);
+}
+
+#endif

@@ -1,0 +1,48 @@
+/* SPDX-License-Identifier: MIT */
+/* The scales of the FP8 formats, which both devices must work out to the same bits. */
+#ifndef FERRY_KERNEL_FP8_H
+#define FERRY_KERNEL_FP8_H
+
+#include "kernel/arch.h"
+#include "proto/format.h"
+
+struct fp8_scale {
+	float factor; /* applied to the values */
+	float scale;  /* stored; undoes the factor */
+};
+
+/* The scale of a block. An infinity counts as the largest BF16, and so saturates. */
+DEV_INLINE struct fp8_scale fp8_scale_for(float largest, uint32_t format)
+{
+	float bounded = MIN(MAX(largest, 1e-4F), 0x1.fep127F);
+	struct fp8_scale s;
+
+	s.scale = bounded * (1.0F / 448);
+	if (format == FERRY_FP8) {
+		s.factor = 448 / bounded;
+	} else {
+		uint32_t power = (bits_of(s.scale) + 0x7fffff) & 0x7f800000;
+
+		s.scale = float_of(power);
+		s.factor = float_of(0x7f000000 - power);
+	}
+	return s;
+}
+
+DEV_INLINE void fp8_scale_store(char *scales, uint32_t block, float scale, uint32_t format)
+{
+	if (format == FERRY_FP8_UE8M0)
+		((uint8_t *)scales)[block] = (uint8_t)(bits_of(scale) >> 23);
+	else
+		((float *)scales)[block] = scale;
+}
+
+/* Scales to write for a row: UE8M0 fills its last word with zeros. */
+DEV_INLINE uint32_t fp8_blocks(uint32_t hidden, uint32_t format)
+{
+	uint32_t blocks = DIV_UP(hidden, FP8_BLOCK);
+
+	return format == FERRY_FP8_UE8M0 ? ROUND_UP(blocks, 4) : blocks;
+}
+
+#endif

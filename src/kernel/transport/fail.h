@@ -1,0 +1,64 @@
+/* SPDX-License-Identifier: MIT */
+/* How a kernel fails its group. Any one thread may call these, and all return false. */
+#ifndef FERRY_KERNEL_TRANSPORT_FAIL_H
+#define FERRY_KERNEL_TRANSPORT_FAIL_H
+
+#include "kernel/transport/windows.h"
+
+/* Only a rank's first failure is kept. */
+DEV_NOINLINE bool fail_with(const struct dev_comm *comm, enum fault_code code, uint32_t culprit,
+			    union fault_detail detail)
+{
+	struct host_ctrl *ctrl = own_host_ctrl(comm);
+	struct fault fault = {
+		detail, (uint16_t)culprit, (uint16_t)comm->rank, (uint8_t)code, CAUSE_UNKNOWN, 0,
+	};
+
+	if (add_acq_rel_gpu(&own_control(comm)->failed, 1))
+		return false;
+	/* This thread's coop has yet to exit, so the last one is sure to see it. */
+	thread_for (channel, 0, CHANNELS)
+		add_acq_rel_gpu(&own_control(comm)->channel[channel].exited, EXITED_FAILED);
+	ctrl->fault = fault;
+	/* Pairs with the acquire in own_fault(). */
+	store_release_sys(&ctrl->faulted, 1);
+	return false;
+}
+
+DEV_INLINE bool fail(const struct dev_comm *comm, enum fault_code code, uint32_t culprit)
+{
+	union fault_detail none = {{0, 0, 0}};
+
+	return fail_with(comm, code, culprit, none);
+}
+
+DEV_INLINE bool fail_id(const struct dev_comm *comm, enum fault_code code, uint32_t token,
+			int64_t id, uint32_t experts)
+{
+	union fault_detail detail = {{id, token, experts}};
+
+	return fail_with(comm, code, comm->rank, detail);
+}
+
+DEV_INLINE bool fail_rows(const struct dev_comm *comm, enum fault_code code, uint64_t needed,
+			  uint32_t room)
+{
+	union fault_detail detail = {{0, 0, 0}};
+
+	detail.rows.needed = needed;
+	detail.rows.room = room;
+	return fail_with(comm, code, comm->rank, detail);
+}
+
+DEV_INLINE bool fail_shape(const struct dev_comm *comm, uint32_t culprit, uint32_t field,
+			   uint32_t culprits, uint32_t ours)
+{
+	union fault_detail detail = {{0, 0, 0}};
+
+	detail.shape.field = field;
+	detail.shape.culprits = culprits;
+	detail.shape.witnesses = ours;
+	return fail_with(comm, FAULT_SHAPE, culprit, detail);
+}
+
+#endif

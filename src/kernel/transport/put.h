@@ -1,0 +1,46 @@
+/* SPDX-License-Identifier: MIT */
+/* Sends part of a link's send buffer, and then raises one of its signals at the peer. */
+#ifndef FERRY_KERNEL_TRANSPORT_PUT_H
+#define FERRY_KERNEL_TRANSPORT_PUT_H
+
+#include "kernel/transport/signal.h"
+
+/*
+ * Asks a proxy for the write. A ring cannot overflow: it has room for every slot of every send
+ * buffer, and a slot is credited only after its descriptor was taken.
+ */
+DEV_INLINE void put_by_proxy(const struct transport *t, uint32_t link, uint32_t signal,
+			     uint64_t seq, uint32_t offset, uint32_t bytes)
+{
+	const struct dev_comm *comm = &t->comm;
+	uint32_t rail = 0;
+	uint64_t position;
+	struct desc desc;
+
+	/* A stream's chunks take the rails in turn. Streams and calls start on different ones. */
+	if (comm->host.rails > 1)
+		rail = (signal + link + comm->node + (uint32_t)seq) % comm->host.rails;
+	position = increment_after_reads_gpu(&own_control(comm)->posted[rail]);
+	/* Pairs with the acquire in ring_peek(): the rows are complete. */
+	desc_fence();
+	desc = desc_make(&comm->host, position, imm_make(link, t->channel, signal, seq), offset,
+			 MAX(bytes, (uint32_t)MIN_WRITE_BYTES));
+	desc_store(ring_desc(&comm->host, host_window(comm, comm->local_rank), rail, position),
+		   desc);
+}
+
+/* Any one thread, after a barrier. A p2p link's bytes are in place. A masked rank gets nothing. */
+DEV_INLINE void put_signal(const struct transport *t, uint32_t link, uint32_t signal, uint64_t seq,
+			   uint32_t offset, uint32_t bytes)
+{
+	const struct dev_comm *comm = &t->comm;
+
+	if (IN_FULL(comm->masks) && is_masked(comm, comm->link_infos[link].peer))
+		return;
+	if (link_is_p2p(comm, link))
+		signal_p2p(t, link, signal, seq);
+	else
+		put_by_proxy(t, link, signal, seq, offset, bytes);
+}
+
+#endif

@@ -1,0 +1,106 @@
+/* SPDX-License-Identifier: MIT */
+/* Finds things in the windows of this rank's node. Any one thread may call these. */
+#ifndef FERRY_KERNEL_TRANSPORT_WINDOWS_H
+#define FERRY_KERNEL_TRANSPORT_WINDOWS_H
+
+#include "kernel/arch.h"
+#include "proto/builds.h"
+#include "proto/dev_comm.h"
+
+DEV_INLINE char *device_window(const struct dev_comm *comm, uint32_t local_rank)
+{
+	return comm->device_windows + local_rank * comm->device.bytes;
+}
+
+DEV_INLINE char *host_window(const struct dev_comm *comm, uint32_t local_rank)
+{
+	return comm->host_windows + local_rank * comm->host.bytes;
+}
+
+DEV_INLINE struct host_ctrl *host_ctrl_of(const struct dev_comm *comm, uint32_t local_rank)
+{
+	return (struct host_ctrl *)host_window(comm, local_rank);
+}
+
+DEV_INLINE struct host_ctrl *own_host_ctrl(const struct dev_comm *comm)
+{
+	return host_ctrl_of(comm, comm->local_rank);
+}
+
+DEV_INLINE struct control *control_of(const struct dev_comm *comm, uint32_t local_rank)
+{
+	return (struct control *)device_window(comm, local_rank);
+}
+
+DEV_INLINE struct control *own_control(const struct dev_comm *comm)
+{
+	return control_of(comm, comm->local_rank);
+}
+
+DEV_INLINE struct channel *own_channel(const struct transport *t)
+{
+	return &own_control(&t->comm)->channel[t->channel];
+}
+
+/* What one local rank, the holder, keeps about another. */
+DEV_INLINE struct local_peer *local_peer_of(const struct transport *t, uint32_t holder,
+					    uint32_t other)
+{
+	char *table = device_window(&t->comm, holder) + t->comm.device.local_peers_at;
+
+	return (struct local_peer *)table + (other * CHANNELS + t->channel);
+}
+
+/* These three spare a group of one node the load from a table. */
+DEV_INLINE uint32_t rank_of_local(const struct dev_comm *comm, uint32_t local_rank)
+{
+	return comm->nodes == 1 ? local_rank : comm->local_members[local_rank];
+}
+
+DEV_INLINE uint32_t rank_in_node(const struct dev_comm *comm, struct node_info node, uint32_t nth)
+{
+	return comm->nodes == 1 ? nth : comm->members[node.first + nth];
+}
+
+DEV_INLINE uint32_t node_of_rank(const struct dev_comm *comm, uint32_t rank)
+{
+	return comm->nodes == 1 ? 0 : comm->places[rank].node;
+}
+
+/* The n-th rank that a local rank forwards for, or NOBODY. */
+DEV_INLINE uint32_t forwarded_source(const struct dev_comm *comm, uint32_t forwarder, uint32_t nth)
+{
+	return comm->sources[forwarder * comm->steps_per_chunk + nth];
+}
+
+DEV_INLINE bool link_is_p2p(const struct dev_comm *comm, uint32_t link)
+{
+	return IN_FULL(comm->masks) && link >= comm->net_links;
+}
+
+/* The same place in the device window at the other end of a p2p link. */
+DEV_INLINE void *p2p_address(const struct dev_comm *comm, struct link_info link, void *own)
+{
+	return (char *)own + link.windows_away * (int64_t)comm->device.bytes;
+}
+
+/* A mask may be set at any moment of a call, and then stays. */
+DEV_INLINE bool is_masked(const struct dev_comm *comm, uint32_t rank)
+{
+	return IN_FULL(comm->masks) && load_acquire_sys(&comm->masks[rank]);
+}
+
+/* For all threads of a coop, which then have the same answer. */
+DEV_INLINE bool coop_is_masked(const struct dev_comm *comm, uint32_t rank)
+{
+	return IN_FULL(comm->masks) && coop_any(is_first_thread() && is_masked(comm, rank));
+}
+
+/* Takes up an exclusion that the watchdog has declared. Only a reset takes it back. */
+DEV_INLINE void exclusion_take_up(const struct dev_comm *comm)
+{
+	if (load_acquire_sys(&own_host_ctrl(comm)->excluded))
+		store_release_gpu(&own_control(comm)->excluded, 1);
+}
+
+#endif

@@ -1,0 +1,45 @@
+/* SPDX-License-Identifier: MIT */
+/* Shares a rank's memory budget out among its two windows. All ranks get the same layout. */
+#ifndef FERRY_PLAN_WINDOW_PLAN_H
+#define FERRY_PLAN_WINDOW_PLAN_H
+
+#include "plan/rank_map.h"
+
+struct window_request {
+	uint64_t budget_bytes;
+	uint64_t granule_bytes; /* of the device */
+	uint32_t rails;
+	bool direct; /* the NICs reach the device window */
+};
+
+struct window_plan {
+	struct device_layout device;
+	struct host_layout host;
+	uint64_t budget_bytes;
+	uint32_t buffers; /* of both windows */
+
+	/* The net links' buffers are registered, so they have whole pages of one window or the
+	 * other. */
+	bool direct; /* of the device window */
+	uint64_t net_buffers_at, net_buffers_bytes;
+
+	/* The tables of struct dev_comm, in the device window. */
+	uint64_t masks_at, places_at, node_infos_at, members_at, link_infos_at, sources_at;
+};
+
+/* Fails with -ENOBUFS if the budget is too small for these nodes. */
+int window_plan_make(const struct rank_map *map, struct window_request request,
+		     struct window_plan *plan);
+
+static inline uint64_t window_plan_bytes(const struct window_plan *plan)
+{
+	return plan->device.bytes + plan->host.bytes;
+}
+
+/* A budget that would give larger buffers of this size, or 0 if none would. */
+uint64_t window_budget_for(const struct window_plan *plan, uint64_t buffer_bytes);
+
+/* The most that a rank takes of a budget, on any nodes. */
+uint64_t window_most_bytes(uint32_t ranks, uint64_t budget_bytes);
+
+#endif

@@ -1,0 +1,68 @@
+/* SPDX-License-Identifier: MIT */
+/* The group as one rank's kernels see it. It is fixed at create. */
+#ifndef FERRY_PROTO_DEV_COMM_H
+#define FERRY_PROTO_DEV_COMM_H
+
+#include "proto/counters.h"
+#include "proto/device_window.h"
+#include "proto/host_window.h"
+
+/* Any rank, seen from this node. */
+struct rank_place {
+	uint16_t node;
+	uint16_t forwarder; /* the local rank that its tokens reach first */
+	uint16_t link;	    /* its link at that rank, if it is on another node */
+	uint16_t unused;
+};
+
+struct node_info {
+	uint16_t first, size; /* its ranks are members[first] and on */
+	uint16_t link;	      /* to this rank's forwarder there */
+	uint16_t forwarder;   /* that rank */
+};
+
+struct link_info {
+	uint16_t peer;
+	uint16_t back_link;   /* this rank's link at the peer */
+	int32_t windows_away; /* of a p2p link: from this rank's device window to the peer's */
+};
+
+/*
+ * With masks every rank is a node. Ranks that map each other's windows then have p2p links, which
+ * need no NIC, and are numbered after the net links.
+ */
+struct dev_comm {
+	uint32_t rank, ranks, node, nodes, local_rank, local_ranks, links, net_links;
+	uint32_t num_sources;	  /* remote ranks whose forwarder this is */
+	uint32_t steps_per_chunk; /* of a combine: 1 + the most sources of any local rank */
+	uint32_t traps;		  /* a failed kernel does, after `trap_turn` others on its GPU */
+	uint32_t trap_turn;
+	uint64_t timeout_ns;
+	uint64_t *masks; /* [ranks] as the kernels know them, then the clears so far; or NULL */
+	struct counters *counters; /* or NULL */
+
+	char *device_windows, *host_windows; /* the node's, side by side */
+	struct device_layout device;
+	struct host_layout host;
+	/* The first local rank's: in its device window with GPUDirect, else in its host window. */
+	char *net_buffers;
+	uint64_t net_buffers_step;
+
+	const struct rank_place *places;    /* [ranks] */
+	const struct node_info *node_infos; /* [nodes] */
+	const uint16_t *members;	    /* [ranks] by node */
+	const uint16_t *local_members;	    /* [local_ranks] those of this node */
+	/* [local_ranks][steps_per_chunk] whom each forwards for: remote ranks, then itself. */
+	const uint16_t *sources;
+	const struct link_info *link_infos; /* [links] */
+};
+
+/* One launch's use of the group: all that kernel/transport/ needs to put, signal and wait. */
+struct transport {
+	struct dev_comm comm;
+	uint32_t channel;
+	uint64_t *wait_ns;	     /* [ranks] the caller's, or NULL */
+	struct ferry_calls *profile; /* the call's entry among the counters, if there are any */
+};
+
+#endif

@@ -1,0 +1,53 @@
+/* SPDX-License-Identifier: MIT */
+/* A rank's device window: its own memory, mapped by its node. It starts with a struct control. */
+#ifndef FERRY_PROTO_DEVICE_WINDOW_H
+#define FERRY_PROTO_DEVICE_WINDOW_H
+
+#include "proto/base.h"
+
+/* Where the rest is: the same on every rank of a group. */
+struct device_layout {
+	uint64_t bytes;
+	uint64_t local_peers_at;  /* struct local_peer [local rank][channel] */
+	uint64_t ready_at;	  /* struct signals [rank][channel]: what this node can read */
+	uint64_t signal_cache_at; /* struct signals [link][channel]: see transport/signal.h */
+	uint64_t buffers_at; /* [local rank][channel]: its staging ring here, or this rank's buffer
+			      */
+};
+
+/* Stays in a channel's `exited` once the group has failed, so the last coop learns that for free.
+ */
+#define EXITED_FAILED (UINT64_C(1) << 32)
+
+/* A channel's state. It advances on the device, so that graphs can replay a call. */
+struct channel {
+	alignas(LINE_BYTES) uint64_t seq; /* SEQ_PER_CALL for each earlier call */
+	uint64_t reduce_steps;		  /* of all earlier calls */
+	alignas(LINE_BYTES) uint64_t ticket;
+	alignas(LINE_BYTES) uint64_t exited;  /* coops of this launch, plus EXITED_FAILED */
+	alignas(LINE_BYTES) uint64_t counted; /* tiles */
+	alignas(LINE_BYTES) uint64_t planned; /* seq + SEQ_PER_CALL + the most tokens of a rank */
+	alignas(LINE_BYTES) uint64_t consumed[ROUNDS]; /* work items that have read each round */
+	uint64_t parts_done[MAX_BUF_SLOTS];	       /* of the chunk in each slot */
+	uint64_t freed[MAX_BUF_SLOTS]; /* the last step that was summed out of each staging slot */
+	uint64_t rejoining;	       /* the latest clear that a coop has begun to apply */
+	uint64_t rejoined;
+};
+
+struct control {
+	struct channel channel[CHANNELS];
+	alignas(LINE_BYTES) uint64_t posted[MAX_RAILS]; /* descriptors */
+	alignas(LINE_BYTES) uint64_t failed;
+	uint64_t excluded; /* as the kernels know it */
+};
+
+/* What a rank keeps about one rank of its node, itself included. */
+struct local_peer {
+	/* Written by that rank. */
+	alignas(LINE_BYTES) uint64_t progress; /* the last round that it has consumed */
+	uint64_t staged[MAX_BUF_SLOTS];	       /* the step in each slot of its staging ring here */
+
+	alignas(LINE_BYTES) uint64_t parts_done[MAX_BUF_SLOTS]; /* of what this rank stages there */
+};
+
+#endif

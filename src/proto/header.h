@@ -1,0 +1,57 @@
+/* SPDX-License-Identifier: MIT */
+/* The header that opens a buffer. It describes the call, so that ranks can check that they agree.
+ */
+#ifndef FERRY_PROTO_HEADER_H
+#define FERRY_PROTO_HEADER_H
+
+#include "proto/base.h"
+
+enum call_kind {
+	CALL_BARRIER,
+	CALL_ROUTE,
+	CALL_DISPATCH,
+	CALL_ROUTE_AND_DISPATCH,
+	CALL_WEIGHTS, /* a combine's new weights, sent first as a dispatch of empty rows */
+	CALL_COMBINE,
+	COLLECTIVE_KINDS,
+
+	/* These involve no other rank. */
+	CALL_TALLY = COLLECTIVE_KINDS,
+	CALL_MASK_SET,
+	CALL_MASK_QUERY,
+	CALL_MASK_RESET,
+	CALL_REJOIN, /* does no more than any launch does first after a reset */
+};
+
+enum shape_field {
+	SHAPE_KIND,
+	SHAPE_MAX_TOKENS,
+	SHAPE_EXPERTS,
+	SHAPE_TOPK,
+	SHAPE_FORMAT,
+	SHAPE_DTYPE,
+	SHAPE_HIDDEN,
+	SHAPE_SCALE_DTYPE,
+	SHAPE_SCALE_COUNT,
+	SHAPE_SCALE_BYTES,
+	SHAPE_FLAGS, /* a combine's, with FLAG_SLOTS_APART */
+	SHAPE_ROUTE, /* its id, which the device works out. The host gives the group's part. */
+	SHAPE_FIELDS,
+	SHAPE_ROW_BYTES = SHAPE_FIELDS, /* only in a fault: `hidden`, where that counts bytes */
+};
+
+enum {
+	/* A chunk's `slots_apart` follows from the layout, in which ranks may otherwise differ. */
+	FLAG_SLOTS_APART = 1 << 30
+};
+
+/*
+ * A new route's counts follow it: [the receiving node's ranks][header_columns]. So do a combine's
+ * new weights, if they are few: [tokens][topk].
+ */
+struct header {
+	alignas(64) uint32_t shape[SHAPE_FIELDS];
+	uint32_t tokens, vote;
+};
+
+#endif

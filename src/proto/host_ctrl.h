@@ -1,0 +1,92 @@
+/* SPDX-License-Identifier: MIT */
+/* The start of a rank's host window, where its kernels, its watchdog and its node's proxies meet.
+ */
+#ifndef FERRY_PROTO_HOST_CTRL_H
+#define FERRY_PROTO_HOST_CTRL_H
+
+#include "proto/fault.h"
+#include "proto/heartbeat.h"
+
+/* A struct peer_state for each rank of the group follows it. */
+struct host_ctrl {
+	/* Written by the kernels. */
+	alignas(LINE_BYTES)
+		uint64_t progress[CHANNELS]; /* the last round that they have consumed */
+	alignas(LINE_BYTES) struct fault fault;
+	uint64_t faulted; /* set after `fault` */
+	uint64_t routed;  /* 1 + the rows of ferry_route(), after its counts; cleared by the host */
+	uint64_t clear_awaited; /* the clear, counted from 1, without which a launch cannot begin */
+
+	/* Written by the host. */
+	alignas(LINE_BYTES) uint64_t abort; /* ends every wait: the failure has been logged */
+	struct heartbeat heartbeat;
+	struct fault first_error; /* of the whole group */
+	uint64_t has_error;	  /* set after `first_error` */
+	uint64_t excluded;	  /* set before the masks that an exclusion sets */
+	uint64_t resume_seq;	  /* which the latest clear has agreed on */
+	uint64_t cleared; /* the clears that have ended; after that, `excluded` and the masks */
+	alignas(LINE_BYTES) char presence[LINE_BYTES]; /* a mutex: see health/presence.h */
+};
+
+static_assert(sizeof(struct host_ctrl) == 512, "C and CUDA agree on the layout");
+
+enum mask {
+	MASK_NONE,
+	MASK_FOUND, /* by the watchdog, or from before the latest clear */
+	MASK_ASKED, /* by the caller */
+};
+
+struct peer_state {
+	uint64_t wait;	 /* a wait_pack() while a kernel awaits that rank, else 0 */
+	uint64_t masked; /* enum mask; kernels follow it at their next long wait for that rank */
+};
+
+DEV_INLINE struct peer_state *peer_state_of(const struct host_ctrl *ctrl, uint32_t rank)
+{
+	return (struct peer_state *)(ctrl + 1) + rank;
+}
+
+/* How long a wait has lasted and what it is for, in one word so that they are read together. */
+DEV_INLINE uint64_t wait_pack(uint64_t ns, enum fault_code code)
+{
+	return ns << 8 | code;
+}
+
+static inline uint64_t wait_unpack_ns(uint64_t wait)
+{
+	return wait >> 8;
+}
+
+static inline enum fault_code wait_unpack_code(uint64_t wait)
+{
+	return (enum fault_code)(uint8_t)wait;
+}
+
+static inline enum mask mask_load(const struct host_ctrl *ctrl, uint32_t rank)
+{
+	return (enum mask)__atomic_load_n(&peer_state_of(ctrl, rank)->masked, __ATOMIC_ACQUIRE);
+}
+
+static inline void mask_store(struct host_ctrl *ctrl, uint32_t rank, enum mask mask)
+{
+	__atomic_store_n(&peer_state_of(ctrl, rank)->masked, mask, __ATOMIC_RELEASE);
+}
+
+/*
+ * A rank's heartbeat, with whether it has masked the receiver. The two are of one moment, since a
+ * clear changes the masks before the heartbeat, and an exclusion after it.
+ */
+static inline struct heartbeat heartbeat_for(const struct host_ctrl *ctrl, uint32_t receiver)
+{
+	for (;;) {
+		enum mask mask = mask_load(ctrl, receiver);
+		struct heartbeat h = heartbeat_load(&ctrl->heartbeat);
+
+		if (mask != MASK_NONE)
+			h.beat |= HEARTBEAT_MASKED;
+		if (mask == mask_load(ctrl, receiver))
+			return h;
+	}
+}
+
+#endif

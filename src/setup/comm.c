@@ -1,0 +1,241 @@
+/* SPDX-License-Identifier: MIT */
+/* Connecting is a list of stages, and all ranks learn how each went before the next. */
+#include "setup/comm.h"
+#include "plan/chunking.h"
+#include "plan/route_layout.h"
+#include "setup/bootstrap.h"
+#include "setup/host_info.h"
+#include "util/clock.h"
+#include "util/error.h"
+#include <stdlib.h>
+
+/* What only the stages need. One that gathers does so first, so that all ranks get there. */
+struct setup {
+	struct comm *comm;
+	struct peer_info own, *all; /* [ranks] */
+	struct window_files files;
+};
+
+static int opts_check(const struct ferry_opts *o)
+{
+	if (o->device < FERRY_DEVICE_CPU)
+		return error_set(EINVAL, "device is %d: use one of the FERRY_DEVICE_ values",
+				 o->device);
+	if (o->masks > 1 || o->profile > 1)
+		return error_set(EINVAL, "masks is %u and profile is %u: expected 0 or 1", o->masks,
+				 o->profile);
+	if (o->traps > 1 || (o->traps && o->masks))
+		return error_set(EINVAL, "traps is %u: expected 0, or 1 in a group without masks",
+				 o->traps);
+	return 0;
+}
+
+static int device_open(const struct config *config, struct device **out)
+{
+	const struct ferry_opts *o = &config->opts;
+	enum build least = BUILD_PLAIN;
+	int err;
+
+	if (o->device == FERRY_DEVICE_CPU)
+		return cpu_open(o->sms, out);
+	if (o->masks)
+		least = BUILD_FULL;
+	else if (config_wants_profile(config))
+		least = BUILD_PROFILED;
+	err = gpu_open(o->device, least, out);
+	if (err == -ENODEV && o->device == FERRY_DEVICE_AUTO)
+		return cpu_open(o->sms, out);
+	return err;
+}
+
+static int stage_device(struct setup *s)
+{
+	struct comm *c = s->comm;
+	int err = settings_open_log(&c->config.settings, c->config.opts.rank, &c->config.log);
+
+	if (err)
+		return err;
+	settings_report(&c->config.settings, &c->config.log);
+	err = opts_check(&c->config.opts);
+	if (!err)
+		err = device_open(&c->config, &c->device);
+	if (!err)
+		err = share_listen(&s->own.share, &s->files.listener);
+	if (!err)
+		peer_info_fill(&c->config, c->device, &s->own);
+	return err;
+}
+
+static int stage_nodes(struct setup *s)
+{
+	struct comm *c = s->comm;
+	int err = bootstrap_gather(&c->config.opts, &s->own, sizeof(s->own), (void **)&s->all);
+
+	if (!err)
+		err = peer_infos_read(&c->config, c->device, s->all, &c->map, &c->placement);
+	if (!err && c->map.net_links)
+		err = rails_survey(&c->rails, &c->config, c->device, &c->placement);
+	return err;
+}
+
+/* Refuses now what the first call of the expected shape would refuse. */
+static int expected_shape_check(const struct comm *c)
+{
+	const struct ferry_opts *o = &c->config.opts;
+	const struct ferry_route expected = {.experts = MAX(o->experts, 1),
+					     .topk = MAX(o->topk, 1)};
+	const struct chunk_request request = {.payload_bytes = (uint64_t)BF16_BYTES * o->hidden};
+	struct route route;
+	struct row_layout row;
+	struct chunk_layout chunk;
+	int err = route_check_limits(o->max_tokens, expected.experts, expected.topk);
+
+	if (err)
+		return err;
+	route_layout(&c->map, 0, &expected, &route);
+	return chunking_make(&c->map, &c->windows.plan, &route, request, &row, &chunk);
+}
+
+static int windows_plan(struct comm *c)
+{
+	const struct window_request request = {
+		.budget_bytes = c->config.settings.number[SET_WINDOW_BYTES],
+		.granule_bytes = c->device->granule_bytes,
+		.rails = c->rails.count,
+		.direct = c->rails.direct,
+	};
+
+	return window_plan_make(&c->map, request, &c->windows.plan);
+}
+
+static int stage_windows(struct setup *s)
+{
+	struct comm *c = s->comm;
+	int err = 0;
+
+	if (c->map.net_links)
+		err = rails_choose(&c->rails, &c->config, c->device, &c->placement);
+	if (!err)
+		err = windows_plan(c);
+	if (!err)
+		err = expected_shape_check(c);
+	if (!err)
+		err = windows_create(&c->windows, &c->map, c->device, &s->files);
+	return err;
+}
+
+static int stage_share(struct setup *s)
+{
+	struct comm *c = s->comm;
+	const struct ferry_opts *o = &c->config.opts;
+	int err = windows_share(&c->windows, &c->map, c->device, &s->files, s->all, o->timeout_ms);
+
+	if (err)
+		return err;
+	c->dev.timeout_ns = o->timeout_ms * NS_PER_MS;
+	c->dev.traps = o->traps;
+	c->dev.trap_turn = c->placement.gpu_turn;
+	return windows_publish(&c->windows, &c->map, c->device, &c->dev);
+}
+
+static int stage_hosts(struct setup *s)
+{
+	struct comm *c = s->comm;
+	const struct host_info own = host_info_find(&c->config, c->device, &c->rails);
+
+	return bootstrap_gather(&c->config.opts, &own, sizeof(own), (void **)&c->hosts);
+}
+
+static int net_stages_run(struct comm *c)
+{
+	const struct ferry_opts *o = &c->config.opts;
+	int err = bootstrap_agree(o,
+				  net_open(&c->net, &c->config, &c->rails, &c->windows, c->device));
+
+	if (!err)
+		err = bootstrap_agree(o, net_connect(&c->net, &c->config, &c->map));
+	if (!err)
+		err = bootstrap_agree(o, net_handshake(&c->net, o->timeout_ms));
+	return err;
+}
+
+static int stages_run(struct comm *c, int err)
+{
+	static int (*const stages[])(struct setup *) = {
+		stage_device, stage_nodes, stage_windows, stage_share, stage_hosts,
+	};
+	struct setup s = {.comm = c, .files = {-1, {-1, -1}}};
+
+	err = bootstrap_agree(&c->config.opts, err);
+	for (size_t i = 0; !err && i < ARRAY_LENGTH(stages); i++)
+		err = bootstrap_agree(&c->config.opts, stages[i](&s));
+	window_files_close(&s.files);
+	free(s.all);
+	if (!err && c->rails.count)
+		err = net_stages_run(c);
+	return err;
+}
+
+static bool may_do_without_gpudirect(const struct settings *settings, int err)
+{
+	return err == -ENODIRECT && settings->number[SET_GDR] != CHOICE_ON;
+}
+
+static int comm_try(const struct ferry_opts *opts, const struct settings *settings, int err,
+		    struct comm **out)
+{
+	struct comm *c = calloc(1, sizeof(*c));
+
+	if (!c)
+		return error_memory();
+	c->config.opts = *opts;
+	c->config.opts.timeout_ms = (uint32_t)settings->number[SET_TIMEOUT_MS];
+	c->config.opts.sms = (uint32_t)settings->number[SET_SMS];
+	c->config.settings = *settings;
+	err = stages_run(c, err);
+	if (!err) {
+		*out = c;
+		return 0;
+	}
+	if (may_do_without_gpudirect(settings, err))
+		warn_no_gpudirect(&c->config);
+	log_info(&c->config.log, LOG_INIT, "create stopped: %s", ferry_last_error());
+	comm_close(c);
+	return err;
+}
+
+/* Only a registration can prove GPUDirect, and by then the windows are made: so start again. */
+int comm_open(const struct ferry_opts *opts, const struct settings *settings, int err,
+	      struct comm **out)
+{
+	struct settings indirect;
+
+	err = comm_try(opts, settings, err, out);
+	if (!may_do_without_gpudirect(settings, err))
+		return err;
+	indirect = *settings;
+	return comm_try(opts, &indirect, settings_put(&indirect, SET_GDR, "off"), out);
+}
+
+int comm_error_for_user(int err)
+{
+	if (err == -ENODIRECT || err == -ENOGPUNICS)
+		return error_set(ENODEV, "FERRY_GDR is on, but %s", ferry_last_error());
+	if (err == -ENOIMMEDIATES)
+		return error_set(ENOSYS, "FERRY_SIGNAL is immediate, but %s", ferry_last_error());
+	return err;
+}
+
+void comm_close(struct comm *c)
+{
+	if (!c)
+		return;
+	net_close(&c->net, c->device);
+	rails_close(&c->rails);
+	if (c->device)
+		c->device->ops->close(c->device);
+	windows_close(&c->windows);
+	free(c->hosts);
+	log_close(&c->config.log);
+	free(c);
+}

@@ -1,0 +1,46 @@
+/* SPDX-License-Identifier: MIT */
+/* Ranks that have been connected: all that create builds before it starts a thread. */
+#ifndef FERRY_SETUP_COMM_H
+#define FERRY_SETUP_COMM_H
+
+#include "proto/host_info.h"
+#include "setup/net.h"
+
+struct comm {
+	struct config config;
+	struct device *device;
+	struct rank_map map;
+	struct placement placement;
+	struct rails rails;
+	struct windows windows;
+	struct net net;
+	struct host_info *hosts; /* [ranks] */
+	struct dev_comm dev;
+};
+
+/*
+ * Collective. `err` is this rank's failure so far, as in reading the settings, which the others
+ * must hear of too. Where the settings demand what the fabric lacks, it fails with -ENODIRECT,
+ * -ENOGPUNICS or -ENOIMMEDIATES, and says only what is lacking.
+ */
+int comm_open(const struct ferry_opts *opts, const struct settings *settings, int err,
+	      struct comm **out);
+
+/* Turns those three into the errors that users get, and passes any other on. */
+int comm_error_for_user(int err);
+
+/* Accepts NULL. */
+void comm_close(struct comm *comm);
+
+static inline bool config_wants_profile(const struct config *config)
+{
+	return *config->settings.text[SET_PROFILE] || config->opts.profile;
+}
+
+/* A random number that all its ranks know. */
+static inline uint64_t comm_id(const struct comm *comm)
+{
+	return comm->hosts[0].nonce;
+}
+
+#endif

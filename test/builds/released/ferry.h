@@ -1,0 +1,391 @@
+/* SPDX-License-Identifier: MIT */
+/*
+ * ferry: expert-parallel dispatch and combine.
+ *
+ * A dispatch sends each token to the ranks that hold its experts. A combine sums their answers
+ * back at the token's own rank. Both follow a route, which the caller keeps.
+ *
+ * Order    Route, dispatch, combine, complete and barrier are collective: all ranks issue the same
+ *          calls, and the same halves, in the same order. A rank's calls must also run in that
+ *          order, so use one stream or order the streams by events. Any thread may make a call.
+ * Memory   Arrays are in the rank's memory (the GPU's, or the host's for CPU ranks) unless marked
+ *          "host". They belong to the caller, and must stay until the call has completed on its
+ *          stream. An array with no elements may be NULL. Structs are copied by the call.
+ * Streams  `stream` is a cudaStream_t. GPU calls enqueue and return, and graphs can capture them.
+ *          CPU ranks ignore the stream and return when the work is done.
+ * Errors   Calls return 0 or a negative errno, and ferry_last_error() gives the cause. A bad
+ *          argument is refused before anything is sent, and the group stays usable. A failure
+ *          under way (a deadline, ranks that disagree, too many rows, a bad id in GPU memory)
+ *          leaves outputs undefined, sticks, and reaches all ranks: see ferry_group_error().
+ * Structs  Zero a struct and set `size` to its sizeof. Zero means default in every other field.
+ */
+#ifndef FERRY_H
+#define FERRY_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+#pragma GCC visibility push(default)
+
+#define FERRY_MAX_RANKS 2048
+#define FERRY_MAX_EXPERTS 16384
+#define FERRY_MAX_TOPK 32
+#define FERRY_MAX_TOKENS 4194304 /* of one rank in one call */
+
+/* The release, as "major.minor.patch". */
+const char *ferry_version(void);
+
+/* Why this thread's last failed call failed. Valid until its next ferry call. */
+const char *ferry_last_error(void);
+
+/* ---- Groups ---- */
+
+struct ferry_group;
+
+#define FERRY_DEVICE_AUTO 0 /* the thread's current GPU, else GPU 0, else the CPU */
+#define FERRY_DEVICE_CPU (-1)
+#define FERRY_DEVICE_GPU(ordinal) ((ordinal) + 1)
+
+/* Gathers `bytes` of host memory from every rank into `all`, by rank. Returns 0 on success. */
+typedef int ferry_allgather_fn(const void *mine, void *all, size_t bytes, void *context);
+
+struct ferry_opts {
+	uint32_t size;
+	uint32_t rank, ranks;
+	int32_t device;
+	ferry_allgather_fn *allgather; /* called during create only */
+	void *context;
+
+	/* Where these are zero, the variable beside each decides. ferry_info --env lists all. */
+	const char *provider;	 /* FERRY_PROVIDER: a libfabric provider */
+	uint64_t window_bytes;	 /* FERRY_WINDOW_BYTES: the rank's memory budget; 256 MiB */
+	uint32_t timeout_ms;	 /* FERRY_TIMEOUT_MS: the deadline of each wait; 100 s */
+	uint32_t ranks_per_node; /* FERRY_RANKS_PER_NODE: splits a machine into nodes */
+
+	uint32_t node; /* ranks of one machine with different values are different nodes */
+	uint32_t sms;  /* FERRY_SMS: SMs that a call may hold; all. A CPU rank's threads; 1. */
+
+	/*
+	 * A group serves calls of any shape. Give the one you expect, and create checks that all
+	 * ranks expect the same and that a BF16 row of it fits the window.
+	 */
+	uint32_t max_tokens, hidden, experts, topk;
+
+	uint32_t masks;	  /* 1 on all ranks: go on without a rank that fails; see "Masks" */
+	uint32_t profile; /* 1: keep a profile, even if FERRY_PROFILE names no folder for it */
+};
+
+/*
+ * Collective and blocking: succeeds on all ranks or fails on all. Allocates all that the group will
+ * ever use, so it cannot run inside a stream capture.
+ */
+int ferry_group_create(const struct ferry_opts *opts, struct ferry_group **group);
+
+/* Local. The most that a rank of such a group allocates, on any nodes, as the variables stand. */
+int ferry_window_bytes(uint32_t ranks, uint64_t *bytes);
+
+/* Waits for the GPU and for this rank's last writes, then frees the group. Accepts NULL. */
+void ferry_group_destroy(struct ferry_group *group);
+
+/*
+ * The group's first failure under way, or 0. Never blocks: on a GPU, synchronise the stream first
+ * to learn how its calls ended. Every later call returns the same error. Its text names the rank at
+ * fault, and so does `culprit` in the statistics.
+ */
+int ferry_group_error(struct ferry_group *group);
+
+/*
+ * Never blocks. Ends this rank's waits, and fails the group with -ECANCELED unless it has failed
+ * already. Any thread of any one rank may call it, also during a call, until destroy begins.
+ */
+int ferry_group_abort(struct ferry_group *group);
+
+struct ferry_stats {
+	uint32_t size;
+	int32_t device; /* FERRY_DEVICE_CPU or FERRY_DEVICE_GPU(n) */
+	uint32_t node, nodes;
+	uint32_t sms; /* the most that a call holds */
+	uint32_t reserved;
+	const char *provider; /* lives as long as the group; "none" with one node */
+	uint64_t window_bytes;
+	uint64_t wire_bytes, writes; /* what this rank has given to libfabric since create */
+	const char *nics;	     /* this rank's, parted by commas; lives as long as the group */
+	const char *signal;	     /* "immediate" or "message", as FERRY_SIGNAL; or "none" */
+	uint32_t gpudirect;	     /* 1 if the NICs read and write GPU memory */
+	uint32_t flush;		     /* 1 if the proxy reads back before it announces a write */
+	int32_t culprit;	     /* the rank at fault, once the group has failed; else -1 */
+	uint32_t lapses;	     /* how often this rank has masked another unasked */
+};
+
+/* Local; never blocks. */
+int ferry_group_stats(struct ferry_group *group, struct ferry_stats *stats);
+
+/* ---- Routes ---- */
+
+/*
+ * Ranks hold consecutive experts, the first (experts % ranks) ranks one more than the rest.
+ * Received rows lie in sections, and within a section by source rank, then token, then slot.
+ */
+enum ferry_layout {
+	FERRY_PER_RANK,	  /* a row for each token; a section for each source rank */
+	FERRY_PER_EXPERT, /* a row for each (token, slot); a section for each local expert */
+};
+
+enum ferry_route_flag {
+	/*
+	 * What would lie beyond `rows` is dropped, and adds nothing to a combine. The counts still
+	 * include it. Needs max_tokens, packed sections and node sums, and `rows` from the start.
+	 */
+	FERRY_DROP = 1,
+	/* FERRY_PER_RANK: a row's ids, weights and gradients go by rising expert, and then -1. */
+	FERRY_SORT_SLOTS = 2,
+};
+
+/*
+ * Describes a route. The route itself is in the two parts, which hold no pointers: keep them to
+ * dispatch or combine again, or copy them elsewhere. It is made by ferry_route(), or by a dispatch
+ * with FERRY_NEW_ROUTE. `rows` and `recv_part` are not needed until the dispatch.
+ */
+struct ferry_route {
+	uint32_t size;
+	uint32_t tokens;     /* this rank's; may be 0 */
+	uint32_t max_tokens; /* optional bound on any rank's tokens; the same on all ranks */
+	uint32_t experts;    /* of all ranks together; the same on all ranks */
+	uint32_t topk;	     /* slots of a token; the same on all ranks */
+	uint32_t id_bytes;   /* 8 (int64_t, the default) or 4, for ids in and out */
+	uint32_t layout;     /* enum ferry_layout */
+	uint32_t align;	     /* packed sections: each is padded to a multiple of this many rows */
+	uint32_t stride;     /* if set, section i starts at row i * stride instead */
+	uint32_t rows;	     /* how many rows the received arrays can hold */
+	void *send_part;     /* both 16-byte aligned, and sized by ferry_route_bytes() */
+	void *recv_part;
+
+	/* Optional counts, without padding. Written when the route is made. */
+	int32_t *rank_tokens; /* [ranks] tokens received from each rank */
+	int32_t *expert_rows; /* [local experts] slots that name each expert */
+	int32_t *source_rows; /* [local experts][ranks] the same, by source rank */
+	int32_t *starts;      /* [sections + 1] each section's first row, then the rows needed */
+
+	uint32_t flags; /* enum ferry_route_flag */
+
+	/* Optional too, with padding. With FERRY_DROP, the first two stop at `rows`. */
+	uint32_t extent_bytes; /* of each number in them: 4, the default, or 8 */
+	void *section_firsts;  /* [sections] */
+	void *section_sizes;   /* [sections] */
+	void *rows_needed;     /* [1] */
+};
+
+/* Local. The send part grows with `tokens`, the receive part with `rows`. Either may be NULL. */
+int ferry_route_bytes(struct ferry_group *group, const struct ferry_route *route,
+		      size_t *send_bytes, size_t *recv_bytes);
+
+struct ferry_counts {
+	uint32_t size;
+	uint32_t rows;	      /* out: the rows needed, with padding */
+	int32_t *rank_tokens; /* host, optional; as in struct ferry_route */
+	int32_t *expert_rows;
+};
+
+/*
+ * Makes a route from ids[tokens][topk], where -1 is no expert, and moves no token. With `counts`
+ * it waits for them, so that the caller can size its outputs; that cannot be captured.
+ */
+int ferry_route(struct ferry_group *group, const struct ferry_route *route, const void *ids,
+		struct ferry_counts *counts, void *stream);
+
+/*
+ * Local: says where this rank's tokens would go. Of the route it reads only the shape. It fills
+ * counts[ranks + nodes + experts] with the tokens for each rank and node and the slots for each
+ * expert, and in_rank[tokens][ranks] with 0 or 1. An id that is out of range counts nowhere.
+ */
+int ferry_tally(struct ferry_group *group, const struct ferry_route *route, const void *ids,
+		int32_t *counts, uint8_t *in_rank, void *stream);
+
+/* ---- Transfers ---- */
+
+/*
+ * The FP8 formats take BF16 and deliver E4M3, with a scale for each 128 columns (the last block
+ * may be shorter). With a the block's largest magnitude, at least 1e-4, the scale is a / 448.
+ */
+enum ferry_format {
+	FERRY_BF16,	 /* delivered as it is */
+	FERRY_BYTES,	 /* `hidden` opaque bytes, delivered as they are */
+	FERRY_FP8,	 /* float scales */
+	FERRY_FP8_POW2,	 /* float scales, rounded up to a power of two */
+	FERRY_FP8_UE8M0, /* the same as biased exponents, four to a uint32_t, lowest byte first */
+};
+
+/* Steps between scales, in scales. All zero is row-major. */
+struct ferry_strides {
+	uint64_t row, column;
+	uint64_t section; /* optional, with a route's stride; `row` is then within a section */
+};
+
+enum ferry_flag {
+	FERRY_NEW_ROUTE = 1,	 /* dispatch: make the route from `ids` in the same kernel */
+	FERRY_ZERO_PAD = 2,	 /* dispatch: clear a section's padding: rows, scales and weights */
+	FERRY_WEIGHTED = 4,	 /* combine: multiply each slot's row by its weight */
+	FERRY_GRADS = 8,	 /* combine: also return one float for each slot */
+	FERRY_NEW_WEIGHTS = 16,	 /* combine: first send `weights`, to replace the route's */
+	FERRY_SUM_GRADS = 32,	 /* combine: each is the sum over the ranks that hold the token */
+	FERRY_NO_NODE_SUM = 64,	 /* combine: the ranks' sums go home as they are */
+	FERRY_SUM_AT_HOME = 128, /* combine: so does each slot's row */
+	FERRY_GLOBAL_IDS = 256,	 /* dispatch: out_ids count from expert 0 */
+	FERRY_ALL_WEIGHTS = 512, /* dispatch: out_weights has those of other ranks' slots too */
+};
+
+/* `format`, `hidden` and the scales' count and width are the same on all ranks. */
+struct ferry_dispatch {
+	uint32_t size;
+	uint32_t flags;
+	uint32_t format; /* enum ferry_format */
+	uint32_t hidden;
+	uint32_t scale_count;  /* opaque scales of a row, for the formats that do not quantise */
+	uint32_t scale_bytes;  /* of each: 1, 2 or 4, the default */
+	uint32_t sms;	       /* lowers the group's budget for this call */
+	uint32_t out_id_bytes; /* 4 or 8; the route's id_bytes by default */
+
+	const void *ids;	 /* [tokens][topk], with FERRY_NEW_ROUTE */
+	const float *weights;	 /* [tokens][topk], optional; the route keeps them, at first 1 */
+	const void *x;		 /* [tokens][hidden] */
+	const void *scales;	 /* [tokens][scale_count] */
+	uint64_t x_stride_bytes; /* between rows; dense by default */
+	struct ferry_strides scale_strides;
+
+	void *out;	  /* [rows][hidden]; rows that receive nothing are left alone */
+	void *out_scales; /* [rows][scales of a row] */
+	uint64_t out_stride_bytes;
+	struct ferry_strides out_scale_strides;
+
+	/*
+	 * Optional. Ids and weights are [rows][topk] for FERRY_PER_RANK, where another rank's slot
+	 * reads -1 and 0, and [rows] for FERRY_PER_EXPERT. Ids count from this rank's first expert,
+	 * and are -1 in every row that receives nothing.
+	 */
+	void *out_ids;
+	float *out_weights;
+	int32_t *out_sources; /* [rows][2] the source rank and token */
+	int32_t *out_places;  /* [tokens received][topk] each slot's row, or -1; by source, token */
+	uint64_t *wait_ns;    /* [ranks] adds each wait for a rank; waits that overlap all count */
+};
+
+/*
+ * Sums are FP32. A rank adds its rows of a token in slot order and rounds to BF16. With several
+ * nodes, a node adds its ranks' sums and rounds. The token's rank adds the biases, then those
+ * parts, and rounds. Parts are added in the order of their last slots, so the bits depend on the
+ * token and the node layout alone.
+ *
+ * FERRY_NO_NODE_SUM leaves out the node's sum. FERRY_SUM_AT_HOME leaves out the rank's too: the
+ * token's rank adds the biases and each slot's row, in slot order, and rounds once. Both give the
+ * same bits on any node layout, and send more rows.
+ *
+ * `hidden` and `flags` are the same on all ranks.
+ */
+struct ferry_combine {
+	uint32_t size;
+	uint32_t flags;
+	uint32_t hidden; /* need not be the dispatch's */
+	uint32_t sms;
+
+	const void *x; /* BF16 [rows][hidden], in the places where the dispatch put the tokens */
+	uint64_t x_stride_bytes;
+	const void *bias[2];  /* BF16 [tokens][hidden], dense, optional */
+	const float *grads;   /* with FERRY_GRADS: shaped like out_weights of the dispatch */
+	const float *weights; /* with FERRY_NEW_WEIGHTS: [tokens][topk] */
+
+	void *out; /* BF16 [tokens][hidden] */
+	uint64_t out_stride_bytes;
+	float *out_grads;  /* with FERRY_GRADS: [tokens][topk], 0 where the id is -1 */
+	uint64_t *wait_ns; /* optional, as in a dispatch */
+};
+
+/*
+ * With `call` NULL these run a whole transfer. Otherwise they stop after the send half and set
+ * *call for ferry_complete(). Two calls may be open; a third, of any kind, gets -EBUSY.
+ */
+int ferry_dispatch(struct ferry_group *group, const struct ferry_route *route,
+		   const struct ferry_dispatch *args, void *stream, uint32_t *call);
+int ferry_combine(struct ferry_group *group, const struct ferry_route *route,
+		  const struct ferry_combine *args, void *stream, uint32_t *call);
+int ferry_complete(struct ferry_group *group, uint32_t call, void *stream);
+
+/* Ends on each rank's stream once every rank's stream has reached it. */
+int ferry_barrier(struct ferry_group *group, void *stream);
+
+/* ---- Masks ---- */
+
+/*
+ * In a group with `masks`, a rank that is silent for a deadline, or fails, is masked by the others.
+ * Each has its own masks, and sends nothing to a masked rank, which in turn masks it. Every rank is
+ * a node of its own, so that the pairs that remain are exact.
+ *
+ * A masked rank's tokens count as none. If their places were fixed already, the dispatch fills them
+ * with zeros, and their ids and sources with -1. A combine treats its experts' slots as -1; during
+ * the one that masks it, a token has either all of that rank's rows or none.
+ */
+
+/* Local, in stream order. Fills either or both arrays of [ranks] with 0 and 1. */
+int ferry_mask_query(struct ferry_group *group, int32_t *masked, int32_t *live, void *stream);
+
+/* Local; never blocks. Fills host masked[ranks] with the masks that have been set so far. */
+int ferry_mask_peek(struct ferry_group *group, int32_t *masked);
+
+/* Local, in stream order: masks a rank without waiting for it. */
+int ferry_mask_set(struct ferry_group *group, uint32_t rank, void *stream);
+
+/*
+ * Collective and blocking, with no call open: admits exactly the ranks that call it within a
+ * deadline, whatever calls they have missed. Routes from before are refused; graphs stay good.
+ */
+int ferry_mask_clear(struct ferry_group *group, void *stream);
+
+/* ---- Profiles ---- */
+
+#define FERRY_SIZE_RANGES 48 /* range i has the calls of 2^(i - 1) up to 2^i - 1 bytes */
+#define FERRY_MAX_NICS 4
+
+enum ferry_operation {
+	FERRY_OP_BARRIER,
+	FERRY_OP_ROUTE,
+	FERRY_OP_DISPATCH,
+	FERRY_OP_COMBINE,
+	FERRY_OPERATIONS,
+};
+
+/* Calls that have ended. Times are the device's, and leave out the gap between a call's halves. */
+struct ferry_calls {
+	uint64_t calls;
+	uint64_t bytes; /* of the rank's own tokens, with their scales, once each */
+	uint64_t ns;
+	uint64_t wait_ns; /* the part of that which was a launch's longest wait for another rank */
+};
+
+struct ferry_nic {
+	uint64_t writes, bytes; /* messages included */
+	uint64_t retries;	/* writes that found no room at first */
+	uint64_t busy_ns;	/* with a write under way */
+};
+
+/* All since create. The arrays are the caller's, on the host, and optional. */
+struct ferry_profile {
+	uint32_t size;
+	uint32_t nics;	     /* out: in the order of the statistics' `nics` */
+	uint64_t elapsed_ns; /* out */
+	struct ferry_nic nic[FERRY_MAX_NICS];
+	struct ferry_calls (*operations)[FERRY_SIZE_RANGES]; /* [FERRY_OPERATIONS] */
+	uint64_t *peer_rows,
+		*peer_bytes;   /* [ranks] tokens that dispatches have brought from each */
+	uint64_t *expert_rows; /* [FERRY_MAX_EXPERTS] slots; 0 for other ranks' experts */
+};
+
+/* Local. Waits for no call, so synchronise first. -ENOTSUP if the group keeps no profile. */
+int ferry_group_profile(struct ferry_group *group, struct ferry_profile *profile);
+
+#pragma GCC visibility pop
+#ifdef __cplusplus
+}
+#endif
+#endif

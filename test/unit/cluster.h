@@ -1,0 +1,29 @@
+/* SPDX-License-Identifier: MIT */
+/* One rank's plans for a cluster that exists only on paper. */
+#ifndef FERRY_TEST_UNIT_CLUSTER_H
+#define FERRY_TEST_UNIT_CLUSTER_H
+
+#include "plan/chunking.h"
+#include "plan/route_layout.h"
+#include "plan/schedule.h"
+
+struct cluster {
+	const char *nodes; /* a letter for each rank */
+	bool masks;
+	uint64_t window_bytes; /* 256 MiB if 0 */
+};
+
+struct paper_call {
+	enum call_kind kind;
+	uint32_t halves, tokens, hidden, topk;
+	struct device_share device;
+};
+
+void cluster_map(struct cluster cluster, uint32_t rank, struct rank_map *map);
+int cluster_window(struct cluster cluster, const struct rank_map *map, struct window_plan *window);
+
+/* A call of BF16 rows with 256 experts, with all that plan/ chooses for it, and no memory. */
+struct kernel_args cluster_call(struct cluster cluster, const struct rank_map *map,
+				struct paper_call call);
+
+#endif
