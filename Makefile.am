@@ -307,7 +307,11 @@ fuzz_settings_LDFLAGS = -fsanitize=fuzzer
 
 AM_DISTCHECK_CONFIGURE_FLAGS = --without-cuda --enable-werror
 
-.PHONY: lint-flags nccl-flags
+.PHONY: lint-cuda-headers lint-flags nccl-flags
+lint-cuda-headers:
+	for header in $(srcdir)/src/kernel/arch/*.cuh; do \
+		$(NVCC) -ptx $(INCLUDE_FLAGS) -w -x cu -include $$header /dev/null -o /dev/null || exit; \
+	done
 nccl-flags:
 	@echo $(NCCL_CFLAGS) $(CUDA_CFLAGS) $(MPI_CFLAGS) $(NCCL_LIBS) $(CUDART_LIBS) $(MPI_LIBS)
 lint-flags:

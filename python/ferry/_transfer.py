@@ -24,7 +24,7 @@ Finish = Callable[[], None]
 Arrivals = tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]
 
 #: A route's size, and a `Shape` in its places. This is faster than ctypes' constructor.
-_ROUTE = struct.Struct(f"9I{_library.Route.own_topk.offset - 36}xI4x")
+_ROUTE = struct.Struct(f"9I{_library.Route.own_topk.offset - _library.Route.rows.offset}xI4x")
 _POINTERS = [name for name, kind, *_ in _library.Route._fields_ if kind is ctypes.c_void_p]
 
 

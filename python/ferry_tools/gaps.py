@@ -48,11 +48,11 @@ def _kinds(version: int | None) -> tuple[list[str], list[str]]:
 
 def findings(job: Job) -> list[tuple[str, str]]:
     """Empty only for a job without NCCL's files."""
-    sheets = [sheet for sheet in job.sheets if sheet["source"] == "nccl"]
+    records = [record for record in job.records if record["source"] == "nccl"]
     unseen: dict[str, None] = {}
     untimed: dict[str, None] = {}
-    for sheet in sheets:
-        not_reported, not_timed = _kinds(sheet.get("nccl_interface"))
+    for record in records:
+        not_reported, not_timed = _kinds(record.get("nccl_interface"))
         unseen |= dict.fromkeys(not_reported)
         untimed |= dict.fromkeys(not_timed)
     found = []
@@ -60,6 +60,6 @@ def findings(job: Job) -> list[tuple[str, str]]:
         found.append(("Not seen", "; ".join(unseen)))
     if untimed:
         found.append(("Counted, but untimed", "; ".join(untimed)))
-    if any(sheet.get("times_dropped") for sheet in sheets):
+    if any(record.get("times_dropped") for record in records):
         found.append(("Times dropped", _DROPPED))
     return found

@@ -1,9 +1,9 @@
-"""A job as one page, with no script and nothing to fetch. All text goes through `tag`."""
+"""A job as one page, with no script and nothing to fetch."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from html import escape
+from xml.etree.ElementTree import Element, tostring
 
 from . import gaps, words
 from .profiles import Group, Job, total
@@ -32,28 +32,27 @@ text { font-size: 12px; fill: currentColor }
 LEFT, TOP, WIDTH, HEIGHT = 62, 8, 270, 225
 
 
-class Markup(str):
-    """Text that is escaped already."""
-
-
-def tag(name: str, *children: object, **attributes: object) -> Markup:
-    pairs = "".join(
-        f' {key.rstrip("_").replace("_", "-")}="{escape(_short(value))}"'
-        for key, value in attributes.items()
-    )
-    inner = "".join(c if isinstance(c, Markup) else escape(str(c)) for c in children)
-    return Markup(f"<{name}{pairs}>{inner}</{name}>")
+def tag(name: str, *content: Element | str | int, **attributes: object) -> Element:
+    """An element of children, or of one text."""
+    spelt = {key.rstrip("_").replace("_", "-"): _short(value) for key, value in attributes.items()}
+    element = Element(name, spelt)
+    for part in content:
+        if isinstance(part, Element):
+            element.append(part)
+        else:
+            element.text = str(part)
+    return element
 
 
 def _short(value: object) -> str:
     return f"{value:.4g}" if isinstance(value, float) else str(value)
 
 
-def _box(kind: str, hint: str, x: float, y: float, w: float, h: float, **more: object) -> Markup:
+def _box(kind: str, hint: str, x: float, y: float, w: float, h: float, **more: object) -> Element:
     return tag("rect", tag("title", hint), class_=kind, x=x, y=y, width=w, height=h, **more)
 
 
-def _label(text: object, x: float, y: float, anchor: str = "middle") -> Markup:
+def _label(text: str | int, x: float, y: float, anchor: str = "middle") -> Element:
     return tag("text", text, x=x, y=y, text_anchor=anchor)
 
 
@@ -61,7 +60,7 @@ def _ticks(n: int) -> range:
     return range(0, n, 1 << max((n - 1).bit_length() - 3, 0))
 
 
-def _chart(title: str, note: str, axis: str, n: int, marks: Iterable[Markup]) -> Markup:
+def _chart(title: str, note: str, axis: str, n: int, marks: Iterable[Element]) -> Element:
     bottom = TOP + HEIGHT
     return tag(
         "section",
@@ -80,7 +79,7 @@ def _chart(title: str, note: str, axis: str, n: int, marks: Iterable[Markup]) ->
     )
 
 
-def _bars(bars: Sequence[tuple[float, float, str]], top: str) -> Iterable[Markup]:
+def _bars(bars: Sequence[tuple[float, float, str]], top: str) -> Iterable[Element]:
     """A bar is its lower and upper parts and a hint. Where they are many, the odd one shows."""
     most = max(low + high for low, high, _ in bars) or 1
     run = -(-len(bars) // MOST_BARS)
@@ -98,11 +97,11 @@ def _bars(bars: Sequence[tuple[float, float, str]], top: str) -> Iterable[Markup
     yield _label(0, LEFT - 5, TOP + HEIGHT, "end")
 
 
-def _traffic(group: Group) -> Markup:
+def _traffic(group: Group) -> Element:
     n, run = group.size, -(-group.size // MOST_CELLS)
     cells = [[0] * -(-n // run) for _ in range(0, n, run)]
-    for to, sheet in group.ranks.items():
-        for source, sent in enumerate(sheet["peer_bytes"]):
+    for to, record in group.ranks.items():
+        for source, sent in enumerate(record["peer_bytes"]):
             cells[source // run][to // run] += sent
     most, width, height = max(map(max, cells)), WIDTH / len(cells), HEIGHT / len(cells)
     marks = [_label(i, LEFT - 5, TOP + (i + 0.5) * HEIGHT / n + 4, "end") for i in _ticks(n)]
@@ -117,17 +116,17 @@ def _traffic(group: Group) -> Markup:
     return _chart("Traffic", note, "to rank", n, marks)
 
 
-def _experts(group: Group) -> Markup:
+def _experts(group: Group) -> Element:
     rows = group.experts()
     bars = [(rows[e], 0, f"expert {e}: {rows[e]:,}") for e in range(max(rows, default=0) + 1)]
     top = words.count(max(rows.values(), default=0))
     return _chart("Expert load", "Rows that each expert got", "expert", len(bars), _bars(bars, top))
 
 
-def _waits(group: Group) -> Markup:
+def _waits(group: Group) -> Element:
     bars = [(0, 0, "")] * group.size
-    for rank, sheet in group.ranks.items():
-        ns, wait = total(sheet, "ns"), min(total(sheet, "wait_ns"), total(sheet, "ns"))
+    for rank, record in group.ranks.items():
+        ns, wait = total(record, "ns"), min(total(record, "wait_ns"), total(record, "ns"))
         hint = f"waited {words.duration(wait)} of {words.duration(ns)}"
         bars[rank] = ns - wait, wait, f"{words.rank_name(group, rank)} {hint}"
     top = words.duration(max(low + high for low, high, _ in bars))
@@ -135,7 +134,7 @@ def _waits(group: Group) -> Markup:
     return _chart("Wait by rank", note, "rank", group.size, _bars(bars, top))
 
 
-def _times(job: Job) -> Markup:
+def _times(job: Job) -> Element:
     most = max((line.mean("ns") for line in job.lines), default=0) or 1
     rows = [tag("tr", *(tag("th", head) for head in (*words.HEADS, "Moving and waiting")))]
     for line in job.lines:
@@ -147,7 +146,7 @@ def _times(job: Job) -> Markup:
     return tag("div", tag("table", *rows), class_="wide")
 
 
-def _findings(findings: Iterable[tuple[str, str]]) -> Markup:
+def _findings(findings: Iterable[tuple[str, str]]) -> Element:
     parts = []
     for what, finding in findings:
         parts += [tag("dt", what), tag("dd", finding)]
@@ -165,10 +164,14 @@ def page(job: Job, most_groups: int) -> str:
     if job.skipped:
         files = (tag("li", f"{words.plain(name)}: {why}") for name, why in job.skipped)
         body += [tag("h2", "Skipped files"), tag("ul", *files)]
-    return (
-        '<!doctype html><html lang="en"><meta charset="utf-8"><title>ferry profile</title>'
-        '<meta name="viewport" content="width=device-width">'
-        '<meta http-equiv="Content-Security-Policy" '
-        "content=\"default-src 'none'; style-src 'unsafe-inline'\">"
-        f"<style>{STYLE}</style>{tag('body', *body)}</html>\n"
+    policy = "default-src 'none'; style-src 'unsafe-inline'"
+    head = tag(
+        "head",
+        tag("meta", charset="utf-8"),
+        tag("title", "ferry profile"),
+        Element("meta", name="viewport", content="width=device-width"),
+        Element("meta", {"http-equiv": "Content-Security-Policy", "content": policy}),
+        tag("style", STYLE),
     )
+    html = tag("html", head, tag("body", *body), lang="en")
+    return f"<!doctype html>{tostring(html, encoding='unicode', method='html')}\n"

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from .ranks import Census, Sheet
+from .ranks import Census, Record
 
 FORMAT = 1
 MOST_BYTES, MOST_RANKS, MOST_EXPERTS = 1 << 22, 2048, 16384
@@ -39,36 +39,36 @@ def _check(value: Any, form: Any, name: str) -> None:
             _check(item, form[0], name)
 
 
-def _read(path: Path) -> Sheet:
+def _read(path: Path) -> Record:
     if not path.is_file():
         raise ValueError("it is not a file")
     if path.stat().st_size > MOST_BYTES:
         raise ValueError(f"it is larger than any profile: the limit is {MOST_BYTES >> 20} MiB")
     try:
-        sheet = json.loads(path.read_bytes())
+        record = json.loads(path.read_bytes())
     except (ValueError, RecursionError):
         raise ValueError("it is cut short, or is not JSON") from None
-    if not isinstance(sheet, dict) or "ferry_profile" not in sheet:
+    if not isinstance(record, dict) or "ferry_profile" not in record:
         raise ValueError("it is not a ferry profile")
-    if sheet["ferry_profile"] != FORMAT:
+    if record["ferry_profile"] != FORMAT:
         raise ValueError(f"its format is not {FORMAT}: use the ferry_report of its release")
-    _check(sheet, _COMMON, "the profile")
-    _check(sheet, {key: form for key, form in _OPTIONAL.items() if key in sheet}, "the profile")
-    if sheet.get("local_ranks") == 0:
+    _check(record, _COMMON, "the profile")
+    _check(record, {key: form for key, form in _OPTIONAL.items() if key in record}, "the profile")
+    if record.get("local_ranks") == 0:
         raise ValueError("its ranks are out of range")
-    if sheet["source"] == "ferry":
-        _check(sheet, _GROUP, "the profile")
+    if record["source"] == "ferry":
+        _check(record, _GROUP, "the profile")
         if not (
-            sheet["rank"] < sheet["ranks"] <= MOST_RANKS
-            and sheet["ranks"] == len(sheet["peer_rows"]) == len(sheet["peer_bytes"])
-            and sheet["first_expert"] + len(sheet["expert_rows"]) <= MOST_EXPERTS
+            record["rank"] < record["ranks"] <= MOST_RANKS
+            and record["ranks"] == len(record["peer_rows"]) == len(record["peer_bytes"])
+            and record["first_expert"] + len(record["expert_rows"]) <= MOST_EXPERTS
         ):
             raise ValueError("its ranks or experts are out of range")
-    return sheet
+    return record
 
 
-def total(sheet: Sheet, key: str) -> int:
-    return sum(operation[key] for operation in sheet["operations"])
+def total(record: Record, key: str) -> int:
+    return sum(operation[key] for operation in record["operations"])
 
 
 @dataclass
@@ -91,12 +91,12 @@ class Line:
 class Group:
     name: str
     size: int
-    ranks: dict[int, Sheet] = field(default_factory=dict)
+    ranks: dict[int, Record] = field(default_factory=dict)
 
     def experts(self) -> Counter[int]:
         rows: Counter[int] = Counter()
-        for sheet in self.ranks.values():
-            rows.update(dict(enumerate(sheet["expert_rows"], sheet["first_expert"])))
+        for record in self.ranks.values():
+            rows.update(dict(enumerate(record["expert_rows"], record["first_expert"])))
         return rows
 
     def straggler(self) -> tuple[int, float] | None:
@@ -114,7 +114,7 @@ class Group:
 
 @dataclass
 class Job:
-    sheets: list[Sheet] = field(default_factory=list)
+    records: list[Record] = field(default_factory=list)
     groups: list[Group] = field(default_factory=list)
     lines: list[Line] = field(default_factory=list)
     #: The names of files, and why.
@@ -122,19 +122,19 @@ class Job:
     ranks_in_doubt: bool = False
 
 
-def _lines(sheets: list[Sheet], census: Census) -> list[Line]:
+def _lines(records: list[Record], census: Census) -> list[Line]:
     lines: dict[tuple[str, str, int, bool], Line] = {}
     makers = defaultdict(list)
-    for sheet in sheets:
-        entries = [(operation, False) for operation in sheet["operations"]]
-        entries += [(operation, True) for operation in sheet.get("untimed", [])]
+    for record in records:
+        entries = [(operation, False) for operation in record["operations"]]
+        entries += [(operation, True) for operation in record.get("untimed", [])]
         for operation, untimed in entries:
             if not operation["calls"]:
                 continue
-            key = sheet["source"], operation["name"], operation["from_bytes"], untimed
+            key = record["source"], operation["name"], operation["from_bytes"], untimed
             sums = lines.setdefault(key, Line(*key)).sums
             sums.update({k: operation[k] for k in ("calls", "bytes", "ns", "wait_ns")})
-            makers[key].append(sheet)
+            makers[key].append(record)
     for key, line in lines.items():
         line.ranks = census.count(makers[key])
     return [lines[key] for key in sorted(lines)]
@@ -147,18 +147,18 @@ def load(folder: Path) -> Job:
         if path.name.startswith(".") and path.name.endswith(".json.draft"):
             continue
         try:
-            sheet = _read(path)
-            if sheet["source"] == "ferry":
-                name = sheet["group"], sheet["ranks"]
+            record = _read(path)
+            if record["source"] == "ferry":
+                name = record["group"], record["ranks"]
                 ranks = groups.setdefault(name, Group(*name)).ranks
-                if ranks.setdefault(sheet["rank"], sheet) is not sheet:
-                    raise ValueError(f"another file has rank {sheet['rank']} of its group")
+                if ranks.setdefault(record["rank"], record) is not record:
+                    raise ValueError(f"another file has rank {record['rank']} of its group")
         except (OSError, ValueError) as problem:
             job.skipped.append((path.name, getattr(problem, "strerror", None) or str(problem)))
             continue
-        job.sheets.append(sheet)
-    census = Census(job.sheets)
-    job.lines = _lines(job.sheets, census)
+        job.records.append(record)
+    census = Census(job.records)
+    job.lines = _lines(job.records, census)
     job.ranks_in_doubt = census.is_in_doubt()
     job.groups = sorted(
         groups.values(), key=lambda g: -sum(total(s, "ns") for s in g.ranks.values())

@@ -6,38 +6,38 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 from typing import Any
 
-Sheet = dict[str, Any]
+Record = dict[str, Any]
 Process = tuple[str, int]
 
 
-def _by_process(sheets: Iterable[Sheet]) -> dict[Process, list[Sheet]]:
+def _by_process(records: Iterable[Record]) -> dict[Process, list[Record]]:
     processes = defaultdict(list)
-    for sheet in sheets:
-        processes[sheet["host"], sheet["pid"]].append(sheet)
+    for record in records:
+        processes[record["host"], record["pid"]].append(record)
     return processes
 
 
-def _job_ranks(sheets: Iterable[Sheet]) -> set[int]:
-    return {sheet["job_rank"] for sheet in sheets if "job_rank" in sheet}
+def _job_ranks(records: Iterable[Record]) -> set[int]:
+    return {record["job_rank"] for record in records if "job_rank" in record}
 
 
-def _by_group(sheets: Iterable[Sheet]) -> Counter[str]:
+def _by_group(records: Iterable[Record]) -> Counter[str]:
     """The ranks that one process has in each group. They differ, so they are threads."""
     ranks: Counter[str] = Counter()
-    for sheet in sheets:
-        ranks[sheet.get("group", "")] += sheet.get("local_ranks", 1)
+    for record in records:
+        ranks[record.get("group", "")] += record.get("local_ranks", 1)
     return ranks
 
 
 class Census:
-    def __init__(self, sheets: Iterable[Sheet]) -> None:
-        self._processes = _by_process(sheets)
+    def __init__(self, records: Iterable[Record]) -> None:
+        self._processes = _by_process(records)
 
-    def count(self, sheets: Iterable[Sheet]) -> int:
+    def count(self, records: Iterable[Record]) -> int:
         """Of files from one source. A rank of the job is one rank, even if it was restarted."""
         named: set[int] = set()
         unnamed = 0
-        for process, own in _by_process(sheets).items():
+        for process, own in _by_process(records).items():
             least = max(_by_group(own).values())
             names = _job_ranks(own)
             in_process = _job_ranks(self._processes[process])
@@ -49,8 +49,8 @@ class Census:
 
     def is_in_doubt(self) -> bool:
         """Two groups of a process's threads may have the same ranks, or others."""
-        for sheets in self._processes.values():
-            own = [sheet for sheet in sheets if sheet["source"] == "ferry"]
+        for records in self._processes.values():
+            own = [record for record in records if record["source"] == "ferry"]
             groups = _by_group(own)
             threads = max(groups.values(), default=0)
             if len(groups) > 1 and threads > max(len(_job_ranks(own)), 1):

@@ -53,7 +53,7 @@ def main() -> None:
         job = load(args.folder)
         for name, why in job.skipped:
             print(f"ferry_report: skipped {words.plain(name)}: {why}", file=sys.stderr)
-        if not job.sheets:
+        if not job.records:
             sys.exit(
                 f"ferry_report: {args.folder} has no profile: run with FERRY_PROFILE set to it"
             )

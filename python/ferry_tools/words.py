@@ -51,11 +51,11 @@ def cells(line: Line) -> tuple[str, ...]:
 
 
 def title(job: Job) -> str:
-    hosts = len({sheet["host"] for sheet in job.sheets})
-    running = sum(not sheet["ended"] for sheet in job.sheets)
+    hosts = len({record["host"] for record in job.records})
+    running = sum(not record["ended"] for record in job.records)
     return (
-        f"{len(job.sheets)} profile{'s' * (len(job.sheets) != 1)} from {hosts} "
-        f"host{'s' * (hosts != 1)}, over {duration(max(s['elapsed_ns'] for s in job.sheets))}"
+        f"{len(job.records)} profile{'s' * (len(job.records) != 1)} from {hosts} "
+        f"host{'s' * (hosts != 1)}, over {duration(max(s['elapsed_ns'] for s in job.records))}"
         + (f"; {running} still running, or killed" if running else "")
     )
 
@@ -68,10 +68,10 @@ def means(job: Job) -> str:
 
 
 def rank_name(group: Group, rank: int) -> str:
-    sheet = group.ranks[rank]
-    place = plain(sheet["host"])
-    if sheet.get("job_rank", rank) != rank:
-        place += f", rank {sheet['job_rank']} of the job"
+    record = group.ranks[rank]
+    place = plain(record["host"])
+    if record.get("job_rank", rank) != rank:
+        place += f", rank {record['job_rank']} of the job"
     return f"rank {rank} ({place})"
 
 
@@ -86,16 +86,16 @@ def findings(group: Group) -> list[tuple[str, str]]:
     if late := group.straggler():
         cost = f"the others wait {duration(late[1])} a call longer than it does"
         found.append(("Straggler", f"{rank_name(group, late[0])}: {cost}"))
-    elif any(total(sheet, "calls") for sheet in group.ranks.values()):
+    elif any(total(record, "calls") for record in group.ranks.values()):
         found.append(("Straggler", "none stands out"))
     if experts := +group.experts():
         mean = sum(experts.values()) / (max(experts) + 1)
         hot = ", ".join(f"{e} ({n / mean:.1f}x)" for e, n in experts.most_common(HOTTEST))
         found.append(("Hottest experts", f"{hot}; the mean is {mean:,.0f} rows"))
     nics = [
-        (nic["busy_ns"] / max(sheet["elapsed_ns"], 1), rank, nic)
-        for rank, sheet in group.ranks.items()
-        for nic in sheet["nics"]
+        (nic["busy_ns"] / max(record["elapsed_ns"], 1), rank, nic)
+        for rank, record in group.ranks.items()
+        for nic in record["nics"]
     ]
     if nics:
         busy, rank, nic = max(nics, key=lambda n: n[0])

@@ -185,7 +185,10 @@ def test_hooks_and_events_replay_in_a_graph(rank):
         graph.replay()
         for layer, out in (*zip(layers, outs, strict=True), (layers[0], y)):
             same(out, layer.result())
-        same(normal_dispatch(buffer, layers[0], async_finish=True)[0][:0], x[:0])
+        eager, *_, event = normal_dispatch(buffer, layers[0], async_finish=True)
+        event.current_stream_wait()
+        assert len(eager) > 0
+        same(x[: len(eager)], eager)
     buffer.destroy()
 
 

@@ -1,12 +1,18 @@
 #!/usr/bin/env bash
-# From the build folder: the steps, the ring, the proxy, the watch and the profile under
+# From the build folder: the kernels, the ring, the proxy, the watchdog and the profile under
 # ThreadSanitizer, with faults and masks. Its ranks are slow, so they are few and patient.
+#
+# Coops have several threads here, as on a GPU. A GPU also has two atomics that follow a coop's reads
+# but not its writes, which ThreadSanitizer cannot be told of. So the calls run twice. With those two
+# as releases there may be no race at all. With them relaxed, as they are on a GPU, there may be
+# only a write that follows a read.
 set -euo pipefail
 
 # shellcheck source=test/support/sanitizer.sh
 source "$(dirname "$0")/../support/sanitizer.sh"
+tsan='-O1 -g -fsanitize=thread'
 sanitizer_build races "ferry_alone libstandin-fi.la ${TEST_LONG:+ferry_info}" --with-criterion \
-	--disable-static CFLAGS='-O1 -g -fsanitize=thread'
+	--disable-static CFLAGS="$tsan" CPPFLAGS="-iquote $top/test/builds/coops"
 
 export TSAN_OPTIONS='halt_on_error=1 die_after_fork=0' FI_PROVIDER_PATH=$PWD/.libs \
 	FERRY_PROFILE=profile FERRY_GDR_FLUSH=on TEST_DEVICE=cpu TEST_RANKS=3 TEST_DEADLINE_MS=2000
@@ -18,12 +24,49 @@ soak() {
 	done
 }
 
-STANDIN='cxi-2.5 nics=4' TEST_PROVIDER=cxi TEST_RANKS=2 soak calls_are_exact 0 3 ${TEST_LONG:+1 2 4 5 6 7}
+# The arguments of these two are seeds.
+calls_released() {
+	STANDIN='cxi-2.5 nics=4' TEST_PROVIDER=cxi soak calls_are_exact "$@"
+}
+
+calls_relaxed() {
+	for seed; do
+		TEST_RELAXED=1 TSAN_OPTIONS='exitcode=0 die_after_fork=0' calls_released "$seed"
+		# An increment is a read too: its thread has had the old value.
+		awk -v RS='==================\n' '/WARNING: ThreadSanitizer/ && !/Previous (atomic )?read/ &&
+			!/Previous atomic write[^#]*#0 increment_after_reads/ { print; found = 1 }
+			END { exit found }' log || exit 1
+	done
+}
+
+# The arguments are one of those two, a header of src/kernel, and an edit for sed that makes a race.
+mutant() {
+	local flags objects libraries
+
+	rm -rf mutant && mkdir -p "mutant/kernel/$(dirname "$2")"
+	sed "$3" "$top/src/kernel/$2" >"mutant/kernel/$2"
+	read -ra flags <<<"$tsan $(make -s lint-flags)"
+	read -ra libraries < <(pkg-config --libs hwloc json-c)
+	mapfile -t objects < <(find src -path '*/.libs/libinner_la-*.o' ! -name '*-cpu.o')
+	cc -iquote mutant -iquote "$top/test/builds/coops" "${flags[@]}" -w -fPIC -shared \
+		"$top/src/cpu/cpu.c" "${objects[@]}" "${libraries[@]}" \
+		-Wl,--version-script="$top/src/libferry.map" -o mutant/libferry.so.0
+	cp .libs/ferry_alone mutant/
+	if (cd mutant && LD_LIBRARY_PATH=. "$1" 0) >mutant/out || ! grep -q 'data race' mutant/out; then
+		echo "races.sh: $1 found no race after '$3' in $2" >&2
+		exit 1
+	fi
+}
+
+calls_released 0 2 3 5 ${TEST_LONG:+$(seq 6 40)}
+calls_relaxed 0 2 ${TEST_LONG:+$(seq 3 40)}
 soak a_fault_is_blamed_on_its_rank_and_the_rest_make_a_new_group 2 4 ${TEST_LONG:+0 1 3 5 6 7}
 soak with_masks_the_rest_stay_exact_and_readmit_it 1 ${TEST_LONG:+0 2 3 4 5 6 7}
+mutant calls_released dispatch/pack.h '/pack_list_copies(coop, chunk, s);/{n;d}'
+mutant calls_relaxed dispatch/plan.h 's/store_release_gpu/store_after_reads_sys/'
 if [[ -n ${TEST_LONG:-} ]]; then
 	FERRY_WINDOW_BYTES=2M STANDIN='cxi-1.22 nics=8' sanitized ./ferry_info --selftest -p cxi
 	FERRY_WINDOW_BYTES=2M sanitized ./ferry_info --selftest -p tcp
 fi
-rm -r profile
-echo "ThreadSanitizer found nothing."
+rm -r profile mutant
+echo "ThreadSanitizer found nothing, and caught both mutants."

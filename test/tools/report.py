@@ -54,7 +54,7 @@ def operation(name, ns, wait_ns=0):
     return dict(name=name, from_bytes=4096, calls=10, bytes=51200, ns=ns, wait_ns=wait_ns)
 
 
-def sheet(rank, ranks=4, late=2, **changes):
+def record(rank, ranks=4, late=2, **changes):
     wait_ns = 10_000 if rank == late else 900_000
     return {
         "ferry_profile": 1,
@@ -97,8 +97,8 @@ class Report(unittest.TestCase):
         self.folder, self.page = Path(scratch.name, "in"), Path(scratch.name, "ferry_report.html")
         self.folder.mkdir()
 
-    def report(self, *sheets, status=0):
-        for i, one in enumerate(sheets):
+    def report(self, *records, status=0):
+        for i, one in enumerate(records):
             (self.folder / f"{i}.json").write_text(json.dumps(one))
         done = subprocess.run(
             [TOOL, "--html", self.folder], cwd=self.page.parent, capture_output=True, text=True
@@ -108,8 +108,8 @@ class Report(unittest.TestCase):
         return " ".join(done.stdout.split()), done.stderr
 
     def test_ranks_are_merged_beside_nccl(self):
-        nccl = sheet(0, source="nccl", operations=[operation("AllGather", 5_000_000)])
-        text, errors = self.report(*map(sheet, range(4)), nccl)
+        nccl = record(0, source="nccl", operations=[operation("AllGather", 5_000_000)])
+        text, errors = self.report(*map(record, range(4)), nccl)
         self.assertEqual(errors, "")
         self.assertIn("ferry dispatch 4 KiB+ 4 10 50 KiB 778 us 77.8 us 87%", text)
         self.assertIn("nccl AllGather 4 KiB+ 1 10 50 KiB 5 ms 500 us -", text)
@@ -137,31 +137,31 @@ class Report(unittest.TestCase):
             (5, {"copy-engine", "device API", "single rank"}, {"symmetric"}),
             *((later, set(kinds[3:]), set(kinds[:3])) for later in (6, 7, 8)),
         ):
-            text, _ = self.report(sheet(0, source="nccl", nccl_interface=version))
+            text, _ = self.report(record(0, source="nccl", nccl_interface=version))
             for shown in text, Page(self.page).text:
                 first, _, second = shown.split("Not seen")[1].partition("Counted, but untimed")
                 self.assertEqual({kind for kind in kinds if kind in first}, unseen)
                 self.assertEqual({kind for kind in kinds if kind in second}, untimed)
                 self.assertNotIn("Times dropped", shown)
-        self.assertNotIn("NCCL", self.report(sheet(0))[0] + Page(self.page).text)
+        self.assertNotIn("NCCL", self.report(record(0))[0] + Page(self.page).text)
 
     def test_untimed_calls_stay_out_of_the_times(self):
         calls = {"operations": [operation("AllGather", 5_000_000)]}
         calls["untimed"] = [operation("AllGather", 0)]
         text, _ = self.report(
-            sheet(0, source="nccl", nccl_interface=7, times_dropped=True, **calls)
+            record(0, source="nccl", nccl_interface=7, times_dropped=True, **calls)
         )
         self.assertIn("nccl AllGather 4 KiB+ 1 10 50 KiB 5 ms 500 us -", text)
         self.assertIn("nccl AllGather 4 KiB+ 1 10 50 KiB untimed - -", text)
         for shown in text, Page(self.page).text:
             self.assertRegex(shown, "Times dropped.*NCCL_ALLGATHERV_ENABLE=0")
 
-    def assert_ranks(self, sheets, ranks, calls, doubt=False):
+    def assert_ranks(self, records, ranks, calls, doubt=False):
         """Each file has 10 dispatches of 100 us."""
         for old in self.folder.iterdir():
             old.unlink()
         same = {"operations": [operation("dispatch", 1_000_000)]}
-        text, errors = self.report(*(one | same for one in sheets))
+        text, errors = self.report(*(one | same for one in records))
         self.assertEqual(errors, "")
         time = f"{calls // 10} ms" if calls >= 10 else f"{calls * 100} us"
         cells = f"{ranks} {calls} {calls * 5} KiB {time} 100 us"
@@ -171,58 +171,58 @@ class Report(unittest.TestCase):
         self.assertEqual("taken to share ranks" in Page(self.page).text, doubt)
 
     def test_a_rank_counts_once_however_many_groups_it_has(self):
-        buffers = [sheet(r, group=g, pid=r) for g in "ab" for r in range(4)]
+        buffers = [record(r, group=g, pid=r) for g in "ab" for r in range(4)]
         self.assert_ranks(buffers, 4, 20)
-        subgroups = [sheet(r % 2, 2, group=f"g{r // 2}", pid=r) for r in range(4)]
+        subgroups = [record(r % 2, 2, group=f"g{r // 2}", pid=r) for r in range(4)]
         self.assert_ranks(subgroups, 4, 10)
         self.assert_ranks([one | {"host": "h"} for one in buffers + subgroups], 4, 30)
 
     def test_ranks_that_are_threads_count_apart(self):
-        self.assert_ranks([sheet(r, host="h") for r in range(4)], 4, 10)
-        buffers = [sheet(r, group=g, host="h") for g in "ab" for r in range(4)]
+        self.assert_ranks([record(r, host="h") for r in range(4)], 4, 10)
+        buffers = [record(r, group=g, host="h") for g in "ab" for r in range(4)]
         self.assert_ranks(buffers, 4, 20, doubt=True)
         self.assert_ranks([one | {"job_rank": one["rank"]} for one in buffers], 4, 20)
         self.assert_ranks(
-            [sheet(r % 2, 2, group=f"g{r // 2}", job_rank=r) for r in range(4)], 4, 10
+            [record(r % 2, 2, group=f"g{r // 2}", job_rank=r) for r in range(4)], 4, 10
         )
-        self.assert_ranks([sheet(0, source="nccl", local_ranks=2)], 2, 5)
+        self.assert_ranks([record(0, source="nccl", local_ranks=2)], 2, 5)
 
     def test_a_call_of_one_thread_is_not_rounded_away(self):
         once = operation("Reduce", 4000) | {"calls": 1}
-        text, _ = self.report(sheet(0, source="nccl", local_ranks=4, operations=[once]))
+        text, _ = self.report(record(0, source="nccl", local_ranks=4, operations=[once]))
         self.assertIn("nccl Reduce 4 KiB+ 4 0.2 12.5 KiB 1 us 4 us", text)
 
     def test_a_restarted_rank_counts_once(self):
-        lives = [sheet(r, group=f"g{n}", pid=n + r, job_rank=r) for n in (0, 4) for r in range(4)]
+        lives = [record(r, group=f"g{n}", pid=n + r, job_rank=r) for n in (0, 4) for r in range(4)]
         self.assert_ranks(lives, 4, 20)
-        unnamed = [sheet(one["rank"], group=f"x{one['group']}", pid=one["pid"]) for one in lives]
+        unnamed = [record(one["rank"], group=f"x{one['group']}", pid=one["pid"]) for one in lives]
         self.assert_ranks(lives + unnamed, 4, 40)
 
     def test_a_straggler_has_its_rank_in_the_job(self):
-        text, _ = self.report(*(sheet(rank, job_rank=rank + 4) for rank in range(4)))
+        text, _ = self.report(*(record(rank, job_rank=rank + 4) for rank in range(4)))
         self.assertIn("Straggler: rank 2 (node1, rank 6 of the job)", text)
 
     def test_even_ranks_have_no_straggler_and_a_missing_one_is_named(self):
-        text, _ = self.report(*(sheet(rank, late=None) for rank in (0, 1, 3)))
+        text, _ = self.report(*(record(rank, late=None) for rank in (0, 1, 3)))
         self.assertIn("No profile: rank 2 Straggler: none stands out", text)
 
     def test_bad_files_are_named_and_skipped(self):
         bad = {
-            "cut.json": (json.dumps(sheet(1))[:200], "cut short"),
+            "cut.json": (json.dumps(record(1))[:200], "cut short"),
             "deep.json": ("[" * 100_000, "not JSON"),
             "foreign.json": ('{"rank": 1}', "not a ferry profile"),
-            "newer.json": (json.dumps(sheet(1, ferry_profile=2)), "format is not 1"),
-            "typed.json": (json.dumps(sheet(1, peer_rows=["5"] * 4)), "peer_rows is missing"),
-            "wide.json": (json.dumps(sheet(1) | {"ranks": 10**9}), "out of range"),
-            "named.json": (json.dumps(sheet(1, job_rank=[1])), "job_rank is missing or damaged"),
-            "nobody.json": (json.dumps(sheet(1, local_ranks=0)), "out of range"),
-            "twice.json": (json.dumps(sheet(0)), "another file has rank 0"),
+            "newer.json": (json.dumps(record(1, ferry_profile=2)), "format is not 1"),
+            "typed.json": (json.dumps(record(1, peer_rows=["5"] * 4)), "peer_rows is missing"),
+            "wide.json": (json.dumps(record(1) | {"ranks": 10**9}), "out of range"),
+            "named.json": (json.dumps(record(1, job_rank=[1])), "job_rank is missing or damaged"),
+            "nobody.json": (json.dumps(record(1, local_ranks=0)), "out of range"),
+            "twice.json": (json.dumps(record(0)), "another file has rank 0"),
             "huge.json": (" " * (5 << 20), "the limit is 4 MiB"),
         }
         for name, (text, _) in bad.items():
             (self.folder / name).write_text(text)
         os.mkfifo(self.folder / "pipe")
-        text, errors = self.report(sheet(0), sheet(2))
+        text, errors = self.report(record(0), record(2))
         self.assertIn("2 profiles", text)
         for name, (_, why) in (bad | {"pipe": ("", "not a file")}).items():
             self.assertRegex(errors, f"skipped {name}: .*{why}")
@@ -231,21 +231,21 @@ class Report(unittest.TestCase):
     def test_markup_stays_text(self):
         (self.folder / "<img src=x>").touch()
         names = {"host": MARKUP + "\x1b[2J\ud800", "group": MARKUP}
-        text, _ = self.report(*(sheet(rank, **names) for rank in range(4)))
+        text, _ = self.report(*(record(rank, **names) for rank in range(4)))
         page = Page(self.page)
         self.assertIn(f"rank 2 ({MARKUP}", page.text)
         self.assertFalse(page.tags & {"script", "img", "link"} or page.attributes & {"src", "href"})
         self.assertNotIn("\x1b", text)
 
     def test_a_large_job_makes_a_small_page(self):
-        text, _ = self.report(*(sheet(rank, 1024, late=777) for rank in range(1024)))
+        text, _ = self.report(*(record(rank, 1024, late=777) for rank in range(1024)))
         self.assertIn("Straggler: rank 777", text)
         self.assertIn("rank 777 (node388) waited", Page(self.page).text)
         self.assertLess(self.page.stat().st_size, 1 << 20)
 
     def test_a_group_without_calls_and_a_folder_without_profiles(self):
         self.assertIn("has no profile", self.report(status=1)[1])
-        idle = sheet(0, 1, operations=[], expert_rows=[], peer_bytes=[0], nics=[])
+        idle = record(0, 1, operations=[], expert_rows=[], peer_bytes=[0], nics=[])
         self.assertIn("Group abc, of 1 rank", self.report(idle)[0])
         self.folder /= "absent"
         self.assertIn("No such file", self.report(status=1)[1])

@@ -1,7 +1,8 @@
 /* SPDX-License-Identifier: MIT */
 /*
  * Takes the place of src/kernel/arch/cpu_coop.h for ThreadSanitizer. A coop has several threads and
- * real barriers, and what follows only reads is relaxed, all as on a GPU. See races.sh.
+ * real barriers, and with TEST_RELAXED what follows only reads is relaxed, all as on a GPU. See
+ * races.sh.
  */
 #ifndef FERRY_TEST_BUILDS_COOPS_KERNEL_ARCH_CPU_COOP_H
 #define FERRY_TEST_BUILDS_COOPS_KERNEL_ARCH_CPU_COOP_H
@@ -15,14 +16,8 @@ enum {
 	MAX_COOP_THREADS = COOP_THREADS,
 };
 
-/* TEST_READS_ORDER=release makes them what they are on a CPU rank. */
-static inline bool reads_are_released(void)
-{
-	return getenv("TEST_READS_ORDER") != NULL;
-}
-
-#define AFTER_READS_STORE (reads_are_released() ? __ATOMIC_RELEASE : __ATOMIC_RELAXED)
-#define AFTER_READS_ADD (reads_are_released() ? __ATOMIC_ACQ_REL : __ATOMIC_RELAXED)
+#define AFTER_READS_STORE (getenv("TEST_RELAXED") ? __ATOMIC_RELAXED : __ATOMIC_RELEASE)
+#define AFTER_READS_ADD (getenv("TEST_RELAXED") ? __ATOMIC_RELAXED : __ATOMIC_ACQ_REL)
 
 struct test_coop {
 	void (*run)(void *);
