@@ -13,7 +13,7 @@ __asm__(".pushsection .rodata\n.balign 16\nring_image: .incbin \"ring.fatbin\"\n
 extern const char ring_image[] __attribute__((visibility("hidden")));
 
 static CUfunction kernel;
-static CUdeviceptr device_window, host_window;
+static CUdeviceptr device_address, host_address;
 
 int posters_open_gpu(struct ring_window *window)
 {
@@ -35,20 +35,20 @@ int posters_open_gpu(struct ring_window *window)
 	if (!r)
 		r = driver.cuModuleGetFunction(&kernel, module, "ring_kernel");
 	if (!r)
-		r = driver.cuMemAlloc(&device_window, sizeof(control));
+		r = driver.cuMemAlloc(&device_address, sizeof(control));
 	if (!r)
 		r = driver.cuMemHostRegister(window, sizeof(*window), CU_MEMHOSTREGISTER_DEVICEMAP);
 	if (!r)
-		r = driver.cuMemHostGetDevicePointer(&host_window, window, 0);
+		r = driver.cuMemHostGetDevicePointer(&host_address, window, 0);
 	return driver_check(r, "prepare the GPU");
 }
 
 static int kernel_run(struct transport transport, struct ring_load load)
 {
-	CUresult r = driver.cuMemcpyHtoD(device_window, &control, sizeof(control));
+	CUresult r = driver.cuMemcpyHtoD(device_address, &control, sizeof(control));
 
-	memcpy(&transport.comm.device_windows, &device_window, sizeof(device_window));
-	memcpy(&transport.comm.host_windows, &host_window, sizeof(host_window));
+	memcpy(&transport.comm.device_windows, &device_address, sizeof(device_address));
+	memcpy(&transport.comm.host_windows, &host_address, sizeof(host_address));
 	if (!r)
 		r = driver.cuLaunchKernel(kernel, load.warps, 1, 1, load.lanes, 1, 1, 0, NULL,
 					  (void *[]){&transport, &load}, NULL);

@@ -65,12 +65,20 @@ DEV_NOINLINE void masked_partials_drop(const struct kernel_args *args, struct sh
 
 		if (rank == NOBODY || !is_masked(comm_of(args), rank))
 			continue;
-		thread_for (slot, 0, topk) {
-			if (entries[p - at.remainder + slot].rank != rank)
-				continue;
-			coop_atomic_and(&shmem->rows.partial_slots[i], ~(1U << slot));
-			shmem->rows.batch.partials[i * topk + slot] = NULL;
-		}
+		/* The mask may be new, and other threads may have missed it. */
+		thread_for (slot, 0, topk)
+			if (entries[p - at.remainder + slot].rank == rank)
+				coop_atomic_or(&shmem->rows.dropped_slots[i], 1U << slot);
+	}
+	coop_sync();
+	coop_for (p, s.n * topk) {
+		struct division at = divide(p, args->route.by_topk);
+		uint32_t i = s.offset + at.quotient, slot = at.remainder;
+
+		if (!has_bit(shmem->rows.dropped_slots[i], slot))
+			continue;
+		coop_atomic_and(&shmem->rows.partial_slots[i], ~(1U << slot));
+		shmem->rows.batch.partials[i * topk + slot] = NULL;
 	}
 	coop_sync();
 }

@@ -4,7 +4,7 @@
  * sums that other ranks have made. For the chunk's token i, shared memory gets:
  *
  *   own_slots[i]      a bit for each slot whose row is here, which entry[] gives with its weight
- *   dropped_slots[i]  those of them that add nothing
+ *   dropped_slots[i]  those that add nothing
  *   partial_slots[i]  a bit for the last slot of each partial sum; partials[] has it for every slot
  *   token_bits        bit i, if it has any operand
  */
