@@ -126,7 +126,8 @@ static inline bool needs_full_build(const struct kernel_args *args)
 {
 	const struct call *call = &args->call;
 
-	if (args->route.flags || call->out_vote || call->flags & FERRY_ROW_WEIGHTS)
+	if (args->route.flags || args->transport.wait_ns || call->out_vote ||
+	    call->flags & FERRY_ROW_WEIGHTS)
 		return true;
 	if (kind_of(args) == CALL_COMBINE)
 		return args->combine.missing_rows;

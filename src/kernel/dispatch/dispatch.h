@@ -21,29 +21,31 @@ DEV_INLINE bool chunk_relay(const struct coop *coop, uint32_t nth, uint32_t chun
 			    FAULT_WAIT_ROWS);
 }
 
-/* False when the coop has nothing more to do. */
+/* False when the coop has nothing more to do. Each test jumps far, so a decode's own come first. */
 DEV_INLINE bool dispatch_item_run(struct coop *coop, struct dispatch_item item)
 {
+	if (item.action == DISPATCH_END)
+		return false;
 	if (item.action & DISPATCH_COUNT)
 		return count_tile(coop, item.index);
-	if (item.action & DISPATCH_SEND_HEADER)
-		return header_send(coop, item.index, 0);
-	if (item.action & DISPATCH_RELAY_HEADER)
-		return header_relay(coop, item.index);
-	if (item.action & DISPATCH_PLAN)
-		return plan(coop);
-	if (item.action & DISPATCH_PACK)
-		return pack(coop, item.chunk, item.part);
-	if (item.action & DISPATCH_RELAY_CHUNK)
-		return chunk_relay(coop, item.index, item.chunk);
 	if (item.action & DISPATCH_PULL)
 		return pull(coop, item.index, item.chunk, item.part) &&
 		       chunk_consume(coop, item.chunk);
+	if (item.action & DISPATCH_PACK)
+		return pack(coop, item.chunk, item.part);
+	if (item.action & DISPATCH_SEND_HEADER)
+		return header_send(coop, item.index, 0);
+	if (item.action & DISPATCH_PLAN)
+		return plan(coop);
+	if (item.action & DISPATCH_RELAY_HEADER)
+		return header_relay(coop, item.index);
+	if (item.action & DISPATCH_RELAY_CHUNK)
+		return chunk_relay(coop, item.index, item.chunk);
 	if (item.action & DISPATCH_CREDIT)
 		return round_credit(coop, item.chunk, dispatch_pulls(coop->args));
 	if (item.action & DISPATCH_FILL)
 		padding_fill(coop->args, item.index);
-	return item.action != DISPATCH_END;
+	return true;
 }
 
 DEV_INLINE void dispatch_items_run(struct coop *coop)

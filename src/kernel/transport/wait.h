@@ -100,6 +100,8 @@ DEV_NOINLINE struct wait_result wait_long(const struct transport *t, const uint6
 {
 	const struct dev_comm *comm = &t->comm;
 	const bool for_peer = code != FAULT_WAIT_SELF;
+	/* Read now: afterwards this load would be a trip to memory on the way to the work. */
+	uint64_t *wait_ns = IN_FULL(for_peer) ? t->wait_ns : NULL;
 	struct long_wait w = {code, awaited, clock_ns(), 0, 0, 0};
 	struct wait_result result = {0, WAIT_MASKED};
 
@@ -124,8 +126,8 @@ DEV_NOINLINE struct wait_result wait_long(const struct transport *t, const uint6
 	}
 	if (w.waited_ns >= SHOWN_WAIT_NS)
 		store_after_reads_sys(&peer_state_of(own_host_ctrl(comm), awaited)->wait, 0);
-	if (for_peer && t->wait_ns)
-		add_acq_rel_gpu(&t->wait_ns[awaited], clock_ns() - w.began_ns);
+	if (wait_ns)
+		add_acq_rel_gpu(&wait_ns[awaited], clock_ns() - w.began_ns);
 	return result;
 }
 
