@@ -42,7 +42,8 @@ int main()
 	combine.hidden = dispatch.hidden = static_cast<uint32_t>(x.size());
 	combine.x = dispatch.out = rows.data();
 	combine.out = sums.data();
-	if (ferry_group_create(&opts, &group) || ferry_dispatch(group, &route, &dispatch, nullptr, nullptr) ||
+	if (ferry_group_create(&opts, &group) ||
+	    ferry_dispatch(group, &route, &dispatch, nullptr, nullptr) ||
 	    ferry_combine(group, &route, &combine, nullptr, nullptr)) {
 		std::fprintf(stderr, "cxx.cc: %s\n", ferry_last_error());
 		return 1;
