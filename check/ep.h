@@ -43,7 +43,8 @@ struct ep {
 void ep_job(struct job *job, enum ep_mode mode);
 ncclEpGroupConfig_t ep_config(const struct job *job, enum ep_mode mode);
 
-/* From here on, the exchange ignores the outputs that the mode lacks. The handle is the caller's.
+/*
+ * From here on, the exchange ignores the outputs that the mode lacks. The handle is the caller's.
  */
 void ep_describe(struct ep *e, struct exchange *x, enum ep_mode mode);
 ncclEpTensor_t *ep_tensor(struct ep_tensor *to, ncclDataType_t type, void *at, unsigned ndim,

@@ -1,5 +1,6 @@
 /* SPDX-License-Identifier: MIT */
-/* BF16 and E4M3 by their definitions. Inline and without calls, so that loops over rows vectorise.
+/*
+ * BF16 and E4M3 by their definitions. Inline and without calls, so that loops over rows vectorise.
  */
 #ifndef FERRY_CHECK_NUMBERS_H
 #define FERRY_CHECK_NUMBERS_H

@@ -4,7 +4,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-/* A large job's time goes to the functions with this mark. The thread sanitizer cannot start them.
+/*
+ * A large job's time goes to the functions with this mark. The thread sanitizer cannot start them.
  */
 #if defined(__x86_64__) && defined(__GLIBC__) && !defined(__SANITIZE_THREAD__)
 #define ROW_LOOP __attribute__((target_clones("avx2", "default"))) static

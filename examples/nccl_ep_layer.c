@@ -22,7 +22,8 @@ enum {
 	BF16_DOUBLING = 0x80, /* adds 1 to the exponent */
 };
 
-/* A tensor of [rows, columns], or of [rows] if that is 0, with the host's values if there are any.
+/*
+ * A tensor of [rows, columns], or of [rows] if that is 0, with the host's values if there are any.
  */
 static ncclEpTensor_t *tensor(ncclDataType_t type, size_t element_bytes, size_t rows,
 			      size_t columns, const void *values)

@@ -55,7 +55,7 @@ def wire_us(cluster: str, ranks: int, tokens: int, call: str) -> float:
 
 
 def links_us(cluster: str, ranks: int, tokens: int, call: str) -> float:
-    """The wire or NVLink, whichever is slower. A rank's rows come from its neighbours' boxes."""
+    """The wire or NVLink, whichever is slower. A rank's rows come from its local peers' buffers."""
     rows = tokens * ranks * hit(ranks) * (1 - 1 / CLUSTERS[cluster][0])
     nvlink_us = rows * ROW_BYTES[call] / NVLINK_GB_PER_S / 1e3
     return max(wire_us(cluster, ranks, tokens, call), nvlink_us)

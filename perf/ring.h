@@ -8,7 +8,7 @@
 enum {
 	RING_LINKS = 32,
 	RING_SLOTS = RING_LINKS * MAX_BUF_SLOTS, /* a signal each, and a descriptor of the ring */
-	MAX_SEQ = 1 << (31 - IMM_SEQ_SHIFT), /* that a tag can mean while no round is consumed */
+	MAX_SEQ = 1 << (31 - IMM_SEQ_SHIFT), /* that imm_data can mean while no round is consumed */
 };
 
 /* All of a run's host memory. */
@@ -31,8 +31,7 @@ DEV_INLINE uint32_t ring_mark(uint32_t slot, uint32_t seq)
 	return (seq * RING_SLOTS + slot) * 0x9e3779b1 | MIN_WRITE_BYTES << 16;
 }
 
-/* put_by_proxy.c. Opening fails with -ENODEV if there is no GPU. A run returns when all have ended.
- */
+/* ring_post.c. Opening fails with -ENODEV if there is no GPU. A run returns when all have ended. */
 int posters_open_gpu(struct ring_window *window);
 int posters_run(struct transport *transport, struct ring_load load, bool gpu);
 

@@ -1,6 +1,8 @@
 /* SPDX-License-Identifier: MIT */
-/* A libfabric endpoint that moves no bytes, and is its own peer on every link. It checks each
- * write. */
+/*
+ * A libfabric endpoint that moves no bytes, and is its own peer on every link. It checks each
+ * write.
+ */
 #include "fabric/state.h"
 #include "perf/ring.h"
 #include "util/clock.h"

@@ -27,6 +27,6 @@ class Config:
         )
 
     def get_rdma_buffer_size_hint(self, hidden_bytes: int, num_ranks: int) -> int:
-        """A link has two boxes for each one that a rank of the same node has."""
-        far = 2 * ((num_ranks - 1) // NODE_RANKS)
-        return ferry.window_bytes(num_ranks) * far // (far + NODE_RANKS) // 128 * 128
+        """A link has two buffers for each one that a rank of the same node has."""
+        remote = 2 * ((num_ranks - 1) // NODE_RANKS)
+        return ferry.window_bytes(num_ranks) * remote // (remote + NODE_RANKS) // 128 * 128

@@ -44,7 +44,8 @@ int args_end(const struct comm *comm, struct chunk_request request, struct kerne
 int route_read(const struct comm *comm, const struct ferry_route *from, struct kernel_args *args);
 int route_sizes(const struct comm *comm, const struct ferry_route *from, struct route_sizes *sizes);
 
-/* For a CPU rank, whose host can read the ids and the route, and so refuse what a GPU must fail on.
+/*
+ * For a CPU rank, whose host can read the ids and the route, and so refuse what a GPU must fail on.
  */
 int route_check_contents(const struct kernel_args *args);
 

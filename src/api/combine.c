@@ -91,8 +91,10 @@ static struct chunk_request request_of(const struct comm *comm, const struct ker
 	request.slots_apart =
 		c->flags & FERRY_SUM_AT_HOME && (route->per_expert || c->flags & FERRY_WEIGHTED);
 	request.forwards = request.slots_apart || (!node_sums && comm->map.nodes > 1);
-	/* Rows that are weighted in the final sum take their weights along, as they would
-	 * gradients. */
+	/*
+	 * Rows that are weighted in the final sum take their weights along, as they would
+	 * gradients.
+	 */
 	request.grads =
 		c->flags & FERRY_GRADS || (request.slots_apart && c->flags & FERRY_ROW_WEIGHTS);
 	if (weights_must_travel(comm, c))
@@ -138,7 +140,8 @@ static int arrays_describe(const struct ferry_combine *c, struct kernel_args *ar
 	return 0;
 }
 
-/* New weights that do not fit the headers go first, as a dispatch of empty rows on the same route.
+/*
+ * New weights that do not fit the headers go first, as a dispatch of empty rows on the same route.
  */
 static int weights_send_first(const struct comm *comm, struct kernel_args *args,
 			      struct kernel_args *first)

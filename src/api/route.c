@@ -127,7 +127,8 @@ int route_args(const struct comm *comm, const struct ferry_route *route, const v
 	return err;
 }
 
-/* A tally waits for nobody, and its blocks are light, so it may spread beyond the group's budget.
+/*
+ * A tally waits for nobody, and its blocks are light, so it may spread beyond the group's budget.
  */
 static uint32_t tally_coops(const struct device *device, const struct route *route)
 {

@@ -12,8 +12,10 @@ enum sized_struct {
 	SIZED_PROFILE,
 };
 
-/* Copies a caller's. A newer caller's extra fields must be zero, and those that an older one lacks
- * are. */
+/*
+ * Copies a caller's. A newer caller's extra fields must be zero, and those that an older one lacks
+ * are.
+ */
 int sized_copy(void *to, const void *from, enum sized_struct which);
 
 #endif

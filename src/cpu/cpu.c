@@ -1,5 +1,6 @@
 /* SPDX-License-Identifier: MIT */
-/* A CPU rank: the kernels, compiled for threads. The caller is one coop, and helpers are the rest.
+/*
+ * A CPU rank: the kernels, compiled for threads. The caller is one coop, and helpers are the rest.
  */
 #include "kernel/kernel.h"
 #include "proto/device.h"

@@ -16,7 +16,8 @@ enum {
 	CTRL_IMM_DATA = 4, /* in one message, which efa-direct can then inject */
 };
 
-/* The only message. With neither a payload nor imm_data, it is a handshake, or only says `taken`.
+/*
+ * The only message. With neither a payload nor imm_data, it is a handshake, or only says `taken`.
  */
 struct ctrl_msg {
 	uint64_t secret; /* the receiver's */
@@ -97,8 +98,10 @@ struct endpoint {
 
 	struct op *ops, *free_ops, *idle_receives;
 
-	/* A ring of what has arrived. Each count marks the end of a stage, from the last to the
-	 * first. */
+	/*
+	 * A ring of what has arrived. Each count marks the end of a stage, from the last to the
+	 * first.
+	 */
 	uint32_t returned, flushed, flushing, arrived, arrivals[MAX_UNREAD];
 	bool flush_pending, flush_proven;
 

@@ -56,7 +56,7 @@ int gpu_launch(struct device *d, const struct kernel_args *args, void *stream);
 int gpu_may_wait(struct device *d, void *stream);
 int gpu_wait(struct device *d, void *stream, const uint64_t *word);
 
-/* ledger.c */
+/* counters.c */
 int gpu_counters_create(struct device *d, struct counters **own, struct counters **copy);
 int gpu_counters_fetch(struct device *d);
 

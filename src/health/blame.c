@@ -40,7 +40,8 @@ static bool rail_loops_back(const struct snapshot *s, uint32_t rail)
 	return s->self.rails[rail].heartbeat.beat != 0;
 }
 
-/* Its own heartbeat no longer returns, or none comes from any of several nodes that must be there.
+/*
+ * Its own heartbeat no longer returns, or none comes from any of several nodes that must be there.
  */
 static bool rail_is_deaf(const struct snapshot *s, uint32_t rail)
 {

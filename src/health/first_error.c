@@ -1,5 +1,6 @@
 /* SPDX-License-Identifier: MIT */
-/* A group's first error: that of its kernels, its proxy, its watchdog, its caller or another rank.
+/*
+ * A group's first error: that of its kernels, its proxy, its watchdog, its caller or another rank.
  */
 #include "health/describe.h"
 #include "util/error.h"

@@ -39,8 +39,10 @@ struct health {
 int health_open(struct health *h, const struct health_opts *opts);
 void health_close(struct health *h);
 
-/* Fails the group, unless it has failed already. What the kernels or the proxy have met comes
- * first. */
+/*
+ * Fails the group, unless it has failed already. What the kernels or the proxy have met comes
+ * first.
+ */
 void health_fail(struct health *h, struct fault fault);
 void health_abort(struct health *h);
 

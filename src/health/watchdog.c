@@ -81,7 +81,8 @@ static void writes_judge(struct watchdog *w)
 		health_fail(w->health, fault);
 }
 
-/* A peer that has masked this rank is masked in turn. The caller's own masks leave fewer ranks too.
+/*
+ * A peer that has masked this rank is masked in turn. The caller's own masks leave fewer ranks too.
  */
 static void masks_answer(struct watchdog *w)
 {

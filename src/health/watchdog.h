@@ -52,8 +52,7 @@ static inline uint32_t peer_rails(const struct watchdog *w, const struct peer_he
 	return peer->ctrl ? 1 : w->health->o.rails;
 }
 
-/* observe.c: these bring the snapshot up to date. The second returns the longest wait for a peer.
- */
+/* observe.c: these update the snapshot. The second returns the longest wait for a peer. */
 void heartbeats_hear(struct watchdog *w, uint64_t tick_ns);
 uint64_t waits_read(struct watchdog *w);
 void local_peers_observe(struct watchdog *w);

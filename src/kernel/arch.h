@@ -7,13 +7,14 @@
  *   tid()                    the thread's number in its coop
  *   coop_sync()              a barrier, which passes on what each thread has written or acquired
  *   coop_count(yes)          the same, and counts the threads for which `yes` holds
- *   coop_atomic_add, _or, _and, _max     between a coop's threads; the first two return the old
- * value warp_converge()          only for speed
+ *   coop_atomic_add(), coop_atomic_or()   between a coop's threads; they return the old value
+ *   coop_atomic_and(), coop_atomic_max()  likewise, but they return nothing
+ *   warp_converge()          only for speed
  *
  * Atomics on 64-bit words are named by operation, order and scope. `gpu` is between the coops of
- * one rank, and `sys` also reaches other ranks and the host: load_acquire_sys, store_release_sys,
- * store_release_gpu, add_acq_rel_gpu load_relaxed_gpu, add_relaxed_gpu, max_relaxed_gpu,
- * cas_relaxed_gpu
+ * one rank, and `sys` also reaches other ranks and the host:
+ *   load_acquire_sys, store_release_sys, store_release_gpu, add_acq_rel_gpu
+ *   load_relaxed_gpu, add_relaxed_gpu, max_relaxed_gpu, cas_relaxed_gpu
  *
  * Two more follow the coop's reads before its last barrier, but not its writes. They are relaxed on
  * a GPU, where a thread has its loads by the barrier, and a fence would take 1 to 2 us:

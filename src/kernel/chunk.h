@@ -48,7 +48,8 @@ DEV_INLINE uint64_t chunk_seq(const struct coop *coop, uint32_t chunk)
 	return coop->shmem->seq + 1 + chunk_round(&coop->args->chunk, chunk);
 }
 
-/* Waits until whatever last used a chunk's slot has been consumed, in this call or the one before.
+/*
+ * Waits until whatever last used a chunk's slot has been consumed, in this call or the one before.
  */
 DEV_INLINE bool await_room(struct coop *coop, uint32_t chunk)
 {

@@ -34,8 +34,8 @@ struct shmem {
 	struct reduce_step step; /* a sum needs nearly all registers, and would spill this */
 	union {
 		struct {
-			uint32_t bins[COUNT_BINS]; /* token bits: of each rank, then of each expert
-						    */
+			/* token bits: of each rank, then of each expert */
+			uint32_t bins[COUNT_BINS];
 			uint16_t expert[BATCH_OPERANDS];
 		} count;
 		uint64_t thread_rows[MAX_COOP_THREADS];

@@ -1,6 +1,8 @@
 /* SPDX-License-Identifier: MIT */
-/* The three kernels, as each coop runs them. src/gpu and src/cpu include this, and nothing else
- * does. */
+/*
+ * The three kernels, as each coop runs them. src/gpu and src/cpu include this, and nothing else
+ * does.
+ */
 #ifndef FERRY_KERNEL_KERNEL_H
 #define FERRY_KERNEL_KERNEL_H
 

@@ -1,5 +1,6 @@
 /* SPDX-License-Identifier: MIT */
-/* The local calls on masks, and the kernels' side of a clear. health/rejoin.c has the other side.
+/*
+ * The local calls on masks, and the kernels' side of a clear. health/rejoin.c has the other side.
  */
 #ifndef FERRY_KERNEL_MASKS_H
 #define FERRY_KERNEL_MASKS_H

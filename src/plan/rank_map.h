@@ -42,7 +42,8 @@ struct rank_map {
 void rank_map_make(struct rank_map *map, uint32_t rank, uint32_t ranks, const uint16_t *domain_of,
 		   bool masks);
 
-/* These fill the counts of a struct dev_comm, and those of its tables that the map does not hold.
+/*
+ * These fill the counts of a struct dev_comm, and those of its tables that the map does not hold.
  */
 void rank_map_counts(const struct rank_map *map, struct dev_comm *comm);
 void rank_map_sources(const struct rank_map *map, uint16_t *sources);

@@ -51,8 +51,10 @@ static void dispatch_schedule(const struct kernel_args *args, struct load load, 
 	s->pull_parts = divisor_of(pulls);
 	s->pack_lead = buf_slots / 2;
 	if (comm->nodes == 1) {
-		/* With no wire to feed, packs lead by what the coops have in hand or the cache
-		 * holds. */
+		/*
+		 * With no wire to feed, packs lead by what the coops have in hand or the cache
+		 * holds.
+		 */
 		uint32_t in_hand = DIV_UP(load.coops, items + packs);
 		uint32_t cached = load.cache_bytes / 4 / args->chunk.slot_bytes;
 

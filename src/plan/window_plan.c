@@ -116,7 +116,8 @@ uint64_t window_budget_for(const struct window_plan *plan, uint64_t buffer_bytes
 
 uint64_t window_most_bytes(uint32_t ranks, uint64_t budget_bytes)
 {
-	/* Every other rank may be a link. The rest grows with the ranks, and is rounded to pages.
+	/*
+	 * Every other rank may be a link. The rest grows with the ranks, and is rounded to pages.
 	 */
 	uint64_t buffers = CHANNELS * (2 * (uint64_t)ranks - 1);
 	uint64_t useful = buffers * MAX_BUFFER_BYTES + ranks * PAGE_BYTES + 2 * GPU_PAGE_BYTES;

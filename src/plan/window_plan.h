@@ -18,8 +18,10 @@ struct window_plan {
 	uint64_t budget_bytes;
 	uint32_t buffers; /* of both windows */
 
-	/* The net links' buffers are registered, so they have whole pages of one window or the
-	 * other. */
+	/*
+	 * The net links' buffers are registered, so they have whole pages of one window or the
+	 * other.
+	 */
 	bool direct; /* of the device window */
 	uint64_t net_buffers_at, net_buffers_bytes;
 

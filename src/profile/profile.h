@@ -1,6 +1,8 @@
 /* SPDX-License-Identifier: MIT */
-/* A group's profile: the counters that its kernels and endpoints keep, for the caller and in a
- * file. */
+/*
+ * A group's profile: the counters that its kernels and endpoints keep, for the caller and in a
+ * file.
+ */
 #ifndef FERRY_PROFILE_PROFILE_H
 #define FERRY_PROFILE_PROFILE_H
 

@@ -35,7 +35,8 @@ struct chunk_layout {
 	struct divisor buf_slots, round_chunks;
 };
 
-/* Which end of a copy is the caller's array. No call touches that twice, so no cache need keep it.
+/*
+ * Which end of a copy is the caller's array. No call touches that twice, so no cache need keep it.
  */
 enum {
 	FROM_CALLER = 1,
@@ -57,10 +58,11 @@ struct schedule {
 	uint32_t node_lag; /* reduce steps that node sums trail rank sums by */
 	struct divisor rank_parts, node_parts, final_parts;
 	struct divisor chunk_steps;
-	struct divisor step_rank_items,
-		step_items; /* a step's rank sums, and those with its node sum */
+	struct divisor step_rank_items; /* a step's rank sums */
+	struct divisor step_items;	/* those, and its node sum */
 
-	/* The complete half's work items for each chunk, if the call fits its buffers and if not.
+	/*
+	 * The complete half's work items for each chunk, if the call fits its buffers and if not.
 	 */
 	struct divisor chunk_items, chunk_items_in_rounds;
 };

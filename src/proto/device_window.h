@@ -11,11 +11,12 @@ struct device_layout {
 	uint64_t local_peers_at;  /* struct local_peer [local rank][channel] */
 	uint64_t ready_at;	  /* struct signals [rank][channel]: what this node can read */
 	uint64_t signal_cache_at; /* struct signals [link][channel]: see transport/signal.h */
-	uint64_t buffers_at; /* [local rank][channel]: its staging ring here, or this rank's buffer
-			      */
+	/* [local rank][channel]: its staging ring here, or this rank's buffer */
+	uint64_t buffers_at;
 };
 
-/* Stays in a channel's `exited` once the group has failed, so the last coop learns that for free.
+/*
+ * Stays in a channel's `exited` once the group has failed, so the last coop learns that for free.
  */
 #define EXITED_FAILED (UINT64_C(1) << 32)
 

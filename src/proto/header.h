@@ -1,5 +1,6 @@
 /* SPDX-License-Identifier: MIT */
-/* The header that opens a buffer. It describes the call, so that ranks can check that they agree.
+/*
+ * The header that opens a buffer. It describes the call, so that ranks can check that they agree.
  */
 #ifndef FERRY_PROTO_HEADER_H
 #define FERRY_PROTO_HEADER_H

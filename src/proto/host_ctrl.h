@@ -1,5 +1,6 @@
 /* SPDX-License-Identifier: MIT */
-/* The start of a rank's host window, where its kernels, its watchdog and its node's proxies meet.
+/*
+ * The start of a rank's host window, where its kernels, its watchdog and its node's proxies meet.
  */
 #ifndef FERRY_PROTO_HOST_CTRL_H
 #define FERRY_PROTO_HOST_CTRL_H

@@ -17,8 +17,8 @@ struct host_layout {
 	uint64_t counts_at;  /* the counts of ferry_route(), for the host */
 	uint32_t buffer_bytes;
 	uint32_t ring_bits, rails;
-	uint32_t side_buffers; /* the net links' send buffers, which as many receive buffers follow
-				*/
+	/* the net links' send buffers, which as many receive buffers follow */
+	uint32_t side_buffers;
 };
 
 DEV_INLINE uint64_t *host_signal(const struct host_layout *layout, char *window, uint32_t link,
@@ -51,9 +51,8 @@ DEV_INLINE uint64_t net_buffer_at(const struct host_layout *layout, uint32_t lin
  * Each word says which position of the ring it is for, so the two may land in any order.
  */
 struct desc {
-	alignas(16)
-		uint64_t range; /* the ring's lap + 1, then bytes and offset in DESC_BITS each */
-	uint64_t seal;		/* (position + 1) << 32 | imm_data */
+	alignas(16) uint64_t range; /* the ring's lap + 1, bytes, offset: see desc_make() */
+	uint64_t seal;		    /* (position + 1) << 32 | imm_data */
 };
 
 enum {

@@ -123,8 +123,10 @@ static int credits_send(struct rail *r)
 	return sent;
 }
 
-/* At each tick of the watchdog. The rail also asks itself, at first to learn if its NIC allows
- * that. */
+/*
+ * At each tick of the watchdog. The rail also asks itself, at first to learn if its NIC allows
+ * that.
+ */
 static void heartbeats_make_due(struct rail *r, struct heartbeat heartbeat)
 {
 	const struct proxy *p = r->proxy;
@@ -200,7 +202,8 @@ int ctrl_send(struct rail *r)
 	/* Relaxed: it only says when to look. */
 	if (__atomic_load_n(&p->ctrl->heartbeat.beat, __ATOMIC_RELAXED) != r->beat)
 		heartbeats_make_due(r, heartbeat_load(&p->ctrl->heartbeat));
-	/* Pairs with the release in health_fail(). With masks, the others go on without this rank.
+	/*
+	 * Pairs with the release in health_fail(). With masks, the others go on without this rank.
 	 */
 	if (!r->spreads_error && !p->o.masks &&
 	    __atomic_load_n(&p->ctrl->has_error, __ATOMIC_ACQUIRE)) {

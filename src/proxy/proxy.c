@@ -94,7 +94,8 @@ static void *rail_run(void *arg)
 	}
 	if (done < 0) {
 		rail_keep_error_text(r);
-		/* Pairs with the acquire in proxy_rail_error(), by which the watchdog fails the
+		/*
+		 * Pairs with the acquire in proxy_rail_error(), by which the watchdog fails the
 		 * group.
 		 */
 		__atomic_store_n(&r->error, -done, __ATOMIC_RELEASE);
@@ -114,7 +115,7 @@ const char *proxy_strerror(int error)
 
 bool proxy_exited(const struct proxy *p)
 {
-	/* Pairs with the release in exit_stop(), also for steps that see the abort. */
+	/* Pairs with the release in exit_stop(), also for kernels that see the abort. */
 	return __atomic_load_n(&p->exited, __ATOMIC_ACQUIRE);
 }
 

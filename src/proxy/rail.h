@@ -1,5 +1,6 @@
 /* SPDX-License-Identifier: MIT */
-/* A proxy's state. proxy.c starts and ends its threads, and rail.c and ctrl_msg.c are their work.
+/*
+ * A proxy's state. proxy.c starts and ends its threads, and rail.c and ctrl_msg.c are their work.
  */
 #ifndef FERRY_PROXY_RAIL_H
 #define FERRY_PROXY_RAIL_H
@@ -75,7 +76,8 @@ static inline uint64_t *signal_of(const struct proxy *p, uint32_t link, uint32_t
 	return host_signal(&p->o.layout, p->window, link, channel, signal);
 }
 
-/* Pairs with wait_long(). A signal has one writer at a time, but credits may overtake each other.
+/*
+ * Pairs with wait_long(). A signal has one writer at a time, but credits may overtake each other.
  */
 static inline void signal_raise(uint64_t *signal, uint64_t seq)
 {

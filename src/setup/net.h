@@ -20,7 +20,8 @@ struct net {
 	bool immediates;
 };
 
-/* Stages of create, in this order. efa refuses a handshake from a rank that it does not know yet.
+/*
+ * Stages of create, in this order. efa refuses a handshake from a rank that it does not know yet.
  */
 int net_open(struct net *net, const struct config *config, const struct rails *rails,
 	     const struct windows *windows, struct device *device);

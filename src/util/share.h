@@ -6,7 +6,7 @@
 #include <stdint.h>
 
 enum {
-	SHARE_FILES = 2 /* a device window and a far one */
+	SHARE_FILES = 2 /* a device window and a host window */
 };
 
 struct share_address {

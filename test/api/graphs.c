@@ -131,7 +131,8 @@ Test(graphs, a_combine_follows_what_its_stream_wrote_to_the_output)
 	team_run((struct team){0}, output_filled_just_before);
 }
 
-/* The other collective is a second group's, which holds its SMs until all ranks have launched it.
+/*
+ * The other collective is a second group's, which holds its SMs until all ranks have launched it.
  */
 static void sms_are_taken(struct rank *r)
 {

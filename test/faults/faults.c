@@ -1,5 +1,6 @@
 /* SPDX-License-Identifier: MIT */
-/* One rank's failure reaches all, under its name. test/faults/soak.c has the same at random points.
+/*
+ * One rank's failure reaches all, under its name. test/faults/soak.c has the same at random points.
  */
 #include "test/support/inject.h"
 #include <errno.h>
@@ -87,7 +88,7 @@ Test(faults, a_neighbour_that_has_ended_is_known_at_once)
 	team.masks = false;
 	team.arg = "destroys";
 	team_run(team, neighbour_ends);
-	/* No write goes to it, and the other node hears by its neighbour. */
+	/* No write goes to it, and the other node hears by its local peer. */
 	team.nodes = (uint32_t[]){0, 1, 1, 1};
 	team.arg = NULL;
 	team_run(team, neighbour_ends);

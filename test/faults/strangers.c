@@ -116,7 +116,7 @@ static ssize_t write_rows(struct stranger *s)
 			    NULL);
 }
 
-/* No memory is named, so no key is asked for. The tag is a good one, for the next header. */
+/* No memory is named, so no key is asked for. The imm_data is a good one, for the next header. */
 static ssize_t write_imm(struct stranger *s)
 {
 	const struct fi_msg_rma write = {.addr = s->target,
@@ -141,7 +141,7 @@ static ssize_t send_nonsense(struct stranger *s)
 	return fi_send(s->ep, memset(s->bytes, 0xff, 32), 32, NULL, s->target, NULL);
 }
 
-/* A note that is right in all but its secret, and says that rank 0 has aborted. */
+/* A control message that is right in all but its secret, and says that rank 0 has aborted. */
 static ssize_t send_error(struct stranger *s)
 {
 	const struct fault aborted = {.code = FAULT_CANCELED};

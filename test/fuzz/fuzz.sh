@@ -9,7 +9,7 @@ source "$(dirname "$0")/../support/sanitizer.sh"
 seconds=${1:-3}
 targets=("${@:2}")
 ((${#targets[@]})) || targets=(settings routes bootstrap peers)
-# The steps add offsets to the NULL of an array that is absent, and never use the result.
+# The kernels add offsets to the NULL of an array that is absent, and never use the result.
 printf '[pointer-overflow]\nsrc:*/src/kernel/*\n' >fuzz.ignored
 sanitizer_build fuzz "${targets[*]/#/fuzz_}" --without-criterion --disable-shared CC=clang-14 \
 	CFLAGS="-O1 -g -fsanitize=fuzzer-no-link,address,undefined -fno-sanitize-recover=all \

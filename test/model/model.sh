@@ -42,7 +42,7 @@ search() {
 search correct NODES=11 CALLS=overlapped LARGE=52 SMALL=10
 search correct NODES=11 CALLS=in_a_row LARGE=93 SMALL=10 ROUNDS=2 EACH=2
 search correct NODES=21 CALLS=in_a_row LARGE=125 SMALL=101
-# Only from 2+2 on does a credit speak for a neighbour that has no link to the sender.
+# Only from 2+2 on does a credit speak for a local peer that has no link to the sender.
 search correct NODES=22 CALLS=layer LARGE=3000 ROUNDS=2
 search overwrite NO_CREDIT_WAIT NODES=21 CALLS=in_a_row LARGE=125 SMALL=101
 search deadlock KERNEL_CREDIT NODES=21 CALLS=in_a_row LARGE=125 SMALL=101
@@ -50,7 +50,7 @@ search deadlock ONE_CHANNEL NODES=11 CALLS=overlapped LARGE=52 SMALL=10
 
 if [[ ${TEST_LONG:-} == 1 ]]; then
 	optimise=-O1
-	search overwrite NO_NEIGHBOUR_WAIT NODES=21 CALLS=in_a_row LARGE=125 SMALL=101
+	search overwrite NO_LOCAL_WAIT NODES=21 CALLS=in_a_row LARGE=125 SMALL=101
 	search overwrite LONE_CREDIT NODES=22 CALLS=layer LARGE=3000 ROUNDS=2
 	search 'wrong chunk' TRUSTED_ORDER NODES=11 CALLS=overlapped LARGE=52 SMALL=10
 	search correct NODES=11 CALLS=layer LARGE=62 EARLY_CREDITS

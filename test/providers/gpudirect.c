@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: MIT */
-/* Boxes in GPU memory, through the stand-in's FI_HMEM, and the way back to host memory. */
+/* Buffers in GPU memory, through the stand-in's FI_HMEM, and the way back to host memory. */
 #include "test/support/personality.h"
 #include <errno.h>
 #include <stdio.h>
@@ -20,7 +20,7 @@ static void rows_cross(struct rank *r)
 	const struct standin_plan *plan = personality_plan();
 	bool direct = r->team->arg;
 
-	CHECK(r, rank_stats(r).gpudirect == direct, "where the boxes are");
+	CHECK(r, rank_stats(r).gpudirect == direct, "where the buffers are");
 	each_mode (mode) {
 		struct round_trip t;
 

@@ -7,19 +7,21 @@ scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
 read -ra flags < <(make -s lint-flags)
 read -ra libraries < <(pkg-config --libs hwloc json-c)
-mapfile -t objects < <(find src -path '*/.libs/libinner_la-*.o')
+mapfile -t objects < <(find src -path '*/.libs/libinner_la-*.o' ! -path 'src/fabric/*')
 ulimit -c 0
 
 # The arguments are a file of src/fabric, an edit for sed, a test, and words of its failure.
 mutant() {
-	sed "$2" "$top/src/fabric/$1.c" >"$scratch/$1.c"
-	if cmp -s "$scratch/$1.c" "$top/src/fabric/$1.c"; then
-		echo "mutants.sh: '$2' no longer changes $1.c" >&2
+	local copy=$scratch/fabric
+	rm -rf "$copy"
+	cp -r "$top/src/fabric" "$copy"
+	sed -i "$2" "$copy/$1"
+	if cmp -s "$copy/$1" "$top/src/fabric/$1"; then
+		echo "mutants.sh: '$2' no longer changes $1" >&2
 		exit 1
 	fi
-	cc "${flags[@]}" -w -fPIC -c "$scratch/$1.c" -o "$scratch/mutant.o"
-	cc -shared -pthread "${objects[@]/*libinner_la-$1.o/$scratch/mutant.o}" "${libraries[@]}" -ldl \
-		-Wl,--version-script="$top/src/libferry.map" -o "$scratch/libferry.so.0"
+	cc -I"$scratch" "${flags[@]}" -w -shared -fPIC -pthread "$copy"/*.c "${objects[@]}" \
+		"${libraries[@]}" -ldl -Wl,--version-script="$top/src/libferry.map" -o "$scratch/libferry.so.0"
 	if LD_PRELOAD=$scratch/libferry.so.0 ./ferry_test --filter "$3" >"$scratch/log" 2>&1 ||
 		! grep -aEq "$4" "$scratch/log"; then
 		cat "$scratch/log"
@@ -30,10 +32,10 @@ mutant() {
 }
 
 export TEST_DEVICE=cpu FERRY_TIMEOUT_MS=5000
-mutant endpoint 's/fi_mr_enable(\*mr)/0/' 'providers/cxi_without*' 'a region that was never enabled'
-mutant send 's/ | FI_DELIVERY_COMPLETE//' 'hostile/no_message*' 'exchange_(check_)?[a-z]+\('
-mutant send 's/l->sent - l->acked >= ep->quota + l->lost/false/' 'hostile/unread*' \
+mutant endpoint.c 's/fi_mr_enable(\*mr)/0/' 'providers/cxi_without*' 'a region that was never enabled'
+mutant send.c 's/ | FI_DELIVERY_COMPLETE//' 'hostile/no_message*' 'exchange_(check_)?[a-z]+\('
+mutant send.c 's/l->sent - l->acked >= ep->quota + l->lost/false/' 'hostile/unread*' \
 	"immediates overflow cxi's control queue"
-mutant poll 's/msg->secret != ep->self.secret/false/' 'strangers/cannot*' 'no peer should send|aborted'
-mutant traffic 's/sockets ? receiver->secret : 0/sockets * 0/' 'strangers/cannot*' 'routes from different calls'
+mutant poll.c 's/msg->secret != ep->self.secret/false/' 'strangers/cannot*' 'no peer should send|aborted'
+mutant state.h 's/sockets ? receiver->secret : 0/sockets * 0/' 'strangers/cannot*' 'routes from different calls'
 echo "All mutants were caught."

@@ -75,7 +75,7 @@ static void notes_pile_up(struct rank *r)
 	DISPATCH(r, &t, &call);
 	rank_sleep_ms(500);
 	CHECK(r, rank_stats(r).wire_bytes < UINT64_C(128) * 2048,
-	      "more tags than it has receives for");
+	      "more signals than it has receives for");
 	rank_meet(r);
 	personality_plan()->deaf = 0;
 	OK(r, ferry_complete(r->group, call, r->stream));

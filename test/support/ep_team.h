@@ -21,7 +21,8 @@ void ep_log_capture(void); /* as log_capture(), with the layer's reasons too */
 void ep_team_run(struct team team, void (*body)(struct rank *r));
 ncclComm_t ep_comm(struct rank *r);
 
-/* Uneven batches of real values. Change the job, then call ep_round_trip_shape(); then the config.
+/*
+ * Uneven batches of real values. Change the job, then call ep_round_trip_shape(); then the config.
  */
 void ep_round_trip_plan(struct rank *r, struct ep_round_trip *p);
 void ep_round_trip_shape(struct ep_round_trip *p, enum ep_mode mode);

@@ -1,6 +1,8 @@
 /* SPDX-License-Identifier: MIT */
-/* Checks a round trip in a group with masks, where any call may lose a rank. Scales must be
- * row-major. */
+/*
+ * Checks a round trip in a group with masks, where any call may lose a rank. Scales must be row-
+ * major.
+ */
 #ifndef FERRY_TEST_SUPPORT_SURVIVORS_H
 #define FERRY_TEST_SUPPORT_SURVIVORS_H
 

@@ -82,10 +82,10 @@ struct team team_draw(uint64_t *state, uint32_t least_ranks, uint32_t nodes[MOST
 
 	for (uint32_t i = 0; i < ranks; i++)
 		nodes[i] = random_below(state, labels);
-	/* At worst a rank has 4 boxes for each other rank; each gets at least 12 KiB. */
+	/* At worst a rank has 4 buffers for each other rank; each gets at least 12 KiB. */
 	team.window_bytes = (300 + 52 * ranks * (1 + random_below(state, 3))) << 10;
 	team.sms = team_on_gpu() && one_in(state, 2) ? 0 : 1 + random_below(state, 4);
-#ifdef __SANITIZE_THREAD__ /* which cannot see that a neighbour's flags order this rank's crews */
+#ifdef __SANITIZE_THREAD__ /* which cannot see the order that another rank's signals give */
 	for (uint32_t i = 0; team.sms > 1 && i < ranks; i++)
 		nodes[i] = i;
 #endif

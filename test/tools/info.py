@@ -47,13 +47,13 @@ class Scratch(unittest.TestCase):
 
 
 class Pairing(Scratch):
-    def pair(self, machine, pose, **variables):
+    def pair(self, machine, personality, **variables):
         """Each GPU's NICs, by their place in the machine. The provider lists them backwards."""
         path = self.folder / "My Machine.xml"
         path.write_text(machine.xml())
         found = report(
             FERRY_TOPO_FILE=str(path),
-            STANDIN=f"{pose} nics={len(machine.nics)}",
+            STANDIN=f"{personality} nics={len(machine.nics)}",
             STANDIN_BUS=",".join(reversed(machine.nics)),
             **variables,
         )

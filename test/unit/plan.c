@@ -148,7 +148,8 @@ Test(plan, chunks_are_as_long_as_the_wire_the_node_and_the_buffer_allow)
 		/* Rows are padded to cache lines, and a token group is the limit. */
 		{{.nodes = "a"}, CALL_DISPATCH, 7168, 8, 14464, 32, 36},
 		{{.nodes = "a"}, CALL_DISPATCH, 128, 16, 448, 16, 128},
-		/* Nine tenths of the tokens go to each node, and a write should stay under 160 KiB.
+		/*
+		 * Nine tenths of the tokens go to each node, and a write should stay under 160 KiB.
 		 */
 		{{.nodes = "aabbccdd"}, CALL_DISPATCH, 7168, 8, 14432, 8, 128},
 		{{.nodes = "aabbccdd"}, CALL_DISPATCH, 7168, 1, 14368, 32, 36},

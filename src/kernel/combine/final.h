@@ -5,7 +5,8 @@
 
 #include "kernel/combine/forward.h"
 
-/* Notes where the partials of a slice's tokens will be. The route tells, so they need not be there.
+/*
+ * Lists where the partials of a slice's tokens will be. The route tells, so they need not be there.
  */
 DEV_INLINE void final_list_partials(const struct coop *coop, uint32_t chunk, struct slice s)
 {
@@ -26,7 +27,7 @@ DEV_INLINE void final_list_partials(const struct coop *coop, uint32_t chunk, str
 		if (args->chunk.forwards)
 			slot_bits = position_slot_bits(args, chunk, i * topk + slot);
 		if (slot_bits >> slot != 1)
-			continue; /* the thread of its last slot notes it */
+			continue; /* the thread of its last slot lists it */
 		if (args->chunk.forwards)
 			row = position_row(args, chunk, i * topk + slot);
 		else

@@ -67,7 +67,8 @@ DEV_INLINE struct source places_search(const struct kernel_args *args, struct so
 	return source;
 }
 
-/* One thread: what the caller gives for a slot of a received row, be that a gradient or a weight.
+/*
+ * One thread: what the caller gives for a slot of a received row, be that a gradient or a weight.
  */
 DEV_INLINE float row_value(const struct kernel_args *args, size_t row, uint32_t slot)
 {
@@ -89,7 +90,7 @@ DEV_INLINE float new_weight(const struct kernel_args *args, uint32_t source, uin
 	return in_header[token * args->route.topk + slot];
 }
 
-/* Notes this rank's rows of a slice's whole chunk, and keeps new weights. A barrier must follow. */
+/* Lists this rank's rows of a slice's whole chunk, and keeps new weights. A barrier must follow. */
 DEV_INLINE void operands_add_own(const struct coop *coop, struct source source, struct slice s)
 {
 	const struct kernel_args *args = coop->args;
@@ -137,7 +138,7 @@ DEV_INLINE void operands_add_own(const struct coop *coop, struct source source, 
 	}
 }
 
-/* One thread: notes a partial sum of the chunk's token i, which covers the slots in `slot_bits`. */
+/* One thread: lists a partial sum of the chunk's token i, which covers the slots in `slot_bits`. */
 DEV_INLINE void operands_add_partial(const struct coop *coop, uint32_t i, uint32_t slot_bits,
 				     char *partial)
 {
@@ -151,7 +152,8 @@ DEV_INLINE void operands_add_partial(const struct coop *coop, uint32_t i, uint32
 			partial;
 }
 
-/* One thread: a token's slots that have a row here. One without any still sends a sum, of nothing.
+/*
+ * One thread: a token's slots that have a row here. One without any still sends a sum, of nothing.
  */
 DEV_INLINE uint32_t own_rows(const struct shmem *shmem, uint32_t i)
 {
@@ -180,7 +182,8 @@ DEV_INLINE float *row_grads(const struct kernel_args *args, char *row)
 	return (float *)(row + args->row.tail_at);
 }
 
-/* One thread: a slot's gradient, from the rank that holds its expert or as the sum of all ranks'.
+/*
+ * One thread: a slot's gradient, from the rank that holds its expert or as the sum of all ranks'.
  */
 DEV_NOINLINE float slot_grad(const struct kernel_args *args, const struct shmem *shmem, uint32_t i,
 			     uint32_t slot)

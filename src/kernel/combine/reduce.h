@@ -62,7 +62,7 @@ DEV_INLINE bool staged_wait(const struct transport *t, struct reduce_step step, 
 			step.seq, FAULT_WAIT_SUMS, rank_of_local(&t->comm, local_rank));
 }
 
-/* Notes this rank's rows of a step, and waits for its ring slot and for what is staged there. */
+/* Lists this rank's rows of a step, and waits for its ring slot and for what is staged there. */
 DEV_INLINE bool reduce_begin(const struct coop *coop, struct reduce_step step, struct slice s)
 {
 	const struct kernel_args *args = coop->args;
@@ -110,7 +110,7 @@ DEV_INLINE void slot_bits_write(const struct coop *coop, struct slice s, uint32_
 	}
 }
 
-/* Notes the sums that the local peers have staged here for a step. */
+/* Lists the sums that the local peers have staged here for a step. */
 DEV_INLINE void slot_bits_read(const struct coop *coop, struct reduce_step step)
 {
 	const struct kernel_args *args = coop->args;

@@ -50,7 +50,8 @@ DEV_INLINE struct combine_item combine_item(enum combine_action action, uint32_t
 	return item;
 }
 
-/* Of a call's chunks, those that pass through buffers. On one node, sums go straight to the output.
+/*
+ * Of a call's chunks, those that pass through buffers. On one node, sums go straight to the output.
  */
 DEV_INLINE uint32_t combine_buffered_chunks(const struct kernel_args *args, uint32_t chunks)
 {

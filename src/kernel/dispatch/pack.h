@@ -7,7 +7,8 @@
 #include "kernel/header.h"
 #include "kernel/rows.h"
 
-/* Lists each token's copies. A chunk holds only the tokens that its node wants, after their bits.
+/*
+ * Lists each token's copies. A chunk holds only the tokens that its node wants, after their bits.
  */
 DEV_INLINE void pack_list_copies(const struct coop *coop, uint32_t chunk, struct slice s)
 {

@@ -29,7 +29,8 @@ DEV_INLINE void plan_collect(const struct coop *coop)
 		uint32_t n = 0, tokens = 0;
 
 		if (is_absent(coop, source)) {
-			/* This rank's own tokens still need their rounds, to come back as nothing.
+			/*
+			 * This rank's own tokens still need their rounds, to come back as nothing.
 			 */
 			coop_atomic_max(&coop->shmem->most_tokens, route->tokens);
 		} else {
@@ -54,7 +55,8 @@ DEV_INLINE void plan_collect(const struct coop *coop)
 	}
 }
 
-/* One thread: sums a column over the sources. A sum saturates, so it cannot pass for one that fits.
+/*
+ * One thread: sums a column over the sources. A sum saturates, so it cannot pass for one that fits.
  */
 DEV_INLINE uint32_t column_sum(const struct route *route, uint32_t ranks, uint32_t column)
 {

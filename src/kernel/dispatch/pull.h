@@ -44,7 +44,8 @@ DEV_INLINE bool pull_list_copies(const struct coop *coop, uint32_t source, struc
 		section = route->per_expert ? expert : source;
 		row = route->starts[section] +
 		      (route->per_expert ? offsets[1 + expert] + in_expert : in_rank);
-		/* Another rank wrote these. With | for ||, the loads behind them are all in flight.
+		/*
+		 * Another rank wrote these. With | for ||, the loads behind them are all in flight.
 		 */
 		if ((in_expert >= counts[1 + expert]) | (in_rank >= source_tokens) |
 		    (first_place + in_rank >= route->recv_room)) {
@@ -73,7 +74,8 @@ DEV_INLINE uint32_t slot_sort_key(const struct shmem *shmem, uint32_t p)
 	return shmem->rows.entry[p].row < 0 ? (uint32_t)NOBODY : shmem->rows.expert[p];
 }
 
-/* One thread: the place of slot p among its token's, which start at `first`, once they are sorted.
+/*
+ * One thread: the place of slot p among its token's, which start at `first`, once they are sorted.
  */
 DEV_NOINLINE uint32_t slot_sorted(const struct shmem *shmem, uint32_t first, uint32_t topk,
 				  uint32_t p)

@@ -58,7 +58,8 @@ DEV_INLINE uint32_t dispatch_own_chunks(const struct kernel_args *args)
 	return args->call.moves ? chunks_of(&args->chunk, args->route.tokens) : 0;
 }
 
-/* As many as the buffers hold. A whole call on one node has fewer, so that pulls find them cached.
+/*
+ * As many as the buffers hold. A whole call on one node has fewer, so that pulls find them cached.
  */
 DEV_INLINE uint32_t dispatch_early_chunks(const struct kernel_args *args)
 {

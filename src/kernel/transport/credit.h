@@ -40,7 +40,8 @@ DEV_INLINE void credit_report(const struct transport *t, uint64_t seq, bool read
 		uint64_t *progress = &local_peer_of(t, i, comm->local_rank)->progress;
 
 		if (i == comm->local_rank) {
-			/* With no proxy, only the status needs it, and a write there delays a GPU.
+			/*
+			 * With no proxy, only the status needs it, and a write there delays a GPU.
 			 */
 			if (!comm->links && seq / SEQ_PER_CALL % CALLS_PER_REPORT)
 				continue;
