@@ -333,7 +333,7 @@ EXTRA_DIST = src/gpu/kernels.cu CONTRIBUTING.md test/builds/coops test/builds/cx
 	test/tools/machines.py test/builds/memory.sh test/model/model.sh test/providers/mutants.sh \
 	test/builds/nccl_ep.sh test/tools/perf.sh test/model/protocol.pml test/providers/protocol.sh \
 	test/providers/providers.sh test/builds/races.sh test/tools/report.py test/providers/roce.sh \
-	test/support/sanitizer.sh test/standin/engine.cu test/builds/wheel.sh
+	test/support/sanitizer.sh test/standin/engine.cu test/builds/wheel.sh test/tools/manual.py
 
 dist-hook:
 	cd $(distdir)/python && rm -rf *.egg-info */*.so ferry_tools/ferry_info \

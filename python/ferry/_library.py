@@ -121,7 +121,9 @@ def _load() -> ctypes.CDLL:
     try:
         library = ctypes.CDLL(str(bundled) if bundled.exists() else "libferry.so.0")
     except OSError as problem:
-        raise ImportError(f"cannot load libferry, which needs hwloc and json-c: {problem}") from None
+        raise ImportError(
+            f"cannot load libferry, which needs hwloc and json-c: {problem}"
+        ) from None
     group, stream, route, call = c_void_p, c_void_p, POINTER(Route), POINTER(c_uint32)
     signatures: dict[str, list[Any]] = {
         "group_create": [POINTER(Opts), POINTER(c_void_p)],

@@ -21,7 +21,9 @@ def in_c(expressions, folder):
     lines = "".join(f'printf("%lld\\n", (long long)({e}));\n' for e in expressions)
     source = f"#include <ferry.h>\n#include <stdio.h>\nint main(void) {{\n{lines}}}\n"
     program = folder / "print"
-    subprocess.run(["cc", f"-I{INCLUDE}", "-xc", "-", "-o", program], input=source.encode(), check=True)
+    subprocess.run(
+        ["cc", f"-I{INCLUDE}", "-xc", "-", "-o", program], input=source.encode(), check=True
+    )
     values = map(int, subprocess.check_output([program]).split())
     return dict(zip(expressions, values, strict=True))
 
