@@ -142,7 +142,7 @@ def _times(job: Job) -> Element:
         move = max(whole - wait, 0.0)
         parts = _box("move", "moving", 0, 0, move, 1), _box("wait", "waiting", move, 0, wait, 1)
         bar = tag("svg", *parts, viewBox="0 0 100 1", preserveAspectRatio="none")
-        rows.append(tag("tr", *(tag("td", cell) for cell in (*words.cells(line), bar))))
+        rows.append(tag("tr", *(tag("td", cell) for cell in words.cells(line)), tag("td", bar)))
     return tag("div", tag("table", *rows), class_="wide")
 
 

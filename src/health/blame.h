@@ -48,7 +48,7 @@ struct snapshot {
 };
 
 #define for_each_peer(peer, snapshot)                                                              \
-	for (struct peer_health *peer = (snapshot)->peers;                                         \
+	for (struct peer_health * (peer) = (snapshot)->peers;                                      \
 	     (peer) < (snapshot)->peers + (snapshot)->peer_count; (peer)++)
 
 static inline uint64_t peer_silence_ns(const struct peer_health *peer)

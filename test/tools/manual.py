@@ -7,6 +7,7 @@ import shutil
 import socket
 import subprocess
 import sys
+import sysconfig
 import tempfile
 import time
 from pathlib import Path
@@ -57,9 +58,10 @@ def variables_for(home):
         "LD_LIBRARY_PATH": f"{home}/ferry/lib:{os.environ.get('LD_LIBRARY_PATH', '')}",
         "CONFIG_SITE": str(home / "config.site"),
         "CFLAGS": "-O0",
-        "PIP_TARGET": str(home / "site"),
+        "PIP_PREFIX": str(home / "site"),
+        "PIP_IGNORE_INSTALLED": "1",
         "PIP_NO_DEPS": "1",
-        "PYTHONPATH": str(home / "site"),
+        "PYTHONPATH": sysconfig.get_path("platlib", vars={"platbase": home / "site"}),
         "PET_MASTER_PORT": str(free_port()),
         "GLOO_SOCKET_IFNAME": "lo",
         "NCCL_SOCKET_IFNAME": "lo",

@@ -21,10 +21,10 @@ static void spoil(const char *name, void *rows, size_t at)
 		((uint8_t *)rows)[at] ^= 1;
 }
 
-int wrap_ferry_combine(struct comm *comm, const struct ferry_route *route,
+int wrap_ferry_combine(struct ferry_group *group, const struct ferry_route *route,
 		       const struct ferry_combine *args, void *stream, uint32_t *call)
 {
-	int err = real_ferry_combine(comm, route, args, stream, call);
+	int err = real_ferry_combine(group, route, args, stream, call);
 
 	spoil("ferry", args->out, 2 * route->tokens * args->hidden - 2);
 	return err;

@@ -169,24 +169,24 @@ Test(blame, for_a_failed_write_falls_on_the_end_that_does_not_answer)
 Test(blame, masks_spare_the_group_only_if_one_end_is_at_fault)
 {
 	static const struct {
-		bool masks;
 		struct fault fault;
+		bool masks;
 		enum remedy remedy;
 	} cases[] = {
-		{false,
-		 {.culprit = 1, .code = FAULT_WAIT_ROWS, .cause = CAUSE_SILENT},
+		{{.culprit = 1, .code = FAULT_WAIT_ROWS, .cause = CAUSE_SILENT},
+		 false,
 		 REMEDY_FAIL_GROUP},
-		{true,
-		 {.culprit = 1, .code = FAULT_WAIT_ROWS, .cause = CAUSE_SILENT},
+		{{.culprit = 1, .code = FAULT_WAIT_ROWS, .cause = CAUSE_SILENT},
+		 true,
 		 REMEDY_MASK_PEER},
-		{true,
-		 {.culprit = 1, .code = FAULT_WAIT_ROWS, .cause = CAUSE_CYCLE},
+		{{.culprit = 1, .code = FAULT_WAIT_ROWS, .cause = CAUSE_CYCLE},
+		 true,
 		 REMEDY_FAIL_GROUP},
-		{true,
-		 {.culprit = 0, .code = FAULT_WAIT_ROWS, .cause = CAUSE_DEAF},
+		{{.culprit = 0, .code = FAULT_WAIT_ROWS, .cause = CAUSE_DEAF},
+		 true,
 		 REMEDY_EXCLUDE_SELF},
-		{true,
-		 {.culprit = 0, .code = FAULT_WAIT_SELF, .cause = CAUSE_LATE},
+		{{.culprit = 0, .code = FAULT_WAIT_SELF, .cause = CAUSE_LATE},
+		 true,
 		 REMEDY_FAIL_GROUP},
 	};
 

@@ -24,12 +24,12 @@ struct rank {
 	uint16_t sources[RANKS * RANKS];
 	struct kernel_args args;
 	uint64_t ticket;
-	bool ended, planned;
 	uint32_t counted, rounds_credited;
 	bool header_sent[RANKS], header_relayed[RANKS]; /* by node; by source */
 	uint32_t packed[CHUNKS], pulled[CHUNKS], summed[CHUNKS];
 	bool relayed[RANKS][CHUNKS];
 	uint32_t reduced[RANKS][STEPS]; /* by forwarder */
+	bool ended, planned;
 };
 
 static struct rank ranks[RANKS];

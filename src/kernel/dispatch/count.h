@@ -134,6 +134,7 @@ DEV_INLINE void group_add(const struct kernel_args *args, const struct shmem *sh
 	if (group.exact)
 		bins += args->route.experts;
 	coop_for_from_last (i, bins)
+		/* NOLINTNEXTLINE(clang-analyzer-core.uninitialized.Branch): group_read() set it */
 		if (shmem->count.bins[i])
 			coop_atomic_add(i < ranks ? &by_rank[i] : &by_expert[i - ranks],
 					bit_count(shmem->count.bins[i]));
