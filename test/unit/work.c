@@ -20,15 +20,15 @@ enum {
 
 /* What a rank has finished. Most of these count the parts of a chunk or of a step. */
 struct rank {
-	struct rank_map map;
-	uint16_t sources[RANKS * RANKS];
 	struct kernel_args args;
 	uint64_t ticket;
 	uint32_t counted, rounds_credited;
-	bool header_sent[RANKS], header_relayed[RANKS]; /* by node; by source */
 	uint32_t packed[CHUNKS], pulled[CHUNKS], summed[CHUNKS];
-	bool relayed[RANKS][CHUNKS];
 	uint32_t reduced[RANKS][STEPS]; /* by forwarder */
+	struct rank_map map;
+	uint16_t sources[RANKS * RANKS];
+	bool header_sent[RANKS], header_relayed[RANKS]; /* by node; by source */
+	bool relayed[RANKS][CHUNKS];
 	bool ended, planned;
 };
 
