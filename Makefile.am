@@ -307,13 +307,16 @@ fuzz_settings_LDFLAGS = -fsanitize=fuzzer
 
 AM_DISTCHECK_CONFIGURE_FLAGS = --without-cuda --enable-werror
 
-.PHONY: lint-cuda-headers lint-flags nccl-flags
+.PHONY: inner-objects lint-cuda-headers lint-flags nccl-flags
 lint-cuda-headers:
 	for header in $(srcdir)/src/kernel/arch/*.cuh; do \
 		$(NVCC) -ptx $(INCLUDE_FLAGS) -w -x cu -include $$header /dev/null -o /dev/null || exit; \
 	done
 nccl-flags:
 	@echo $(NCCL_CFLAGS) $(CUDA_CFLAGS) $(MPI_CFLAGS) $(NCCL_LIBS) $(CUDART_LIBS) $(MPI_LIBS)
+inner-objects:
+	@printf '%s\n' $(libinner_la_OBJECTS) | sed 's|\([^/]*\)\.lo$$|.libs/\1.o|'
+
 lint-flags:
 	@echo $(DEFS) $(DEFAULT_INCLUDES) $(AM_CPPFLAGS) $(AM_CFLAGS)
 

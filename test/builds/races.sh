@@ -47,7 +47,7 @@ mutant() {
 	sed "$3" "$top/src/kernel/$2" >"mutant/kernel/$2"
 	read -ra flags <<<"$tsan $(make -s lint-flags)"
 	read -ra libraries < <(pkg-config --libs hwloc json-c)
-	mapfile -t objects < <(find src -path '*/.libs/libinner_la-*.o' ! -name '*-cpu.o')
+	mapfile -t objects < <(make -s inner-objects | grep -v ^src/cpu/)
 	cc -iquote mutant -iquote "$top/test/builds/coops" "${flags[@]}" -w -fPIC -shared \
 		"$top/src/cpu/cpu.c" "${objects[@]}" "${libraries[@]}" \
 		-Wl,--version-script="$top/src/libferry.map" -o mutant/libferry.so.0

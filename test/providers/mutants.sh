@@ -7,7 +7,7 @@ scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
 read -ra flags < <(make -s lint-flags)
 read -ra libraries < <(pkg-config --libs hwloc json-c)
-mapfile -t objects < <(find src -path '*/.libs/libinner_la-*.o' ! -path 'src/fabric/*')
+mapfile -t objects < <(make -s inner-objects | grep -v ^src/fabric/)
 ulimit -c 0
 
 # The arguments are a file of src/fabric, an edit for sed, a test, and words of its failure.
