@@ -119,6 +119,20 @@ DEV_INLINE uint32_t scope_rank(const struct dev_comm *comm, enum header_scope sc
 }
 
 /*
+ * The host refuses an excluded rank's calls, but cannot refuse a replay. That must not judge its
+ * peers' headers, which may be those of any call that it missed. So it masks them all first.
+ */
+DEV_NOINLINE void peers_mask_if_excluded(const struct dev_comm *comm)
+{
+	if (!coop_any(is_first_thread() && exclusion_take_up(comm)))
+		return;
+	coop_for (rank, comm->ranks)
+		if (rank != comm->rank)
+			store_release_gpu(&comm->masks[rank], 1);
+	coop_sync();
+}
+
+/*
  * Waits for every header before any is judged: by then this rank has relayed its share, and every
  * other rank can find the same difference. The node's come first, since a late local peer also
  * holds up the headers that it relays.
@@ -128,6 +142,8 @@ DEV_INLINE bool headers_await(const struct coop *coop, enum header_scope scope)
 	const struct dev_comm *comm = comm_of(coop->args);
 	enum header_scope pass = HEADERS_OF_NODE;
 
+	if (IN_FULL(comm->masks) && scope == HEADERS_OF_ALL)
+		peers_mask_if_excluded(comm);
 	ROLLED
 	for (;; pass = HEADERS_OF_ALL) {
 		bool ok = true;

@@ -10,14 +10,12 @@
 
 /*
  * For one coop, before it begins. A replay makes no host call, and reads host memory only in a long
- * wait, so without this it could run on after the host had failed the group, or excluded the rank.
+ * wait, so without this it could run on after the host had failed the group.
  */
 DEV_INLINE void host_state_take_up(const struct dev_comm *comm)
 {
 	if (is_first_thread() && load_acquire_sys(&own_host_ctrl(comm)->abort))
 		fail(comm, FAULT_ABORTED, comm->rank);
-	if (IN_FULL(comm->masks) && is_last_thread())
-		exclusion_take_up(comm);
 	coop_sync();
 }
 

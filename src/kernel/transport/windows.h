@@ -96,11 +96,13 @@ DEV_INLINE bool coop_is_masked(const struct dev_comm *comm, uint32_t rank)
 	return IN_FULL(comm->masks) && coop_any(is_first_thread() && is_masked(comm, rank));
 }
 
-/* Takes up an exclusion that the watchdog has declared. Only a reset takes it back. */
-DEV_INLINE void exclusion_take_up(const struct dev_comm *comm)
+/* Takes up an exclusion, if the watchdog has declared one. Only a reset takes it back. */
+DEV_INLINE bool exclusion_take_up(const struct dev_comm *comm)
 {
-	if (load_acquire_sys(&own_host_ctrl(comm)->excluded))
-		store_release_gpu(&own_control(comm)->excluded, 1);
+	if (!load_acquire_sys(&own_host_ctrl(comm)->excluded))
+		return false;
+	store_release_gpu(&own_control(comm)->excluded, 1);
+	return true;
 }
 
 #endif
