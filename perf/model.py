@@ -19,12 +19,6 @@ ROW_BYTES = {"dispatch": 7392, "combine": 14336}  # hidden 7168: FP8 with its sc
 EXPERTS, TOPK, DECODE_TOKENS, PREFILL_TOKENS = 256, 8, 128, 4096
 NVLINK_GB_PER_S = 300
 CLUSTERS = {"Slingshot": (4, 25), "EFA": (8, 50)}  # GPUs of a node, and GB/s of each GPU's NICs
-# Decode at 128 tokens on 50 GB/s a GPU, as each project publishes it: dispatch/combine µs by ranks.
-PUBLISHED = {
-    "DeepEP V1, CX7": {16: "118/195", 32: "155/273", 64: "173/314"},
-    "pplx, EFA": {16: "215/242", 32: "229/335", 64: "267/391"},
-    "UCCL-EP, EFA": {16: "226/293", 32: "465/694"},
-}
 
 
 def load(results: Path, part: str) -> list[Line]:
@@ -45,7 +39,7 @@ def hit(parts: int) -> float:
 
 
 def wire_us(cluster: str, ranks: int, tokens: int, call: str) -> float:
-    """For the busiest NIC. What a rank lands is binomial, and this is the expected largest."""
+    """For the busiest NIC. What a rank receives is binomial, and this is the expected largest."""
     gpus, gb_per_s = CLUSTERS[cluster]
     nodes = ranks // gpus
     mean = tokens * (nodes - 1) * hit(nodes)
@@ -91,11 +85,10 @@ def project(results: Path) -> str:
         f"{route['dispatch']:.0f} µs for its route, and then {pair(share, '.0%')} of the link.",
         f"- Assumed: those hold at any size and rate, NVLink carries {NVLINK_GB_PER_S} GB/s a GPU "
         "while the NICs work, and the network has no congestion.",
-        "- The last three columns are other projects' published decode times, on real clusters.",
         "",
         "| Cluster | Ranks | Decode's wire limit, µs | Decode, 128 tokens, µs | "
-        f"Prefill, 4096 tokens, ms | {' | '.join(PUBLISHED)} |",
-        "|-" * (5 + len(PUBLISHED)) + "|",
+        "Prefill, 4096 tokens, ms |",
+        "|-|-|-|-|-|",
     ]
     for cluster, (gpus, gb_per_s) in CLUSTERS.items():
         for ranks in (16, 32, 64, 128, 256):
@@ -107,7 +100,6 @@ def project(results: Path) -> str:
                 pair({c: wire_us(cluster, ranks, DECODE_TOKENS, c) for c in CALLS}),
                 pair({c: small[c] + extra[c] for c in CALLS}),
                 pair({c: (route[c] + large[c] / share[c]) / 1e3 for c in CALLS}, ".1f"),
-                *(peer.get(ranks, "") if cluster == "EFA" else "" for peer in PUBLISHED.values()),
             ]
             text.append(f"| {' | '.join(cells)} |")
     return "\n".join(text)
