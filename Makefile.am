@@ -212,7 +212,8 @@ ferry_released_LDADD = libferry.la
 
 # libfabric loads whatever is named lib*-fi.so. The -rpath makes libtool build it shared.
 check_LTLIBRARIES = libstandin-fi.la
-libstandin_fi_la_SOURCES = src/util/error.c src/util/share.c test/standin/carrier.c \
+libstandin_fi_la_SOURCES = src/util/error.c src/util/interrupt.c src/util/share.c \
+	src/util/thread.c test/standin/carrier.c \
 	test/standin/domain.c test/standin/endpoint.c test/standin/engine.h test/standin/gpu.c \
 	test/standin/lane.c test/standin/lane.h test/standin/network.c test/standin/pace.c \
 	test/standin/plan.h test/standin/post.c test/standin/provider.c test/standin/standin.h

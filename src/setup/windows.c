@@ -1,10 +1,7 @@
 /* SPDX-License-Identifier: MIT */
 #include "setup/windows.h"
-#include "util/clock.h"
 #include "util/error.h"
-#include "util/interrupt.h"
 #include <inttypes.h>
-#include <poll.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
@@ -55,21 +52,6 @@ static void files_close(int fds[SHARE_FILES])
 			close(fds[i]);
 }
 
-/* Waits here, where it can poll, until another rank has connected. */
-static int files_receive(int listener, uint32_t timeout_ms, uint32_t *p2p_rank,
-			 int fds[SHARE_FILES])
-{
-	uint64_t deadline_ns = clock_ns() + timeout_ms * NS_PER_MS;
-
-	while (poll(&(struct pollfd){listener, POLLIN, 0}, 1, INTERRUPT_MS) <= 0) {
-		if (interrupt_poll())
-			return error_set(ECOMM, "create was interrupted");
-		if (clock_ns() > deadline_ns)
-			return share_timeout(timeout_ms);
-	}
-	return share_receive(listener, p2p_rank, fds, timeout_ms);
-}
-
 /* One send for each receive keeps few files in flight. A failure to map leaves nobody waiting. */
 int windows_share(struct windows *w, const struct rank_map *map, struct device *device,
 		  const struct window_files *files, const struct peer_info *all,
@@ -84,7 +66,7 @@ int windows_share(struct windows *w, const struct rank_map *map, struct device *
 		uint32_t from = 0;
 
 		if (!err)
-			err = files_receive(files->listener, timeout_ms, &from, fds);
+			err = share_receive(files->listener, &from, fds, timeout_ms);
 		if (err)
 			return err;
 		if (!map_err)

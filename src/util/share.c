@@ -2,7 +2,9 @@
 #include "util/share.h"
 #include "util/clock.h"
 #include "util/error.h"
+#include "util/interrupt.h"
 #include <ferry.h>
+#include <poll.h>
 #include <stdalign.h>
 #include <stdbool.h>
 #include <string.h>
@@ -124,9 +126,16 @@ int share_receive(int listener, uint32_t *local, int fds[SHARE_FILES], uint32_t 
 	if (!socket_limit(listener, timeout_ms))
 		return error_system("set a socket's deadline");
 	while (clock_ns() < deadline_ns) {
-		int sock = accept4(listener, NULL, NULL, SOCK_CLOEXEC), err = 0;
-		bool ours = sock >= 0 && same_user(sock);
+		int sock, err = 0;
+		bool ours;
 
+		if (poll(&(struct pollfd){listener, POLLIN, 0}, 1, INTERRUPT_MS) <= 0) {
+			if (interrupt_poll())
+				return error_set(ECOMM, "create was interrupted");
+			continue;
+		}
+		sock = accept4(listener, NULL, NULL, SOCK_CLOEXEC);
+		ours = sock >= 0 && same_user(sock);
 		if (sock < 0 && errno != EAGAIN && errno != EINTR)
 			return error_system("accept a rank of this node");
 		if (ours &&
@@ -137,11 +146,6 @@ int share_receive(int listener, uint32_t *local, int fds[SHARE_FILES], uint32_t 
 		if (ours)
 			return err;
 	}
-	return share_timeout(timeout_ms);
-}
-
-int share_timeout(uint32_t timeout_ms)
-{
 	return error_set(ETIMEDOUT, "a rank of this node did not share its window within %u ms",
 			 timeout_ms);
 }

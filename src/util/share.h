@@ -24,7 +24,4 @@ int share_send(const struct share_address *to, uint32_t local, const int fds[SHA
 	       uint32_t timeout_ms);
 int share_receive(int listener, uint32_t *local, int fds[SHARE_FILES], uint32_t timeout_ms);
 
-/* The error of a receive that has reached its deadline. */
-int share_timeout(uint32_t timeout_ms);
-
 #endif
