@@ -33,8 +33,8 @@ PROTO_FILES = src/proto/base.h src/proto/block.h src/proto/builds.h src/proto/ch
 	src/proto/kernel_args.h src/proto/route.h src/proto/signal.h src/proto/status.h
 FABRIC_FILES = src/fabric/endpoint.c src/fabric/endpoint.h src/fabric/immediates.c \
 	src/fabric/library.c src/fabric/library.h src/fabric/poll.c src/fabric/provider.c \
-	src/fabric/provider.h src/fabric/rules.c src/fabric/rules.h src/fabric/send.c \
-	src/fabric/state.h
+	src/fabric/provider.h src/fabric/regions.c src/fabric/rules.c src/fabric/rules.h \
+	src/fabric/send.c src/fabric/state.h
 TOPO_FILES = src/topo/topo.c src/topo/topo.h
 PLAN_FILES = src/plan/chunking.c src/plan/chunking.h src/plan/rank_map.c src/plan/rank_map.h \
 	src/plan/route_layout.c src/plan/route_layout.h src/plan/schedule.c src/plan/schedule.h \

@@ -107,7 +107,7 @@ static int error_read(struct endpoint *ep)
 	if (fi_cq_readerr(ep->cq, &error.entry, 0) != 1)
 		return 0;
 	op = e->op_context;
-	if ((uintptr_t)op - (uintptr_t)ep->ops >= sizeof(*op) * (MAX_SENDS + MAX_RECEIVES))
+	if ((uintptr_t)op - (uintptr_t)ep->ops >= OPS_BYTES)
 		return 1;
 	op_free(ep, op);
 	if (op->kind == OP_RECEIVE || op->importance == OPTIONAL)

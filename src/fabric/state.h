@@ -140,6 +140,13 @@ static inline uint64_t immediate_seal(const struct endpoint *ep, const struct li
 /* Returns 0, or reports libfabric's `result` after "cannot `what`". `cure` may be NULL. */
 int endpoint_check(const struct endpoint *ep, ssize_t result, const char *what, const char *cure);
 
+/* ---- regions.c ---- */
+
+#define OPS_BYTES (sizeof(struct op) * (MAX_SENDS + MAX_RECEIVES))
+
+int secret_make(uint64_t *secret);
+int regions_open(struct endpoint *ep);
+
 /* Takes MAX_SENDS + MAX_RECEIVES operations, and uses as many as the provider's queues hold. */
 void endpoint_stock(struct endpoint *ep, struct op *ops);
 

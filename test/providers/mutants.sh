@@ -32,7 +32,7 @@ mutant() {
 }
 
 export TEST_DEVICE=cpu FERRY_TIMEOUT_MS=5000
-mutant endpoint.c 's/fi_mr_enable(\*mr)/0/' 'providers/cxi_without*' 'a region that was never enabled'
+mutant regions.c 's/fi_mr_enable(\*mr)/0/' 'providers/cxi_without*' 'a region that was never enabled'
 mutant send.c 's/ | FI_DELIVERY_COMPLETE//' 'hostile/no_message*' 'exchange_(check_)?[a-z]+\('
 mutant send.c 's/l->sent - l->acked >= ep->quota + l->lost/false/' 'hostile/unread*' \
 	"immediates overflow cxi's control queue"

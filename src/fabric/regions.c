@@ -1,0 +1,161 @@
+/* SPDX-License-Identifier: MIT */
+/* Registers an endpoint's memory: each region with a secret key, and only the rights it needs. */
+#include "fabric/state.h"
+#include "util/error.h"
+#include <inttypes.h>
+#include <sys/mman.h>
+#include <sys/random.h>
+#include <unistd.h>
+
+/* libfabric added these two after the oldest headers that ferry builds with. */
+#define MR_DMABUF (UINT64_C(1) << 40)
+
+struct dmabuf {
+	int fd;
+	uint64_t offset;
+	size_t bytes;
+	void *base;
+};
+
+/* getrandom() gives so few bytes whole, and may only have to wait for the first. */
+int secret_make(uint64_t *secret)
+{
+	if (TEMP_FAILURE_RETRY(getrandom(secret, sizeof(*secret), 0)) < 0)
+		return error_system("make a secret key");
+	return 0;
+}
+
+struct memory {
+	char *at;
+	uint64_t bytes, access;
+	bool in_region; /* and so where the options say */
+};
+
+/* Returns libfabric's result. A provider that chooses its own keys ignores `key`. */
+static int memory_register(struct endpoint *ep, struct memory m, uint64_t key, struct fid_mr **mr)
+{
+	const struct fi_domain_attr *domain = ep->o.nic->info->domain_attr;
+	const struct dmabuf file = {ep->o.dmabuf, m.in_region ? (uint64_t)(m.at - ep->o.region) : 0,
+				    m.bytes, ep->o.region};
+	const struct iovec range = {m.at, m.bytes};
+	/* From API 1.20 libfabric reads further than older headers say. */
+	struct {
+		struct fi_mr_attr attr;
+		uint64_t padding[8];
+	} padded = {{.iov_count = 1, .access = m.access, .requested_key = key}, {0}};
+	int result = -FI_ENOSYS;
+
+	if (domain->mr_key_size && domain->mr_key_size < sizeof(key))
+		padded.attr.requested_key >>= 8 * (sizeof(key) - domain->mr_key_size);
+	if (m.in_region && ep->o.gpu >= 0) {
+		padded.attr.iface = FI_HMEM_CUDA;
+		padded.attr.device.cuda = ep->o.gpu;
+	}
+	padded.attr.mr_iov = (const struct iovec *)&file;
+	if (m.in_region && file.fd >= 0 && ep->o.provider->rules->dmabuf &&
+	    library.api >= FI_VERSION(1, 20))
+		result = fi_mr_regattr(ep->domain, &padded.attr, MR_DMABUF, mr);
+	padded.attr.mr_iov = &range;
+	if (result)
+		result = fi_mr_regattr(ep->domain, &padded.attr, 0, mr);
+	if (result) {
+		*mr = NULL;
+	} else if (domain->mr_mode & FI_MR_ENDPOINT) {
+		result = fi_mr_bind(*mr, &ep->fid->fid, 0);
+		if (!result)
+			result = fi_mr_enable(*mr);
+	}
+	return result;
+}
+
+static int region_open(struct endpoint *ep, enum region region, struct memory m)
+{
+	uint64_t key;
+	int err = secret_make(&key), result;
+
+	if (err)
+		return err;
+	result = memory_register(ep, m, key, &ep->mr[region]);
+	if (m.in_region && ep->o.gpu >= 0 &&
+	    endpoint_check(ep, result, "register GPU memory",
+			   "it needs a libfabric built with CUDA, and dmabuf or nvidia-peermem"))
+		return -ENODIRECT;
+	return endpoint_check(ep, result,
+			      m.in_region ? "register the window" : "register host memory",
+			      "is ulimit -l unlimited?");
+}
+
+void endpoint_stock(struct endpoint *ep, struct op *ops)
+{
+	const struct fi_info *info = ep->o.nic->info;
+
+	ep->ops = ops;
+	for (size_t i = 0; i < MIN(info->tx_attr->size, MAX_SENDS); i++) {
+		ep->ops[i].next = ep->free_ops;
+		ep->free_ops = &ep->ops[i];
+	}
+	for (size_t i = MAX_SENDS; i < MAX_SENDS + MIN(info->rx_attr->size, MAX_RECEIVES); i++) {
+		ep->ops[i] = (struct op){.kind = OP_RECEIVE, .next = ep->idle_receives};
+		ep->idle_receives = &ep->ops[i];
+	}
+}
+
+/* The operations hold the messages, so they are registered too: on pages that no child inherits. */
+static int ops_open(struct endpoint *ep)
+{
+	const uint64_t access = FI_SEND | FI_RECV | (ep->o.flush ? FI_READ : 0);
+	void *pages =
+		mmap(NULL, OPS_BYTES, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+
+	if (pages == MAP_FAILED)
+		return error_memory();
+	madvise(pages, OPS_BYTES, MADV_DONTFORK);
+	endpoint_stock(ep, pages);
+	return region_open(ep, REGION_OPS, (struct memory){pages, OPS_BYTES, access, false});
+}
+
+/* How a remote access names the first byte of a registration. */
+static uint64_t remote_start(const struct endpoint *ep, const char *at)
+{
+	return ep->o.nic->info->domain_attr->mr_mode & FI_MR_VIRT_ADDR ? (uintptr_t)at : 0;
+}
+
+static int buffers_open(struct endpoint *ep)
+{
+	const uint64_t flush_at = ep->o.bytes - sizeof(uint32_t);
+	const struct memory send_buffers = {ep->o.region, ep->o.recv_buffers_at, FI_WRITE, true};
+	const struct memory recv_buffers = {ep->o.region + ep->o.recv_buffers_at,
+					    flush_at - ep->o.recv_buffers_at, FI_REMOTE_WRITE,
+					    true};
+	const struct memory flush = {ep->o.region + flush_at, sizeof(uint32_t), FI_REMOTE_READ,
+				     true};
+	size_t most = ep->o.nic->info->ep_attr->max_msg_size;
+	int err;
+
+	if (most < ep->o.largest_write)
+		return error_set(EMSGSIZE,
+				 "provider %s takes %zu bytes a write, and this window's can have "
+				 "%" PRIu64 ": lower FERRY_WINDOW_BYTES",
+				 ep->o.provider->name, most, ep->o.largest_write);
+	err = region_open(ep, REGION_SEND, send_buffers);
+	if (!err)
+		err = region_open(ep, REGION_RECV, recv_buffers);
+	if (!err && ep->o.flush)
+		err = region_open(ep, REGION_FLUSH, flush);
+	if (err)
+		return err;
+	ep->self.key = fi_mr_key(ep->mr[REGION_RECV]);
+	/* Writers count from the start of the whole region. */
+	ep->self.base = remote_start(ep, recv_buffers.at) - ep->o.recv_buffers_at;
+	if (ep->o.flush)
+		ep->flush_key = fi_mr_key(ep->mr[REGION_FLUSH]);
+	ep->flush_address = remote_start(ep, flush.at);
+	return 0;
+}
+
+int regions_open(struct endpoint *ep)
+{
+	int err = ops_open(ep);
+
+	return err ? err : buffers_open(ep);
+}
