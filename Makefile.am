@@ -210,8 +210,32 @@ check_PROGRAMS = ferry_released
 ferry_released_SOURCES = test/builds/released.c test/builds/released/ferry.h
 ferry_released_LDADD = libferry.la
 
-# libfabric loads whatever is named lib*-fi.so. The -rpath makes libtool build it shared.
-check_LTLIBRARIES = libstandin-fi.la
+# The -rpath makes libtool build these shared.
+TEST_MODULE = -module -shared -avoid-version -rpath $(libdir)
+FAKE_FILES = src/util/error.c src/util/thread.c test/fake/common.c test/fake/common.h \
+	test/fake/plan.c test/fake/plan.h test/fake/wire.c test/fake/wire.h
+check_LTLIBRARIES =
+
+if HAVE_VERBS
+check_LTLIBRARIES += libfake-efa.la
+libfake_efa_la_SOURCES = $(FAKE_FILES) test/fake/efa.h test/fake/efa_cq.c test/fake/efa_device.c \
+	test/fake/efa_qp.c
+libfake_efa_la_CFLAGS = $(AM_CFLAGS) -fvisibility=hidden
+libfake_efa_la_LIBADD = -ldl
+libfake_efa_la_LDFLAGS = $(TEST_MODULE)
+endif
+
+# test/providers/cxi.sh builds this one, where libcxi's headers are installed.
+EXTRA_LTLIBRARIES = libfake-cxi.la
+libfake_cxi_la_SOURCES = $(FAKE_FILES) test/fake/cxi.h test/fake/cxi_commands.c \
+	test/fake/cxi_device.c test/fake/cxi_events.c test/fake/cxi_libc.c test/fake/cxi_portals.c
+libfake_cxi_la_CFLAGS = $(AM_CFLAGS) -fvisibility=hidden -Wno-unused-parameter \
+	-idirafter $(TEST_CXI_HEADERS)
+libfake_cxi_la_LIBADD = -ldl
+libfake_cxi_la_LDFLAGS = $(TEST_MODULE)
+
+# libfabric loads whatever is named lib*-fi.so.
+check_LTLIBRARIES += libstandin-fi.la
 libstandin_fi_la_SOURCES = src/util/error.c src/util/interrupt.c src/util/share.c \
 	src/util/thread.c test/standin/carrier.c \
 	test/standin/domain.c test/standin/endpoint.c test/standin/engine.h test/standin/gpu.c \
@@ -219,7 +243,7 @@ libstandin_fi_la_SOURCES = src/util/error.c src/util/interrupt.c src/util/share.
 	test/standin/plan.h test/standin/post.c test/standin/provider.c test/standin/standin.h
 libstandin_fi_la_CFLAGS = $(AM_CFLAGS) -fvisibility=hidden
 libstandin_fi_la_LIBADD = $(FABRIC_LIBS) -ldl
-libstandin_fi_la_LDFLAGS = -module -shared -avoid-version -rpath $(libdir)
+libstandin_fi_la_LDFLAGS = $(TEST_MODULE)
 standin.fatbin: test/standin/engine.cu test/standin/engine.h $(NVCC_INPUTS)
 	$(FATBIN) $(srcdir)/test/standin/engine.cu
 

@@ -28,6 +28,7 @@ AC_CHECK_PROGS([PYTHON], [python3])
 AM_CONDITIONAL([HAVE_PYTHON], [test -n "$PYTHON"])
 FERRY_OPTIONAL([MPI], [mpi], [ompi-c], [ferry_perf, and the self-test between processes])
 FERRY_OPTIONAL([CRITERION], [criterion], [criterion], [the unit tests])
+FERRY_OPTIONAL([VERBS], [verbs], [libibverbs >= 1.14.35], [the fake EFA device of the tests])
 
 AC_ARG_ENABLE([werror], [AS_HELP_STRING([--enable-werror], [treat warnings as errors])])
 AM_CONDITIONAL([WERROR], [test "$enable_werror" = yes])
