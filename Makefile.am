@@ -32,7 +32,7 @@ PROTO_FILES = src/proto/base.h src/proto/block.h src/proto/builds.h src/proto/ch
 	src/proto/heartbeat.h src/proto/host_ctrl.h src/proto/host_info.h src/proto/host_window.h \
 	src/proto/kernel_args.h src/proto/route.h src/proto/signal.h src/proto/status.h
 FABRIC_FILES = src/fabric/endpoint.c src/fabric/endpoint.h src/fabric/immediates.c \
-	src/fabric/library.c src/fabric/library.h src/fabric/poll.c src/fabric/provider.c \
+	src/fabric/library.c src/fabric/library.h src/fabric/poll.c src/fabric/post.c src/fabric/provider.c \
 	src/fabric/provider.h src/fabric/regions.c src/fabric/rules.c src/fabric/rules.h \
 	src/fabric/send.c src/fabric/state.h
 TOPO_FILES = src/topo/topo.c src/topo/topo.h
@@ -212,7 +212,7 @@ ferry_released_LDADD = libferry.la
 
 # The -rpath makes libtool build these shared.
 TEST_MODULE = -module -shared -avoid-version -rpath $(libdir)
-FAKE_FILES = src/util/error.c src/util/thread.c test/fake/common.c test/fake/common.h \
+FAKE_FILES = test/fake/common.c test/fake/common.h \
 	test/fake/plan.c test/fake/plan.h test/fake/wire.c test/fake/wire.h
 check_LTLIBRARIES =
 
@@ -237,9 +237,9 @@ libfake_cxi_la_LDFLAGS = $(TEST_MODULE)
 # libfabric loads whatever is named lib*-fi.so.
 check_LTLIBRARIES += libstandin-fi.la
 libstandin_fi_la_SOURCES = src/util/error.c src/util/interrupt.c src/util/share.c \
-	src/util/thread.c test/standin/carrier.c \
+	src/util/thread.c test/fake/common.c \
 	test/standin/domain.c test/standin/endpoint.c test/standin/engine.h test/standin/gpu.c \
-	test/standin/lane.c test/standin/lane.h test/standin/network.c test/standin/pace.c \
+	test/standin/lane.c test/standin/lane.h test/standin/pace.c \
 	test/standin/plan.h test/standin/post.c test/standin/provider.c test/standin/standin.h
 libstandin_fi_la_CFLAGS = $(AM_CFLAGS) -fvisibility=hidden
 libstandin_fi_la_LIBADD = $(FABRIC_LIBS) -ldl
@@ -259,13 +259,14 @@ if HAVE_CRITERION
 check_PROGRAMS += ferry_unit
 TESTS += ferry_unit test/support/filters.sh
 ferry_unit_SOURCES = test/support/main.c test/unit/blame.c test/unit/cluster.c \
-	test/unit/cluster.h test/unit/divisors.c test/unit/plan.c test/unit/work.c
-ferry_unit_LDADD = libinner.la $(CRITERION_LIBS)
+	test/unit/cluster.h test/unit/divisors.c test/unit/fabric.c test/support/fakes.c \
+	test/unit/plan.c test/unit/work.c
+ferry_unit_LDADD = libinner.la $(CRITERION_LIBS) -ldl
 
 check_PROGRAMS += ferry_test
 TESTS += ferry_test
-TEAM_TESTS = test/support/inject.c test/support/inject.h test/support/personality.c \
-	test/support/personality.h test/support/survivors.c test/support/survivors.h \
+TEAM_TESTS = test/support/inject.c test/support/inject.h test/support/fakes.c \
+	test/support/fakes.h test/support/survivors.c test/support/survivors.h \
 	test/support/team.c test/support/team.h test/support/round_trip.c test/support/round_trip.h \
 	test/support/walk.c test/support/walk.h test/faults/abort.c test/faults/masks.c \
 	test/faults/soak.c
@@ -273,7 +274,8 @@ ferry_test_SOURCES = $(TEAM_TESTS) test/api/agreement.c test/api/counters.c \
 	test/api/errors.c test/faults/failures.c test/faults/faults.c test/providers/gpudirect.c \
 	test/api/graphs.c test/api/groups.c test/providers/hostile.c test/api/huge.c \
 	test/api/inputs.c test/faults/life.c test/api/limits.c test/api/numbers.c \
-	test/providers/paced.c test/tools/plugin.c test/api/profile.c test/providers/providers.c \
+	test/providers/paced.c test/providers/choice.c test/providers/choice.h test/providers/cxi.c test/providers/efa.c \
+	test/tools/plugin.c test/api/profile.c test/providers/providers.c \
 	test/api/reuse.c test/api/settings.c test/api/shapes.c test/api/signals.c \
 	test/faults/strangers.c test/api/threads.c test/api/weights.c test/api/wire.c
 ferry_test_SOURCES += test/support/main.c test/tools/trace.c

@@ -11,6 +11,7 @@
 
 enum {
 	ENTRIES = 2 * RING_SLOTS,
+	OPS = RING_LINKS * OPS_PER_LINK,
 	LINK_MASK = (1 << IMM_LINK_BITS) - 1,
 };
 
@@ -21,7 +22,7 @@ struct queue {
 
 static struct {
 	struct endpoint endpoint;
-	struct op ops[MAX_SENDS + MAX_RECEIVES], *receives[MAX_RECEIVES];
+	struct op ops[2 * OPS], *receives[OPS];
 	uint32_t posted_receives, seqs[RING_SLOTS];
 	struct queue completions, arrivals;
 	const uint64_t *gate;
@@ -44,14 +45,14 @@ static size_t queue_take(struct queue *q, struct fi_cq_data_entry *out, size_t m
 	return n;
 }
 
-static ssize_t write_data(struct fid_ep *ep, const void *from, size_t bytes, void *desc,
-			  uint64_t data, fi_addr_t peer, uint64_t to, uint64_t key, void *context)
+static ssize_t write_message(struct fid_ep *ep, const struct fi_msg_rma *m, uint64_t flags)
 {
+	const uint64_t data = m->data, to = m->rma_iov->addr, bytes = m->msg_iov->iov_len;
 	uint32_t slot =
 		(uint8_t)(data >> IMM_SIGNAL_SHIFT) * RING_LINKS + (uint32_t)(data & LINK_MASK);
 	uint32_t seq = (uint32_t)data >> IMM_SEQ_SHIFT;
 
-	(void)ep, (void)desc, (void)peer, (void)key;
+	(void)ep, (void)flags;
 	if (echo.gate && !echo.counts.writes) {
 		if (!__atomic_load_n(echo.gate, __ATOMIC_RELAXED))
 			return -FI_EAGAIN;
@@ -59,8 +60,8 @@ static ssize_t write_data(struct fid_ep *ep, const void *from, size_t bytes, voi
 	}
 	echo.counts.wrong += slot >= RING_SLOTS || seq != ++echo.seqs[slot] ||
 			     (bytes << 16 | to) != ring_mark(slot, seq) ||
-			     (uintptr_t)from != (uintptr_t)echo.region + to;
-	queue_push(&echo.completions, context, FI_RMA | FI_WRITE, 0);
+			     (uintptr_t)m->msg_iov->iov_base != (uintptr_t)echo.region + to;
+	queue_push(&echo.completions, m->context, FI_RMA | FI_WRITE, 0);
 	queue_push(&echo.arrivals, NULL, FI_RMA | FI_REMOTE_WRITE | FI_REMOTE_CQ_DATA, data);
 	if (++echo.counts.writes == RING_SLOTS && echo.gate)
 		echo.counts.send_ns = clock_ns() - echo.began_ns;
@@ -113,16 +114,15 @@ static int address_insert(struct fid_av *av, const void *name, size_t count, fi_
 struct endpoint *echo_open(const uint16_t links[RING_LINKS], const uint64_t *gate)
 {
 	static struct fi_ops_msg messages = {.recv = receive_post, .sendmsg = send_message};
-	static struct fi_ops_rma writes = {.writedata = write_data};
+	static struct fi_ops_rma writes = {.writemsg = write_message};
 	static struct fi_ops_cq reads = {.read = entries_read};
 	static struct fi_ops_av inserts = {.insert = address_insert};
 	static struct fid_ep ep = {.msg = &messages, .rma = &writes};
 	static struct fid_cq cq = {.ops = &reads};
 	static struct fid_av av = {.ops = &inserts};
 	static struct fid_mr mr;
-	static struct fi_tx_attr tx = {.size = MAX_SENDS, .inject_size = sizeof(struct ctrl_msg)};
-	static struct fi_rx_attr rx = {.size = MAX_RECEIVES};
-	static struct fi_info info = {.tx_attr = &tx, .rx_attr = &rx};
+	static struct fi_tx_attr tx = {.inject_size = sizeof(struct ctrl_msg)};
+	static struct fi_info info = {.tx_attr = &tx};
 	static const struct nic nic = {"echo", .info = &info};
 	static const struct rules rules;
 	static struct provider provider = {.name = "echo", .rules = &rules};
@@ -145,6 +145,7 @@ struct endpoint *echo_open(const uint16_t links[RING_LINKS], const uint64_t *gat
 	f->cq = &cq;
 	f->fid = &ep;
 	f->mr[REGION_SEND] = f->mr[REGION_OPS] = &mr;
+	f->sends = f->receives = OPS;
 	endpoint_stock(f, echo.ops);
 	return endpoint_connect(f, &peers) ? NULL : f;
 }

@@ -39,6 +39,9 @@ static int domain_open(struct endpoint *ep)
 	int err = endpoint_check(ep, library.fi_fabric(info->fabric_attr, &ep->fabric, NULL),
 				 "open its fabric", NULL);
 
+	/* A domain that may take immediates loses cxi's cheaper packets, even if none is sent. */
+	if (rules->cassini && !ep->o.immediates)
+		info->domain_attr->cq_data_size = 0;
 	if (!err)
 		err = endpoint_check(ep, fi_domain(ep->fabric, info, &ep->domain, NULL),
 				     "open a domain", rules->domain_cure);
@@ -76,10 +79,42 @@ static int options_set(struct endpoint *ep)
 			      "turn its shared memory off", NULL);
 }
 
+/* Without one, efa aborts the process where it would report an error. Returns libfabric's result.
+ */
+static int events_open(struct endpoint *ep)
+{
+	struct fi_eq_attr attr = {.wait_obj = FI_WAIT_NONE};
+	int result = fi_eq_open(ep->fabric, &attr, &ep->eq, NULL);
+
+	if (!result)
+		result = fi_ep_bind(ep->fid, &ep->eq->fid, 0);
+	/* One that takes none has nothing to report. */
+	return result == -FI_ENOSYS ? 0 : result;
+}
+
+static int alias_open(struct endpoint *ep)
+{
+	if (!ep->o.provider->rules->cassini)
+		return 0;
+	return endpoint_check(
+		ep, fi_ep_alias(ep->fid, &ep->with_more, FI_TRANSMIT | FI_COMPLETION | FI_MORE),
+		"make an alias of the endpoint", NULL);
+}
+
+/* A completion takes a round trip, so each link needs a whole decode's writes under way. */
+static void queues_size(struct endpoint *ep)
+{
+	const struct fi_info *info = ep->o.nic->info;
+	const uint32_t wanted = MIN(MAX(ep->o.links * OPS_PER_LINK, LEAST_OPS), MOST_OPS);
+
+	ep->sends = (uint32_t)MIN(wanted, info->tx_attr->size);
+	ep->receives = (uint32_t)MIN(wanted, info->rx_attr->size);
+}
+
 static int queues_open(struct endpoint *ep)
 {
 	struct fi_av_attr av = {.type = FI_AV_UNSPEC};
-	struct fi_cq_attr cq = {.size = MAX_SENDS + MAX_RECEIVES + MAX_UNREAD,
+	struct fi_cq_attr cq = {.size = ep->sends + ep->receives + MAX_UNREAD,
 				.format = FI_CQ_FORMAT_DATA};
 	int result = fi_av_open(ep->domain, &av, &ep->av, NULL), err;
 
@@ -91,12 +126,16 @@ static int queues_open(struct endpoint *ep)
 		result = fi_ep_bind(ep->fid, &ep->av->fid, 0);
 	if (!result)
 		result = fi_ep_bind(ep->fid, &ep->cq->fid, FI_TRANSMIT | FI_RECV);
+	if (!result)
+		result = events_open(ep);
 	err = endpoint_check(ep, result, "open an endpoint", NULL);
 	if (!err)
 		err = options_set(ep);
 	if (!err)
 		err = endpoint_check(ep, fi_enable(ep->fid), "enable the endpoint",
 				     ep->o.provider->rules->enable_cure);
+	if (!err)
+		err = alias_open(ep);
 	return err;
 }
 
@@ -110,11 +149,7 @@ static int address_make(struct endpoint *ep, struct endpoint_address *address)
 	address->key = ep->self.key;
 	address->base = ep->self.base;
 	address->secret = ep->self.secret;
-	address->message_room = MAX_UNREAD;
-	/* Then every message must find a receive posted. Payloads get the other half. */
-	if (rules_lack(ep->o.provider->rules, NEED_EARLY_MESSAGES))
-		address->message_room =
-			(uint32_t)MIN(ep->o.nic->info->rx_attr->size, MAX_RECEIVES) / 2;
+	address->message_room = receive_room(ep);
 	result = fi_getname(&ep->fid->fid, address->name, &name_bytes);
 	if (!result && fi_av_insert(ep->av, address->name, 1, &ep->self.address, 0, NULL) != 1)
 		result = -FI_EADDRNOTAVAIL;
@@ -131,6 +166,7 @@ int endpoint_open(const struct endpoint_opts *opts, struct endpoint_address *add
 		return error_memory();
 	ep->o = *opts;
 	*address = (struct endpoint_address){0};
+	queues_size(ep);
 	pthread_mutex_lock(&library_lock);
 	err = domain_open(ep);
 	if (!err)
@@ -149,44 +185,45 @@ int endpoint_open(const struct endpoint_opts *opts, struct endpoint_address *add
 	return err;
 }
 
-/* With the library's lock held. The link's first message is the handshake, which brings it up. */
-static int link_connect(struct endpoint *ep, uint32_t link, const struct endpoint_address *peer)
+static int link_address(struct endpoint *ep, uint32_t link, const struct endpoint_address *peer)
 {
 	struct link *l = &ep->links[link];
+	int inserted;
 
-	*l = (struct link){
-		.key = peer->key,
-		.base = peer->base,
-		.secret = peer->secret,
-		.queue = ep->queues + (size_t)link * ep->quota,
-		.due_importance = ESSENTIAL,
-	};
-	message_make_due(ep, link);
-	if (fi_av_insert(ep->av, peer->name, 1, &l->address, 0, NULL) != 1)
-		return error_set(EHOSTUNREACH, "provider %s refuses the address of rank %u on %s",
-				 ep->o.provider->name, ep->peers.peers[link], ep->o.nic->name);
-	return 0;
+	*l = (struct link){.key = peer->key, .base = peer->base, .secret = peer->secret};
+	pthread_mutex_lock(&library_lock);
+	inserted = fi_av_insert(ep->av, peer->name, 1, &l->address, 0, NULL);
+	pthread_mutex_unlock(&library_lock);
+	if (inserted == 1)
+		return 0;
+	return error_set(EHOSTUNREACH,
+			 "provider %s refuses the address of rank %u on %s: that rank's NIC may "
+			 "have another kind of address, which ferry_info -v shows",
+			 ep->o.provider->name, link_rank(ep, link), ep->o.nic->name);
 }
 
 int endpoint_connect(struct endpoint *ep, const struct endpoint_peers *peers)
 {
-	uint32_t sends = (uint32_t)MIN(ep->o.nic->info->tx_attr->size, MAX_SENDS);
 	int err = 0;
 
 	ep->quota = MIN(MAX(peers->room / peers->most_links, 2), MAX_QUOTA);
-	ep->shares[OPTIONAL] = MAX(sends / 4 / peers->most_links, 2);
-	ep->shares[ESSENTIAL] = MAX((sends - sends / 4) / peers->most_links, 1);
+	ep->shares[OPTIONAL] = MAX(ep->sends / 4 / peers->most_links, 2);
+	ep->shares[ESSENTIAL] = MAX((ep->sends - ep->sends / 4) / peers->most_links, 1);
 	ep->links = calloc(peers->links + 1, sizeof(*ep->links));
-	ep->due = calloc(peers->links, sizeof(*ep->due));
-	ep->queues = calloc(peers->links, sizeof(*ep->queues) * ep->quota);
+	ep->due = calloc(peers->links + 1, sizeof(*ep->due));
+	ep->queues = calloc(peers->links + 1, sizeof(*ep->queues) * ep->quota);
 	if (!ep->links || !ep->due || !ep->queues)
 		return error_memory();
 	ep->peers = *peers;
 	ep->links[peers->links] = ep->self;
-	pthread_mutex_lock(&library_lock);
 	for (uint32_t link = 0; !err && link < peers->links; link++)
-		err = link_connect(ep, link, &peers->all[peers->peers[link]]);
-	pthread_mutex_unlock(&library_lock);
+		err = link_address(ep, link, &peers->all[peers->peers[link]]);
+	/* A link's first message is the handshake, which brings it up. */
+	for (uint32_t link = 0; link < greeted_links(ep); link++) {
+		ep->links[link].queue = ep->queues + (size_t)link * ep->quota;
+		ep->links[link].due_importance = ESSENTIAL;
+		message_make_due(ep, link);
+	}
 	return err;
 }
 
@@ -202,6 +239,7 @@ static void objects_close(struct endpoint *ep)
 	bool bound = ep->o.nic->info->domain_attr->mr_mode & FI_MR_ENDPOINT;
 
 	pthread_mutex_lock(&library_lock);
+	object_close(ep->with_more);
 	if (!bound)
 		object_close(ep->fid);
 	for (enum region region = 0; region < REGIONS; region++)
@@ -211,6 +249,7 @@ static void objects_close(struct endpoint *ep)
 	object_close(ep->cq);
 	object_close(ep->av);
 	object_close(ep->domain);
+	object_close(ep->eq);
 	object_close(ep->fabric);
 	pthread_mutex_unlock(&library_lock);
 }
@@ -229,7 +268,7 @@ void endpoint_close(struct endpoint *ep)
 		clock_idle(++polls);
 	objects_close(ep);
 	if (ep->ops)
-		munmap(ep->ops, OPS_BYTES);
+		munmap(ep->ops, ops_bytes(ep));
 	free(ep->links);
 	free(ep->due);
 	free(ep->queues);

@@ -27,6 +27,7 @@ struct endpoint_opts {
 	uint64_t bytes;
 	uint64_t recv_buffers_at; /* writes come from before this, and go to the rest */
 	uint64_t smallest_write, largest_write;
+	uint32_t links;	 /* about how many it will have */
 	int gpu;	 /* the ordinal of the GPU that holds the region, or -1 */
 	int dmabuf;	 /* the region as a file, or -1 */
 	bool flush;	 /* a write counts as placed only after a read from the region */
@@ -82,8 +83,9 @@ struct ctrl_payload {
 };
 
 /*
- * These return -EAGAIN until a poll has made room. A link has only its share of that, so a dead one
- * blocks no other. A control message's failure is ignored: the peer may have finished and gone.
+ * These add to a batch, which the next poll ends. They return -EAGAIN until a poll has made room. A
+ * link has only its share of that, so a dead one blocks no other. A control message's failure is
+ * ignored: the peer may have finished and gone.
  */
 int endpoint_write(struct endpoint *ep, uint32_t imm_data, uint64_t from, uint64_t to,
 		   uint64_t bytes);

@@ -42,15 +42,18 @@ static ssize_t immediate_probe(struct endpoint *ep)
  */
 int immediates_count(struct endpoint *ep, struct endpoint_address *address)
 {
+	const struct rules *rules = ep->o.provider->rules;
 	const char *set = getenv("FI_UNIVERSE_SIZE");
 	unsigned long universe = set && strtoul(set, NULL, 0) ? strtoul(set, NULL, 0) : 1024;
 	ssize_t result;
 
 	address->claimed_bits = 8 * (uint32_t)ep->o.nic->info->domain_attr->cq_data_size;
-	if (!ep->o.immediates)
+	if (!ep->o.immediates || rules_lose_immediates(rules))
 		return 0;
-	if (!ep->o.provider->rules->cassini) {
+	if (!rules->cassini) {
 		address->immediate_room = MAX_UNREAD;
+		if (ep->o.nic->info->mode & FI_RX_CQ_DATA)
+			address->immediate_room = receive_room(ep);
 		return 0;
 	}
 	result = immediate_probe(ep);

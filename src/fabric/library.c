@@ -18,13 +18,16 @@ static char problem[256];
 /* Each symbol's newest version will do: libfabric allocates its structs, and only appends. */
 static void library_find(void)
 {
+	const bool hushes = !getenv("IPATH_NO_BACKTRACE");
 	Dl_info file = {0};
 	void *handle;
 	int found;
 
-	/* Distributions link libfabric to PSM, which would take over SIGINT and SIGTERM. */
+	/* Distributions link libfabric to PSM, which takes over SIGINT and SIGTERM as it loads. */
 	setenv("IPATH_NO_BACKTRACE", "1", 0);
 	handle = dlopen(LIBRARY_NAME, RTLD_NOW | RTLD_GLOBAL);
+	if (hushes)
+		unsetenv("IPATH_NO_BACKTRACE");
 	found = handle != NULL;
 	LIBRARY_CALLS(LIBRARY_FIND)
 	if (!found) {

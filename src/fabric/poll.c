@@ -3,6 +3,10 @@
 #include "fabric/state.h"
 #include "util/error.h"
 
+enum {
+	EVENT_POLLS = 1024 /* between looks at the event queue */
+};
+
 void endpoint_listen(struct endpoint *ep, struct endpoint_listener listener)
 {
 	ep->listener = listener;
@@ -49,10 +53,10 @@ static int immediate_read(struct endpoint *ep, uint64_t data)
 	return arrival_add(ep, (uint32_t)unsealed);
 }
 
-/* Only a payload may come from this endpoint itself. */
+/* A payload comes alone, and no imm_data come from this endpoint itself. */
 static bool message_is_valid(const struct endpoint *ep, const struct ctrl_msg *msg)
 {
-	if (msg->kind)
+	if (msg->kind || msg->link == ep->peers.links)
 		return msg->link <= ep->peers.links && !msg->n;
 	return msg->link < ep->peers.links && msg->n <= CTRL_IMM_DATA;
 }
@@ -68,6 +72,7 @@ static int message_read(struct endpoint *ep, const struct ctrl_msg *msg)
 		return garbled(ep);
 	l = &ep->links[msg->link];
 	l->heard = true;
+	l->pause_ends_ns = 0;
 	/* Messages may overtake each other. */
 	if (msg->taken - l->acked <= l->sent - l->acked)
 		l->acked = msg->taken;
@@ -80,7 +85,6 @@ static int message_read(struct endpoint *ep, const struct ctrl_msg *msg)
 
 static int op_complete(struct endpoint *ep, struct op *op)
 {
-	op_free(ep, op);
 	if (op->kind == OP_RECEIVE)
 		return message_read(ep, &op->msg);
 	if (op->kind == OP_WRITE && !ep->peers.immediates)
@@ -91,6 +95,25 @@ static int op_complete(struct endpoint *ep, struct op *op)
 		ep->flush_proven = true;
 	}
 	return 0;
+}
+
+/* Own writes, and messages, may have data too. efa 1.17 calls an arrival a write of both kinds. */
+static bool is_arrival(uint64_t flags)
+{
+	if (flags & FI_REMOTE_WRITE)
+		return true;
+	return flags & FI_REMOTE_CQ_DATA && !(flags & (FI_WRITE | FI_RECV));
+}
+
+/*
+ * The operation that an entry ends, or NULL. On efa-direct an arrival may have used up a posted
+ * receive. Elsewhere its context means nothing, and efa-rdm leaves an earlier one in it.
+ */
+static struct op *op_of(const struct endpoint *ep, void *context, uint64_t flags)
+{
+	if (is_arrival(flags) && !ep->o.provider->rules->direct_fabric)
+		return NULL;
+	return (uintptr_t)context - (uintptr_t)ep->ops < ops_bytes(ep) ? context : NULL;
 }
 
 /*
@@ -106,8 +129,8 @@ static int error_read(struct endpoint *ep)
 
 	if (fi_cq_readerr(ep->cq, &error.entry, 0) != 1)
 		return 0;
-	op = e->op_context;
-	if ((uintptr_t)op - (uintptr_t)ep->ops >= OPS_BYTES)
+	op = op_of(ep, e->op_context, e->flags);
+	if (!op)
 		return 1;
 	op_free(ep, op);
 	if (op->kind == OP_RECEIVE || op->importance == OPTIONAL)
@@ -117,10 +140,28 @@ static int error_read(struct endpoint *ep)
 	return op_failed(ep, op, e->err, detail);
 }
 
-/* An arrival has no context of ours. Own writes, and messages, may have data too. */
-static bool is_arrival(const struct fi_cq_data_entry *entry)
+/*
+ * Here efa reports the failures of what it does on its own, as when it reads a write from a sender
+ * that has died. They are arrivals too, and are only cleared away.
+ */
+static void events_drain(struct endpoint *ep)
 {
-	return entry->flags & FI_REMOTE_CQ_DATA && !(entry->flags & (FI_WRITE | FI_RECV));
+	struct fi_eq_err_entry error = {0};
+
+	if (ep->eq && ++ep->polls % EVENT_POLLS == 0)
+		while (fi_eq_readerr(ep->eq, &error, 0) > 0)
+			error = (struct fi_eq_err_entry){0};
+}
+
+static int entry_read(struct endpoint *ep, const struct fi_cq_data_entry *entry)
+{
+	struct op *op = op_of(ep, entry->op_context, entry->flags);
+
+	if (op)
+		op_free(ep, op);
+	if (!is_arrival(entry->flags))
+		return op ? op_complete(ep, op) : garbled(ep);
+	return entry->flags & FI_REMOTE_CQ_DATA ? immediate_read(ep, entry->data) : 0;
 }
 
 /* Returns how many there were, or an error. */
@@ -136,12 +177,8 @@ static int entries_read(struct endpoint *ep)
 	if (got < 0)
 		return endpoint_check(ep, got, "read its completions", NULL);
 	for (int i = 0; i < got; i++) {
-		int err;
+		int err = entry_read(ep, &entries[i]);
 
-		if (is_arrival(&entries[i]))
-			err = immediate_read(ep, entries[i].data);
-		else
-			err = op_complete(ep, entries[i].op_context);
 		if (err)
 			return err;
 	}
@@ -155,7 +192,6 @@ static int entries_read(struct endpoint *ep)
 static int arrivals_flush(struct endpoint *ep)
 {
 	struct op *op;
-	ssize_t result;
 	int err;
 
 	if (!ep->o.flush) {
@@ -164,15 +200,15 @@ static int arrivals_flush(struct endpoint *ep)
 	}
 	if (ep->flush_pending || (ep->flushed == ep->arrived && ep->flush_proven))
 		return 0;
-	op = op_prepare(ep, OP_FLUSH, ep->peers.links, ESSENTIAL);
+	op = op_take(ep, OP_FLUSH, ep->peers.links, ESSENTIAL);
 	if (!op)
 		return 0;
-	result = fi_read(ep->fid, &op->msg, sizeof(uint32_t), fi_mr_desc(ep->mr[REGION_OPS]),
-			 ep->self.address, ep->flush_address, ep->flush_key, op);
-	err = op_posted(ep, op, result, 0);
+	err = op_submit(ep, op);
 	ep->flushing = ep->arrived;
 	ep->flush_pending = !err;
-	return err == -EAGAIN ? 0 : err;
+	if (err)
+		return err == -EAGAIN ? 0 : err;
+	return batch_end(ep);
 }
 
 static uint32_t arrivals_take(struct endpoint *ep, uint32_t imm_data[ENDPOINT_BATCH])
@@ -197,12 +233,15 @@ int endpoint_poll(struct endpoint *ep, uint32_t imm_data[ENDPOINT_BATCH], uint32
 	int err, sent, got;
 
 	*n = 0;
-	err = receives_post(ep);
-	if (err)
-		return err;
 	sent = messages_send_due(ep);
 	if (sent < 0)
 		return sent;
+	err = batch_end(ep);
+	if (!err)
+		err = receives_post(ep);
+	if (err)
+		return err;
+	events_drain(ep);
 	got = entries_read(ep);
 	if (got < 0)
 		return got;

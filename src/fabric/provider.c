@@ -6,18 +6,17 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 struct query {
 	const char *provider; /* or NULL for all */
 	const char *source;   /* an address of this machine, or NULL */
 	uint32_t address_format;
 	bool immediates, gpu;
+	bool gives_receives; /* an immediate may take a posted receive */
 };
 
-/*
- * One set of hints suits every provider; the endpoint obeys the modes that come back. It offers no
- * FI_RX_CQ_DATA, so efa-direct shows only where an immediate takes no posted receive.
- */
+/* One set of hints suits every provider; the endpoint obeys the modes that come back. */
 static struct fi_info *query_run(struct query q)
 {
 	struct fi_info *hints = library.fi_dupinfo(NULL), *infos = NULL;
@@ -25,7 +24,7 @@ static struct fi_info *query_run(struct query q)
 	if (!hints)
 		return NULL;
 	hints->caps = FI_MSG | FI_RMA | (q.gpu ? FI_HMEM : 0);
-	hints->mode = FI_CONTEXT | FI_CONTEXT2;
+	hints->mode = FI_CONTEXT | FI_CONTEXT2 | (q.gives_receives ? FI_RX_CQ_DATA : 0);
 	hints->addr_format = q.address_format;
 	hints->ep_attr->type = FI_EP_RDM;
 	hints->domain_attr->mr_mode = FI_MR_LOCAL | FI_MR_VIRT_ADDR | FI_MR_ALLOCATED |
@@ -47,6 +46,20 @@ static bool fabric_is_direct(const struct fi_info *info)
 	return info->fabric_attr->name && !strcmp(info->fabric_attr->name, "efa-direct");
 }
 
+static bool domain_ends_in(const struct fi_info *info, const char *suffix)
+{
+	const char *last = strrchr(info->domain_attr->name, '-');
+
+	return last && !strcmp(last, suffix);
+}
+
+/* verbs may list a NIC again for XRC, which rxm then needs of every peer. */
+static bool info_is_a_nic(const struct provider *p, const struct fi_info *info)
+{
+	return info->domain_attr->name && fabric_is_direct(info) == p->rules->direct_fabric &&
+	       !domain_ends_in(info, "-xrc");
+}
+
 static void nic_describe(struct nic *nic, struct fi_info *info)
 {
 	const struct fi_bus_attr *bus = info->nic ? info->nic->bus_attr : NULL;
@@ -54,8 +67,8 @@ static void nic_describe(struct nic *nic, struct fi_info *info)
 	size_t length = strlen(info->domain_attr->name);
 
 	/* efa names a domain after its device and the endpoint's type. */
-	if (length > 4 && !strcmp(info->domain_attr->name + length - 4, "-rdm"))
-		length -= 4;
+	if (domain_ends_in(info, "-rdm"))
+		length -= strlen("-rdm");
 	*nic = (struct nic){.info = info, .bits_per_s = link ? link->speed : 0};
 	snprintf(nic->name, sizeof(nic->name), "%.*s", (int)length, info->domain_attr->name);
 	if (bus && bus->bus_type == FI_BUS_PCI)
@@ -85,24 +98,68 @@ static const char *nic_filter(const struct provider *p, const struct nic *nic,
 	return p->usable ? "FERRY_SOCKET_IFNAME does not name it" : NULL;
 }
 
-/* A NIC is listed once for each of its addresses and protocols, the best first. */
-static void nics_list(struct provider *p, const struct settings *s, bool loopback)
+/* An endpoint takes only addresses of its own kind, so all NICs must use one: IPv4 if any can. */
+static uint32_t format_choose(const struct provider *p, const struct settings *s)
 {
-	for (struct fi_info *info = p->infos; info && p->nics < MAX_NICS; info = info->next) {
-		struct nic *nic = &p->nic[p->nics], *first = p->nic;
+	uint32_t format = FI_FORMAT_UNSPEC;
 
-		if (!info->domain_attr->name || fabric_is_direct(info) != p->rules->direct_fabric)
+	for (struct fi_info *info = p->infos; info; info = info->next) {
+		struct nic nic;
+
+		if (!info_is_a_nic(p, info))
 			continue;
-		nic_describe(nic, info);
-		while (strcmp(first->name, nic->name) != 0)
-			first++;
-		if (first != nic)
+		nic_describe(&nic, info);
+		if (nic.left_out || nic_filter(p, &nic, s, false))
 			continue;
-		if (!nic->left_out)
-			nic->left_out = nic_filter(p, nic, s, loopback);
-		p->usable += !nic->left_out;
-		p->nics++;
+		if (format == FI_FORMAT_UNSPEC || info->addr_format == FI_SOCKADDR_IN)
+			format = info->addr_format;
 	}
+	return format;
+}
+
+/* NULL if it is listed already, or there is no room. */
+static struct nic *nic_add(struct provider *p, struct fi_info *info)
+{
+	struct nic *nic = &p->nic[p->nics];
+
+	if (p->nics == MAX_NICS || !info_is_a_nic(p, info))
+		return NULL;
+	nic_describe(nic, info);
+	for (uint32_t i = 0; i < p->nics; i++)
+		if (!strcmp(p->nic[i].name, nic->name))
+			return NULL;
+	p->nics++;
+	return nic;
+}
+
+/* libfabric lists a NIC once for each of its addresses and protocols, the best first. */
+void provider_list_nics(struct provider *p, const struct settings *s, bool loopback)
+{
+	const uint32_t format = format_choose(p, s);
+	struct nic *nic;
+
+	for (struct fi_info *info = p->infos; info; info = info->next) {
+		if (format != FI_FORMAT_UNSPEC && info->addr_format != format)
+			continue;
+		nic = nic_add(p, info);
+		if (nic && !nic->left_out)
+			nic->left_out = nic_filter(p, nic, s, loopback);
+		if (nic && !nic->left_out)
+			p->usable++;
+	}
+	for (struct fi_info *info = p->infos; info; info = info->next) {
+		nic = nic_add(p, info);
+		if (nic)
+			nic->left_out = "it lacks the others' kind of address: give its interface "
+					"an IPv4 one";
+	}
+}
+
+static void query_list(struct provider *p, const struct settings *s, bool loopback, struct query q)
+{
+	provider_close(p);
+	p->infos = query_run(q);
+	provider_list_nics(p, s, loopback);
 }
 
 static void provider_list(struct provider *p, const struct settings *s, bool loopback, bool gpu)
@@ -114,7 +171,6 @@ static void provider_list(struct provider *p, const struct settings *s, bool loo
 		.gpu = gpu,
 	};
 
-	provider_close(p);
 	if (p->rules->sockets) {
 		q.address_format = FI_SOCKADDR_IN;
 		if (loopback && !*s->text[SET_SOCKET_IFNAME] && !*s->text[SET_NIC])
@@ -122,14 +178,16 @@ static void provider_list(struct provider *p, const struct settings *s, bool loo
 	}
 	pthread_mutex_lock(&library_lock);
 	rules_prepare(s);
-	p->infos = query_run(q);
-	nics_list(p, s, loopback);
+	query_list(p, s, loopback, q);
 	/* Machines with IPv6 alone. */
 	if (p->rules->sockets && !p->usable && !loopback) {
-		provider_close(p);
 		q.address_format = FI_FORMAT_UNSPEC;
-		p->infos = query_run(q);
-		nics_list(p, s, loopback);
+		query_list(p, s, loopback, q);
+	}
+	/* Offered at once, this would also make the newer EFA devices take receives. */
+	if (p->rules->direct_fabric && !p->nics) {
+		q.gives_receives = true;
+		query_list(p, s, loopback, q);
 	}
 	pthread_mutex_unlock(&library_lock);
 }
@@ -139,6 +197,9 @@ static void provider_pass_over(struct provider *p)
 {
 	text_add(p->passed_over, sizeof(p->passed_over), "%s%s:%s", *p->passed_over ? "; " : "",
 		 p->name, p->nics ? "" : " not found");
+	if (!p->nics && p->rules->hardware && !access(p->rules->hardware, F_OK))
+		text_add(p->passed_over, sizeof(p->passed_over), ", though %s exists (%s)",
+			 p->rules->hardware, p->rules->list_cure);
 	for (uint32_t i = 0; i < p->nics; i++) {
 		if (i < 4 || i + 1 == p->nics)
 			text_add(p->passed_over, sizeof(p->passed_over), "%s %s", i ? "," : "",
@@ -189,19 +250,22 @@ int provider_reach_gpu(struct provider *p, const struct settings *s)
 	if (!p->rules->gpudirect)
 		return error_set(ENOGPUNICS, "provider %s has no NIC that reaches GPU memory",
 				 p->name);
-	if (rules_lack(p->rules, NEED_NO_CUDA_CALL))
+	if (rules_pin_through_cuda(p->rules))
 		return error_set(ENODIRECT,
-				 "libfabric was started before ferry, as MPI or NCCL may do, and "
-				 "without " NEED_NO_CUDA_CALL "=1, so %s could deadlock on GPU "
+				 "libfabric was started before ferry, as MPI or NCCL may do, or "
+				 "otherwise without " NEED_NO_CUDA_CALL
+				 "=1, so %s could deadlock on GPU "
 				 "memory: export that in the job script",
 				 p->name);
 	provider_list(p, s, false, true);
 	if (p->usable)
 		return 0;
-	return error_set(ENODIRECT,
-			 "provider %s offers no FI_HMEM: %s was built without CUDA, or the NIC has "
-			 "no peer access to GPUs",
-			 p->name, library.path);
+	error_text("provider %s offers no FI_HMEM: %s was built without CUDA, or the NIC has no "
+		   "peer access to GPUs",
+		   p->name, library.path);
+	if (p->rules->hmem_cure)
+		error_text("%s; %s", ferry_last_error(), p->rules->hmem_cure);
+	return -ENODIRECT;
 }
 
 void provider_close(struct provider *p)

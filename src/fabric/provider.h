@@ -26,7 +26,7 @@ struct nic {
 struct provider {
 	char name[WORD_BYTES];
 	const struct rules *rules;
-	char passed_over[256]; /* why no better one was chosen */
+	char passed_over[384]; /* why no better one was chosen */
 	struct fi_info *infos;
 	uint32_t nics, usable;
 	struct nic nic[MAX_NICS];
@@ -40,6 +40,9 @@ int provider_choose(struct provider *p, const struct settings *s, bool loopback)
 
 /* Asks the chosen provider again, for NICs that reach GPU memory. Fails with one of those two. */
 int provider_reach_gpu(struct provider *p, const struct settings *s);
+
+/* Lists the NICs of the provider's `infos`. */
+void provider_list_nics(struct provider *p, const struct settings *s, bool loopback);
 
 void provider_close(struct provider *p);
 

@@ -52,8 +52,7 @@ static int memory_register(struct endpoint *ep, struct memory m, uint64_t key, s
 		padded.attr.device.cuda = ep->o.gpu;
 	}
 	padded.attr.mr_iov = (const struct iovec *)&file;
-	if (m.in_region && file.fd >= 0 && ep->o.provider->rules->dmabuf &&
-	    library.api >= FI_VERSION(1, 20))
+	if (m.in_region && file.fd >= 0 && rules_take_dmabuf(ep->o.provider->rules))
 		result = fi_mr_regattr(ep->domain, &padded.attr, MR_DMABUF, mr);
 	padded.attr.mr_iov = &range;
 	if (result)
@@ -77,8 +76,9 @@ static int region_open(struct endpoint *ep, enum region region, struct memory m)
 		return err;
 	result = memory_register(ep, m, key, &ep->mr[region]);
 	if (m.in_region && ep->o.gpu >= 0 &&
-	    endpoint_check(ep, result, "register GPU memory",
-			   "it needs a libfabric built with CUDA, and dmabuf or nvidia-peermem"))
+	    endpoint_check(
+		    ep, result, "register GPU memory",
+		    "it needs dmabuf or nvidia-peermem, and a libfabric that was built with CUDA and finds libcudart.so and libcuda.so, without version numbers"))
 		return -ENODIRECT;
 	return endpoint_check(ep, result,
 			      m.in_region ? "register the window" : "register host memory",
@@ -87,14 +87,12 @@ static int region_open(struct endpoint *ep, enum region region, struct memory m)
 
 void endpoint_stock(struct endpoint *ep, struct op *ops)
 {
-	const struct fi_info *info = ep->o.nic->info;
-
 	ep->ops = ops;
-	for (size_t i = 0; i < MIN(info->tx_attr->size, MAX_SENDS); i++) {
+	for (size_t i = 0; i < ep->sends; i++) {
 		ep->ops[i].next = ep->free_ops;
 		ep->free_ops = &ep->ops[i];
 	}
-	for (size_t i = MAX_SENDS; i < MAX_SENDS + MIN(info->rx_attr->size, MAX_RECEIVES); i++) {
+	for (size_t i = ep->sends; i < ep->sends + ep->receives; i++) {
 		ep->ops[i] = (struct op){.kind = OP_RECEIVE, .next = ep->idle_receives};
 		ep->idle_receives = &ep->ops[i];
 	}
@@ -104,14 +102,14 @@ void endpoint_stock(struct endpoint *ep, struct op *ops)
 static int ops_open(struct endpoint *ep)
 {
 	const uint64_t access = FI_SEND | FI_RECV | (ep->o.flush ? FI_READ : 0);
-	void *pages =
-		mmap(NULL, OPS_BYTES, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+	const size_t bytes = ops_bytes(ep);
+	void *pages = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
 
 	if (pages == MAP_FAILED)
 		return error_memory();
-	madvise(pages, OPS_BYTES, MADV_DONTFORK);
+	madvise(pages, bytes, MADV_DONTFORK);
 	endpoint_stock(ep, pages);
-	return region_open(ep, REGION_OPS, (struct memory){pages, OPS_BYTES, access, false});
+	return region_open(ep, REGION_OPS, (struct memory){pages, bytes, access, false});
 }
 
 /* How a remote access names the first byte of a registration. */
@@ -124,9 +122,11 @@ static int buffers_open(struct endpoint *ep)
 {
 	const uint64_t flush_at = ep->o.bytes - sizeof(uint32_t);
 	const struct memory send_buffers = {ep->o.region, ep->o.recv_buffers_at, FI_WRITE, true};
+	/* Where efa emulates a write, its target reads it in, and older releases want FI_RECV for
+	 * that. */
 	const struct memory recv_buffers = {ep->o.region + ep->o.recv_buffers_at,
-					    flush_at - ep->o.recv_buffers_at, FI_REMOTE_WRITE,
-					    true};
+					    flush_at - ep->o.recv_buffers_at,
+					    FI_REMOTE_WRITE | FI_RECV, true};
 	const struct memory flush = {ep->o.region + flush_at, sizeof(uint32_t), FI_REMOTE_READ,
 				     true};
 	size_t most = ep->o.nic->info->ep_attr->max_msg_size;

@@ -3,37 +3,69 @@
 #include "fabric/library.h"
 #include "util/log.h"
 #include "util/names.h"
+#include <dlfcn.h>
 #include <stdlib.h>
 #include <string.h>
-#include <unistd.h>
 
 /* clang-format off */
 const struct rules rules_table[] = {
 	{"cxi", "cxi", "cxi", "/sys/class/cxi", .gpudirect = true, .cassini = true,
+	 .doorbells = true, .claims_hmem = true,
+	 .list_cure = "a container needs the host's network; is cxi_rh running? See FI_LOG_LEVEL=warn",
 	 .domain_cure = "the job probably has no VNI: start it with srun, with "
 			"--network=single_node_vni on one node, and pass the SLINGSHOT_ variables "
 			"into any container"},
-	{"efa-direct", "efa", "efa", .direct_fabric = true, .gpudirect = true, .dmabuf = true},
+	{"efa-direct", "efa", "efa", .direct_fabric = true, .gpudirect = true, .dmabuf = true,
+	 .doorbells = true},
 	{"efa-rdm", "efa", "efa", .gpudirect = true, .dmabuf = true, .copies = true},
-	{"verbs", "verbs", "verbs;ofi_rxm", .gpudirect = true, .dmabuf = true, .quiet_ms = 100,
+	{"verbs", "verbs", "verbs;ofi_rxm", .gpudirect = true, .dmabuf = true, .rxm = true,
+	 .claims_hmem = true, .quiet_ms = 100,
+	 .hmem_cure = "up to libfabric 2.6, the device's name must also have mlx or bnxt_re in it",
 	 .enable_cure = "its queues may be too large for the NIC: set FI_UNIVERSE_SIZE to the "
 			"number of ranks"},
 	{"tcp", "tcp", "tcp", .sockets = true},
 	{.name = NULL, .quiet_ms = 10}, /* shm unmaps what a peer in the same process still writes to */
 };
+/* clang-format on */
+
+/* In libfabric's own spellings. */
+#define ON "1,true,yes,on"
+#define OFF "0,false,no,off"
+
+static bool variable_is(const char *name, const char *words)
+{
+	const char *value = getenv(name);
+
+	return value && names_have(words, value, strlen(value));
+}
+
+static bool demands_immediates(const struct settings *s)
+{
+	return s->number[SET_SIGNAL] == SIGNAL_BY_IMMEDIATE;
+}
+
+static bool wants_gpudirect(const struct settings *s)
+{
+	return s->number[SET_GDR] != CHOICE_OFF;
+}
+
+/* From Linux 5.13 the kernel copies pinned pages on fork. Beside huge pages, efa would abort. */
+static bool fork_needs_help(const struct settings *s)
+{
+	const int unneeded = 2; /* rdma-core's IBV_FORK_UNNEEDED */
+	int (*status)(void) = dlsym(RTLD_DEFAULT, "ibv_is_fork_initialized");
+
+	(void)s;
+	return !(status && status() == unneeded) && !variable_is("FI_EFA_USE_HUGE_PAGE", ON);
+}
 
 const struct need need_table[] = {
-	{"cxi", "FI_CXI_ENABLE_WRITEDATA", "1", "immediates, from libfabric 2.5", .immediates = true},
-	{"cxi", NEED_NO_CUDA_CALL, "1", "no CUDA call while a kernel waits", .unless = NULL},
-	{"cxi", NEED_EARLY_MESSAGES, "hybrid", "no abort on many early messages", .unless = NULL},
-	{"cxi", "FI_MR_CACHE_MAX_SIZE", "-1", "large windows stay registered", .shared = true},
-	{"cxi", "CXI_FORK_SAFE", "1", "the program may fork", .unless = NULL},
-	{"cxi", "CXI_FORK_SAFE_HP", "1", "the same with huge pages", .unless = NULL},
-	{"efa", "FI_EFA_FORK_SAFE", "1", "the program may fork", .unless = "FI_EFA_USE_HUGE_PAGE"},
-	{"verbs", "RDMAV_FORK_SAFE", "1", "the program may fork", .unless = "FI_EFA_USE_HUGE_PAGE"},
+	{"cxi", "FI_CXI_ENABLE_WRITEDATA", "1", "FERRY_SIGNAL=immediate", demands_immediates},
+	{"cxi", NEED_NO_CUDA_CALL, "1", "no CUDA call while a kernel waits", wants_gpudirect},
+	{"efa", "FI_EFA_FORK_SAFE", "1", "a fork before Linux 5.13", fork_needs_help},
+	{"verbs", "RDMAV_FORK_SAFE", "1", "a fork before Linux 5.13", fork_needs_help},
 	{.name = NULL},
 };
-/* clang-format on */
 
 bool rules_admit(const struct rules *rules, const char *asked)
 {
@@ -45,41 +77,42 @@ bool rules_admit(const struct rules *rules, const char *asked)
 
 void rules_prepare(const struct settings *s)
 {
-	const char *asked = s->text[SET_PROVIDER];
-
 	if (library_has_started())
 		return;
 	for (const struct rules *r = rules_table; r->name; r++) {
-		bool likely = *asked || (r->hardware && !access(r->hardware, F_OK));
-
-		for (const struct need *n = need_table; rules_admit(r, asked) && n->name; n++) {
-			/* Immediates cost cxi its cheaper packets, even if none is sent. */
-			bool idle = n->immediates && s->number[SET_SIGNAL] == SIGNAL_BY_MESSAGE;
-
-			if (!strcmp(n->family, r->family) && !idle && (likely || !n->shared) &&
-			    !(n->unless && getenv(n->unless)))
+		if (!rules_admit(r, s->text[SET_PROVIDER]))
+			continue;
+		for (const struct need *n = need_table; n->name; n++)
+			if (!strcmp(n->family, r->family) && n->applies(s))
 				setenv(n->name, n->value, 0);
-		}
 	}
 }
 
-static bool need_is_unmet(const struct need *n, const struct rules *rules)
+bool rules_pin_through_cuda(const struct rules *rules)
 {
-	return rules->family && !strcmp(n->family, rules->family) && !getenv(n->name);
+	return rules->cassini && !variable_is(NEED_NO_CUDA_CALL, ON);
 }
 
-bool rules_lack(const struct rules *rules, const char *name)
+/* Given an address, efa makes a dmabuf of its own unless this variable forbids it. */
+bool rules_take_dmabuf(const struct rules *rules)
 {
-	for (const struct need *n = need_table; n->name; n++)
-		if (!strcmp(n->name, name))
-			return need_is_unmet(n, rules);
-	return false;
+	return rules->dmabuf && library.api >= FI_VERSION(1, 20) &&
+	       !variable_is("FI_HMEM_CUDA_USE_DMABUF", OFF);
+}
+
+/* verbs labels all that comes by a shared queue as a message, and rxm then reads a stale one. */
+bool rules_lose_immediates(const struct rules *rules)
+{
+	return rules->rxm && variable_is("FI_OFI_RXM_USE_SRX", ON);
 }
 
 void rules_report(const struct rules *rules, const struct log *log)
 {
-	for (const struct need *n = need_table; n->name; n++)
-		if (need_is_unmet(n, rules))
-			log_info(log, LOG_NET, "libfabric has started without %s=%s (%s)", n->name,
-				 n->value, n->reason);
+	const bool has_no_cache = variable_is("FI_MR_CACHE_MONITOR", "disabled") ||
+				  variable_is("FI_MR_CACHE_MAX_COUNT", "0");
+
+	if (rules->cassini && has_no_cache && !log->rank)
+		log_warn(log, "without its MR cache, cxi registers memory for every message that "
+			      "ferry receives: export FI_MR_CACHE_MONITOR=userfaultfd, and no "
+			      "FI_MR_CACHE_MAX_COUNT=0");
 }

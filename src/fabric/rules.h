@@ -16,26 +16,26 @@ struct rules {
 	bool dmabuf;	      /* it takes the caller's dmabuf; cxi makes its own from an address */
 	bool copies;	      /* it copies through CUDA or shared memory unless told not to */
 	bool cassini;	      /* cxi: may lack immediates, holds few, and ignores descriptors */
+	bool rxm;	      /* verbs: keeps a connection and buffers for each peer */
+	bool doorbells;	      /* it batches by FI_MORE, and refuses posts only for a moment */
+	bool claims_hmem;     /* it offers FI_HMEM whether or not libfabric has CUDA */
 	uint32_t quiet_ms;    /* closing right after traffic can crash it */
-	const char *domain_cure, *enable_cure; /* what to try if that step fails */
+	/* What to try if that step fails. */
+	const char *list_cure, *hmem_cure, *domain_cure, *enable_cure;
 };
 
 /* The providers that are chosen unasked, best first. A last row without a name serves any other. */
 extern const struct rules rules_table[];
 
-/* A variable of libfabric's that a provider needs. */
+/* A variable of libfabric's. MPI and NCCL feel it too, so it is here only if ferry must have it. */
 struct need {
 	const char *family, *name, *value, *reason;
-	const char *unless; /* a variable with which it would clash */
-	bool shared;	    /* other providers read it too */
-	bool immediates;    /* it is for them alone */
+	bool (*applies)(const struct settings *s);
 };
 
 extern const struct need need_table[];
 
-/* Those without which ferry does less, to stay safe. */
 #define NEED_NO_CUDA_CALL "FI_CXI_DISABLE_HOST_REGISTER"
-#define NEED_EARLY_MESSAGES "FI_CXI_RX_MATCH_MODE"
 
 /* Whether FERRY_PROVIDER's text admits a provider. An empty one admits all. */
 bool rules_admit(const struct rules *rules, const char *asked);
@@ -46,10 +46,12 @@ bool rules_admit(const struct rules *rules, const char *asked);
  */
 void rules_prepare(const struct settings *s);
 
-/* Whether a provider needs this variable, and libfabric has started without it. */
-bool rules_lack(const struct rules *rules, const char *name);
+/* What follows from libfabric's variables, as they are. */
+bool rules_pin_through_cuda(const struct rules *rules);
+bool rules_take_dmabuf(const struct rules *rules);
+bool rules_lose_immediates(const struct rules *rules);
 
-/* Logs all that it lacks. */
+/* Warns of those that cost much. */
 void rules_report(const struct rules *rules, const struct log *log);
 
 #endif

@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: MIT */
-/* An endpoint's state. endpoint.c sets it up, and send.c and poll.c run it. */
+/* An endpoint's state. endpoint.c sets it up, and send.c, post.c and poll.c run it. */
 #ifndef FERRY_FABRIC_STATE_H
 #define FERRY_FABRIC_STATE_H
 
@@ -9,8 +9,12 @@
 #include <rdma/fi_rma.h>
 
 enum {
-	MAX_SENDS = 256, /* operations that have not completed */
-	MAX_RECEIVES = 256,
+	/* Sends that have not completed, and as many receives, unless the NIC's queues hold fewer.
+	 */
+	OPS_PER_LINK = 32,
+	LEAST_OPS = 256,
+	MOST_OPS = 4096,
+
 	MAX_UNREAD = 4096, /* imm_data on their way to one endpoint, from all its peers */
 	MAX_QUOTA = 512,   /* from one peer */
 	CTRL_IMM_DATA = 4, /* in one message, which efa-direct can then inject */
@@ -60,7 +64,13 @@ struct op {
 	enum op_kind kind;
 	enum importance importance;
 	uint32_t imm_data; /* of a write; the others have only its link */
-	struct ctrl_msg msg;
+	uint64_t bytes;
+	union {
+		struct ctrl_msg msg;
+		struct {
+			uint64_t from, to;
+		} write;
+	};
 };
 
 /* The counts of imm_data run freely. A sender stays within `quota` of what the peer has taken. */
@@ -74,6 +84,7 @@ struct link {
 	uint32_t queued, *queue;	/* [quota] imm_data that await a message */
 	bool due;			/* it needs a message, */
 	enum importance due_importance; /* and how much; OPTIONAL if it needs none */
+	uint64_t pause_ends_ns;		/* after a post that failed */
 	bool handshake_sent, heard, refused;
 };
 
@@ -83,7 +94,9 @@ struct endpoint {
 	struct fid_domain *domain;
 	struct fid_av *av;
 	struct fid_cq *cq;
+	struct fid_eq *eq;
 	struct fid_ep *fid;
+	struct fid_ep *with_more; /* cxi takes immediates only in a call that has no flags */
 	struct fid_mr *mr[REGIONS];
 	struct link self;
 	uint64_t flush_key, flush_address;
@@ -93,10 +106,13 @@ struct endpoint {
 	uint32_t quota;
 	uint32_t shares[IMPORTANCES]; /* of the operations, for each link */
 	struct link *links;	      /* [links], and one more that leads here */
-	uint32_t dues, *due;	      /* [links] those that need a message */
+	uint32_t dues, *due;	      /* [links + 1] those that need a message */
 	uint32_t *queues;	      /* of all links */
 
-	struct op *ops, *free_ops, *idle_receives;
+	uint32_t sends, receives;
+	struct op *ops, *free_ops, *idle_receives; /* the sends come first */
+	struct op *held; /* the last of a batch, which the provider has not had yet */
+	uint32_t polls;
 
 	/*
 	 * A ring of what has arrived. Each count marks the end of a stage, from the last to the
@@ -126,6 +142,34 @@ static inline uint32_t with_link(uint32_t imm_data, uint32_t link)
 	return imm_data - link_of(imm_data) + link;
 }
 
+static inline uint32_t link_rank(const struct endpoint *ep, uint32_t link)
+{
+	return link < ep->peers.links ? ep->peers.peers[link] : ep->peers.rank;
+}
+
+/*
+ * The links that have a handshake. A new connection can make rxm pin memory through CUDA, which a
+ * proxy must not, so there the link to this endpoint itself has one too.
+ */
+static inline uint32_t greeted_links(const struct endpoint *ep)
+{
+	return ep->o.provider->rules->rxm ? ep->peers.links + 1 : ep->peers.links;
+}
+
+static inline size_t ops_bytes(const struct endpoint *ep)
+{
+	return sizeof(struct op) * (ep->sends + ep->receives);
+}
+
+/*
+ * For imm_data that each need a posted receive; payloads get the other half. Early ones would make
+ * EFA send again, and could use up cxi's list entries, at which it aborts.
+ */
+static inline uint32_t receive_room(const struct endpoint *ep)
+{
+	return ep->receives / 2;
+}
+
 /*
  * tcp delivers the immediate of a write that names no memory, and so has needed no key. But its
  * immediates have 64 bits, so they can be sealed with the receiver's secret.
@@ -142,12 +186,10 @@ int endpoint_check(const struct endpoint *ep, ssize_t result, const char *what, 
 
 /* ---- regions.c ---- */
 
-#define OPS_BYTES (sizeof(struct op) * (MAX_SENDS + MAX_RECEIVES))
-
 int secret_make(uint64_t *secret);
 int regions_open(struct endpoint *ep);
 
-/* Takes MAX_SENDS + MAX_RECEIVES operations, and uses as many as the provider's queues hold. */
+/* Takes as many operations as the endpoint has sends and receives. */
 void endpoint_stock(struct endpoint *ep, struct op *ops);
 
 /* ---- immediates.c ---- */
@@ -155,14 +197,23 @@ void endpoint_stock(struct endpoint *ep, struct op *ops);
 /* Before any peer knows the endpoint: fills in what its address says of immediates. */
 int immediates_count(struct endpoint *ep, struct endpoint_address *address);
 
-/* ---- send.c ---- */
+/* ---- post.c ---- */
 
-/* The next operation, which stays free unless op_posted() says otherwise. NULL if there is none. */
-struct op *op_prepare(struct endpoint *ep, enum op_kind kind, uint32_t imm_data,
-		      enum importance importance);
-int op_posted(struct endpoint *ep, struct op *op, ssize_t result, uint64_t traffic_bytes);
+void counter_add(uint64_t *counter, uint64_t n);
+
+/* NULL if none is free. */
+struct op *op_take(struct endpoint *ep, enum op_kind kind, uint32_t imm_data,
+		   enum importance importance);
 void op_free(struct endpoint *ep, struct op *op);
+
+/* Returns 0 if the failure does not matter, or a listener has it. */
 int op_failed(const struct endpoint *ep, const struct op *op, int code, const char *detail);
+
+/* Adds an operation to the batch. After an error, such as -EAGAIN, it is free again. */
+int op_submit(struct endpoint *ep, struct op *op);
+int batch_end(struct endpoint *ep);
+
+/* ---- send.c ---- */
 
 void message_make_due(struct endpoint *ep, uint32_t link);
 void imm_data_queue(struct endpoint *ep, uint32_t imm_data);

@@ -11,6 +11,11 @@
 
 #define CXI_CACHED_BYTES (UINT64_C(3) << 29)
 
+enum {
+	RXM_LINK_MB = 2, /* 128 buffers of 16 KiB */
+	RXM_WARNING_MB = 128,
+};
+
 static void large_window_warn(const struct config *config, const struct endpoint_opts *opts)
 {
 	bool old_cxi = opts->provider->rules->cassini && library.fi_version() < FI_VERSION(2, 3);
@@ -20,6 +25,19 @@ static void large_window_warn(const struct config *config, const struct endpoint
 			 "before libfabric 2.3, cxi can be ten times slower with a window "
 			 "over 1.5 GiB: lower FERRY_WINDOW_BYTES, or export "
 			 "FI_MR_CACHE_MAX_SIZE=-1 before the program starts");
+}
+
+/* ferry cannot choose their size: it must match at every peer, and MPI shares it. */
+static void rxm_buffers_warn(const struct config *config, const struct rails *rails, uint32_t links)
+{
+	const uint32_t pinned_mb = rails->count * links * RXM_LINK_MB;
+
+	if (rails->provider.rules->rxm && pinned_mb > RXM_WARNING_MB && config->opts.rank == 0 &&
+	    !getenv("FI_OFI_RXM_BUFFER_SIZE") && !getenv("FI_OFI_RXM_USE_SRX"))
+		log_warn(&config->log,
+			 "verbs pins %u MiB of host memory a rank for its connections: export "
+			 "FI_OFI_RXM_BUFFER_SIZE=1024 on all ranks",
+			 pinned_mb);
 }
 
 int net_open(struct net *net, const struct config *config, const struct rails *rails,
@@ -33,6 +51,7 @@ int net_open(struct net *net, const struct config *config, const struct rails *r
 		.recv_buffers_at = net_buffer_at(layout, 0, 0, RECV_BUFFER),
 		.smallest_write = MIN_WRITE_BYTES,
 		.largest_write = layout->buffer_bytes / ROUNDS,
+		.links = layout->side_buffers / CHANNELS,
 		.gpu = -1,
 		.dmabuf = -1,
 		.flush = rails->flush,
@@ -42,8 +61,10 @@ int net_open(struct net *net, const struct config *config, const struct rails *r
 	int err = 0;
 
 	net->rails = rails;
+	net->device = device;
 	net->on_gpu = rails->direct && device_is_gpu(device);
 	large_window_warn(config, &opts);
+	rxm_buffers_warn(config, rails, opts.links);
 	if (net->on_gpu) {
 		opts.gpu = device->id - FERRY_DEVICE_GPU(0);
 		opts.dmabuf = device->ops->dmabuf(device, opts.region, opts.bytes);
@@ -161,8 +182,7 @@ static int handshake_timeout(const struct net *net, uint32_t rail, uint32_t time
 			 provider->rules->sockets ? "FERRY_SOCKET_IFNAME" : "FERRY_NIC");
 }
 
-/* Connections take tens of milliseconds, or never come up: both belong in create. */
-int net_handshake(const struct net *net, uint32_t timeout_ms)
+static int handshakes_await(const struct net *net, uint32_t timeout_ms)
 {
 	const uint32_t rails = net->rails->count;
 	const uint64_t deadline_ns = clock_ns() + timeout_ms * NS_PER_MS;
@@ -185,6 +205,17 @@ int net_handshake(const struct net *net, uint32_t timeout_ms)
 		if (clock_ns() > deadline_ns)
 			return handshake_timeout(net, waiting, timeout_ms);
 	}
+}
+
+/* Connections take tens of milliseconds, may call CUDA, or never come up: all belong in create. */
+int net_handshake(const struct net *net, uint32_t timeout_ms)
+{
+	int err;
+
+	net->device->ops->enter(net->device);
+	err = handshakes_await(net, timeout_ms);
+	net->device->ops->leave(net->device);
+	return err;
 }
 
 void net_close(struct net *net, struct device *device)

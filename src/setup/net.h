@@ -10,10 +10,12 @@
 /* FERRY_SIGNAL asks for immediates, and some rank cannot use them. */
 #define ENOIMMEDIATES EPROTONOSUPPORT
 #define NO_IMMEDIATES                                                                              \
-	"no fi_writedata: cxi needs libfabric 2.5, and FI_CXI_ENABLE_WRITEDATA=1 before it starts"
+	"no immediates: cxi needs libfabric 2.5, and FI_CXI_ENABLE_WRITEDATA=1 before it starts; " \
+	"verbs loses them with FI_OFI_RXM_USE_SRX"
 
 struct net {
 	const struct rails *rails;
+	struct device *device;
 	struct endpoint *endpoints[MAX_RAILS];
 	struct endpoint_address addresses[MAX_RAILS];
 	bool on_gpu; /* the buffers are */

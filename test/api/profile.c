@@ -1,6 +1,7 @@
 /* SPDX-License-Identifier: MIT */
 /* A profile's counters and files, the status, and NVTX. test/tools/report.py has the report. */
-#include "test/support/personality.h"
+#include "test/support/fakes.h"
+#include "test/support/round_trip.h"
 #include <errno.h>
 #include <libgen.h>
 #include <limits.h>
@@ -142,7 +143,7 @@ static void traffic_is_known(struct rank *r)
 
 Test(profile, known_traffic_gives_exact_calls_bytes_and_rows)
 {
-	personality_start(NULL, "again=2");
+	fakes_start("efa-write", "depth=2");
 	team_run((struct team){0}, traffic_is_known);
 	cr_assert_eq(folder_entries(folder), 2 + 4);
 	cr_assert(strstr(run("$tools/ferry_report $FERRY_PROFILE"), "4 profiles from 1 host"), "%s",

@@ -37,7 +37,8 @@ static inline struct interface *interface_of(struct cxil_lni *lni)
 char *mapping_reach(const struct interface *i, uint64_t iova, uint64_t bytes, uint32_t flag);
 
 /* cxi_events.c. Queue 0 is none. */
-void event_add(uint32_t queue, union c_event event, enum c_event_type type, enum c_return_code code);
+void event_add(uint32_t queue, union c_event event, enum c_event_type type,
+	       enum c_return_code code);
 bool events_show(void);
 
 /* cxi_portals.c */

@@ -13,7 +13,8 @@ enum {
 	PAGE_BITS = 12,
 };
 
-/* A NIC's number on the network has 20 bits. Processes that get the same one share its endpoints. */
+/* A NIC's number on the network has 20 bits. Processes that get the same one share its endpoints.
+ */
 static struct cxil_devinfo device_describe(uint32_t nic)
 {
 	static uint32_t machine;
@@ -155,7 +156,8 @@ int cxil_alloc_domain(struct cxil_lni *lni, unsigned vni, unsigned pid, struct c
 {
 	struct interface *i = interface_of(lni);
 
-	RULE(!i->has_endpoint && pid == C_PID_ANY, "the fake has one endpoint a domain, and names it");
+	RULE(!i->has_endpoint && pid == C_PID_ANY,
+	     "the fake has one endpoint a domain, and names it");
 	wire_lock();
 	port_open(&i->port, i->nic, (uint64_t)i->nid << PID_BITS, C_PID_ANY);
 	i->has_endpoint = true;

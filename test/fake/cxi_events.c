@@ -36,8 +36,8 @@ static uint32_t slots_used(const struct event_queue *q)
 static void fullness_report(struct event_queue *q)
 {
 	q->reports++;
-	*q->eq.status = (struct c_eq_status){.timestamp_ns = q->reports,
-					     .timestamp_ns_cpy = q->reports};
+	*q->eq.status =
+		(struct c_eq_status){.timestamp_ns = q->reports, .timestamp_ns_cpy = q->reports};
 }
 
 void event_add(uint32_t queue, union c_event event, enum c_event_type type, enum c_return_code code)

@@ -28,13 +28,19 @@ static const char *interface_file(const char *path, uint32_t *nic)
 	return file;
 }
 
+EXPORTED int access(const char *path, int mode)
+{
+	return strcmp(path, "/sys/class/cxi") != 0 ? LIBC(access)(path, mode) : 0;
+}
+
 EXPORTED int glob(const char *pattern, int flags, int (*failed)(const char *, int), glob_t *found)
 {
 	if (strcmp(pattern, "/sys/class/net/*") != 0 || fake_plan()->no_netdev)
 		return LIBC(glob)(pattern, flags, failed, found);
-	*found = (glob_t){.gl_pathv = zeroed(sizeof(char *[FAKE_NICS + 1]))};
+	*found = (glob_t){.gl_pathv = zeroed(sizeof(char * [FAKE_NICS + 1]))};
 	for (; found->gl_pathc < fake_plan()->nics; found->gl_pathc++)
-		if (asprintf(&found->gl_pathv[found->gl_pathc], INTERFACE "%zu", found->gl_pathc) < 0)
+		if (asprintf(&found->gl_pathv[found->gl_pathc], INTERFACE "%zu", found->gl_pathc) <
+		    0)
 			return GLOB_NOSPACE;
 	return 0;
 }
@@ -88,8 +94,8 @@ ABSENT(cxil_svc_get_vni_range);
 
 /* Its types are declared only by newer headers. The profile's kind makes no difference here. */
 int cxil_alloc_cp(void *lni, unsigned vni, unsigned class, unsigned type, void *out);
-EXPORTED int cxil_alloc_trig_cp(void *lni, unsigned vni, unsigned class, unsigned type, unsigned kind,
-				void *out);
+EXPORTED int cxil_alloc_trig_cp(void *lni, unsigned vni, unsigned class, unsigned type,
+				unsigned kind, void *out);
 
 int cxil_alloc_trig_cp(void *lni, unsigned vni, unsigned class, unsigned type, unsigned kind,
 		       void *out)

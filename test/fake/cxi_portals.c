@@ -204,18 +204,21 @@ int device_receive(struct port *port, const struct packet *packet, char *bytes)
 	if (packet->total)
 		port_move(port, packet, bytes, memory);
 	if (packet->is_last)
-		buffer_use(i, p, at,
-			   (union c_event){.tgt_long = {
-						   .start = c->start + offset,
-						   .remote_offset = command.remote_offset,
-						   .rlength = packet->total,
-						   .mlength = packet->total,
-						   .match_bits = command.match_bits,
-						   .header_data = command.header_data &
-								  ((UINT64_C(1) << i->plan->bits) - 1),
-						   .initiator.initiator.process = command.initiator,
-					   }},
-			   is_get ? C_EVENT_GET : C_EVENT_PUT);
+		buffer_use(
+			i, p, at,
+			(union c_event){
+				.tgt_long =
+					{
+						.start = c->start + offset,
+						.remote_offset = command.remote_offset,
+						.rlength = packet->total,
+						.mlength = packet->total,
+						.match_bits = command.match_bits,
+						.header_data = command.header_data &
+							       ((UINT64_C(1) << i->plan->bits) - 1),
+						.initiator.initiator.process = command.initiator,
+					}},
+			is_get ? C_EVENT_GET : C_EVENT_PUT);
 	return 0;
 }
 

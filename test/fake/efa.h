@@ -113,6 +113,7 @@ void cq_add(struct cq *cq, struct entry entry);
 
 /* ---- efa_qp.c ---- */
 
+int sends_post(struct ibv_qp *qp, struct ibv_send_wr *list, struct ibv_send_wr **refused);
 int receives_post(struct ibv_qp *qp, struct ibv_recv_wr *list, struct ibv_recv_wr **refused);
 
 #endif

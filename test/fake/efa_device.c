@@ -68,7 +68,8 @@ union ibv_gid efa_gid(uint64_t name)
 
 /* ---- Devices ---- */
 
-/* The provider reads the verbs' version and a NIC's address in sysfs. This one is beside the library. */
+/* The provider reads the verbs' version and a NIC's address in sysfs. This one is beside the
+ * library. */
 static void sysfs_make(struct ibv_device *device, struct pci_address pci)
 {
 	char path[PATH_MAX];
@@ -151,6 +152,7 @@ EXPORTED struct ibv_context *ibv_open_device(struct ibv_device *device)
 	v->query_port = port_query;
 	v->create_cq_ex = cq_create;
 	v->context.device = device;
+	v->context.ops.post_send = sends_post;
 	v->context.ops.post_recv = receives_post;
 	v->context.cmd_fd = v->context.async_fd = -1;
 	v->context.abi_compat = __VERBS_ABI_IS_EXTENDED;

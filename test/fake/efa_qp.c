@@ -2,6 +2,7 @@
 /* The fake EFA's queue pairs: work requests, and what their targets make of them. */
 #include "test/fake/efa.h"
 #include <assert.h>
+#include <dlfcn.h>
 #include <stdlib.h>
 
 enum {
@@ -36,7 +37,7 @@ struct qp {
 	struct ibv_qp_ex ex;
 	struct cq *cq;
 	uint32_t qkey, depth, retries;
-	bool skips_receives;
+	bool skips_receives, has_one_opcode;
 	struct request *staged; /* since the last doorbell, the newest first */
 	uint32_t head, tail, size;
 	struct receive receives[];
@@ -186,6 +187,27 @@ static int doorbell_ring(struct ibv_qp_ex *ex)
 	return 0;
 }
 
+/* The older way to post, by which libfabric 1.17 sends. */
+int sends_post(struct ibv_qp *verbs, struct ibv_send_wr *list, struct ibv_send_wr **refused)
+{
+	struct ibv_qp_ex *ex = &qp_of(verbs)->ex;
+
+	for (const struct ibv_send_wr *w = list; w; w = w->next) {
+		RULE(w->opcode == IBV_WR_SEND, "only sends are posted that way");
+		ex->wr_id = w->wr_id;
+		send_stage(ex);
+		if (!(w->send_flags & IBV_SEND_INLINE))
+			pieces_set(ex, w->num_sge, w->sg_list);
+		else
+			for (int i = 0; i < w->num_sge; i++)
+				/* NOLINTNEXTLINE(performance-no-int-to-ptr) */
+				inline_set(ex, (void *)w->sg_list[i].addr, w->sg_list[i].length);
+		target_set(ex, w->wr.ud.ah, w->wr.ud.remote_qpn, w->wr.ud.remote_qkey);
+	}
+	*refused = list;
+	return doorbell_ring(ex);
+}
+
 int receives_post(struct ibv_qp *verbs, struct ibv_recv_wr *list, struct ibv_recv_wr **refused)
 {
 	struct qp *qp = qp_of(verbs);
@@ -206,7 +228,8 @@ int receives_post(struct ibv_qp *verbs, struct ibv_recv_wr *list, struct ibv_rec
 /* ---- The NIC's side ---- */
 
 /* Gives the place of a packet's whole transfer, or a status. */
-static int target_find(struct qp *qp, const struct packet *p, const struct command *c, char **memory)
+static int target_find(struct qp *qp, const struct packet *p, const struct command *c,
+		       char **memory)
 {
 	const struct ibv_pd *pd = qp->ex.qp_base.pd;
 	const struct ibv_sge buffer = qp->receives[qp->head % qp->size].buffer;
@@ -291,7 +314,7 @@ void device_complete(struct port *port, struct flight *f)
 	if (f->status < 0)
 		f->status = f->status == WIRE_GONE ? BAD_QUEUE_PAIR : UNRESPONSIVE;
 	cq_add(qp->cq, (struct entry){.id = r->id,
-				      .opcode = opcodes[f->kind],
+				      .opcode = qp->has_one_opcode ? IBV_WC_SEND : opcodes[f->kind],
 				      .status = f->status,
 				      .bytes = f->local[0].iov_len + f->local[1].iov_len,
 				      .qp = qp->ex.qp_base.qp_num});
@@ -304,6 +327,14 @@ bool device_turn(void)
 }
 
 /* ---- A queue pair's life ---- */
+
+/* The rdma-core of libfabric 1.17's time called all that it had posted a send, as that expects. */
+static bool has_one_opcode(void)
+{
+	uint32_t (*version)(void) = dlsym(RTLD_DEFAULT, "fi_version");
+
+	return version && version() < (1 << 16 | 18);
+}
 
 EXPORTED struct ibv_qp *efadv_create_qp_ex(struct ibv_context *context,
 					   struct ibv_qp_init_attr_ex *attr,
@@ -320,6 +351,7 @@ EXPORTED struct ibv_qp *efadv_create_qp_ex(struct ibv_context *context,
 	qp->size = receives;
 	qp->retries = RETRY_FOR_EVER;
 	qp->skips_receives = efa_attr->flags & 1;
+	qp->has_one_opcode = has_one_opcode();
 	qp->ex = (struct ibv_qp_ex){
 		.qp_base = {.context = context, .pd = attr->pd, .qp_type = attr->qp_type},
 		.wr_start = staged_drop,
@@ -338,7 +370,8 @@ EXPORTED struct ibv_qp *efadv_create_qp_ex(struct ibv_context *context,
 	};
 	qp->ex.qp_base.send_cq = qp->ex.qp_base.recv_cq = attr->send_cq;
 	wire_lock();
-	port_open(&qp->port, efa_nic(context), efa_name(context) * QUEUE_PAIRS + 1, QUEUE_PAIRS - 1);
+	port_open(&qp->port, efa_nic(context), efa_name(context) * QUEUE_PAIRS + 1,
+		  QUEUE_PAIRS - 1);
 	qp->cq->qp = qp->ex.qp_base.qp_num = qp->port.address % QUEUE_PAIRS;
 	wire_unlock();
 	return &qp->ex.qp_base;

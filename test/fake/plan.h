@@ -16,7 +16,8 @@
 
 enum {
 	FAKE_NICS = 32,
-	FAKE_LARGE_BYTES = 256, /* no control message is this large, and every write of ferry's is */
+	FAKE_LARGE_BYTES =
+		256, /* no control message is this large, and every write of ferry's is */
 };
 
 /* A name, and its default. The first group is read once, as libfabric starts. */
@@ -37,7 +38,7 @@ enum {
 	X(patience_ms, 300) /* after which an operation without an answer fails */                 \
 	X(deaf, 0)	    /* for now, the queues of completions show nothing */                  \
 	X(no_service, 0)    /* cxi's job has no VNI */                                             \
-	X(pin_mb, 1 << 20) /* a region this large cannot be pinned */                 \
+	X(pin_mb, 1 << 20)  /* a region this large cannot be pinned */                             \
 	X(bad_entry, 0)	    /* the n-th large transfer from now completes with an error */         \
 	X(spoil, 0)	    /* the n-th transfer of over 4 KiB from now gets a wrong byte */       \
 	X(lose, 0)	    /* large transfers complete, but never arrive */                       \

@@ -3,10 +3,11 @@
 #include "check/job.h"
 #include "util/arith.h"
 #include "util/clock.h"
-#include "util/thread.h"
 #include <errno.h>
 #include <inttypes.h>
 #include <poll.h>
+#include <pthread.h>
+#include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -389,13 +390,18 @@ static void *wire_run(void *unused)
 	return unused;
 }
 
+/* The program's signals are not for its NICs. */
 static void wire_start(void)
 {
+	sigset_t all, before;
 	pthread_t thread;
 
+	sigfillset(&all);
+	pthread_sigmask(SIG_SETMASK, &all, &before);
 	wire.ready = epoll_create1(EPOLL_CLOEXEC);
-	RULE(wire.ready >= 0 && !thread_start(&thread, "fake-nic", NULL, wire_run, NULL),
+	RULE(wire.ready >= 0 && !pthread_create(&thread, NULL, wire_run, NULL),
 	     "the fake NICs have no thread");
+	pthread_sigmask(SIG_SETMASK, &before, NULL);
 	pthread_detach(thread);
 	wire.runs = true;
 }

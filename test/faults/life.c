@@ -1,6 +1,7 @@
 /* SPDX-License-Identifier: MIT */
 /* Ranks as processes that are late, fork, or leave when they please. */
-#include "test/support/personality.h"
+#include "test/support/fakes.h"
+#include "test/support/round_trip.h"
 #include <errno.h>
 #include <pthread.h>
 #include <stdlib.h>
@@ -28,7 +29,7 @@ Test(life, a_rank_may_be_late_by_half_the_deadline)
 		team_run((struct team){.arg = &mode}, one_is_late);
 }
 
-/* Rank 0 goes as soon as its own results are in. A stand-in has not sent its sums by then. */
+/* Rank 0 goes as soon as its own results are in. A fake NIC has not sent its sums by then. */
 static void leave_in_turn(struct rank *r)
 {
 	struct round_trip t;
@@ -38,8 +39,8 @@ static void leave_in_turn(struct rank *r)
 	DISPATCH(r, &t, NULL);
 	stream_wait(r->stream);
 	rank_meet(r);
-	if (!r->id && getenv("STANDIN"))
-		pthread_detach(personality_stall(r, 1, 300));
+	if (!r->id && fakes_have_started())
+		pthread_detach(fakes_stall(1, 300));
 	COMBINE(r, &t, NULL);
 	round_trip_check(r, &t);
 	if (r->id) {
@@ -58,7 +59,7 @@ Test(life, one_rank_exits_without_destroy_and_the_rest_a_second_apart)
 
 Test(life, an_exit_waits_for_the_writes_that_have_not_left)
 {
-	personality_start(NULL, "");
+	fakes_start(NULL, "");
 	team_run((struct team){.processes = true, .arg = &(enum mode){DECODE}}, leave_in_turn);
 }
 

@@ -73,7 +73,7 @@ static void walk_long(struct rank *r)
 		used[i] = memory_used(r);
 	}
 	OK(r, walk_finish(r, &w));
-	CHECK(r, personality_plan()->overtaken, "the stand-in kept order");
+	CHECK(r, fakes_plan()->overtaken, "the NIC kept order");
 #ifndef __SANITIZE_ADDRESS__ /* which holds on to what is freed */
 	CHECK(r, used[1] < used[0] + GROWTH_BYTES, "memory grew");
 #endif
@@ -85,8 +85,9 @@ static void walk_long(struct rank *r)
 
 Test(soak, a_long_run_under_reordering_is_exact_in_flat_memory)
 {
-	personality_start(NULL, "delay_us=30");
-	team_run((struct team){.ranks = 3, .window_bytes = 512 << 10}, walk_long);
+	fakes_start(NULL, "delay_us=30");
+	team_run((struct team){.ranks = team_number("TEST_RANKS", 3), .window_bytes = 512 << 10},
+		 walk_long);
 }
 
 static void walk_injured(struct rank *r, struct walk *w, struct injection *i)
@@ -209,7 +210,8 @@ static uint64_t fault_run(struct injection *i, uint64_t seed, bool masks)
 	i->victim = random_below(&state, team.ranks);
 	i->delay_us = random_below(&state, 3000);
 	nodes[0] += failure_is_a_nics(i->failure) && !has_two_nodes(&team);
-	team.provider = failure_is_a_nics(i->failure) || one_in(&state, 2) ? NULL : "tcp";
+	if (!failure_is_a_nics(i->failure) && !getenv("TEST_ONLY_FAKES") && one_in(&state, 2))
+		team.provider = "tcp";
 	team.timeout_ms = (uint32_t)team_number("TEST_DEADLINE_MS", DEADLINE_MS << masks);
 	team.masks = masks;
 	team.arg = i;
@@ -221,7 +223,7 @@ static uint64_t fault_run(struct injection *i, uint64_t seed, bool masks)
 static struct injection *faults_prepare(void)
 {
 	log_capture();
-	personality_start(NULL, "");
+	fakes_start(NULL, "");
 	team_run((struct team){0}, round_trip_default);
 	return team_shared(sizeof(struct injection));
 }

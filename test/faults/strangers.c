@@ -1,7 +1,8 @@
 /* SPDX-License-Identifier: MIT */
 /* A libfabric client that can reach a group's endpoints on loopback, but is no rank of it. */
 #include "proto/host_window.h"
-#include "test/support/personality.h"
+#include "test/support/fakes.h"
+#include "test/support/round_trip.h"
 #include <dlfcn.h>
 #include <errno.h>
 #include <netinet/in.h>
@@ -207,15 +208,15 @@ Test(strangers, cannot_read_a_window_fail_the_group_or_move_its_flags)
 static void rights_are(struct rank *r)
 {
 	round_trip_default(r);
-	CHECK(r, personality_plan()->readable_bytes == (rank_stats(r).flush ? sizeof(uint32_t) : 0),
+	CHECK(r, standin_own_plan()->readable_bytes == (rank_stats(r).flush ? sizeof(uint32_t) : 0),
 	      "others can read more than a flush needs");
-	CHECK(r, !personality_plan()->writable_sources, "others can write to the outboxes");
+	CHECK(r, !standin_own_plan()->writable_sources, "others can write to the outboxes");
 }
 
 Test(strangers, even_a_key_reads_no_row_and_writes_only_to_the_recv_buffers)
 {
-	personality_start(NULL, "");
-	team_run((struct team){0}, rights_are);
+	standin_start("cxi-2.5", "");
+	team_run((struct team){.sms = STANDIN_SMS}, rights_are);
 	setenv("FERRY_GDR_FLUSH", "on", 1);
-	team_run((struct team){0}, rights_are);
+	team_run((struct team){.sms = STANDIN_SMS}, rights_are);
 }

@@ -1,6 +1,7 @@
 /* SPDX-License-Identifier: MIT */
 /* Buffers in GPU memory, through the stand-in's FI_HMEM, and the way back to host memory. */
-#include "test/support/personality.h"
+#include "test/support/fakes.h"
+#include "test/support/round_trip.h"
 #include <errno.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -17,7 +18,7 @@ TestSuite(gpudirect, .timeout = 240, .init = gpu_needed);
 
 static void rows_cross(struct rank *r)
 {
-	const struct standin_plan *plan = personality_plan();
+	const struct standin_plan *plan = standin_own_plan();
 	bool direct = r->team->arg;
 
 	CHECK(r, rank_stats(r).gpudirect == direct, "where the buffers are");
@@ -38,8 +39,9 @@ static void rows_cross(struct rank *r)
 /* A small window, so that prefill runs in rounds. */
 static void expect_direct(const char *personality, const char *fields)
 {
-	personality_start(personality, fields);
-	team_run((struct team){.window_bytes = 12 << 20, .arg = "direct"}, rows_cross);
+	standin_start(personality, fields);
+	team_run((struct team){.window_bytes = 12 << 20, .sms = STANDIN_SMS, .arg = "direct"},
+		 rows_cross);
 	cr_assert_eq(log_count("WARN"), 0);
 }
 
@@ -53,9 +55,9 @@ Test(gpudirect, rows_cross_new_cxi_from_gpu_to_gpu)
 	expect_direct("cxi-2.5", "");
 }
 
-Test(gpudirect, rows_cross_efa_direct_on_two_nics)
+Test(gpudirect, rows_cross_efa_on_two_nics)
 {
-	expect_direct("efa-direct", "nics=8");
+	expect_direct("efa", "nics=8");
 }
 
 Test(gpudirect, a_refused_dmabuf_is_registered_by_address)
@@ -65,7 +67,7 @@ Test(gpudirect, a_refused_dmabuf_is_registered_by_address)
 
 static void expect_host(const char *personality, const char *fields, const char *why)
 {
-	personality_start(personality, fields);
+	standin_start(personality, fields);
 	for (int groups = 0; groups < 2; groups++)
 		team_run((struct team){0}, rows_cross);
 	cr_assert_eq(log_count("WARN no GPUDirect"), 1);
@@ -76,7 +78,7 @@ static void expect_host(const char *personality, const char *fields, const char 
 
 Test(gpudirect, a_libfabric_without_cuda_gets_one_warning)
 {
-	expect_host("efa-direct", "hmem=0", "built without CUDA");
+	expect_host("efa", "hmem=0", "built without CUDA");
 }
 
 Test(gpudirect, a_failed_registration_gets_one_warning)
@@ -92,7 +94,7 @@ Test(gpudirect, efa_is_not_left_to_copy_through_cuda)
 Test(gpudirect, it_can_be_turned_off_in_silence)
 {
 	setenv("FERRY_GDR", "0", 1);
-	personality_start("cxi-2.5", "");
+	standin_start("cxi-2.5", "");
 	team_run((struct team){0}, rows_cross);
 	cr_assert_eq(log_count("WARN"), 0);
 }

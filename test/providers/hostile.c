@@ -1,6 +1,7 @@
 /* SPDX-License-Identifier: MIT */
-/* Calls over a fabric that does the worst that its contract allows. */
-#include "test/support/personality.h"
+/* Calls over a real provider, whose fake NICs do the worst that their contract allows. */
+#include "test/support/fakes.h"
+#include "test/support/round_trip.h"
 #include <errno.h>
 #include <pthread.h>
 #include <stdlib.h>
@@ -27,7 +28,7 @@ static void one_queue_stalls(struct rank *r)
 {
 	/* Rank 0's first NIC carries its credits too, and its second does not. */
 	for (uint32_t nic = 0; nic < 2; nic++) {
-		pthread_t timer = personality_stall(r, !r->id << nic, 200);
+		pthread_t timer = fakes_stall(!r->id << nic, 200);
 
 		steps_run(r, (struct shape){.tokens = 200}, 4);
 		pthread_join(timer, NULL);
@@ -36,19 +37,19 @@ static void one_queue_stalls(struct rank *r)
 
 Test(hostile, one_of_four_nics_stalls_while_the_rest_flow)
 {
-	personality_start(NULL, "nics=16");
+	fakes_start(NULL, "nics=16");
 	team_run((struct team){0}, one_queue_stalls);
 }
 
 static void credits_come_late(struct rank *r)
 {
-	personality_plan()->message_ms = 200;
+	fakes_plan()->message_ms = 200;
 	steps_run(r, (struct shape){.tokens = 512}, 10);
 }
 
 Test(hostile, credits_come_200_ms_late)
 {
-	personality_start(NULL, "");
+	fakes_start(NULL, "");
 	team_run((struct team){0}, credits_come_late);
 }
 
@@ -56,20 +57,20 @@ static void writes_are_shuffled(struct rank *r)
 {
 	steps_run(r, (struct shape){0}, 1000);
 	steps_run(r, (struct shape){.tokens = 300, .hidden = 1024}, 20);
-	CHECK(r, personality_plan()->overtaken > 0, "the stand-in kept order");
+	CHECK(r, fakes_plan()->overtaken && fakes_plan()->dropped, "the NIC was gentle");
 }
 
 Test(hostile, no_immediate_is_trusted_ahead_of_its_data)
 {
 	setenv("FERRY_SIGNAL", "auto", 1);
-	personality_start(NULL, "");
+	fakes_start(NULL, "");
 	team_run((struct team){0}, writes_are_shuffled);
 }
 
 Test(hostile, no_message_is_trusted_ahead_of_its_data)
 {
 	setenv("FERRY_SIGNAL", "message", 1);
-	personality_start(NULL, "");
+	fakes_start(NULL, "");
 	team_run((struct team){0}, writes_are_shuffled);
 }
 
@@ -91,52 +92,68 @@ static void queue_is_short(struct rank *r)
 		round_trip_check(r, &t);
 		round_trip_close(r, &t);
 	}
-	CHECK(r, personality_plan()->refusals > 10, "the stand-in refused little");
 }
 
-Test(hostile, a_queue_of_eight_refuses_every_second_post)
+Test(hostile, a_send_queue_of_eight_is_enough)
 {
-	personality_start(NULL, "depth=8 again=2");
+	fakes_start(NULL, "depth=8");
 	team_run((struct team){0}, queue_is_short);
+}
+
+/* Other devices and releases emulate a write, by messages or a read. */
+static void writes_needed(void)
+{
+	if (fakes_are("efa-read"))
+		cr_skip_test("it needs a NIC with writes");
+	if (!fakes_are("cxi"))
+		libfabric_needed(118);
 }
 
 /* Nine peers have 129 writes each for rank 0, whose proxy reads nothing for a while. */
 static void reader_is_slow(struct rank *r)
 {
-	struct standin_plan *plan = personality_plan();
-	uint32_t room = *(const uint32_t *)r->team->arg;
+	struct fake_plan *plan = fakes_plan();
+	const uint32_t room = *(const uint32_t *)r->team->arg;
+	uint32_t call, unexpected;
 	struct round_trip t;
 
 	round_trip_plan(r, &t, DECODE, (struct shape){.tokens = 4096, .hidden = 8, .experts = 10});
 	t.job.stride = 0;
 	round_trip_open(r, &t);
+	rank_meet(r);
+	unexpected = plan->unexpected;
 	plan->deaf = !r->id;
 	rank_meet(r);
-	for (int waits = 0; !r->id && plan->most_unread < room / 2; waits++) {
-		CHECK(r, waits < 1000, "the peers sent too little");
-		rank_sleep_ms(10);
-	}
-	rank_sleep_ms(r->id ? 0 : 500);
+	DISPATCH(r, &t, &call);
+	rank_sleep_ms(1000);
+	CHECK(r, r->id || plan->unexpected == unexpected, "more came than it has receives for");
+	CHECK(r, r->id || plan->most_unread <= room, "too many unread immediates");
 	plan->deaf = 0;
-	round_trip_run(r, &t);
-	CHECK(r, plan->most_unread <= room, "too many unread immediates");
+	OK(r, ferry_complete(r->group, call, r->stream));
+	DISPATCHED(r, &t);
 	round_trip_close(r, &t);
 }
 
-Test(hostile, unread_immediates_stay_within_what_cxi_holds)
+static void expect_bounded(const char *signal, uint32_t immediates)
 {
-	setenv("FERRY_SIGNAL", "auto", 1);
-	personality_start("cxi-2.5", "");
-	team_run((struct team){.ranks = 10, .per_node = 1, .arg = &(uint32_t){1024}},
-		 reader_is_slow);
+	setenv("FERRY_SIGNAL", signal, 1);
+	team_run((struct team){.ranks = 10, .per_node = 1, .arg = &immediates}, reader_is_slow);
 }
 
-Test(hostile, a_smaller_universe_lowers_the_bound)
+Test(hostile, unread_signals_stay_within_what_a_slow_reader_holds)
 {
-	setenv("FERRY_SIGNAL", "auto", 1);
+	fakes_start(NULL, "");
+	writes_needed();
+	expect_bounded("auto", fakes_are("cxi") ? 1024 : 4096);
+	expect_bounded("message", 0);
+}
+
+Test(hostile, a_smaller_universe_lowers_that_bound_on_cxi)
+{
 	setenv("FI_UNIVERSE_SIZE", "32", 1);
-	personality_start("cxi-2.5", "");
-	team_run((struct team){.ranks = 10, .per_node = 1, .arg = &(uint32_t){32}}, reader_is_slow);
+	fakes_start("cxi", "");
+	libfabric_needed(205);
+	expect_bounded("immediate", 32);
 }
 
 static void data_lags(struct rank *r)
@@ -146,19 +163,20 @@ static void data_lags(struct rank *r)
 
 	if (stats.flush) {
 		steps_run(r, (struct shape){.tokens = 100}, 10);
-		CHECK(r, personality_plan()->reads > 10, "the proxy did not read back");
+		CHECK(r, fakes_plan()->reads > 10, "the proxy did not read back");
 		return;
 	}
 	round_trip_plan(r, &t, DECODE, (struct shape){0});
 	round_trip_open(r, &t);
 	CHECK(r, exchange_dispatch(&t.x, t.routing, NULL) || exchange_check_dispatch(&t.x),
-	      "exact without a flush, so the stand-in proves nothing");
+	      "exact without a flush, so the NIC proves nothing");
 	round_trip_close(r, &t);
 }
 
 Test(hostile, a_flush_brings_data_that_lags_its_signal)
 {
-	personality_start(NULL, "posted_ms=5000 nics=8");
+	fakes_start(NULL, "posted_ms=5000 nics=8");
+	writes_needed();
 	setenv("FERRY_GDR_FLUSH", "on", 1);
 	team_run((struct team){0}, data_lags);
 	setenv("FERRY_GDR_FLUSH", "off", 1);
@@ -167,14 +185,13 @@ Test(hostile, a_flush_brings_data_that_lags_its_signal)
 
 static void write_fails(struct rank *r)
 {
-	struct standin_plan *plan = personality_plan();
 	const char *words = r->team->arg;
 	struct round_trip t;
 
 	round_trip_plan(r, &t, DECODE, (struct shape){0});
 	round_trip_open(r, &t);
 	if (r->id == 1)
-		*(strstr(words, "own words") ? &plan->bad_entry : &plan->bad_post) = 1;
+		*(getenv("STANDIN") ? &standin_own_plan()->bad_post : &fakes_plan()->bad_entry) = 1;
 	if (!exchange_dispatch(&t.x, t.routing, NULL))
 		exchange_combine(&t.x, NULL);
 	stream_wait(r->stream);
@@ -185,7 +202,14 @@ static void write_fails(struct rank *r)
 
 Test(hostile, a_failed_write_is_reported_in_the_providers_words)
 {
-	personality_start(NULL, "");
-	team_run((struct team){.timeout_ms = 1500, .arg = "Input/output error"}, write_fails);
-	team_run((struct team){.timeout_ms = 1500, .arg = "the stand-in's own words"}, write_fails);
+	fakes_start(NULL, "");
+	team_run((struct team){.timeout_ms = 1500, .arg = "a write to rank 3 failed on "},
+		 write_fails);
+}
+
+Test(hostile, so_is_one_that_the_provider_refuses)
+{
+	standin_start("cxi-2.5", "");
+	team_run((struct team){.timeout_ms = 1500, .sms = STANDIN_SMS, .arg = "Input/output error"},
+		 write_fails);
 }

@@ -1,11 +1,9 @@
 /* SPDX-License-Identifier: MIT */
 /* The stand-in as a steady link. Times are checked from below only, so a busy machine passes. */
-#include "test/support/personality.h"
+#include "test/support/fakes.h"
+#include "test/support/round_trip.h"
 #include "util/clock.h"
 #include <stdlib.h>
-
-/* On a GPU, each rank leaves an SM for its NIC. */
-#define SMS (team_on_gpu() ? 8 : 0)
 
 TestSuite(paced, .timeout = 120, .init = settings_clear);
 
@@ -23,14 +21,14 @@ static void rows_cross(struct rank *r)
 		}
 		round_trip_close(r, &t);
 	}
-	CHECK(r, !personality_plan()->gpu_bytes == !r->stream, "bytes of GPU memory moved");
+	CHECK(r, !standin_own_plan()->gpu_bytes == !r->stream, "bytes of GPU memory moved");
 }
 
 /* A small window, so that prefill runs in rounds. */
 static void expect_exact(const char *personality, const char *fields, bool processes)
 {
-	personality_start(personality, fields);
-	team_run((struct team){.window_bytes = 6 << 20, .sms = SMS, .processes = processes},
+	standin_start(personality, fields);
+	team_run((struct team){.window_bytes = 6 << 20, .sms = STANDIN_SMS, .processes = processes},
 		 rows_cross);
 }
 
@@ -47,7 +45,7 @@ Test(paced, results_are_exact_by_message_and_with_a_flush)
 
 Test(paced, results_are_exact_on_two_nics_whose_kernels_keep_leaving)
 {
-	expect_exact("efa-direct", "mb_per_s=12500 latency_ns=15000 nics=8 idle_us=3", false);
+	expect_exact("efa", "mb_per_s=12500 latency_ns=15000 nics=8 idle_us=3", false);
 }
 
 struct bound {
@@ -83,8 +81,8 @@ static void no_sooner(struct rank *r)
 
 static void expect_bound(const char *personality, const char *fields, struct bound bound)
 {
-	personality_start(personality, fields);
-	team_run((struct team){.per_node = 1, .sms = SMS, .arg = &bound}, no_sooner);
+	standin_start(personality, fields);
+	team_run((struct team){.per_node = 1, .sms = STANDIN_SMS, .arg = &bound}, no_sooner);
 }
 
 Test(paced, an_immediate_takes_the_latency)

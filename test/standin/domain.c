@@ -12,28 +12,29 @@ struct dmabuf {
 	char *base;
 };
 
-_Atomic uint32_t open_domains;
-
-void domain_enter(struct domain *d)
+/* cxi counts from the start of a region, and efa takes the target's own addresses. */
+char *region_find(const struct domain *d, const struct head *h, uint64_t access,
+		  struct region **found)
 {
-	/* Relaxed, so that the check does not hide a race from ThreadSanitizer. */
-	RULE(!__atomic_exchange_n(&d->entered, true, __ATOMIC_RELAXED),
-	     "two threads are in one domain");
+	struct region *r = NULL;
+	uint64_t offset;
+
+	for (int i = 0; i < MAX_REGIONS; i++)
+		if (d->regions[i] && d->regions[i]->key == h->key)
+			r = d->regions[i];
+	RULE(r && r->enabled && r->access & access, "no enabled region gives key %#llx that access",
+	     (long long)h->key);
+	offset = h->address - (personality.cxi ? 0 : (uintptr_t)r->at);
+	RULE(offset <= r->bytes && h->total <= r->bytes - offset,
+	     "the address %#llx is outside its region", (long long)h->address);
+	*found = r;
+	return r->at + offset;
 }
 
-void domain_leave(struct domain *d)
+int object_close(struct fid *fid)
 {
-	__atomic_store_n(&d->entered, false, __ATOMIC_RELAXED);
-}
-
-void region_copy(struct region *r, void *to, const void *from, size_t bytes, bool inwards)
-{
-	if (!r || !r->gpu) {
-		memcpy(to, from, bytes);
-		return;
-	}
-	gpu_copy(r->gpu, to, from, bytes, inwards);
-	r->domain->plan->gpu_bytes += bytes;
+	free(fid);
+	return 0;
 }
 
 static int region_close(struct fid *fid)
@@ -45,9 +46,6 @@ static int region_close(struct fid *fid)
 			r->domain->regions[i] = NULL;
 	if (r->domain->on_gpu == r)
 		r->domain->on_gpu = NULL;
-	if (r->bound)
-		r->bound->regions--;
-	r->domain->children--;
 	if (r->gpu && !--r->domain->gpu_regions)
 		gpu_close(r->gpu);
 	free(r);
@@ -56,13 +54,8 @@ static int region_close(struct fid *fid)
 
 static int region_bind(struct fid *fid, struct fid *to, uint64_t flags)
 {
-	struct region *r = (struct region *)fid;
-
-	RULE(personality.cxi, "efa cannot bind a region");
-	RULE(to->fclass == FI_CLASS_EP && !flags && !r->bound,
-	     "a region is bound once, to an endpoint");
-	r->bound = (struct endpoint *)to;
-	r->bound->regions++;
+	(void)flags;
+	((struct region *)fid)->bound = to->fclass == FI_CLASS_EP;
 	return 0;
 }
 
@@ -71,8 +64,7 @@ static int region_control(struct fid *fid, int command, void *arg)
 	struct region *r = (struct region *)fid;
 
 	(void)arg;
-	RULE(personality.cxi && command == FI_ENABLE, "a region takes no command %d", command);
-	RULE(r->bound && r->bound->enabled, "a region was enabled before its endpoint was");
+	RULE(command == FI_ENABLE && r->bound, "a region is bound to its endpoint, then enabled");
 	r->enabled = true;
 	r->fid.key = r->key;
 	return 0;
@@ -87,11 +79,11 @@ static int region_place(struct region *r, const struct fi_mr_attr *attr, uint64_
 	RULE(attr->iov_count == 1 && !attr->offset && !attr->auth_key, "a region's attributes");
 	RULE(gpu ? d->caps & FI_HMEM : !attr->iface, "GPU memory in a domain without FI_HMEM");
 	RULE(!flags || (flags == MR_DMABUF && gpu && !personality.cxi &&
-			d->fabric->fid.api_version >= FI_VERSION(1, 20)),
+			d->fabric->api_version >= FI_VERSION(1, 20)),
 	     "a dmabuf needs efa, API 1.20 and GPU memory");
 	RULE(!flags || fcntl(file->fd, F_GETFD) >= 0, "the dmabuf is no open file");
-	if (d->plan->no_register >= (flags ? REFUSE_DMABUF : (gpu ? REFUSE_GPU : REFUSE_ALL)))
-		return gpu ? -FI_ENOSYS : -FI_ENOMEM;
+	if (gpu && d->plan->no_register >= (flags ? REFUSE_DMABUF : REFUSE_GPU))
+		return -FI_ENOSYS;
 	r->at = flags ? file->base + file->offset : attr->mr_iov->iov_base;
 	r->bytes = flags ? file->bytes : attr->mr_iov->iov_len;
 	if (gpu && !d->gpu_regions++)
@@ -101,8 +93,8 @@ static int region_place(struct region *r, const struct fi_mr_attr *attr, uint64_
 		d->plan->readable_bytes += r->bytes;
 	if (attr->access & FI_REMOTE_WRITE && attr->access & FI_WRITE)
 		d->plan->writable_sources++;
-	if (gpu && d->plan->mb_per_s && attr->access & FI_REMOTE_WRITE) {
-		RULE(!d->on_gpu, "a paced domain has one target on the GPU");
+	if (gpu && attr->access & FI_REMOTE_WRITE) {
+		RULE(!d->on_gpu, "a domain has one target on the GPU");
 		d->on_gpu = r;
 	}
 	d->plan->by_dmabuf += gpu && flags;
@@ -130,87 +122,52 @@ static int region_open(struct fid *fid, const struct fi_mr_attr *attr, uint64_t 
 		i++;
 	RULE(i < MAX_REGIONS, "too many regions");
 	d->regions[i] = r;
-	d->children++;
-	/* cxi's keys need all 64 bits, and exist only once the region is enabled. */
-	r->key = (++d->keys + (uintptr_t)d) * 0x9e3779b97f4a7c15 >> (personality.cxi ? 0 : 32);
+	r->key = ++d->keys;
 	r->enabled = !personality.cxi;
 	r->fid.key = r->enabled ? r->key : FI_KEY_NOTAVAIL;
 	*out = &r->fid;
 	return 0;
 }
 
-static int domain_close(struct fid *fid)
-{
-	struct domain *d = (struct domain *)fid;
-
-	RULE(!d->children, "a domain was closed before its objects");
-	d->fabric->children--;
-	open_domains--;
-	free(d);
-	return 0;
-}
-
-static int hybrid_enable(struct fid *fid, bool enable)
-{
-	struct domain *d = (struct domain *)fid;
-
-	RULE(!d->children, "hybrid descriptors come before the endpoint");
-	d->hybrid = enable;
-	return 0;
-}
-
 static int domain_ops_open(struct fid *fid, const char *name, uint64_t flags, void **ops,
 			   void *context)
 {
-	static int (*cxi_ops[])(struct fid *, bool) = {NULL, NULL, hybrid_enable};
-
-	(void)fid, (void)flags, (void)context;
-	*ops = cxi_ops;
-	return personality.cxi && !strcmp(name, "dom_ops_v3") ? 0 : -FI_EINVAL;
+	(void)fid, (void)name, (void)flags, (void)ops, (void)context;
+	return -FI_ENOSYS;
 }
 
 static int domain_open(struct fid_fabric *fabric, struct fi_info *info, struct fid_domain **out,
 		       void *context)
 {
-	static struct fi_ops ops = {sizeof(ops), domain_close, .ops_open = domain_ops_open};
+	static struct fi_ops ops = {sizeof(ops), object_close, .ops_open = domain_ops_open};
 	static struct fi_ops_domain objects = {sizeof(objects), av_open, cq_open,
 					       .endpoint = endpoint_open};
 	static struct fi_ops_mr regions = {sizeof(regions), .regattr = region_open};
-	const char *name = info->domain_attr->name;
-	struct domain *d;
+	struct domain *d = zeroed(sizeof(*d));
 
-	if (standin_plan()->no_domain)
-		return -(int)standin_plan()->no_domain;
-	d = zeroed(sizeof(*d));
 	d->fid = (struct fid_domain){{FI_CLASS_DOMAIN, context, &ops}, &objects, &regions};
-	d->fabric = (struct fabric *)fabric;
+	d->fabric = fabric;
 	d->plan = standin_plan();
-	d->nic = (uint32_t)strtoul(name + strcspn(name, "0123456789"), NULL, 10);
 	d->caps = info->caps;
-	d->writedata = personality.writedata && info->domain_attr->cq_data_size &&
-		       info->domain_attr->mr_mode & FI_MR_PROV_KEY;
-	RULE(!(d->plan->down >> d->nic & 1), "%s is down", name);
-	d->fabric->children++;
-	open_domains++;
 	*out = &d->fid;
 	return 0;
 }
 
-static int fabric_close(struct fid *fid)
+static int events_open(struct fid_fabric *fabric, struct fi_eq_attr *attr, struct fid_eq **out,
+		       void *context)
 {
-	RULE(!((struct fabric *)fid)->children, "a fabric was closed before its domain");
-	free(fid);
-	return 0;
+	(void)fabric, (void)attr, (void)out, (void)context;
+	return -FI_ENOSYS;
 }
 
 int fabric_open(struct fi_fabric_attr *attr, struct fid_fabric **out, void *context)
 {
-	static struct fi_ops ops = {sizeof(ops), .close = fabric_close};
-	static struct fi_ops_fabric objects = {sizeof(objects), .domain = domain_open};
-	struct fabric *f = zeroed(sizeof(*f));
+	static struct fi_ops ops = {sizeof(ops), .close = object_close};
+	static struct fi_ops_fabric objects = {sizeof(objects), domain_open,
+					       .eq_open = events_open};
 
-	f->fid = (struct fid_fabric){{FI_CLASS_FABRIC, context, &ops}, &objects, 0};
-	f->direct = !strcmp(attr->name, "efa-direct");
-	*out = &f->fid;
+	(void)attr;
+	*out = zeroed(sizeof(**out));
+	**out = (struct fid_fabric){{FI_CLASS_FABRIC, context, &ops}, &objects, 0};
 	return 0;
 }

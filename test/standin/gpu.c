@@ -1,7 +1,7 @@
 /* SPDX-License-Identifier: MIT */
 /*
- * Stands in for a NIC's reach into GPU memory: by the copy engines, which run beside any kernel, or
- * when paced by engine.cu, which writes straight into the peers' regions.
+ * Stands in for a NIC's reach into GPU memory: engine.cu writes straight into the peers' regions,
+ * and the copy engines, which run beside any kernel, do a flush's read.
  */
 #include "test/standin/engine.h"
 #include "test/standin/standin.h"
@@ -24,8 +24,6 @@ struct gpu {
 	CUstream stream;
 	CUuuid uuid;
 	CUmemAccessDesc access;
-
-	/* When paced. */
 	const struct standin_plan *plan;
 	CUmodule module;
 	CUstream engine_stream;
@@ -93,10 +91,9 @@ struct gpu *gpu_open(const void *at, const struct standin_plan *plan)
 	DRIVER(cuPointerGetAttribute, &type, CU_POINTER_ATTRIBUTE_MEMORY_TYPE, (CUdeviceptr)at);
 	RULE(type == CU_MEMORYTYPE_DEVICE, "host memory was registered as a GPU's");
 	MUST(cuStreamCreate, &g->stream, CU_STREAM_NON_BLOCKING);
-	MUST(cuMemHostAlloc, &g->staging, FRAGMENT_BYTES, 0);
+	MUST(cuMemHostAlloc, &g->staging, sizeof(uint32_t), 0);
 	g->plan = plan;
-	if (plan->mb_per_s)
-		engine_open(g);
+	engine_open(g);
 	return g;
 }
 
@@ -105,25 +102,19 @@ void gpu_close(struct gpu *g)
 	if (!g)
 		return;
 	MUST(cuCtxPushCurrent, g->context);
-	if (g->module)
-		engine_close(g);
+	engine_close(g);
 	MUST(cuStreamDestroy, g->stream);
 	MUST(cuMemFreeHost, g->staging);
 	leave(g);
 	free(g);
 }
 
-void gpu_copy(struct gpu *g, void *to, const void *from, size_t bytes, bool inwards)
+void gpu_read_word(struct gpu *g, void *to, const void *from)
 {
 	MUST(cuCtxPushCurrent, g->context);
-	if (inwards)
-		MUST(cuMemcpyHtoDAsync, (CUdeviceptr)to, memcpy(g->staging, from, bytes), bytes,
-		     g->stream);
-	else
-		MUST(cuMemcpyDtoHAsync, g->staging, (CUdeviceptr)from, bytes, g->stream);
+	MUST(cuMemcpyDtoHAsync, g->staging, (CUdeviceptr)from, sizeof(uint32_t), g->stream);
 	MUST(cuStreamSynchronize, g->stream);
-	if (!inwards)
-		memcpy(to, g->staging, bytes);
+	memcpy(to, g->staging, sizeof(uint32_t));
 	leave(g);
 }
 
@@ -206,7 +197,7 @@ void gpu_close(struct gpu *g)
 }
 
 ABSENT(struct gpu *gpu_open(const void *at, const struct standin_plan *plan))
-ABSENT(void gpu_copy(struct gpu *g, void *to, const void *from, size_t bytes, bool inwards))
+ABSENT(void gpu_read_word(struct gpu *g, void *to, const void *from))
 ABSENT(int gpu_export(struct gpu *g, void *at, struct allocation *a))
 ABSENT(uint64_t gpu_import(struct gpu *g, int fd, const struct allocation *a))
 ABSENT(uint64_t gpu_post(struct gpu *g, uint64_t to, const void *from, uint64_t bytes))

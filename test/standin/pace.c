@@ -62,7 +62,6 @@ void pace_post(struct endpoint *e, struct op *op)
 	f->by_gpu = op->region->gpu;
 	f->copied = false;
 	__atomic_store_n(&l->posted, l->posted + 1, __ATOMIC_RELEASE);
-	e->domain->plan->nic_bytes[e->domain->nic] += op->head.total;
 }
 
 /* Whether the source has been read. */
@@ -93,15 +92,44 @@ static bool op_move(struct endpoint *e, struct op *op, uint64_t copies, uint64_t
 	return op->err;
 }
 
-/* A confirmation of delivery takes the latency back. */
+/* On both real NICs a completion is the target's answer, so it takes the latency back. */
 static bool op_is_over(const struct endpoint *e, const struct op *op, uint64_t now_ns)
 {
 	const struct lane *l = e->av->peer[op->peer].out;
 
-	if (op->err || !(op->head.flags & FI_DELIVERY_COMPLETE))
-		return op->due_ns <= now_ns;
+	if (op->err || op->head.kind == PACKET_READ)
+		return true;
 	return __atomic_load_n(&l->shown, __ATOMIC_ACQUIRE) > op->flight &&
 	       l->flights[op->flight % LANE_FLIGHTS].due_ns + e->domain->plan->latency_ns <= now_ns;
+}
+
+/* A flush. */
+static void op_read(struct endpoint *e, struct op *op)
+{
+	struct region *r;
+	const char *from = region_find(e->domain, &op->head, FI_REMOTE_READ, &r);
+
+	RULE(!memcmp(e->av->peer[op->peer].name, e->name, NAME_BYTES) &&
+		     op->head.total == sizeof(uint32_t),
+	     "the stand-in reads only a word, from itself");
+	if (r->gpu)
+		gpu_read_word(r->gpu, op->source, from);
+	else
+		memcpy(op->source, from, sizeof(uint32_t));
+	op->fetched = true;
+}
+
+static void op_complete(struct endpoint *e, struct op **at)
+{
+	static const uint64_t flags[] = {[PACKET_WRITE] = FI_RMA | FI_WRITE,
+					 [PACKET_MESSAGE] = FI_MSG | FI_SEND,
+					 [PACKET_READ] = FI_RMA | FI_READ};
+	struct op *op = *at;
+
+	cq_push(e->cq, (struct fi_cq_err_entry){op->context, flags[op->head.kind], .err = op->err});
+	e->outstanding--;
+	*at = op->next;
+	free(op);
 }
 
 static void ops_advance(struct endpoint *e, uint64_t now_ns)
@@ -111,10 +139,10 @@ static void ops_advance(struct endpoint *e, uint64_t now_ns)
 
 	for (struct op **at = &e->ops, *op; (op = *at);) {
 		if (!op->fetched && op->head.kind == PACKET_READ)
-			network_read(e, op);
+			op_read(e, op);
 		op->fetched = op->fetched || op_move(e, op, copies, now_ns);
 		if (op->fetched && op_is_over(e, op, now_ns))
-			network_complete(e, at);
+			op_complete(e, at);
 		else
 			at = &op->next;
 	}
@@ -149,7 +177,7 @@ static bool arrival_begin(struct endpoint *e, uint64_t now_ns)
 		p->to = p->receive.at;
 		RULE(first->head.total <= p->receive.bytes, "a message is larger than its receive");
 	} else {
-		p->to = network_target(e, &first->head, FI_REMOTE_WRITE, &r);
+		p->to = region_find(e->domain, &first->head, FI_REMOTE_WRITE, &r);
 		RULE(first->by_gpu == !!r->gpu, "a paced write joins host memory and a GPU's");
 	}
 	p->lane = lane;
@@ -170,6 +198,17 @@ static void lateness_count(struct pace *p, uint64_t due_ns, uint64_t now_ns)
 	p->unasked_ns += now_ns - due_ns - late_ns;
 }
 
+static void arrival_show(struct endpoint *e, const struct head *h, void *receive_context)
+{
+	const uint64_t immediate = FI_RMA | FI_REMOTE_WRITE | FI_REMOTE_CQ_DATA;
+
+	if (h->kind == PACKET_MESSAGE)
+		cq_push(e->cq, (struct fi_cq_err_entry){receive_context, FI_MSG | FI_RECV,
+							.len = h->total});
+	else if (h->flags & FI_REMOTE_CQ_DATA)
+		cq_push(e->cq, (struct fi_cq_err_entry){NULL, immediate, .data = h->data});
+}
+
 static bool arrival_end(struct endpoint *e, uint64_t now_ns)
 {
 	struct pace *p = &e->pace;
@@ -184,7 +223,7 @@ static bool arrival_end(struct endpoint *e, uint64_t now_ns)
 		return false;
 	}
 	lateness_count(p, f->due_ns, now_ns);
-	network_show(e, &f->head, p->receive.context);
+	arrival_show(e, &f->head, p->receive.context);
 	__atomic_store_n(&p->lane->shown, p->lane->shown + 1, __ATOMIC_RELEASE);
 	p->lane = NULL;
 	return true;

@@ -1,28 +1,10 @@
 /* SPDX-License-Identifier: MIT */
-/* Checks each operation against its provider's rules, and queues it. */
+/* Checks each operation, and queues it. */
 #include "test/standin/standin.h"
-#include <stdatomic.h>
 
-#define MARK 0xd7
-#define SMALL_BYTES 256
-
-/* efa-direct keeps its own state in a context, until the operation completes. */
-void context_check(const struct endpoint *e, const void *context)
-{
-	for (size_t i = 0; e->domain->fabric->direct && i < sizeof(struct fi_context2); i++)
-		RULE(((const unsigned char *)context)[i] == MARK,
-		     "a context was changed in flight");
-}
-
-static void context_take(const struct endpoint *e, void *context)
-{
-	if (!e->domain->fabric->direct)
-		return;
-	RULE(context, "efa-direct needs a context");
-	for (const struct op *op = e->ops; op; op = op->next)
-		RULE(op->context != context, "a context is in use twice");
-	memset(context, MARK, sizeof(struct fi_context2));
-}
+enum {
+	SMALL_BYTES = 256
+};
 
 static struct region *region_of(const struct endpoint *e, const void *at, size_t bytes, void *desc,
 				uint64_t access)
@@ -40,80 +22,34 @@ static struct region *region_of(const struct endpoint *e, const void *at, size_t
 	return r;
 }
 
-/* Whether a countdown of the plan ends now. */
-static bool countdown(_Atomic uint32_t *left)
+static ssize_t post(struct fid_ep *fid, struct head head, void *at, void *desc, fi_addr_t to,
+		    void *context)
 {
-	uint32_t seen = *left;
-
-	while (seen && !atomic_compare_exchange_weak(left, &seen, seen - 1))
-		;
-	return seen == 1;
-}
-
-static ssize_t op_queue(struct endpoint *e, struct op op, fi_addr_t to)
-{
-	struct standin_plan *plan = e->domain->plan;
-	size_t peer = (to - (uintptr_t)e->av->peer) / sizeof(struct peer);
-	bool write = op.head.kind == PACKET_WRITE, large = write && op.head.total > SMALL_BYTES;
+	static const uint64_t access[] = {
+		[PACKET_WRITE] = FI_WRITE, [PACKET_MESSAGE] = FI_SEND, [PACKET_READ] = FI_READ};
+	struct endpoint *e = ((struct handle *)fid)->endpoint;
+	struct op op = {.head = head, .source = at, .context = context, .peer = (uint32_t)to};
 	struct op **last = &e->ops;
 
-	RULE(peer < e->av->peers && to == (uintptr_t)&e->av->peer[peer] &&
-		     e->av->peer[peer].inserted,
+	op.region = region_of(e, at, head.total, desc, access[head.kind]);
+	RULE(to < e->av->peers && e->av->peer[to].inserted,
 	     "a post to an address that fi_av_insert() did not give");
-	if (e->outstanding >= plan->depth ||
-	    (e->carrier ? plan->again && e->posts++ % plan->again == 0
-			: !pace_has_room(e, &e->av->peer[peer]))) {
-		plan->refusals++;
+	RULE(!op.region->gpu || (head.kind == PACKET_WRITE && head.total >= SMALL_BYTES),
+	     "the CPU would copy %llu bytes of GPU memory", (long long)head.total);
+	RULE(!(head.flags & FI_INJECT) || head.total <= sizeof(op.copy), "too large to inject");
+	if (e->outstanding == MAX_SENDS || !pace_has_room(e, &e->av->peer[to]))
 		return -FI_EAGAIN;
-	}
-	if (write && countdown(&plan->bad_post))
+	if (head.kind == PACKET_WRITE && countdown(&e->domain->plan->bad_post))
 		return -FI_EIO;
-	op.err = write && countdown(&plan->bad_entry) ? FI_EHOSTUNREACH : 0;
-	op.fetched = op.err || (large && plan->lose);
-	op.spoilt = large && countdown(&plan->spoil);
-	if (op.head.flags & FI_INJECT)
-		memcpy(op.copy, op.source, op.head.total);
-	context_take(e, op.context);
-	memcpy(op.head.from, e->name, NAME_BYTES);
-	op.head.id = ++e->ids;
-	op.peer = (uint32_t)peer;
-	if (e->carrier)
-		op.due_ns = network_due(e, op.head.total) +
-			    (op.head.kind == PACKET_MESSAGE) * UINT64_C(1000000) * plan->message_ms;
-	else if (!op.fetched && op.head.kind != PACKET_READ)
+	if (head.flags & FI_INJECT)
+		memcpy(op.copy, at, head.total);
+	if (head.kind != PACKET_READ)
 		pace_post(e, &op);
 	while (*last)
 		last = &(*last)->next;
 	*last = memcpy(zeroed(sizeof(op)), &op, sizeof(op));
 	e->outstanding++;
 	return 0;
-}
-
-static ssize_t post(struct fid_ep *fid, struct head head, void *at, void *desc, fi_addr_t to,
-		    void *context)
-{
-	static const uint64_t access[] = {
-		[PACKET_WRITE] = FI_WRITE, [PACKET_MESSAGE] = FI_SEND, [PACKET_READ] = FI_READ};
-	struct endpoint *e = (struct endpoint *)fid;
-	struct op op = {.head = head, .source = at, .context = context};
-	bool direct = e->domain->fabric->direct;
-	ssize_t result;
-
-	domain_enter(e->domain);
-	op.region = region_of(e, at, head.total, desc, access[head.kind]);
-	RULE(!(head.flags & FI_FENCE), "a fence stalls cxi's whole queue, and efa has none");
-	RULE(!(head.flags & FI_MORE), "the stand-in does not hold doorbells");
-	RULE(!op.region->gpu || (head.kind == PACKET_WRITE && head.total >= SMALL_BYTES),
-	     "the CPU would copy %llu bytes of GPU memory", (long long)head.total);
-	RULE(!personality.cxi || head.kind == PACKET_MESSAGE || e->domain->hybrid,
-	     "cxi would ignore the descriptor, and search its cache for each write");
-	RULE(!(head.flags & FI_INJECT) || (head.total <= (direct ? 32 : 192) &&
-					   (!direct || head.kind == PACKET_MESSAGE)),
-	     "too large to inject");
-	RULE(head.kind != PACKET_MESSAGE || head.total <= 8192, "too large a message");
-	result = op_queue(e, op, to);
-	domain_leave(e->domain);
-	return result;
 }
 
 static ssize_t write_data(struct fid_ep *fid, const void *at, size_t bytes, void *desc,
@@ -127,9 +63,8 @@ static ssize_t write_data(struct fid_ep *fid, const void *at, size_t bytes, void
 				  .flags = FI_REMOTE_CQ_DATA,
 				  .total = bytes};
 
-	if (!((struct endpoint *)fid)->domain->writedata)
+	if (!personality.writedata)
 		return -FI_ENOSYS;
-	RULE(personality.cxi || data <= UINT32_MAX, "efa's immediates have 32 bits");
 	return post(fid, head, (void *)at, desc, to, context);
 }
 
@@ -144,8 +79,8 @@ static ssize_t write_message(struct fid_ep *fid, const struct fi_msg_rma *m, uin
 
 	RULE(m->iov_count == 1 && m->rma_iov_count == 1 && m->rma_iov->len == head.total && m->desc,
 	     "a write has one source and one target, of one size");
-	if (personality.cxi && flags & FI_REMOTE_CQ_DATA)
-		return -FI_EBADFLAGS;
+	RULE(flags & (FI_REMOTE_CQ_DATA | FI_DELIVERY_COMPLETE),
+	     "a plain completion says nothing of the target's memory");
 	return post(fid, head, m->msg_iov->iov_base, *m->desc, m->addr, m->context);
 }
 
@@ -176,7 +111,6 @@ static ssize_t receive_post(struct fid_ep *fid, void *at, size_t bytes, void *de
 	RULE(from == FI_ADDR_UNSPEC, "a directed receive, without FI_DIRECTED_RECV");
 	if (e->receives == MAX_RECEIVES)
 		return -FI_EAGAIN;
-	context_take(e, context);
 	e->receive[e->receives++] = (struct receive){at, context, bytes};
 	return 0;
 }

@@ -3,6 +3,7 @@
 #ifndef FERRY_STANDIN_STANDIN_H
 #define FERRY_STANDIN_STANDIN_H
 
+#include "test/fake/common.h"
 #include "test/standin/plan.h"
 #include <rdma/fi_cm.h>
 #include <rdma/fi_errno.h>
@@ -13,67 +14,43 @@
 
 enum {
 	NAME_BYTES = 96,
-	FRAGMENT_BYTES = 64 << 10,
 	MAX_PEERS = 256,
 	MAX_REGIONS = 8,
-	MAX_RECEIVES = 64,
+	MAX_SENDS = 512,
+	MAX_RECEIVES = 1024,
 };
 
-/* As the real provider would be, and what it read from the environment when libfabric started. */
 extern struct personality {
-	bool cxi, recent; /* cxi 2.5, or efa with efa-direct */
-	bool writedata, host_register, fork_safe;
-	uint32_t universe;
+	bool cxi, writedata;
+	bool host_register; /* as the environment said when libfabric started */
 } personality;
 
-/* The newest versions, as ferry itself takes. */
-extern struct real {
-	__typeof__(fi_getinfo) *getinfo;
-	__typeof__(fi_dupinfo) *dupinfo;
-	__typeof__(fi_freeinfo) *freeinfo;
-} real;
-
-__attribute__((format(printf, 1, 2))) _Noreturn void breach(const char *format, ...);
-#define RULE(holds, ...) ((holds) ? (void)0 : breach(__VA_ARGS__))
-
-void *zeroed(size_t bytes);
-
-struct fabric {
-	struct fid_fabric fid;
-	uint32_t children;
-	bool direct;
-};
+/* The newest version, as ferry itself takes. */
+extern __typeof__(fi_dupinfo) *info_copy;
 
 struct domain {
 	struct fid_domain fid;
-	struct fabric *fabric;
+	struct fid_fabric *fabric;
 	struct standin_plan *plan;
-	uint32_t nic, children;
 	uint64_t caps, keys;
-	bool writedata, hybrid;
-	bool entered;
 	struct region *regions[MAX_REGIONS];
 	struct gpu *gpu; /* which its regions there share */
 	uint32_t gpu_regions;
-	struct region *on_gpu; /* when paced, the one of them that is written to */
+	struct region *on_gpu; /* the one of them that is written to */
 };
 
 struct region {
 	struct fid_mr fid;
 	struct domain *domain;
-	struct endpoint *bound;
 	char *at;
 	uint64_t bytes, access, key;
-	bool enabled;
+	bool bound, enabled;
 	struct gpu *gpu; /* or NULL */
 };
 
 struct peer {
 	char name[NAME_BYTES];
-	fi_addr_t carried_to;
 	bool inserted; /* by the program */
-
-	/* When paced. */
 	struct lane *in, *out;
 	uint64_t promised; /* bytes for `out` */
 	uint64_t region;   /* where this GPU sees the peer's */
@@ -81,7 +58,6 @@ struct peer {
 
 struct av {
 	struct fid_av fid;
-	struct domain *domain;
 	struct endpoint *endpoint;
 	uint32_t peers;
 	struct peer peer[MAX_PEERS];
@@ -89,33 +65,20 @@ struct av {
 
 struct cq {
 	struct fid_cq fid;
-	struct domain *domain;
 	struct endpoint *endpoint;
 	size_t size, head, tail;
-	uint32_t unread; /* immediates */
 	struct fi_cq_err_entry entries[];
 };
 
 enum packet_kind {
 	PACKET_WRITE,
 	PACKET_MESSAGE,
-	PACKET_DELIVERED,
 	PACKET_READ, /* never leaves: the stand-in reads only from itself */
 };
 
-/* What travels. A write is cut into several. */
+/* What travels. */
 struct head {
-	char from[NAME_BYTES];
-	uint64_t kind, id, key, address, data, flags, offset, bytes, total;
-};
-
-struct packet {
-	struct packet *next;
-	struct op *op; /* at the sender */
-	uint32_t peer;
-	uint64_t due_ns;
-	struct head head;
-	char payload[];
+	uint64_t kind, key, address, data, flags, total;
 };
 
 struct op {
@@ -124,11 +87,11 @@ struct op {
 	struct region *region;
 	char *source, copy[192];
 	void *context;
-	uint32_t peer, unsent; /* packets */
+	uint32_t peer;
 	uint64_t due_ns;
-	bool fetched, delivered, spoilt;
+	bool fetched;
 	int err;
-	uint64_t flight, lane_at, copy_number; /* when paced */
+	uint64_t flight, lane_at, copy_number;
 };
 
 struct receive {
@@ -149,32 +112,34 @@ struct pace {
 	uint64_t arrivals, late[5], late_ns, unasked_ns, launches;
 };
 
-struct endpoint {
+/* cxi's alias of an endpoint starts the same way. */
+struct handle {
 	struct fid_ep fid;
+	struct endpoint *endpoint;
+};
+
+struct endpoint {
+	struct handle handle, alias;
 	struct domain *domain;
 	struct av *av;
 	struct cq *cq;
-	struct carrier *carrier;
 	char name[NAME_BYTES];
-	bool enabled, cuda_forbidden, shm_forbidden;
-	uint32_t regions, outstanding, posts, receives;
-	uint64_t random, ids;
+	bool enabled, cuda_forbidden;
+	uint32_t outstanding, receives;
 	struct op *ops;
-	struct packet *leaving, *held, *partial, *posted;
 	struct receive receive[MAX_RECEIVES];
-
-	/* Without a carrier, it is paced. */
 	struct pace pace;
 	int listener;
 	uint32_t lanes_awaited;
 };
 
 /* domain.c */
+int object_close(struct fid *fid);
 int fabric_open(struct fi_fabric_attr *attr, struct fid_fabric **out, void *context);
-void domain_enter(struct domain *d); /* FI_THREAD_DOMAIN: one thread at a time */
-void domain_leave(struct domain *d);
-void region_copy(struct region *r, void *to, const void *from, size_t bytes, bool inwards);
-extern _Atomic uint32_t open_domains;
+
+/* Where a remote access leads, and in which region. */
+char *region_find(const struct domain *d, const struct head *h, uint64_t access,
+		  struct region **found);
 
 /* endpoint.c */
 int av_open(struct fid_domain *domain, struct fi_av_attr *attr, struct fid_av **out, void *context);
@@ -187,17 +152,6 @@ void cq_push(struct cq *cq, struct fi_cq_err_entry entry);
 /* post.c */
 extern struct fi_ops_msg message_ops;
 extern struct fi_ops_rma rma_ops;
-void context_check(const struct endpoint *e, const void *context);
-
-/* network.c */
-uint64_t network_due(struct endpoint *e, uint64_t bytes);
-void network_progress(struct endpoint *e);
-void network_drop(struct endpoint *e);
-char *network_target(struct endpoint *e, const struct head *h, uint64_t access,
-		     struct region **found);
-void network_read(struct endpoint *e, struct op *op);
-void network_complete(struct endpoint *e, struct op **at);
-void network_show(struct endpoint *e, const struct head *h, void *receive_context);
 
 /* pace.c */
 bool pace_has_room(const struct endpoint *e, const struct peer *peer);
@@ -205,17 +159,10 @@ void pace_post(struct endpoint *e, struct op *op);
 void pace_progress(struct endpoint *e);
 void pace_close(struct endpoint *e);
 
-/* carrier.c: real messages, over tcp or shm. A poll gives a packet that has left or has come. */
-struct carrier *carrier_open(bool shm, char name[NAME_BYTES]);
-void carrier_close(struct carrier *c);
-fi_addr_t carrier_address(struct carrier *c, const char *name);
-bool carrier_send(struct carrier *c, fi_addr_t to, struct packet *p);
-struct packet *carrier_poll(struct carrier *c, bool *left, int *err);
-
 /* gpu.c */
 struct gpu *gpu_open(const void *at, const struct standin_plan *plan);
 void gpu_close(struct gpu *g);
-void gpu_copy(struct gpu *g, void *to, const void *from, size_t bytes, bool inwards);
+void gpu_read_word(struct gpu *g, void *to, const void *from);
 
 /* What holds a region on a GPU. It passes as a file, and an import returns the region's address. */
 struct allocation {

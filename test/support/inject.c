@@ -9,7 +9,7 @@
 #include <unistd.h>
 
 const char *const failure_names[FAILURES] = {
-	"late", "abort", "mute NIC", "deaf NIC", "failed post", "failed completion", "stop", "kill",
+	"late", "abort", "mute NIC", "deaf NIC", "dead NIC", "failed completion", "stop", "kill",
 };
 
 static void *strike(void *arg)
@@ -25,8 +25,8 @@ static void *strike(void *arg)
 		i->plan->stall = UINT32_MAX;
 	if (i->failure == FAILURE_DEAF)
 		i->plan->deaf = 1;
-	if (i->failure == FAILURE_POST)
-		i->plan->bad_post = 1;
+	if (i->failure == FAILURE_DEAD)
+		i->plan->dead = UINT32_MAX;
 	if (i->failure == FAILURE_COMPLETION)
 		i->plan->bad_entry = 1;
 	if (i->failure >= FAILURE_STOP)
@@ -38,7 +38,7 @@ void inject_start(struct rank *r, struct injection *i)
 {
 	i->rank = r;
 	i->pid = getpid();
-	i->plan = failure_is_a_nics(i->failure) ? personality_plan() : NULL;
+	i->plan = failure_is_a_nics(i->failure) ? fakes_plan() : NULL;
 	CHECK(r, !pthread_create(&i->timer, NULL, strike, i), "no thread");
 	i->timed = true;
 	if (i->failure == FAILURE_LATE)
@@ -56,7 +56,7 @@ void inject_end(struct rank *r, struct injection *i)
 		return;
 	pthread_join(i->timer, NULL);
 	if (i->plan)
-		i->plan->stall = i->plan->deaf = i->plan->bad_post = i->plan->bad_entry = 0;
+		i->plan->stall = i->plan->deaf = i->plan->dead = i->plan->bad_entry = 0;
 }
 
 void inject_check_blame(struct rank *r, struct injection *i, int err)

@@ -3,15 +3,16 @@
 #ifndef FERRY_TEST_SUPPORT_INJECT_H
 #define FERRY_TEST_SUPPORT_INJECT_H
 
-#include "test/support/personality.h"
+#include "test/support/fakes.h"
+#include "test/support/round_trip.h"
 
 enum failure {
 	FAILURE_LATE, /* it makes no more calls */
 	FAILURE_ABORT,
-	/* These need the stand-in, and another node. */
+	/* These need fake NICs, and another node. */
 	FAILURE_MUTE,
 	FAILURE_DEAF,
-	FAILURE_POST,
+	FAILURE_DEAD,
 	FAILURE_COMPLETION,
 	/* These need processes. */
 	FAILURE_STOP,
@@ -31,7 +32,7 @@ struct injection {
 	uint32_t struck;
 	uint64_t began_ms, slowest_ms; /* until a rank knew */
 	struct rank *rank;	       /* these are the victim's own */
-	struct standin_plan *plan;
+	struct fake_plan *plan;
 	pthread_t timer;
 	bool timed;
 	pid_t pid;
