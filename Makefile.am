@@ -260,7 +260,7 @@ check_PROGRAMS += ferry_unit
 TESTS += ferry_unit test/support/filters.sh
 ferry_unit_SOURCES = test/support/main.c test/unit/blame.c test/unit/cluster.c \
 	test/unit/cluster.h test/unit/divisors.c test/unit/fabric.c test/support/fakes.c \
-	test/unit/plan.c test/unit/work.c
+	test/unit/fp8.c test/unit/plan.c test/unit/work.c
 ferry_unit_LDADD = libinner.la $(CRITERION_LIBS) -ldl
 
 check_PROGRAMS += ferry_test

@@ -4,7 +4,7 @@ AC_DEFUN([FERRY_CUDA], [
 AC_ARG_WITH([cuda], [AS_HELP_STRING([--with-cuda@<:@=DIR@:>@],
 	[build for GPU ranks too (default: if nvcc is found)])])
 AC_ARG_WITH([cuda-arch], [AS_HELP_STRING([--with-cuda-arch=LIST],
-	[GPUs to compile for (default: those of 80,90,100 that nvcc knows)])])
+	[GPUs to compile for (default: those of 80,89,90,100 that nvcc knows)])])
 AC_ARG_VAR([NVCC], [CUDA compiler])
 AC_ARG_VAR([NVCCFLAGS], [CUDA compiler flags])
 
@@ -26,7 +26,7 @@ AS_IF([test -n "$NVCC"], [
 	CUDART_LIBS="-L$cuda_home/lib64 -L$cuda_home/lib -lcudart_static -ldl -lrt"
 	cuda_known=$("$NVCC" --list-gpu-arch | sed 's/compute_//')
 	cuda_archs=$(echo "$with_cuda_arch" | tr , ' ')
-	AS_IF([test -z "$cuda_archs"], [cuda_archs=$(echo "$cuda_known" | grep -xE '80|90|100')])
+	AS_IF([test -z "$cuda_archs"], [cuda_archs=$(echo "$cuda_known" | grep -xE '80|89|90|100')])
 	for arch in ${cuda_archs:-80}; do
 		AS_IF([echo "$cuda_known" | grep -qxF "$arch"], [],
 		      [AC_MSG_ERROR([$NVCC cannot compile for sm_$arch])])

@@ -1,10 +1,27 @@
 /* SPDX-License-Identifier: MIT */
-/* The scales of the FP8 formats, which both devices must work out to the same bits. */
+/* The codes and scales of the FP8 formats, which both devices must work out to the same bits. */
 #ifndef FERRY_KERNEL_FP8_H
 #define FERRY_KERNEL_FP8_H
 
 #include "kernel/arch.h"
 #include "proto/format.h"
+
+/*
+ * To the nearest E4M3, ties to even, as cvt.rn.satfinite gives it: 448 is the most, and every NaN
+ * becomes 0x7f. It has no branch, since GPUs that lack that instruction run it for every value.
+ */
+DEV_INLINE uint32_t e4m3_round(float value)
+{
+	uint32_t sign = bits_of(value) >> 24 & 0x80, size = bits_of(value) & 0x7fffffff;
+	uint32_t held = MIN(size, bits_of(448));
+	uint32_t binade = MAX(held & 0x7f800000, bits_of(0x1p-6F));
+	/* Floats 2^20 times as large are as far apart as this binade's codes, so the adder rounds.
+	 */
+	uint32_t steps = bits_of(float_of(held) + float_of(binade + (20 << 23))) & 0xff;
+	uint32_t code = ((binade - bits_of(0x1p-6F)) >> 20) + steps;
+
+	return size > 0x7f800000 ? 0x7f : sign | code;
+}
 
 struct fp8_scale {
 	float factor; /* applied to the values */

@@ -25,18 +25,6 @@ DEV_INLINE uint16_t bf16_round(float value)
 	return (uint16_t)((bits + 0x7fff + (bits >> 16 & 1)) >> 16);
 }
 
-/* The same for E4M3, which saturates at 448. */
-DEV_INLINE uint8_t e4m3_round(float value)
-{
-	uint32_t sign = bits_of(value) >> 24 & 0x80, size = bits_of(value) & 0x7fffffff;
-	uint32_t normal = ((size + 0x7ffff + (size >> 20 & 1)) >> 20) - ((127 - 7) << 3);
-	/* Floats from 2^14 up are 2^-9 apart, as E4M3's subnormals are, so the adder rounds. */
-	uint32_t subnormal = bits_of(float_of(size) + 0x1p14F) & 0xf;
-	uint32_t code = size < bits_of(0x1p-6F) ? subnormal : MIN(normal, 0x7eU);
-
-	return (uint8_t)(size > 0x7f800000 ? 0x7f : sign | code);
-}
-
 DEV_INLINE void rows_fill(char *at, uint32_t bytes, uint8_t byte)
 {
 	if (bytes && is_last_thread())
@@ -71,7 +59,7 @@ DEV_INLINE float block_quantise(uint8_t *to, const uint16_t *from, uint32_t n, u
 	}
 	s = fp8_scale_for(bf16_load(largest), format);
 	for (uint32_t i = 0; i < n; i++)
-		to[i] = e4m3_round(bf16_load(from[i]) * s.factor);
+		to[i] = (uint8_t)e4m3_round(bf16_load(from[i]) * s.factor);
 	return s.scale;
 }
 

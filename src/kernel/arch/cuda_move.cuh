@@ -119,13 +119,23 @@ DEV_INLINE float block_largest(uint4 low, uint4 high)
 	return largest;
 }
 
-/* Four values of a vector, from value i, as E4M3. */
+/* Four values of a vector, from value i, as E4M3. Below sm_89, CUDA's own goes through doubles. */
 DEV_INLINE uint32_t quad_quantise(uint4 v, uint32_t i, float factor)
 {
+#if __CUDA_ARCH__ >= 890
 	return __nv_fp8x4_e4m3(make_float4(vec_value(v, i) * factor, vec_value(v, i + 1) * factor,
 					   vec_value(v, i + 2) * factor,
 					   vec_value(v, i + 3) * factor))
 		.__x;
+#else
+	uint32_t codes = 0;
+
+	/* __fmul_rn() keeps the product from being fused with the sum that rounds it. */
+	UNROLL
+	for (uint32_t n = 0; n < 4; n++)
+		codes |= e4m3_round(__fmul_rn(vec_value(v, i + n), factor)) << 8 * n;
+	return codes;
+#endif
 }
 
 DEV_INLINE void quantise_pieces(const struct batch *b, struct flow f, uint32_t format,
