@@ -102,9 +102,12 @@ FATBIN = $(nvcc_verbose)$(NVCC) -fatbin -I$(srcdir) $(INCLUDE_FLAGS) $(AM_NVCCFL
 # launch.c embeds the compiled kernels, so the library needs neither CUDA's runtime nor C++'s.
 KERNELS_USER = src/gpu/libinner_la-launch.lo
 $(KERNELS_USER): $(KERNELS)
+# scripts/lint reads the spills from ptxas's report. All else that nvcc says is shown.
 $(KERNELS): src/gpu/kernels.cu $(NVCC_INPUTS)
-	$(FATBIN) -DBUILD=BUILD_$$(echo $@ | sed 's/.*-//; s/\..*//' | tr a-z A-Z) $(srcdir)/src/gpu/kernels.cu
-CLEANFILES = $(KERNELS) ring.fatbin standin.fatbin
+	$(FATBIN) -DBUILD=BUILD_$$(echo $@ | sed 's/.*-//; s/\..*//' | tr a-z A-Z) $(srcdir)/src/gpu/kernels.cu \
+		-Xptxas -v 2>$(@:.fatbin=.ptxas); status=$$?; \
+		grep -Ev '^ptxas info|bytes stack frame' $(@:.fatbin=.ptxas) >&2; exit $$status
+CLEANFILES = $(KERNELS) $(KERNELS:.fatbin=.ptxas) ring.fatbin standin.fatbin
 
 # An archive shows even hidden names to the program. As one object, it can make them local.
 install-exec-hook:
