@@ -26,6 +26,11 @@ DEV_INLINE uint32_t tid(void)
 	return threadIdx.x;
 }
 
+/*
+ * PTX defines bar.sync only where a whole block runs it, but the hardware asks that only of a warp,
+ * and a coop is whole warps with a barrier of its own. barrier.sync, which allows a divided warp,
+ * adds a tenth to the instructions and makes the combine spill.
+ */
 DEV_INLINE void coop_sync(void)
 {
 	asm volatile("bar.sync %0, %1;" ::"r"(threadIdx.y), "r"(COOP_THREADS) : "memory");

@@ -46,7 +46,10 @@ DEV_INLINE void wait_profile(const struct transport *t, uint64_t ns)
 		add_relaxed_gpu(&t->profile->wait_ns, ns - longest_ns);
 }
 
-/* A node without proxies seldom reports its progress. This updates the status of all its ranks. */
+/*
+ * A node without proxies seldom reports its progress. This updates the status of all its ranks.
+ * Nothing orders its read of a local peer's word: an old value only leaves the status behind.
+ */
 DEV_INLINE void progress_show(const struct dev_comm *comm)
 {
 	thread_for (i, 0, comm->local_ranks * CHANNELS) {
