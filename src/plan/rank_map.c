@@ -24,6 +24,26 @@ void domains_assign(const struct rank_site *sites, uint32_t ranks, uint32_t most
 	}
 }
 
+void domains_split(const struct rank_set *const *unreached, uint32_t ranks, uint16_t *domain_of)
+{
+	uint16_t part_of[FERRY_MAX_RANKS];
+
+	for (uint32_t rank = 0; rank < ranks; rank++) {
+		struct rank_set closed = {{0}}; /* parts */
+		uint16_t part = 0;
+
+		for (uint32_t other = 0; other < rank; other++)
+			if (domain_of[other] != domain_of[rank] ||
+			    rank_set_has(unreached[rank], other) ||
+			    rank_set_has(unreached[other], rank))
+				rank_set_add(&closed, part_of[other]);
+		while (rank_set_has(&closed, part))
+			part++;
+		part_of[rank] = part;
+	}
+	memcpy(domain_of, part_of, ranks * sizeof(*domain_of));
+}
+
 static void domains_list(struct rank_map *map)
 {
 	uint16_t sizes[FERRY_MAX_RANKS] = {0};

@@ -18,6 +18,26 @@ struct rank_site {
 void domains_assign(const struct rank_site *sites, uint32_t ranks, uint32_t most,
 		    uint16_t *domain_of);
 
+struct rank_set {
+	uint64_t words[FERRY_MAX_RANKS / 64];
+};
+
+static inline void rank_set_add(struct rank_set *set, uint32_t rank)
+{
+	set->words[rank / 64] |= UINT64_C(1) << rank % 64;
+}
+
+static inline bool rank_set_has(const struct rank_set *set, uint32_t rank)
+{
+	return set->words[rank / 64] >> rank % 64 & 1;
+}
+
+/*
+ * Splits domains until no rank has one of its `unreached` beside it. A rank joins the first part of
+ * its domain that it can. The parts are numbered as domains are.
+ */
+void domains_split(const struct rank_set *const *unreached, uint32_t ranks, uint16_t *domain_of);
+
 /* The group, seen from one rank. A domain is a node, but with masks every rank is its own. */
 struct rank_map {
 	/* These and the tables of the same names are as in struct dev_comm. */

@@ -46,6 +46,33 @@ Test(rank_map, domains_follow_machines_labels_and_the_limit)
 	}
 }
 
+Test(rank_map, domains_split_where_a_rank_does_not_reach_another)
+{
+	static const struct {
+		const char *before, *pairs, *after; /* the first of a pair has noted the second */
+	} cases[] = {
+		{"0011", "", "0011"},	      {"0011", "02", "0011"},
+		{"00", "01", "01"},	      {"00", "10", "01"},
+		{"0000", "02031213", "0011"}, {"0000", "01032123", "0101"},
+		{"000", "02", "001"},	      {"0101", "20", "0121"},
+		{"0011", "01", "0122"},	      {"000", "010212", "012"},
+	};
+
+	for (size_t i = 0; i < ARRAY_LENGTH(cases); i++) {
+		const uint32_t ranks = (uint32_t)strlen(cases[i].before);
+		struct rank_set sets[4] = {0};
+		const struct rank_set *unreached[] = {&sets[0], &sets[1], &sets[2], &sets[3]};
+		uint16_t domains[4];
+
+		for (uint32_t rank = 0; rank < ranks; rank++)
+			domains[rank] = cases[i].before[rank] - '0';
+		for (const char *pair = cases[i].pairs; *pair; pair += 2)
+			rank_set_add(&sets[pair[0] - '0'], pair[1] - '0');
+		domains_split(unreached, ranks, domains);
+		cr_assert_str_eq(digits(domains, ranks), cases[i].after, "case %zu", i);
+	}
+}
+
 Test(rank_map, gives_a_rank_its_links_and_its_nodes_sources)
 {
 	static const struct {
