@@ -40,8 +40,8 @@ PLAN_FILES = src/plan/chunking.c src/plan/chunking.h src/plan/rank_map.c src/pla
 	src/plan/route_layout.c src/plan/route_layout.h src/plan/schedule.c src/plan/schedule.h \
 	src/plan/window_plan.c src/plan/window_plan.h
 KERNEL_FILES = src/kernel/arch.h src/kernel/batch.h src/kernel/chunk.h src/kernel/coop.h \
-	src/kernel/counters.h src/kernel/counts.h src/kernel/fp8.h src/kernel/header.h \
-	src/kernel/kernel.h src/kernel/launch.h src/kernel/masks.h src/kernel/rows.h \
+	src/kernel/counters.h src/kernel/counts.h src/kernel/echo.h src/kernel/fp8.h \
+	src/kernel/header.h src/kernel/kernel.h src/kernel/launch.h src/kernel/masks.h src/kernel/rows.h \
 	src/kernel/spoil.h src/kernel/weights.h src/kernel/arch/cpu.h src/kernel/arch/cpu_coop.h \
 	src/kernel/arch/cpu_rows.h src/kernel/combine/combine.h src/kernel/combine/final.h \
 	src/kernel/combine/forward.h src/kernel/combine/operands.h src/kernel/combine/reduce.h \
@@ -58,7 +58,8 @@ PROXY_FILES = src/proxy/ctrl_msg.c src/proxy/proxy.c src/proxy/proxy.h src/proxy
 SETUP_FILES = src/setup/bootstrap.c src/setup/bootstrap.h src/setup/comm.c src/setup/comm.h \
 	src/setup/host_info.c src/setup/host_info.h src/setup/net.c src/setup/net.h \
 	src/setup/peer_info.c src/setup/peer_info.h src/setup/rails.c src/setup/rails.h \
-	src/setup/windows.c src/setup/windows.h
+	src/setup/echo.c src/setup/echo.h src/setup/reach.c src/setup/reach.h src/setup/windows.c \
+	src/setup/windows.h
 HEALTH_FILES = src/health/blame.c src/health/blame.h src/health/describe.c \
 	src/health/describe.h src/health/first_error.c src/health/health.h src/health/masking.c \
 	src/health/observe.c src/health/presence.c src/health/presence.h src/health/rejoin.c \
@@ -101,13 +102,15 @@ FATBIN = $(nvcc_verbose)$(NVCC) -fatbin -I$(srcdir) $(INCLUDE_FLAGS) $(AM_NVCCFL
 
 # launch.c embeds the compiled kernels, so the library needs neither CUDA's runtime nor C++'s.
 KERNELS_USER = src/gpu/libinner_la-launch.lo
-$(KERNELS_USER): $(KERNELS)
+$(KERNELS_USER): $(KERNELS) kernels-echo.fatbin
+kernels-echo.fatbin: src/gpu/echo.cu $(NVCC_INPUTS)
+	$(FATBIN) $(srcdir)/src/gpu/echo.cu
 # scripts/lint reads the spills from ptxas's report. All else that nvcc says is shown.
 $(KERNELS): src/gpu/kernels.cu $(NVCC_INPUTS)
 	$(FATBIN) -DBUILD=BUILD_$$(echo $@ | sed 's/.*-//; s/\..*//' | tr a-z A-Z) $(srcdir)/src/gpu/kernels.cu \
 		-Xptxas -v 2>$(@:.fatbin=.ptxas); status=$$?; \
 		grep -Ev '^ptxas info|bytes stack frame' $(@:.fatbin=.ptxas) >&2; exit $$status
-CLEANFILES = $(KERNELS) $(KERNELS:.fatbin=.ptxas) ring.fatbin standin.fatbin
+CLEANFILES = $(KERNELS) $(KERNELS:.fatbin=.ptxas) kernels-echo.fatbin ring.fatbin standin.fatbin
 
 # An archive shows even hidden names to the program. As one object, it can make them local.
 install-exec-hook:
@@ -287,6 +290,16 @@ ferry_test_LDFLAGS = -Wl,--export-dynamic-symbol=InitializeInjectionNvtx2
 ferry_test_SOURCES += test/tools/nccl_host.c test/tools/nccl_host.h
 EXTRA_ferry_test_DEPENDENCIES = libnccl-profiler-ferry.la
 
+if HAVE_CUDA
+# Create on machines with several GPUs, which a fake driver plays.
+check_PROGRAMS += ferry_driver
+TESTS += ferry_driver
+ferry_driver_SOURCES = test/driver/create.c test/driver/fake.c test/driver/fake.h \
+	test/support/main.c test/support/team.c
+ferry_driver_LDADD = libcheck.la libinner.la $(CRITERION_LIBS)
+ferry_driver_LDFLAGS = -Wl,--wrap=dlopen,--wrap=gethostname,--export-dynamic-symbol=cuGetProcAddress
+endif
+
 # test/builds/races.sh builds this one.
 EXTRA_PROGRAMS += ferry_alone
 ferry_alone_SOURCES = $(TEAM_TESTS) test/support/alone.c
@@ -358,7 +371,7 @@ dist_doc_DATA = LICENSE README.md docs/design.md docs/efa.md docs/faults.md docs
 plotsdir = $(docdir)/plots
 dist_plots_DATA = docs/plots/paced.svg docs/plots/rivals.svg docs/plots/scaling.svg \
 	docs/plots/sweep.svg docs/plots/wire.svg docs/plots/report.png
-EXTRA_DIST = src/gpu/kernels.cu CONTRIBUTING.md test/builds/coops test/builds/cxx.cc \
+EXTRA_DIST = src/gpu/echo.cu src/gpu/kernels.cu CONTRIBUTING.md test/builds/coops test/builds/cxx.cc \
 	test/builds/cxx.sh test/support/filters.sh .clang-format .clang-tidy CHANGELOG.md \
 	MANIFEST.in README perf/model.py perf/overlap.py perf/plots.py perf/profile_check.py \
 	perf/ring.cu pyproject.toml python scripts setup.py src/libferry.map test/builds/aarch64.sh \

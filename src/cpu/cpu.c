@@ -2,6 +2,7 @@
 /*
  * A CPU rank: the kernels, compiled for threads. The caller is one coop, and helpers are the rest.
  */
+#include "kernel/echo.h"
 #include "kernel/kernel.h"
 #include "proto/device.h"
 #include "util/error.h"
@@ -114,6 +115,12 @@ static int cpu_create(struct device *d, uint64_t bytes, uint32_t count, char **b
 	return err;
 }
 
+static enum peer_access cpu_peer_access(struct device *d, const char uuid[16])
+{
+	(void)d, (void)uuid;
+	return PEER_ALLOWED;
+}
+
 static int cpu_attach(struct device *d, char *at, int fd)
 {
 	return share_attach(at, ((struct cpu *)d)->window_bytes, fd);
@@ -126,10 +133,18 @@ static int cpu_pin(struct device *d, char *host, uint64_t bytes, char **seen)
 	return 0;
 }
 
-static int cpu_upload(struct device *d, void *to, const void *from, size_t bytes)
+static int cpu_copy(struct device *d, void *to, const void *from, size_t bytes)
 {
 	(void)d;
 	memcpy(to, from, bytes);
+	return 0;
+}
+
+static int cpu_echo(struct device *d, uint32_t own)
+{
+	struct cpu *c = (struct cpu *)d;
+
+	echo_run(c->windows, c->window_bytes, c->window_count, own);
 	return 0;
 }
 
@@ -209,9 +224,12 @@ int cpu_open(uint32_t threads, struct device **out)
 {
 	static const struct device_ops ops = {
 		.create = cpu_create,
+		.peer_access = cpu_peer_access,
 		.attach = cpu_attach,
 		.pin = cpu_pin,
-		.upload = cpu_upload,
+		.upload = cpu_copy,
+		.download = cpu_copy,
+		.echo = cpu_echo,
 		.enter = cpu_nothing,
 		.leave = cpu_nothing,
 		.dmabuf = cpu_dmabuf,
@@ -229,6 +247,7 @@ int cpu_open(uint32_t threads, struct device **out)
 	if (!c)
 		return error_memory();
 	c->device = (struct device){.ops = &ops, .id = FERRY_DEVICE_CPU, .coops_per_sm = 1};
+	c->device.numa_node = -1;
 	c->device.cache_bytes = CACHE_BYTES;
 	c->device.sms = MIN(MAX(threads, 1), MAX_THREADS);
 	sem_init(&c->begin, 0, 0);

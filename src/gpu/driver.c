@@ -2,9 +2,15 @@
 #include "gpu/driver.h"
 #include "util/arith.h"
 #include "util/error.h"
+#include <assert.h>
 #include <dlfcn.h>
 #include <pthread.h>
 #include <stdbool.h>
+
+#if CUDA_VERSION >= 12080
+static_assert(ATTRIBUTE_HOST_NUMA_ID == CU_DEVICE_ATTRIBUTE_HOST_NUMA_ID, "as in cuda.h");
+static_assert(DMABUF_MAPPED_BY_PCIE == CU_MEM_RANGE_FLAG_DMA_BUF_MAPPING_TYPE_PCIE, "as in cuda.h");
+#endif
 
 enum need {
 	NEEDED,
@@ -61,7 +67,10 @@ int driver_load(void)
 	if (is_stub)
 		return error_set(ENODEV, "no GPU: libcuda.so.1 is only the toolkit's stub");
 	if (missing)
-		return error_set(ENOSYS, "the CUDA driver is too old: it lacks %s", missing);
+		return error_set(
+			ENOSYS,
+			"the CUDA driver is too old: it lacks %s. Install one for CUDA %d or later",
+			missing, CUDA_VERSION / 1000);
 	result = driver.cuInit(0);
 	if (result == CUDA_ERROR_NO_DEVICE)
 		return error_set(ENODEV, "no GPU: the CUDA driver finds none");

@@ -9,10 +9,12 @@
 /* Each call, the release of CUDA whose form of it ferry uses, and whether it may be NULL. */
 #define DRIVER_CALLS(X)                                                                            \
 	X(cuInit, 2000, NEEDED)                                                                    \
+	X(cuDriverGetVersion, 2020, NEEDED)                                                        \
 	X(cuGetErrorString, 6000, NEEDED)                                                          \
 	X(cuDeviceGet, 2000, NEEDED)                                                               \
 	X(cuDeviceGetAttribute, 2000, NEEDED)                                                      \
 	X(cuDeviceGetUuid, 11040, NEEDED)                                                          \
+	X(cuDeviceCanAccessPeer, 4000, NEEDED)                                                     \
 	X(cuDevicePrimaryCtxRetain, 7000, NEEDED)                                                  \
 	X(cuDevicePrimaryCtxRelease, 11000, NEEDED)                                                \
 	X(cuCtxGetDevice, 2000, NEEDED)                                                            \
@@ -36,6 +38,7 @@
 	X(cuMemFreeHost, 2000, NEEDED)                                                             \
 	X(cuMemsetD32Async, 3020, NEEDED)                                                          \
 	X(cuMemcpyHtoD, 3020, NEEDED)                                                              \
+	X(cuMemcpyDtoH, 3020, NEEDED)                                                              \
 	X(cuMemcpyDtoHAsync, 3020, NEEDED)                                                         \
 	X(cuMemGetAllocationGranularity, 10020, NEEDED)                                            \
 	X(cuMemAddressReserve, 10020, NEEDED)                                                      \
@@ -52,6 +55,10 @@
 	X(cuMemHostGetDevicePointer, 3020, NEEDED)                                                 \
 	X(cuPointerGetAttribute, 4000, NEEDED)                                                     \
 	X(cuMemGetHandleForAddressRange, 11070, OPTIONAL)
+
+/* Values that cuda.h has only from 12.2 and 12.8. A driver that is older refuses them. */
+#define ATTRIBUTE_HOST_NUMA_ID ((CUdevice_attribute)134)
+#define DMABUF_MAPPED_BY_PCIE 1ULL
 
 struct driver {
 #define DRIVER_FIELD(name, version, need) PFN_##name##_v##version name;

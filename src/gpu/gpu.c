@@ -25,6 +25,33 @@ static int gpu_create(struct device *d, uint64_t bytes, uint32_t count, char **b
 	return context_leave(r, "allocate GPU memory to share");
 }
 
+static bool gpu_find(const char uuid[16], CUdevice *handle)
+{
+	CUuuid found;
+
+	for (int ordinal = 0; !driver.cuDeviceGet(handle, ordinal); ordinal++)
+		if (!driver.cuDeviceGetUuid(&found, *handle) &&
+		    memcmp(found.bytes, uuid, sizeof(found.bytes)) == 0)
+			return true;
+	return false;
+}
+
+static enum peer_access gpu_peer_access(struct device *d, const char uuid[16])
+{
+	CUdevice peer;
+	int allowed = 0;
+
+	/* CUDA does not count a GPU as its own peer. */
+	if (memcmp(uuid, d->uuid, sizeof(d->uuid)) == 0)
+		return PEER_ALLOWED;
+	if (!gpu_find(uuid, &peer))
+		return PEER_HIDDEN;
+	/* If the driver cannot tell, the mapping will. */
+	if (driver.cuDeviceCanAccessPeer(&allowed, ((struct gpu *)d)->handle, peer) || allowed)
+		return PEER_ALLOWED;
+	return PEER_DENIED;
+}
+
 static int gpu_attach(struct device *d, char *at, int fd)
 {
 	struct gpu *g = context_enter(d);
@@ -43,8 +70,8 @@ static int gpu_attach(struct device *d, char *at, int fd)
 	}
 	if (!r)
 		r = driver.cuMemSetAccess((CUdeviceptr)at, g->window_bytes, &access, 1);
-	return context_leave(r, "map a GPU window of this node (GPUs without peer access need "
-				"FERRY_P2P_DISABLE=1)");
+	return context_leave(
+		r, "map a GPU window of this node (FERRY_RANKS_PER_NODE makes nodes smaller)");
 }
 
 static int gpu_pin(struct device *d, char *host, uint64_t bytes, char **seen)
@@ -72,6 +99,13 @@ static int gpu_upload(struct device *d, void *to, const void *from, size_t bytes
 	return context_leave(r, "fill the GPU window");
 }
 
+static int gpu_download(struct device *d, void *to, const void *from, size_t bytes)
+{
+	context_enter(d);
+	return context_leave(driver.cuMemcpyDtoH(to, (CUdeviceptr)from, bytes),
+			     "read the GPU window");
+}
+
 static void gpu_enter(struct device *d)
 {
 	context_enter(d);
@@ -83,15 +117,31 @@ static void gpu_leave(struct device *d)
 	context_leave(CUDA_SUCCESS, NULL);
 }
 
+static int dmabuf_export(char *at, uint64_t bytes, unsigned long long flags)
+{
+	int fd = -1;
+
+	if (!driver.cuMemGetHandleForAddressRange ||
+	    driver.cuMemGetHandleForAddressRange(&fd, (CUdeviceptr)at, bytes,
+						 CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD, flags))
+		return -1;
+	return fd;
+}
+
+/*
+ * A coherent GPU's dmabuf leads through the CPU unless it is mapped by PCIe. The driver exports
+ * such a one for any NIC, but only a NIC on the GPU's switch can register it. Its writes can then
+ * be overtaken by the signals, so rails_need_flush() has the same condition.
+ */
 static int gpu_dmabuf(struct device *d, char *at, uint64_t bytes)
 {
 	int fd = -1;
 
 	context_enter(d);
-	if (!driver.cuMemGetHandleForAddressRange ||
-	    driver.cuMemGetHandleForAddressRange(&fd, (CUdeviceptr)at, bytes,
-						 CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD, 0))
-		fd = -1;
+	if (d->coherent && d->nics_on_switch)
+		fd = dmabuf_export(at, bytes, DMABUF_MAPPED_BY_PCIE);
+	if (fd < 0)
+		fd = dmabuf_export(at, bytes, 0);
 	gpu_leave(d);
 	return fd;
 }
@@ -135,6 +185,8 @@ static void gpu_close(struct device *d)
 		driver.cuModuleUnload(g->full.module);
 	if (g->least.module)
 		driver.cuModuleUnload(g->least.module);
+	if (g->echo_module)
+		driver.cuModuleUnload(g->echo_module);
 	context_leave(CUDA_SUCCESS, NULL);
 	driver.cuDevicePrimaryCtxRelease(g->handle);
 	free(g);
@@ -153,14 +205,6 @@ static int capture_check(struct gpu *g)
 	return context_leave(r, r == CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED
 					? "create a group inside a stream capture"
 					: "allocate GPU memory");
-}
-
-/* 0 for an attribute that the driver does not know. */
-static int attribute_of(const struct gpu *g, CUdevice_attribute attribute)
-{
-	int value = 0;
-
-	return driver.cuDeviceGetAttribute(&value, attribute, g->handle) ? 0 : value;
 }
 
 static enum write_order write_order_of(const struct gpu *g)
@@ -183,6 +227,8 @@ static void gpu_describe_bus(struct gpu *g)
 		 attribute_of(g, CU_DEVICE_ATTRIBUTE_PCI_DOMAIN_ID) & 0xffff,
 		 attribute_of(g, CU_DEVICE_ATTRIBUTE_PCI_BUS_ID) & 0xff,
 		 attribute_of(g, CU_DEVICE_ATTRIBUTE_PCI_DEVICE_ID) & 0xff);
+	if (driver.cuDeviceGetAttribute(&d->numa_node, ATTRIBUTE_HOST_NUMA_ID, g->handle))
+		d->numa_node = -1;
 	d->order = write_order_of(g);
 	d->coherent = attribute_of(g, CU_DEVICE_ATTRIBUTE_HOST_NATIVE_ATOMIC_SUPPORTED);
 	g->memory.allocFlags.gpuDirectRDMACapable =
@@ -226,9 +272,12 @@ int gpu_open(int32_t id, enum build least, struct device **out)
 {
 	static const struct device_ops ops = {
 		.create = gpu_create,
+		.peer_access = gpu_peer_access,
 		.attach = gpu_attach,
 		.pin = gpu_pin,
 		.upload = gpu_upload,
+		.download = gpu_download,
+		.echo = gpu_echo,
 		.enter = gpu_enter,
 		.leave = gpu_leave,
 		.dmabuf = gpu_dmabuf,

@@ -17,6 +17,8 @@ struct gpu {
 	CUdevice handle;
 	CUcontext context;	    /* the primary one, which CUDA's runtime uses too */
 	struct kernels full, least; /* the second is zero if every call needs the first */
+	CUmodule echo_module;
+	CUfunction echo;
 	CUmemAllocationProp memory;
 	CUdeviceptr windows;
 	CUmemGenericAllocationHandle
@@ -50,9 +52,18 @@ static inline char *pointer_of(CUdeviceptr address)
 	return (char *)address; /* NOLINT(performance-no-int-to-ptr) */
 }
 
+/* 0 for an attribute that the driver does not know. */
+static inline int attribute_of(const struct gpu *g, CUdevice_attribute attribute)
+{
+	int value = 0;
+
+	return driver.cuDeviceGetAttribute(&value, attribute, g->handle) ? 0 : value;
+}
+
 /* launch.c */
 int kernels_load(struct gpu *g, enum build least);
 int gpu_launch(struct device *d, const struct kernel_args *args, void *stream);
+int gpu_echo(struct device *d, uint32_t own);
 int gpu_may_wait(struct device *d, void *stream);
 int gpu_wait(struct device *d, void *stream, const uint64_t *word);
 

@@ -10,7 +10,7 @@ enum {
 	POLLS_PER_QUERY = 16384
 };
 
-/* kernels.cu, as nvcc compiled it. */
+/* kernels.cu and echo.cu, as nvcc compiled them. */
 #define IMAGE(build)                                                                               \
 	__asm__(".pushsection .rodata\n.balign 16\nkernels_" #build ": .incbin \"kernels-" #build  \
 		".fatbin\"\n.popsection");                                                         \
@@ -18,6 +18,7 @@ enum {
 IMAGE(plain);
 IMAGE(profiled);
 IMAGE(full);
+IMAGE(echo);
 
 static CUresult kernel_find(CUfunction *kernel, CUmodule module, const char *name)
 {
@@ -43,17 +44,55 @@ static CUresult build_load(struct kernels *k, enum build build)
 	return r;
 }
 
+/* Machine code needs a driver of the toolkit's major release, and PTX one as new as the toolkit. */
+static int load_explain(const struct gpu *g, CUresult result, int err)
+{
+	const int arch = 10 * attribute_of(g, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) +
+			 attribute_of(g, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR);
+	const int built_major = CUDA_VERSION / 1000, built_minor = CUDA_VERSION % 1000 / 10;
+	int version = CUDA_VERSION, major, minor;
+
+	if (result == CUDA_ERROR_OUT_OF_MEMORY)
+		return err;
+	driver.cuDriverGetVersion(&version);
+	major = version / 1000;
+	minor = version % 1000 / 10;
+	if (major < built_major)
+		return error_set(
+			ENOSYS,
+			"the CUDA driver is too old: it is for CUDA %d.%d, and ferry was built "
+			"with %d.%d. Update it, or build with a CUDA %d toolkit (--with-cuda=DIR); %s",
+			major, minor, built_major, built_minor, major, ferry_last_error());
+	if (result == CUDA_ERROR_UNSUPPORTED_PTX_VERSION)
+		return error_set(
+			ENOSYS,
+			"the CUDA driver is too old: it is for CUDA %d.%d, and cannot compile "
+			"ferry's PTX from %d.%d. Update it, or build with --with-cuda-arch=%d; %s",
+			major, minor, built_major, built_minor, arch, ferry_last_error());
+	return error_set(-err,
+			 "%s. This GPU is sm_%d: configure's --with-cuda-arch must list it, "
+			 "and ferry needs sm_80 or later",
+			 ferry_last_error(), arch);
+}
+
 /* Loading a kernel at its first launch could wait for kernels that wait for that launch. */
 int kernels_load(struct gpu *g, enum build least)
 {
 	CUresult r;
+	int err;
 
 	context_enter(&g->device);
 	r = build_load(&g->full, BUILD_FULL);
 	if (!r && least != BUILD_FULL)
 		r = build_load(&g->least, least);
-	return context_leave(
-		r, "load the kernels (configure's --with-cuda-arch lists the GPUs they suit)");
+	if (!r)
+		r = driver.cuModuleLoadData(&g->echo_module, kernels_echo);
+	if (!r)
+		r = driver.cuModuleGetFunction(&g->echo, g->echo_module, "ferry_echo_kernel");
+	err = context_leave(r, "load the kernels");
+	if (err)
+		return load_explain(g, r, err);
+	return 0;
 }
 
 static CUfunction function_of(const struct gpu *g, const struct kernel_args *args)
@@ -82,6 +121,18 @@ int gpu_launch(struct device *d, const struct kernel_args *args, void *stream)
 					  BLOCK_THREADS / block_coops, block_coops, 1, SHMEM_BYTES,
 					  stream, parameters, NULL);
 	return context_leave(r, "launch a kernel");
+}
+
+int gpu_echo(struct device *d, uint32_t own)
+{
+	struct gpu *g = context_enter(d);
+	void *parameters[] = {&g->windows, &g->window_bytes, &g->window_count, &own};
+	CUresult r = driver.cuLaunchKernel(g->echo, 1, 1, 1, 1, 1, 1, 0, NULL, parameters, NULL);
+
+	if (!r)
+		r = driver.cuStreamSynchronize(NULL);
+	return context_leave(r, "pass a word to the GPUs of this node (FERRY_P2P_DISABLE=1 does "
+				"without their peer access)");
 }
 
 /* The word is set several microseconds before the driver says that the stream is done. */

@@ -12,6 +12,13 @@ enum write_order {
 	ORDER_FOR_NONE,
 };
 
+/* What a device's driver says about the memory of another. */
+enum peer_access {
+	PEER_ALLOWED,
+	PEER_DENIED,
+	PEER_HIDDEN, /* this process does not see that device, though it may still map its memory */
+};
+
 struct device {
 	const struct device_ops *ops;
 	int32_t id; /* FERRY_DEVICE_CPU or FERRY_DEVICE_GPU(n) */
@@ -20,17 +27,24 @@ struct device {
 	char uuid[16];
 	char bus_id[16]; /* as in 0000:c1:00.0; empty for CPUs */
 	enum write_order order;
-	bool coherent; /* it reaches the CPU by another link than PCIe */
+	bool coherent;	     /* it reaches the CPU by another link than PCIe */
+	bool nics_on_switch; /* it shares a PCIe switch with its NICs, once create has chosen them
+			      */
+	int32_t numa_node;   /* the host's that is nearest to a GPU, or -1 */
 };
 
 struct device_ops {
 	/* Reserves addresses for `count` device windows, and makes this rank's as a file. */
 	int (*create)(struct device *d, uint64_t bytes, uint32_t count, char **base, int *fd);
+	enum peer_access (*peer_access)(struct device *d, const char uuid[16]);
 	/* Maps a rank's device window into its place. The caller still owns the file. */
 	int (*attach)(struct device *d, char *at, int fd);
 	/* Makes host memory reachable by the kernels, at *seen. */
 	int (*pin)(struct device *d, char *host, uint64_t bytes, char **seen);
 	int (*upload)(struct device *d, void *to, const void *from, size_t bytes);
+	int (*download)(struct device *d, void *to, const void *from, size_t bytes);
+	/* Runs kernel/echo.h on the device windows, of which this rank's is `own`, and waits. */
+	int (*echo)(struct device *d, uint32_t own);
 	/* libfabric calls CUDA to register memory. Between these two the context is current. */
 	void (*enter)(struct device *d);
 	void (*leave)(struct device *d);

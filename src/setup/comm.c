@@ -4,7 +4,9 @@
 #include "plan/chunking.h"
 #include "plan/route_layout.h"
 #include "setup/bootstrap.h"
+#include "setup/echo.h"
 #include "setup/host_info.h"
+#include "setup/reach.h"
 #include "util/clock.h"
 #include "util/error.h"
 #include <stdlib.h>
@@ -14,6 +16,7 @@ struct setup {
 	struct comm *comm;
 	struct peer_info own, *all; /* [ranks] */
 	struct window_files files;
+	struct reach *reach; /* lasts through all the tries of a create */
 };
 
 static int opts_check(const struct ferry_opts *o)
@@ -63,6 +66,7 @@ static int stage_device(struct setup *s)
 		err = share_listen(&s->own.share, &s->files.listener);
 	if (!err)
 		peer_info_fill(&c->config, c->device, &s->own);
+	s->own.reach = *s->reach;
 	return err;
 }
 
@@ -73,8 +77,12 @@ static int stage_nodes(struct setup *s)
 
 	if (!err)
 		err = peer_infos_read(&c->config, c->device, s->all, &c->map, &c->placement);
-	if (!err && c->map.net_links)
+	if (err)
+		return err;
+	reach_warn(&c->config, s->all, &c->map);
+	if (c->map.net_links)
 		err = rails_survey(&c->rails, &c->config, c->device, &c->placement);
+	c->device->nics_on_switch = c->rails.claim.nearness == NEAR_SWITCH;
 	return err;
 }
 
@@ -127,8 +135,26 @@ static int stage_windows(struct setup *s)
 static int stage_share(struct setup *s)
 {
 	struct comm *c = s->comm;
+	int err = windows_share(&c->windows, &c->map, c->device, &s->files, s->all, s->reach,
+				c->config.opts.timeout_ms);
+
+	if (err)
+		return err;
+	return echo_offer(&c->windows, c->device);
+}
+
+static int stage_echo(struct setup *s)
+{
+	struct comm *c = s->comm;
+
+	return c->device->ops->echo(c->device, c->windows.own);
+}
+
+static int stage_publish(struct setup *s)
+{
+	struct comm *c = s->comm;
 	const struct ferry_opts *o = &c->config.opts;
-	int err = windows_share(&c->windows, &c->map, c->device, &s->files, s->all, o->timeout_ms);
+	int err = echo_check(&c->windows, &c->map, c->device, s->reach);
 
 	if (err)
 		return err;
@@ -159,12 +185,13 @@ static int net_stages_run(struct comm *c)
 	return err;
 }
 
-static int stages_run(struct comm *c, int err)
+static int stages_run(struct comm *c, struct reach *reach, int err)
 {
 	static int (*const stages[])(struct setup *) = {
-		stage_device, stage_nodes, stage_windows, stage_share, stage_hosts,
+		stage_device, stage_nodes,   stage_windows, stage_share,
+		stage_echo,   stage_publish, stage_hosts,
 	};
-	struct setup s = {.comm = c, .files = {-1, {-1, -1}}};
+	struct setup s = {.comm = c, .files = {-1, {-1, -1}}, .reach = reach};
 
 	err = bootstrap_agree(&c->config.opts, err);
 	for (size_t i = 0; !err && i < ARRAY_LENGTH(stages); i++)
@@ -181,8 +208,8 @@ static bool may_do_without_gpudirect(const struct settings *settings, int err)
 	return err == -ENODIRECT && settings->number[SET_GDR] != CHOICE_ON;
 }
 
-static int comm_try(const struct ferry_opts *opts, const struct settings *settings, int err,
-		    struct comm **out)
+static int comm_try(const struct ferry_opts *opts, const struct settings *settings,
+		    struct reach *reach, int err, struct comm **out)
 {
 	struct comm *c = calloc(1, sizeof(*c));
 
@@ -192,7 +219,7 @@ static int comm_try(const struct ferry_opts *opts, const struct settings *settin
 	c->config.opts.timeout_ms = (uint32_t)settings->number[SET_TIMEOUT_MS];
 	c->config.opts.sms = (uint32_t)settings->number[SET_SMS];
 	c->config.settings = *settings;
-	err = stages_run(c, err);
+	err = stages_run(c, reach, err);
 	if (!err) {
 		*out = c;
 		return 0;
@@ -204,17 +231,30 @@ static int comm_try(const struct ferry_opts *opts, const struct settings *settin
 	return err;
 }
 
+/* Only the windows can prove that ranks reach each other. Each try parts more pairs, so this ends.
+ */
+static int comm_try_nodes(const struct ferry_opts *opts, const struct settings *settings,
+			  struct reach *reach, int err, struct comm **out)
+{
+	err = comm_try(opts, settings, reach, err, out);
+	while (err == -EUNREACHED)
+		err = comm_try(opts, settings, reach, 0, out);
+	return err;
+}
+
 /* Only a registration can prove GPUDirect, and by then the windows are made: so start again. */
 int comm_open(const struct ferry_opts *opts, const struct settings *settings, int err,
 	      struct comm **out)
 {
+	struct reach reach = {0};
 	struct settings indirect;
 
-	err = comm_try(opts, settings, err, out);
+	err = comm_try_nodes(opts, settings, &reach, err, out);
 	if (!may_do_without_gpudirect(settings, err))
 		return err;
 	indirect = *settings;
-	return comm_try(opts, &indirect, settings_put(&indirect, SET_GDR, "off"), out);
+	return comm_try_nodes(opts, &indirect, &reach, settings_put(&indirect, SET_GDR, "off"),
+			      out);
 }
 
 int comm_error_for_user(int err)

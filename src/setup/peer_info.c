@@ -14,19 +14,20 @@ static const char *const number_names[PEER_INFO_NUMBERS] = {
 };
 
 /* Ranks can share memory if they have one kernel, and one network namespace to pass it through. */
-static void machine_name(char *name, size_t bytes)
+static void machine_name(struct peer_info *mine)
 {
 	FILE *file = fopen("/proc/sys/kernel/random/boot_id", "re");
-	char boot[40] = "", host[65] = "";
+	char host[65] = "";
 	struct stat network = {0};
 
-	if (file && !fgets(boot, sizeof(boot), file))
-		boot[0] = 0;
+	if (file && !fgets(mine->boot, sizeof(mine->boot), file))
+		mine->boot[0] = 0;
 	if (file)
 		fclose(file);
 	gethostname(host, sizeof(host) - 1);
 	stat("/proc/thread-self/ns/net", &network);
-	snprintf(name, bytes, "%s %s %ju", host, boot, (uintmax_t)network.st_ino);
+	snprintf(mine->machine, sizeof(mine->machine), "%s %s %ju", host, mine->boot,
+		 (uintmax_t)network.st_ino);
 }
 
 void peer_info_fill(const struct config *config, const struct device *device,
@@ -44,7 +45,7 @@ void peer_info_fill(const struct config *config, const struct device *device,
 	memcpy(mine->numbers, numbers, sizeof(numbers));
 	mine->rank = o->rank;
 	mine->node = o->node;
-	machine_name(mine->machine, sizeof(mine->machine));
+	machine_name(mine);
 	memcpy(mine->gpu, device->uuid, sizeof(mine->gpu));
 }
 
@@ -85,20 +86,19 @@ static void map_make(const struct config *config, const struct peer_info *all, s
 		     struct placement *placement)
 {
 	const struct ferry_opts *o = &config->opts;
-	uint32_t most =
-		OR_DEFAULT((uint32_t)config->settings.number[SET_RANKS_PER_NODE], FERRY_MAX_RANKS);
+	const struct rank_set *unreached[FERRY_MAX_RANKS];
 	struct rank_site sites[FERRY_MAX_RANKS];
 	uint16_t domain_of[FERRY_MAX_RANKS];
 
 	for (uint32_t rank = 0; rank < o->ranks; rank++) {
 		sites[rank] = (struct rank_site){machine_of(all, rank), all[rank].node};
+		unreached[rank] = &all[rank].reach.unreached;
 		if (sites[rank].machine == rank)
 			placement->machines++;
 	}
 	placement->machine = machine_of(all, o->rank);
-	if (config->settings.number[SET_P2P_DISABLE])
-		most = 1;
-	domains_assign(sites, o->ranks, most, domain_of);
+	domains_assign(sites, o->ranks, most_domain_ranks(config), domain_of);
+	domains_split(unreached, o->ranks, domain_of);
 	rank_map_make(map, o->rank, o->ranks, domain_of, o->masks);
 }
 

@@ -12,10 +12,28 @@ enum {
 	PEER_INFO_NUMBERS = 7
 };
 
+/* Why two ranks of a machine cannot be one node. */
+enum reach_fault {
+	REACH_FINE,
+	REACH_HIDDEN,
+	REACH_NO_ACCESS,
+	REACH_NO_ECHO,
+	REACH_CONTAINERS,
+	REACH_FAULTS,
+};
+
+/* What a rank has found out in the earlier tries of a create. */
+struct reach {
+	struct rank_set unreached;
+	uint32_t peer, fault; /* the last of those, and its enum reach_fault */
+};
+
 struct peer_info {
 	char settings[COMMON_SETTINGS][WORD_BYTES];
 	uint64_t numbers[PEER_INFO_NUMBERS];
 	uint32_t rank, node;
+	struct reach reach;
+	char boot[40]; /* names the running kernel, which containers share */
 	char machine[128];
 	char gpu[16];
 	struct share_address share;
@@ -29,7 +47,15 @@ struct placement {
 	uint32_t route_key; /* a route is good in any group that gives its rank the same */
 };
 
-/* All but `share`. */
+/* The most that the settings allow in a p2p domain. */
+static inline uint32_t most_domain_ranks(const struct config *config)
+{
+	if (config->settings.number[SET_P2P_DISABLE])
+		return 1;
+	return OR_DEFAULT((uint32_t)config->settings.number[SET_RANKS_PER_NODE], FERRY_MAX_RANKS);
+}
+
+/* All but `reach` and `share`. */
 void peer_info_fill(const struct config *config, const struct device *device,
 		    struct peer_info *mine);
 

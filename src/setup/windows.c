@@ -1,5 +1,6 @@
 /* SPDX-License-Identifier: MIT */
 #include "setup/windows.h"
+#include "setup/reach.h"
 #include "util/error.h"
 #include <inttypes.h>
 #include <stdlib.h>
@@ -32,17 +33,38 @@ int windows_create(struct windows *w, const struct rank_map *map, struct device 
 static int windows_attach(const struct windows *w, struct device *device, uint32_t p2p_rank,
 			  const int fds[SHARE_FILES])
 {
-	int err;
+	int err = device->ops->attach(device, w->device + p2p_rank * w->plan.device.bytes,
+				      fds[DEVICE_FILE]);
 
-	if (p2p_rank >= w->count)
-		return error_set(EPROTO, "got the window of rank %u in a node of %u", p2p_rank,
-				 w->count);
-	err = device->ops->attach(device, w->device + p2p_rank * w->plan.device.bytes,
-				  fds[DEVICE_FILE]);
 	if (err)
 		return err;
 	return share_attach(w->host + p2p_rank * w->plan.host.bytes, w->plan.host.bytes,
 			    fds[HOST_FILE]);
+}
+
+/* A GPU's host window is pinned whole, so without a place it would lie near the first to pin it. */
+static int own_attach(const struct windows *w, struct device *device, const int fds[SHARE_FILES])
+{
+	int err = windows_attach(w, device, w->own, fds);
+
+	if (!err && device_is_gpu(device))
+		share_place(own_host_window(w), w->plan.host.bytes, device->numa_node);
+	return err;
+}
+
+static int peer_attach(const struct windows *w, struct device *device, uint32_t p2p_rank,
+		       const int fds[SHARE_FILES], const struct peer_info *peer,
+		       struct reach *reach)
+{
+	const enum peer_access access = device->ops->peer_access(device, peer->gpu);
+	int err;
+
+	if (access == PEER_DENIED)
+		return reach_note(reach, peer->rank, REACH_NO_ACCESS);
+	err = windows_attach(w, device, p2p_rank, fds);
+	if (err && err != -ENOMEM && access == PEER_HIDDEN)
+		return reach_note(reach, peer->rank, REACH_HIDDEN);
+	return err;
 }
 
 static void files_close(int fds[SHARE_FILES])
@@ -55,9 +77,9 @@ static void files_close(int fds[SHARE_FILES])
 /* One send for each receive keeps few files in flight. A failure to map leaves nobody waiting. */
 int windows_share(struct windows *w, const struct rank_map *map, struct device *device,
 		  const struct window_files *files, const struct peer_info *all,
-		  uint32_t timeout_ms)
+		  struct reach *reach, uint32_t timeout_ms)
 {
-	int map_err = windows_attach(w, device, w->own, files->own);
+	int map_err = own_attach(w, device, files->own);
 
 	for (uint32_t i = 1; i < w->count; i++) {
 		const struct peer_info *to = &all[map->p2p_members[(w->own + i) % w->count]];
@@ -69,8 +91,15 @@ int windows_share(struct windows *w, const struct rank_map *map, struct device *
 			err = share_receive(files->listener, &from, fds, timeout_ms);
 		if (err)
 			return err;
-		if (!map_err)
-			map_err = windows_attach(w, device, from, fds);
+		if (from >= w->count)
+			map_err = error_set(EPROTO, "got the window of rank %u in a node of %u",
+					    from, w->count);
+		/* One try finds all the ranks that this one cannot reach. */
+		if (!map_err || map_err == -EUNREACHED)
+			err = peer_attach(w, device, from, fds, &all[map->p2p_members[from]],
+					  reach);
+		if (err)
+			map_err = err;
 		files_close(fds);
 	}
 	return map_err;

@@ -38,9 +38,10 @@ struct window_files {
 /* These three are stages of create, in this order. The plan must be filled in. */
 int windows_create(struct windows *w, const struct rank_map *map, struct device *device,
 		   struct window_files *files);
+/* Notes the ranks whose windows this device cannot map, and then returns -EUNREACHED. */
 int windows_share(struct windows *w, const struct rank_map *map, struct device *device,
 		  const struct window_files *files, const struct peer_info *all,
-		  uint32_t timeout_ms);
+		  struct reach *reach, uint32_t timeout_ms);
 /* Uploads the tables, and fills in all that the kernels learn from the map and the windows. */
 int windows_publish(const struct windows *w, const struct rank_map *map, struct device *device,
 		    struct dev_comm *comm);

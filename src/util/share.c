@@ -4,14 +4,21 @@
 #include "util/error.h"
 #include "util/interrupt.h"
 #include <ferry.h>
+#include <limits.h>
+#include <linux/mempolicy.h>
 #include <poll.h>
 #include <stdalign.h>
 #include <stdbool.h>
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/socket.h>
+#include <sys/syscall.h>
 #include <sys/un.h>
 #include <unistd.h>
+
+enum {
+	MAX_NUMA_NODES = 1024
+};
 
 int share_create(uint64_t bytes, uint32_t locals, char **base, int *fd)
 {
@@ -33,6 +40,25 @@ int share_attach(char *at, uint64_t bytes, int fd)
 	/* A child must not keep pages that a NIC or a GPU has pinned. */
 	madvise(at, bytes, MADV_DONTFORK);
 	return 0;
+}
+
+/* The policy stays with the file. hwloc would first have to read the whole machine. */
+static bool node_prefer(char *at, uint64_t bytes, int32_t numa_node)
+{
+	unsigned long nodes[MAX_NUMA_NODES / LONG_BIT] = {0};
+
+	if (numa_node < 0 || numa_node >= MAX_NUMA_NODES)
+		return false;
+	nodes[numa_node / LONG_BIT] = 1UL << numa_node % LONG_BIT;
+	/* Linux reads one bit fewer than it is told. */
+	return !syscall(SYS_mbind, at, bytes, (long)MPOL_PREFERRED, nodes, MAX_NUMA_NODES + 1L, 0L);
+}
+
+/* Containers often forbid a policy. The owner is then the best guess at where its GPU is. */
+void share_place(char *at, uint64_t bytes, int32_t numa_node)
+{
+	if (!node_prefer(at, bytes, numa_node))
+		memset(at, 0, bytes);
 }
 
 int share_listen(struct share_address *address, int *listener)

@@ -18,6 +18,12 @@ struct share_address {
 int share_create(uint64_t bytes, uint32_t locals, char **base, int *fd);
 int share_attach(char *at, uint64_t bytes, int fd);
 
+/*
+ * For a new segment that is about to be pinned: puts its pages on that NUMA node, whoever touches
+ * them. If the node is -1, or Linux refuses, it touches them all on this thread.
+ */
+void share_place(char *at, uint64_t bytes, int32_t numa_node);
+
 /* Files pass between ranks over abstract Unix sockets, and only between processes of one user. */
 int share_listen(struct share_address *address, int *listener);
 int share_send(const struct share_address *to, uint32_t local, const int fds[SHARE_FILES],
