@@ -35,7 +35,7 @@ FABRIC_FILES = src/fabric/endpoint.c src/fabric/endpoint.h src/fabric/immediates
 	src/fabric/library.c src/fabric/library.h src/fabric/poll.c src/fabric/post.c src/fabric/provider.c \
 	src/fabric/provider.h src/fabric/regions.c src/fabric/rules.c src/fabric/rules.h \
 	src/fabric/send.c src/fabric/state.h
-TOPO_FILES = src/topo/topo.c src/topo/topo.h
+TOPO_FILES = src/topo/lease.c src/topo/lease.h src/topo/topo.c src/topo/topo.h
 PLAN_FILES = src/plan/chunking.c src/plan/chunking.h src/plan/rank_map.c src/plan/rank_map.h \
 	src/plan/route_layout.c src/plan/route_layout.h src/plan/schedule.c src/plan/schedule.h \
 	src/plan/window_plan.c src/plan/window_plan.h
@@ -265,7 +265,7 @@ if HAVE_CRITERION
 check_PROGRAMS += ferry_unit
 TESTS += ferry_unit test/support/filters.sh
 ferry_unit_SOURCES = test/support/main.c test/unit/blame.c test/unit/cluster.c \
-	test/unit/cluster.h test/unit/divisors.c test/unit/fabric.c test/support/fakes.c \
+	test/unit/cluster.h test/unit/cores.c test/unit/divisors.c test/unit/fabric.c test/support/fakes.c \
 	test/unit/fp8.c test/unit/plan.c test/unit/work.c
 ferry_unit_LDADD = libinner.la $(CRITERION_LIBS) -ldl
 

@@ -3,6 +3,7 @@
 #include "setup/bootstrap.h"
 #include "util/error.h"
 #include "util/names.h"
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -14,10 +15,11 @@ int proxy_cpus_allowed(const struct settings *s, hwloc_bitmap_t cpus)
 	return cpus_parse(s->text[SET_PROXY_CPUS], cpus) ? 0 : error_memory();
 }
 
-int provider_claim(hwloc_topology_t topo, const struct provider *provider, const char *gpu,
-		   hwloc_bitmap_t cpus, struct claim *claim)
+int provider_claim(hwloc_topology_t topo, const struct settings *s, const struct provider *provider,
+		   const char *gpu, hwloc_bitmap_t cpus, struct claim *claim)
 {
 	struct topo_nics nics = {.count = provider->nics, .sockets = provider->rules->sockets};
+	int err;
 
 	static_assert(ARRAY_LENGTH(nics.nic) == MAX_NICS, "a claim can name any NIC");
 	for (uint32_t i = 0; i < provider->nics; i++) {
@@ -25,7 +27,40 @@ int provider_claim(hwloc_topology_t topo, const struct provider *provider, const
 		nics.nic[i].bus_id = provider->nic[i].bus_id;
 		nics.nic[i].usable = !provider->nic[i].left_out;
 	}
-	return topo_claim(topo, gpu, &nics, cpus, claim);
+	err = topo_claim(topo, gpu, &nics, cpus, claim);
+	if (*s->text[SET_PROXY_CPUS])
+		claim->flags |= CLAIM_NAMED;
+	return err;
+}
+
+static const char *shortage_cure(const struct claim *claim)
+{
+	if (!(claim->flags & CLAIM_BOUND))
+		return "its machine has no more near its NICs";
+	if (claim->flags & CLAIM_NAMED)
+		return "name more in FERRY_PROXY_CPUS";
+	return "give it more, as with mpirun --bind-to none or srun --cpus-per-task, or name others "
+	       "in FERRY_PROXY_CPUS";
+}
+
+bool shortage_describe(struct claims claims, uint32_t rails, char text[SHORTAGE_BYTES])
+{
+	*text = 0;
+	for (uint32_t rank = 0; rank < claims.ranks; rank++) {
+		const struct core_budget budget = topo_core_budget(claims, rank, rails);
+		const bool bound = claims.all[rank].flags & CLAIM_BOUND;
+
+		if (budget.has >= budget.needs || (*text && !bound))
+			continue;
+		snprintf(text, SHORTAGE_BYTES, "rank %u has %u of the %u cores that its rails need",
+			 rank, budget.has, budget.needs);
+		if (budget.ranks > 1)
+			text_add(text, SHORTAGE_BYTES, ", with %u ranks on them", budget.ranks);
+		text_add(text, SHORTAGE_BYTES, ": %s", shortage_cure(&claims.all[rank]));
+		if (bound)
+			return true;
+	}
+	return false;
 }
 
 void warn_no_gpudirect(const struct config *config)
@@ -84,7 +119,7 @@ int rails_survey(struct rails *rails, const struct config *config, const struct 
 	if (!err)
 		err = topo_open(s->text[SET_TOPO_FILE], &rails->topo);
 	if (!err)
-		err = provider_claim(rails->topo, &rails->provider, device->bus_id, rails->cpus,
+		err = provider_claim(rails->topo, s, &rails->provider, device->bus_id, rails->cpus,
 				     &rails->claim);
 	return err;
 }
@@ -120,16 +155,24 @@ static void rails_report(struct rails *rails, const struct log *log)
 
 static int rails_deal(struct rails *rails, const struct config *config, struct claims claims)
 {
+	const uint32_t rank = config->opts.rank;
 	int err;
 
 	rails->count = topo_rails(claims, MAX_RAILS);
-	err = topo_deal(rails->topo, claims, config->opts.rank, rails->cpus, rails->count,
-			rails->places);
+	err = topo_deal(claims, rank, rails->cpus, rails->count, rails->places);
+	if (!err)
+		err = topo_lease_cores(rails->topo, CORE_POOL, claims, rank, rails->count,
+				       rails->places);
 	topo_close(rails->topo);
 	rails->topo = NULL;
-	if (!err)
-		rails_report(rails, &config->log);
-	return err;
+	if (err)
+		return err;
+	rails_report(rails, &config->log);
+	if (shortage_describe(claims, rails->count, rails->shortage) && rank == 0)
+		log_warn(&config->log, "proxies will be slow, since %s", rails->shortage);
+	else if (*rails->shortage && rank == 0)
+		log_info(&config->log, LOG_TOPO, "%s", rails->shortage);
+	return 0;
 }
 
 int rails_choose(struct rails *rails, const struct config *config, const struct device *device,

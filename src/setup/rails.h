@@ -7,6 +7,10 @@
 #include "setup/peer_info.h"
 #include "topo/topo.h"
 
+enum {
+	SHORTAGE_BYTES = 320
+};
+
 /* Rail i meets the peers' rail i. */
 struct rails {
 	struct provider provider;
@@ -15,10 +19,11 @@ struct rails {
 	char nics[MAX_RAILS * sizeof(((struct nic *)0)->name)]; /* their names, parted by commas */
 	bool direct; /* the NICs reach the rank's own memory, and not only the host's */
 	bool flush;
+	hwloc_bitmap_t cpus;	       /* all that its proxies may use */
+	char shortage[SHORTAGE_BYTES]; /* of cores, on any rank; or empty */
 
 	/* Between the two stages. */
 	hwloc_topology_t topo;
-	hwloc_bitmap_t cpus;
 	struct claim claim;
 };
 
@@ -42,8 +47,14 @@ void warn_no_gpudirect(const struct config *config);
 /* The CPUs that proxy threads may use. */
 int proxy_cpus_allowed(const struct settings *s, hwloc_bitmap_t cpus);
 
-int provider_claim(hwloc_topology_t topo, const struct provider *provider, const char *gpu,
-		   hwloc_bitmap_t cpus, struct claim *claim);
+int provider_claim(hwloc_topology_t topo, const struct settings *s, const struct provider *provider,
+		   const char *gpu, hwloc_bitmap_t cpus, struct claim *claim);
+
+/*
+ * Describes a rank that has too few cores, or leaves the text empty. Returns whether that rank is
+ * bound to a part of its machine, which the user can change.
+ */
+bool shortage_describe(struct claims claims, uint32_t rails, char text[SHORTAGE_BYTES]);
 
 /*
  * Whether a NIC's writes to a device, from that near, need a flush before kernels read them, which

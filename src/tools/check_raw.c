@@ -2,6 +2,7 @@
 /* Checks of the bare fabric. Each rank writes to the one half the job away, over all its rails. */
 #include "tools/burst.h"
 #include "tools/check.h"
+#include "util/names.h"
 
 enum {
 	SPAN_BYTES = 4 << 20
@@ -134,6 +135,9 @@ static void rates_measure(struct check *t)
 	}
 	check_say(t, PASS, "the slowest rank, from %s memory, while it receives as much",
 		  t->comm->net.on_gpu ? "GPU" : "host");
+	if (*t->comm->rails.shortage)
+		text_add(t->result.text, sizeof(t->result.text),
+			 "; the fabric may be faster, since %s", t->comm->rails.shortage);
 }
 
 void check_immediate_rate(struct check *t)

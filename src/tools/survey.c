@@ -5,11 +5,14 @@
 #include "setup/net.h"
 #include "tools/info.h"
 #include "tools/print.h"
+#include "util/clock.h"
 #include "util/error.h"
 #include "util/names.h"
+#include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 enum {
 	MAX_GPUS = 64
@@ -24,6 +27,7 @@ struct machine {
 	struct device gpu[MAX_GPUS];
 	struct claim claims[MAX_GPUS];
 	hwloc_bitmap_t cpus[MAX_GPUS];
+	struct rail_place places[MAX_GPUS][MAX_RAILS];
 };
 
 int survey_variables(const struct settings *s)
@@ -183,9 +187,10 @@ static void gpus_find(struct machine *m)
 		m->gpus++;
 }
 
-static void rank_print(const struct machine *m, uint32_t rank, const struct rail_place *places,
-		       uint32_t rails)
+static void rank_print(const struct machine *m, uint32_t rank, uint32_t rails)
 {
+	const struct rail_place *places = m->places[rank];
+
 	print_record("rank");
 	print_text("on", "%s%s", m->gpus ? "GPU " : "CPUs", m->gpu[rank].bus_id);
 	print_text("nics_are", "%s", topo_nearness(&m->claims[rank]));
@@ -218,8 +223,35 @@ static int rank_claim(struct machine *m, uint32_t rank)
 	if (!takes_all_described)
 		err = proxy_cpus_allowed(m->s, cpus);
 	if (!err)
-		err = provider_claim(m->topo, &m->provider, m->gpu[rank].bus_id, cpus,
+		err = provider_claim(m->topo, m->s, &m->provider, m->gpu[rank].bus_id, cpus,
 				     &m->claims[rank]);
+	return err;
+}
+
+/* Live groups keep their cores, unless a file describes the machine: it may be another. */
+static int ranks_print(struct machine *m, struct claims claims)
+{
+	const uint32_t rails = topo_rails(claims, MAX_RAILS);
+	char pool[64] = CORE_POOL, shortage[SHORTAGE_BYTES];
+	int err = 0;
+
+	if (*m->s->text[SET_TOPO_FILE])
+		snprintf(pool, sizeof(pool), "ferry-info-%d-%" PRIu64, getpid(), clock_ns());
+	for (uint32_t rank = 0; !err && rank < claims.ranks; rank++) {
+		err = topo_deal(claims, rank, m->cpus[rank], rails, m->places[rank]);
+		if (!err)
+			err = topo_lease_cores(m->topo, pool, claims, rank, rails, m->places[rank]);
+	}
+	print_list("ranks");
+	for (uint32_t rank = 0; rank < claims.ranks; rank++) {
+		if (!err)
+			rank_print(m, rank, rails);
+		topo_places_free(m->places[rank], rails);
+	}
+	print_close();
+	shortage_describe(claims, rails, shortage);
+	if (*shortage)
+		print_text("too_few_cores", "%s", shortage);
 	return err;
 }
 
@@ -234,17 +266,8 @@ static int pairing_print(struct machine *m)
 	claims.ranks = MAX(m->gpus, 1);
 	for (uint32_t rank = 0; !err && rank < claims.ranks; rank++)
 		err = rank_claim(m, rank);
-	print_list("ranks");
-	for (uint32_t rank = 0; !err && rank < claims.ranks; rank++) {
-		const uint32_t rails = topo_rails(claims, MAX_RAILS);
-		struct rail_place places[MAX_RAILS] = {0};
-
-		err = topo_deal(m->topo, claims, rank, m->cpus[rank], rails, places);
-		if (!err)
-			rank_print(m, rank, places, rails);
-		topo_places_free(places, rails);
-	}
-	print_close();
+	if (!err)
+		err = ranks_print(m, claims);
 	return err;
 }
 

@@ -160,6 +160,7 @@ static void nics_claim(hwloc_topology_t topo, hwloc_obj_t rank, const struct top
 int topo_claim(hwloc_topology_t topo, const char *gpu, const struct topo_nics *nics,
 	       hwloc_bitmap_t cpus, struct claim *claim)
 {
+	const bool bound = !hwloc_bitmap_isincluded(hwloc_topology_get_topology_cpuset(topo), cpus);
 	hwloc_bitmap_t near = hwloc_bitmap_alloc();
 
 	if (!near)
@@ -170,8 +171,11 @@ int topo_claim(hwloc_topology_t topo, const char *gpu, const struct topo_nics *n
 	hwloc_bitmap_free(near);
 	for (int cpu = hwloc_bitmap_first(cpus); cpu >= 0; cpu = hwloc_bitmap_next(cpus, cpu))
 		claim->cpus_hash = hash_add(claim->cpus_hash + 1, (uint32_t)cpu);
+	claim->cores = cores_count(topo, cpus);
 	if (nics->sockets)
-		claim->socket_cores = cores_count(topo, cpus);
+		claim->flags |= CLAIM_SOCKETS;
+	if (bound)
+		claim->flags |= CLAIM_BOUND;
 	return 0;
 }
 
@@ -214,10 +218,11 @@ uint32_t topo_rails(struct claims claims, uint32_t most)
 {
 	for (uint32_t rank = 0; rank < claims.ranks && most > 1; rank++) {
 		const struct claim *claim = &claims.all[rank];
-		uint32_t nics = nics_count(claim) / rivals_of(claims, rank, same_nics).count;
-		uint32_t cores = claim->socket_cores / rivals_of(claims, rank, same_cpus).count;
-		uint32_t share = MAX(nics, cores / 2);
+		uint32_t share = nics_count(claim) / rivals_of(claims, rank, same_nics).count;
+		uint32_t cores = claim->cores / rivals_of(claims, rank, same_cpus).count;
 
+		if (claim->flags & CLAIM_SOCKETS)
+			share = MAX(share, cores / 2);
 		most = MIN(most, MAX(share, 1));
 	}
 	return most;
@@ -233,36 +238,74 @@ static uint32_t nic_pick(const struct claim *claim, uint32_t n)
 	return (uint32_t)__builtin_ctzll(nics);
 }
 
-int topo_deal(hwloc_topology_t topo, struct claims claims, uint32_t rank, hwloc_const_bitmap_t cpus,
-	      uint32_t rails, struct rail_place *places)
+struct core_budget topo_core_budget(struct claims claims, uint32_t rank, uint32_t rails)
 {
 	const struct claim *claim = &claims.all[rank];
-	const struct rivals for_nics = rivals_of(claims, rank, same_nics);
-	const struct rivals for_cpus = rivals_of(claims, rank, same_cpus);
-	const uint32_t first_nic = for_nics.turn * nics_count(claim) / for_nics.count;
-	/* Where cores are scarce, the scheduler does better. */
-	const bool cores_suffice = cores_count(topo, cpus) >= for_cpus.count * (rails + 1);
+	const uint32_t ranks = rivals_of(claims, rank, same_cpus).count;
+	struct core_budget budget = {.has = claim->cores, .needs = ranks * rails, .ranks = ranks};
+
+	if (!(claim->flags & CLAIM_NAMED))
+		budget.needs += ranks;
+	return budget;
+}
+
+int topo_deal(struct claims claims, uint32_t rank, hwloc_const_bitmap_t cpus, uint32_t rails,
+	      struct rail_place *places)
+{
+	const struct claim *claim = &claims.all[rank];
+	const struct rivals rivals = rivals_of(claims, rank, same_nics);
+	const uint32_t first_nic = rivals.turn * nics_count(claim) / rivals.count;
 
 	for (uint32_t rail = 0; rail < rails; rail++) {
-		struct rail_place *place = &places[rail];
-
-		place->nic = nic_pick(claim, first_nic + rail);
-		place->cpus = hwloc_bitmap_dup(cpus);
-		if (!place->cpus)
+		places[rail] = (struct rail_place){.nic = nic_pick(claim, first_nic + rail),
+						   .cpus = hwloc_bitmap_dup(cpus)};
+		if (!places[rail].cpus)
 			return error_memory();
-		/* Programs fill cores from the first. */
-		if (cores_suffice)
-			hwloc_bitmap_and(
-				place->cpus, cpus,
-				core_from_end(topo, cpus, for_cpus.turn * rails + rail)->cpuset);
 	}
 	return 0;
 }
 
+/* Takes the last free one of the last `cores`, if any is. A core goes by its first CPU. */
+static int core_lease(hwloc_topology_t topo, const char *pool, uint32_t cores,
+		      struct rail_place *place)
+{
+	for (uint32_t n = 0; n < cores; n++) {
+		hwloc_obj_t core = core_from_end(topo, place->cpus, n);
+		int err;
+
+		if (!core)
+			break;
+		err = lease_take(pool, (unsigned)hwloc_bitmap_first(core->cpuset), &place->core);
+		if (!err)
+			hwloc_bitmap_and(place->cpus, place->cpus, core->cpuset);
+		if (err != -EADDRINUSE)
+			return err;
+	}
+	return 0;
+}
+
+int topo_lease_cores(hwloc_topology_t topo, const char *pool, struct claims claims, uint32_t rank,
+		     uint32_t rails, struct rail_place *places)
+{
+	const struct core_budget budget = topo_core_budget(claims, rank, rails);
+	/* Programs fill cores from the first, so those are left for the ranks' own threads. */
+	const uint32_t left = budget.needs - budget.ranks * rails;
+	int err = 0;
+
+	/* Where cores are scarce, the scheduler does better. */
+	if (budget.has < budget.needs)
+		return 0;
+	for (uint32_t rail = 0; !err && rail < rails; rail++)
+		err = core_lease(topo, pool, budget.has - left, &places[rail]);
+	return err;
+}
+
 void topo_places_free(struct rail_place *places, uint32_t rails)
 {
-	for (uint32_t rail = 0; rail < rails; rail++)
+	for (uint32_t rail = 0; rail < rails; rail++) {
+		lease_drop(places[rail].core);
 		hwloc_bitmap_free(places[rail].cpus);
+	}
 }
 
 const char *topo_nearness(const struct claim *claim)

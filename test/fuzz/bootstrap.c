@@ -91,7 +91,8 @@ static void claims_try(const struct input *in)
 	records_make(in, &mine, all, sizeof(mine));
 	rails = topo_rails(claims, MAX_RAILS);
 	HOLDS(rails && rails <= MAX_RAILS);
-	HOLDS(!topo_deal(topo, claims, 0, hwloc_topology_get_topology_cpuset(topo), rails, places));
+	HOLDS(!topo_deal(claims, 0, hwloc_topology_get_topology_cpuset(topo), rails, places));
+	HOLDS(!topo_lease_cores(topo, "ferry-fuzz", claims, 0, rails, places));
 	for (uint32_t rail = 0; rail < rails; rail++)
 		HOLDS(mine.nics >> places[rail].nic & 1 && !hwloc_bitmap_iszero(places[rail].cpus));
 	topo_places_free(places, rails);
