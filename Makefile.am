@@ -276,7 +276,7 @@ TEAM_TESTS = test/support/inject.c test/support/inject.h test/support/fakes.c \
 	test/support/team.c test/support/team.h test/support/round_trip.c test/support/round_trip.h \
 	test/support/walk.c test/support/walk.h test/faults/abort.c test/faults/masks.c \
 	test/faults/soak.c
-ferry_test_SOURCES = $(TEAM_TESTS) test/api/agreement.c test/api/counters.c \
+ferry_test_SOURCES = $(TEAM_TESTS) test/api/agreement.c test/api/counters.c test/api/crowding.c \
 	test/api/errors.c test/faults/failures.c test/faults/faults.c test/providers/gpudirect.c \
 	test/api/graphs.c test/api/groups.c test/providers/hostile.c test/api/huge.c \
 	test/api/inputs.c test/faults/life.c test/api/limits.c test/api/numbers.c \

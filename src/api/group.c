@@ -13,6 +13,7 @@ static int proxy_start(struct ferry_group *g)
 	const struct comm *c = g->comm;
 	const struct host_layout *layout = &c->windows.plan.host;
 	struct proxy_opts opts = {
+		.near_cpus = c->rails.cpus,
 		.layout = *layout,
 		.windows = own_host_window(&c->windows) - c->map.local_rank * layout->bytes,
 		.local_rank = c->map.local_rank,

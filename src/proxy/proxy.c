@@ -84,7 +84,7 @@ static bool rail_may_leave(const struct rail *r)
 static void *rail_run(void *arg)
 {
 	struct rail *r = arg;
-	struct rest rest = {0};
+	struct rest rest = {.refuge = r->proxy->o.near_cpus};
 	int done = 0;
 
 	ctrl_listen(r);

@@ -17,6 +17,7 @@ struct proxy_opts {
 		struct endpoint *endpoint;
 		hwloc_const_bitmap_t cpus;
 	} rails[MAX_RAILS];
+	hwloc_const_bitmap_t near_cpus; /* for a thread whose own are crowded; may be NULL */
 	struct host_layout layout;
 	char *windows; /* the node's host windows */
 	uint32_t local_rank, local_ranks, links;

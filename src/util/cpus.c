@@ -64,3 +64,11 @@ int thread_start_on(hwloc_const_bitmap_t cpus, pthread_t *thread, const char *na
 	pthread_attr_destroy(&attr);
 	return err;
 }
+
+void thread_move_to(hwloc_const_bitmap_t cpus)
+{
+	unsigned long mask[MASK_WORDS];
+
+	hwloc_bitmap_to_ulongs(cpus, MASK_WORDS, mask);
+	sched_setaffinity(0, sizeof(mask), (cpu_set_t *)mask);
+}

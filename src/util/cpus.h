@@ -17,4 +17,7 @@ int cpus_of_thread(hwloc_bitmap_t cpus);
 int thread_start_on(hwloc_const_bitmap_t cpus, pthread_t *thread, const char *name,
 		    void *(*run)(void *), void *arg);
 
+/* Lets the calling thread run on these, or leaves it as it is if it may use none of them. */
+void thread_move_to(hwloc_const_bitmap_t cpus);
+
 #endif
