@@ -176,7 +176,10 @@ TOOL_LIBS = libtools.la libcheck.la libinner.la $(MPI_LIBS)
 bin_PROGRAMS = ferry_info
 ferry_info_SOURCES = src/tools/ranks.c src/tools/ranks.h src/tools/ferry_info.c \
 	src/tools/info.h src/tools/check_raw.c src/tools/selftest.c src/tools/status.c \
-	src/tools/check_calls.c src/tools/survey.c src/tools/check.h
+	src/tools/check_calls.c src/tools/survey.c src/tools/check.h src/tools/bug_report.c \
+	src/tools/facts.c src/tools/facts.h src/tools/launcher.c src/tools/launcher.h \
+	src/tools/processes.c src/tools/processes.h src/tools/rendezvous.c src/tools/rendezvous.h \
+	src/tools/results.c src/tools/results.h src/tools/tcp.c src/tools/tcp.h
 ferry_info_LDADD = $(TOOL_LIBS)
 
 if HAVE_MPI
@@ -209,7 +212,8 @@ ring.fatbin: perf/ring.cu perf/ring.h perf/ring_poster.h $(NVCC_INPUTS)
 
 # ---- Tests ----
 
-TESTS = test/tools/info.py test/tools/report.py ferry_ring ferry_released test/builds/cxx.sh
+TESTS = test/tools/info.py test/tools/launchers.py test/tools/report.py ferry_ring ferry_released \
+	test/builds/cxx.sh
 EXTRA_PROGRAMS =
 
 check_PROGRAMS = ferry_released
@@ -379,7 +383,8 @@ EXTRA_DIST = src/gpu/echo.cu src/gpu/kernels.cu CONTRIBUTING.md test/builds/coop
 	test/tools/machines.py test/builds/memory.sh test/model/model.sh test/providers/mutants.sh \
 	test/builds/nccl_ep.sh test/tools/perf.sh test/model/protocol.pml test/providers/protocol.sh \
 	test/providers/providers.sh test/builds/races.sh test/tools/report.py test/providers/roce.sh \
-	test/support/sanitizer.sh test/standin/engine.cu test/builds/wheel.sh test/tools/manual.py
+	test/support/sanitizer.sh test/standin/engine.cu test/builds/wheel.sh test/tools/manual.py \
+	test/tools/launchers.py
 
 dist-hook:
 	cd $(distdir)/python && rm -rf *.egg-info */*.so ferry_tools/ferry_info \

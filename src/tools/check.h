@@ -5,26 +5,7 @@
 
 #include "api/group.h"
 #include "tools/ranks.h"
-
-/* The worst of any rank stands. */
-enum outcome {
-	PASS,
-	SKIP,
-	FAIL,
-};
-
-enum {
-	RATE_SIZES = 4
-};
-
-struct result {
-	enum outcome outcome;
-	bool waited; /* it failed at a deadline */
-	char text[700];
-	struct {
-		double bytes, writes_per_s; /* of the slowest rank */
-	} rates[RATE_SIZES];
-};
+#include "tools/results.h"
 
 struct check {
 	struct rank *m;

@@ -1,11 +1,15 @@
 /* SPDX-License-Identifier: MIT */
 /* ferry_info: reads the command line and the settings. */
 #include "tools/info.h"
+#include "tools/launcher.h"
 #include "tools/print.h"
+#include "util/arith.h"
+#include "util/error.h"
 #include "util/log.h"
 #include <getopt.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 
 enum {
 	EXIT_USAGE = 2
@@ -15,14 +19,18 @@ static const char help[] =
 	"Usage: ferry_info [OPTION]...\n"
 	"Lists this machine's providers, NICs and GPUs, what ferry would choose, and why.\n"
 	"\n"
-	"  -p, --provider NAME  as FERRY_PROVIDER\n"
-	"  -v, --verbose        add what libfabric says of each NIC, or log what a test chooses\n"
-	"  -e, --env            list ferry's variables, and those that it sets for libfabric\n"
-	"      --selftest       prove the fabric. Under mpirun or srun the ranks test each other,\n"
-	"                       so put them on different machines. Alone, it tests against itself.\n"
-	"      --cpu            test CPU ranks, even if there is a GPU\n"
-	"      --status         show your live groups on this machine, and whom they wait for\n"
-	"      --json           print one line of JSON\n"
+	"  -p, --provider NAME    as FERRY_PROVIDER\n"
+	"  -v, --verbose          add what libfabric says of each NIC, or log what a test chooses\n"
+	"  -e, --env              list ferry's variables, and those that it sets for libfabric\n"
+	"      --selftest         prove the fabric. Under srun, torchrun or mpirun the processes test\n"
+	"                         each other, so put them on different machines, with several cores\n"
+	"                         each. Alone, it tests against itself.\n"
+	"      --cpu              test CPU ranks, even if there is a GPU\n"
+	"      --meet-host HOST   where the self-test's processes find process 0,\n"
+	"      --meet-port PORT   and on which TCP port. By default both follow from the launcher.\n"
+	"      --status           show your live groups on this machine, and whom they wait for\n"
+	"      --bug-report FILE  write all that a bug report needs, with any self-test's lines\n"
+	"      --json             print one line of JSON\n"
 	"  -h, --help, --version\n"
 	"\n"
 	"The exit status is 0 if all is well, 1 if something fails, and 2 for bad input.\n";
@@ -34,29 +42,79 @@ static const struct option flags[] = {
 	{"selftest", no_argument, NULL, 's'},
 	{"status", no_argument, NULL, 't'},
 	{"cpu", no_argument, NULL, 'c'},
+	{"meet-host", required_argument, NULL, 'H'},
+	{"meet-port", required_argument, NULL, 'P'},
+	{"bug-report", required_argument, NULL, 'b'},
 	{"json", no_argument, NULL, 'j'},
 	{"help", no_argument, NULL, 'h'},
 	{"version", no_argument, NULL, 'V'},
 	{NULL, 0, NULL, 0},
 };
 
-static int refuse(const char *problem, const char *word)
+/* By each flag's letter. */
+struct options {
+	bool given[128];
+	const char *text[128];
+};
+
+static int complain(int status)
 {
-	fprintf(stderr, "ferry_info: %s%s\n", problem, word);
-	return EXIT_USAGE;
+	fputs("ferry_info: ", stderr);
+	print_line(stderr, ferry_last_error());
+	return status;
+}
+
+static const char *flag_name(int letter)
+{
+	const struct option *flag = flags;
+
+	while (flag->val != letter)
+		flag++;
+	return flag->name;
+}
+
+static int options_check(const bool given[128])
+{
+	static const char *const clashes[] = {"es", "ts", "te", "be", "bt"};
+
+	for (size_t i = 0; i < ARRAY_LENGTH(clashes); i++)
+		if (given[(int)clashes[i][0]] && given[(int)clashes[i][1]])
+			return error_set(EINVAL, "--%s cannot go with --%s",
+					 flag_name(clashes[i][0]), flag_name(clashes[i][1]));
+	for (const char *letter = "cHP"; *letter; letter++)
+		if (given[(int)*letter] && !given['s'])
+			return error_set(EINVAL, "--%s needs --selftest", flag_name(*letter));
+	if (given['b'] && given['j'] && !given['s'])
+		return error_set(EINVAL, "--json cannot go with --bug-report, which is text");
+	return 0;
+}
+
+static int launcher_take(const struct options *o)
+{
+	const char *host = o->text['H'], *port = o->text['P'];
+	struct venue venue = {0};
+
+	if (host && (!*host || strlen(host) >= sizeof(venue.host)))
+		return error_set(EINVAL, "--meet-host %.40s: expected a name or an address", host);
+	if (port && whole_number(port, UINT16_MAX) < 1)
+		return error_set(EINVAL, "--meet-port %.40s: expected from 1 to 65535", port);
+	if (host)
+		snprintf(venue.host, sizeof(venue.host), "%s", host);
+	if (port)
+		venue.port = (uint16_t)whole_number(port, UINT16_MAX);
+	return launcher_read(&venue);
 }
 
 static int settings_take(struct settings *s, const char *provider, const bool given[128])
 {
 	struct log log;
-	int err;
+	int err = settings_read(s, &(struct ferry_opts){.provider = provider});
 
 	/* Whoever waits at a terminal wants a result sooner than a job does. */
-	if (!given['e'])
-		setenv("FERRY_TIMEOUT_MS", "15000", 0);
-	if (given['s'] && given['v'])
-		setenv("FERRY_DEBUG", "info", 0);
-	err = settings_read(s, &(struct ferry_opts){.provider = provider});
+	if (!err && !given['e'] && !getenv("FERRY_TIMEOUT_MS"))
+		err = settings_put(s, SET_TIMEOUT_MS, "15000");
+	if (!err && given['s'] && given['v'] && !getenv("FERRY_DEBUG"))
+		err = settings_put(s, SET_DEBUG, "info");
 	if (!err)
 		err = settings_open_log(s, 0, &log);
 	if (err)
@@ -67,36 +125,86 @@ static int settings_take(struct settings *s, const char *provider, const bool gi
 	return 0;
 }
 
-int main(int argc, char **argv)
+static int report_make(const struct settings *s, const struct options *o)
 {
-	static struct settings s;
-	const char *provider = NULL;
-	bool given[128] = {0};
+	const char *path = o->text['b'];
+	FILE *file = fopen(path, "we");
+	int status = EXIT_SUCCESS, err;
+	bool lost;
+
+	if (!file) {
+		error_text("--bug-report %.300s: %s", path, strerror(errno));
+		return complain(EXIT_USAGE);
+	}
+	err = bug_report_write(file, s);
+	if (!err && o->given['s']) {
+		fputs("\n== Self-test\n", file);
+		fflush(file);
+		status = selftest(s, o->given['c'], o->given['j'], file);
+	}
+	lost = ferror(file);
+	if ((fclose(file) || lost) && !err)
+		err = error_set(EIO, "cannot write all of the bug report");
+	if (err)
+		return complain(EXIT_FAILURE);
+	return status;
+}
+
+/* The jobs that several processes may be given at once. Process 0 alone writes the report. */
+static int launched_run(const struct settings *s, const struct options *o)
+{
+	/* Without a self-test, a launcher's bad variable is only something to report. */
+	if (launcher_take(o) && o->given['s'])
+		return complain(EXIT_USAGE);
+	if (o->given['b'] && !launcher.process)
+		return report_make(s, o);
+	if (o->given['s'])
+		return selftest(s, o->given['c'], o->given['j'], NULL);
+	error_text("process %d leaves the report to process 0: unset %s to write one here",
+		   launcher.process, launcher.count_variable);
+	return complain(EXIT_SUCCESS);
+}
+
+static int listing_run(const struct settings *s, const bool given[128])
+{
 	int status;
 
-	for (int flag; (flag = getopt_long(argc, argv, "p:veh", flags, NULL)) >= 0;) {
-		if (flag == '?')
-			return refuse("--help lists the options", "");
-		provider = flag == 'p' ? optarg : provider;
-		given[flag] = true;
-	}
-	if (given['h'] || given['V'])
-		return printf(given['h'] ? help : "ferry_info %s\n", ferry_version()) < 0;
-	if (optind < argc)
-		return refuse("unexpected argument: ", argv[optind]);
-	if (given['s'] ? given['e'] : given['c'])
-		return refuse(given['s'] ? "--env cannot go with" : "--cpu needs", " --selftest");
-	if (given['t'] && (given['s'] || given['e']))
-		return refuse("--status cannot go with ", given['s'] ? "--selftest" : "--env");
-	if (!given['t'] && settings_take(&s, provider, given))
-		return refuse(ferry_last_error(), "");
-	if (given['s'])
-		return selftest(&s, given['c'], given['j']);
 	print_begin(given['j']);
 	if (given['t'])
 		status = status_show();
+	else if (given['e'])
+		status = survey_variables(s);
 	else
-		status = given['e'] ? survey_variables(&s) : survey_machine(&s, given['v']);
+		status = survey_machine(s, given['v']);
 	print_end();
 	return status;
+}
+
+int main(int argc, char **argv)
+{
+	static struct settings s;
+	struct options o = {0};
+	int err = 0;
+
+	for (int flag; (flag = getopt_long(argc, argv, "p:veh", flags, NULL)) >= 0;) {
+		if (flag == '?') {
+			error_text("--help lists the options");
+			return complain(EXIT_USAGE);
+		}
+		o.given[flag] = true;
+		o.text[flag] = optarg;
+	}
+	if (o.given['h'] || o.given['V'])
+		return printf(o.given['h'] ? help : "ferry_info %s\n", ferry_version()) < 0;
+	if (optind < argc)
+		err = error_set(EINVAL, "unexpected argument: %s", argv[optind]);
+	if (!err)
+		err = options_check(o.given);
+	if (!err && !o.given['t'])
+		err = settings_take(&s, o.text['p'], o.given);
+	if (err)
+		return complain(EXIT_USAGE);
+	if (o.given['s'] || o.given['b'])
+		return launched_run(&s, &o);
+	return listing_run(&s, o.given);
 }

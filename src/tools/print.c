@@ -4,6 +4,7 @@
 #include <ctype.h>
 #include <math.h>
 #include <stdarg.h>
+#include <stdlib.h>
 
 enum {
 	MAX_DEPTH = 8
@@ -67,6 +68,25 @@ void print_end(void)
 }
 
 /* A control character could drive the terminal, so it is shown as JSON would have it. */
+void print_line(FILE *to, const char *text)
+{
+	struct json_object *valid = json_text(text);
+	const unsigned char *at = (const unsigned char *)json_object_get_string(valid);
+
+	for (; at && *at; at++) {
+		const bool high_control = at[0] == 0xc2 && at[1] < 0xa0;
+
+		if (high_control)
+			at++;
+		if (high_control || iscntrl(*at))
+			fprintf(to, "\\u%04x", *at);
+		else
+			fputc(*at, to);
+	}
+	fputc('\n', to);
+	json_object_put(valid);
+}
+
 static void line_print(const char *key, const char *text)
 {
 	int indent = innermost()->indent;
@@ -77,31 +97,25 @@ static void line_print(const char *key, const char *text)
 	}
 	out.kind = NULL;
 	printf("%*s%s: ", 4 * indent, "", key);
-	for (const unsigned char *at = (const unsigned char *)text; *at; at++) {
-		if (iscntrl(*at))
-			printf("\\u%04x", *at);
-		else
-			putchar(*at);
-	}
-	putchar('\n');
+	print_line(stdout, text);
 }
 
 void print_text(const char *key, const char *format, ...)
 {
-	struct json_object *string;
-	char text[2048];
 	va_list args;
+	char *text;
+	int length;
 
 	va_start(args, format);
-	vsnprintf(text, sizeof(text), format, args);
+	length = vasprintf(&text, format, args);
 	va_end(args);
-	string = json_text(text);
-	if (out.json) {
-		json_add(innermost()->json, key, string);
-	} else if (string) {
-		line_print(key, json_object_get_string(string));
-		json_object_put(string);
-	}
+	if (length < 0)
+		return;
+	if (out.json)
+		json_add(innermost()->json, key, json_text(text));
+	else
+		line_print(key, text);
+	free(text);
 }
 
 void print_number(const char *key, double number)

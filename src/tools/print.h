@@ -4,6 +4,7 @@
 #define FERRY_TOOLS_PRINT_H
 
 #include <stdbool.h>
+#include <stdio.h>
 
 void print_begin(bool json);
 void print_end(void);
@@ -16,5 +17,8 @@ void print_close(void); /* the innermost list or record */
 __attribute__((format(printf, 2, 3))) void print_text(const char *key, const char *format, ...);
 void print_number(const char *key, double number); /* NAN if there is none */
 void print_bool(const char *key, bool yes);
+
+/* Any text as the rest of one line, in valid UTF-8 and with no control character. */
+void print_line(FILE *to, const char *text);
 
 #endif

@@ -7,13 +7,8 @@
 #define FERRY_TOOLS_RANKS_H
 
 #include "check/stream.h"
+#include "tools/launcher.h"
 #include <ferry.h>
-
-extern struct launcher {
-	int process, processes;
-	int local, locals; /* among the processes of this machine */
-	int gpus;	   /* 0 for CPU ranks */
-} launcher;
 
 struct rank {
 	uint32_t rank, ranks, side;
@@ -23,13 +18,9 @@ struct rank {
 	struct meeting *meeting;
 };
 
-/* Returns why the launcher's processes cannot work together, or NULL. */
-const char *ranks_start(bool on_cpu);
-void ranks_stop(void);
-
 void ranks_run(uint32_t side_ranks, void (*body)(struct rank *m, void *arg), void *arg);
 
-/* Collective. The gather is a ferry_allgather_fn. */
+/* Collective. The gather is a ferry_allgather_fn. If either fails, the self-test ends. */
 int rank_gather(const void *mine, void *all, size_t bytes, void *rank);
 double rank_most(struct rank *m, double mine);
 

@@ -3,13 +3,11 @@
 #include "check/job.h"
 #include "tools/check.h"
 #include "tools/info.h"
-#include "tools/print.h"
+#include "tools/processes.h"
 #include <errno.h>
-#include <signal.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <unistd.h>
 
 static const struct line {
 	const char *name;
@@ -25,8 +23,6 @@ static const struct line {
 	{"rate, message", check_message_rate, 1},
 	{"dispatch and combine", check_layer, 1},
 };
-
-static const char *const outcome_names[] = {"PASS", "SKIP", "FAIL"};
 
 struct run {
 	const struct line *line;
@@ -93,95 +89,48 @@ static void check_run(struct rank *m, void *arg)
 	free(all);
 }
 
-static void result_print(const char *name, const struct result *v, bool json)
+static void processes_launch(const struct settings *s)
 {
-	if (!json) {
-		printf("%s  %-21s %s\n", outcome_names[v->outcome], name, v->text);
-	} else {
-		print_record("test");
-		print_text("name", "%s", name);
-		print_text("result", "%s", outcome_names[v->outcome]);
-		print_text("text", "%s", v->text);
-		print_list("rates");
-	}
-	for (int i = 0; i < RATE_SIZES && v->rates[i].bytes; i++) {
-		double bytes = v->rates[i].bytes, rate = v->rates[i].writes_per_s;
+	struct result v = {PASS, .text = ""};
 
-		if (!json) {
-			printf("%28s%8.0f B %10.0f writes/s %9.3f GB/s\n", "", bytes, rate,
-			       bytes * rate / 1e9);
-			continue;
-		}
-		print_record("rate");
-		print_number("bytes", bytes);
-		print_number("writes_per_s", rate);
-		print_number("gb_per_s", bytes * rate / 1e9);
-		print_close();
-	}
-	for (int i = 0; json && i < 2; i++)
-		print_close();
-	fflush(stdout);
+	if (launcher.processes == 1)
+		v = (struct result){SKIP,
+				    .text = "this process is alone, so its ranks are threads, "
+					    "and nothing crosses to another machine"};
+	else if (processes_meet(s->number[SET_TIMEOUT_MS], v.text, sizeof(v.text)))
+		results_abandon(v.text);
+	results_print(&v);
 }
 
-static char last_words[256];
-static size_t last_bytes;
-
-static void alarm_ring(int signal)
+int selftest(const struct settings *s, bool on_cpu, bool json, FILE *copy)
 {
-	(void)signal;
-	(void)!write(STDERR_FILENO, last_words, last_bytes);
-	_exit(EXIT_FAILURE);
-}
-
-/* ferry's own waits have deadlines, but a call into MPI, libfabric or CUDA has none. */
-static void alarm_set(const struct settings *s, const char *name)
-{
-	unsigned seconds = (unsigned)(s->number[SET_TIMEOUT_MS] / 125) + 30;
-
-	alarm(0);
-	last_bytes = (size_t)snprintf(last_words, sizeof(last_words),
-				      "FAIL  %-21s process %d is stuck in MPI, libfabric or CUDA "
-				      "after %u s; FI_LOG_LEVEL=warn may say where\n",
-				      name, launcher.process, seconds);
-	signal(SIGALRM, alarm_ring);
-	alarm(seconds);
-}
-
-int selftest(const struct settings *s, bool on_cpu, bool json)
-{
-	struct result launch = {FAIL, .text = ""};
-	const char *problem;
+	const unsigned line_seconds = (unsigned)(s->number[SET_TIMEOUT_MS] / 125) + 30;
 	bool failed = false, connected = true;
 
 	/* MPI may start libfabric, which reads its variables only then. */
 	rules_prepare(s);
 	/* Threads that share a GPU must not share a hardware queue. */
 	setenv("CUDA_DEVICE_MAX_CONNECTIONS", "32", 0);
-	alarm_set(s, "launch");
-	problem = ranks_start(on_cpu);
-	if (!launcher.process && json) {
-		print_begin(true);
-		print_text("ferry", "%s", ferry_version());
-		print_number("processes", launcher.processes);
-		print_list("tests");
-	}
-	snprintf(launch.text, sizeof(launch.text), "%s", OR_DEFAULT(problem, ""));
-	if (problem && !launcher.process)
-		result_print("launch", &launch, json);
-	for (size_t i = 0; !problem && i < sizeof(lines) / sizeof(*lines); i++) {
+	results_begin(json, copy);
+	results_next("launch", line_seconds);
+	if (!on_cpu)
+		launcher.gpus = stream_gpus();
+	processes_launch(s);
+	for (size_t i = 0; i < ARRAY_LENGTH(lines); i++) {
 		struct run run = {&lines[i], s, {SKIP, .text = "it needs host RMA"}};
 
-		alarm_set(s, lines[i].name);
+		results_next(lines[i].name, line_seconds);
 		if (connected)
 			ranks_run(lines[i].side_ranks, check_run, &run);
 		failed |= run.result.outcome == FAIL;
 		connected &= i || !failed;
-		if (!launcher.process)
-			result_print(lines[i].name, &run.result, json);
+		results_print(&run.result);
 	}
-	if (!launcher.process && json)
-		print_end();
-	alarm_set(s, "exit");
-	ranks_stop();
-	return failed || problem ? EXIT_FAILURE : EXIT_SUCCESS;
+	results_end();
+	results_next("exit", line_seconds);
+	if (processes_part()) {
+		fprintf(stderr, "ferry_info: %s\n", ferry_last_error());
+		failed = true;
+	}
+	return failed ? EXIT_FAILURE : EXIT_SUCCESS;
 }

@@ -1,10 +1,12 @@
 #!/usr/bin/env python3
 """From the build folder: ferry_info as users run it."""
 
+import contextlib
 import json
 import os
 import re
 import shutil
+import socket
 import subprocess
 import tempfile
 import unittest
@@ -123,6 +125,32 @@ class Pairing(Scratch):
         self.assertEqual(self.cpus[:4], [[{0, 1}] * 4] * 4)
         self.assertEqual(set().union(*sum(self.cpus[4:], [])), set(range(80, 96)))
 
+    def test_ranks_with_no_near_core_take_none_of_the_others(self):
+        self.pair(machines.PERLMUTTER, "cxi-1.22", FERRY_PROXY_CPUS="0-31,64-95")
+        self.assertEqual(self.cpus, [[{core, core + 64}] for core in (15, 31, 30, 29)])
+
+    def test_too_few_cores_are_named(self):
+        path = self.folder / "machine.xml"
+        path.write_text(machines.P5.xml())
+        options = {"FERRY_TOPO_FILE": str(path), "FERRY_PROVIDER": "tcp"}
+        self.assertNotIn("too_few_cores", report(FERRY_PROXY_CPUS="0-7", **options))
+        words = report(FERRY_PROXY_CPUS="0-6,96-102", **options)["too_few_cores"]
+        self.assertRegex(words, "has 7 of the 8 cores .* 8 ranks .* FERRY_PROXY_CPUS")
+
+    def test_a_live_groups_core_is_passed_over_but_not_on_a_described_machine(self):
+        path = self.folder / "machine.xml"
+        path.write_text(machines.ALPS.xml())
+
+        def cores(variable):
+            found = report("-p", "tcp", FERRY_PROXY_CPUS="200-287", **{variable: str(path)})
+            return {rail["proxy_cpus"] for rank in found["ranks"] for rail in rank["rails"]}
+
+        with socket.socket(socket.AF_UNIX) as lease:
+            with contextlib.suppress(OSError):  # a real group has it
+                lease.bind("\0ferry-core-287")
+            self.assertNotIn("287", cores("HWLOC_XMLFILE"))
+            self.assertIn("287", cores("FERRY_TOPO_FILE"))
+
 
 class Listing(Scratch):
     def test_it_says_what_it_would_choose_and_why(self):
@@ -196,7 +224,7 @@ class SelfTest(unittest.TestCase):
             ("efa lose=1", "got 0 of rank 1's 64 writes"),
             ("efa spoil=1", "byte 4096 of a write of 8192 from rank 1 to rank 0 .* is wrong"),
         ]:
-            lines = list(self.verdicts(standin).values())
+            lines = list(self.verdicts(standin).values())[1:]
             self.assertRegex(lines[0], f"FAIL .*{words}")
             self.assertEqual(set(lines[1:]), {"SKIP it needs host RMA"})
 
@@ -205,12 +233,6 @@ class SelfTest(unittest.TestCase):
         self.assertRegex(lines["write with immediate"], "FAIL .*above bit 15; FERRY_SIGNAL=message")
         self.assertRegex(lines["ordering"], "FAIL")
         self.verdicts("efa bits=16", 0, FERRY_SIGNAL="message", FERRY_TIMEOUT_MS="20000")
-
-    def test_processes_that_cannot_meet_are_not_passed(self):
-        if Path("ferry_perf").exists() and not shutil.which("ssh"):
-            self.skipTest("Open MPI needs ssh to start alone")
-        lines = self.verdicts("efa", SLURM_STEP_NUM_TASKS="2")
-        self.assertRegex(lines["launch"], "FAIL .*MPI")
 
 
 if __name__ == "__main__":
