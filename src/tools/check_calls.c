@@ -119,9 +119,13 @@ void check_ordering(struct check *t)
 
 void check_neighbour(struct check *t)
 {
-	uint32_t steps =
-		group_open(t, false) && t->group->comm->map.local_ranks > 1 ? stress_run(t) : 0;
+	uint32_t steps = 0;
 
+	/* Two ranks share one's cores here, and the line before has given any other warning. */
+	if (t->settings.number[SET_DEBUG] == LOG_WARN)
+		settings_put(&t->settings, SET_DEBUG, "none");
+	if (group_open(t, false) && t->group->comm->map.local_ranks > 1)
+		steps = stress_run(t);
 	if (t->group && t->group->comm->map.local_ranks == 1)
 		check_say(t, SKIP, "FERRY_P2P_DISABLE or FERRY_RANKS_PER_NODE leaves no neighbour");
 	else if (launcher.gpus == 1)

@@ -134,7 +134,7 @@ static int missing_name(const struct rendezvous *r, int missing)
 	return error_set(
 		ETIMEDOUT,
 		"%d of %d processes, the first being process %d, did not reach %.100s port "
-		"%u in %" PRIu64 " ms: see their output, or unset %s to run alone",
+		"%u in %" PRIu64 " ms: --meet-host names process 0's host; unset %s to run alone",
 		missing, launcher.processes, first, launcher.venue.host, launcher.venue.port,
 		r->patience_ms, launcher.count_variable);
 }

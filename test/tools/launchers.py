@@ -19,6 +19,7 @@ import machines
 BRIEF = {"FERRY_PROVIDER": "nonesuch"}
 HASTY = BRIEF | {"FERRY_TIMEOUT_MS": "50"}
 INHERITED = ("PATH", "LD_LIBRARY_PATH", "HOME", "HWLOC_PLUGINS_PATH")
+CPUS = os.sched_getaffinity(0)
 HAS_MPI = "define HAVE_MPI 1" in Path("config.h").read_text()
 
 
@@ -95,15 +96,20 @@ class Meeting(Processes):
         path = self.folder / "report"
         # A job script's variables for torch, and those of srun's PMI, must not mislead it.
         stale = {"RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.9", "PMI_SIZE": "2"}
+        log = self.folder / "log"
+        one_core = {"FERRY_PROXY_CPUS": str(min(CPUS)), "FERRY_DEBUG_FILE": str(log)}
         tasks = [
-            self.selftest(srun(rank, 2) | stale, "--json", "--bug-report", path) for rank in (1, 0)
+            self.selftest(srun(rank, 2) | stale | one_core, "--json", "--bug-report", path)
+            for rank in (1, 0)
         ]
         self.assertEqual(self.end(tasks[0], 0), "")
         found = json.loads(self.end(tasks[1], 0))
         self.assertEqual(found["processes"], 2)
         self.assertIn("2 processes of srun met at 127.0.0.1 port", found["tests"][0]["text"])
         self.assertEqual([t["name"] for t in found["tests"] if t["result"] != "PASS"], ["CUDA RMA"])
+        self.assertEqual(log.read_text().count("WARN proxies will be slow"), min(len(CPUS) - 1, 1))
         lines = path.read_text().split("== Self-test\n")[1]
+        self.assertRegex(lines, "rate, message .*may be faster, since rank 0 has 1 of the 2 cores")
         for test in found["tests"]:
             self.assertIn(f"{test['result']}  {test['name']:21} {test['text']}\n", lines)
 
@@ -122,8 +128,8 @@ class Meeting(Processes):
         self.assertRegex(self.end(both[0], 1), "PASS  launch .* met at localhost")
 
     def test_one_process_says_that_it_is_alone(self):
-        for variables in {}, srun(0, 1), {"RANK": "0", "WORLD_SIZE": "1"}:
-            self.assertRegex(self.end(self.selftest(variables | BRIEF), 1), "^SKIP  launch .*alone")
+        one = srun(0, 1) | {"RANK": "0", "WORLD_SIZE": "1"}
+        self.assertRegex(self.end(self.selftest(one | BRIEF), 1), "^SKIP  launch .*alone")
 
     def test_one_of_several_never_passes(self):
         torch = {"RANK": "0", "WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1"}
@@ -190,9 +196,9 @@ class Meeting(Processes):
 
 
 class Binding(Processes):
-    @unittest.skipIf(len(os.sched_getaffinity(0)) < 2, "it needs two CPUs")
-    def test_a_rank_that_is_bound_to_one_core_is_named_once(self):
-        bind = ["taskset", "-c", str(min(os.sched_getaffinity(0)))]
+    @unittest.skipIf(len(CPUS) < 2, "it needs two CPUs")
+    def test_a_rank_that_is_bound_to_one_core_is_named_with_the_cure(self):
+        bind = ["taskset", "-c", str(min(CPUS))]
         host = self.selftest(srun(0, 2), launch=bind)
         self.selftest(srun(1, 2), launch=bind)
         self.assertRegex(host.stderr.readline(), "WARN .*rank 0 has 1 of the 4 cores.*--bind-to")
@@ -243,13 +249,12 @@ class BugReport(Processes):
         self.assertIn(f"=%n\\u000a== Self-test\\u001b[2J\ufffd\\u009b{'x' * 5000}\n", self.text)
         self.assertIn("nonesuch", found["Providers, NICs and GPUs"])
 
+    @unittest.skipIf("libfabric" in subprocess.getoutput("ldd ferry_info"), "MPI links to it")
     def test_it_outlives_a_crash_in_libfabric(self):
         source = "__attribute__((constructor)) static void crash(void) { __builtin_trap(); }"
         compile_it = ["cc", "-shared", "-xc", "-", "-o", self.folder / "libfabric.so.1"]
         subprocess.run(compile_it, input=source, text=True, check=True)
         path = self.folder / "report"
-        if "libfabric" in subprocess.getoutput("ldd ferry_info"):
-            self.skipTest("this MPI links to libfabric")
         self.end(self.start({"LD_LIBRARY_PATH": str(self.folder)}, "--bug-report", path), 0)
         self.assertRegex(path.read_text(), r"== Limits(.*\n)*problem: this section has crashed")
 

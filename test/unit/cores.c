@@ -31,11 +31,11 @@ static const struct span two_a_package[RANKS] = {{0, 47}, {0, 47}, {48, 95}, {48
 static unsigned first_cpu;
 
 /* The CPUs have numbers that no real group, and no test that runs beside this one, leases. */
-static void machine_describe(void)
+static void machine_describe(unsigned test)
 {
 	char text[1024] = "pack:2 core:24 pu:2(indexes=";
 
-	first_cpu = 2000 + (unsigned)getpid() % 79 * 100;
+	first_cpu = 2000 + 1000 * test + (unsigned)getpid() % 10 * 100;
 	for (unsigned cpu = 0; cpu < 2 * PACKAGE_CPUS; cpu++)
 		text_add(text, sizeof(text), "%u,", first_cpu + cpu);
 	text[strlen(text) - 1] = ')';
@@ -44,7 +44,7 @@ static void machine_describe(void)
 	unsetenv("FERRY_TOPO_FILE");
 }
 
-TestSuite(cores, .timeout = 120, .init = machine_describe);
+TestSuite(cores, .timeout = 120);
 
 static int surveys_gather(const void *mine, void *all, size_t bytes, void *group)
 {
@@ -133,6 +133,7 @@ Test(cores, groups_of_one_process_share_none_until_all_are_taken)
 	struct group *groups[4];
 	uint64_t taken = 0;
 
+	machine_describe(0);
 	for (int i = 0; i < 4; i++) {
 		groups[i] = group_open(two_a_package);
 		cr_assert_eq(cores_of(groups[i]) & taken, 0);
@@ -147,6 +148,7 @@ Test(cores, overlapping_masks_share_none)
 {
 	static const struct span masks[RANKS] = {{0, 95}, {48, 95}, {72, 95}, {2, 95}};
 
+	machine_describe(1);
 	cr_assert_eq(__builtin_popcountll(cores_now(masks)), 16);
 }
 
@@ -154,28 +156,35 @@ Test(cores, masks_on_the_two_threads_of_a_core_share_none)
 {
 	static const struct span masks[RANKS] = {{0, 46}, {1, 47}, {48, 94}, {49, 95}};
 
+	machine_describe(2);
 	cr_assert_eq(__builtin_popcountll(cores_now(masks)), 16);
 }
 
-/* Leaves a process that lives until the test closes `life`, or ends. */
-static pid_t child_start(const int life[2])
+/* Leaves a child that has started, and that lives as long as the test's process. */
+static bool child_start(const int life[2])
 {
-	pid_t child = fork();
+	int ready[2];
 	char byte;
 
-	if (child)
-		return child;
+	if (pipe(ready))
+		return false;
+	if (fork())
+		return !close(ready[1]) && !read(ready[0], &byte, 1);
+	close(ready[1]);
 	close(life[1]);
 	_exit((int)read(life[0], &byte, 1));
 }
 
 Test(cores, a_destroyed_group_frees_them_though_its_process_has_forked)
 {
-	struct group *g = group_open(two_a_package);
-	const uint64_t cores = cores_of(g);
+	struct group *g;
+	uint64_t cores;
 	int life[2];
 
-	cr_assert(!pipe(life) && child_start(life) > 0);
+	machine_describe(3);
+	g = group_open(two_a_package);
+	cores = cores_of(g);
+	cr_assert(!pipe(life) && child_start(life));
 	cr_assert_eq(cores_now(two_a_package) & cores, 0);
 	group_close(g);
 	cr_assert_eq(cores_now(two_a_package), cores);
@@ -183,23 +192,23 @@ Test(cores, a_destroyed_group_frees_them_though_its_process_has_forked)
 
 Test(cores, another_process_keeps_them_until_it_is_killed_though_its_child_lives)
 {
-	const uint64_t cores = cores_now(two_a_package);
 	int life[2], ready[2];
+	uint64_t cores;
 	pid_t other;
 	char byte;
 
+	machine_describe(4);
+	cores = cores_now(two_a_package);
 	cr_assert(!pipe(life) && !pipe(ready));
 	other = fork();
 	if (!other) {
-		if (!group_open(two_a_package))
+		if (!group_open(two_a_package) || !child_start(life) || write(ready[1], "", 1) != 1)
 			_exit(1);
-		if (!fork())
-			(void)!write(ready[1], "", 1);
 		close(life[1]);
 		_exit((int)read(life[0], &byte, 1));
 	}
 	close(ready[1]);
-	cr_assert_eq(read(ready[0], &byte, 1), 1);
+	cr_assert(other > 0 && read(ready[0], &byte, 1) == 1);
 	cr_assert_eq(__builtin_popcountll(cores_now(two_a_package) & ~cores), 16);
 	cr_assert(!kill(other, SIGKILL) && waitpid(other, NULL, 0) == other);
 	cr_assert_eq(cores_now(two_a_package), cores);
