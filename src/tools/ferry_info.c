@@ -186,6 +186,8 @@ int main(int argc, char **argv)
 	struct options o = {0};
 	int err = 0;
 
+	/* A launcher mixes its processes' output, which whole lines survive. */
+	setvbuf(stderr, NULL, _IOLBF, 0);
 	for (int flag; (flag = getopt_long(argc, argv, "p:veh", flags, NULL)) >= 0;) {
 		if (flag == '?') {
 			error_text("--help lists the options");

@@ -18,7 +18,7 @@
 #define REFUSAL "ferry: refused"
 
 enum {
-	MAX_CALLERS = 64, /* that have not yet said who they are; one more displaces the oldest */
+	SPARE_PLACES = 64, /* in the lobby, beyond one for each process */
 	RETRY_US = 50000,
 	/*
 	 * In timeouts. A process may be late by several of ferry's own waits. Process 0 gives up
@@ -33,14 +33,16 @@ struct hello {
 	uint32_t process;
 };
 
-/* Process 0's connections until they have said all of a hello. */
+struct caller {
+	struct hello hello;
+	size_t bytes;
+};
+
+/* Process 0's connections until they have said all of a hello. They take the places in turn. */
 struct lobby {
-	struct pollfd socks[MAX_CALLERS + 1]; /* the last is the listener */
-	struct caller {
-		struct hello hello;
-		size_t bytes;
-	} callers[MAX_CALLERS];
-	uint32_t arrivals;
+	struct pollfd *socks;	/* [places + 1] the last is the listener */
+	struct caller *callers; /* [places] */
+	size_t places, arrivals;
 	int missing;
 };
 
@@ -110,8 +112,8 @@ static int caller_hear(struct rendezvous *r, struct lobby *lobby, size_t i)
 
 static int caller_accept(struct rendezvous *r, struct lobby *lobby)
 {
-	const int sock = tcp_accept(lobby->socks[MAX_CALLERS].fd);
-	const uint32_t i = lobby->arrivals % MAX_CALLERS;
+	const int sock = tcp_accept(lobby->socks[lobby->places].fd);
+	const size_t i = lobby->arrivals % lobby->places;
 
 	if (sock == -EMFILE)
 		return error_set(EMFILE,
@@ -145,12 +147,17 @@ static int lobby_run(struct rendezvous *r, struct lobby *lobby)
 	int err = 0;
 
 	while (!err && lobby->missing) {
-		if (tcp_wait(lobby->socks, ARRAY_LENGTH(lobby->socks), deadline_ns))
+		err = tcp_wait(lobby->socks, lobby->places + 1, deadline_ns);
+		if (err == -ETIMEDOUT)
 			return missing_name(r, lobby->missing);
-		for (size_t i = 0; !err && i < MAX_CALLERS; i++)
+		if (err)
+			return error_set(-err,
+					 "process 0 cannot wait for the others: %s; see ulimit -n",
+					 strerror(-err));
+		for (size_t i = 0; !err && i < lobby->places; i++)
 			if (lobby->socks[i].revents)
 				err = caller_hear(r, lobby, i);
-		if (!err && lobby->socks[MAX_CALLERS].revents)
+		if (!err && lobby->socks[lobby->places].revents)
 			err = caller_accept(r, lobby);
 	}
 	return err;
@@ -168,7 +175,8 @@ static void files_allow(rlim_t more)
 
 static int guests_await(struct rendezvous *r)
 {
-	struct lobby lobby = {.missing = launcher.processes - 1};
+	struct lobby lobby = {.places = (size_t)launcher.processes + SPARE_PLACES,
+			      .missing = launcher.processes - 1};
 	const int listener = tcp_listen(&launcher.venue);
 	int err;
 
@@ -177,14 +185,18 @@ static int guests_await(struct rendezvous *r)
 			-listener,
 			"process 0 cannot listen on port %u: %s; --meet-port names another",
 			launcher.venue.port, strerror(-listener));
-	files_allow((rlim_t)launcher.processes + MAX_CALLERS);
-	for (size_t i = 0; i <= MAX_CALLERS; i++)
+	files_allow(launcher.processes + lobby.places);
+	lobby.socks = host_alloc(sizeof(*lobby.socks) * (lobby.places + 1));
+	lobby.callers = host_alloc(sizeof(*lobby.callers) * lobby.places);
+	for (size_t i = 0; i <= lobby.places; i++)
 		lobby.socks[i] = (struct pollfd){-1, POLLIN, 0};
-	lobby.socks[MAX_CALLERS].fd = listener;
+	lobby.socks[lobby.places].fd = listener;
 	err = lobby_run(r, &lobby);
-	for (size_t i = 0; i < MAX_CALLERS; i++)
+	for (size_t i = 0; i < lobby.places; i++)
 		caller_refuse(r, &lobby.socks[i]);
 	close(listener);
+	free(lobby.socks);
+	free(lobby.callers);
 	return err;
 }
 
