@@ -42,7 +42,7 @@ struct caller {
 struct lobby {
 	struct pollfd *socks;	/* [places + 1] the last is the listener */
 	struct caller *callers; /* [places] */
-	size_t places, arrivals;
+	size_t places, next;
 	int missing;
 };
 
@@ -113,7 +113,7 @@ static int caller_hear(struct rendezvous *r, struct lobby *lobby, size_t i)
 static int caller_accept(struct rendezvous *r, struct lobby *lobby)
 {
 	const int sock = tcp_accept(lobby->socks[lobby->places].fd);
-	const size_t i = lobby->arrivals % lobby->places;
+	const size_t i = lobby->next;
 
 	if (sock == -EMFILE)
 		return error_set(EMFILE,
@@ -123,7 +123,8 @@ static int caller_accept(struct rendezvous *r, struct lobby *lobby)
 	caller_refuse(r, &lobby->socks[i]);
 	lobby->socks[i].fd = sock;
 	lobby->callers[i].bytes = 0;
-	lobby->arrivals++;
+	if (++lobby->next == lobby->places)
+		lobby->next = 0;
 	return 0;
 }
 
