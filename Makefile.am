@@ -244,6 +244,12 @@ libfake_cxi_la_CFLAGS = $(AM_CFLAGS) -fvisibility=hidden -Wno-unused-parameter \
 libfake_cxi_la_LIBADD = -ldl
 libfake_cxi_la_LDFLAGS = $(TEST_MODULE)
 
+EXTRA_LTLIBRARIES += libfake-cuda.la
+libfake_cuda_la_SOURCES = test/fake/common.c test/fake/cuda.c test/fake/cuda.h
+libfake_cuda_la_CFLAGS = $(AM_CFLAGS)
+libfake_cuda_la_LDFLAGS = -shared -avoid-version -rpath $(libdir)
+CLEANFILES += $(EXTRA_LTLIBRARIES)
+
 # libfabric loads whatever is named lib*-fi.so.
 check_LTLIBRARIES += libstandin-fi.la
 libstandin_fi_la_SOURCES = src/util/error.c src/util/interrupt.c src/util/share.c \
@@ -284,7 +290,7 @@ ferry_test_SOURCES = $(TEAM_TESTS) test/api/agreement.c test/api/counters.c test
 	test/api/errors.c test/faults/failures.c test/faults/faults.c test/providers/gpudirect.c \
 	test/api/graphs.c test/api/groups.c test/providers/hostile.c test/api/huge.c \
 	test/api/inputs.c test/faults/life.c test/api/limits.c test/api/numbers.c \
-	test/providers/paced.c test/providers/choice.c test/providers/choice.h test/providers/cxi.c test/providers/efa.c \
+	test/providers/paced.c test/providers/choice.c test/providers/choice.h test/providers/cxi.c test/providers/efa.c test/providers/verbs.c \
 	test/tools/plugin.c test/api/profile.c test/providers/providers.c \
 	test/api/reuse.c test/api/settings.c test/api/shapes.c test/api/signals.c \
 	test/faults/strangers.c test/api/threads.c test/api/weights.c test/api/wire.c
@@ -303,6 +309,13 @@ ferry_driver_SOURCES = test/driver/create.c test/driver/fake.c test/driver/fake.
 ferry_driver_LDADD = libcheck.la libinner.la $(CRITERION_LIBS)
 ferry_driver_LDFLAGS = -Wl,--wrap=dlopen,--wrap=gethostname,--export-dynamic-symbol=cuGetProcAddress
 endif
+
+# test/providers/hmem.sh builds this one.
+EXTRA_PROGRAMS += ferry_hmem
+ferry_hmem_SOURCES = test/providers/hmem.c test/support/fakes.c test/support/main.c \
+	test/support/round_trip.c test/support/team.c
+ferry_hmem_LDADD = libcheck.la libinner.la libfake-cuda.la $(CRITERION_LIBS)
+ferry_hmem_LDFLAGS = -Wl,--wrap=provider_choose,--wrap=endpoint_open
 
 # test/builds/races.sh builds this one.
 EXTRA_PROGRAMS += ferry_alone
@@ -381,7 +394,7 @@ EXTRA_DIST = src/gpu/echo.cu src/gpu/kernels.cu CONTRIBUTING.md test/builds/coop
 	perf/ring.cu pyproject.toml python scripts setup.py src/libferry.map test/builds/aarch64.sh \
 	test/fuzz/fuzz.sh test/providers/hosts.sh test/tools/info.py test/builds/installed.sh \
 	test/tools/machines.py test/builds/memory.sh test/model/model.sh test/providers/mutants.sh \
-	test/builds/nccl_ep.sh test/tools/perf.sh test/model/protocol.pml test/providers/protocol.sh \
+	test/builds/nccl_ep.sh test/tools/perf.sh test/model/protocol.pml test/providers/suites.sh test/providers/cxi.sh test/providers/hmem.sh \
 	test/providers/providers.sh test/builds/races.sh test/tools/report.py test/providers/roce.sh \
 	test/support/sanitizer.sh test/standin/engine.cu test/builds/wheel.sh test/tools/manual.py \
 	test/tools/launchers.py

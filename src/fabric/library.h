@@ -10,7 +10,8 @@
 
 /* All else is reached through the objects that these return. */
 #define LIBRARY_CALLS(X)                                                                           \
-	X(fi_version) X(fi_getinfo) X(fi_dupinfo) X(fi_freeinfo) X(fi_fabric) X(fi_strerror)
+	X(fi_version)                                                                              \
+	X(fi_getinfo) X(fi_dupinfo) X(fi_freeinfo) X(fi_fabric) X(fi_strerror) X(fi_tostr)
 
 struct library {
 #define LIBRARY_FIELD(name) __typeof__(name) *(name);

@@ -59,7 +59,7 @@ bool shortage_describe(struct claims claims, uint32_t rails, char text[SHORTAGE_
 /*
  * Whether a NIC's writes to a device, from that near, need a flush before kernels read them, which
  * may include `other_gpus`. The rest is NCCL's rule: old GPUs, and those whose link to the CPU can
- * overtake their PCIe switch.
+ * overtake their PCIe switch. Only those get a dmabuf that is mapped by PCIe: see gpu_dmabuf().
  */
 static inline bool rails_need_flush(enum choice asked, const struct device *d,
 				    const struct claim *claim, bool other_gpus)

@@ -124,10 +124,12 @@ void check_neighbour(struct check *t)
 	/* Two ranks share one's cores here, and the line before has given any other warning. */
 	if (t->settings.number[SET_DEBUG] == LOG_WARN)
 		settings_put(&t->settings, SET_DEBUG, "none");
-	if (group_open(t, false) && t->group->comm->map.local_ranks > 1)
+	if (group_open(t, false) && t->group->comm->map.most_local_ranks > 1)
 		steps = stress_run(t);
-	if (t->group && t->group->comm->map.local_ranks == 1)
-		check_say(t, SKIP, "FERRY_P2P_DISABLE or FERRY_RANKS_PER_NODE leaves no neighbour");
+	if (t->group && t->group->comm->map.most_local_ranks == 1)
+		check_say(
+			t, SKIP,
+			"no rank has a neighbour: see a warning above, FERRY_P2P_DISABLE or FERRY_RANKS_PER_NODE");
 	else if (launcher.gpus == 1)
 		check_say(t, SKIP,
 			  "one GPU is visible, and a second rank on it read %u round trips right; "

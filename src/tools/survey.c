@@ -94,6 +94,8 @@ static void nic_print(const struct nic *nic, bool verbose)
 	if (verbose) {
 		print_text("layers", "%s", info->fabric_attr->prov_name);
 		print_text("fabric", "%s", info->fabric_attr->name);
+		print_text("address_format", "%s",
+			   library.fi_tostr(&info->addr_format, FI_TYPE_ADDR_FORMAT));
 		mr_mode_print(info->domain_attr->mr_mode);
 		print_number("cq_data_size", (double)info->domain_attr->cq_data_size);
 		print_number("tx_size", (double)info->tx_attr->size);
@@ -277,9 +279,17 @@ static int gpudirect_print(struct machine *m)
 	int err = off ? error_set(ENODIRECT, "FERRY_GDR is off")
 		      : provider_reach_gpu(&m->provider, m->s);
 
-	print_bool("gpudirect", !err);
-	print_text("gpudirect_why", "%s",
-		   err ? ferry_last_error() : "the provider offers FI_HMEM; --selftest proves it");
+	if (err) {
+		print_bool("gpudirect", false);
+		print_text("gpudirect_why", "%s", ferry_last_error());
+	} else if (m->provider.rules->claims_hmem) {
+		print_text("gpudirect", "unknown");
+		print_text("gpudirect_why", "the provider offers FI_HMEM even if libfabric has no "
+					    "CUDA; --selftest finds out");
+	} else {
+		print_bool("gpudirect", true);
+		print_text("gpudirect_why", "the provider offers FI_HMEM; --selftest proves it");
+	}
 	return m->gpus && m->s->number[SET_GDR] == CHOICE_ON ? err : 0;
 }
 

@@ -4,7 +4,7 @@ set -euo pipefail
 
 # shellcheck source=test/support/sanitizer.sh
 source "$(dirname "$0")/../support/sanitizer.sh"
-sanitizer_build memory 'ferry_test ferry_info ferry_report libstandin-fi.la' --with-criterion --disable-static \
+sanitizer_build memory 'ferry_test ferry_info ferry_report libfake-efa.la libstandin-fi.la' --with-criterion --disable-static \
 	CFLAGS='-O1 -g -fsanitize=address,undefined -fno-sanitize-recover=all'
 
 printf 'leak:%s\n' libcriterion fi_getparams >foreign

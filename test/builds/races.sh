@@ -11,10 +11,10 @@ set -euo pipefail
 # shellcheck source=test/support/sanitizer.sh
 source "$(dirname "$0")/../support/sanitizer.sh"
 tsan='-O1 -g -fsanitize=thread'
-sanitizer_build races "ferry_alone libstandin-fi.la ${TEST_LONG:+ferry_info}" --with-criterion \
+sanitizer_build races "ferry_alone libfake-efa.la ${TEST_LONG:+ferry_info}" --with-criterion \
 	--disable-static CFLAGS="$tsan" CPPFLAGS="-iquote $top/test/builds/coops"
 
-export TSAN_OPTIONS='halt_on_error=1 die_after_fork=0' FI_PROVIDER_PATH=$PWD/.libs \
+export TSAN_OPTIONS='halt_on_error=1 die_after_fork=0' FI_EFA_ENABLE_SHM_TRANSFER=0 \
 	FERRY_PROFILE=profile FERRY_GDR_FLUSH=on TEST_DEVICE=cpu TEST_RANKS=3 TEST_DEADLINE_MS=2000
 
 # The arguments are a test of test/faults/soak.c, and its seeds.
@@ -26,7 +26,7 @@ soak() {
 
 # The arguments of these two are seeds.
 calls_released() {
-	STANDIN='cxi-2.5 nics=4' TEST_PROVIDER=cxi soak calls_are_exact "$@"
+	FAKE_NIC='efa-write nics=4' TEST_PROVIDER=efa LD_PRELOAD=$fake soak calls_are_exact "$@"
 }
 
 calls_relaxed() {
@@ -65,7 +65,7 @@ soak with_masks_the_rest_stay_exact_and_readmit_it 1 ${TEST_LONG:+0 2 3 4 5 6 7}
 mutant calls_released dispatch/pack.h '/pack_list_copies(coop, chunk, s);/{n;d}'
 mutant calls_relaxed dispatch/plan.h 's/store_release_gpu/store_after_reads_sys/'
 if [[ -n ${TEST_LONG:-} ]]; then
-	FERRY_WINDOW_BYTES=2M STANDIN='cxi-1.22 nics=8' sanitized ./ferry_info --selftest -p cxi
+	FERRY_WINDOW_BYTES=2M FAKE_NIC='efa-write nics=8' LD_PRELOAD=$fake sanitized ./ferry_info --selftest -p efa
 	FERRY_WINDOW_BYTES=2M sanitized ./ferry_info --selftest -p tcp
 fi
 rm -r profile mutant

@@ -189,7 +189,7 @@ EXPORTED int efadv_query_device(struct ibv_context *context, struct efa_device_a
 				uint32_t bytes)
 {
 	const struct efa_device_attr all = {.sends = fake_plan()->depth,
-					    .receives = MOST_RECEIVES,
+					    .receives = fake_plan()->receives,
 					    .send_pieces = 2,
 					    .receive_pieces = 3,
 					    .inline_bytes = INLINE_BYTES,
@@ -338,7 +338,7 @@ EXPORTED struct ibv_mr *ibv_reg_dmabuf_mr(struct ibv_pd *pd, uint64_t offset, si
 {
 	(void)offset;
 	RULE(!fstat(file, &(struct stat){0}), "the dmabuf is no open file");
-	fake_plan()->dmabufs++;
+	fake_plan()->dmabuf_bytes += bytes;
 	/* NOLINTNEXTLINE(performance-no-int-to-ptr) */
 	return ibv_reg_mr(pd, (void *)(uintptr_t)iova, bytes, access);
 }

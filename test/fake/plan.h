@@ -24,7 +24,8 @@ enum {
 #define FAKE_FIELDS(X)                                                                             \
 	X(nics, 1)	 /* how many the machine has */                                            \
 	X(down, 0)	 /* a bit for each NIC whose link is down */                               \
-	X(depth, 4096)	 /* of EFA's send queue */                                                 \
+	X(depth, 256)	 /* of EFA's send queue. A real one has 4096, for which efa pins 40 MB. */ \
+	X(receives, 512) /* the same, of 32768 */                                                  \
 	X(old_kernel, 0) /* EFA's pinned pages are not copied on fork */                           \
 	X(no_netdev, 0)	 /* cxi's network interfaces are in another namespace */                   \
                                                                                                    \
@@ -50,8 +51,8 @@ struct fake_plan {
 	FAKE_FIELDS(FAKE_FIELD)
 
 	/* What has happened. cxi's doorbells are polled, so two may count as one. */
-	_Atomic uint64_t operations, doorbells, nic_bytes[FAKE_NICS];
-	_Atomic uint32_t writes, reads, registrations, dmabufs;
+	_Atomic uint64_t operations, doorbells, dmabuf_bytes, nic_bytes[FAKE_NICS];
+	_Atomic uint32_t writes, reads, registrations;
 	_Atomic uint32_t restricted; /* of cxi's writes, those in its cheaper packets */
 	_Atomic uint32_t immediates, most_unread;
 	_Atomic uint32_t unexpected; /* arrivals that found no receive posted */

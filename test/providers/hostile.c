@@ -203,8 +203,7 @@ static void write_fails(struct rank *r)
 Test(hostile, a_failed_write_is_reported_in_the_providers_words)
 {
 	fakes_start(NULL, "");
-	team_run((struct team){.timeout_ms = 1500, .arg = "a write to rank 3 failed on "},
-		 write_fails);
+	team_run((struct team){.timeout_ms = 1500, .arg = "to rank 3 failed on "}, write_fails);
 }
 
 Test(hostile, so_is_one_that_the_provider_refuses)

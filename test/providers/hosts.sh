@@ -57,8 +57,10 @@ selftest() {
 	"${mpirun[@]}" ./ferry_info --selftest --cpu >"$TEST_HOSTS/out" 2>"$TEST_HOSTS/error"
 }
 
-[[ -n ${TEST_LONG:-} ]] || export TEST_SIGNAL=immediate
-FERRY_SOCKET_IFNAME=cable0 "$(dirname "$0")/protocol.sh" "${mpirun[@]}"
+# shellcheck source=test/providers/suites.sh
+source "$(dirname "$0")/suites.sh"
+launcher=("${mpirun[@]}")
+FERRY_SOCKET_IFNAME=cable0 protocol immediate ${TEST_LONG:+message}
 
 # Unasked, tcp comes with one warning. Named interfaces are striped.
 FERRY_SOCKET_IFNAME=cable selftest

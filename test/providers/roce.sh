@@ -42,8 +42,15 @@ rdma link add rxe0 type rxe netdev cable
 cd ${PWD@Q}
 ./ferry_info | grep -x 'provider: verbs'
 FI_UNIVERSE_SIZE=1024 ./ferry_info | grep 'problem: .*set FI_UNIVERSE_SIZE'
-${top@Q}/test/providers/protocol.sh
+source ${top@Q}/test/providers/suites.sh
+protocol immediate message
+suites verbs 'verbs/*'
 FERRY_GDR_FLUSH=on ./ferry_test --filter 'reuse/copied*'
+# A second NIC has only the IPv6 address that the kernel gives it.
+ip link add bare type dummy && ip link set bare up && rdma link add rxe1 type rxe netdev bare
+./ferry_info | grep -A3 'nic: rxe1' | grep 'kind of address'
+./ferry_info | grep 'gpudirect_why: .*must also have mlx'
+suites 'unlike NICs' 'shapes/nodes_may*'
 echo 'Soft-RoCE passed.'
 END
 cat >"$root/init" <<END

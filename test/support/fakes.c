@@ -32,11 +32,14 @@ static void library_open(const char *name, int flags)
 
 static void plan_set(const char *variable, const char *name, const char *fields)
 {
+	const char *family = *name == 'c' ? "cxi" : "efa", *asked = getenv("TEST_PROVIDER");
 	char text[256];
 
 	snprintf(text, sizeof(text), "%s %s", name, fields);
 	setenv(variable, text, 1);
-	setenv("TEST_PROVIDER", *text == 'c' ? "cxi" : "efa", 1);
+	/* One of that family's fabrics may have been asked for. */
+	if (!asked || strncmp(asked, family, strlen(family)) != 0)
+		setenv("TEST_PROVIDER", family, 1);
 }
 
 void fakes_start(const char *model, const char *fields)

@@ -18,7 +18,7 @@ TOP = Path(__file__).resolve().parents[2]
 
 
 def run(*args, status=0, launch=(), **variables):
-    env = {k: v for k, v in os.environ.items() if not k.startswith(("FERRY_", "STANDIN"))}
+    env = {k: v for k, v in os.environ.items() if not k.startswith(("FERRY_", "STANDIN", "FAKE"))}
     env |= {"FI_PROVIDER_PATH": str(Path(".libs").resolve()), "FERRY_SOCKET_IFNAME": "lo"}
     done = subprocess.run(
         [*launch, "./ferry_info", *args],
@@ -31,6 +31,17 @@ def run(*args, status=0, launch=(), **variables):
     )
     assert done.returncode == status, (done.returncode, done.stdout, done.stderr)
     return done
+
+
+def on(nics):
+    """The variables for the real efa provider on fake NICs, or else for the stand-in."""
+    if not nics.startswith("efa-"):
+        return {"STANDIN": nics}
+    return {
+        "FAKE_NIC": nics,
+        "LD_PRELOAD": str(Path(".libs/libfake-efa.so").resolve()),
+        "FI_EFA_ENABLE_SHM_TRANSFER": "0",
+    }
 
 
 def report(*args, **options):
@@ -49,14 +60,14 @@ class Scratch(unittest.TestCase):
 
 
 class Pairing(Scratch):
-    def pair(self, machine, personality, **variables):
+    def pair(self, machine, model, **variables):
         """Each GPU's NICs, by their place in the machine. The provider lists them backwards."""
         path = self.folder / "My Machine.xml"
         path.write_text(machine.xml())
         found = report(
             FERRY_TOPO_FILE=str(path),
-            STANDIN=f"{personality} nics={len(machine.nics)}",
-            STANDIN_BUS=",".join(reversed(machine.nics)),
+            NIC_BUSES=",".join(reversed(machine.nics)),
+            **on(f"{model} nics={len(machine.nics)}"),
             **variables,
         )
         self.ranks = found["ranks"]
@@ -82,27 +93,27 @@ class Pairing(Scratch):
         self.assert_a_near_core_each(machines.PERLMUTTER, "CPUs")
 
     def test_p4d_shares_a_nic_between_two_gpus(self):
-        self.assertEqual(self.pair(machines.P4D, "efa"), [[gpu // 2] for gpu in range(8)])
+        self.assertEqual(self.pair(machines.P4D, "efa-read"), [[gpu // 2] for gpu in range(8)])
         self.assert_a_near_core_each(machines.P4D, "PCIe switch")
 
     def test_p5_has_four_rails(self):
         fours = [list(range(4 * gpu, 4 * gpu + 4)) for gpu in range(8)]
-        self.assertEqual(self.pair(machines.P5, "efa-direct"), fours)
+        self.assertEqual(self.pair(machines.P5, "efa-write"), fours)
         self.assert_a_near_core_each(machines.P5, "PCIe switch")
 
     def test_p5en_splits_a_switch_into_two_rails_each(self):
-        nics = self.pair(machines.P5EN, "efa-direct")
+        nics = self.pair(machines.P5EN, "efa-unsolicited")
         self.assertEqual(sorted(nics), [[2 * gpu, 2 * gpu + 1] for gpu in range(8)])
         self.assertEqual([rank[0] // 4 for rank in nics], [gpu // 2 for gpu in range(8)])
         self.assert_a_near_core_each(machines.P5EN, "PCIe switch")
 
     def test_a_gpu_whose_nic_is_down_borrows_one(self):
-        nics = self.pair(machines.ALPS, "cxi-2.5 down=1")
+        nics = self.pair(machines.ALPS, "efa-write down=1")
         self.assertEqual(nics[:3], [[0], [1], [2]])
         self.assertIn(nics[3], nics[:3])
 
     def test_one_nic_down_leaves_three_rails_everywhere(self):
-        nics = self.pair(machines.P5, "efa down=1")
+        nics = self.pair(machines.P5, "efa-write down=1")
         self.assertEqual({len(rank) for rank in nics}, {3})
         self.assertEqual(nics[7], [28, 29, 30])
 
@@ -121,7 +132,7 @@ class Pairing(Scratch):
                 self.assertEqual([rail["nic"] for rail in rank["rails"]], ["lo"] * rails)
 
     def test_proxies_stay_in_the_given_cpus(self):
-        self.pair(machines.P5, "efa", FERRY_PROXY_CPUS="0-1, 48-95")
+        self.pair(machines.P5, "efa-write", FERRY_PROXY_CPUS="0-1, 48-95")
         self.assertEqual(self.cpus[:4], [[{0, 1}] * 4] * 4)
         self.assertEqual(set().union(*sum(self.cpus[4:], [])), set(range(80, 96)))
 
@@ -154,22 +165,28 @@ class Pairing(Scratch):
 
 class Listing(Scratch):
     def test_it_says_what_it_would_choose_and_why(self):
-        found = report("-v", STANDIN="cxi-1.22 nics=3 down=1", FERRY_NIC="^cxi2")
+        found = report("-v", STANDIN="cxi-1.22 nics=2", FERRY_NIC="^cxi1")
         self.assertEqual((found["provider"], found["signal"]), ("cxi", "message"))
         self.assertIn("libfabric 2.5", found["signal_why"])
-        whys = [nic.get("why") for nic in found["nics"]]
-        self.assertEqual(whys, ["its link is down", None, "FERRY_NIC leaves it out"])
-        self.assertIn("FI_MR_ENDPOINT", found["nics"][1]["mr_mode"])
-        self.assertTrue(found["gpudirect"])
-        text = run("-p", "EFA", STANDIN="efa hmem=0").stdout
-        self.assertIn("provider: efa-rdm\n", text)
-        self.assertIn("efa-direct: not found", text)
-        self.assertIn("built without CUDA", text)
+        self.assertEqual(
+            [nic.get("why") for nic in found["nics"]], [None, "FERRY_NIC leaves it out"]
+        )
+        self.assertIn("FI_MR_ENDPOINT", found["nics"][0]["mr_mode"])
+        self.assertEqual(found["gpudirect"], "unknown")
+        text = run("-v", "-p", "EFA", **on("efa-read nics=2 down=1")).stdout
+        for words in (
+            "provider: efa-rdm\n",
+            "efa-direct: not found",
+            "its link is down",
+            "FI_ADDR_EFA",
+            "built without CUDA",
+        ):
+            self.assertIn(words, text)
 
     def test_a_problem_gives_status_1_and_what_could_be_found(self):
-        found = report(status=1, STANDIN="cxi-2.5 no_domain=38")
-        self.assertIn("VNI", found["problem"])
-        self.assertEqual(found["ranks"][0]["rails"][0]["nic"], "cxi0")
+        found = report(status=1, **on("efa-read pin_mb=0"))
+        self.assertIn("Cannot allocate memory", found["problem"])
+        self.assertEqual(found["ranks"][0]["rails"][0]["nic"], "rdmap0s0")
 
     def test_users_text_stays_text(self):
         name = '"a\\b\x01é%s'
@@ -203,8 +220,8 @@ class Listing(Scratch):
 
 
 class SelfTest(unittest.TestCase):
-    def verdicts(self, standin, status=1, **options):
-        options = {"FERRY_TIMEOUT_MS": "2000", "STANDIN": standin} | options
+    def verdicts(self, nics, status=1, **options):
+        options = {"FERRY_TIMEOUT_MS": "2000"} | on(nics) | options
         self.tests = report("--selftest", "--cpu", status=status, **options)["tests"]
         return {test["name"]: f"{test['result']} {test['text']}" for test in self.tests}
 
@@ -218,21 +235,23 @@ class SelfTest(unittest.TestCase):
         self.assertEqual([rate["bytes"] for rate in rates[0]], [256, 8192, 131072, 1048576])
 
     def test_a_fabric_that_cannot_start_skips_the_rest(self):
-        for standin, words in [
-            ("cxi-2.5 no_domain=38", "single_node_vni"),
-            ("efa no_register=3", "ulimit -l"),
-            ("efa lose=1", "got 0 of rank 1's 64 writes"),
-            ("efa spoil=1", "byte 4096 of a write of 8192 from rank 1 to rank 0 .* is wrong"),
+        for nics, words in [
+            ("efa-read pin_mb=0", "Cannot allocate memory"),
+            ("efa-read lose=1", "got 0 of rank 1's 64 writes"),
+            ("efa-read spoil=1", r"byte \d+ of a write of 8192 from rank 1 to rank 0 .* is wrong"),
         ]:
-            lines = list(self.verdicts(standin).values())[1:]
+            lines = list(self.verdicts(nics).values())[1:]
             self.assertRegex(lines[0], f"FAIL .*{words}")
             self.assertEqual(set(lines[1:]), {"SKIP it needs host RMA"})
 
+    @unittest.skipUnless(os.environ.get("TEST_LIBFABRIC2"), "efa has immediates from 1.18")
     def test_narrow_immediates_fail_and_the_cure_works(self):
-        lines = self.verdicts("efa bits=16", FERRY_TIMEOUT_MS="700")
+        narrow = "efa-unsolicited bits=16"
+        recent = {"LD_LIBRARY_PATH": os.environ["TEST_LIBFABRIC2"]}
+        lines = self.verdicts(narrow, FERRY_TIMEOUT_MS="700", **recent)
         self.assertRegex(lines["write with immediate"], "FAIL .*above bit 15; FERRY_SIGNAL=message")
         self.assertRegex(lines["ordering"], "FAIL")
-        self.verdicts("efa bits=16", 0, FERRY_SIGNAL="message", FERRY_TIMEOUT_MS="20000")
+        self.verdicts(narrow, 0, FERRY_SIGNAL="message", FERRY_TIMEOUT_MS="20000", **recent)
 
 
 if __name__ == "__main__":

@@ -99,7 +99,7 @@ Test(fabric, each_of_many_links_can_have_several_writes_under_way)
 	const uint32_t links = 100, each = 5;
 	struct endpoint *ep;
 
-	fakes_start(NULL, "");
+	fakes_start(NULL, "depth=4096 receives=32768");
 	ep = loop_open(links);
 	for (uint32_t i = 0; i < links * each; i++)
 		cr_assert_eq(link_write(ep, i % links), 0, "write %u was refused", i);
