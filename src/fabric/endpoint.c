@@ -14,6 +14,10 @@ enum {
 	OPT_SHARED_MEMORY_PERMITTED = 11,
 };
 
+enum {
+	CASSINI_RECEIVES = 1024
+};
+
 /* The start of cxi's struct fi_cxi_dom_ops, whose header is installed only with that provider. */
 struct cassini_ops {
 	void (*others[2])(void);
@@ -104,9 +108,14 @@ static int alias_open(struct endpoint *ep)
 /* A completion takes a round trip, so each link needs a whole decode's writes under way. */
 static void queues_size(struct endpoint *ep)
 {
-	const struct fi_info *info = ep->o.nic->info;
+	struct fi_info *info = ep->o.nic->info;
 	const uint32_t wanted = MIN(MAX(ep->o.links * OPS_PER_LINK, LEAST_OPS), MOST_OPS);
 
+	/* cxi offers its defaults, and gives more. All on a NIC share its 16K posted receives. */
+	if (ep->o.provider->rules->cassini) {
+		info->tx_attr->size = MAX(info->tx_attr->size, wanted);
+		info->rx_attr->size = MAX(info->rx_attr->size, MIN(wanted, CASSINI_RECEIVES));
+	}
 	ep->sends = (uint32_t)MIN(wanted, info->tx_attr->size);
 	ep->receives = (uint32_t)MIN(wanted, info->rx_attr->size);
 }
@@ -150,6 +159,8 @@ static int address_make(struct endpoint *ep, struct endpoint_address *address)
 	address->base = ep->self.base;
 	address->secret = ep->self.secret;
 	address->message_room = receive_room(ep);
+	if (rules_match_in_software(ep->o.provider->rules))
+		address->message_room = MAX_UNREAD;
 	result = fi_getname(&ep->fid->fid, address->name, &name_bytes);
 	if (!result && fi_av_insert(ep->av, address->name, 1, &ep->self.address, 0, NULL) != 1)
 		result = -FI_EADDRNOTAVAIL;

@@ -93,6 +93,12 @@ bool rules_pin_through_cuda(const struct rules *rules)
 	return rules->cassini && !variable_is(NEED_NO_CUDA_CALL, ON);
 }
 
+/* Then cxi holds any number of early messages. */
+bool rules_match_in_software(const struct rules *rules)
+{
+	return rules->cassini && variable_is("FI_CXI_RX_MATCH_MODE", "hybrid,software");
+}
+
 /* Given an address, efa makes a dmabuf of its own unless this variable forbids it. */
 bool rules_take_dmabuf(const struct rules *rules)
 {

@@ -48,6 +48,7 @@ void rules_prepare(const struct settings *s);
 
 /* What follows from libfabric's variables, as they are. */
 bool rules_pin_through_cuda(const struct rules *rules);
+bool rules_match_in_software(const struct rules *rules);
 bool rules_take_dmabuf(const struct rules *rules);
 bool rules_lose_immediates(const struct rules *rules);
 

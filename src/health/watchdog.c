@@ -209,6 +209,8 @@ static void *watchdog_run(void *arg)
 
 	presence_hold(w->health->ctrl);
 	pthread_mutex_lock(&w->lock);
+	/* health_open() goes on once the lock is free again, which is after the first tick. */
+	pthread_cond_broadcast(&w->changed);
 	while (!w->leaving) {
 		watchdog_tick(w, slept_ns);
 		slept_ns = sleep_ns(w);
@@ -269,8 +271,15 @@ int health_open(struct health *h, const struct health_opts *opts)
 	peers_list(w, opts);
 	presence_init(h->ctrl);
 	err = thread_start(&w->thread, "ferry-watch", NULL, watchdog_run, w);
-	w->started = !err;
-	return err;
+	if (err)
+		return err;
+	w->started = true;
+	/* A rank that died before its first heartbeat would be known only at the deadline. */
+	pthread_mutex_lock(&w->lock);
+	while (!heartbeat_ticks(w->heartbeat))
+		pthread_cond_wait(&w->changed, &w->lock);
+	pthread_mutex_unlock(&w->lock);
+	return 0;
 }
 
 void health_close(struct health *h)

@@ -148,40 +148,59 @@ static void walk_survive(struct rank *r, struct walk *w, struct injection *i)
 				"readmits");
 }
 
+/* Returns whether this rank has masked any, or is excluded. */
+static bool survival_check(struct rank *r, struct walk *w, struct injection *i)
+{
+	const bool is_victim = r->id == i->victim;
+	uint32_t masked;
+	bool excluded;
+
+	walk_survive(r, w, i);
+	masked = survivors_masked(r, &w->legs->survivors);
+	excluded = ferry_group_error(r->group) == -ENOTCONN;
+	/* On a starved machine, checking a result can make a rank late indeed. */
+	CHECK(r, is_victim || excluded || !(masked & ~(1U << i->victim)),
+	      log_find("is running, but late"));
+	/* A failed write parts only its two ends, and of two ranks that excludes the target. */
+	CHECK(r, is_victim || !excluded || (r->ranks == 2 && failure_is_a_nics(i->failure)),
+	      "a healthy rank was excluded");
+	CHECK(r, !is_victim || excluded || failure_is_a_nics(i->failure),
+	      "the victim went on alone");
+	return masked || excluded;
+}
+
+static void readmission_check(struct rank *r, struct walk *w, const struct injection *i)
+{
+	const uint32_t dead = i->failure == FAILURE_KILL ? 1U << i->victim : 0;
+
+	while (w->moves < MOVES)
+		OK(r, walk_move(r, w));
+	OK(r, walk_finish(r, w));
+	CHECK(r, survivors_masked(r, &w->legs->survivors) == dead,
+	      "the clear left the wrong masks");
+}
+
 /* All make the same moves, and the victim's last few come after its fault. */
 static void walk_goes_on(struct rank *r)
 {
 	struct injection *i = (struct injection *)r->team->arg;
-	uint32_t masked, victim = 1U << i->victim;
-	bool excluded;
+	bool has_parted;
 	struct walk w;
 
 	walk_injured(r, &w, i);
-	walk_survive(r, &w, i);
-	masked = survivors_masked(r, &w.legs->survivors);
-	excluded = ferry_group_error(r->group) == -ENOTCONN;
-	/* On a starved machine, checking a result can make a rank late indeed. */
-	CHECK(r, r->id == i->victim || excluded || !(masked & ~victim),
-	      log_find("is running, but late"));
-	/* A failed write parts only its two ends, and of two ranks that excludes the target. */
-	CHECK(r,
-	      r->id == i->victim || !excluded || (r->ranks == 2 && failure_is_a_nics(i->failure)),
-	      "a healthy rank was excluded");
-	CHECK(r, masked || excluded || failure_is_a_nics(i->failure), "the victim was not masked");
-	CHECK(r, r->id != i->victim || masked || excluded, "the victim masked nobody");
-	CHECK(r, r->id != i->victim || excluded || failure_is_a_nics(i->failure),
-	      "the victim went on alone");
+	has_parted = survival_check(r, &w, i);
+	CHECK(r, has_parted || (r->id != i->victim && failure_is_a_nics(i->failure)),
+	      "the fault parted nobody");
 	inject_end(r, i);
 	if (i->failure != FAILURE_KILL)
 		rank_meet(r);
 	OK(r, ferry_mask_clear(r->group, r->stream));
 	walk_restart(&w, i->seed);
-	while (w.moves < MOVES)
-		OK(r, walk_move(r, &w));
-	OK(r, walk_finish(r, &w));
-	CHECK(r,
-	      survivors_masked(r, &w.legs->survivors) == (i->failure == FAILURE_KILL ? victim : 0),
-	      "the clear left the wrong masks");
+	/* efa-rdm delivers messages in order, so it delivers none after one that a NIC has lost. */
+	if (i->failure == FAILURE_DEAD && !strcmp(rank_stats(r).provider, "efa-rdm"))
+		survival_check(r, &w, i);
+	else
+		readmission_check(r, &w, i);
 	if (i->failure == FAILURE_KILL)
 		rank_drop(r, i->victim);
 	walk_close(r, &w);
@@ -195,6 +214,9 @@ static bool has_two_nodes(const struct team *team)
 		two |= team->nodes[rank] != team->nodes[0];
 	return two;
 }
+
+/* Unless a provider was asked for, half of the faults that are not a NIC's happen over tcp. */
+static bool mixes_tcp;
 
 /* CPU ranks are processes. On a shared GPU those would take turns, so there they are threads. */
 static uint64_t fault_run(struct injection *i, uint64_t seed, bool masks)
@@ -210,7 +232,7 @@ static uint64_t fault_run(struct injection *i, uint64_t seed, bool masks)
 	i->victim = random_below(&state, team.ranks);
 	i->delay_us = random_below(&state, 3000);
 	nodes[0] += failure_is_a_nics(i->failure) && !has_two_nodes(&team);
-	if (!failure_is_a_nics(i->failure) && !getenv("TEST_ONLY_FAKES") && one_in(&state, 2))
+	if (!failure_is_a_nics(i->failure) && mixes_tcp && one_in(&state, 2))
 		team.provider = "tcp";
 	team.timeout_ms = (uint32_t)team_number("TEST_DEADLINE_MS", DEADLINE_MS << masks);
 	team.masks = masks;
@@ -222,6 +244,7 @@ static uint64_t fault_run(struct injection *i, uint64_t seed, bool masks)
 /* A first team starts libfabric, which is slow, so that the ranks forked later need not. */
 static struct injection *faults_prepare(void)
 {
+	mixes_tcp = !getenv("TEST_PROVIDER");
 	log_capture();
 	fakes_start(NULL, "");
 	team_run((struct team){0}, round_trip_default);

@@ -15,8 +15,8 @@ if [[ ! -f $TEST_CXI_HEADERS/libcxi/libcxi.h ]]; then
 fi
 make -s libfake-cxi.la
 
-# A job's own service is not the fake's.
-unset "${!SLINGSHOT_@}"
+# A site's service and settings are not the fake's.
+unset "${!SLINGSHOT_@}" "${!FI_CXI_@}" "${!FI_MR_@}" "${!CXI_@}"
 libfabric_use "$TEST_CXI_LIBFABRIC"
 ways=(message)
 if ((release >= 205)); then

@@ -11,15 +11,16 @@
 TestSuite(efa, .timeout = 120, .init = settings_clear);
 
 enum {
-	FIRST_DIRECT = 201
+	FIRST_DIRECT = 201,
+	FIRST_DIRECT_WITH_RECEIVES = 204,
 };
 
-static void expect_best_fabric(const char *model)
+static void expect_best_fabric(const char *model, int first_direct)
 {
 	const char *best;
 
 	fakes_start(model, "");
-	best = libfabric_release() < FIRST_DIRECT ? "efa-rdm" : "efa-direct";
+	best = libfabric_release() < first_direct ? "efa-rdm" : "efa-direct";
 	choice_expect("", (struct choice){best, "immediate", {0}});
 	choice_expect("efa", (struct choice){best, "immediate", {0}});
 	choice_expect("efa-rdm", (struct choice){"efa-rdm", "immediate", {0}});
@@ -27,12 +28,12 @@ static void expect_best_fabric(const char *model)
 
 Test(efa, the_newest_device_gets_the_direct_fabric_unless_told_otherwise)
 {
-	expect_best_fabric("efa-unsolicited");
+	expect_best_fabric("efa-unsolicited", FIRST_DIRECT);
 }
 
 Test(efa, so_does_one_whose_immediates_take_receives)
 {
-	expect_best_fabric("efa-write");
+	expect_best_fabric("efa-write", FIRST_DIRECT_WITH_RECEIVES);
 }
 
 Test(efa, a_provider_that_was_asked_for_is_never_replaced)

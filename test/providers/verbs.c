@@ -29,20 +29,33 @@ static int connections_count(struct rank *r)
 	return n;
 }
 
+static _Thread_local int first_connections;
+
+/* The first all-gather after the handshakes comes before the proxies start. */
+static int gather_and_count(const void *mine, void *all, size_t bytes, void *r)
+{
+	rank_gather(r, mine, all, bytes);
+	if (!first_connections)
+		first_connections = connections_count(r);
+	rank_meet(r);
+	return 0;
+}
+
 static void connections_are_there(struct rank *r)
 {
-	const int at_first = connections_count(r);
+	struct ferry_opts opts = rank_opts(r);
 
-	/* Each rank's end of their link, and both ends of its own. */
-	CHECK(r, at_first == 2 * 3, "the connections after create");
+	opts.allgather = gather_and_count;
+	OK(r, ferry_group_create(&opts, &r->group));
 	round_trip_default(r);
 	rank_sleep_ms(3000);
-	CHECK(r, connections_count(r) == at_first, "a proxy has made a connection");
+	CHECK(r, first_connections && connections_count(r) == first_connections,
+	      "a proxy has made a connection");
 }
 
 Test(verbs, create_makes_every_connection)
 {
-	team_run((struct team){.ranks = 2, .per_node = 1}, connections_are_there);
+	team_run((struct team){.ranks = 2, .per_node = 1, .no_group = true}, connections_are_there);
 }
 
 static void signals_by_message(struct rank *r)

@@ -209,6 +209,11 @@ Test(fabric, libfabrics_variables_are_read_as_it_reads_them)
 	cr_assert(rules_lose_immediates(rules_named("verbs")));
 	cr_assert(!rules_lose_immediates(rules_named("tcp")));
 
+	setenv("FI_CXI_RX_MATCH_MODE", "hardware", 1);
+	cr_assert(!rules_match_in_software(rules_named("cxi")));
+	setenv("FI_CXI_RX_MATCH_MODE", "Hybrid", 1);
+	cr_assert(rules_match_in_software(rules_named("cxi")));
+
 	setenv("FI_CXI_DISABLE_HOST_REGISTER", "0", 1);
 	cr_assert(rules_pin_through_cuda(rules_named("cxi")));
 }
