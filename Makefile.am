@@ -383,7 +383,7 @@ lint-flags:
 dist_doc_DATA = LICENSE README.md docs/design.md docs/efa.md docs/faults.md docs/install.md \
 	docs/nccl_ep.md docs/profile.md examples/nccl_ep_layer.c docs/performance.md \
 	docs/providers.md docs/python.md docs/slingshot.md docs/troubleshooting.md docs/usage.md \
-	docs/variables.md examples/efa.sbatch examples/moe_layer.c examples/slingshot.sbatch \
+	docs/variables.md docs/verbs.md examples/efa.sbatch examples/moe_layer.c examples/slingshot.sbatch \
 	examples/train_moe.py
 plotsdir = $(docdir)/plots
 dist_plots_DATA = docs/plots/paced.svg docs/plots/rivals.svg docs/plots/scaling.svg \

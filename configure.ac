@@ -26,7 +26,7 @@ FERRY_CUDA
 FERRY_NCCL
 AC_CHECK_PROGS([PYTHON], [python3])
 AM_CONDITIONAL([HAVE_PYTHON], [test -n "$PYTHON"])
-FERRY_OPTIONAL([MPI], [mpi], [ompi-c], [ferry_perf, and the self-test between processes])
+FERRY_OPTIONAL([MPI], [mpi], [ompi-c], [ferry_perf, and the self-test under mpirun])
 FERRY_OPTIONAL([CRITERION], [criterion], [criterion], [the unit tests])
 FERRY_OPTIONAL([VERBS], [verbs], [libibverbs >= 1.14.35], [the fake EFA device of the tests])
 

@@ -9,10 +9,11 @@ set -euo pipefail
 
 export FERRY_PROVIDER=cxi
 
-# ferry would set these, but MPI or NCCL may start libfabric first.
-export FI_CXI_ENABLE_WRITEDATA=1 FI_CXI_DISABLE_HOST_REGISTER=1 FI_CXI_RX_MATCH_MODE=hybrid
-export FI_MR_CACHE_MAX_SIZE=-1 FI_MR_CACHE_MONITOR=userfaultfd CXI_FORK_SAFE=1 CXI_FORK_SAFE_HP=1
+# ferry would set this for GPUDirect, but MPI or NCCL may start libfabric first.
+export FI_CXI_DISABLE_HOST_REGISTER=1
+# These make ferry faster, and MPI and NCCL feel them too: see docs/variables.md.
+export FI_CXI_ENABLE_WRITEDATA=1 FI_CXI_RX_MATCH_MODE=hybrid FI_MR_CACHE_MONITOR=userfaultfd
 
 srun --nodes=1 --ntasks=1 --network=single_node_vni ferry_info
-srun --ntasks=2 --ntasks-per-node=1 ferry_info --selftest
+srun --ntasks=2 --ntasks-per-node=1 --cpus-per-task=16 ferry_info --selftest
 srun --cpus-per-task=16 ferry_perf --fp8 --tokens 128 --graph

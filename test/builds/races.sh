@@ -14,6 +14,7 @@ tsan='-O1 -g -fsanitize=thread'
 sanitizer_build races "ferry_alone libfake-efa.la ${TEST_LONG:+ferry_info}" --with-criterion \
 	--disable-static CFLAGS="$tsan" CPPFLAGS="-iquote $top/test/builds/coops"
 
+fake=$PWD/.libs/libfake-efa.so
 export TSAN_OPTIONS='halt_on_error=1 die_after_fork=0' FI_EFA_ENABLE_SHM_TRANSFER=0 \
 	FERRY_PROFILE=profile FERRY_GDR_FLUSH=on TEST_DEVICE=cpu TEST_RANKS=3 TEST_DEADLINE_MS=2000
 
