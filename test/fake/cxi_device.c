@@ -172,9 +172,9 @@ int cxil_destroy_domain(struct cxil_domain *endpoint)
 	struct interface *i = CONTAINER(endpoint, struct interface, endpoint);
 
 	wire_lock();
-	port_close(&i->port);
 	i->has_endpoint = false;
 	wire_unlock();
+	port_close(&i->port);
 	return 0;
 }
 

@@ -397,9 +397,7 @@ EXPORTED int ibv_destroy_qp(struct ibv_qp *verbs)
 {
 	struct qp *qp = qp_of(verbs);
 
-	wire_lock();
 	port_close(&qp->port);
-	wire_unlock();
 	staged_drop(&qp->ex);
 	qp->cq->qp = 0;
 	free(qp);

@@ -42,8 +42,8 @@ struct datagram {
 static struct {
 	pthread_mutex_t lock;
 	struct port *ports;
-	int ready; /* an epoll of the ports' sockets, while the thread runs */
-	bool runs;
+	pthread_t thread; /* it runs while there are ports */
+	int ready;	  /* its epoll of their sockets */
 	uint64_t turn, ports_made;
 } wire = {.lock = PTHREAD_MUTEX_INITIALIZER};
 
@@ -374,7 +374,7 @@ static void *wire_run(void *unused)
 {
 	uint64_t worked_ns = clock_ns();
 
-	for (wire_lock(); wire.ports; wire_lock()) {
+	for (wire_lock(); wire.ports && pthread_equal(wire.thread, pthread_self()); wire_lock()) {
 		struct pollfd ready = {wire.ready, POLLIN, 0};
 		uint64_t nap_ns;
 
@@ -384,8 +384,6 @@ static void *wire_run(void *unused)
 		nap_ns = MIN((clock_ns() - worked_ns) / 8, 2 * NS_PER_MS);
 		ppoll(&ready, 1, &(struct timespec){.tv_nsec = (long)nap_ns + 1000}, NULL);
 	}
-	close(wire.ready);
-	wire.runs = false;
 	wire_unlock();
 	return unused;
 }
@@ -394,26 +392,22 @@ static void *wire_run(void *unused)
 static void wire_start(void)
 {
 	sigset_t all, before;
-	pthread_t thread;
 
 	sigfillset(&all);
 	pthread_sigmask(SIG_SETMASK, &all, &before);
 	wire.ready = epoll_create1(EPOLL_CLOEXEC);
-	RULE(wire.ready >= 0 && !pthread_create(&thread, NULL, wire_run, NULL),
+	RULE(wire.ready >= 0 && !pthread_create(&wire.thread, NULL, wire_run, NULL),
 	     "the fake NICs have no thread");
 	pthread_sigmask(SIG_SETMASK, &before, NULL);
-	pthread_detach(thread);
-	wire.runs = true;
 }
 
 /* A child has none of its parent's ports, and must not keep them alive. */
 static void fork_child(void)
 {
+	if (wire.ports)
+		close(wire.ready);
 	for (; wire.ports; wire.ports = wire.ports->next)
 		close(wire.ports->socket);
-	if (wire.runs)
-		close(wire.ready);
-	wire.runs = false;
 	wire_unlock();
 }
 
@@ -437,7 +431,7 @@ void port_open(struct port *port, uint32_t nic, uint64_t first, uint32_t count)
 		port->address = first + wire.ports_made++ % count;
 		name = socket_name(port->address);
 	} while (bind(port->socket, (const struct sockaddr *)&name, sizeof(name)));
-	if (!wire.runs)
+	if (!wire.ports)
 		wire_start();
 	epoll_ctl(wire.ready, EPOLL_CTL_ADD, port->socket, &(struct epoll_event){EPOLLIN, {port}});
 	wire.ports = port;
@@ -449,7 +443,7 @@ static void datagrams_free(struct datagram *list)
 		list = d->next;
 }
 
-void port_close(struct port *port)
+static void port_free(struct port *port)
 {
 	struct port **at = &wire.ports;
 
@@ -465,5 +459,24 @@ void port_close(struct port *port)
 	for (struct route *route; (route = port->routes); free(route)) {
 		port->routes = route->next;
 		close(route->socket);
+	}
+}
+
+/* A thread that ended later could be in munmap() just as libfabric takes its hooks out of that. */
+void port_close(struct port *port)
+{
+	pthread_t thread;
+	bool was_last;
+	int ready;
+
+	wire_lock();
+	port_free(port);
+	was_last = !wire.ports;
+	thread = wire.thread;
+	ready = wire.ready;
+	wire_unlock();
+	if (was_last) {
+		pthread_join(thread, NULL);
+		close(ready);
 	}
 }

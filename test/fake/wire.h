@@ -75,7 +75,9 @@ void wire_unlock(void);
 
 /* Takes an address from `first` to `first + count - 1` that is free in all processes. */
 void port_open(struct port *port, uint32_t nic, uint64_t first, uint32_t count);
-void port_close(struct port *port); /* and frees its flights */
+
+/* This one takes the lock itself. It frees the flights. */
+void port_close(struct port *port);
 
 /* The source is read some time later. */
 void port_send(struct port *port, struct flight *flight);
