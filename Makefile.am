@@ -239,8 +239,7 @@ endif
 EXTRA_LTLIBRARIES = libfake-cxi.la
 libfake_cxi_la_SOURCES = $(FAKE_FILES) test/fake/cxi.h test/fake/cxi_commands.c \
 	test/fake/cxi_device.c test/fake/cxi_events.c test/fake/cxi_libc.c test/fake/cxi_portals.c
-libfake_cxi_la_CFLAGS = $(AM_CFLAGS) -fvisibility=hidden -Wno-unused-parameter \
-	-idirafter $(TEST_CXI_HEADERS)
+libfake_cxi_la_CFLAGS = $(AM_CFLAGS) -fvisibility=hidden -idirafter $(TEST_CXI_HEADERS)
 libfake_cxi_la_LIBADD = -ldl
 libfake_cxi_la_LDFLAGS = $(TEST_MODULE)
 

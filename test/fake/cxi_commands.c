@@ -100,6 +100,7 @@ void device_complete(struct port *port, struct flight *f)
 	enum c_return_code code = OR_DEFAULT(f->status, C_RC_OK);
 	struct c_full_dma_cmd command;
 
+	(void)port;
 	memcpy(&command, f->command, sizeof(command));
 	if (f->status < 0)
 		code = f->status == WIRE_GONE ? C_RC_PTLTE_NOT_FOUND : C_RC_UNDELIVERABLE;
@@ -150,6 +151,7 @@ int cxil_alloc_cmdq(struct cxil_lni *lni, struct cxi_eq *eq, const struct cxi_cq
 	const uint32_t slots = ROUND_UP(opts->count + C_CQ_FIRST_WR_PTR, 64);
 	struct command_queue *q = zeroed(sizeof(*q));
 
+	(void)eq;
 	cxi_cq_init(&q->cq, zeroed((size_t)slots * C_CQ_CMD_SIZE), slots, q->doorbell, 0);
 	q->interface = interface_of(lni);
 	q->transmits = opts->flags & CXI_CQ_IS_TX;
@@ -178,6 +180,7 @@ int cxil_destroy_cmdq(struct cxi_cq *cq)
 
 int cxil_cmdq_ack_counter(struct cxi_cq *cq, unsigned *unacknowledged)
 {
+	(void)cq;
 	*unacknowledged = 0;
 	return 0;
 }

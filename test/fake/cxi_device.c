@@ -81,6 +81,7 @@ void cxil_close_device(struct cxil_dev *device)
 
 int cxil_get_amo_remap_to_pcie_fadd(struct cxil_dev *device, int *operation)
 {
+	(void)device;
 	*operation = -1;
 	return 0;
 }
@@ -89,6 +90,7 @@ int cxil_get_amo_remap_to_pcie_fadd(struct cxil_dev *device, int *operation)
 
 int cxil_get_svc(struct cxil_dev *device, unsigned id, struct cxi_svc_desc *service)
 {
+	(void)device;
 	*service = (struct cxi_svc_desc){.svc_id = SERVICE,
 					 .enable = !fake_plan()->no_service,
 					 .restricted_vnis = 1,
@@ -111,6 +113,7 @@ void cxil_free_svc_list(struct cxil_svc_list *list)
 
 int cxil_get_svc_rsrc_use(struct cxil_dev *device, unsigned id, struct cxi_rsrc_use *use)
 {
+	(void)device, (void)id;
 	*use = (struct cxi_rsrc_use){0};
 	return 0;
 }
@@ -141,6 +144,7 @@ int cxil_destroy_lni(struct cxil_lni *lni)
 int cxil_alloc_cp(struct cxil_lni *lni, unsigned vni, enum cxi_traffic_class class,
 		  enum cxi_traffic_class_type type, struct cxi_cp **out)
 {
+	(void)lni;
 	*out = zeroed(sizeof(**out));
 	**out = (struct cxi_cp){.vni = vni, .tc = class, .tc_type = type, .lcid = type + 1};
 	return 0;
@@ -203,6 +207,7 @@ int cxil_map(struct cxil_lni *lni, void *at, size_t bytes, uint32_t flags,
 	struct interface *i = interface_of(lni);
 	struct mapping *m;
 
+	(void)hints;
 	if (flags & CXI_MAP_ATS)
 		return -EOPNOTSUPP;
 	if (bytes >> 20 >= i->plan->pin_mb)

@@ -95,6 +95,7 @@ int cxil_alloc_evtq(struct cxil_lni *lni, const struct cxi_md *md, const struct 
 	struct event_queue *q = zeroed(sizeof(*q) + slots * sizeof(*q->held));
 	uint32_t number = 1;
 
+	(void)md, (void)event_wait, (void)status_wait;
 	q->plan = interface_of(lni)->plan;
 	q->slots = slots;
 	if (attr->status_thresh_count)
@@ -122,5 +123,6 @@ int cxil_destroy_evtq(struct cxi_eq *eq)
 
 int cxil_evtq_adjust_reserved_fc(struct cxi_eq *eq, int slots)
 {
+	(void)eq, (void)slots;
 	return 0;
 }

@@ -100,5 +100,6 @@ EXPORTED int cxil_alloc_trig_cp(void *lni, unsigned vni, unsigned class, unsigne
 int cxil_alloc_trig_cp(void *lni, unsigned vni, unsigned class, unsigned type, unsigned kind,
 		       void *out)
 {
+	(void)kind;
 	return cxil_alloc_cp(lni, vni, class, type, out);
 }

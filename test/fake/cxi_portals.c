@@ -1,7 +1,6 @@
 /* SPDX-License-Identifier: MIT */
 /* The fake Cassini's target side: portals, their lists of buffers, and matching. */
 #include "test/fake/cxi.h"
-#include "util/arith.h"
 #include <stdlib.h>
 #include <string.h>
 
@@ -229,6 +228,7 @@ int cxil_alloc_pte(struct cxil_lni *lni, struct cxi_eq *eq, struct cxi_pt_alloc_
 {
 	struct portal *p = zeroed(sizeof(*p));
 
+	(void)lni;
 	p->queue = eq ? eq->eqn : 0;
 	p->state = C_PTLTE_DISABLED;
 	p->matches = opts->is_matching;
@@ -248,7 +248,7 @@ int cxil_destroy_pte(struct cxil_pte *pte)
 	wire_lock();
 	portals[pte->ptn] = NULL;
 	wire_unlock();
-	for (size_t list = 0; list < ARRAY_LENGTH(p->lists); list++)
+	for (int list = 0; list <= C_PTL_LIST_REQUEST; list++)
 		while (p->lists[list])
 			buffer_unlink(p, &p->lists[list]);
 	for (struct early *e; (e = p->earlies); free(e))
@@ -280,6 +280,7 @@ int cxil_unmap_pte(struct cxil_pte_map *map)
 
 int cxil_invalidate_pte_le(struct cxil_pte *pte, unsigned buffer, enum c_ptl_list list)
 {
+	(void)pte, (void)buffer, (void)list;
 	return 0;
 }
 

@@ -45,8 +45,8 @@ static void plan_set(const char *variable, const char *name, const char *fields)
 void fakes_start(const char *model, const char *fields)
 {
 	if (!model)
-		model = getenv("FAKE_NIC") ? getenv("FAKE_NIC") : "efa-unsolicited";
-	plan_set("FAKE_NIC", model, fields);
+		model = getenv("FAKE_NIC");
+	plan_set("FAKE_NIC", model ? model : "efa-unsolicited", fields);
 	/* cxi's replaces calls of the C library, so it must have been loaded before that. */
 	if (fakes_are("cxi"))
 		library_open("libfake-cxi.so", RTLD_NOLOAD);
