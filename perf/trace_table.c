@@ -5,6 +5,7 @@
 #include <math.h>
 #include <stdio.h>
 #include <string.h>
+#include <strings.h>
 
 struct table {
 	struct reader *reader;
@@ -299,6 +300,40 @@ static bool is_comment(const struct table *t, const char *line)
 	return t->cells.all != h->names.all || (cell[1] && cell[1] != '#');
 }
 
+/* Whether each of these cells is empty, or the sum of the tokens' values above it. */
+static bool columns_are_sums(const struct table *t, const struct columns *c)
+{
+	const struct trace *trace = t->reader->trace;
+
+	for (uint32_t slot = 0; slot < c->n; slot++) {
+		double given, sum = 0;
+
+		if (c->at[slot] >= t->cells.n || !*t->cells.text[c->at[slot]])
+			continue;
+		for (size_t i = slot; i < (size_t)trace->tokens * trace->topk; i += trace->topk)
+			sum += c == &t->ids ? (double)trace->ids[i] : trace->weights[i];
+		/* A sum may be shown rounded. */
+		if (!table_number(t->cells.text[c->at[slot]], &given) || fabs(given - sum) > 0.5)
+			return false;
+	}
+	return true;
+}
+
+/* A spreadsheet's row of totals. A token's text may be such a word too, so the numbers must agree.
+ */
+static bool is_total(const struct table *t)
+{
+	static const char *const labels[] = {"total", "totals", "grand total", "sum"};
+
+	for (uint32_t column = 0; column < t->cells.n; column++)
+		for (size_t i = 0; i < sizeof(labels) / sizeof(*labels); i++)
+			if (!strcasecmp(t->cells.text[column], labels[i]))
+				return t->reader->trace->tokens > 1 &&
+				       columns_are_sums(t, &t->ids) &&
+				       columns_are_sums(t, &t->weights);
+	return false;
+}
+
 static bool line_read(struct table *t, const char *line)
 {
 	char separator;
@@ -307,7 +342,7 @@ static bool line_read(struct table *t, const char *line)
 		table_split(line, t->separator, &t->cells);
 		if (!t->cells.n || is_comment(t, line) || !strcmp(line, t->header_line))
 			return true;
-		return token_read(t);
+		return is_total(t) || token_read(t);
 	}
 	separator = separator_choose(t, line);
 	if (!t->cells.n)

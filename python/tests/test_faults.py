@@ -148,6 +148,19 @@ def test_a_mask_is_set_and_lifted_by_hand(rank):
     buffer.destroy()
 
 
+@on_ranks()
+def test_a_clear_waits_for_a_masked_rank_and_readmits_it(rank):
+    buffer = deep_ep.Buffer(dist.group.WORLD, enable_shrink=True)
+    buffer.low_latency_update_mask_buffer(LOST, True)
+    if rank != LOST:
+        check(decode, buffer, rank, LOST)
+    dist.barrier()
+    buffer.core.clear_masks()
+    assert not buffer.core.masked().any()
+    check(decode, buffer, rank)
+    buffer.destroy()
+
+
 def clean_buffers(buffer):
     """As vLLM does it, before its ranks meet."""
     scratch = buffer.get_local_buffer_tensor(dtype=torch.int8, use_rdma_buffer=True)

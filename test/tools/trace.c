@@ -69,6 +69,22 @@ Test(trace, reads_the_same_tokens_however_they_were_saved)
 	text_expect(wide, 2 + 2 * strlen(texts[1]));
 }
 
+Test(trace, skips_a_row_of_totals_but_not_a_token_of_that_name)
+{
+	static const char *const texts[] = {
+		"token,e0,e1,w0,w1\n1,5,12,0.75,0.25\n2,0,-1,1,0\nTotal,5,11,1.75,0.25\n",
+		"token,e0,e1,w0,w1\n1,5,12,0.75,0.25\n2,0,-1,1,0\nGrand Total,,,1.8,0.3\n",
+		"word,e0,e1,w0,w1\nsum,5,12,0.75,0.25\ntotal,0,-1,1,0\n",
+	};
+	const char *last = "word,e0,w0\nthe,5,1\ngrand,7,1\ntotal,12,1\n";
+	struct trace t = {0};
+
+	for (size_t i = 0; i < LENGTH(texts); i++)
+		text_expect(texts[i], strlen(texts[i]));
+	cr_assert(text_read(&t, last, strlen(last)) && t.tokens == 3, "%s", t.problem);
+	trace_free(&t);
+}
+
 Test(trace, reads_past_titles_and_any_spelling_of_the_names)
 {
 	static const char *const texts[] = {
