@@ -76,7 +76,7 @@ struct endpoint_listener {
 void endpoint_listen(struct endpoint *ep, struct endpoint_listener listener);
 
 struct ctrl_payload {
-	uint8_t kind; /* the caller's, from 1 */
+	uint8_t kind; /* the caller's, from 1 to 254 */
 	const void *data;
 	size_t bytes;
 	bool is_traffic; /* it counts in the statistics */

@@ -76,8 +76,12 @@ static int message_read(struct endpoint *ep, const struct ctrl_msg *msg)
 	/* Messages may overtake each other. */
 	if (msg->taken - l->acked <= l->sent - l->acked)
 		l->acked = msg->taken;
-	if (msg->kind && ep->listener.received)
+	if (msg->kind == CTRL_GOODBYE) {
+		l->goodbye_heard = true;
+		link_part(ep, msg->link);
+	} else if (msg->kind && ep->listener.received) {
 		ep->listener.received(ep->listener.context, msg->link, msg->kind, msg->payload);
+	}
 	for (uint32_t i = 0; !err && i < msg->n; i++)
 		err = arrival_add(ep, with_link(msg->imm_data[i], msg->link));
 	return err;
@@ -133,7 +137,7 @@ static int error_read(struct endpoint *ep)
 	if (!op)
 		return 1;
 	op_free(ep, op);
-	if (op->kind == OP_RECEIVE || op->importance == OPTIONAL)
+	if (op->kind == OP_RECEIVE)
 		return 1;
 	if (e->prov_errno)
 		detail = fi_cq_strerror(ep->cq, e->prov_errno, e->err_data, NULL, 0);

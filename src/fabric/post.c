@@ -22,6 +22,11 @@ static struct link *op_link(const struct endpoint *ep, const struct op *op)
 	return &ep->links[link_of(op->imm_data)];
 }
 
+static bool is_goodbye(const struct op *op)
+{
+	return op->kind == OP_MESSAGE && op->msg.kind == CTRL_GOODBYE;
+}
+
 struct op *op_take(struct endpoint *ep, enum op_kind kind, uint32_t imm_data,
 		   enum importance importance)
 {
@@ -60,6 +65,8 @@ int op_failed(const struct endpoint *ep, const struct op *op, int code, const ch
 
 	if (op->kind == OP_RECEIVE)
 		return endpoint_check(ep, code, "receive", detail);
+	if (is_goodbye(op))
+		ep->links[link].goodbye_heard = true;
 	if (op->importance == OPTIONAL)
 		return 0;
 	if (op->kind == OP_FLUSH)
@@ -163,8 +170,13 @@ static int held_post(struct endpoint *ep, uint64_t more)
 
 int op_submit(struct endpoint *ep, struct op *op)
 {
-	int err = held_post(ep, FI_MORE);
+	int err;
 
+	if (op_link(ep, op)->is_parting && !is_goodbye(op)) {
+		op_free(ep, op);
+		return op_failed(ep, op, FI_ECONNRESET, NULL);
+	}
+	err = held_post(ep, FI_MORE);
 	if (err) {
 		op_free(ep, op);
 		return err;

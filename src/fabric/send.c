@@ -133,12 +133,37 @@ void endpoint_drop(struct endpoint *ep, uint32_t link)
 
 	l->lost += l->queued;
 	l->queued = 0;
-	for (uint32_t i = 0; l->due; i++) {
+	for (uint32_t i = 0; l->due && !l->is_parting; i++) {
 		if (ep->due[i] == link) {
 			ep->due[i] = ep->due[--ep->dues];
 			link_clear_due(l);
 		}
 	}
+}
+
+void link_part(struct endpoint *ep, uint32_t link)
+{
+	ep->links[link].is_parting = true;
+	message_make_due(ep, link);
+}
+
+static int goodbye_send(struct endpoint *ep, uint32_t link)
+{
+	struct link *l = &ep->links[link];
+	int err = 0;
+
+	if (l->pending[ESSENTIAL] || l->pending[OPTIONAL])
+		return -EAGAIN;
+	if (!l->goodbye_sent)
+		err = message_submit(ep, (struct ctrl_msg){.kind = CTRL_GOODBYE},
+				     (struct message_way){link, 0, OPTIONAL, false});
+	if (err)
+		return err;
+	l->goodbye_sent = true;
+	l->lost += l->queued;
+	l->queued = 0;
+	link_clear_due(l);
+	return 0;
 }
 
 static int message_send_due(struct endpoint *ep, uint32_t link)
@@ -148,6 +173,8 @@ static int message_send_due(struct endpoint *ep, uint32_t link)
 	const size_t bytes = msg.n * sizeof(*msg.imm_data);
 	int err;
 
+	if (l->is_parting)
+		return goodbye_send(ep, link);
 	memcpy(msg.imm_data, l->queue, bytes);
 	err = message_submit(
 		ep, msg, (struct message_way){link, bytes, l->due_importance, l->handshake_sent});

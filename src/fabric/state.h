@@ -15,9 +15,10 @@ enum {
 	LEAST_OPS = 256,
 	MOST_OPS = 4096,
 
-	MAX_UNREAD = 4096, /* imm_data on their way to one endpoint, from all its peers */
-	MAX_QUOTA = 512,   /* from one peer */
-	CTRL_IMM_DATA = 4, /* in one message, which efa-direct can then inject */
+	MAX_UNREAD = 4096,	  /* imm_data on their way to one endpoint, from all its peers */
+	MAX_QUOTA = 512,	  /* from one peer */
+	CTRL_IMM_DATA = 4,	  /* in one message, which efa-direct can then inject */
+	CTRL_GOODBYE = UINT8_MAX, /* the kind of a link's last message */
 };
 
 /*
@@ -86,6 +87,7 @@ struct link {
 	enum importance due_importance; /* and how much; OPTIONAL if it needs none */
 	uint64_t pause_ends_ns;		/* after a post that failed */
 	bool handshake_sent, heard, refused;
+	bool is_parting, goodbye_sent, goodbye_heard;
 };
 
 struct endpoint {
@@ -101,6 +103,7 @@ struct endpoint {
 	struct link self;
 	uint64_t flush_key, flush_address;
 
+	bool is_connected;
 	struct endpoint_peers peers;
 	struct endpoint_listener listener;
 	uint32_t quota;
@@ -216,6 +219,9 @@ int batch_end(struct endpoint *ep);
 /* ---- send.c ---- */
 
 void message_make_due(struct endpoint *ep, uint32_t link);
+
+/* From now on only a goodbye goes by this link, once all before it has completed. */
+void link_part(struct endpoint *ep, uint32_t link);
 void imm_data_queue(struct endpoint *ep, uint32_t imm_data);
 
 /* Returns how many went, or an error. A refused link blocks no other. */

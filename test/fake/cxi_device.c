@@ -210,7 +210,7 @@ int cxil_map(struct cxil_lni *lni, void *at, size_t bytes, uint32_t flags,
 	(void)hints;
 	if (flags & CXI_MAP_ATS)
 		return -EOPNOTSUPP;
-	if (bytes >> 20 >= i->plan->pin_mb)
+	if (bytes >> 20 >= i->plan->pin_mb || !wire_reaches(at))
 		return -ENOMEM;
 	m = zeroed(sizeof(*m));
 	*m = (struct mapping){.interface = i, .at = (char *)at - lead, .flags = flags};

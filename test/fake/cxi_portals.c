@@ -3,6 +3,7 @@
 #include "test/fake/cxi.h"
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 enum {
 	PORTALS = 2048,
@@ -186,8 +187,10 @@ int device_receive(struct port *port, const struct packet *packet, char *bytes)
 	p = portal_find(i, &command);
 	if (!p)
 		return C_RC_PTLTE_NOT_FOUND;
-	if (p->state != C_PTLTE_ENABLED)
+	if (p->state != C_PTLTE_ENABLED) {
+		i->plan->refused++;
 		return C_RC_PT_DISABLED;
+	}
 	at = buffer_find(p, command.match_bits);
 	if (!at)
 		return C_RC_ENTRY_NOT_FOUND;
@@ -272,6 +275,7 @@ int cxil_map_pte(struct cxil_pte *pte, struct cxil_domain *endpoint, unsigned in
 
 int cxil_unmap_pte(struct cxil_pte_map *map)
 {
+	usleep(fake_plan()->closing_ms * 1000);
 	wire_lock();
 	*(struct portal **)map = NULL;
 	wire_unlock();

@@ -313,7 +313,7 @@ EXPORTED struct ibv_mr *ibv_reg_mr(struct ibv_pd *pd, void *at, size_t bytes, in
 	if (access & IBV_ACCESS_REMOTE_WRITE && !(efa_capabilities() & CAN_WRITE))
 		return NULL;
 	errno = ENOMEM;
-	if (bytes >> 20 >= fake_plan()->pin_mb)
+	if (bytes >> 20 >= fake_plan()->pin_mb || !wire_reaches(at))
 		return NULL;
 	r = zeroed(sizeof(*r));
 	fake_plan()->registrations++;

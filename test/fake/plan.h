@@ -38,6 +38,7 @@ enum {
 	X(dead, 0)	    /* a bit for each NIC that neither sends nor answers */                \
 	X(patience_ms, 300) /* after which an operation without an answer fails */                 \
 	X(deaf, 0)	    /* for now, the queues of completions show nothing */                  \
+	X(closing_ms, 0)    /* for which a closing cxi endpoint refuses messages */                \
 	X(no_service, 0)    /* cxi's job has no VNI */                                             \
 	X(pin_mb, 1 << 20)  /* a region this large cannot be pinned */                             \
 	X(bad_entry, 0)	    /* the n-th large transfer from now completes with an error */         \
@@ -56,6 +57,7 @@ struct fake_plan {
 	_Atomic uint32_t restricted; /* of cxi's writes, those in its cheaper packets */
 	_Atomic uint32_t immediates, most_unread;
 	_Atomic uint32_t unexpected; /* arrivals that found no receive posted */
+	_Atomic uint32_t refused;    /* arrivals at a cxi endpoint that was closing */
 	_Atomic uint32_t overtaken, dropped;
 	struct fake_plan *next;
 };

@@ -57,6 +57,13 @@ void wire_unlock(void)
 	pthread_mutex_unlock(&wire.lock);
 }
 
+bool wire_reaches(void *memory)
+{
+	const struct iovec to = {&(char){0}, 1}, from = {memory, 1};
+
+	return process_vm_readv(getpid(), &to, 1, &from, 1, 0) == 1 || errno != EFAULT;
+}
+
 static bool nic_is_in(const struct port *port, uint32_t mask)
 {
 	return mask >> port->nic & 1;

@@ -69,6 +69,9 @@ struct port {
 	struct datagram *leaving, *posted;
 };
 
+/* A fake NIC cannot reach a real GPU. Refusing its memory makes ferry use the host's. */
+bool wire_reaches(void *memory);
+
 /* It covers all state of the devices too. The calls below need it, and the device's have it. */
 void wire_lock(void);
 void wire_unlock(void);

@@ -138,6 +138,28 @@ Test(cxi, without_its_cache_it_does_and_that_gets_a_warning)
 	cr_assert_eq(log_count("WARN without its MR cache"), 1);
 }
 
+/* Rank 0 waits for rank 1, and so keeps asking for its heartbeat. */
+static void one_leaves_early(struct rank *r)
+{
+	if (r->id) {
+		rank_sleep_ms(500);
+		fakes_plan()->closing_ms = 300;
+		ferry_group_destroy(r->group);
+		r->group = NULL;
+		CHECK(r, !fakes_plan()->refused, "a message came while the endpoint closed");
+		return;
+	}
+	OK(r, rank_outcome(r, ferry_barrier(r->group, r->stream)));
+	CHECK(r, rank_stats(r).lapses == 1, "rank 1 was not masked");
+}
+
+Test(cxi, no_message_goes_to_a_closing_endpoint_since_its_sender_could_abort)
+{
+	cxi_start("");
+	team_run((struct team){.ranks = 2, .per_node = 1, .masks = true, .timeout_ms = 2000},
+		 one_leaves_early);
+}
+
 static void nothing_more(struct rank *r)
 {
 	CHECK(r, rank_stats(r).window_bytes > UINT64_C(3) << 29, "the window is too small");
