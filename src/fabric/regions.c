@@ -76,9 +76,9 @@ static int region_open(struct endpoint *ep, enum region region, struct memory m)
 		return err;
 	result = memory_register(ep, m, key, &ep->mr[region]);
 	if (m.in_region && ep->o.gpu >= 0 &&
-	    endpoint_check(
-		    ep, result, "register GPU memory",
-		    "it needs dmabuf or nvidia-peermem, and a libfabric that was built with CUDA and finds libcudart.so and libcuda.so, without version numbers"))
+	    endpoint_check(ep, result, "register GPU memory",
+			   "it needs dmabuf or nvidia-peermem, and a libfabric that was built with "
+			   "CUDA and finds libcudart.so and libcuda.so, without version numbers"))
 		return -ENODIRECT;
 	return endpoint_check(ep, result,
 			      m.in_region ? "register the window" : "register host memory",
