@@ -41,8 +41,9 @@ struct bench {
 	bool timed[MOVERS];
 	struct stream *stream;
 	struct ferry_group *group;
-	struct comm *raw; /* the same ranks, with no proxies */
-	double wrong;	  /* in all cases so far */
+	struct comm *raw;   /* the same ranks, with no proxies */
+	MPI_Comm raw_ranks; /* the context of its all-gather */
+	double wrong;	    /* in all cases so far */
 
 	/* The case at hand. */
 	enum spread spread;

@@ -55,11 +55,11 @@ const char *raw_open(struct bench *b)
 {
 	struct ferry_opts opts = b->group->comm->config.opts;
 	struct settings settings = b->group->comm->config.settings;
-	MPI_Comm comm = MPI_COMM_WORLD;
 
 	if (b->group->comm->map.nodes == 1)
 		return "one node has no wire; FERRY_RANKS_PER_NODE splits a machine";
-	opts.context = &comm;
+	b->raw_ranks = MPI_COMM_WORLD;
+	opts.context = &b->raw_ranks;
 	return comm_open(&opts, &settings, 0, &b->raw) ? ferry_last_error() : NULL;
 }
 

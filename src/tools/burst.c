@@ -1,31 +1,38 @@
 /* SPDX-License-Identifier: MIT */
 #include "tools/burst.h"
 #include "check/job.h"
+#include "setup/bootstrap.h"
 #include "util/clock.h"
 #include "util/error.h"
+#include <semaphore.h>
+#include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
 enum {
 	IMM_WRITE = 1 << ENDPOINT_LINK_BITS,
-	CTRL_THANKS = 1, /* all writes have come */
 	POLLS_PER_YIELD = 8,
+};
+
+/* A provider may need both ends to poll until a write is in. So all poll until all are done. */
+struct finish {
+	sem_t rails_done;
+	atomic_bool all_done;
 };
 
 /* A rail takes every n-th write of each flow, in a thread of its own as a proxy would. */
 struct progress {
 	const struct burst *burst;
+	struct finish *finish;
 	uint32_t rail, imm_sum, imm_bits;
 	pthread_t thread;
-	uint64_t ns;
+	uint64_t ns, idle_polls;
 	int err;
 	char error[ERROR_BYTES];
 	uint64_t writes_left; /* to post, or to arrive */
-	uint32_t thanks_left; /* to give, or to get */
 	struct {
 		uint32_t sent, got;
-		bool thanked;
 	} links[FERRY_MAX_RANKS];
 };
 
@@ -103,17 +110,11 @@ static uint32_t rail_writes(const struct progress *p, struct flow f)
 static int link_send(const struct burst *b, struct progress *p, struct endpoint *f, uint32_t link)
 {
 	const struct flow out = b->out[link];
-	uint32_t sent = p->links[link].sent * flow_rails(b, out) + p->rail,
-		 due = rail_writes(p, b->in[link]);
+	uint32_t sent = p->links[link].sent * flow_rails(b, out) + p->rail;
 	uint32_t slots = flow_slots(b, out);
 	uint64_t at;
 	int err;
 
-	if (due && p->links[link].got == due && !p->links[link].thanked &&
-	    !endpoint_ctrl_send(f, link, (struct ctrl_payload){CTRL_THANKS, .data = ""})) {
-		p->links[link].thanked = true;
-		p->thanks_left--;
-	}
 	if (p->links[link].sent == rail_writes(p, out) || !slots)
 		return 0;
 	at = (uint64_t)(sent % slots) * out.bytes;
@@ -151,68 +152,56 @@ static int rail_poll(const struct burst *b, struct progress *p, struct endpoint 
 	return done < 0 ? done : all + done;
 }
 
+/* A write that never came says more than one that could not leave. */
 static int burst_late(const struct burst *b, const struct progress *p)
 {
 	const struct comm *comm = b->comm;
-	uint32_t late = 0;
+	const struct rank_map *map = &comm->map;
 
-	for (uint32_t link = 0; link < comm->map.links; link++)
-		if (b->in[link].writes && (!b->in[late].writes || !p->links[link].thanked))
-			late = link;
+	for (uint32_t link = 0; link < map->links; link++)
+		if (p->links[link].sent != rail_writes(p, b->out[link]))
+			error_text("rank %u could post %u of its %u writes to rank %u", map->rank,
+				   p->links[link].sent, rail_writes(p, b->out[link]),
+				   map->peers[link]);
+	for (uint32_t link = 0; link < map->links; link++)
+		if (p->links[link].got != rail_writes(p, b->in[link]))
+			error_text("rank %u got %u of rank %u's %u writes", map->rank,
+				   p->links[link].got, map->peers[link],
+				   rail_writes(p, b->in[link]));
 	return error_set(ETIMEDOUT,
-			 "rank %u got %u of rank %u's %u writes on %s in %u ms (FERRY_TIMEOUT_MS); "
-			 "FERRY_NIC chooses other NICs",
-			 comm->map.rank, p->links[late].got, comm->map.peers[late],
-			 rail_writes(p, b->in[late]), comm->rails.nics,
-			 comm->config.opts.timeout_ms);
+			 "%s on %s in %u ms (FERRY_TIMEOUT_MS); FERRY_NIC chooses other NICs",
+			 ferry_last_error(), comm->rails.nics, comm->config.opts.timeout_ms);
 }
 
-static void thanks_received(void *progress, uint32_t link, uint32_t kind, const void *payload)
+static int rail_step(struct progress *p)
 {
-	(void)link, (void)kind, (void)payload;
-	((struct progress *)progress)->thanks_left--;
+	const struct comm *comm = p->burst->comm;
+	int done = rail_poll(p->burst, p, comm->net.endpoints[p->rail]);
+
+	if (done < 0)
+		return error_set(-done, "rank %u: %s", comm->map.rank, ferry_last_error());
+	p->idle_polls = done ? 0 : p->idle_polls + 1;
+	if (p->idle_polls % POLLS_PER_YIELD == POLLS_PER_YIELD - 1)
+		sched_yield();
+	return 0;
 }
 
-static bool rail_is_busy(const struct comm *comm, const struct endpoint *f)
-{
-	for (uint32_t link = 0; link < comm->map.links; link++)
-		if (endpoint_is_busy(f, link))
-			return true;
-	return false;
-}
-
-/* A provider may need its sender to poll until the data is in, so a sender waits to be thanked. */
 static int rail_move(struct progress *p)
 {
 	const struct burst *b = p->burst;
-	const struct comm *comm = b->comm;
-	struct endpoint *f = comm->net.endpoints[p->rail];
-	uint64_t began_ns = clock_ns(), idle = 0;
+	const uint64_t began_ns = clock_ns();
+	int err = 0;
 
-	for (uint32_t link = 0; link < comm->map.links; link++) {
-		uint32_t out = rail_writes(p, b->out[link]), in = rail_writes(p, b->in[link]);
-
-		p->writes_left += (uint64_t)out + in;
-		if (out)
-			p->thanks_left++;
-		if (in)
-			p->thanks_left++;
+	for (uint32_t link = 0; link < b->comm->map.links; link++)
+		p->writes_left +=
+			(uint64_t)rail_writes(p, b->out[link]) + rail_writes(p, b->in[link]);
+	while (!err && p->writes_left) {
+		err = rail_step(p);
+		p->ns = clock_ns() - began_ns;
+		if (!err && p->writes_left && p->ns > b->comm->dev.timeout_ns)
+			err = burst_late(b, p);
 	}
-	endpoint_listen(f, (struct endpoint_listener){.received = thanks_received, .context = p});
-	do {
-		int done = rail_poll(b, p, f);
-
-		if (done < 0)
-			return error_set(-done, "rank %u: %s", comm->map.rank, ferry_last_error());
-		if (!p->writes_left && !p->ns)
-			p->ns = clock_ns() - began_ns;
-		if (clock_ns() - began_ns > comm->dev.timeout_ns)
-			return burst_late(b, p);
-		idle = done ? 0 : idle + 1;
-		if (idle % POLLS_PER_YIELD == POLLS_PER_YIELD - 1)
-			sched_yield();
-	} while (p->thanks_left || rail_is_busy(comm, f));
-	return 0;
+	return err;
 }
 
 static void *rail_run(void *arg)
@@ -220,22 +209,39 @@ static void *rail_run(void *arg)
 	struct progress *p = arg;
 
 	p->err = rail_move(p);
+	sem_post(&p->finish->rails_done);
+	while (!p->err && !p->finish->all_done)
+		p->err = rail_step(p);
 	snprintf(p->error, sizeof(p->error), "%s", p->err ? ferry_last_error() : "");
 	return NULL;
+}
+
+static int finish_await(struct finish *finish, const struct comm *comm, uint32_t rails)
+{
+	int err;
+
+	while (rails)
+		rails -= !sem_wait(&finish->rails_done);
+	err = bootstrap_agree(&comm->config.opts, 0);
+	finish->all_done = true;
+	return err;
 }
 
 int burst_move(struct burst *b)
 {
 	uint32_t rails = b->comm->rails.count, started = 0;
 	struct progress *all = host_alloc(rails * sizeof(*all));
-	int err = 0;
+	struct finish finish = {.all_done = false};
+	int err;
 
+	sem_init(&finish.rails_done, 0, 0);
 	for (uint32_t i = 0; i < rails; i++)
-		all[i].burst = b, all[i].rail = i;
+		all[i] = (struct progress){b, &finish, .rail = i};
 	while (started < rails &&
 	       !thread_start_on(b->comm->rails.places[started].cpus, &all[started].thread,
 				"ferry-burst", rail_run, &all[started]))
 		started++;
+	err = finish_await(&finish, b->comm, started);
 	b->ns = b->imm_sum = b->imm_bits = 0;
 	for (uint32_t i = 0; i < started; i++) {
 		pthread_join(all[i].thread, NULL);
@@ -245,6 +251,7 @@ int burst_move(struct burst *b)
 		b->imm_sum += all[i].imm_sum;
 		b->imm_bits |= all[i].imm_bits;
 	}
+	sem_destroy(&finish.rails_done);
 	free(all);
 	return started < rails ? error_set(EAGAIN, "cannot start a thread for each rail") : err;
 }

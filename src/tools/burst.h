@@ -25,7 +25,7 @@ struct burst {
 
 /*
  * All ranks must have ended one of these before any begins the next. A load may be followed by many
- * moves. The last two return 0, or an error as ferry's calls do.
+ * moves, which are collective. The last two return 0, or an error as ferry's calls do.
  */
 void burst_load(const struct burst *b);
 int burst_move(struct burst *b);
