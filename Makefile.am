@@ -32,10 +32,11 @@ PROTO_FILES = src/proto/base.h src/proto/block.h src/proto/builds.h src/proto/ch
 	src/proto/heartbeat.h src/proto/host_ctrl.h src/proto/host_info.h src/proto/host_window.h \
 	src/proto/kernel_args.h src/proto/route.h src/proto/signal.h src/proto/status.h
 FABRIC_FILES = src/fabric/endpoint.c src/fabric/endpoint.h src/fabric/immediates.c \
-	src/fabric/library.c src/fabric/library.h src/fabric/poll.c src/fabric/post.c src/fabric/provider.c \
-	src/fabric/provider.h src/fabric/regions.c src/fabric/rules.c src/fabric/rules.h \
-	src/fabric/send.c src/fabric/state.h
-TOPO_FILES = src/topo/lease.c src/topo/lease.h src/topo/topo.c src/topo/topo.h
+	src/fabric/library.c src/fabric/library.h src/fabric/parting.c src/fabric/poll.c \
+	src/fabric/post.c src/fabric/provider.c src/fabric/provider.h src/fabric/regions.c \
+	src/fabric/rules.c src/fabric/rules.h src/fabric/send.c src/fabric/state.h
+TOPO_FILES = src/topo/deal.c src/topo/deal.h src/topo/lease.c src/topo/lease.h src/topo/topo.c \
+	src/topo/topo.h
 PLAN_FILES = src/plan/chunking.c src/plan/chunking.h src/plan/rank_map.c src/plan/rank_map.h \
 	src/plan/route_layout.c src/plan/route_layout.h src/plan/schedule.c src/plan/schedule.h \
 	src/plan/window_plan.c src/plan/window_plan.h
@@ -165,7 +166,7 @@ libcheck_la_LIBADD = $(CUDART_LIBS) -lm
 
 noinst_LTLIBRARIES += libtrace.la
 libtrace_la_SOURCES = perf/header.c perf/header.h perf/reader.h perf/table.c perf/table.h \
-	perf/trace.c perf/trace.h perf/trace_json.c perf/trace_table.c
+	perf/trace.c perf/trace.h perf/trace_json.c perf/trace_table.c src/util/names.c
 libtrace_la_LIBADD = $(JSON_LIBS) -lm
 
 noinst_LTLIBRARIES += libtools.la

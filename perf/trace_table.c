@@ -2,10 +2,10 @@
 /* A trace as a table. Its columns go by a header's names, or else by their places. */
 #include "perf/header.h"
 #include "perf/reader.h"
+#include "util/names.h"
 #include <math.h>
 #include <stdio.h>
 #include <string.h>
-#include <strings.h>
 
 struct table {
 	struct reader *reader;
@@ -319,18 +319,16 @@ static bool columns_are_sums(const struct table *t, const struct columns *c)
 	return true;
 }
 
-/* A spreadsheet's row of totals. A token's text may be such a word too, so the numbers must agree.
- */
+/* A spreadsheet's row of totals. A token's text may be such a word, so the numbers must agree. */
 static bool is_total(const struct table *t)
 {
-	static const char *const labels[] = {"total", "totals", "grand total", "sum"};
+	for (uint32_t column = 0; column < t->cells.n; column++) {
+		const char *text = t->cells.text[column];
 
-	for (uint32_t column = 0; column < t->cells.n; column++)
-		for (size_t i = 0; i < sizeof(labels) / sizeof(*labels); i++)
-			if (!strcasecmp(t->cells.text[column], labels[i]))
-				return t->reader->trace->tokens > 1 &&
-				       columns_are_sums(t, &t->ids) &&
-				       columns_are_sums(t, &t->weights);
+		if (names_have("total,totals,grand total,sum", text, strlen(text)))
+			return t->reader->trace->tokens > 1 && columns_are_sums(t, &t->ids) &&
+			       columns_are_sums(t, &t->weights);
+	}
 	return false;
 }
 

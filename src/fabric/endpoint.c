@@ -1,10 +1,8 @@
 /* SPDX-License-Identifier: MIT */
 /* Opens, connects and closes an endpoint, in the modes that its provider asks for. */
 #include "fabric/state.h"
-#include "util/clock.h"
 #include "util/error.h"
 #include <rdma/fi_cm.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
@@ -16,8 +14,7 @@ enum {
 };
 
 enum {
-	CASSINI_RECEIVES = 1024,
-	GOODBYE_MS = 500,
+	CASSINI_RECEIVES = 1024
 };
 
 /* The start of cxi's struct fi_cxi_dom_ops, whose header is installed only with that provider. */
@@ -85,8 +82,7 @@ static int options_set(struct endpoint *ep)
 			      "turn its shared memory off", NULL);
 }
 
-/* Without one, efa aborts the process where it would report an error. Returns libfabric's result.
- */
+/* Without one, efa aborts where it would report an error. Returns libfabric's result. */
 static int events_open(struct endpoint *ep)
 {
 	struct fi_eq_attr attr = {.wait_obj = FI_WAIT_NONE};
@@ -268,48 +264,11 @@ static void objects_close(struct endpoint *ep)
 	pthread_mutex_unlock(&library_lock);
 }
 
-static bool has_parted(const struct endpoint *ep)
-{
-	for (uint32_t link = 0; link < ep->peers.links; link++)
-		if (!ep->links[link].goodbye_heard || endpoint_is_busy(ep, link))
-			return false;
-	return true;
-}
-
-/*
- * cxi takes a message that a closing endpoint refuses for flow control, and aborts its sender when
- * that endpoint is gone. So each peer is told first, and answers once it has nothing under way.
- */
-static void goodbyes_exchange(struct endpoint *ep)
-{
-	const uint64_t deadline_ns = clock_ns() + GOODBYE_MS * NS_PER_MS;
-	uint32_t imm_data[ENDPOINT_BATCH], n;
-	char cause[ERROR_BYTES];
-
-	/* The caller may be closing because of an error, whose text must outlast those of writes.
-	 */
-	snprintf(cause, sizeof(cause), "%s", ferry_last_error());
-	for (uint32_t link = 0; link < ep->peers.links; link++)
-		link_part(ep, link);
-	for (uint64_t polls = 1; !has_parted(ep) && clock_ns() < deadline_ns; clock_idle(polls++))
-		endpoint_poll(ep, imm_data, &n);
-	error_text("%s", cause);
-}
-
 void endpoint_close(struct endpoint *ep)
 {
-	uint64_t began_ns = clock_ns(), polls = 0;
-	uint32_t imm_data[ENDPOINT_BATCH], n;
-
 	if (!ep)
 		return;
-	ep->listener = (struct endpoint_listener){0};
-	if (ep->o.provider->rules->cassini && ep->is_connected)
-		goodbyes_exchange(ep);
-	while (ep->counts.writes &&
-	       clock_ns() - began_ns < ep->o.provider->rules->quiet_ms * NS_PER_MS &&
-	       endpoint_poll(ep, imm_data, &n) >= 0)
-		clock_idle(++polls);
+	endpoint_linger(ep);
 	objects_close(ep);
 	if (ep->ops)
 		munmap(ep->ops, ops_bytes(ep));

@@ -76,12 +76,10 @@ static int message_read(struct endpoint *ep, const struct ctrl_msg *msg)
 	/* Messages may overtake each other. */
 	if (msg->taken - l->acked <= l->sent - l->acked)
 		l->acked = msg->taken;
-	if (msg->kind == CTRL_GOODBYE) {
-		l->goodbye_heard = true;
-		link_part(ep, msg->link);
-	} else if (msg->kind && ep->listener.received) {
+	if (msg->kind == CTRL_GOODBYE)
+		goodbye_take(ep, msg->link);
+	else if (msg->kind && ep->listener.received)
 		ep->listener.received(ep->listener.context, msg->link, msg->kind, msg->payload);
-	}
 	for (uint32_t i = 0; !err && i < msg->n; i++)
 		err = arrival_add(ep, with_link(msg->imm_data[i], msg->link));
 	return err;

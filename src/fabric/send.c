@@ -2,8 +2,7 @@
 /*
  * Makes writes and control messages. A write's imm_data rides on it as an immediate, or follows it
  * in a message once the provider has confirmed delivery. Either way it counts against its link's
- * quota until the peer says that it has taken it, which bounds what an endpoint can be left
- * holding.
+ * quota until the peer says that it has taken it, which bounds what an endpoint must hold.
  */
 #include "fabric/state.h"
 #include <string.h>
@@ -127,43 +126,23 @@ static void link_clear_due(struct link *l)
 	l->due_importance = OPTIONAL;
 }
 
+static void link_lose_queue(struct link *l)
+{
+	l->lost += l->queued;
+	l->queued = 0;
+}
+
 void endpoint_drop(struct endpoint *ep, uint32_t link)
 {
 	struct link *l = &ep->links[link];
 
-	l->lost += l->queued;
-	l->queued = 0;
+	link_lose_queue(l);
 	for (uint32_t i = 0; l->due && !l->is_parting; i++) {
 		if (ep->due[i] == link) {
 			ep->due[i] = ep->due[--ep->dues];
 			link_clear_due(l);
 		}
 	}
-}
-
-void link_part(struct endpoint *ep, uint32_t link)
-{
-	ep->links[link].is_parting = true;
-	message_make_due(ep, link);
-}
-
-static int goodbye_send(struct endpoint *ep, uint32_t link)
-{
-	struct link *l = &ep->links[link];
-	int err = 0;
-
-	if (l->pending[ESSENTIAL] || l->pending[OPTIONAL])
-		return -EAGAIN;
-	if (!l->goodbye_sent)
-		err = message_submit(ep, (struct ctrl_msg){.kind = CTRL_GOODBYE},
-				     (struct message_way){link, 0, OPTIONAL, false});
-	if (err)
-		return err;
-	l->goodbye_sent = true;
-	l->lost += l->queued;
-	l->queued = 0;
-	link_clear_due(l);
-	return 0;
 }
 
 static int message_send_due(struct endpoint *ep, uint32_t link)
@@ -173,8 +152,6 @@ static int message_send_due(struct endpoint *ep, uint32_t link)
 	const size_t bytes = msg.n * sizeof(*msg.imm_data);
 	int err;
 
-	if (l->is_parting)
-		return goodbye_send(ep, link);
 	memcpy(msg.imm_data, l->queue, bytes);
 	err = message_submit(
 		ep, msg, (struct message_way){link, bytes, l->due_importance, l->handshake_sent});
@@ -188,6 +165,21 @@ static int message_send_due(struct endpoint *ep, uint32_t link)
 	return 0;
 }
 
+static int link_send_due(struct endpoint *ep, uint32_t link)
+{
+	struct link *l = &ep->links[link];
+	int err;
+
+	if (!l->is_parting)
+		return message_send_due(ep, link);
+	err = goodbye_send(ep, link);
+	if (err)
+		return err;
+	link_lose_queue(l);
+	link_clear_due(l);
+	return 0;
+}
+
 int messages_send_due(struct endpoint *ep)
 {
 	uint32_t kept = 0;
@@ -195,7 +187,7 @@ int messages_send_due(struct endpoint *ep)
 
 	for (uint32_t i = 0; i < ep->dues; i++) {
 		uint32_t link = ep->due[i];
-		int err = failure ? failure : message_send_due(ep, link);
+		int err = failure ? failure : link_send_due(ep, link);
 
 		if (!err)
 			sent++;

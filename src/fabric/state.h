@@ -9,8 +9,7 @@
 #include <rdma/fi_rma.h>
 
 enum {
-	/* Sends that have not completed, and as many receives, unless the NIC's queues hold fewer.
-	 */
+	/* Sends under way, and as many receives, unless the NIC's queues hold fewer. */
 	OPS_PER_LINK = 32,
 	LEAST_OPS = 256,
 	MOST_OPS = 4096,
@@ -21,9 +20,7 @@ enum {
 	CTRL_GOODBYE = UINT8_MAX, /* the kind of a link's last message */
 };
 
-/*
- * The only message. With neither a payload nor imm_data, it is a handshake, or only says `taken`.
- */
+/* The only message. With no payload and no imm_data, it is a handshake, or only says `taken`. */
 struct ctrl_msg {
 	uint64_t secret; /* the receiver's */
 	uint16_t link;
@@ -117,10 +114,7 @@ struct endpoint {
 	struct op *held; /* the last of a batch, which the provider has not had yet */
 	uint32_t polls;
 
-	/*
-	 * A ring of what has arrived. Each count marks the end of a stage, from the last to the
-	 * first.
-	 */
+	/* A ring of what has arrived. Each count marks the end of a stage, the last first. */
 	uint32_t returned, flushed, flushing, arrived, arrivals[MAX_UNREAD];
 	bool flush_pending, flush_proven;
 
@@ -219,12 +213,18 @@ int batch_end(struct endpoint *ep);
 /* ---- send.c ---- */
 
 void message_make_due(struct endpoint *ep, uint32_t link);
-
-/* From now on only a goodbye goes by this link, once all before it has completed. */
-void link_part(struct endpoint *ep, uint32_t link);
 void imm_data_queue(struct endpoint *ep, uint32_t imm_data);
 
 /* Returns how many went, or an error. A refused link blocks no other. */
 int messages_send_due(struct endpoint *ep);
+
+/* ---- parting.c ---- */
+
+/* Of a link that is parting, which sends nothing else. -EAGAIN until all before has completed. */
+int goodbye_send(struct endpoint *ep, uint32_t link);
+void goodbye_take(struct endpoint *ep, uint32_t link);
+
+/* Polls for as long as closing could harm a peer. The listener hears no more. */
+void endpoint_linger(struct endpoint *ep);
 
 #endif

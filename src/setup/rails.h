@@ -5,7 +5,7 @@
 
 #include "fabric/provider.h"
 #include "setup/peer_info.h"
-#include "topo/topo.h"
+#include "topo/deal.h"
 
 enum {
 	SHORTAGE_BYTES = 320
