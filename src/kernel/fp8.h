@@ -15,8 +15,7 @@ DEV_INLINE uint32_t e4m3_round(float value)
 	uint32_t sign = bits_of(value) >> 24 & 0x80, size = bits_of(value) & 0x7fffffff;
 	uint32_t held = MIN(size, bits_of(448));
 	uint32_t binade = MAX(held & 0x7f800000, bits_of(0x1p-6F));
-	/* Floats 2^20 times as large are as far apart as this binade's codes, so the adder rounds.
-	 */
+	/* Floats 2^20 times as large are spaced as this binade's codes, so the adder rounds. */
 	uint32_t steps = bits_of(float_of(held) + float_of(binade + (20 << 23))) & 0xff;
 	uint32_t code = ((binade - bits_of(0x1p-6F)) >> 20) + steps;
 

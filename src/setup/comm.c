@@ -231,8 +231,7 @@ static int comm_try(const struct ferry_opts *opts, const struct settings *settin
 	return err;
 }
 
-/* Only the windows can prove that ranks reach each other. Each try parts more pairs, so this ends.
- */
+/* Only the windows prove that ranks reach each other. Each try parts more pairs, so this ends. */
 static int comm_try_nodes(const struct ferry_opts *opts, const struct settings *settings,
 			  struct reach *reach, int err, struct comm **out)
 {

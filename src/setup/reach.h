@@ -1,6 +1,5 @@
 /* SPDX-License-Identifier: MIT */
-/* Ranks of one machine that turn out not to reach each other's memory, and what the user is told.
- */
+/* Ranks of one machine that cannot reach each other's memory, and what the user is told. */
 #ifndef FERRY_SETUP_REACH_H
 #define FERRY_SETUP_REACH_H
 

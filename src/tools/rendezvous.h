@@ -1,6 +1,5 @@
 /* SPDX-License-Identifier: MIT */
-/* The launcher's processes meet over TCP: each connects to process 0, which relays their gathers.
- */
+/* The launcher's processes meet over TCP: each connects to process 0, which relays gathers. */
 #ifndef FERRY_TOOLS_RENDEZVOUS_H
 #define FERRY_TOOLS_RENDEZVOUS_H
 

@@ -13,8 +13,7 @@ enum {
 	PAGE_BITS = 12,
 };
 
-/* A NIC's number on the network has 20 bits. Processes that get the same one share its endpoints.
- */
+/* A NIC's number on the network has 20 bits. Processes with the same one share its endpoints. */
 static struct cxil_devinfo device_describe(uint32_t nic)
 {
 	static uint32_t machine;
