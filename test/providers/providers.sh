@@ -1,13 +1,12 @@
 #!/usr/bin/env bash
 # Usage: test/providers/providers.sh [FOLDER]
 # From the build folder: efa on the fake device, and tcp, with the libfabric in FOLDER or else the
-# system's. TEST_LONG adds shm and more calls.
+# system's. TEST_LONG adds faults on the oldest device, more calls and shm.
 # shellcheck source=test/providers/suites.sh
 source "$(dirname "$0")/suites.sh"
 
 libfabric_use "${1:-}"
 on_fake 'efa-read seed=2' protocol immediate
-on_fake efa-read faults
 # Before 1.18 efa takes every device for the oldest, and make check has run the rest on it.
 if ((release >= 118)); then
 	on_fake 'efa-unsolicited nics=16' protocol immediate
@@ -19,6 +18,7 @@ if ((release >= 201)); then
 	TEST_PROVIDER=efa-rdm on_fake 'efa-write seed=4' protocol immediate
 fi
 if [[ -n ${TEST_LONG:-} ]]; then
+	on_fake efa-read faults
 	on_fake efa-unsolicited slow_calls
 	TEST_PROVIDER=shm protocol immediate message
 fi
