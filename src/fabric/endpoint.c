@@ -48,6 +48,9 @@ static int domain_open(struct endpoint *ep)
 	if (!err)
 		err = endpoint_check(ep, fi_domain(ep->fabric, info, &ep->domain, NULL),
 				     "open a domain", rules->domain_cure);
+	/* efa 2.5 reports success, but gives no domain, if it cannot pin a page of its own. */
+	if (!err && !ep->domain)
+		err = endpoint_check(ep, -FI_ENOMEM, "open a domain", "is ulimit -l unlimited?");
 	/* Otherwise each write searches the MR cache, and registers its source on a miss. */
 	if (!err && rules->cassini &&
 	    !fi_open_ops(&ep->domain->fid, "dom_ops_v3", 0, (void **)&cassini, NULL))
