@@ -7,11 +7,18 @@ source "$(dirname "$0")/../support/sanitizer.sh"
 sanitizer_build memory 'ferry_test ferry_info ferry_report libfake-efa.la libstandin-fi.la' --with-criterion --disable-static \
 	CFLAGS='-O1 -g -fsanitize=address,undefined -fno-sanitize-recover=all'
 
-printf 'leak:%s\n' libcriterion fi_getparams >foreign
 export LSAN_OPTIONS=suppressions=$PWD/foreign TEST_DEVICE=cpu
-[[ -n ${TEST_LONG:-} ]] && tests='*' ||
-	tests='@(@(aborts|errors|limits|masks|plugin|settings|weights)/*|faults/a_killed*|soak/calls*)'
-sanitized ./ferry_test --filter "$tests"
-# A leak is found after Criterion has counted its test as passed.
-! grep -q 'SUMMARY: .*Sanitizer' log || { cat log && exit 1; }
-echo "AddressSanitizer and UBSan found nothing: $(grep -o 'Tested.*' log)"
+
+# The arguments are a filter, and then the functions and libraries whose leaks do not count.
+finds_nothing() {
+	printf 'leak:%s\n' libcriterion "${@:2}" >foreign
+	sanitized ./ferry_test --filter "$1"
+	# A leak is found after Criterion has counted its test as passed.
+	! grep -q 'SUMMARY: .*Sanitizer' log || { cat log && exit 1; }
+	echo "AddressSanitizer and UBSan found nothing: $(grep -o 'Tested.*' log)"
+}
+
+finds_nothing '@(@(aborts|errors|limits|masks|plugin|settings|weights)/*|faults/a_killed*|soak/calls*)' \
+	fi_getparams
+# efa 1.17 leaks at each query and endpoint. So only the run above shows what ferry leaves in libfabric.
+[[ -z ${TEST_LONG:-} ]] || finds_nothing '*' libfabric.so
