@@ -62,7 +62,7 @@ mutant() {
 calls_released 0 2 3 5 ${TEST_LONG:+$(seq 6 40)}
 calls_relaxed 0 2 ${TEST_LONG:+$(seq 3 40)}
 soak a_fault_is_blamed_on_its_rank_and_the_rest_make_a_new_group 2 4 ${TEST_LONG:+0 1 3 5 6 7}
-soak with_masks_the_rest_stay_exact_and_readmit_it 1 ${TEST_LONG:+0 2 3 4 5 6 7}
+soak with_masks_the_rest_stay_exact_and_readmit_it 6 ${TEST_LONG:+0 1 2 3 4 5 7}
 mutant calls_released dispatch/pack.h '/pack_list_copies(coop, chunk, s);/{n;d}'
 mutant calls_relaxed dispatch/plan.h 's/store_release_gpu/store_after_reads_sys/'
 if [[ -n ${TEST_LONG:-} ]]; then

@@ -18,9 +18,9 @@ enum {
 	GROWTH_BYTES = 2 << 20,
 };
 
-#define each_seed(seed, fallback)                                                                  \
-	for (uint64_t seed = team_number("TEST_SEED", 0),                                          \
-		      end = (seed) + team_number("TEST_SEEDS", fallback);                          \
+#define each_seed(seed, first, count)                                                              \
+	for (uint64_t seed = team_number("TEST_SEED", first),                                      \
+		      end = (seed) + team_number("TEST_SEEDS", count);                             \
 	     (seed) < end; (seed)++)
 
 static void walk_whole(struct rank *r)
@@ -36,7 +36,7 @@ static void walk_whole(struct rank *r)
 
 Test(soak, calls_are_exact)
 {
-	each_seed (seed, 10) {
+	each_seed (seed, 0, 10) {
 		uint64_t state = ~seed;
 		uint32_t nodes[MOST_RANKS];
 		struct team team = team_draw(&state, 1, nodes);
@@ -256,7 +256,7 @@ Test(soak, a_fault_is_blamed_on_its_rank_and_the_rest_make_a_new_group)
 	struct injection *i = faults_prepare();
 	uint64_t slowest_ms = 0, faults = 0;
 
-	each_seed (seed, FAILURES) {
+	each_seed (seed, 0, FAILURES) {
 		uint64_t ms = fault_run(i, seed, false);
 
 		slowest_ms = ms > slowest_ms ? ms : slowest_ms;
@@ -270,7 +270,7 @@ Test(soak, with_masks_the_rest_stay_exact_and_readmit_it)
 {
 	struct injection *i = faults_prepare();
 
-	/* The last harms, which are the worst, come first. */
-	each_seed (seed, 3)
-		fault_run(i, seed ^ (FAILURES - 1), true);
+	/* The last harms are the worst. */
+	each_seed (seed, FAILURES - 3, 3)
+		fault_run(i, seed, true);
 }
