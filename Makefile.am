@@ -165,8 +165,9 @@ libcheck_la_SOURCES = check/exchange.c check/exchange.h check/expect.c check/job
 libcheck_la_LIBADD = $(CUDART_LIBS) -lm
 
 noinst_LTLIBRARIES += libtrace.la
-libtrace_la_SOURCES = perf/header.c perf/header.h perf/reader.h perf/table.c perf/table.h \
-	perf/trace.c perf/trace.h perf/trace_json.c perf/trace_table.c src/util/names.c
+libtrace_la_SOURCES = perf/header.c perf/header.h perf/placement.c perf/placement.h perf/reader.h \
+	perf/table.c perf/table.h perf/trace.c perf/trace.h perf/trace_json.c perf/trace_table.c \
+	src/util/names.c
 libtrace_la_LIBADD = $(JSON_LIBS) -lm
 
 noinst_LTLIBRARIES += libtools.la

@@ -164,3 +164,13 @@ char table_separator(const char *line)
 	}
 	return best;
 }
+
+uint32_t table_filled(const struct cells *cells)
+{
+	uint32_t filled = 0;
+
+	for (uint32_t i = 0; i < cells->n; i++)
+		if (cells->text[i][0])
+			filled++;
+	return filled;
+}

@@ -32,6 +32,9 @@ char *table_line(char **text);
 char table_separator(const char *line);
 void table_split(const char *line, char separator, struct cells *cells);
 
+/* How many cells are not empty. */
+uint32_t table_filled(const struct cells *cells);
+
 /* A decimal comma counts as a point. */
 bool table_number(const char *cell, double *value);
 
