@@ -16,7 +16,8 @@ from torch import Tensor
 
 from . import _library
 from ._compiler import partitioner_extend
-from ._transfer import Plan, Sending, Shape, local_experts, part_bytes
+from ._shape import Shape, local_experts, part_bytes
+from ._transfer import Plan, Sending
 from .group import Group, groups
 
 Dispatched = tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]

@@ -5,77 +5,25 @@ import ctypes
 import errno
 import functools
 import re
-import struct
 import sys
 from array import array
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from . import _library
 from ._library import lib
-from .group import Group, groups
+from ._shape import Shape, local_experts, part_growth, route_of
+from .group import Group
 
 #: Finishes a call that stopped after its send half.
 Finish = Callable[[], None]
 #: Where a dispatch puts rows, scales, ids and weights. With a stride, sections may be a dimension.
 Arrivals = tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]
 
-#: A route's size, and a `Shape` in its places. This is faster than ctypes' constructor.
-_ROUTE = struct.Struct(f"9I{_library.Route.own_topk.offset - _library.Route.rows.offset}xI4x")
 _POINTERS = [name for name, kind, *_ in _library.Route._fields_ if kind is ctypes.c_void_p]
-
-
-class Shape(NamedTuple):
-    """A route's description, as in `struct ferry_route`."""
-
-    tokens: int
-    max_tokens: int
-    experts: int
-    topk: int
-    id_bytes: int = 8
-    layout: int = _library.PER_RANK
-    align: int = 1
-    stride: int = 0
-    own_topk: int = 0
-
-
-def local_experts(group: Group, experts: int) -> int:
-    return experts // group.ranks + (group.rank < experts % group.ranks)
-
-
-def worst_rows(group: Group, shape: Shape) -> int:
-    """The most rows that can arrive, if no token names an expert twice."""
-    tokens, local = group.ranks * shape.max_tokens, local_experts(group, shape.experts)
-    if shape.layout == _library.PER_RANK:
-        return tokens
-    rows = tokens * min(shape.topk, local) + (shape.align - 1) * local
-    return (rows + shape.align - 1) // shape.align * shape.align
-
-
-@functools.cache
-def _growth(number: int, experts: int, topk: int, layout: int) -> list[tuple[int, int]]:
-    """For the send part and the receive part: bytes to start with, and bytes for each token."""
-    few, many = 1024, _library.MAX_TOKENS
-    send, recv, sizes = ctypes.c_size_t(), ctypes.c_size_t(), []
-    for tokens in few, many:
-        route = _route_of(Shape(tokens, 0, experts, topk, layout=layout))
-        route.rows = tokens
-        groups[number].ask(lib.ferry_route_bytes, route, send, recv)
-        sizes.append((send.value, recv.value))
-    return [(low, (high - low) // (many - few) + 1) for low, high in zip(*sizes, strict=True)]
-
-
-def part_bytes(group: Group, shape: Shape, received: int = 0) -> tuple[int, int]:
-    """Bounds on a route's two parts. Being linear, they also serve for torch.compile's symbols."""
-    send, recv = _growth(group.number, int(shape.experts), int(shape.topk), shape.layout)
-    return send[0] + send[1] * shape.tokens, recv[0] + recv[1] * received
-
-
-def _route_of(shape: Shape) -> _library.Route:
-    return _library.Route.from_buffer_copy(_ROUTE.pack(_ROUTE.size, *shape))
 
 
 def tally(group: Group, ids: Tensor, experts: int) -> tuple[Tensor, Tensor]:
@@ -90,7 +38,7 @@ def tally(group: Group, ids: Tensor, experts: int) -> tuple[Tensor, Tensor]:
     else:
         in_rank = ids.new_empty(tokens, group.ranks, dtype=torch.bool)
     in_rank.tallied = True
-    route = _route_of(Shape(tokens, 0, experts, topk, ids.element_size()))
+    route = route_of(Shape(tokens, 0, experts, topk, ids.element_size()))
     stream = group.stream()
     group.ask(lib.ferry_tally, route, ids.data_ptr(), counts.data_ptr(), in_rank.data_ptr(), stream)
     return counts, in_rank
@@ -168,8 +116,10 @@ class Plan:
         self.local = local_experts(group, shape.experts)
         #: Every tensor that the route points into.
         self.memory: list[Tensor] = []
-        self._route = _route_of(shape)
-        send, self._recv = _growth(group.number, int(shape.experts), int(shape.topk), shape.layout)
+        self._route = route_of(shape)
+        send, self._recv = part_growth(
+            group.number, int(shape.experts), int(shape.topk), shape.layout
+        )
         self._send_words = (send[0] + send[1] * shape.tokens + 3) // 4
 
     def __enter__(self) -> "Plan":

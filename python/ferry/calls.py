@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from . import _checks, _library, _operators
-from ._transfer import Shape, worst_rows
+from ._shape import Shape, worst_rows
 from .group import Group
 
 

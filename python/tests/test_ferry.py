@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 
 import ferry
-from ferry import _transfer
+from ferry import _shape
 from layer import EXPERTS, MOST, Layer, same, to_fp8
 from ranks import needs_gpu, on_ranks
 
@@ -276,11 +276,11 @@ def test_a_wrong_argument_is_named_and_the_group_stays_usable(rank):
 def test_the_bounds_on_a_routes_parts_hold(rank):
     group, sizes = shared(), (ctypes.c_size_t(), ctypes.c_size_t())
     for tokens, topk, experts in itertools.product((0, 1, 33, 1025, 99999), (1, 9, 32), (1, 16384)):
-        shape = _transfer.Shape(tokens, 0, experts, topk, layout=tokens % 2)
-        route = _transfer._route_of(shape)
+        shape = _shape.Shape(tokens, 0, experts, topk, layout=tokens % 2)
+        route = _shape.route_of(shape)
         route.rows = tokens
         group.ask(ferry.lib.ferry_route_bytes, route, *sizes)
-        send, recv = _transfer.part_bytes(group, shape, tokens)
+        send, recv = _shape.part_bytes(group, shape, tokens)
         assert sizes[0].value <= send and sizes[1].value <= recv
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from ferry import _library, _transfer
+from ferry import _library, _shape
 
 INCLUDE = Path(__file__).resolve().parents[2] / "include"
 STRUCTS = [
@@ -57,7 +57,7 @@ def test_constants_have_cs_values(tmp_path):
 
 
 def test_a_packed_shape_lands_in_the_routes_members():
-    shape = _transfer.Shape(*range(101, 101 + len(_transfer.Shape._fields)))
-    route = _library.Route.from_buffer_copy(_transfer._ROUTE.pack(_transfer._ROUTE.size, *shape))
+    shape = _shape.Shape(*range(101, 101 + len(_shape.Shape._fields)))
+    route = _shape.route_of(shape)
     filled = {name: getattr(route, name) for name, _ in route._fields_ if getattr(route, name)}
     assert filled == {"size": ctypes.sizeof(route), **shape._asdict()}

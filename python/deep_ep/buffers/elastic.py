@@ -8,7 +8,8 @@ from torch import Tensor
 import ferry
 from ferry import _checks, _library
 from ferry._bootstrap import ranks_of, refusal_shared
-from ferry._transfer import Plan, Sending, Shape
+from ferry._shape import Shape
+from ferry._transfer import Plan, Sending
 
 from ..utils.compiler import uncompiled
 from ..utils.event import EventHandle, EventOverlap

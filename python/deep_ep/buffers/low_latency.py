@@ -9,7 +9,8 @@ from torch import Tensor
 
 import ferry
 from ferry import _checks, _library
-from ferry._transfer import Arrivals, Finish, Plan, Sending, Shape
+from ferry._shape import Shape
+from ferry._transfer import Arrivals, Finish, Plan, Sending
 
 from ..utils.compiler import uncompiled
 from ..utils.event import EventOverlap

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from ferry import _checks, _library
-from ferry._transfer import Plan, Sending, worst_rows
+from ferry._shape import worst_rows
+from ferry._transfer import Plan, Sending
 
 from .handles import EPHandle
 

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from ferry import _checks, _library
-from ferry._transfer import Plan, Sending, Shape, is_as_tallied, tally
+from ferry._shape import Shape
+from ferry._transfer import Plan, Sending, is_as_tallied, tally
 
 from ..config import Config
 from ..utils.compiler import uncompiled
