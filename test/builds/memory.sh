@@ -20,5 +20,10 @@ finds_nothing() {
 
 finds_nothing '@(@(aborts|errors|limits|masks|plugin|settings|weights)/*|faults/a_killed*|soak/calls*)' \
 	fi_getparams
-# efa 1.17 leaks at each query and endpoint. So only the run above shows what ferry leaves in libfabric.
-[[ -z ${TEST_LONG:-} ]] || finds_nothing '*' libfabric.so
+[[ -n ${TEST_LONG:-} ]] || exit 0
+# efa 1.17 leaks at each query and endpoint, which would hide what ferry leaves in libfabric.
+if [[ -n ${TEST_LIBFABRIC2:-} ]]; then
+	LD_LIBRARY_PATH=$TEST_LIBFABRIC2 finds_nothing '*' fi_getparams xnet_ep_disable
+else
+	echo "SKIP the slow suites under AddressSanitizer: TEST_LIBFABRIC2 names no folder"
+fi
