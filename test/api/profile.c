@@ -143,7 +143,8 @@ static void traffic_is_known(struct rank *r)
 
 Test(profile, known_traffic_gives_exact_calls_bytes_and_rows)
 {
-	fakes_start("efa-write", "depth=2");
+	/* So short a queue, and so slow a NIC, that some writes find no room. */
+	fakes_start("efa-write", "depth=2 delay_us=20000");
 	team_run((struct team){0}, traffic_is_known);
 	cr_assert_eq(folder_entries(folder), 2 + 4);
 	cr_assert(strstr(run("$tools/ferry_report $FERRY_PROFILE"), "4 profiles from 1 host"), "%s",
