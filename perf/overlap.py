@@ -12,7 +12,6 @@ import argparse
 import json
 import math
 import os
-import statistics
 import time
 from collections.abc import Callable
 from typing import Any
@@ -22,47 +21,22 @@ import torch.distributed as dist
 from torch import Tensor
 
 import deep_ep
+from measuring import (
+    EXPERTS,
+    FP8_BLOCK,
+    ON_GPU,
+    TOPK,
+    Work,
+    graphed_us,
+    hidden_size,
+    nothing,
+    positive,
+    ranks_start,
+    rows_compare,
+    wait,
+)
 
-TOPK, EXPERTS, FP8_BLOCK = 8, 256, 128
-STEPS = 10  # of a graph
 LATE_S = 0.3
-ON_GPU = torch.cuda.is_available()
-Work = Callable[[], object]
-
-
-def wait() -> None:
-    """For the stream only: a paced NIC's kernel outlasts it."""
-    if ON_GPU:
-        torch.cuda.current_stream().synchronize()
-
-
-def nothing() -> None:
-    pass
-
-
-def median_us(step: Work, repeats: int) -> float:
-    """The first run is not timed, so that the ranks fall into step."""
-    marks: list[Any] = []
-    graph = torch.cuda.CUDAGraph() if ON_GPU else None
-    if graph:
-        with torch.cuda.graph(graph):
-            for _ in range(STEPS):
-                step()
-    dist.barrier()
-    for _ in range(repeats + 1):
-        if graph:
-            graph.replay()
-            marks.append(torch.cuda.Event(enable_timing=True))
-            marks[-1].record()
-        else:
-            step()
-            marks.append(time.perf_counter())
-    wait()
-    spans = zip(marks, marks[1:], strict=False)
-    seconds = [a.elapsed_time(b) / 1e3 / STEPS if graph else b - a for a, b in spans]
-    slowest = torch.tensor(statistics.median(seconds) * 1e6, device="cpu")
-    dist.all_reduce(slowest, dist.ReduceOp.MAX)
-    return float(slowest)
 
 
 class Layer:
@@ -112,9 +86,7 @@ class Layer:
     def _compare(self, want: Tensor) -> None:
         wait()
         self.buffer.core.check()
-        error = float(((self.out.float() - want).norm(dim=1) / want.norm(dim=1)).max())
-        if not error < 0.05:
-            raise SystemExit(f"wrong result: the worst token is off by {error:.3f}")
+        rows_compare(self.out, want)
         self.out.zero_()
 
 
@@ -152,12 +124,12 @@ def measure(buffer: deep_ep.Buffer, args: argparse.Namespace) -> dict[str, Any]:
         for _ in range(times):
             torch.mm(layer.x, weights, out=product)
 
-    transfer = median_us(lambda: layer.step(nothing), args.repeats)
+    transfer = graphed_us(lambda: layer.step(nothing), args.repeats)
     layer.check()
     # Enough for the combine, which carries two thirds of the bytes.
-    times = math.ceil(0.75 * transfer / (median_us(lambda: multiply(4), args.repeats) / 4))
-    matmul = median_us(lambda: multiply(2 * times), args.repeats)
-    both = median_us(lambda: layer.step(lambda: multiply(times)), args.repeats)
+    times = math.ceil(0.75 * transfer / (graphed_us(lambda: multiply(4), args.repeats) / 4))
+    matmul = graphed_us(lambda: multiply(2 * times), args.repeats)
+    both = graphed_us(lambda: layer.step(lambda: multiply(times)), args.repeats)
     layer.check()
     return {
         "multiplies_a_call": times,
@@ -169,18 +141,12 @@ def measure(buffer: deep_ep.Buffer, args: argparse.Namespace) -> dict[str, Any]:
     }
 
 
-def positive(text: str) -> int:
-    if int(text) < 1:
-        raise argparse.ArgumentTypeError("expected 1 or more")
-    return int(text)
-
-
 def arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
     parser.add_argument("--tokens", type=positive, default=128, help="of each rank (128)")
-    parser.add_argument("--hidden", type=positive, default=7168, help="a multiple of 128 (7168)")
+    parser.add_argument("--hidden", type=hidden_size, default=7168, help="a multiple of 128 (7168)")
     parser.add_argument(
         "--columns",
         type=positive,
@@ -188,10 +154,7 @@ def arguments() -> argparse.Namespace:
         help="of the product; few, so that ranks on one GPU do not compete (512)",
     )
     parser.add_argument("--repeats", type=positive, default=20, help="timings of each case (20)")
-    args = parser.parse_args()
-    if args.hidden % FP8_BLOCK:
-        parser.error(f"--hidden must be a multiple of {FP8_BLOCK}")
-    return args
+    return parser.parse_args()
 
 
 def buffer_open() -> deep_ep.Buffer:
@@ -204,16 +167,12 @@ def buffer_open() -> deep_ep.Buffer:
 
 def main() -> None:
     args = arguments()
-    dist.init_process_group("gloo")
-    if ON_GPU:
-        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
-    torch.manual_seed(dist.get_rank())
+    device = ranks_start()
     buffer = buffer_open()
-    with torch.device(buffer.core.device):
-        result = measure(buffer, args)
+    result = measure(buffer, args)
     stats = buffer.core.stats()
     case = {
-        "device": torch.cuda.get_device_name() if ON_GPU else "cpu",
+        "device": device,
         "ranks": dist.get_world_size(),
         "nodes": buffer.core.nodes,
         "sms": stats.sms,

@@ -9,6 +9,7 @@ import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import NullFormatter
+
 from model import CALLS, Line, load, project
 
 Points = dict[str, list[tuple[float, float]]]

@@ -12,6 +12,7 @@ import pytest
 from ranks import ON_GPU
 
 TOP = Path(__file__).resolve().parents[2]
+TORCHRUN = sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"
 
 
 def run(*command, **variables):
@@ -90,14 +91,30 @@ def test_a_group_may_come_from_mpi4py_and_be_left_to_the_exit():
 
 def test_training_follows_the_allgather_dispatcher():
     ranks = 4 if ON_GPU else 2
-    torchrun = sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"
     sizes = [] if ON_GPU else "--steps 25 --batch 8 --context 32 --hidden 64 --rate 0.01".split()
     nodes, losses = {"FERRY_RANKS_PER_NODE": str(ranks // 2)}, []
     for dispatcher in "ferry", "allgather":
         program = TOP / "examples/train_moe.py", "--json", "--dispatcher", dispatcher, *sizes
-        done = run(*torchrun, "--standalone", "--local-addr=127.0.0.1", *program, **nodes)
+        done = run(*TORCHRUN, f"--nproc-per-node={ranks}", *program, **nodes)
         printed = done.stdout.splitlines()[-1]
         print(printed)
         losses.append(json.loads(printed)["losses"])
     assert losses[0][-1] < 0.65 * losses[0][0]
     assert max(abs(a - b) / b for a, b in zip(*losses, strict=True)) < 2**-6
+
+
+def test_the_yardstick_times_each_case_and_notices_a_wrong_result(tmp_path):
+    cases = ["quantising", "expert", "rank", "prefill"]
+    sizes = "--tokens=3", "--hidden=128", "--sms=2"
+    done = run(*TORCHRUN, "--nproc-per-node=2", TOP / "perf/step_time.py", *cases, *sizes)
+    lines = [json.loads(line) for line in done.stdout.splitlines()]
+    assert [(line["case"], line["ranks"]) for line in lines] == [(case, 2) for case in cases]
+    assert all(line["round_trip_us"] > 0 for line in lines)
+
+    spoilt = tmp_path / "spoilt.py"
+    spoilt.write_text(
+        f"import sys; sys.path.append({str(TOP / 'perf')!r}); import step_time as s\n"
+        "s.Quantising.factors = s.Case.factors; s.main()"
+    )
+    with pytest.raises(AssertionError, match="wrong result"):
+        run(*TORCHRUN, spoilt, "quantising", *sizes)
