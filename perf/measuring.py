@@ -15,6 +15,8 @@ from torch import Tensor
 TOPK, EXPERTS, FP8_BLOCK = 8, 256, 128
 GRAPH_STEPS = 10
 ON_GPU = torch.cuda.is_available()
+#: Not torch's default device: setting one slows every call on a tensor, and so an eager step.
+DEVICE = "cuda" if ON_GPU else "cpu"
 Work = Callable[[], object]
 
 
@@ -25,7 +27,6 @@ def ranks_start() -> str:
     if not ON_GPU:
         return "cpu"
     torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
-    torch.set_default_device("cuda")
     return torch.cuda.get_device_name()
 
 

@@ -169,7 +169,8 @@ def main() -> None:
     args = arguments()
     device = ranks_start()
     buffer = buffer_open()
-    result = measure(buffer, args)
+    with torch.device(buffer.core.device):
+        result = measure(buffer, args)
     stats = buffer.core.stats()
     case = {
         "device": device,
