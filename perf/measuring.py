@@ -70,6 +70,10 @@ def graphed_us(step: Work, repeats: int) -> float:
     return eager_us(graph.replay, repeats) / GRAPH_STEPS
 
 
+def from_fp8(values: Tensor, scales: Tensor) -> Tensor:
+    return values.float() * scales.repeat_interleave(FP8_BLOCK, -1)
+
+
 def rows_compare(got: Tensor, want: Tensor) -> None:
     """Allows for FP8's rounding."""
     error = float(((got.float() - want).norm(dim=1) / want.norm(dim=1)).max())

@@ -23,10 +23,10 @@ from torch import Tensor
 import deep_ep
 from measuring import (
     EXPERTS,
-    FP8_BLOCK,
     ON_GPU,
     TOPK,
     Work,
+    from_fp8,
     graphed_us,
     hidden_size,
     nothing,
@@ -59,8 +59,7 @@ class Layer:
         values, scales = self.rows
         self.answers = torch.empty(values.shape, dtype=torch.bfloat16)
         for expert, n in enumerate(self.counts.tolist()):
-            factors = scales[expert, :n].repeat_interleave(FP8_BLOCK, 1)
-            self.answers[expert, :n] = values[expert, :n].float() * factors
+            self.answers[expert, :n] = from_fp8(values[expert, :n], scales[expert, :n])
 
     def combine(self) -> Work:
         *_, hook = self.buffer.low_latency_combine(
