@@ -51,15 +51,16 @@ Test(soak, calls_are_exact)
 /* What is allocated, not what is resident: providers take long to touch all of their pools. */
 static size_t memory_used(struct rank *r)
 {
-#ifdef __SANITIZE_ADDRESS__ /* which holds on to what is freed, and can crash mallinfo2() */
-	return 0;
-#endif
 	FILE *f = fopen("/proc/self/statm", "re");
+	size_t heap = 0;
 	char line[256];
 
 	CHECK(r, f && fgets(line, sizeof(line), f), "no statm");
 	fclose(f);
-	return strtoull(line, NULL, 10) * (size_t)getpagesize() + mallinfo2().uordblks +
+#ifndef __SANITIZE_ADDRESS__ /* beside which this can crash */
+	heap = mallinfo2().uordblks;
+#endif
+	return strtoull(line, NULL, 10) * (size_t)getpagesize() + heap +
 	       stream_used_bytes(r->stream);
 }
 
@@ -77,7 +78,9 @@ static void walk_long(struct rank *r)
 	}
 	OK(r, walk_finish(r, &w));
 	CHECK(r, fakes_plan()->overtaken, "the NIC kept order");
+#ifndef __SANITIZE_ADDRESS__ /* which holds on to what is freed */
 	CHECK(r, used[1] < used[0] + GROWTH_BYTES, "memory grew");
+#endif
 	if (!r->id)
 		printf("%llu steps: %zu KiB allocated after a quarter, and %zu at the end\n",
 		       (unsigned long long)w.trips, used[0] >> 10, used[1] >> 10);
