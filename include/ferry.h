@@ -197,6 +197,19 @@ struct ferry_route {
 	/* Columns of this rank's own ids and weights, if fewer than topk. The rest count as -1. */
 	uint32_t own_topk;
 	uint32_t reserved;
+
+	/*
+	 * Optional, and written when the route is made. rank_sums[i] has the tokens received from
+	 * the ranks r with r % rank_period <= i. expert_ends has the end of each expert's rows,
+	 * before its padding; with FERRY_PER_RANK, the running sum of expert_rows, each rounded up
+	 * to a multiple of expert_align.
+	 */
+	uint32_t rank_period; /* divides the ranks, and is all of them by default */
+	uint32_t expert_align;
+	int32_t *rank_sums;	/* [rank_period] */
+	int32_t *expert_ends;	/* [local experts] */
+	int32_t *expert_totals; /* [local experts] adds expert_rows, once the call has ended well */
+	void *ids_copy;		/* this rank's own ids, as they were read */
 };
 
 /* Local. The send part grows with `tokens`, the receive part with `rows`. Either may be NULL. */

@@ -66,7 +66,8 @@ class Route(ctypes.Structure):
         (c_void_p, "send_part recv_part rank_tokens expert_rows source_rows starts"),
         (c_uint32, "flags extent_bytes"),
         (c_void_p, "section_firsts section_sizes rows_needed"),
-        (c_uint32, "own_topk reserved"),
+        (c_uint32, "own_topk reserved rank_period expert_align"),
+        (c_void_p, "rank_sums expert_ends expert_totals ids_copy"),
     )
 
 

@@ -10,7 +10,7 @@ from ._library import lib
 from .group import Group, groups
 
 #: A route's size, and a `Shape` in its places. This is faster than ctypes' constructor.
-_ROUTE = struct.Struct(f"9I{_library.Route.own_topk.offset - _library.Route.rows.offset}xI4x")
+_ROUTE = struct.Struct(f"9I{_library.Route.own_topk.offset - _library.Route.rows.offset}xI44x")
 
 
 class Shape(NamedTuple):

@@ -159,6 +159,11 @@ class Plan:
         setattr(self._route, counts, found.data_ptr())
         return found
 
+    def give(self, **members: Tensor | int | None) -> None:
+        """Sets members of the route, before it is made."""
+        for name, value in members.items():
+            setattr(self._route, name, value.data_ptr() if isinstance(value, Tensor) else value)
+
     def count(
         self, ids: Tensor, sending: Sending, send_part: Tensor | None = None
     ) -> tuple[int, "array[int]", "array[int]"]:

@@ -76,6 +76,10 @@ int args_end(const struct comm *comm, struct chunk_request request, struct kerne
 		{"section_firsts", r->out_firsts, extent_bytes, false},
 		{"section_sizes", r->out_sizes, extent_bytes, false},
 		{"rows_needed", r->out_needed, extent_bytes, false},
+		{"rank_sums", r->out_rank_sums, 4, false},
+		{"expert_ends", r->out_expert_ends, 4, false},
+		{"expert_totals", r->out_expert_totals, 4, false},
+		{"ids_copy", r->out_ids_copy, MAX(r->id_bytes, 4), false},
 	};
 	int err = pointers_check(comm, pointers, ARRAY_LENGTH(pointers));
 

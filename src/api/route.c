@@ -40,6 +40,11 @@ static int route_check(const struct ferry_route *d, uint32_t ranks)
 				 "align and stride are both set: sections are packed or not");
 	if (d->rows > INT32_MAX || d->align > INT32_MAX || d->stride > INT32_MAX)
 		return error_set(EINVAL, "the limit of rows, align and stride is %d", INT32_MAX);
+	if (d->expert_align > INT32_MAX)
+		return error_set(EINVAL, "the limit of expert_align is %d", INT32_MAX);
+	if (d->rank_period && ranks % d->rank_period)
+		return error_set(EINVAL, "rank_period is %u, which does not divide %u ranks",
+				 d->rank_period, ranks);
 	return route_check_limits(MAX(d->tokens, d->max_tokens), d->experts, d->topk);
 }
 

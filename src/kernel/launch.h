@@ -58,10 +58,13 @@ DEV_NOINLINE void masks_end(const struct kernel_args *args, struct shmem *shmem)
 {
 	const struct control *control = own_control(comm_of(args));
 
-	if (coop_any(is_first_thread() && load_acquire_sys(&control->excluded)))
+	if (coop_any(is_first_thread() && load_acquire_sys(&control->excluded))) {
 		outputs_spoil(args);
-	else if (kind_of(args) != CALL_COMBINE && args->row.payload_bytes)
+		return;
+	}
+	if (kind_of(args) != CALL_COMBINE && args->row.payload_bytes)
 		masked_sources_void(args, shmem);
+	totals_add(args);
 }
 
 /* For the last coop of a call: moves the channel on, and reports all its rounds as consumed. */
@@ -81,6 +84,8 @@ DEV_INLINE void call_end(const struct coop *coop, uint64_t reduce_steps, bool re
 	credit_report(&args->transport, seq, reads_only);
 	if (IN_FULL(comm_of(args)->masks))
 		masks_end(args, coop->shmem);
+	else
+		totals_add(args);
 }
 
 /* Counts a coop out, and returns the channel's `exited` from before. */

@@ -4,6 +4,7 @@
 #define FERRY_KERNEL_SPOIL_H
 
 #include "kernel/dispatch/outputs.h"
+#include "kernel/dispatch/sums.h"
 
 enum {
 	SPOILT = 0xff /* NaN in a float of any width, and -1 in an integer */
@@ -27,6 +28,7 @@ DEV_INLINE void counts_clear(const struct route *route, uint32_t ranks)
 	numbers_clear(route->out_firsts, route->extent_bytes, route->sections);
 	numbers_clear(route->out_sizes, route->extent_bytes, route->sections);
 	numbers_clear(route->out_needed, route->extent_bytes, 1);
+	sums_clear(route);
 }
 
 /* The caller may have its counts already, from the host or from a kept route: so every row. */

@@ -49,6 +49,12 @@ static void shape_derive(const struct rank_map *map, const struct ferry_route *f
 		.out_firsts = from->section_firsts,
 		.out_sizes = from->section_sizes,
 		.out_needed = from->rows_needed,
+		.out_rank_sums = from->rank_sums,
+		.out_expert_ends = from->expert_ends,
+		.out_expert_totals = from->expert_totals,
+		.out_ids_copy = from->ids_copy,
+		.rank_period = OR_DEFAULT(from->rank_period, map->ranks),
+		.expert_align = MAX(from->expert_align, 1),
 	};
 	r->first_expert = route_first_expert(r, map->rank);
 	r->local_experts = route_first_expert(r, map->rank + 1) - r->first_expert;

@@ -101,6 +101,9 @@ struct route {
 	/* The caller's optional outputs. */
 	int32_t *out_rank_tokens, *out_expert_rows, *out_source_rows, *out_starts;
 	void *out_firsts, *out_sizes, *out_needed;
+	int32_t *out_rank_sums, *out_expert_ends, *out_expert_totals;
+	void *out_ids_copy;
+	uint32_t rank_period, expert_align;
 };
 
 /* The first expert of a rank; also valid for one past the last rank. */

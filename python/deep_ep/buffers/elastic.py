@@ -223,17 +223,16 @@ class ElasticBuffer(Base):
             sending, making = Sending(rows, scales, routing, topk_weights, flags, sms), None
             with plan:
                 if handle is None:
-                    making = Making(plan, ids, sending, align, waits)
+                    kept = torch.empty_like(ids) if do_handle_copy else ids
+                    plan.give(expert_totals=stats, ids_copy=kept if do_handle_copy else None)
+                    making = Making(plan, ids, sending, align, waits, self.num_scaleup_ranks)
                 out = arrivals(plan, rows, scales, with_ids, topk_weights, by_column)
                 plan.dispatch(sending, out)
             if making:
-                kept = ids.clone() if do_handle_copy else ids
-                handle = making.handle(kept, sms, self.num_scaleout_ranks)
+                handle = making.handle(kept, sms)
             assert handle is not None
             if handle.do_expand and not do_expand:
                 out = unexpand(handle, out, by_column)
-            if stats is not None and making:
-                stats.add_(handle.num_unaligned_recv_tokens_per_expert)
             overlap = call.end(rows, scales, ids, topk_weights, stats, *out, *handle.tensors())
         if making:
             handle.overlap = overlap

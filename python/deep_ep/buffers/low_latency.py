@@ -1,7 +1,6 @@
 """V1's low-latency mode: a row for each token and expert, at a fixed stride, with no host wait."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
@@ -118,6 +117,7 @@ class LowLatency(Base):
         with self._start(async_finish, return_recv_hook) as call:
             plan = Plan(self.core, shape)
             counts = plan.want("expert_rows")
+            plan.give(expert_totals=stats)
             sending = Sending(x, None, ids, None, 0, 0, quantise, costs)
             plan.hold(local * stride, sending)
             if use_fp8:
@@ -125,10 +125,7 @@ class LowLatency(Base):
             else:
                 out = x.new_empty(local, stride, hidden), None, None, None
             finish = plan.dispatch(sending, out, return_recv_hook)
-            then = () if stats is None else (partial(stats.add_, counts),)
-            hook = None if finish is None else self._hook(finish, *then)
-            if finish is None and stats is not None:
-                stats.add_(counts)
+            hook = None if finish is None else self._hook(finish, lambda: stats)
             overlap = call.end(x, ids, stats, costs, *out, *plan.memory)
         return rows_of(out), counts, LowLatencyHandle(plan, hidden, overlap), overlap, hook
 

@@ -16,11 +16,16 @@ from .handles import EPHandle
 class Making:
     """A new route, from before its dispatch until it has a handle."""
 
-    def __init__(self, plan: Plan, ids: Tensor, sending: Sending, align: int, waits: bool) -> None:
+    def __init__(
+        self, plan: Plan, ids: Tensor, sending: Sending, align: int, waits: bool, period: int
+    ) -> None:
         self.plan, core, shape = plan, plan.group, plan.shape
         self.align, self.expand = align, shape.layout == _library.PER_EXPERT
-        self.by_rank, self.by_expert = plan.want("rank_tokens"), plan.want("expert_rows")
-        self.starts = plan.want("starts") if self.expand else None
+        self.by_expert = plan.want("expert_rows")
+        self.sums, self.ends = self.by_expert.new_empty(period), torch.empty_like(self.by_expert)
+        plan.give(
+            rank_sums=self.sums, rank_period=period, expert_ends=self.ends, expert_align=align
+        )
         self.counts: Sequence[int] = ()
         self.places: Tensor | None = None
         self.worst: int | None = None
@@ -34,20 +39,14 @@ class Making:
             _checks.whole("the rows for num_max_tokens_per_rank", rows)
         plan.hold(rows, sending)
         if self.expand:
-            self.places = self.by_rank.new_empty(self.tokens, shape.topk)
+            self.places = self.sums.new_empty(self.tokens, shape.topk)
             sending.out_places = self.places.data_ptr()
 
     def _aligned(self, n: Any) -> Any:
         return n if self.align == 1 else (n + (self.align - 1)) // self.align * self.align
 
-    def handle(self, ids: Tensor, sms: int, nodes: int) -> EPHandle:
-        by_rank, shape = self.by_rank, self.plan.shape
-        if nodes > 1:
-            by_rank = by_rank.view(nodes, -1).sum(0, dtype=torch.int32)
-        if self.starts is not None:
-            ends = self.starts[:-1] + self.by_expert
-        else:
-            ends = self._aligned(self.by_expert).cumsum(0, dtype=torch.int32)
+    def handle(self, ids: Tensor, sms: int) -> EPHandle:
+        shape = self.plan.shape
         counts = [*map(self._aligned, self.counts)] if self.align > 1 else [*self.counts]
         return EPHandle(
             plan=self.plan,
@@ -61,8 +60,8 @@ class Making:
             num_expanded_tokens=sum(counts) if self.worst is None else self.worst,
             num_recv_tokens_per_expert_list=counts,
             num_unaligned_recv_tokens_per_expert=self.by_expert,
-            psum_num_recv_tokens_per_scaleup_rank=by_rank.cumsum(0, dtype=torch.int32),
-            psum_num_recv_tokens_per_expert=ends,
-            dst_buffer_slot_idx=self.by_rank.new_empty(0),
+            psum_num_recv_tokens_per_scaleup_rank=self.sums,
+            psum_num_recv_tokens_per_expert=self.ends,
+            dst_buffer_slot_idx=self.sums.new_empty(0),
             places=self.places,
         )

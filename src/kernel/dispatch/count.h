@@ -10,6 +10,7 @@
 #define FERRY_KERNEL_DISPATCH_COUNT_H
 
 #include "kernel/coop.h"
+#include "kernel/dispatch/sums.h"
 #include "kernel/transport/fail.h"
 
 /* Up to GROUP_TOKENS of this rank's tokens. */
@@ -57,6 +58,8 @@ DEV_INLINE struct token_group group_read(const struct kernel_args *args, struct 
 
 		if (p >= COOP_THREADS)
 			id = route_id(route, ids, token + at.quotient, at.remainder);
+		if (args->call.new_route)
+			id_copy(route, token + at.quotient, at.remainder, id);
 		if ((uint64_t)id < route->experts)
 			expert = (uint32_t)id;
 		shmem->count.expert[p] = (uint16_t)expert;

@@ -4,6 +4,7 @@
 #define FERRY_KERNEL_DISPATCH_PLAN_H
 
 #include "kernel/counters.h"
+#include "kernel/dispatch/sums.h"
 #include "kernel/header.h"
 
 DEV_INLINE void section_check(const struct coop *coop, uint32_t rows)
@@ -250,6 +251,7 @@ DEV_INLINE bool plan(const struct coop *coop)
 		return fail_rows(comm_of(args), FAULT_STRIDE, head.overflow, route->stride);
 	plan_publish(coop, head);
 	signal_cache_credits(&args->transport);
+	sums_write(args);
 	if (PROFILED(comm_of(args)) && args->row.payload_bytes)
 		counters_add_rows(args);
 	return true;
