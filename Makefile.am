@@ -49,8 +49,8 @@ KERNEL_FILES = src/kernel/arch.h src/kernel/batch.h src/kernel/chunk.h src/kerne
 	src/kernel/combine/sum.h src/kernel/combine/work.h src/kernel/dispatch/count.h \
 	src/kernel/dispatch/dispatch.h src/kernel/dispatch/outputs.h src/kernel/dispatch/pack.h \
 	src/kernel/dispatch/plan.h src/kernel/dispatch/pull.h src/kernel/dispatch/row.h \
-	src/kernel/dispatch/tally.h src/kernel/dispatch/work.h src/kernel/transport/buffers.h \
-	src/kernel/transport/credit.h src/kernel/transport/fail.h src/kernel/transport/put.h \
+	src/kernel/dispatch/sums.h src/kernel/dispatch/tally.h src/kernel/dispatch/work.h src/kernel/transport/buffers.h \
+	src/kernel/transport/credit.h src/kernel/transport/fail.h src/kernel/transport/places.h src/kernel/transport/put.h \
 	src/kernel/transport/signal.h src/kernel/transport/wait.h src/kernel/transport/windows.h \
 	src/kernel/arch/cuda.cuh src/kernel/arch/cuda_move.cuh src/kernel/arch/cuda_pieces.cuh \
 	src/kernel/arch/cuda_sum.cuh

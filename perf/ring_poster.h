@@ -11,7 +11,8 @@ DEV_INLINE bool echo_await(const struct transport *t, uint32_t first_slot, uint3
 			   uint32_t n)
 {
 	uint32_t slot = first_slot + (n & (slots - 1));
-	const uint64_t *signal = signal_in_host(t, slot % RING_LINKS, 0, slot / RING_LINKS);
+	const uint64_t *signal =
+		signal_in_host(&t->comm, 0, slot % RING_LINKS, 0, slot / RING_LINKS);
 
 	return wait_long(t, signal, (n >> lowest_bit(slots)) + 1, FAULT_WAIT_ROWS, 0).outcome ==
 	       WAIT_DONE;

@@ -63,7 +63,7 @@ DEV_INLINE bool header_send(struct coop *coop, uint32_t node, uint32_t weights)
 	const struct kernel_args *args = coop->args;
 	const struct transport *t = &args->transport;
 	struct header *header = (struct header *)buffer_for_node(t, node, SEND_BUFFER);
-	struct node_info to = t->comm.node_infos[node];
+	struct node_info to = node_info_of(&t->comm, node);
 	uint32_t counts = args->call.new_route ? to.size * args->route.header_columns.n : 0;
 
 	if (!await_room(coop, 0))
@@ -83,29 +83,18 @@ DEV_INLINE bool header_send(struct coop *coop, uint32_t node, uint32_t weights)
 	header_fill_counts(args, to, (uint32_t *)(header + 1), counts);
 	coop_sync();
 	if (node == t->comm.node)
-		signal_local(t, t->comm.rank, SIGNAL_HEADER, header_seq(coop));
+		signal_local(t, SIGNAL_HEADER, header_seq(coop));
 	else if (is_first_thread())
 		put_signal(t, to.link, SIGNAL_HEADER, header_seq(coop), 0,
 			   (uint32_t)sizeof(*header) + 4 * (counts + weights));
 	return true;
 }
 
-/* For the n-th remote rank whose forwarder this is. */
-DEV_INLINE bool header_relay(const struct coop *coop, uint32_t nth)
-{
-	const struct transport *t = transport_of(coop);
-	uint32_t source = forwarded_source(&t->comm, t->comm.local_rank, nth);
-
-	return signal_relay(t, source, SIGNAL_HEADER, header_seq(coop), FAULT_WAIT_HEADER);
-}
-
 /* Any one thread. */
 DEV_INLINE bool header_wait(const struct coop *coop, uint32_t source)
 {
-	const struct transport *t = transport_of(coop);
-
-	return wait_for(t, signal_ready(t, t->comm.local_rank, source, SIGNAL_HEADER),
-			header_seq(coop), FAULT_WAIT_HEADER, source);
+	return source_wait(transport_of(coop), source, SIGNAL_HEADER, header_seq(coop),
+			   FAULT_WAIT_HEADER);
 }
 
 DEV_INLINE uint32_t scope_ranks(const struct dev_comm *comm, enum header_scope scope)
@@ -113,9 +102,13 @@ DEV_INLINE uint32_t scope_ranks(const struct dev_comm *comm, enum header_scope s
 	return scope == HEADERS_OF_ALL ? comm->ranks : comm->local_ranks;
 }
 
-DEV_INLINE uint32_t scope_rank(const struct dev_comm *comm, enum header_scope scope, uint32_t nth)
+/* The node's come first, so that a thread that waits for each in turn finds a dead neighbour. */
+DEV_INLINE uint32_t scope_rank(const struct dev_comm *comm, uint32_t nth)
 {
-	return scope == HEADERS_OF_ALL ? nth : rank_of_local(comm, nth);
+	struct node_info from = node_info_of(comm, comm->node);
+
+	from.first = (uint16_t)rotate(from.first, nth, comm->ranks);
+	return rank_in_node(comm, from, 0);
 }
 
 /*
@@ -132,29 +125,18 @@ DEV_NOINLINE void peers_mask_if_excluded(const struct dev_comm *comm)
 	coop_sync();
 }
 
-/*
- * Waits for every header before any is judged: by then this rank has relayed its share, and every
- * other rank can find the same difference. The node's come first, since a late local peer also
- * holds up the headers that it relays.
- */
+/* Waits for every header before any is judged, so that every rank can find the same difference. */
 DEV_INLINE bool headers_await(const struct coop *coop, enum header_scope scope)
 {
 	const struct dev_comm *comm = comm_of(coop->args);
-	enum header_scope pass = HEADERS_OF_NODE;
+	bool ok = true;
 
 	if (IN_FULL(comm->masks) && scope == HEADERS_OF_ALL)
 		peers_mask_if_excluded(comm);
-	ROLLED
-	for (;; pass = HEADERS_OF_ALL) {
-		bool ok = true;
-
-		coop_for (i, scope_ranks(comm, pass))
-			ok = ok && header_wait(coop, scope_rank(comm, pass, i));
-		if (!coop_all(ok))
-			return false;
-		if (pass == scope || comm->nodes == 1)
-			break;
-	}
+	coop_for (i, scope_ranks(comm, scope))
+		ok = ok && header_wait(coop, scope_rank(comm, i));
+	if (!coop_all(ok))
+		return false;
 	if (IN_FULL(comm->masks)) {
 		coop_for (rank, comm->ranks)
 			coop->shmem->absent[rank] = is_masked(comm, rank);
@@ -197,7 +179,7 @@ DEV_INLINE bool headers_check(const struct coop *coop, enum header_scope scope)
 	bool ok = true;
 
 	coop_for_from_last (i, scope_ranks(comm, scope)) {
-		uint32_t source = scope_rank(comm, scope, i);
+		uint32_t source = scope_rank(comm, i);
 
 		if (!is_absent(coop, source) && !header_check(coop, source))
 			ok = false;
@@ -216,7 +198,7 @@ DEV_INLINE bool headers_agree(const struct coop *coop, enum header_scope scope)
 	if (!headers_await(coop, scope) || !coop_all(headers_check(coop, scope)))
 		return false;
 	if (scope == HEADERS_OF_ALL)
-		signal_cache_credits(transport_of(coop));
+		credits_copy(transport_of(coop));
 	return true;
 }
 

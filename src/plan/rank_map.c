@@ -166,7 +166,6 @@ static void sources_count(struct rank_map *map)
 			sources[place.forwarder]++;
 		map->steps_per_chunk = MAX(map->steps_per_chunk, sources[place.forwarder] + 1U);
 	}
-	map->num_sources = sources[map->local_rank];
 }
 
 void rank_map_make(struct rank_map *map, uint32_t rank, uint32_t ranks, const uint16_t *domain_of,
@@ -183,6 +182,14 @@ void rank_map_make(struct rank_map *map, uint32_t rank, uint32_t ranks, const ui
 	sources_count(map);
 }
 
+static bool is_regular(const struct rank_map *map)
+{
+	for (uint32_t rank = 0; rank < map->ranks; rank++)
+		if (map->places[rank].node != rank / map->most_local_ranks)
+			return false;
+	return !map->masks && map->ranks % map->most_local_ranks == 0;
+}
+
 void rank_map_counts(const struct rank_map *map, struct dev_comm *comm)
 {
 	comm->rank = map->rank;
@@ -193,7 +200,8 @@ void rank_map_counts(const struct rank_map *map, struct dev_comm *comm)
 	comm->local_ranks = map->local_ranks;
 	comm->links = map->links;
 	comm->net_links = map->net_links;
-	comm->num_sources = map->num_sources;
+	comm->regular = is_regular(map);
+	comm->by_local_ranks = divisor_of(map->local_ranks);
 	comm->steps_per_chunk = map->steps_per_chunk;
 }
 

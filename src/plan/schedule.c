@@ -44,7 +44,7 @@ static void dispatch_schedule(const struct kernel_args *args, struct load load, 
 	const uint32_t buf_slots = args->chunk.buf_slots.n;
 	uint32_t packs = parts_for(load, load.hurries ? 1 : load.chunks);
 	uint32_t pulls = parts_for(load, load.hurries ? comm->nodes : load.chunks * comm->ranks);
-	uint32_t items = comm->num_sources + comm->ranks * pulls;
+	uint32_t items = comm->ranks * pulls;
 	uint32_t early_chunks = buf_slots;
 
 	s->pack_parts = divisor_of(packs);
@@ -65,7 +65,7 @@ static void dispatch_schedule(const struct kernel_args *args, struct load load, 
 		items += packs;
 	s->chunk_items = divisor_of(items);
 	s->chunk_items_in_rounds = divisor_of(items + 1);
-	s->plan_first = load.coops >= 4 * (comm->num_sources + 1);
+	s->plan_first = load.coops >= 4;
 	if (args->dispatch.out_ids || args->call.flags & FERRY_ZERO_PAD)
 		s->fills = MIN(args->route.sections + 1, load.coops);
 }

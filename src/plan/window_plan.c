@@ -42,8 +42,7 @@ static void device_place(const struct rank_map *map, struct window_plan *plan)
 	region_take(&end, sizeof(struct control));
 	device->local_peers_at =
 		region_take(&end, sizeof(struct local_peer) * map->most_p2p_ranks * CHANNELS);
-	device->ready_at = region_take(&end, sizeof(struct signals) * ranks * CHANNELS);
-	device->signal_cache_at = region_take(&end, sizeof(struct signals) * links * CHANNELS);
+	device->signals_at = region_take(&end, sizeof(struct signals) * ranks * CHANNELS);
 	if (map->masks)
 		plan->masks_at = region_take(&end, sizeof(uint64_t) * (ranks + 1));
 	plan->places_at = region_take(&end, sizeof(struct rank_place) * ranks);

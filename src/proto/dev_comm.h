@@ -5,6 +5,7 @@
 
 #include "proto/counters.h"
 #include "proto/device_window.h"
+#include "proto/divisor.h"
 #include "proto/host_window.h"
 
 /* Any rank, seen from this node. */
@@ -33,7 +34,8 @@ struct link_info {
  */
 struct dev_comm {
 	uint32_t rank, ranks, node, nodes, local_rank, local_ranks, links, net_links;
-	uint32_t num_sources;	  /* remote ranks whose forwarder this is */
+	uint32_t regular; /* its nodes are equal runs of ranks, and it has no masks */
+	struct divisor by_local_ranks;
 	uint32_t steps_per_chunk; /* of a combine: 1 + the most sources of any local rank */
 	uint32_t traps;		  /* a failed kernel does, after `trap_turn` others on its GPU */
 	uint32_t trap_turn;

@@ -8,9 +8,8 @@
 /* Where the rest is: the same on every rank of a group. */
 struct device_layout {
 	uint64_t bytes;
-	uint64_t local_peers_at;  /* struct local_peer [local rank][channel] */
-	uint64_t ready_at;	  /* struct signals [rank][channel]: what this node can read */
-	uint64_t signal_cache_at; /* struct signals [link][channel]: see transport/signal.h */
+	uint64_t local_peers_at; /* struct local_peer [local rank][channel] */
+	uint64_t signals_at;	 /* struct signals [rank][channel]: see transport/signal.h */
 	/* [local rank][channel]: its staging ring here, or this rank's buffer */
 	uint64_t buffers_at;
 };

@@ -316,3 +316,39 @@ Test(reuse, no_kernel_stays_between_the_halves_of_a_decode_call)
 {
 	team_run((struct team){.per_node = 1}, halves_apart);
 }
+
+/* Ranks complete one at a time, and neighbours take their two calls in opposite orders. */
+static void completions_apart(struct rank *r)
+{
+	struct round_trip t[2];
+	uint32_t calls[2] = {0};
+
+	for (int i = 0; i < 2; i++) {
+		round_trip_plan(r, &t[i], DECODE, (struct shape){.tokens = 70, .topk = 4});
+		t[i].job.late_weights = i;
+		round_trip_open(r, &t[i]);
+	}
+	for (int combines = 0; combines < 2; combines++) {
+		for (int i = 0; i < 2; i++)
+			if (combines)
+				COMBINE(r, &t[i], &calls[i]);
+			else
+				DISPATCH(r, &t[i], &calls[i]);
+		for (uint32_t turn = 0; turn < r->ranks; turn++) {
+			for (uint32_t i = 0; i < 2 && turn == r->id; i++)
+				OK(r, ferry_complete(r->group, calls[(i + r->id) % 2], r->stream));
+			stream_wait(r->stream);
+			OK(r, ferry_group_error(r->group));
+			rank_meet(r);
+		}
+	}
+	for (int i = 0; i < 2; i++) {
+		round_trip_check(r, &t[i]);
+		round_trip_close(r, &t[i]);
+	}
+}
+
+Test(reuse, a_receive_half_needs_only_the_send_halves_of_the_others)
+{
+	team_run((struct team){0}, completions_apart);
+}

@@ -27,8 +27,7 @@ struct rank {
 	uint32_t reduced[RANKS][STEPS]; /* by forwarder */
 	struct rank_map map;
 	uint16_t sources[RANKS * RANKS];
-	bool header_sent[RANKS], header_relayed[RANKS]; /* by node; by source */
-	bool relayed[RANKS][CHUNKS];
+	bool header_sent[RANKS]; /* by node */
 	bool ended, planned;
 };
 
@@ -50,11 +49,11 @@ static struct dispatch_item dispatch_item_at(const struct kernel_args *args, uin
 
 static const char *list_text(const struct kernel_args *args)
 {
-	static const char *const dispatch_forms[] = {
-		"-",	      "count%u", "header%u",   "relay%u",   "plan",
-		"pack%.0u%u", "fill%u",	 "relay%u.%u", "pull%u.%u", "credit%.0u%u"};
-	static const char *const combine_forms[] = {"-",   "header%u",	  "relay%u", "agree",
-						    "all", "reduce%u.%u", "final%u", "credit%u"};
+	static const char *const dispatch_forms[] = {"-",	  "count%u",	 "header%u",
+						     "plan",	  "pack%.0u%u",	 "fill%u",
+						     "pull%u.%u", "credit%.0u%u"};
+	static const char *const combine_forms[] = {"-",	   "header%u", "agree",	  "all",
+						    "reduce%u.%u", "final%u",  "credit%u"};
 	static char text[1024];
 
 	*text = 0;
@@ -89,15 +88,14 @@ Test(work, lists_are_in_the_order_that_their_headers_give)
 		{"aa", CALL_ROUTE_AND_DISPATCH, HALF_BOTH,
 		 "count0 count1 header0 pack0 pack1 plan pull0.0 pull1.0 pull0.1 pull1.1"},
 		{"ab", CALL_DISPATCH, HALF_SEND, "header0 header1 pack0 pack1"},
-		{"ab", CALL_DISPATCH, HALF_COMPLETE,
-		 "relay0 plan relay0.0 pull0.0 pull1.0 relay0.1 pull0.1 pull1.1"},
+		{"ab", CALL_DISPATCH, HALF_COMPLETE, "plan pull0.0 pull1.0 pull0.1 pull1.1"},
 		{"a", CALL_DISPATCH, HALF_BOTH | HALF_RESUME, "pack0 pack1 plan pull0.0 pull0.1"},
 		{"a", CALL_COMBINE, HALF_BOTH, "reduce0.0 reduce0.1"},
 		{"aa", CALL_COMBINE, HALF_BOTH,
 		 "header0 agree reduce1.0 reduce1.1 reduce0.0 reduce0.1"},
 		{"ab", CALL_COMBINE, HALF_SEND,
 		 "header0 header1 reduce0.0 reduce0.1 reduce0.2 reduce0.3"},
-		{"ab", CALL_COMBINE, HALF_COMPLETE, "relay0 all final0 final1"},
+		{"ab", CALL_COMBINE, HALF_COMPLETE, "all final0 final1"},
 	};
 
 	chunks = 2;
@@ -141,19 +139,11 @@ static bool has_room(const struct rank *r, uint32_t chunk)
 	return true;
 }
 
-static bool has_header(const struct rank *r, uint32_t source)
-{
-	const struct rank_place place = r->map.places[source];
-
-	if (place.node == r->map.node)
-		return ranks[source].header_sent[place.node];
-	return local_peer(r, place.forwarder)->header_relayed[source];
-}
-
 static bool has_headers(const struct rank *r, bool of_all)
 {
 	for (uint32_t source = 0; source < r->map.ranks; source++)
-		if ((of_all || r->map.places[source].node == r->map.node) && !has_header(r, source))
+		if ((of_all || r->map.places[source].node == r->map.node) &&
+		    !ranks[source].header_sent[r->map.node])
 			return false;
 	return true;
 }
@@ -161,15 +151,6 @@ static bool has_headers(const struct rank *r, bool of_all)
 static bool is_packed(uint32_t source, uint32_t chunk)
 {
 	return ranks[source].packed[chunk] == ranks[source].args.schedule.pack_parts.n;
-}
-
-static bool chunk_is_ready(const struct rank *r, uint32_t source, uint32_t chunk)
-{
-	const struct rank_place place = r->map.places[source];
-
-	if (place.node == r->map.node)
-		return is_packed(source, chunk);
-	return local_peer(r, place.forwarder)->relayed[source][chunk];
 }
 
 static bool is_reduced(const struct rank *r, uint32_t forwarder, uint64_t step)
@@ -221,17 +202,9 @@ static bool credit(struct rank *r, uint32_t at_chunk, const uint32_t *read, uint
 	return true;
 }
 
-static bool header_relay(struct rank *r, uint32_t nth)
-{
-	const uint32_t source = source_of(r, r->map.local_rank, nth);
-
-	return r->header_relayed[source] = ranks[source].header_sent[r->map.node];
-}
-
 static bool dispatch_try(struct rank *r, struct dispatch_item item)
 {
 	const bool counted = r->counted == r->args.route.tiles;
-	uint32_t source;
 
 	switch (item.action) {
 	case DISPATCH_COUNT:
@@ -239,8 +212,6 @@ static bool dispatch_try(struct rank *r, struct dispatch_item item)
 		return true;
 	case DISPATCH_SEND_HEADER:
 		return r->header_sent[item.index] = counted;
-	case DISPATCH_RELAY_HEADER:
-		return header_relay(r, item.index);
 	case DISPATCH_PLAN:
 		return r->planned = has_headers(r, true);
 	case DISPATCH_PACK:
@@ -248,14 +219,9 @@ static bool dispatch_try(struct rank *r, struct dispatch_item item)
 			return false;
 		r->packed[item.chunk]++;
 		return true;
-	case DISPATCH_RELAY_CHUNK:
-		source = source_of(r, r->map.local_rank, item.index);
-		return r->relayed[source][item.chunk] =
-			       r->planned &&
-			       (!has_chunk(source, item.chunk) || is_packed(source, item.chunk));
 	case DISPATCH_PULL:
-		if (!r->planned || (has_chunk(item.index, item.chunk) &&
-				    !chunk_is_ready(r, item.index, item.chunk)))
+		if (!r->planned ||
+		    (has_chunk(item.index, item.chunk) && !is_packed(item.index, item.chunk)))
 			return false;
 		return consume(r, r->pulled, item.chunk);
 	case DISPATCH_CREDIT:
@@ -290,8 +256,6 @@ static bool combine_try(struct rank *r, struct combine_item item)
 	switch (item.action) {
 	case COMBINE_SEND_HEADER:
 		return r->header_sent[item.index] = true;
-	case COMBINE_RELAY_HEADER:
-		return header_relay(r, item.index);
 	case COMBINE_AGREE_NODE:
 	case COMBINE_AGREE_ALL:
 		return has_headers(r, item.action == COMBINE_AGREE_ALL);

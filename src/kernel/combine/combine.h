@@ -28,8 +28,6 @@ DEV_INLINE bool combine_item_run(struct coop *coop, struct combine_item item)
 		return headers_agree(coop, HEADERS_OF_NODE);
 	if (item.action & COMBINE_AGREE_ALL)
 		return headers_agree(coop, HEADERS_OF_ALL);
-	if (item.action & COMBINE_RELAY_HEADER)
-		return header_relay(coop, item.index);
 	if (item.action & COMBINE_CREDIT)
 		return round_credit(coop, item.index, coop->args->schedule.final_parts.n);
 	return true;

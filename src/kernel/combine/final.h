@@ -44,13 +44,12 @@ DEV_INLINE bool node_sums_wait(const struct coop *coop, uint32_t chunk, uint32_t
 	const struct transport *t = transport_of(coop);
 	const struct dev_comm *comm = &t->comm;
 	uint32_t buf_slot = chunk_buf_slot(&coop->args->chunk, chunk);
-	struct node_info from = comm->node_infos[node];
 
 	if (node == comm->node)
-		return wait_for(t, signal_ready(t, comm->local_rank, comm->rank, buf_slot),
-				chunk_seq(coop, chunk), FAULT_WAIT_SELF, comm->rank);
-	return signal_wait(t, from.link, buf_slot, chunk_seq(coop, chunk), FAULT_WAIT_SUMS,
-			   from.forwarder);
+		return source_wait(t, comm->rank, buf_slot, chunk_seq(coop, chunk),
+				   FAULT_WAIT_SELF);
+	return link_wait(t, node_info_of(comm, node).link, buf_slot, chunk_seq(coop, chunk),
+			 FAULT_WAIT_SUMS);
 }
 
 /* Takes masked ranks' partials out of a slice's sums. A token loses all of a rank's or none. */

@@ -166,12 +166,12 @@ DEV_INLINE void node_sum_send(const struct coop *coop, const struct reduce_step 
 	if (step->source.rank != comm->rank) {
 		/* The source knows which chunks are empty, so those need no write. */
 		if (rows)
-			put_signal(t, comm->places[step->source.rank].link, buf_slot,
+			put_signal(t, place_of(comm, step->source.rank).link, buf_slot,
 				   chunk_seq(coop, step->chunk), row_at(args, buf_slot, 0),
 				   rows * args->row.bytes);
 	} else if (step->source.tokens && comm->nodes > 1) {
-		store_release_gpu(signal_ready(t, comm->local_rank, comm->rank, buf_slot),
-				  chunk_seq(coop, step->chunk));
+		store_release_gpu(own_signal_copy(t, comm->rank, buf_slot),
+				  copy_of(chunk_seq(coop, step->chunk)));
 	}
 	if (next_in_slot <= combine_steps(args, coop->chunks))
 		store_release_node(comm, &own_channel(t)->freed[step->ring_slot], step->seq);
@@ -240,7 +240,7 @@ DEV_INLINE bool reduce(struct coop *coop, struct reduce_step step, uint32_t part
 	if (target == TO_BUFFER) {
 		if (step.source.rank != comm->rank)
 			buffer = buffer_of_link(t, comm->local_rank,
-						comm->places[step.source.rank].link, SEND_BUFFER);
+						place_of(comm, step.source.rank).link, SEND_BUFFER);
 		if (!await_room(coop, step.chunk))
 			return false;
 		if (coop_is_masked(comm, step.source.rank))

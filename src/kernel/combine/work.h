@@ -11,9 +11,9 @@
  *
  *   reduce(s)  this rank's sums of step s, for each local peer; its node sum of step s - node_lag
  *
- *   send       a header for each node; relay those that bring weights; agree with the node;
+ *   send       a header for each node; agree with the node;
  *              reduce(s) for the steps whose chunks fit the buffers
- *   complete   relay the other headers; agree with all; then for each chunk i:
+ *   complete   agree with all; then for each chunk i:
  *              final sum i; credit; reduce(s) for the steps of chunk i + buf_slots / 2
  *
  * As in a dispatch, an item waits only for items that come earlier in this order.
@@ -27,13 +27,12 @@
 enum combine_action {
 	COMBINE_END,
 	COMBINE_SKIP = 1 << 0,
-	COMBINE_SEND_HEADER = 1 << 1,  /* `index` is a node */
-	COMBINE_RELAY_HEADER = 1 << 2, /* which of the sources that this rank forwards for */
-	COMBINE_AGREE_NODE = 1 << 3,
-	COMBINE_AGREE_ALL = 1 << 4,
-	COMBINE_REDUCE = 1 << 5,       /* the step's forwarder: a node sum if that is this rank */
-	COMBINE_REDUCE_FINAL = 1 << 6, /* a chunk */
-	COMBINE_CREDIT = 1 << 7,       /* a chunk */
+	COMBINE_SEND_HEADER = 1 << 1, /* `index` is a node */
+	COMBINE_AGREE_NODE = 1 << 2,
+	COMBINE_AGREE_ALL = 1 << 3,
+	COMBINE_REDUCE = 1 << 4,       /* the step's forwarder: a node sum if that is this rank */
+	COMBINE_REDUCE_FINAL = 1 << 5, /* a chunk */
+	COMBINE_CREDIT = 1 << 6,       /* a chunk */
 };
 
 struct combine_item {
@@ -73,12 +72,6 @@ DEV_INLINE uint64_t combine_early_steps(const struct kernel_args *args, uint32_t
 {
 	return combine_steps(args,
 			     combine_has_rounds(args, chunks) ? args->chunk.buf_slots.n : chunks);
-}
-
-/* Headers that the send half relays. */
-DEV_INLINE uint32_t combine_early_relays(const struct kernel_args *args)
-{
-	return args->chunk.header_weights ? comm_of(args)->num_sources : 0;
 }
 
 /* The n-th item of reduce(step), in a half that has the steps from `first` up to `end`. */
@@ -137,19 +130,15 @@ DEV_INLINE struct combine_item combine_early_reduce_item(const struct kernel_arg
 DEV_INLINE struct combine_item combine_complete_item(const struct kernel_args *args,
 						     uint32_t chunks, uint64_t nth)
 {
-	const struct dev_comm *comm = comm_of(args);
 	const struct schedule *schedule = &args->schedule;
-	const uint32_t relays = comm->num_sources - combine_early_relays(args);
 	struct divisor each = schedule->chunk_items;
 	struct division at;
 	uint32_t chunk, in_chunk;
 	uint64_t step;
 
-	if (nth < relays)
-		return combine_item(COMBINE_RELAY_HEADER, (uint32_t)nth, 0);
-	if (nth == relays)
+	if (nth == 0)
 		return combine_item(COMBINE_AGREE_ALL, 0, 0);
-	nth -= relays + 1;
+	nth--;
 	if (combine_has_rounds(args, chunks))
 		each = schedule->chunk_items_in_rounds;
 	if (nth >= (uint64_t)chunks * each.n)
@@ -177,16 +166,12 @@ DEV_INLINE struct combine_item combine_item_at(const struct kernel_args *args, u
 
 	if (args->call.halves & HALF_SEND) {
 		const uint32_t headers = comm->ranks > 1 ? comm->nodes : 0;
-		const uint32_t relays = combine_early_relays(args);
 		const uint64_t steps = combine_early_steps(args, chunks);
 		const uint64_t reduces = steps * args->schedule.step_items.n;
 
 		if (nth < headers)
 			return combine_item(COMBINE_SEND_HEADER, (uint32_t)nth, 0);
 		nth -= headers;
-		if (nth < relays)
-			return combine_item(COMBINE_RELAY_HEADER, (uint32_t)nth, 0);
-		nth -= relays;
 		if (comm->local_ranks > 1) {
 			if (nth == 0)
 				return combine_item(COMBINE_AGREE_NODE, 0, 0);

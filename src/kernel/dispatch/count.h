@@ -114,7 +114,7 @@ DEV_INLINE void group_place(const struct kernel_args *args, struct shmem *shmem,
 				in_expert = earlier[comm->ranks + expert];
 			}
 			entry.rank = (uint16_t)rank;
-			entry.node = (uint16_t)node_of_rank(comm, rank);
+			entry.node = (uint16_t)place_of(comm, rank).node;
 			in_rank += bits_before(shmem->count.bins[rank], i);
 			if (group.exact)
 				in_expert += bits_before(token_bits, i);

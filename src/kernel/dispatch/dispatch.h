@@ -9,18 +9,6 @@
 #include "kernel/dispatch/pull.h"
 #include "kernel/dispatch/work.h"
 
-DEV_INLINE bool chunk_relay(const struct coop *coop, uint32_t nth, uint32_t chunk)
-{
-	const struct kernel_args *args = coop->args;
-	const struct transport *t = &args->transport;
-	uint32_t source = forwarded_source(&t->comm, t->comm.local_rank, nth);
-
-	if (chunk * args->chunk.tokens >= args->route.source_tokens[source])
-		return true;
-	return signal_relay(t, source, chunk_buf_slot(&args->chunk, chunk), chunk_seq(coop, chunk),
-			    FAULT_WAIT_ROWS);
-}
-
 /* False when the coop has nothing more to do. Each test jumps far, so a decode's own come first. */
 DEV_INLINE bool dispatch_item_run(struct coop *coop, struct dispatch_item item)
 {
@@ -37,10 +25,6 @@ DEV_INLINE bool dispatch_item_run(struct coop *coop, struct dispatch_item item)
 		return header_send(coop, item.index, 0);
 	if (item.action & DISPATCH_PLAN)
 		return plan(coop);
-	if (item.action & DISPATCH_RELAY_HEADER)
-		return header_relay(coop, item.index);
-	if (item.action & DISPATCH_RELAY_CHUNK)
-		return chunk_relay(coop, item.index, item.chunk);
 	if (item.action & DISPATCH_CREDIT)
 		return round_credit(coop, item.chunk, dispatch_pulls(coop->args));
 	if (item.action & DISPATCH_FILL)

@@ -90,7 +90,7 @@ DEV_INLINE void chunk_send(const struct coop *coop, uint32_t chunk)
 			   buf_slot_at(&args->chunk, buf_slot),
 			   CHUNK_HEAD_BYTES + rows * args->row.bytes);
 	}
-	signal_local(t, t->comm.rank, buf_slot, chunk_seq(coop, chunk));
+	signal_local(t, buf_slot, chunk_seq(coop, chunk));
 }
 
 /*

@@ -250,7 +250,7 @@ DEV_INLINE bool plan(const struct coop *coop)
 	if (head.overflow)
 		return fail_rows(comm_of(args), FAULT_STRIDE, head.overflow, route->stride);
 	plan_publish(coop, head);
-	signal_cache_credits(&args->transport);
+	credits_copy(&args->transport);
 	sums_write(args);
 	if (PROFILED(comm_of(args)) && args->row.payload_bytes)
 		counters_add_rows(args);

@@ -178,8 +178,8 @@ DEV_INLINE bool pull(struct coop *coop, uint32_t source, uint32_t chunk, uint32_
 		return true;
 	coop_for_from_last (i, s.n)
 		batch->count[i] = 0;
-	if (!coop_wait(t, signal_ready(t, t->comm.local_rank, source, buf_slot),
-		       chunk_seq(coop, chunk), FAULT_WAIT_ROWS, source))
+	if (!coop_all(!is_first_thread() ||
+		      source_wait(t, source, buf_slot, chunk_seq(coop, chunk), FAULT_WAIT_ROWS)))
 		return false;
 	if (coop_is_masked(&t->comm, source))
 		return true;

@@ -4,9 +4,9 @@
  * without rows.
  *
  *   early  count each tile; a header for each node;
- *          in either order: { pack the first chunks } and { relay headers; plan }
+ *          in either order: { pack the first chunks } and { plan }
  *   late   fill; then for each chunk i:
- *          relay i; pull i from every source; credit; pack i + pack_lead
+ *          pull i from every source; credit; pack i + pack_lead
  *
  * The send half has the counts, the headers and the early packs, and the complete half the rest.
  * The late items need the plan, since only that tells how many chunks the other ranks have.
@@ -23,15 +23,13 @@
 enum dispatch_action {
 	DISPATCH_END,
 	DISPATCH_SKIP = 1 << 0,
-	DISPATCH_COUNT = 1 << 1,	/* `index` is a tile */
-	DISPATCH_SEND_HEADER = 1 << 2,	/* a node */
-	DISPATCH_RELAY_HEADER = 1 << 3, /* which of the sources that this rank forwards for */
-	DISPATCH_PLAN = 1 << 4,
-	DISPATCH_PACK = 1 << 5,
-	DISPATCH_FILL = 1 << 6,	       /* which of the fills */
-	DISPATCH_RELAY_CHUNK = 1 << 7, /* as for a header */
-	DISPATCH_PULL = 1 << 8,	       /* a rank */
-	DISPATCH_CREDIT = 1 << 9,
+	DISPATCH_COUNT = 1 << 1,       /* `index` is a tile */
+	DISPATCH_SEND_HEADER = 1 << 2, /* a node */
+	DISPATCH_PLAN = 1 << 3,
+	DISPATCH_PACK = 1 << 4,
+	DISPATCH_FILL = 1 << 5, /* which of the fills */
+	DISPATCH_PULL = 1 << 6, /* a rank */
+	DISPATCH_CREDIT = 1 << 7,
 };
 
 struct dispatch_item {
@@ -41,8 +39,7 @@ struct dispatch_item {
 
 /* How many early items a launch has of each sort. */
 struct dispatch_list {
-	uint32_t counts, headers, packs;
-	uint32_t plans; /* with the relays before it */
+	uint32_t counts, headers, packs, plans;
 };
 
 DEV_INLINE struct dispatch_item dispatch_item(enum dispatch_action action, uint32_t index,
@@ -84,7 +81,7 @@ DEV_INLINE struct dispatch_list dispatch_list(const struct kernel_args *args)
 			     args->schedule.pack_parts.n;
 	}
 	if (halves & HALF_COMPLETE)
-		list.plans = comm_of(args)->num_sources + 1;
+		list.plans = 1;
 	return list;
 }
 
@@ -111,11 +108,8 @@ DEV_INLINE struct dispatch_item dispatch_early_item(const struct kernel_args *ar
 		first_plan = 0;
 		first_pack = list.plans;
 	}
-	if (nth - first_plan < list.plans) {
-		if (nth - first_plan < comm_of(args)->num_sources)
-			return dispatch_item(DISPATCH_RELAY_HEADER, nth - first_plan, 0, 0);
+	if (nth - first_plan < list.plans)
 		return dispatch_item(DISPATCH_PLAN, 0, 0, 0);
-	}
 	pack = divide(nth - first_pack, args->schedule.pack_parts);
 	return dispatch_item(DISPATCH_PACK, 0, pack.quotient, pack.remainder);
 }
@@ -146,9 +140,6 @@ DEV_INLINE struct dispatch_item dispatch_late_item(const struct kernel_args *arg
 	chunk = at.quotient;
 	nth = at.remainder;
 
-	if (nth < comm->num_sources)
-		return dispatch_item(DISPATCH_RELAY_CHUNK, nth, chunk, 0);
-	nth -= comm->num_sources;
 	if (nth < dispatch_pulls(args)) {
 		at = divide(nth, schedule->pull_parts);
 		return dispatch_item(DISPATCH_PULL, rotate(comm->rank, at.quotient, comm->ranks),

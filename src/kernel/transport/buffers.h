@@ -52,17 +52,14 @@ DEV_INLINE char *buffer_for_node(const struct transport *t, uint32_t node, enum 
 
 	if (node == comm->node)
 		return buffer_local(t, comm->local_rank, comm->local_rank);
-	return buffer_of_link(t, comm->local_rank, comm->node_infos[node].link, side);
+	return buffer_of_link(t, comm->local_rank, node_info_of(comm, node).link, side);
 }
 
 /* Where a rank's header and tokens arrive on this node. */
 DEV_INLINE char *buffer_from_source(const struct transport *t, uint32_t source)
 {
-	struct rank_place place;
+	const struct rank_place place = place_of(&t->comm, source);
 
-	if (t->comm.nodes == 1)
-		return buffer_local(t, source, source);
-	place = t->comm.places[source];
 	if (place.node == t->comm.node)
 		return buffer_local(t, place.forwarder, place.forwarder);
 	return buffer_of_link(t, place.forwarder, place.link, RECV_BUFFER);

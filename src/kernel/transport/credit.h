@@ -23,8 +23,7 @@ DEV_INLINE bool credit_wait(const struct transport *t, uint64_t seq, bool own)
 				      FAULT_WAIT_CREDIT, rank_of_local(comm, i));
 	coop_for_from_last (link, comm->links)
 		if (ok)
-			ok = signal_wait(t, link, SIGNAL_CREDIT, seq, FAULT_WAIT_CREDIT,
-					 comm->link_infos[link].peer);
+			ok = link_wait(t, link, SIGNAL_CREDIT, seq, FAULT_WAIT_CREDIT);
 	return coop_all(ok);
 }
 

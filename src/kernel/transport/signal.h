@@ -1,83 +1,80 @@
 /* SPDX-License-Identifier: MIT */
 /*
- * The three places where a signal can be, and the waits on them.
+ * The two places where a signal can be, and the waits on them.
  *
- *   host window   A proxy raises a link's signal here when a write arrives.
- *   signal cache  Its copy in the device window. A GPU's reads of one host word take turns and hold
- *                 up its other traffic, so one thread at a time polls the host for all who wait.
- *                 A p2p link has only this one, which the peer raises.
- *   ready         In each local rank's device window: a source's chunk may be read from anywhere on
- *                 the node.
+ *   device window  Has a rank's own copy of every other rank's signals. A rank that maps this
+ *                  window raises its own there.
+ *   host window    A proxy raises a link's signal here when a write arrives, and any rank of the
+ *                  node may read it. A GPU's reads of one host word take turns and hold up its
+ * other traffic, so one thread at a time polls the host, and updates the copy.
+ *
+ * So no kernel passes a signal on, and a rank needs nothing of its forwarder's but the proxy.
  */
 #ifndef FERRY_KERNEL_TRANSPORT_SIGNAL_H
 #define FERRY_KERNEL_TRANSPORT_SIGNAL_H
 
 #include "kernel/transport/wait.h"
 
-DEV_INLINE uint64_t *signal_in_host(const struct transport *t, uint32_t link, uint32_t channel,
-				    uint32_t signal)
+/* Of a link of the local rank `holder`. */
+DEV_INLINE uint64_t *signal_in_host(const struct dev_comm *comm, uint32_t holder, uint32_t link,
+				    uint32_t channel, uint32_t signal)
 {
-	const struct dev_comm *comm = &t->comm;
-
-	return host_signal(&comm->host, host_window(comm, comm->local_rank), link, channel, signal);
+	return host_signal(&comm->host, host_window(comm, holder), link, channel, signal);
 }
 
-DEV_INLINE uint64_t *signal_in_cache(const struct dev_comm *comm, uint32_t link, uint32_t channel,
-				     uint32_t signal)
+/* The copy that the local rank `holder` has of a signal that the rank `sender` raises. */
+DEV_INLINE uint64_t *signal_copy(const struct dev_comm *comm, uint32_t holder, uint32_t sender,
+				 uint32_t channel, uint32_t signal)
 {
-	char *cache = device_window(comm, comm->local_rank) + comm->device.signal_cache_at;
+	char *table = device_window(comm, holder) + comm->device.signals_at;
 
-	return &((struct signals *)cache)[link * CHANNELS + channel].seq[signal];
+	return &((struct signals *)table)[sender * CHANNELS + channel].seq[signal];
 }
 
-DEV_INLINE uint64_t *signal_ready(const struct transport *t, uint32_t local_rank, uint32_t source,
-				  uint32_t signal)
+DEV_INLINE uint64_t *own_signal_copy(const struct transport *t, uint32_t sender, uint32_t signal)
 {
-	char *ready = device_window(&t->comm, local_rank) + t->comm.device.ready_at;
-
-	return &((struct signals *)ready)[source * CHANNELS + t->channel].seq[signal];
+	return signal_copy(&t->comm, t->comm.local_rank, sender, t->channel, signal);
 }
 
-/* ---- The cache. An entry has the last number seen, above a bit that says who may poll. ---- */
+/* ---- Waiting. A copy has the last number seen, above a bit that says who may poll. ---- */
 
-DEV_INLINE uint64_t cache_entry(uint64_t seq)
+DEV_INLINE uint64_t copy_of(uint64_t seq)
 {
 	return seq << 1;
 }
 
-DEV_INLINE uint64_t cache_seq(uint64_t entry)
+DEV_INLINE uint64_t copy_seq(uint64_t copy)
 {
-	return entry >> 1;
+	return copy >> 1;
 }
 
-DEV_INLINE uint64_t cache_locked(uint64_t entry)
+DEV_INLINE uint64_t copy_locked(uint64_t copy)
 {
-	return entry | 1;
+	return copy | 1;
 }
 
-DEV_INLINE bool cache_is_locked(uint64_t entry)
+DEV_INLINE bool copy_is_locked(uint64_t copy)
 {
-	return entry & 1;
+	return copy & 1;
 }
 
-/* `in_host` is NULL for a p2p link. */
-DEV_NOINLINE bool cache_wait(const struct transport *t, uint64_t *cached, const uint64_t *in_host,
-			     uint64_t want, enum fault_code code, uint32_t awaited)
+DEV_NOINLINE bool copy_wait(const struct transport *t, uint64_t *at, const uint64_t *in_host,
+			    uint64_t want, enum fault_code code, uint32_t awaited)
 {
 	for (;;) {
-		uint64_t entry = load_acquire_sys(cached);
+		uint64_t copy = load_acquire_sys(at);
 		struct wait_result seen;
 
-		if (cache_seq(entry) >= want)
+		if (copy_seq(copy) >= want)
 			return true;
-		if (cache_is_locked(entry) || !in_host) {
-			seen = wait_long(t, cached, entry + 1, code, awaited);
-			seen.value = cache_seq(seen.value);
-		} else if (cas_relaxed_gpu(cached, entry, cache_locked(entry))) {
-			seen = wait_long(t, in_host, cache_seq(entry) + 1, code, awaited);
+		if (copy_is_locked(copy)) {
+			seen = wait_long(t, at, copy + 1, code, awaited);
+			seen.value = copy_seq(seen.value);
+		} else if (cas_relaxed_gpu(at, copy, copy_locked(copy))) {
+			seen = wait_long(t, in_host, copy_seq(copy) + 1, code, awaited);
 			if (seen.outcome == WAIT_DONE)
-				entry = cache_entry(seen.value);
-			store_release_gpu(cached, entry);
+				copy = copy_of(seen.value);
+			store_release_gpu(at, copy);
 		} else {
 			continue;
 		}
@@ -86,33 +83,52 @@ DEV_NOINLINE bool cache_wait(const struct transport *t, uint64_t *cached, const 
 	}
 }
 
-/* Any one thread: as wait_for(), on a link's signal that many may await. */
-DEV_INLINE bool signal_wait(const struct transport *t, uint32_t link, uint32_t signal,
-			    uint64_t want, enum fault_code code, uint32_t awaited)
+/* Any one thread: as wait_for(), on a signal whose `sender` reaches this node at `place`. */
+DEV_INLINE bool signal_wait(const struct transport *t, uint32_t sender, struct rank_place place,
+			    uint32_t signal, uint64_t want, enum fault_code code)
 {
-	uint64_t *cached = signal_in_cache(&t->comm, link, t->channel, signal);
-	const uint64_t *in_host = NULL;
+	const struct dev_comm *comm = &t->comm;
+	uint64_t *copy = own_signal_copy(t, sender, signal);
 
-	if (cache_seq(load_acquire_sys(cached)) >= want)
-		return true;
-	if (!link_is_p2p(&t->comm, link))
-		in_host = signal_in_host(t, link, t->channel, signal);
-	return cache_wait(t, cached, in_host, want, code, awaited);
+	if (place.node == comm->node || link_is_p2p(comm, place.link))
+		return wait_for(t, copy, copy_of(want), code, sender);
+	return copy_wait(t, copy,
+			 signal_in_host(comm, place.forwarder, place.link, t->channel, signal),
+			 want, code, sender);
+}
+
+/* For a rank's header or one of its chunks, which come to its forwarder. */
+DEV_INLINE bool source_wait(const struct transport *t, uint32_t source, uint32_t signal,
+			    uint64_t want, enum fault_code code)
+{
+	return signal_wait(t, source, place_of(&t->comm, source), signal, want, code);
+}
+
+/* For the sums or credits that come to this rank itself. */
+DEV_INLINE bool link_wait(const struct transport *t, uint32_t link, uint32_t signal, uint64_t want,
+			  enum fault_code code)
+{
+	const struct rank_place place = {NOBODY, (uint16_t)t->comm.local_rank, (uint16_t)link, 0};
+
+	return signal_wait(t, link_peer(&t->comm, link), place, signal, want, code);
 }
 
 /*
- * Once all ranks have begun this call, most credits for the one before have come. Caching them now
+ * Once all ranks have begun this call, most credits for the one before have come. Copying them now
  * spares the next call a read of host memory. That call is on the other channel, so nobody polls.
  */
-DEV_INLINE void signal_cache_credits(const struct transport *t)
+DEV_INLINE void credits_copy(const struct transport *t)
 {
-	uint32_t other = !t->channel;
+	const struct dev_comm *comm = &t->comm;
+	const uint32_t other = !t->channel, own = comm->local_rank;
 
-	coop_for (link, t->comm.net_links) {
-		uint64_t seq = load_acquire_sys(signal_in_host(t, link, other, SIGNAL_CREDIT));
+	coop_for (link, comm->net_links) {
+		uint64_t seq =
+			load_acquire_sys(signal_in_host(comm, own, link, other, SIGNAL_CREDIT));
 
-		store_release_gpu(signal_in_cache(&t->comm, link, other, SIGNAL_CREDIT),
-				  cache_entry(seq));
+		store_release_gpu(
+			signal_copy(comm, own, link_peer(comm, link), other, SIGNAL_CREDIT),
+			copy_of(seq));
 	}
 }
 
@@ -122,10 +138,10 @@ DEV_INLINE void signal_cache_credits(const struct transport *t)
 DEV_NOINLINE void signal_p2p(const struct transport *t, uint32_t link, uint32_t signal,
 			     uint64_t seq)
 {
-	struct link_info info = t->comm.link_infos[link];
-	uint64_t *own = signal_in_cache(&t->comm, info.back_link, t->channel, signal);
+	uint64_t *own = own_signal_copy(t, t->comm.rank, signal);
 
-	store_release_sys((uint64_t *)p2p_address(&t->comm, info, own), cache_entry(seq));
+	store_release_sys((uint64_t *)p2p_address(&t->comm, t->comm.link_infos[link], own),
+			  copy_of(seq));
 }
 
 /* Any one thread, for a word that only this node reads. A lone rank is spared the wider fence. */
@@ -137,36 +153,14 @@ DEV_INLINE void store_release_node(const struct dev_comm *comm, uint64_t *word, 
 		store_release_gpu(word, value);
 }
 
-/* Tells every rank of the node that a source's header or chunk is ready. */
-DEV_INLINE void signal_local(const struct transport *t, uint32_t source, uint32_t signal,
-			     uint64_t seq)
+/* Raises one of this rank's signals at every rank of its node. */
+DEV_INLINE void signal_local(const struct transport *t, uint32_t signal, uint64_t seq)
 {
-	coop_for (local_rank, t->comm.local_ranks)
-		store_release_node(&t->comm, signal_ready(t, local_rank, source, signal), seq);
-}
+	const struct dev_comm *comm = &t->comm;
 
-/*
- * Relay: a forwarder passes a remote rank's signal on to its node, because only the GPU that owns
- * a buffer sees a NIC's writes to it in order.
- *
- * Waits for  the link's signal, uncached, since nobody else does
- * Writes     each local rank's ready signal
- */
-DEV_INLINE bool signal_relay(const struct transport *t, uint32_t source, uint32_t signal,
-			     uint64_t seq, enum fault_code code)
-{
-	uint32_t link = t->comm.places[source].link;
-	const uint64_t *word = signal_in_host(t, link, t->channel, signal);
-	uint64_t want = seq;
-
-	if (link_is_p2p(&t->comm, link)) {
-		word = signal_in_cache(&t->comm, link, t->channel, signal);
-		want = cache_entry(seq);
-	}
-	if (!coop_wait(t, word, want, code, source))
-		return false;
-	signal_local(t, source, signal, seq);
-	return true;
+	coop_for (holder, comm->local_ranks)
+		store_release_node(comm, signal_copy(comm, holder, comm->rank, t->channel, signal),
+				   copy_of(seq));
 }
 
 #endif

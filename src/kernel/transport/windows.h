@@ -3,9 +3,7 @@
 #ifndef FERRY_KERNEL_TRANSPORT_WINDOWS_H
 #define FERRY_KERNEL_TRANSPORT_WINDOWS_H
 
-#include "kernel/arch.h"
-#include "proto/builds.h"
-#include "proto/dev_comm.h"
+#include "kernel/transport/places.h"
 
 DEV_INLINE char *device_window(const struct dev_comm *comm, uint32_t local_rank)
 {
@@ -49,33 +47,6 @@ DEV_INLINE struct local_peer *local_peer_of(const struct transport *t, uint32_t 
 	char *table = device_window(&t->comm, holder) + t->comm.device.local_peers_at;
 
 	return (struct local_peer *)table + (other * CHANNELS + t->channel);
-}
-
-/* These three spare a group of one node the load from a table. */
-DEV_INLINE uint32_t rank_of_local(const struct dev_comm *comm, uint32_t local_rank)
-{
-	return comm->nodes == 1 ? local_rank : comm->local_members[local_rank];
-}
-
-DEV_INLINE uint32_t rank_in_node(const struct dev_comm *comm, struct node_info node, uint32_t nth)
-{
-	return comm->nodes == 1 ? nth : comm->members[node.first + nth];
-}
-
-DEV_INLINE uint32_t node_of_rank(const struct dev_comm *comm, uint32_t rank)
-{
-	return comm->nodes == 1 ? 0 : comm->places[rank].node;
-}
-
-/* The n-th rank that a local rank forwards for, or NOBODY. */
-DEV_INLINE uint32_t forwarded_source(const struct dev_comm *comm, uint32_t forwarder, uint32_t nth)
-{
-	return comm->sources[forwarder * comm->steps_per_chunk + nth];
-}
-
-DEV_INLINE bool link_is_p2p(const struct dev_comm *comm, uint32_t link)
-{
-	return IN_FULL(comm->masks) && link >= comm->net_links;
 }
 
 /* The same place in the device window at the other end of a p2p link. */
