@@ -60,7 +60,7 @@ SETUP_FILES = src/setup/bootstrap.c src/setup/bootstrap.h src/setup/comm.c src/s
 	src/setup/host_info.c src/setup/host_info.h src/setup/net.c src/setup/net.h \
 	src/setup/peer_info.c src/setup/peer_info.h src/setup/rails.c src/setup/rails.h \
 	src/setup/echo.c src/setup/echo.h src/setup/reach.c src/setup/reach.h src/setup/windows.c \
-	src/setup/windows.h
+	src/setup/windows.h src/setup/heap.c src/setup/heap.h
 HEALTH_FILES = src/health/blame.c src/health/blame.h src/health/describe.c \
 	src/health/describe.h src/health/first_error.c src/health/health.h src/health/masking.c \
 	src/health/observe.c src/health/presence.c src/health/presence.h src/health/rejoin.c \
@@ -70,7 +70,7 @@ PROFILE_FILES = src/profile/profile.c src/profile/profile.h src/profile/profile_
 API_FILES = src/api/args.c src/api/args.h src/api/budget.c src/api/budget.h src/api/calls.c \
 	src/api/combine.c src/api/dispatch.c src/api/group.c src/api/group.h src/api/guard.c \
 	src/api/local.c src/api/masks.c src/api/route.c src/api/sized.c src/api/sized.h \
-	src/api/state.c
+	src/api/state.c src/api/arrays.c src/api/arrays.h src/api/meeting.c src/api/meeting.h
 
 # All that nvcc may read, and what it makes of them. The slowest to compile comes first.
 NVCC_INPUTS = $(KERNEL_FILES) $(PROTO_FILES) src/util/arith.h include/ferry.h Makefile
@@ -79,8 +79,8 @@ KERNELS = kernels-full.fatbin kernels-profiled.fatbin kernels-plain.fatbin
 # The tools reach inside, so the code is a library of its own first.
 noinst_LTLIBRARIES = libinner.la
 libinner_la_SOURCES = $(UTIL_FILES) $(CONFIG_FILES) $(PROTO_FILES) $(FABRIC_FILES) \
-	$(TOPO_FILES) $(PLAN_FILES) $(KERNEL_FILES) src/cpu/cpu.c $(PROXY_FILES) $(SETUP_FILES) \
-	$(HEALTH_FILES) $(PROFILE_FILES) $(API_FILES)
+	$(TOPO_FILES) $(PLAN_FILES) $(KERNEL_FILES) src/cpu/arrays.c src/cpu/arrays.h src/cpu/cpu.c \
+	$(PROXY_FILES) $(SETUP_FILES) $(HEALTH_FILES) $(PROFILE_FILES) $(API_FILES)
 libinner_la_CFLAGS = $(AM_CFLAGS) -fvisibility=hidden
 libinner_la_LIBADD = $(HWLOC_LIBS) $(JSON_LIBS) -ldl
 
@@ -91,7 +91,7 @@ EXTRA_libferry_la_DEPENDENCIES = src/libferry.map
 
 if HAVE_CUDA
 libinner_la_SOURCES += src/gpu/driver.c src/gpu/driver.h src/gpu/gpu.c src/gpu/gpu.h \
-	src/gpu/launch.c src/gpu/counters.c
+	src/gpu/launch.c src/gpu/counters.c src/gpu/arrays.c
 else
 libinner_la_SOURCES += src/gpu/absent.c
 endif
@@ -295,17 +295,17 @@ ferry_test_SOURCES = $(TEAM_TESTS) test/api/agreement.c test/api/counters.c test
 	test/tools/plugin.c test/api/profile.c test/providers/providers.c \
 	test/api/reuse.c test/api/settings.c test/api/shapes.c test/api/signals.c \
 	test/faults/strangers.c test/api/threads.c test/api/weights.c test/api/wire.c
-ferry_test_SOURCES += test/support/main.c test/tools/trace.c
+ferry_test_SOURCES += test/support/main.c test/tools/trace.c test/api/allocation.c
 ferry_test_LDADD = libtrace.la libcheck.la libferry.la $(CRITERION_LIBS) -ldl
 ferry_test_LDFLAGS = -Wl,--export-dynamic-symbol=InitializeInjectionNvtx2
 ferry_test_SOURCES += test/tools/nccl_host.c test/tools/nccl_host.h
 EXTRA_ferry_test_DEPENDENCIES = libnccl-profiler-ferry.la
 
 if HAVE_CUDA
-# Create on machines with several GPUs, which a fake driver plays.
+# Create and registered arrays on machines with several GPUs, which a fake driver plays.
 check_PROGRAMS += ferry_driver
 TESTS += ferry_driver
-ferry_driver_SOURCES = test/driver/create.c test/driver/fake.c test/driver/fake.h \
+ferry_driver_SOURCES = test/driver/arrays.c test/driver/create.c test/driver/fake.c test/driver/fake.h \
 	test/support/main.c test/support/team.c
 ferry_driver_LDADD = libcheck.la libinner.la $(CRITERION_LIBS)
 ferry_driver_LDFLAGS = -Wl,--wrap=dlopen,--wrap=gethostname,--export-dynamic-symbol=cuGetProcAddress

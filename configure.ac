@@ -8,7 +8,7 @@ AM_INIT_AUTOMAKE([foreign subdir-objects serial-tests tar-ustar -Wall])
 AM_SILENT_RULES([yes])
 
 dnl libtool's current:revision:age. It follows the interface, not the release.
-AC_SUBST([FERRY_ABI], [1:0:1])
+AC_SUBST([FERRY_ABI], [2:0:2])
 
 AC_PROG_CC
 AM_PROG_AR

@@ -95,9 +95,9 @@ struct ferry_opts {
 };
 
 /*
- * Collective and blocking: succeeds on all ranks or fails on all. Allocates all that the group will
- * ever use, so it cannot run inside a stream capture. In a child that is forked later, the group's
- * calls return -EPERM, and destroy does nothing.
+ * Collective and blocking: succeeds on all ranks or fails on all. Allocates all that the group's
+ * transfers need, so it cannot run inside a stream capture. In a child that is forked later, the
+ * group's calls return -EPERM, and destroy does nothing.
  */
 int ferry_group_create(const struct ferry_opts *opts, struct ferry_group **group);
 
@@ -375,6 +375,38 @@ int ferry_complete(struct ferry_group *group, uint32_t call, void *stream);
 
 /* Ends on each rank's stream once every rank's stream has reached it. */
 int ferry_barrier(struct ferry_group *group, void *stream);
+
+/* ---- Registered arrays ---- */
+
+/*
+ * A registered array is in the rank's memory, and the other ranks of its node map it too. It serves
+ * wherever ordinary memory does, and spares a copy in two cases, which need no flag:
+ *
+ * - A dispatch whose `out` and `out_scales` lie in such arrays, on all ranks of a node, is written
+ *   there by the senders.
+ * - A combine whose `x` lies in one is read there by the node's ranks.
+ *
+ * Each may be any part of one array, and ranks may use different parts. The results are the same,
+ * and nothing touches an array before the rank's call begins on its stream, or after it has ended.
+ *
+ * Both calls are collective and blocking: all ranks make them in the same order, for the same sizes
+ * and arrays. Only a node's ranks wait for each other, up to the deadline, so with masks they are
+ * local. They succeed on all ranks of a node or fail on all, and a refusal leaves the group usable.
+ */
+
+/*
+ * The contents are undefined. It may run inside a stream capture, and enqueues nothing. An array
+ * takes a multiple of 2 MiB. A rank's arrays may take 64 GiB together, or 8 GiB on CPUs; where
+ * nodes have over 8 ranks half of that, over 16 a quarter, and so on. Beyond that it is -ENOMEM.
+ */
+int ferry_array_alloc(struct ferry_group *group, size_t bytes, void **array);
+
+/*
+ * Waits for the rank's GPU, so it cannot run during a stream capture. No call may be open, and no
+ * graph that used the array on any rank may be replayed later. Destroy frees the arrays that are
+ * left, also those of a failed group.
+ */
+int ferry_array_free(struct ferry_group *group, void *array);
 
 /* ---- Masks ---- */
 

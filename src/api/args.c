@@ -1,7 +1,9 @@
 /* SPDX-License-Identifier: MIT */
 #include "api/args.h"
+#include "api/arrays.h"
 #include "util/error.h"
 #include <inttypes.h>
+#include <string.h>
 
 int pointers_check(const struct comm *comm, const struct pointer *pointers, size_t n)
 {
@@ -58,7 +60,12 @@ int rows_describe(struct rows rows, struct array *array, struct call *call)
 
 void args_begin(const struct comm *comm, enum call_kind kind, struct kernel_args *args)
 {
-	*args = (struct kernel_args){.transport.comm = comm->dev, .call.shape[SHAPE_KIND] = kind};
+	static_assert(offsetof(struct dev_comm, arrays) + sizeof(char *) == sizeof(struct dev_comm),
+		      "the one field that another thread may change is the last");
+
+	*args = (struct kernel_args){.call.shape[SHAPE_KIND] = kind};
+	memcpy(&args->transport.comm, &comm->dev, offsetof(struct dev_comm, arrays));
+	args->transport.comm.arrays = arrays_base(comm);
 }
 
 int args_end(const struct comm *comm, struct chunk_request request, struct kernel_args *args)

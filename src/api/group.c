@@ -6,6 +6,7 @@
 #include "setup/bootstrap.h"
 #include "util/error.h"
 #include <inttypes.h>
+#include <stdio.h>
 #include <stdlib.h>
 
 static int proxy_start(struct ferry_group *g)
@@ -123,6 +124,7 @@ int group_create(const struct ferry_opts *opts, const struct settings *settings,
 		group_free(g);
 		return err;
 	}
+	g->meetings = (struct meetings){.comm = g->comm, .health = &g->health};
 	group_report(g->comm);
 	budget_join(&g->budget, g->comm);
 	*out = g;
@@ -147,10 +149,30 @@ int ferry_group_create(const struct ferry_opts *opts, struct ferry_group **group
 	return group_create(&o, &settings, settings_read(&settings, &o), group);
 }
 
-static void *device_drain(void *device)
+/* Another thread may do the waiting, and an error's text is each thread's own. */
+struct drain {
+	struct device *device;
+	int err;
+	char text[ERROR_BYTES];
+};
+
+static void *drain_run(void *arg)
 {
-	((struct device *)device)->ops->drain(device);
+	struct drain *drain = arg;
+
+	drain->err = drain->device->ops->drain(drain->device);
+	snprintf(drain->text, sizeof(drain->text), "%s", ferry_last_error());
 	return NULL;
+}
+
+int group_drain(struct ferry_group *g)
+{
+	struct drain drain = {.device = g->comm->device};
+
+	interrupt_during(drain_run, &drain);
+	if (drain.err)
+		error_text("%s", drain.text);
+	return drain.err;
 }
 
 void ferry_group_destroy(struct ferry_group *g)
@@ -158,7 +180,7 @@ void ferry_group_destroy(struct ferry_group *g)
 	if (!g || group_check(g))
 		return;
 	interrupt_begin(group_interrupt(g));
-	interrupt_during(device_drain, g->comm->device);
+	group_drain(g);
 	interrupt_end();
 	group_free(g);
 }

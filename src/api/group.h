@@ -4,6 +4,7 @@
 #define FERRY_API_GROUP_H
 
 #include "api/budget.h"
+#include "api/meeting.h"
 #include "health/health.h"
 #include "setup/comm.h"
 #include "util/interrupt.h"
@@ -17,6 +18,11 @@ struct open_calls {
 	struct kernel_args announced;
 };
 
+static inline bool has_open_call(const struct open_calls *open)
+{
+	return open->ids[0] || open->ids[1] || open->paused;
+}
+
 struct ferry_group {
 	struct comm *comm;
 	struct proxy *proxy; /* NULL without rails */
@@ -27,11 +33,15 @@ struct ferry_group {
 
 	pthread_mutex_t lock; /* one call at a time; guards the rest */
 	struct open_calls open;
+	struct meetings meetings;
 };
 
 /* Creates one for a caller that has read the settings itself, and got `err`. */
 int group_create(const struct ferry_opts *opts, const struct settings *settings, int err,
 		 struct ferry_group **out);
+
+/* Waits for all work on the rank's GPU, and polls meanwhile. */
+int group_drain(struct ferry_group *g);
 
 static inline int group_launch(const struct ferry_group *g, const struct kernel_args *args,
 			       void *stream)

@@ -86,7 +86,7 @@ static int masks_reset(struct ferry_group *g, bool patient, void *stream)
 	struct device *device = g->comm->device;
 	int err = device->ops->may_wait(device, stream);
 
-	if (!err && (g->open.ids[0] || g->open.ids[1] || g->open.paused))
+	if (!err && has_open_call(&g->open))
 		err = error_set(EBUSY, "a call is open: complete it before clearing the masks");
 	if (!err)
 		err = masks_launch(g, &args, stream);

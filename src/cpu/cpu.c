@@ -2,6 +2,7 @@
 /*
  * A CPU rank: the kernels, compiled for threads. The caller is one coop, and helpers are the rest.
  */
+#include "cpu/arrays.h"
 #include "kernel/echo.h"
 #include "kernel/kernel.h"
 #include "proto/device.h"
@@ -155,6 +156,12 @@ static int cpu_wait(struct device *d, void *stream, const uint64_t *word)
 	return 0;
 }
 
+static int cpu_drain(struct device *d)
+{
+	(void)d;
+	return 0;
+}
+
 static int cpu_may_wait(struct device *d, void *stream)
 {
 	(void)d, (void)stream;
@@ -239,7 +246,12 @@ int cpu_open(uint32_t threads, struct device **out)
 		.wait = cpu_wait,
 		.counters_create = cpu_counters_create,
 		.counters_fetch = cpu_counters_fetch,
-		.drain = cpu_nothing,
+		.reserve = cpu_reserve,
+		.unreserve = cpu_unreserve,
+		.array_make = cpu_array_make,
+		.array_map = cpu_array_map,
+		.array_unmap = cpu_array_unmap,
+		.drain = cpu_drain,
 		.close = cpu_close,
 	};
 	struct cpu *c = calloc(1, sizeof(*c));

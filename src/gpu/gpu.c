@@ -7,8 +7,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-#define HANDLE_TYPE CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR
-
 static int gpu_create(struct device *d, uint64_t bytes, uint32_t count, char **base, int *fd)
 {
 	struct gpu *g = context_enter(d);
@@ -156,11 +154,10 @@ static bool gpu_reaches(struct device *d, const void *at)
 	return seen == (CUdeviceptr)at;
 }
 
-static void gpu_drain(struct device *d)
+static int gpu_drain(struct device *d)
 {
 	context_enter(d);
-	driver.cuCtxSynchronize();
-	context_leave(CUDA_SUCCESS, NULL);
+	return context_leave(driver.cuCtxSynchronize(), "wait for the GPU");
 }
 
 static void gpu_close(struct device *d)
@@ -287,6 +284,11 @@ int gpu_open(int32_t id, enum build least, struct device **out)
 		.wait = gpu_wait,
 		.counters_create = gpu_counters_create,
 		.counters_fetch = gpu_counters_fetch,
+		.reserve = gpu_reserve,
+		.unreserve = gpu_unreserve,
+		.array_make = gpu_array_make,
+		.array_map = gpu_array_map,
+		.array_unmap = gpu_array_unmap,
 		.drain = gpu_drain,
 		.close = gpu_close,
 	};

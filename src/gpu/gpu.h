@@ -6,6 +6,8 @@
 #include "gpu/driver.h"
 #include "proto/device.h"
 
+#define HANDLE_TYPE CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR
+
 /* One build. */
 struct kernels {
 	CUmodule module;
@@ -66,6 +68,13 @@ int gpu_launch(struct device *d, const struct kernel_args *args, void *stream);
 int gpu_echo(struct device *d, uint32_t own);
 int gpu_may_wait(struct device *d, void *stream);
 int gpu_wait(struct device *d, void *stream, const uint64_t *word);
+
+/* arrays.c */
+int gpu_reserve(struct device *d, uint64_t bytes, char **base);
+void gpu_unreserve(struct device *d, char *base, uint64_t bytes);
+int gpu_array_make(struct device *d, char *at, uint64_t bytes, int *fd);
+int gpu_array_map(struct device *d, char *at, uint64_t bytes, int fd);
+void gpu_array_unmap(struct device *d, char *at, uint64_t bytes);
 
 /* counters.c */
 int gpu_counters_create(struct device *d, struct counters **own, struct counters **copy);

@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: MIT */
-/* The group as one rank's kernels see it. It is fixed at create. */
+/* The group as one rank's kernels see it. It is fixed at create, but for `arrays`. */
 #ifndef FERRY_PROTO_DEV_COMM_H
 #define FERRY_PROTO_DEV_COMM_H
 
@@ -55,6 +55,10 @@ struct dev_comm {
 	/* [local_ranks][steps_per_chunk] whom each forwards for: remote ranks, then itself. */
 	const uint16_t *sources;
 	const struct link_info *link_infos; /* [links] */
+
+	/* Local rank i's registered arrays lie from arrays + i * arrays_step, a power of two. */
+	uint64_t arrays_step;
+	char *arrays; /* NULL until the first is allocated. It stays last: see args_begin(). */
 };
 
 /* One launch's use of the group: all that kernel/transport/ needs to put, signal and wait. */

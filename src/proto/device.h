@@ -61,8 +61,17 @@ struct device_ops {
 	int (*counters_create)(struct device *d, struct counters **own, struct counters **copy);
 	/* Brings that copy up to date, beside whatever is running. One thread at a time. */
 	int (*counters_fetch)(struct device *d);
+	/*
+	 * For registered arrays. These work inside a stream capture, and one that fails leaves
+	 * nothing behind. Making an array also maps it. The caller owns the files.
+	 */
+	int (*reserve)(struct device *d, uint64_t bytes, char **base);
+	void (*unreserve)(struct device *d, char *base, uint64_t bytes);
+	int (*array_make)(struct device *d, char *at, uint64_t bytes, int *fd);
+	int (*array_map)(struct device *d, char *at, uint64_t bytes, int fd);
+	void (*array_unmap)(struct device *d, char *at, uint64_t bytes);
 	/* Waits for everything that was launched. */
-	void (*drain)(struct device *d);
+	int (*drain)(struct device *d);
 	void (*close)(struct device *d);
 };
 

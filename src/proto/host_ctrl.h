@@ -27,9 +27,10 @@ struct host_ctrl {
 	uint64_t resume_seq;	  /* which the latest clear has agreed on */
 	uint64_t cleared; /* the clears that have ended; after that, `excluded` and the masks */
 	alignas(LINE_BYTES) char presence[LINE_BYTES]; /* a mutex: see health/presence.h */
+	alignas(LINE_BYTES) char seat[4 * LINE_BYTES]; /* see api/meeting.c */
 };
 
-static_assert(sizeof(struct host_ctrl) == 512, "C and CUDA agree on the layout");
+static_assert(sizeof(struct host_ctrl) == 1024, "C and CUDA agree on the layout");
 
 enum mask {
 	MASK_NONE,

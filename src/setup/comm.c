@@ -161,6 +161,8 @@ static int stage_publish(struct setup *s)
 	c->dev.timeout_ns = o->timeout_ms * NS_PER_MS;
 	c->dev.traps = o->traps;
 	c->dev.trap_turn = c->placement.gpu_turn;
+	heap_init(&c->heap, c->device, &c->map);
+	c->dev.arrays_step = c->heap.step;
 	return windows_publish(&c->windows, &c->map, c->device, &c->dev);
 }
 
@@ -271,6 +273,7 @@ void comm_close(struct comm *c)
 		return;
 	net_close(&c->net, c->device);
 	rails_close(&c->rails);
+	heap_release(&c->heap);
 	if (c->device)
 		c->device->ops->close(c->device);
 	windows_close(&c->windows);

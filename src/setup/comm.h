@@ -4,6 +4,7 @@
 #define FERRY_SETUP_COMM_H
 
 #include "proto/host_info.h"
+#include "setup/heap.h"
 #include "setup/net.h"
 
 struct comm {
@@ -13,6 +14,7 @@ struct comm {
 	struct placement placement;
 	struct rails rails;
 	struct windows windows;
+	struct heap heap;
 	struct net net;
 	struct host_info *hosts; /* [ranks] */
 	struct dev_comm dev;

@@ -83,12 +83,12 @@ int windows_share(struct windows *w, const struct rank_map *map, struct device *
 
 	for (uint32_t i = 1; i < w->count; i++) {
 		const struct peer_info *to = &all[map->p2p_members[(w->own + i) % w->count]];
-		int err = share_send(&to->share, w->own, files->own, timeout_ms);
+		int err = share_send(&to->share, w->own, files->own, SHARE_FILES, timeout_ms);
 		int fds[SHARE_FILES] = {-1, -1};
 		uint32_t from = 0;
 
 		if (!err)
-			err = share_receive(files->listener, &from, fds, timeout_ms);
+			err = share_receive(files->listener, &from, fds, SHARE_FILES, timeout_ms);
 		if (err)
 			return err;
 		if (from >= w->count)

@@ -36,7 +36,7 @@ int share_create(uint64_t bytes, uint32_t locals, char **base, int *fd)
 int share_attach(char *at, uint64_t bytes, int fd)
 {
 	if (mmap(at, bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, fd, 0) == MAP_FAILED)
-		return error_system("map a window");
+		return error_system("map shared memory");
 	/* A child must not keep pages that a NIC or a GPU has pinned. */
 	madvise(at, bytes, MADV_DONTFORK);
 	return 0;
@@ -97,16 +97,17 @@ static bool same_user(int sock)
 }
 
 /* Sends or receives a local rank's number, with its files. */
-static bool files_pass(int sock, bool send, uint32_t *local, int fds[SHARE_FILES])
+static bool files_pass(int sock, bool send, uint32_t *local, int *fds, uint32_t count)
 {
-	const size_t bytes = SHARE_FILES * sizeof(int);
+	const size_t bytes = count * sizeof(int);
 	alignas(struct cmsghdr) char room[CMSG_SPACE(SHARE_FILES * sizeof(int))] = {0};
 	struct iovec body = {local, sizeof(*local)};
 	struct msghdr message = {.msg_iov = &body,
 				 .msg_iovlen = 1,
 				 .msg_control = room,
-				 .msg_controllen = sizeof(room)};
+				 .msg_controllen = CMSG_SPACE(bytes)};
 	struct cmsghdr *files = (struct cmsghdr *)room;
+	int taken[SHARE_FILES];
 	ssize_t got;
 
 	if (send) {
@@ -119,33 +120,35 @@ static bool files_pass(int sock, bool send, uint32_t *local, int fds[SHARE_FILES
 	got = TEMP_FAILURE_RETRY(recvmsg(sock, &message, MSG_CMSG_CLOEXEC));
 	if (got < 0)
 		return false;
-	memcpy(fds, CMSG_DATA(files), bytes);
-	if (got == sizeof(*local) && files->cmsg_len == CMSG_LEN(bytes))
+	memcpy(taken, CMSG_DATA(files), sizeof(taken));
+	if (got == sizeof(*local) && files->cmsg_len == CMSG_LEN(bytes)) {
+		memcpy(fds, taken, bytes);
 		return true;
+	}
 	for (size_t i = 0; CMSG_LEN((i + 1) * sizeof(int)) <= files->cmsg_len; i++)
-		close(fds[i]);
+		close(taken[i]);
 	errno = message.msg_flags & MSG_CTRUNC ? EMFILE : EPROTO;
 	return false;
 }
 
-int share_send(const struct share_address *to, uint32_t local, const int fds[SHARE_FILES],
+int share_send(const struct share_address *to, uint32_t local, const int *fds, uint32_t count,
 	       uint32_t timeout_ms)
 {
 	struct sockaddr_un name = {.sun_family = AF_UNIX};
 	int sock = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0), copy[SHARE_FILES], err = 0;
 
 	memcpy(name.sun_path, to->name, sizeof(to->name));
-	memcpy(copy, fds, sizeof(copy));
+	memcpy(copy, fds, count * sizeof(*fds));
 	if (sock < 0 || !socket_limit(sock, timeout_ms) ||
 	    TEMP_FAILURE_RETRY(connect(sock, (struct sockaddr *)&name, to->bytes)) ||
-	    !same_user(sock) || !files_pass(sock, true, &local, copy))
-		err = error_system("give a window to a rank of this node");
+	    !same_user(sock) || !files_pass(sock, true, &local, copy, count))
+		err = error_system("give memory to a rank of this node");
 	if (sock >= 0)
 		close(sock);
 	return err;
 }
 
-int share_receive(int listener, uint32_t *local, int fds[SHARE_FILES], uint32_t timeout_ms)
+int share_receive(int listener, uint32_t *local, int *fds, uint32_t count, uint32_t timeout_ms)
 {
 	uint64_t deadline_ns = clock_ns() + timeout_ms * NS_PER_MS;
 
@@ -157,7 +160,7 @@ int share_receive(int listener, uint32_t *local, int fds[SHARE_FILES], uint32_t 
 
 		if (poll(&(struct pollfd){listener, POLLIN, 0}, 1, INTERRUPT_MS) <= 0) {
 			if (interrupt_poll())
-				return error_set(ECOMM, "create was interrupted");
+				return error_set(ECOMM, "the call was interrupted");
 			continue;
 		}
 		sock = accept4(listener, NULL, NULL, SOCK_CLOEXEC);
@@ -165,13 +168,13 @@ int share_receive(int listener, uint32_t *local, int fds[SHARE_FILES], uint32_t 
 		if (sock < 0 && errno != EAGAIN && errno != EINTR)
 			return error_system("accept a rank of this node");
 		if (ours &&
-		    !(socket_limit(sock, timeout_ms) && files_pass(sock, false, local, fds)))
-			err = error_system("take a window from a rank of this node");
+		    !(socket_limit(sock, timeout_ms) && files_pass(sock, false, local, fds, count)))
+			err = error_system("take memory from a rank of this node");
 		if (sock >= 0)
 			close(sock);
 		if (ours)
 			return err;
 	}
-	return error_set(ETIMEDOUT, "a rank of this node did not share its window within %u ms",
+	return error_set(ETIMEDOUT, "a rank of this node did not share its memory within %u ms",
 			 timeout_ms);
 }

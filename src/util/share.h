@@ -6,7 +6,7 @@
 #include <stdint.h>
 
 enum {
-	SHARE_FILES = 2 /* a device window and a host window */
+	SHARE_FILES = 2 /* the most that pass at once: a device window and a host window */
 };
 
 struct share_address {
@@ -26,8 +26,8 @@ void share_place(char *at, uint64_t bytes, int32_t numa_node);
 
 /* Files pass between ranks over abstract Unix sockets, and only between processes of one user. */
 int share_listen(struct share_address *address, int *listener);
-int share_send(const struct share_address *to, uint32_t local, const int fds[SHARE_FILES],
+int share_send(const struct share_address *to, uint32_t local, const int *fds, uint32_t count,
 	       uint32_t timeout_ms);
-int share_receive(int listener, uint32_t *local, int fds[SHARE_FILES], uint32_t timeout_ms);
+int share_receive(int listener, uint32_t *local, int *fds, uint32_t count, uint32_t timeout_ms);
 
 #endif

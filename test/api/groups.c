@@ -132,7 +132,7 @@ static void users_differ(struct rank *r)
 	struct ferry_opts opts = rank_opts(r);
 
 	CHECK(r, !seteuid(65533 + r->id), "cannot become another user");
-	REFUSED(r, ferry_group_create(&opts, &r->group), EPERM, "give a window to a rank");
+	REFUSED(r, ferry_group_create(&opts, &r->group), EPERM, "give memory to a rank");
 }
 
 Test(groups, windows_are_not_shared_with_another_user)

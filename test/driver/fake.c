@@ -83,14 +83,44 @@ static CUresult module_load(void)
 	return fake_machine.load_result;
 }
 
+static CUresult capture_mode_exchange(CUstreamCaptureMode *mode)
+{
+	const CUstreamCaptureMode old = fake_process.capture_mode;
+
+	fake_process.capture_mode = *mode;
+	*mode = old;
+	return CUDA_SUCCESS;
+}
+
+static CUresult context_wait(void)
+{
+	return fake_process.captures ? CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED : CUDA_SUCCESS;
+}
+
+/* Every call that gets memory or addresses starts with this. */
+static CUresult memory_refusal(void)
+{
+	if (fake_process.captures && fake_process.capture_mode != CU_STREAM_CAPTURE_MODE_RELAXED)
+		return CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
+	if (fake_process.failing_call && !--fake_process.failing_call)
+		return CUDA_ERROR_OUT_OF_MEMORY;
+	return CUDA_SUCCESS;
+}
+
 static CUresult address_reserve(CUdeviceptr *at, size_t bytes)
 {
+	const CUresult refusal = memory_refusal();
+
+	if (refusal)
+		return refusal;
+	fake_process.reservations++;
 	*at = (CUdeviceptr)mmap(NULL, bytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
 	return CUDA_SUCCESS;
 }
 
 static CUresult address_free(CUdeviceptr at, size_t bytes)
 {
+	fake_process.reservations--;
 	munmap(pointer_of(at), bytes);
 	return CUDA_SUCCESS;
 }
@@ -98,10 +128,12 @@ static CUresult address_free(CUdeviceptr at, size_t bytes)
 /* A handle is a file, which ends with the number of its GPU. */
 static CUresult memory_create(CUmemGenericAllocationHandle *handle, size_t bytes)
 {
-	int fd = memfd_create("gpu", MFD_CLOEXEC);
+	const CUresult refusal = memory_refusal();
 
-	*handle = fd;
-	if (pwrite(fd, &own_gpu, sizeof(own_gpu), (off_t)bytes) < 0)
+	if (refusal)
+		return refusal;
+	*handle = memfd_create("gpu", MFD_CLOEXEC);
+	if (pwrite((int)*handle, &own_gpu, sizeof(own_gpu), (off_t)bytes) < 0)
 		return CUDA_ERROR_OUT_OF_MEMORY;
 	return CUDA_SUCCESS;
 }
@@ -116,6 +148,10 @@ static int gpu_of(int fd)
 
 static CUresult memory_export(int *fd, CUmemGenericAllocationHandle handle)
 {
+	const CUresult refusal = memory_refusal();
+
+	if (refusal)
+		return refusal;
 	*fd = dup((int)handle);
 	return CUDA_SUCCESS;
 }
@@ -124,7 +160,10 @@ static CUresult memory_import(CUmemGenericAllocationHandle *handle, void *file)
 {
 	const int fd = (int)(intptr_t)file, ordinal = gpu_of(fd) - fake_process.first_gpu;
 	const bool hidden = ordinal < 0 || ordinal >= fake_process.gpus;
+	const CUresult refusal = memory_refusal();
 
+	if (refusal)
+		return refusal;
 	if (fake_machine.import_result)
 		return fake_machine.import_result;
 	if (hidden && !fake_machine.hidden_maps)
@@ -146,12 +185,25 @@ static CUresult memory_map(CUdeviceptr at, size_t bytes, size_t offset,
 	const int fd = (int)handle, gpu = gpu_of(fd);
 	const int sharing =
 		letters_agree(fake_machine.bus, own_gpu, gpu) ? MAP_SHARED : MAP_PRIVATE;
+	const CUresult refusal = memory_refusal();
 
+	if (refusal)
+		return refusal;
 	if (!letters_agree(fake_machine.access, own_gpu, gpu))
 		return CUDA_ERROR_PEER_ACCESS_UNSUPPORTED;
 	if (mmap(pointer_of(at), bytes, PROT_READ | PROT_WRITE, sharing | MAP_FIXED, fd,
 		 (off_t)offset) == MAP_FAILED)
 		return CUDA_ERROR_OUT_OF_MEMORY;
+	fake_process.mappings++;
+	return CUDA_SUCCESS;
+}
+
+static CUresult memory_unmap(CUdeviceptr at, size_t bytes)
+{
+	fake_process.mappings--;
+	if (mmap(pointer_of(at), bytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, -1,
+		 0) == MAP_FAILED)
+		return CUDA_ERROR_INVALID_VALUE;
 	return CUDA_SUCCESS;
 }
 
@@ -210,6 +262,10 @@ static const struct {
 	{"cuMemImportFromShareableHandle", memory_import},
 	{"cuMemRelease", memory_release},
 	{"cuMemMap", memory_map},
+	{"cuMemUnmap", memory_unmap},
+	{"cuMemSetAccess", memory_refusal},
+	{"cuThreadExchangeStreamCaptureMode", capture_mode_exchange},
+	{"cuCtxSynchronize", context_wait},
 	{"cuMemcpyHtoD", copy},
 	{"cuMemcpyDtoH", copy},
 	{"cuMemHostRegister", host_register},

@@ -1,8 +1,8 @@
 /* SPDX-License-Identifier: MIT */
 /*
- * Takes the place of CUDA's driver, with as much as create needs. Its GPUs are host memory, and it
- * runs no kernel but the echo. Ranks are threads, and each can see other GPUs and have its own
- * host.
+ * Takes the place of CUDA's driver, with as much as create and arrays need. Its GPUs are host
+ * memory, and it runs no kernel but the echo. Ranks are threads, and each can see other GPUs and
+ * have its own host.
  */
 #ifndef FERRY_TEST_DRIVER_FAKE_H
 #define FERRY_TEST_DRIVER_FAKE_H
@@ -34,6 +34,10 @@ struct fake_process {
 	int first_gpu, gpus;		 /* those that it sees */
 	const char *host;		 /* NULL for the real name */
 	unsigned long long dmabuf_flags; /* of the last that was exported */
+	int reservations, mappings;	 /* that it has */
+	int failing_call; /* n: the n-th call from now that gets memory or addresses finds none */
+	bool captures;	  /* a stream, which only the relaxed mode lets those calls ignore */
+	CUstreamCaptureMode capture_mode;
 };
 
 extern _Thread_local struct fake_process fake_process;

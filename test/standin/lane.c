@@ -52,7 +52,7 @@ void lane_offer(struct endpoint *e, struct peer *peer)
 		fds[1] = gpu_export(r->gpu, r->at, &peer->in->allocation);
 	}
 	memcpy(&to, peer->name, sizeof(to));
-	shared(share_send(&to, 0, fds, SHARE_MS));
+	shared(share_send(&to, 0, fds, SHARE_FILES, SHARE_MS));
 	e->lanes_awaited += !peer->out;
 	close(lane);
 	if (fds[1] != lane)
@@ -67,7 +67,7 @@ void lanes_accept(struct endpoint *e)
 		struct peer *peer;
 		uint32_t unused;
 
-		shared(share_receive(e->listener, &unused, fds, SHARE_MS));
+		shared(share_receive(e->listener, &unused, fds, SHARE_FILES, SHARE_MS));
 		lane = lane_map(fds[0]);
 		peer = &e->av->peer[av_find(e->av, lane->name)];
 		peer->out = lane;
