@@ -48,7 +48,7 @@ mutant() {
 	sed "$3" "$top/src/kernel/$2" >"mutant/kernel/$2"
 	read -ra flags <<<"$tsan $(make -s lint-flags)"
 	read -ra libraries < <(pkg-config --libs hwloc json-c)
-	mapfile -t objects < <(make -s inner-objects | grep -v ^src/cpu/)
+	mapfile -t objects < <(make -s inner-objects | grep -v '^src/cpu/.*-cpu.o$')
 	cc -iquote mutant -iquote "$top/test/builds/coops" "${flags[@]}" -w -fPIC -shared \
 		"$top/src/cpu/cpu.c" "${objects[@]}" "${libraries[@]}" \
 		-Wl,--version-script="$top/src/libferry.map" -o mutant/libferry.so.0
