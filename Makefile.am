@@ -295,7 +295,8 @@ ferry_test_SOURCES = $(TEAM_TESTS) test/api/agreement.c test/api/counters.c test
 	test/tools/plugin.c test/api/profile.c test/providers/providers.c \
 	test/api/reuse.c test/api/settings.c test/api/shapes.c test/api/signals.c \
 	test/faults/strangers.c test/api/threads.c test/api/weights.c test/api/wire.c
-ferry_test_SOURCES += test/support/main.c test/tools/trace.c test/api/allocation.c
+ferry_test_SOURCES += test/support/main.c test/tools/trace.c test/api/allocation.c \
+	test/api/arrays.c
 ferry_test_LDADD = libtrace.la libcheck.la libferry.la $(CRITERION_LIBS) -ldl
 ferry_test_LDFLAGS = -Wl,--export-dynamic-symbol=InitializeInjectionNvtx2
 ferry_test_SOURCES += test/tools/nccl_host.c test/tools/nccl_host.h

@@ -50,11 +50,94 @@ static bool range_of(const struct exchange *x, enum buffer_id id, uint32_t nth, 
 	return true;
 }
 
+static uint64_t ranks_in_place(const struct job *job, enum buffer_id id)
+{
+	if (id == OUT_ROWS)
+		return job->rows_in_place;
+	if (id == OUT_SCALES)
+		return job->scales_in_place;
+	return id == IN_ANSWERS ? job->answers_in_place : 0;
+}
+
+static bool is_in_place(const struct exchange *x, enum buffer_id id)
+{
+	return x->buffers[id].array && ranks_in_place(x->job, id) >> x->rank % 64 & 1;
+}
+
 static void *buffer_open(struct exchange *x, enum buffer_id id, size_t rows, size_t row_bytes)
 {
-	x->buffers[id] = (struct buffer){stream_alloc(x->stream, rows * row_bytes),
-					 host_alloc(rows * row_bytes), rows, row_bytes};
-	return x->buffers[id].at;
+	struct buffer *b = &x->buffers[id];
+
+	if (!is_in_place(x, id))
+		b->at = stream_alloc(x->stream, rows * row_bytes);
+	else if (rows)
+		b->at = b->array + (size_t)x->rank * x->job->array_shift_bytes;
+	b->want = host_alloc(rows * row_bytes);
+	b->rows = rows;
+	b->row_bytes = row_bytes;
+	return b->at;
+}
+
+static void sections_open(struct exchange *x)
+{
+	const struct job *job = x->job;
+
+	x->first_expert = reference_first_expert(job, x->rank);
+	x->local_experts = reference_first_expert(job, x->rank + 1) - x->first_expert;
+	x->sections = job->layout == FERRY_PER_EXPERT ? x->local_experts : job->ranks;
+	x->section_rows = host_alloc(x->sections * sizeof(*x->section_rows));
+	x->starts = host_alloc((x->sections + 1) * sizeof(*x->starts));
+	expect_sections(x);
+}
+
+static void sections_close(struct exchange *x)
+{
+	free(x->section_rows);
+	free(x->starts);
+}
+
+static uint32_t rows_of(const struct exchange *x)
+{
+	return x->job->rows ? x->job->rows : x->starts[x->sections] + x->job->spare_rows;
+}
+
+static size_t most_rows(const struct job *job)
+{
+	size_t most = 0;
+
+	for (uint32_t rank = 0; rank < job->ranks; rank++) {
+		struct exchange other = {.job = job, .rank = rank};
+
+		sections_open(&other);
+		most = rows_of(&other) > most ? rows_of(&other) : most;
+		sections_close(&other);
+	}
+	return most;
+}
+
+/* All ranks allocate what the largest needs, whether or not they use it. */
+static int arrays_open(struct exchange *x)
+{
+	const struct job *job = x->job;
+	const size_t row_bytes[BUFFERS] = {
+		[OUT_ROWS] = reference_payload_bytes(job) + job->gap_bytes,
+		[OUT_SCALES] = (size_t)reference_scale_count(job) * reference_scale_bytes(job),
+		[IN_ANSWERS] = 2 * (size_t)job->hidden + job->gap_bytes,
+	};
+	const size_t shift_bytes = (size_t)(job->ranks - 1) * job->array_shift_bytes;
+	const bool any = job->rows_in_place || job->scales_in_place || job->answers_in_place;
+	const size_t rows = any ? most_rows(job) : 0;
+	int err = 0;
+
+	for (enum buffer_id id = 0; !err && id < BUFFERS; id++) {
+		void *array = NULL;
+
+		if (ranks_in_place(job, id) && rows && row_bytes[id])
+			err = ferry_array_alloc(x->group, shift_bytes + rows * row_bytes[id],
+						&array);
+		x->buffers[id].array = array;
+	}
+	return err;
 }
 
 static int route_open(struct exchange *x)
@@ -72,7 +155,7 @@ static int route_open(struct exchange *x)
 		.layout = job->layout,
 		.align = job->align,
 		.stride = job->stride,
-		.rows = job->rows ? job->rows : x->starts[x->sections] + job->spare_rows,
+		.rows = rows_of(x),
 		.flags = job->sorted ? FERRY_SORT_SLOTS : 0,
 		.rank_tokens = buffer_open(x, OUT_RANK_TOKENS, job->ranks, 4),
 		.expert_rows = buffer_open(x, OUT_EXPERT_ROWS, x->local_experts, 4),
@@ -165,13 +248,10 @@ int exchange_open(struct exchange *x, const struct job *job, uint32_t rank,
 	int err;
 
 	*x = (struct exchange){.job = job, .rank = rank, .group = group, .stream = stream};
-	x->first_expert = reference_first_expert(job, rank);
-	x->local_experts = reference_first_expert(job, rank + 1) - x->first_expert;
-	x->sections = job->layout == FERRY_PER_EXPERT ? x->local_experts : job->ranks;
-	x->section_rows = host_alloc(x->sections * sizeof(*x->section_rows));
-	x->starts = host_alloc((x->sections + 1) * sizeof(*x->starts));
-	expect_sections(x);
-	err = route_open(x);
+	sections_open(x);
+	err = arrays_open(x);
+	if (!err)
+		err = route_open(x);
 	if (err)
 		return err;
 	dispatch_open(x);
@@ -183,16 +263,22 @@ int exchange_open(struct exchange *x, const struct job *job, uint32_t rank,
 	return 0;
 }
 
-void exchange_close(struct exchange *x)
+int exchange_close(struct exchange *x)
 {
+	int err = 0;
+
+	for (enum buffer_id id = 0; !err && id < BUFFERS; id++)
+		if (x->buffers[id].array)
+			err = ferry_array_free(x->group, x->buffers[id].array);
 	for (enum buffer_id id = 0; id < BUFFERS; id++) {
-		stream_free(x->stream, x->buffers[id].at);
+		if (!is_in_place(x, id))
+			stream_free(x->stream, x->buffers[id].at);
 		free(x->buffers[id].want);
 	}
 	stream_free(x->stream, x->route.send_part);
 	stream_free(x->stream, x->route.recv_part);
-	free(x->section_rows);
-	free(x->starts);
+	sections_close(x);
+	return err;
 }
 
 void exchange_drop(struct exchange *x)

@@ -36,6 +36,7 @@ struct buffer {
 	char *at;   /* in the rank's memory; NULL if it is empty */
 	char *want; /* on the host: an input, or what an output must be */
 	size_t rows, row_bytes;
+	char *array; /* the registered array that the ranks have for this buffer, or NULL */
 };
 
 struct exchange {
@@ -66,7 +67,9 @@ enum routing {
 /* Allocates, and loads the job. Returns ferry's error if the shape is refused; close it anyway. */
 int exchange_open(struct exchange *x, const struct job *job, uint32_t rank,
 		  struct ferry_group *group, struct stream *stream);
-void exchange_close(struct exchange *x);
+
+/* Returns ferry's error if it could not free a registered array, as in a failed group. */
+int exchange_close(struct exchange *x);
 
 /* Leaves an output unchecked. */
 static inline void exchange_ignore(struct exchange *x, enum buffer_id id)

@@ -10,6 +10,8 @@
 #include <ferry.h>
 #include <stdbool.h>
 
+#define JOB_ALL_RANKS UINT64_MAX
+
 struct job {
 	uint32_t ranks, experts, topk, hidden, max_tokens;
 	uint32_t *node_of; /* [ranks] */
@@ -32,6 +34,13 @@ struct job {
 	uint32_t gap_bytes;  /* between rows; even */
 	bool column_scales;  /* column-major, within each section if there is a stride */
 	bool bare;	     /* ask for no ids or weights */
+
+	/*
+	 * The ranks whose received rows, their scales, and whose answers lie in registered arrays.
+	 * Rank r is bit r % 64. With any of them, opening and closing an exchange are collective.
+	 */
+	uint64_t rows_in_place, scales_in_place, answers_in_place;
+	uint32_t array_shift_bytes; /* rank r's start r times this far in; a multiple of 4 */
 };
 
 /* Gives a job with ranks, experts and topk its arrays: one node, ids -1 and weights 1. */

@@ -82,8 +82,9 @@ static void walk_long(struct rank *r)
 	CHECK(r, used[1] < used[0] + GROWTH_BYTES, "memory grew");
 #endif
 	if (!r->id)
-		printf("%llu steps: %zu KiB allocated after a quarter, and %zu at the end\n",
-		       (unsigned long long)w.trips, used[0] >> 10, used[1] >> 10);
+		printf("%llu steps: %lld KiB more allocated at the end than after a quarter\n",
+		       (unsigned long long)w.trips,
+		       ((long long)used[1] - (long long)used[0]) / 1024);
 	walk_close(r, &w);
 }
 

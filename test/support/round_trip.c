@@ -81,7 +81,8 @@ void job_lose_overflow(struct job *job)
 void round_trip_close(struct rank *r, struct round_trip *t)
 {
 	rank_meet(r);
-	exchange_close(&t->x);
+	/* A failed group keeps its arrays until it is destroyed. */
+	CHECK(r, !exchange_close(&t->x) || ferry_group_error(t->x.group), ferry_last_error());
 	job_free(&t->job);
 	rank_meet(r);
 }

@@ -33,6 +33,23 @@ static void layout_draw(uint64_t *state, struct job *job)
 	job->sorted = job->layout == FERRY_PER_RANK && one_in(state, 3);
 }
 
+static uint64_t ranks_draw(uint64_t *state)
+{
+	return one_in(state, 4) ? random_next(state) : JOB_ALL_RANKS;
+}
+
+/* Mostly on all ranks, since a dispatch is in place only if its whole node is. */
+static void arrays_draw(uint64_t state, struct job *job)
+{
+	if (one_in(&state, 2)) {
+		job->rows_in_place = ranks_draw(&state);
+		job->scales_in_place = ranks_draw(&state);
+	}
+	if (one_in(&state, 2))
+		job->answers_in_place = ranks_draw(&state);
+	job->array_shift_bytes = random_below(&state, 100) * (one_in(&state, 4) ? 4 : 16);
+}
+
 /* Every rank draws the same job. */
 static void round_trip_draw(struct rank *r, uint64_t *state, struct round_trip *t, bool small)
 {
@@ -71,6 +88,7 @@ static void round_trip_draw(struct rank *r, uint64_t *state, struct round_trip *
 	job->grads = one_in(state, 2);
 	job->column_scales &= !r->team->masks;
 	job->biases = random_below(state, 3);
+	arrays_draw(job->seed, job);
 }
 
 struct team team_draw(uint64_t *state, uint32_t least_ranks, uint32_t nodes[MOST_RANKS])

@@ -1,7 +1,7 @@
 /* SPDX-License-Identifier: MIT */
 /*
- * A seeded walk: node layouts, shapes, call orders and delays, in windows so small that most calls
- * take rounds. Every call that ends well is checked, element by element.
+ * A seeded walk: node layouts, shapes, registered arrays, call orders and delays, in windows so
+ * small that most calls take rounds. Every call that ends well is checked, element by element.
  */
 #ifndef FERRY_TEST_SUPPORT_WALK_H
 #define FERRY_TEST_SUPPORT_WALK_H
