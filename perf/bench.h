@@ -47,7 +47,7 @@ struct bench {
 
 	/* The case at hand. */
 	enum spread spread;
-	bool decode;
+	enum mode mode;
 	struct job job;
 	struct exchange exchange;
 	struct result result;

@@ -122,7 +122,7 @@ static bool case_run(struct bench *b, const struct trace *t, uint32_t tokens)
 {
 	bool ok;
 
-	b->decode = options_decode(b->o, tokens);
+	b->mode = options_mode(b->o, tokens);
 	b->result = (struct result){0};
 	job_make(b, t, tokens);
 	ok = !refused(exchange_open(&b->exchange, &b->job, b->rank, b->group, b->stream)
@@ -132,7 +132,8 @@ static bool case_run(struct bench *b, const struct trace *t, uint32_t tokens)
 		movers_time(b);
 	if (ok && !rank)
 		report_case(b);
-	exchange_close(&b->exchange);
+	if (exchange_close(&b->exchange) && ok)
+		bench_abort(ferry_last_error());
 	job_free(&b->job);
 	return ok;
 }
@@ -158,7 +159,9 @@ static const char *options_problem(const struct options *o, const struct trace *
 	if (o->spreads != 1U << REPLAYED && t->topk > t->experts)
 		return "--topk is larger than --experts";
 	if ((uint64_t)o->most_tokens * (uint64_t)ranks *
-		    (options_decode(o, o->most_tokens) ? t->experts / (uint32_t)ranks + 1 : 1) >
+		    (options_mode(o, o->most_tokens) == MODE_DECODE
+			     ? t->experts / (uint32_t)ranks + 1
+			     : 1) >
 	    INT32_MAX)
 		return "--tokens is too large: a rank can receive 2147483647 rows at most";
 	if (4.0 * o->most_tokens * o->hidden > (double)sysconf(_SC_PHYS_PAGES) * getpagesize())

@@ -20,7 +20,7 @@ static void must(const struct exchange *x, int err)
 /* A host that waits for the counts cannot be in a graph. */
 static bool route_apart(const struct bench *b)
 {
-	return !b->decode && !b->o->graph;
+	return b->mode == MODE_PREFILL && !b->o->graph;
 }
 
 static void phase_run(struct bench *b, enum phase phase)

@@ -9,12 +9,12 @@
 #include <string.h>
 
 enum {
-	DECODE_TOKENS = 128,
 	MAX_HIDDEN = 1 << 22,
 	MAX_ITERS = 1000000,
 };
 
 const char *const spread_names[] = {"uniform", "node-limited", "skewed", "replayed"};
+const char *const mode_names[] = {"decode", "prefill", "sections"};
 const char *const mover_names[] = {"nccl-allgather", "nccl-alltoall", "mpi", "raw", "ferry"};
 
 static const char help[] =
@@ -27,11 +27,15 @@ static const char help[] =
 	"  --experts N       of all ranks together (256, or as in the routes)\n"
 	"  --topk N          experts of a token (8, or as in the routes)\n"
 	"  --fp8             dispatch FP8 with scales, not BF16; a combine is always BF16\n"
-	"  --mode decode|prefill\n"
+	"  --mode decode|prefill|sections\n"
 	"                    decode, the default up to 128 tokens: the dispatch makes the route\n"
 	"                    and quantises, rows are per expert, and the combine applies weights.\n"
 	"                    prefill: the host waits for the route's counts, unless in a graph,\n"
 	"                    FP8 is quantised already, and rows are per rank.\n"
+	"                    sections: the dispatch makes the route, rows are always FP8 that is\n"
+	"                    quantised already, and each source rank has a fixed section, of 128\n"
+	"                    rows or --tokens if that is more. Ids and weights are delivered.\n"
+	"  --in-place        received rows, their scales and the answers lie in registered arrays\n"
 	"  --late-weights    a decode learns its weights only at the combine\n"
 	"  --sms N           SMs of a GPU rank (half of its share), or threads of a CPU rank (1)\n"
 	"  --graph           replay CUDA graphs, of ten calls or round trips each\n"
@@ -71,6 +75,7 @@ static const struct option flags[] = {
 	{"mode", required_argument, NULL, 'm'},
 	{"sms", required_argument, NULL, 's'},
 	{"graph", no_argument, NULL, 'g'},
+	{"in-place", no_argument, NULL, 'p'},
 	{"iters", required_argument, NULL, 'i'},
 	{"routes", required_argument, NULL, 'r'},
 	{"routing", required_argument, NULL, 'R'},
@@ -164,6 +169,14 @@ static int word_read(const char *flag, const char *one, const char *other, const
 	return refuse("--%s is '%s': expected %s or %s", flag, optarg, one, other);
 }
 
+static int mode_read(struct options *o)
+{
+	for (o->mode = 0; o->mode < MODES; o->mode++)
+		if (!strcmp(optarg, mode_names[o->mode]))
+			return OPTIONS_RUN;
+	return refuse("--mode is '%s': expected decode, prefill or sections", optarg);
+}
+
 /* Sets a bit for each name in a list. Both such options have four names. */
 static int words_read(const char *flag, const char *const names[4], uint32_t *bits)
 {
@@ -190,7 +203,7 @@ static int option_read(struct options *o, int flag)
 	case 'd':
 		return word_read("device", "cpu", "gpu", &o->device);
 	case 'm':
-		return word_read("mode", "decode", "prefill", &o->mode);
+		return mode_read(o);
 	case 't':
 		return tokens_read(o);
 	case 'H':
@@ -230,14 +243,17 @@ static int option_read(struct options *o, int flag)
 		o->late_weights |= flag == 'w';
 		o->fp8 |= flag == '8';
 		o->graph |= flag == 'g';
+		o->in_place |= flag == 'p';
 		o->json |= flag == 'j';
 		return OPTIONS_RUN;
 	}
 }
 
-bool options_decode(const struct options *o, uint32_t tokens)
+enum mode options_mode(const struct options *o, uint32_t tokens)
 {
-	return o->mode ? !strcmp(o->mode, "decode") : tokens <= DECODE_TOKENS;
+	if (o->mode != MODES)
+		return o->mode;
+	return tokens <= DECODE_TOKENS ? MODE_DECODE : MODE_PREFILL;
 }
 
 static int options_settle(struct options *o)
@@ -245,17 +261,17 @@ static int options_settle(struct options *o)
 	bool decodes = false;
 
 	for (uint32_t i = 0; i < o->sweep; i++) {
-		decodes |= options_decode(o, o->tokens[i]);
+		decodes |= options_mode(o, o->tokens[i]) == MODE_DECODE;
 		o->most_tokens = o->tokens[i] > o->most_tokens ? o->tokens[i] : o->most_tokens;
 	}
+	o->fp8 |= o->mode == MODE_SECTIONS;
 	if (!o->spreads)
 		o->spreads = 1U << (o->routes ? REPLAYED : UNIFORM);
 	if (!o->routes != !(o->spreads & 1U << REPLAYED))
 		return refuse("%s", o->routes ? "--routes is unused: add replayed to --routing"
 					      : "--routing replayed needs --routes");
 	if (o->late_weights && !decodes)
-		return refuse(
-			"--late-weights needs --mode decode: a prefill's combine has no weights");
+		return refuse("--late-weights needs --mode decode: no other combine has weights");
 	return OPTIONS_RUN;
 }
 
@@ -264,6 +280,7 @@ int options_read(struct options *o, int argc, char **argv, bool speak)
 	int status = OPTIONS_RUN, flag;
 
 	*o = (struct options){.tokens = {DECODE_TOKENS}, .sweep = 1, .hidden = 7168, .iters = 20};
+	o->mode = MODES;
 	opterr = speaking = speak;
 	while (status == OPTIONS_RUN && (flag = getopt_long(argc, argv, "h", flags, NULL)) != -1)
 		status = option_read(o, flag);

@@ -14,6 +14,13 @@ enum spread {
 	SPREADS,
 };
 
+enum mode {
+	MODE_DECODE,
+	MODE_PREFILL,
+	MODE_SECTIONS,
+	MODES,
+};
+
 /* Whatever is timed. All but the last are what --against can name. */
 enum mover {
 	NCCL_ALLGATHER,
@@ -24,28 +31,30 @@ enum mover {
 	MOVERS,
 };
 
-extern const char *const spread_names[], *const mover_names[];
+extern const char *const spread_names[], *const mover_names[], *const mode_names[];
 
 enum {
+	DECODE_TOKENS = 128,
 	MAX_SWEEP = 64,
 	OPTIONS_RUN = -1,
 	EXIT_USAGE = 2,
 };
 
 struct options {
-	const char *device, *mode, *routes; /* NULL if not given */
+	const char *device, *routes; /* NULL if not given */
+	enum mode mode;		     /* MODES if not given */
 	uint32_t tokens[MAX_SWEEP], sweep, most_tokens;
 	uint32_t hidden, iters;
 	uint32_t experts, topk, sms;	       /* 0 if not given */
 	double link_gb_per_s, link_latency_us; /* the same */
 	uint32_t spreads, against;	       /* a bit for each that is named */
-	bool against_all, late_weights, fp8, graph, json;
+	bool against_all, late_weights, fp8, graph, in_place, json;
 };
 
 /* Returns OPTIONS_RUN, or the status to exit with. Prints only if `speak` is set. */
 int options_read(struct options *o, int argc, char **argv, bool speak);
 
-/* Whether so many tokens run as a decode. */
-bool options_decode(const struct options *o, uint32_t tokens);
+/* How so many tokens run. */
+enum mode options_mode(const struct options *o, uint32_t tokens);
 
 #endif

@@ -58,17 +58,19 @@ static void json_case(const struct bench *b, const struct ferry_stats *s)
 	print_text("nics", "%s", s->nics);
 	print_text("signal", "%s", s->signal);
 	print_bool("gpudirect", s->gpudirect);
-	print_text("mode", "%s", b->decode ? "decode" : "prefill");
+	print_text("mode", "%s", mode_names[b->mode]);
 	print_text("routing", "%s", spread_names[b->spread]);
 	print_number("ranks", b->ranks);
 	print_number("nodes", s->nodes);
 	print_number("sms", s->sms);
-	print_number("tokens", b->job.max_tokens);
+	print_number("tokens", job_tokens(&b->job, b->rank));
+	print_number("max_tokens", b->job.max_tokens);
 	print_number("hidden", b->job.hidden);
 	print_number("experts", b->job.experts);
 	print_number("topk", b->job.topk);
 	print_bool("fp8", b->o->fp8);
 	print_bool("graph", b->o->graph);
+	print_bool("in_place", b->o->in_place);
 	print_bool("late_weights", b->job.late_weights);
 	print_number("iters", b->o->iters);
 	print_number("window_bytes", (double)s->window_bytes);
@@ -120,9 +122,9 @@ static void table_head(const struct bench *b, const struct ferry_stats *s)
 	if (s->nodes > 1)
 		printf("# rank 0's NICs %s  signal %s  GPUDirect %s\n", s->nics, s->signal,
 		       s->gpudirect ? "yes" : "no");
-	printf("# hidden %u  dispatch %s  experts %u  topk %u  iters %u  graph %s\n", o->hidden,
-	       o->fp8 ? "fp8" : "bf16", b->job.experts, b->job.topk, o->iters,
-	       o->graph ? "yes" : "no");
+	printf("# hidden %u  dispatch %s  experts %u  topk %u  iters %u  graph %s  in place %s\n",
+	       o->hidden, o->fp8 ? "fp8" : "bf16", b->job.experts, b->job.topk, o->iters,
+	       o->graph ? "yes" : "no", o->in_place ? "yes" : "no");
 	if (o->link_gb_per_s > 0)
 		printf("# the limit is the busiest link's rows at %g GB/s\n", o->link_gb_per_s);
 	else if (b->timed[RAW])
@@ -154,7 +156,7 @@ static void table_lines(const struct bench *b, enum mover m)
 
 	limits_find(b, limits);
 	for (enum phase p = DISPATCH; p < PHASES; p++) {
-		printf("%8u %-14s %-10s", b->job.max_tokens, mover_names[m], names[p]);
+		printf("%8u %-14s %-10s", job_tokens(&b->job, b->rank), mover_names[m], names[p]);
 		cell(10, 1, r->of[m].us[p]);
 		cell(10, 1, value_of(limits, p));
 		cell(8, 2, own * value_of(r->row_bytes, p) / r->of[m].us[p] / 1e3);
@@ -172,7 +174,7 @@ void report_case(const struct bench *b)
 {
 	static int shown = -1; /* the mode and routing of the lines above */
 	struct ferry_stats stats = {.size = sizeof(stats)};
-	int kind = 2 * (int)b->spread + b->decode;
+	int kind = MODES * (int)b->spread + (int)b->mode;
 
 	ferry_group_stats(b->group, &stats);
 	if (b->o->json) {
@@ -182,7 +184,7 @@ void report_case(const struct bench *b)
 	if (shown < 0)
 		table_head(b, &stats);
 	if (shown != kind)
-		printf("# %s%s, %s routing\n", b->decode ? "decode" : "prefill",
+		printf("# %s%s, %s routing\n", mode_names[b->mode],
 		       b->job.late_weights ? " with late weights" : "", spread_names[b->spread]);
 	shown = kind;
 	table_lines(b, FERRY);

@@ -87,7 +87,7 @@ void job_make(struct bench *b, const struct trace *t, uint32_t tokens)
 	ferry_group_stats(b->group, &stats);
 	MPI_Allgather(&stats.node, 1, MPI_UINT32_T, job->node_of, 1, MPI_UINT32_T, MPI_COMM_WORLD);
 	job_route(job, b->spread, t, stats.nodes);
-	if (b->decode) {
+	if (b->mode == MODE_DECODE) {
 		job->format = b->o->fp8 ? FERRY_FP8 : FERRY_BF16;
 		job->layout = FERRY_PER_EXPERT;
 		job->stride = stride_for(job);
@@ -97,6 +97,10 @@ void job_make(struct bench *b, const struct trace *t, uint32_t tokens)
 		job->format = FERRY_BYTES;
 		job->scale_count = (job->hidden + 127) / 128;
 	}
+	if (b->mode == MODE_SECTIONS)
+		job->stride = job->max_tokens = tokens > DECODE_TOKENS ? tokens : DECODE_TOKENS;
+	if (b->o->in_place)
+		job->rows_in_place = job->scales_in_place = job->answers_in_place = JOB_ALL_RANKS;
 }
 
 size_t row_bytes(const struct job *job, enum phase phase)

@@ -55,6 +55,19 @@ ranks=3 holds "correct and late_weights and [line['tokens'] for line in lines] =
 	and (tokens < 20 or busiest_wire_bytes > 1.5 * least_wire_bytes)" \
 	--tokens 0,3:20 --routing uniform,node-limited,skewed --late-weights --hidden 200 --against raw,mpi
 
+holds "correct and in_place and [line['mode'] for line in lines] == ['decode', 'decode', 'prefill']" \
+	--in-place --fp8 --tokens 0,8,300 --hidden 256
+for place in '' --in-place; do
+	holds "correct and mode == 'sections' and fp8 and route_us is None and in_place == bool('$place')
+		and [(line['tokens'], line['max_tokens']) for line in lines] == [(1, 128), (200, 200)]
+		and all(rival['correct'] for rival in against)" \
+		--mode sections $place --tokens 1,200 --hidden 256 --against mpi,raw
+done
+"$launch" 2 "${perf[@]}" --hidden 64 --tokens 3 --mode sections --in-place >"$scratch/out"
+grep -q 'in place yes$' "$scratch/out"
+grep -q '^# sections, uniform' "$scratch/out"
+grep -Eq '^ +3 ferry +round trip' "$scratch/out"
+
 # A token's 32 experts fill 4 of the 6 nodes, its own or not.
 ranks=6 FERRY_RANKS_PER_NODE=1 holds "correct and 3 <= dispatch_least_wire_bytes / (50 * 128) <= 4" \
 	--routing node-limited --tokens 50 --hidden 64 --experts 48 --topk 32
@@ -74,7 +87,9 @@ printf '{"top_k": 3}\n{"topk_ids": [4, 11, 0], "topk_weights": [0.5, 0.25, 0.25]
 holds "correct and (experts, topk) == (12, 3)" --routes "$scratch/a.jsonl" --hidden 64
 
 "$launch" 2 "${perf[@]}" --hidden 64 | grep -E '^# Wrong bytes +: 0 OK$' >/dev/null
-./ferry_perf --help | grep -e --routes >/dev/null
+for option in --routes --in-place sections; do
+	./ferry_perf --help | grep -e $option >/dev/null
+done
 
 # make check builds this one.
 for spoilt in "ferry: the combine's out has .* in byte 126 of row 127" "mpi: byte 5 of row 0" \
@@ -92,6 +107,8 @@ refuses 2 "No such file" --routes "$scratch/none"
 refuses 2 "--topk is '33'" --topk 33
 refuses 2 "--tokens is '12x'" --tokens 12x
 refuses 2 "--tokens is '8:4'" --tokens 8:4
+refuses 2 "--mode is 'section'" --mode section
+refuses 2 "--late-weights needs --mode decode" --late-weights --mode sections
 refuses 2 "--routing has 'even'" --routing skewed,even
 refuses 2 "--routing replayed needs --routes" --routing replayed
 refuses 2 "--link-gb-per-s is 'nan'" --link-gb-per-s nan
