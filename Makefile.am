@@ -145,13 +145,13 @@ pkgconfig_DATA += ferry-nccl-ep.pc
 
 noinst_LTLIBRARIES += libep.la
 libep_la_SOURCES = src/nccl_ep/check.c src/nccl_ep/comm.c src/nccl_ep/group.c \
-	src/nccl_ep/handle.c src/nccl_ep/layer.h src/nccl_ep/transfer.c
+	src/nccl_ep/handle.c src/nccl_ep/layer.h src/nccl_ep/memory.c src/nccl_ep/transfer.c
 libep_la_CFLAGS = $(AM_CFLAGS) -fvisibility=hidden
 
 nccl_eplib_LTLIBRARIES = libnccl_ep.la
 libnccl_ep_la_SOURCES =
 libnccl_ep_la_LIBADD = libep.la libferry.la $(CUDART_LIBS)
-libnccl_ep_la_LDFLAGS = -version-info 1:0:1 -export-symbols-regex '^ncclEp'
+libnccl_ep_la_LDFLAGS = -version-info 2:0:2 -export-symbols-regex '^ncclEp'
 NCCL_EP_INSTALL = install-nccl_eplibLTLIBRARIES
 $(NCCL_EP_INSTALL): install-libLTLIBRARIES
 endif
@@ -328,7 +328,7 @@ ferry_alone_LDFLAGS = -export-dynamic
 if HAVE_NCCL
 # With CPU ranks, the tests stand in for the communicator.
 ferry_test_SOURCES += check/ep.c check/ep.h test/support/ep_team.c test/support/ep_team.h \
-	test/api/nccl_ep.c test/api/nccl_ep_errors.c
+	test/api/nccl_ep.c test/api/nccl_ep_errors.c test/api/nccl_ep_zero_copy.c
 ferry_test_LDADD += libep.la
 ferry_test_LDFLAGS += -Wl,--wrap=ferry_ep_join,--export-dynamic-symbol=ncclWinGetUserPtr
 endif

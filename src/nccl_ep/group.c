@@ -34,6 +34,7 @@ static bool config_check(const ncclEpGroupConfig_t *k)
 	ARGUMENT(k->algorithm <= NCCL_EP_ALGO_HIGH_THROUGHPUT, "algorithm is %u", k->algorithm);
 	ARGUMENT(k->overflow_policy <= NCCL_EP_OVERFLOW_DROP, "overflow_policy is %u",
 		 k->overflow_policy);
+	ARGUMENT(k->zero_copy <= NCCL_EP_ZERO_COPY_ON, "zero_copy is %u", k->zero_copy);
 	ARGUMENT(k->num_experts && k->max_dispatch_tokens_per_rank,
 		 "num_experts and max_dispatch_tokens_per_rank must not be 0");
 	ARGUMENT(fast || !rows || rows >= k->max_dispatch_tokens_per_rank,

@@ -13,6 +13,7 @@ struct ncclEpGroup {
 	ncclComm_t comm;
 	uint32_t ranks, lapses_seen;
 	bool masked[FERRY_MAX_RANKS]; /* by an update, which may not have run yet */
+	bool knows_arrays;	      /* the program has allocated one, or has been told of them */
 };
 
 struct ncclEpHandle {
@@ -72,6 +73,9 @@ void *ferry_ep_tensor(const char *name, const ncclEpTensor_t *t, struct form *f)
 #define TENSOR(t, form) ferry_ep_tensor(#t, t, form)
 #define OPTIONAL(t, form) ((t) ? TENSOR(t, form) : NULL)
 #define FORM(types, ndim, ...) ((struct form){types, ndim, {__VA_ARGS__}, false, 0})
+
+/* memory.c: once for a group that asks for zero_copy and has no memory that allows it. */
+void ferry_ep_warn_of_copies(ncclEpGroup_t group);
 
 /* comm.c, which alone calls NCCL. Joining fills in the core and the ranks. */
 void ferry_ep_join(ncclEpGroup_t g, const struct ferry_opts *opts);

@@ -119,6 +119,7 @@ ncclResult_t ncclEpDispatch(ncclEpHandle_t handle, const ncclEpDispatchInputs_t 
 	READ(k, config, 20);
 	if (!GIVEN(handle) || !WITHIN(handle->group) || !GIVEN(inputs) || !GIVEN(outputs))
 		return RESULT;
+	ferry_ep_warn_of_copies(handle->group);
 	r = route_of(handle, k.pass_direction, in.tokens, out.tokens);
 	/* API 1 has no recipes: the scales that are given choose. */
 	if (handle->group->config.version < 2 && out.scales)

@@ -23,7 +23,8 @@ dynamic=$(readelf -d "$home/lib/libnccl_ep.so")
 diff <(nm -D --defined-only "$home/lib/libnccl_ep.so" | cut -d' ' -f3 | sort) <(printf 'ncclEp%s\n' \
 	GetVersion TensorAlloc TensorDestroy CreateGroup GroupDestroy HandleMemSize InitHandle \
 	UpdateHandle CreateHandle HandleDestroy Dispatch Combine Complete MaskQuery MaskUpdate \
-	MaskClean GetAsyncError ErrorClear | sort) || fail "it exports other names than the 18"
+	MaskClean GetAsyncError ErrorClear FerryMemAlloc FerryMemFree | sort) ||
+	fail "it exports other names than NCCL EP's 18 and its own two"
 ! nm -g --defined-only "$home/lib/libnccl_ep.a" | grep ' [A-Z] ' | grep -Ev ' (ncclEp|ferry_)' ||
 	fail "the archive defines names that a program may have"
 

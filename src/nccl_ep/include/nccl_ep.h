@@ -87,7 +87,7 @@ typedef struct {
 	ncclEpAllocConfig_t alloc;
 	unsigned int enable_mask;
 	uint64_t timeout_ns;
-	ncclEpZeroCopyMode_t zero_copy; /* ignored */
+	ncclEpZeroCopyMode_t zero_copy; /* see ncclEpFerryMemAlloc() */
 	ncclEpOverflowPolicy_t overflow_policy;
 	unsigned int num_topk; /* optional bound */
 	unsigned char padding_v2[4];
@@ -185,6 +185,15 @@ ncclResult_t ncclEpMaskUpdate(ncclEpGroup_t group, const int *active, cudaStream
 ncclResult_t ncclEpMaskClean(ncclEpGroup_t group, cudaStream_t stream);
 ncclResult_t ncclEpGetAsyncError(ncclEpGroup_t group, int *error);
 ncclResult_t ncclEpErrorClear(ncclEpGroup_t group);
+
+/*
+ * ferry's own: they take the place of ncclMemAlloc and a window. Whatever zero_copy says, a
+ * dispatch's outputs and a combine's input are used in place if they lie in this memory, and are
+ * copied otherwise. Both calls are collective, as ferry_array_alloc() and ferry_array_free() are.
+ */
+#define NCCL_EP_HAS_FERRY_MEM 1
+ncclResult_t ncclEpFerryMemAlloc(ncclEpGroup_t group, void **at, size_t bytes);
+ncclResult_t ncclEpFerryMemFree(ncclEpGroup_t group, void *at);
 
 #pragma GCC visibility pop
 #ifdef __cplusplus
