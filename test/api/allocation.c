@@ -77,7 +77,7 @@ Test(allocation, arrays_keep_their_contents_and_freed_addresses_are_reused)
 
 static void allocs_are_refused(struct rank *r)
 {
-	const size_t limit = (r->stream ? 64 : 8) * 1024 * MIB;
+	const size_t limit = MIB * 1024 * (r->stream ? 64 : 8);
 	void *array = NULL, **place = r->id == 1 ? NULL : &array;
 
 	REFUSED(r, ferry_array_alloc(NULL, 1, &array), EINVAL, "the group is NULL");

@@ -22,6 +22,7 @@ enum placing {
 enum {
 	FEW = 9,    /* tokens, as in a decode */
 	MANY = 600, /* enough for several rounds in these windows */
+	SHIFT_BYTES = 4096 + 16,
 };
 
 /* Uneven batches of real values, with everything in place on all ranks. Rank 2 has no tokens. */
@@ -48,7 +49,7 @@ static void trip_plan(struct rank *r, struct round_trip *t, enum placing placing
 	job->format = per_expert ? FERRY_FP8 : FERRY_BYTES;
 	job->scale_count = per_expert ? 0 : 2;
 	job->rows_in_place = job->scales_in_place = job->answers_in_place = ALL;
-	job->array_shift_bytes = 4096 + 16;
+	job->array_shift_bytes = SHIFT_BYTES;
 }
 
 static void teams_run(void (*body)(struct rank *r))
@@ -91,6 +92,7 @@ Test(arrays, ranks_that_are_processes_are_exact)
 /* Without this, the other tests could pass on ordinary memory. */
 static void buffers_are_placed(struct rank *r)
 {
+	const size_t shift_bytes = (size_t)r->id * SHIFT_BYTES;
 	const struct buffer *b;
 	struct round_trip t;
 
@@ -98,9 +100,9 @@ static void buffers_are_placed(struct rank *r)
 	t.job.answers_in_place = 2;
 	round_trip_open(r, &t);
 	b = t.x.buffers;
-	CHECK(r, t.x.dispatch.out == b[OUT_ROWS].array + r->id * (4096 + 16), "the rows");
-	CHECK(r, t.x.dispatch.out_scales == b[OUT_SCALES].array + r->id * (4096 + 16), "scales");
-	CHECK(r, (t.x.combine.x == b[IN_ANSWERS].array + 4096 + 16) == (r->id == 1), "answers");
+	CHECK(r, t.x.dispatch.out == b[OUT_ROWS].array + shift_bytes, "the rows");
+	CHECK(r, t.x.dispatch.out_scales == b[OUT_SCALES].array + shift_bytes, "scales");
+	CHECK(r, (t.x.combine.x == b[IN_ANSWERS].array + shift_bytes) == (r->id == 1), "answers");
 	round_trip_close(r, &t);
 	REFUSED(r, ferry_array_free(r->group, b[OUT_ROWS].array), EINVAL, "not the start");
 }

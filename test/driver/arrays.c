@@ -48,10 +48,11 @@ static void peers_are_read(struct rank *r)
 	char *array;
 	size_t offset;
 
-	CHECK(r, !dev->arrays, "a group without arrays has their addresses");
+	CHECK(r, !arrays_base(r->group->comm), "a group without arrays has their addresses");
 	array_of(r, 1);
 	array = array_of(r, 3 * MIB);
 	CHECK(r, fake_process.reservations == reserved + 1, "the arrays are not in one range");
+	CHECK(r, dev->arrays, "the kernels do not know the arrays");
 	offset = (size_t)(array - dev->arrays) - dev->local_rank * dev->arrays_step;
 	memset(array, (int)r->id + 1, 3 * MIB);
 	rank_meet(r);
