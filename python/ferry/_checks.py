@@ -75,16 +75,13 @@ def ids(name: str, value: Any, device: torch.device, tokens: int | None = None) 
     return sizes
 
 
-def biases(value: Any, device: torch.device, shape: Sequence[int]) -> list[torch.Tensor]:
-    """None, a tensor, or a pair of which either may be None."""
-    if value is None:
-        return []
-    each = value if isinstance(value, tuple | list) else [value]
-    if len(each) > 2:
-        raise ValueError(f"bias has {len(each)} tensors: expected one or two")
-    for one in each:
-        optional("bias", one, device, BF16, shape)
-    return [one for one in each if one is not None]
+def biases(value: Any) -> Sequence[Any]:
+    """Makes a pair of None, a tensor, or a pair of which either may be None."""
+    if not isinstance(value, (tuple, list)):
+        return value, None
+    if len(value) > 2:
+        raise ValueError(f"bias has {len(value)} tensors: expected one or two")
+    return (*value, None, None)[:2]
 
 
 def scales(name: str, value: Any, device: torch.device, tokens: int) -> None:

@@ -72,7 +72,9 @@ class Route(ctypes.Structure):
 
 
 class Counts(ctypes.Structure):
-    _fields_ = _fields((c_uint32, "size rows"), (c_void_p, "rank_tokens expert_rows dispatch"))
+    _fields_ = _fields(
+        (c_uint32, "size rows"), (c_void_p, "rank_tokens expert_rows"), (c_char_p, "dispatch")
+    )
 
 
 class Dispatch(ctypes.Structure):
@@ -125,7 +127,8 @@ def _load() -> ctypes.CDLL:
         raise ImportError(
             f"cannot load libferry, which needs hwloc and json-c: {problem}"
         ) from None
-    group, stream, route, call = c_void_p, c_void_p, POINTER(Route), POINTER(c_uint32)
+    # Conversions take time, so ferry_dispatch and ferry_combine have none: give them no bare int.
+    group, stream, route = c_void_p, c_void_p, c_char_p
     signatures: dict[str, list[Any]] = {
         "group_create": [POINTER(Opts), POINTER(c_void_p)],
         "group_error": [group],
@@ -136,8 +139,6 @@ def _load() -> ctypes.CDLL:
         "route_bytes": [group, route, POINTER(c_size_t), POINTER(c_size_t)],
         "route": [group, route, c_void_p, POINTER(Counts), stream],
         "tally": [group, route, c_void_p, c_void_p, c_void_p, stream],
-        "dispatch": [group, route, POINTER(Dispatch), stream, call],
-        "combine": [group, route, POINTER(Combine), stream, call],
         "complete": [group, c_uint32, stream],
         "barrier": [group, stream],
         "mask_query": [group, c_void_p, c_void_p, stream],

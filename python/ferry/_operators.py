@@ -7,43 +7,62 @@ Every rank must make a call's backward if any does, even one whose own tensors l
 So a dispatch gives an empty `tie`, which its combines take, and which either takes from the caller.
 Ranks also `vote` on whether they need a gradient. One that `polls` finds the outcome in the call's
 last output, the receipt. `_compiler` explains `after`.
+
+An operator costs several times what its work does, so that work is a function too.
 """
 
-from typing import Any
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
 
 from . import _library
+from ._blanks import Blank, blank
 from ._compiler import partitioner_extend
-from ._shape import Shape, local_experts, part_bytes
-from ._transfer import Plan, Sending
+from ._shape import Routing, Shape, local_experts, part_bytes
+from ._transfer import Counting, Sending, Summing
 from .group import Group, groups
 
 Dispatched = tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]
 
 
-def _unpack(route: list[int]) -> tuple[Group, Shape]:
+_RECEIPT, _TIE = blank(torch.int32, 1), blank(torch.float32, 0)
+
+
+def _group_of(route: list[int]) -> Group:
     group = groups.get(route[0])
     if group is None:
         raise _library.Error("the group has been destroyed")
-    return group, Shape(*route[1:])
+    return group
 
 
 def _arrivals(
-    x: Tensor, scales: Tensor | None, ids: Tensor, shape: Shape, rows: int, fp8: bool, clear: bool
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    new = x.new_zeros if clear else x.new_empty
-    hidden, slots = (
-        x.shape[1],
-        (rows,) if shape.layout == _library.PER_EXPERT else (rows, shape.topk),
-    )
+    group: Group, shape: Shape, x: Tensor, scales: Tensor | None, fp8: bool, rows: int
+) -> tuple[Blank, ...]:
+    """Rows, scales, ids and weights, and the route's receive part."""
+    hidden = x.shape[1]
+    slots = (rows,) if shape.layout == _library.PER_EXPERT else (rows, shape.topk)
     if fp8:
-        out_scales = new(rows, (hidden + 127) // 128, dtype=torch.float32)
+        out_scales = blank(torch.float32, rows, (hidden + 127) // 128)
+    elif scales is None:
+        out_scales = blank(x.dtype, 0)
     else:
-        out_scales = new(0) if scales is None else new(rows, scales.shape[1], dtype=scales.dtype)
-    out = new(rows, hidden, dtype=torch.float8_e4m3fn if fp8 else x.dtype)
-    return out, out_scales, ids.new_empty(*slots), new(*slots, dtype=torch.float32)
+        out_scales = blank(scales.dtype, rows, scales.shape[1])
+    return (
+        blank(torch.float8_e4m3fn if fp8 else x.dtype, rows, hidden),
+        out_scales,
+        blank(torch.int64 if shape.id_bytes == 8 else torch.int32, *slots),
+        blank(torch.float32, *slots),
+        blank(torch.uint8, part_bytes(group, shape, rows)[1]),
+    )
+
+
+def _counts(group: Group, shape: Shape) -> tuple[Blank, ...]:
+    """Each expert's rows, the sections' starts, and the route's send part."""
+    local = local_experts(group, shape.experts)
+    sections = local if shape.layout == _library.PER_EXPERT else group.ranks
+    send_part = blank(torch.uint8, part_bytes(group, shape)[0])
+    return blank(torch.int32, local), blank(torch.int32, sections + 1), send_part
 
 
 def _padding(shape: Shape) -> int:
@@ -52,6 +71,78 @@ def _padding(shape: Shape) -> int:
 
 def _receipt(x: Tensor) -> Tensor:
     return x.new_empty(1, dtype=torch.int32)
+
+
+class _Dispatching(NamedTuple):
+    routing: Routing
+    sending: Sending
+    counts: tuple[Blank, ...]
+    #: None if they depend on the counts.
+    arrivals: tuple[Blank, ...] | None
+
+
+def _dispatching(
+    group: Group,
+    shape: Shape,
+    rows: int | None,
+    fp8: bool,
+    vote: bool,
+    x: Tensor,
+    scales: Tensor | None,
+) -> _Dispatching:
+    flags = _padding(shape) | (0 if rows is None else _library.NEW_ROUTE)
+    sending = Sending(x, scales, flags, 0, _library.FP8 if fp8 else _library.BYTES, vote=vote)
+    arrivals = None if rows is None else _arrivals(group, shape, x, scales, fp8, rows)
+    return _Dispatching(Routing(shape), sending, _counts(group, shape), arrivals)
+
+
+def dispatch_run(
+    x: Tensor,
+    scales: Tensor | None,
+    ids: Tensor,
+    weights: Tensor | None,
+    tie: Tensor | None,
+    route: list[int],
+    rows: int | None,
+    fp8: bool,
+    clear: bool,
+    vote: bool,
+    polls: bool,
+    into: tuple[Tensor | None, Tensor | None] = (None, None),
+) -> Dispatched:
+    """Without `rows` it waits for the counts, and the outputs just fit.
+
+    `into` has the caller's own tensors for the rows and their scales, which are not cleared.
+    """
+    group, shape = _group_of(route), Shape(*route[1:])
+    form = group.forms.of(_dispatching, group, (shape, rows, fp8, vote), x, scales)
+    new = group.allocator()
+    counts, starts, send_part = [new(*each) for each in form.counts]
+    receipt, send = new(*_RECEIPT), send_part.data_ptr()
+    counted = 0, counts.data_ptr(), 0, starts.data_ptr()
+
+    def deliver(rows: int, arrivals: tuple[Blank, ...], ids: Tensor | None) -> list[Tensor]:
+        out = [
+            new(*each) if given is None else given
+            for each, given in zip(arrivals, (*into, None, None, None), strict=True)
+        ]
+        if clear:
+            for each in out[3:4] if into[0] is not None else (out[0], out[1], out[3]):
+                each.zero_()
+        packed = form.routing.new(rows, send, out[4].data_ptr(), *counted)
+        filled = out[0], out[1] if fp8 or scales is not None else None, out[2], out[3]
+        votes = receipt if polls else None
+        form.sending.dispatch(group, packed, x, scales, ids, weights, filled, votes=votes)
+        return out
+
+    if rows is not None and form.arrivals is not None:
+        out = deliver(rows, form.arrivals, ids)
+    else:
+        with Counting(group) as counting:
+            packed = form.routing.new(0, send, 0, *counted)
+            rows, _, _ = counting.count(packed, ids, len(counts), form.sending)
+            out = deliver(rows, _arrivals(group, shape, x, scales, fp8, rows), None)
+    return out[0], out[1], out[2], out[3], counts, starts, send_part, out[4], new(*_TIE), receipt
 
 
 # The schemas are spelt out, since older releases of torch cannot infer them from these annotations.
@@ -76,24 +167,7 @@ def dispatch(
     polls: bool,
     after: Tensor | None,
 ) -> Dispatched:
-    """Without `rows` it waits for the counts, and the outputs just fit."""
-    group, shape = _unpack(route)
-    plan, receipt = Plan(group, shape), _receipt(x)
-    counts, starts = plan.want("expert_rows"), plan.want("starts")
-    send_part = x.new_empty(part_bytes(group, shape)[0], dtype=torch.uint8)
-    quantise = _library.FP8 if fp8 else _library.BYTES
-    sending = Sending(
-        x, scales, None if rows is None else ids, weights, _padding(shape), 0, quantise
-    )
-    sending.vote, sending.out_vote = vote, receipt.data_ptr() if polls else None
-    with plan:
-        held = plan.count(ids, sending, send_part)[0] if rows is None else rows
-        recv_part = x.new_empty(part_bytes(group, shape, held)[1], dtype=torch.uint8)
-        out = _arrivals(x, scales, ids, shape, held, fp8, clear)
-        out_scales = out[1] if fp8 or scales is not None else None
-        plan.lend(held, send_part, recv_part)
-        plan.dispatch(sending, (out[0], out_scales, out[2], out[3]))
-    return *out, counts, starts, send_part, recv_part, x.new_empty(0, dtype=torch.float32), receipt
+    return dispatch_run(x, scales, ids, weights, tie, route, rows, fp8, clear, vote, polls)
 
 
 @dispatch.register_fake
@@ -112,20 +186,11 @@ def _(
     after: Tensor | None,
 ) -> Dispatched:
     partitioner_extend()
-    group, shape = _unpack(route)
+    group, shape = _group_of(route), Shape(*route[1:])
     held: Any = torch.library.get_ctx().new_dynamic_size() if rows is None else rows
-    local = local_experts(group, shape.experts)
-    sections = local if shape.layout == _library.PER_EXPERT else group.ranks
-    send_bytes, recv_bytes = part_bytes(group, shape, held)
-    return (
-        *_arrivals(x, scales, ids, shape, held, fp8, clear),
-        x.new_empty(local, dtype=torch.int32),
-        x.new_empty(sections + 1, dtype=torch.int32),
-        x.new_empty(send_bytes, dtype=torch.uint8),
-        x.new_empty(recv_bytes, dtype=torch.uint8),
-        x.new_empty(0, dtype=torch.float32),
-        _receipt(x),
-    )
+    *arrivals, recv_part = _arrivals(group, shape, x, scales, fp8, held)
+    blanks = *arrivals, *_counts(group, shape), recv_part, _TIE, _RECEIPT
+    return cast(Dispatched, tuple(x.new_empty(size, dtype=dtype) for size, _, dtype in blanks))
 
 
 @torch.library.custom_op(
@@ -144,9 +209,11 @@ def redispatch(
     after: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
     """Sends other rows along a route that has been made."""
-    plan = Plan(*_unpack(route)).lend(rows, send_part, recv_part)
+    shape, x = Shape(*route[1:]), x.contiguous()
+    packed = Routing(shape).kept(rows, send_part.data_ptr(), recv_part.data_ptr())
     out = (x.new_zeros if clear else x.new_empty)(rows, x.shape[1])
-    plan.dispatch(Sending(x.contiguous(), flags=_padding(plan.shape)), (out, None, None, None))
+    sending = Sending(x, flags=_padding(shape))
+    sending.dispatch(_group_of(route), packed, x, None, None, None, (out, None, None, None))
     return out, _receipt(x)
 
 
@@ -163,11 +230,53 @@ def _(
     return x.new_empty(rows, x.shape[1]), _receipt(x)
 
 
-def _sums(x: Tensor, grads: Tensor | None, route: list[int]) -> tuple[Tensor, Tensor, Tensor]:
-    shape = Shape(*route[1:])
-    slots = (0,) if grads is None else (shape.tokens, shape.topk)
-    out = x.new_empty(shape.tokens, x.shape[1])
-    return out, x.new_empty(*slots, dtype=torch.float32), _receipt(x)
+def _sums(x: Tensor, with_grads: bool, shape: Shape) -> tuple[Blank, ...]:
+    slots = (shape.tokens, shape.topk) if with_grads else (0,)
+    return blank(x.dtype, shape.tokens, x.shape[1]), blank(torch.float32, *slots), _RECEIPT
+
+
+def _combining(
+    _: Group, shape: Shape, weighted: bool, with_grads: bool, at_home: bool, vote: bool, x: Tensor
+) -> tuple[Routing, Summing, tuple[Blank, ...]]:
+    flags = _library.SUM_AT_HOME if at_home else 0
+    if weighted:
+        flags |= _library.WEIGHTED | _library.ROW_WEIGHTS
+    if with_grads:
+        flags |= _library.GRADS
+    return Routing(shape), Summing(x, flags=flags, vote=vote), _sums(x, with_grads, shape)
+
+
+def combine_run(
+    x: Tensor,
+    weights: Tensor | None,
+    grads: Tensor | None,
+    tie: Tensor | None,
+    send_part: Tensor,
+    recv_part: Tensor,
+    route: list[int],
+    at_home: bool,
+    filled: Tensor | None,
+    clear: bool,
+    vote: bool,
+    polls: bool,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """`filled` marks the slots that are this rank's. It and `clear` serve the backward alone."""
+    group, x = _group_of(route), x.contiguous()
+    options = Shape(*route[1:]), weights is not None, grads is not None, at_home, vote
+    routing, summing, blanks = group.forms.of(_combining, group, options, x)
+    new = group.allocator()
+    out, out_grads, receipt = [new(*each) for each in blanks]
+    summing.combine(
+        group,
+        routing.kept(x.shape[0], send_part.data_ptr(), recv_part.data_ptr()),
+        x,
+        out,
+        None if weights is None else weights.contiguous(),
+        grads=None if grads is None else grads.contiguous(),
+        out_grads=None if grads is None else out_grads,
+        votes=receipt if polls else None,
+    )
+    return out, out_grads, receipt
 
 
 @torch.library.custom_op(
@@ -192,16 +301,8 @@ def combine(
     polls: bool,
     after: Tensor | None,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """`filled` marks the slots that are this rank's. It and `clear` serve the backward alone."""
-    out, out_grads, receipt = _sums(x, grads, route)
-    plan = Plan(*_unpack(route)).lend(x.shape[0], send_part, recv_part)
-    flags = _library.SUM_AT_HOME if at_home else 0
-    if weights is not None:
-        flags, weights = flags | _library.WEIGHTED | _library.ROW_WEIGHTS, weights.contiguous()
-    both = None if grads is None else (grads.contiguous(), out_grads)
-    ballot = vote, receipt if polls else None
-    plan.combine(x.contiguous(), out, weights=weights, grads=both, vote=ballot, flags=flags)
-    return out, out_grads, receipt
+    parts = send_part, recv_part
+    return combine_run(x, weights, grads, tie, *parts, route, at_home, filled, clear, vote, polls)
 
 
 @combine.register_fake
@@ -221,7 +322,9 @@ def _(
     after: Tensor | None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     partitioner_extend()
-    return _sums(x, grads, route)
+    blanks = _sums(x, grads is not None, Shape(*route[1:]))
+    out, out_grads, receipt = (x.new_empty(size, dtype=dtype) for size, _, dtype in blanks)
+    return out, out_grads, receipt
 
 
 def _size_of(tie: Tensor | None) -> int | None:

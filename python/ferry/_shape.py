@@ -6,13 +6,15 @@ import struct
 from typing import NamedTuple
 
 from . import _library
+from ._forms import plain
 from ._library import lib
 from .group import Group, groups
 
-#: A route's size, and a `Shape` in its places. This is faster than ctypes' constructor.
-_ROUTE = struct.Struct(f"9I{_library.Route.own_topk.offset - _library.Route.rows.offset}xI44x")
+_HEAD, _MIDDLE = struct.Struct("9I"), struct.Struct("32x I 4x 2I")
+_NEW, _KEPT = struct.Struct("36s I 6P 48s 4P"), struct.Struct("36s I 2P 32x 48s 32x")
 
 
+@plain
 class Shape(NamedTuple):
     """A route's description, as in `struct ferry_route`."""
 
@@ -25,6 +27,47 @@ class Shape(NamedTuple):
     align: int = 1
     stride: int = 0
     own_topk: int = 0
+
+
+class Routing:
+    """Packs `struct ferry_route` for a shape. The parts and the counts are addresses."""
+
+    def __init__(self, shape: Shape, rank_period: int = 0, expert_align: int = 0) -> None:
+        self._head = _HEAD.pack(_NEW.size, *shape[:-1])
+        self._middle = _MIDDLE.pack(shape.own_topk, rank_period, expert_align)
+
+    def new(
+        self,
+        rows: int,
+        send_part: int,
+        recv_part: int,
+        rank_tokens: int = 0,
+        expert_rows: int = 0,
+        source_rows: int = 0,
+        starts: int = 0,
+        rank_sums: int = 0,
+        expert_ends: int = 0,
+        expert_totals: int = 0,
+        ids_copy: int = 0,
+    ) -> bytes:
+        return _NEW.pack(
+            self._head,
+            rows,
+            send_part,
+            recv_part,
+            rank_tokens,
+            expert_rows,
+            source_rows,
+            starts,
+            self._middle,
+            rank_sums,
+            expert_ends,
+            expert_totals,
+            ids_copy,
+        )
+
+    def kept(self, rows: int, send_part: int, recv_part: int) -> bytes:
+        return _KEPT.pack(self._head, rows, send_part, recv_part, self._middle)
 
 
 def local_experts(group: Group, experts: int) -> int:
@@ -40,14 +83,13 @@ def worst_rows(group: Group, shape: Shape) -> int:
     return (rows + shape.align - 1) // shape.align * shape.align
 
 
-@functools.cache
+@functools.lru_cache(256)
 def part_growth(number: int, experts: int, topk: int, layout: int) -> list[tuple[int, int]]:
     """For the send part and the receive part: bytes to start with, and bytes for each token."""
     few, many = 1024, _library.MAX_TOKENS
     send, recv, sizes = ctypes.c_size_t(), ctypes.c_size_t(), []
     for tokens in few, many:
-        route = route_of(Shape(tokens, 0, experts, topk, layout=layout))
-        route.rows = tokens
+        route = Routing(Shape(tokens, 0, experts, topk, layout=layout)).kept(tokens, 0, 0)
         groups[number].ask(lib.ferry_route_bytes, route, send, recv)
         sizes.append((send.value, recv.value))
     return [(low, (high - low) // (many - few) + 1) for low, high in zip(*sizes, strict=True)]
@@ -57,7 +99,3 @@ def part_bytes(group: Group, shape: Shape, received: int = 0) -> tuple[int, int]
     """Bounds on a route's two parts. Being linear, they also serve for torch.compile's symbols."""
     send, recv = part_growth(group.number, int(shape.experts), int(shape.topk), shape.layout)
     return send[0] + send[1] * shape.tokens, recv[0] + recv[1] * received
-
-
-def route_of(shape: Shape) -> _library.Route:
-    return _library.Route.from_buffer_copy(_ROUTE.pack(_ROUTE.size, *shape))

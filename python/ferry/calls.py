@@ -11,6 +11,8 @@ from . import _checks, _library, _operators
 from ._shape import Shape, worst_rows
 from .group import Group
 
+_ORDINARY = {Tensor, torch.nn.Parameter, type(None)}
+
 
 @dataclass(frozen=True)
 class Route:
@@ -45,17 +47,47 @@ class Received:
     route: Route
 
 
-def _shape_of(ids: Tensor, experts: int, per: str, align: int, max_tokens: int) -> Shape:
+def _route_of(
+    group: Group,
+    experts: int,
+    per: str,
+    align: int,
+    max_tokens: int,
+    rows: int | None,
+    fp8: bool,
+    x: Tensor,
+    ids: Tensor,
+    weights: Tensor | None,
+    scales: Tensor | None,
+) -> tuple[list[int], int | None]:
+    """Checks a dispatch. Returns its route's numbers, and its rows unless it waits for them."""
+    device = group.device
+    tokens, _ = _checks.tensor("x", x, device, _checks.BF16 if fp8 else None, (None, None), "rows")
+    slots = _checks.ids("ids", ids, device, tokens)
+    _checks.optional("weights", weights, device, _checks.FLOAT, slots)
+    _checks.scales("scales", scales, device, tokens)
     if per not in ("expert", "rank"):
         raise ValueError(f"per is {per!r}: expected 'expert' or 'rank'")
     if per == "rank" and align != 1:
         raise ValueError(f"align is {align}, but only rows per expert are aligned")
     if not torch.compiler.is_compiling():
-        _checks.whole("experts", experts, 1)
-        _checks.whole("align", align, 1)
-        _checks.whole("max_tokens", max_tokens)
+        experts, align = _checks.whole("experts", experts, 1), _checks.whole("align", align, 1)
+        max_tokens = _checks.whole("max_tokens", max_tokens)
+        rows = None if rows is None else _checks.whole("rows", rows)
     layout = _library.PER_EXPERT if per == "expert" else _library.PER_RANK
-    return Shape(ids.shape[0], max_tokens, experts, ids.shape[1], ids.element_size(), layout, align)
+    shape = Shape(tokens, max_tokens, experts, slots[1], ids.element_size(), layout, align)
+    if rows is None and max_tokens:
+        rows = worst_rows(group, shape)
+        if not torch.compiler.is_compiling():
+            _checks.whole("the rows for max_tokens", rows)
+    return [group.number, *shape], rows
+
+
+def _is_traced(*tensors: Tensor | None) -> bool:
+    """Whether anything but autograd needs to see the call as an operator."""
+    if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack():
+        return True
+    return torch._C._is_tracing() or not _ORDINARY.issuperset(map(type, tensors))
 
 
 def _needs_grad(*tensors: Tensor | None) -> bool:
@@ -123,24 +155,24 @@ def dispatch(
     Rows of any dtype travel as they are, with their `scales` [tokens, n]. `fp8` turns BF16 rows
     into E4M3, with a float32 scale for each 128 columns. Gradients flow to `weights` and BF16 rows.
     """
-    device = group.device
-    tokens, _ = _checks.tensor("x", x, device, _checks.BF16 if fp8 else None, (None, None), "rows")
-    slots = _checks.ids("ids", ids, device, tokens)
-    _checks.optional("weights", weights, device, _checks.FLOAT, slots)
-    _checks.scales("scales", scales, device, tokens)
+    options, tensors = (experts, per, align, max_tokens, rows, fp8), (x, ids, weights, scales)
+    traced = _is_traced(*tensors)
+    if traced:
+        numbers, rows = _route_of(group, *options, *tensors)
+    else:
+        numbers, rows = group.forms.of(_route_of, group, options, *tensors)
     _gradients_check(x, scales, fp8)
-    shape = _shape_of(ids, experts, per, align, max_tokens)
-    if rows is not None and not torch.compiler.is_compiling():
-        _checks.whole("rows", rows)
-    if rows is None and max_tokens:
-        rows = worst_rows(group, shape)
     # An undefined row could hold a NaN, which would reach the gradient of an expert's weights.
     clear = rows is not None and torch.is_grad_enabled()
-    numbers = [group.number, *shape]
     vote = _needs_grad(x, weights)
     polls = not vote and _may_poll(group, rows is not None)
-    tensors = x, scales, ids, weights, _tie(group, None, vote, polls)
-    out = _in_order(group, _operators.dispatch, *tensors, numbers, rows, fp8, clear, vote, polls)
+    tie = _tie(group, None, vote, polls)
+    args = x, scales, ids, weights, tie, numbers, rows, fp8, clear, vote, polls
+    out: Sequence[Tensor]
+    if traced or vote or polls:
+        out = _in_order(group, _operators.dispatch, *args)
+    else:
+        out = _operators.dispatch_run(*args)
     if polls and not out[9].item():
         out = [each.detach() for each in out]
     filled = out[2] >= 0 if torch.is_grad_enabled() else None
@@ -175,5 +207,7 @@ def combine(
     polls = not vote and _may_poll(group, route._spare_rows)
     tensors = x, weights, None, _tie(group, route._tie, vote, polls), *parts
     options = route._numbers, at_home, filled, route._spare_rows, vote, polls
+    if not (vote or polls or _is_traced(x, weights, *parts)):
+        return _operators.combine_run(*tensors, *options)[0]
     out, _, votes = _in_order(group, _operators.combine, *tensors, *options)
     return out.detach() if polls and not votes.item() else out

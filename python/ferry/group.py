@@ -5,6 +5,7 @@ import itertools
 import os
 import threading
 import weakref
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -12,8 +13,10 @@ from typing import Any
 import torch
 
 from . import _checks, _library
+from ._blanks import Allocator, allocators
 from ._bootstrap import Peers, job_rank, peers_of, refusal_shared, refusals_hear
 from ._compiler import anchors_on
+from ._forms import Forms
 from ._library import lib
 from ._signals import poll_for
 from .profile import Profile, read
@@ -99,6 +102,12 @@ def _capturing(stream: torch.cuda.Stream) -> bool:
         return torch.cuda.is_current_stream_capturing()
 
 
+def stream_follow(stream: torch.cuda.Stream, earlier: torch.cuda.Stream | None) -> None:
+    """A capture can neither wait for work outside it, nor be waited for from there."""
+    if earlier is not None and _capturing(earlier) == _capturing(stream):
+        stream.wait_stream(earlier)
+
+
 class Group:
     """Ranks that dispatch and combine together. Creating one is collective.
 
@@ -147,7 +156,17 @@ class Group:
         self._handle = _create(opts, peers, self._raised)
         # A call holds the first while it waits, so whatever must not wait takes the second.
         self._locks: list[Any] = [threading.RLock(), threading.RLock()]
+        #: The last call's stream, its address, and that as the library takes it.
         self._last: torch.cuda.Stream | None = None
+        self._last_address: int | None = None
+        self._last_pointer = ctypes.c_void_p()
+        self._index: int | None = self.device.index
+        #: The current stream's address. torch's public way builds an object, which is slow.
+        self.stream: Callable[[], int | None] = lambda: None
+        if self._index is not None:
+            self.stream = partial(torch._C._cuda_getCurrentRawStream, self._index)
+        self._allocators = allocators(self.device)
+        self.forms = Forms()
         self._finalize = weakref.finalize(self, _destroy, self._handle, self._locks, poll)
         nodes = peers.gather(self._stats().node.to_bytes(2, "little"))
         #: Each rank's node.
@@ -252,18 +271,39 @@ class Group:
         """For `with`: no other thread's call comes between those of the block."""
         return self._locks[0]
 
-    def stream(self) -> int | None:
-        """The current stream's address. torch's public way builds an object, which is slow."""
-        index = self.device.index
-        return None if index is None else torch._C._cuda_getCurrentRawStream(index)
+    def allocator(self) -> Allocator:
+        """The fastest that gives tensors on the group's device, on this thread and for now."""
+        is_current = self._index is None or torch._C._cuda_getDevice() == self._index
+        return self._allocators[not is_current]
 
-    def enqueue(self, function: Any, args: tuple[Any, ...], *more: Any) -> None:
-        """Runs function(group, *args, stream, *more) after the last call, whatever its stream."""
-        stream = self.stream()
+    def enqueue(self, function: Any, args: tuple[Any, ...], *more: Any) -> torch.cuda.Stream | None:
+        """Runs function(group, *args, stream, *more) after the last call, whatever its stream.
+
+        Returns the stream, which is the current one.
+        """
         with self._locks[0]:
-            if stream is not None and (self._last is None or self._last.cuda_stream != stream):
-                last, self._last = self._last, torch.cuda.current_stream(self.device)
-                # A capture can neither wait for work outside it, nor be waited for from there.
-                if last is not None and _capturing(last) == _capturing(self._last):
-                    self._last.wait_stream(last)
-            self.ask(function, *args, stream, *more)
+            if not self._handle:
+                raise _library.Error("the group has been destroyed")
+            if self.stream() != self._last_address:
+                self._stream_change()
+            result = function(self._handle, *args, self._last_pointer, *more)
+            if self._raised:
+                raise self._raised.pop()
+            if result:
+                raise _library.failure(result)
+            return self._last
+
+    def enqueue_on(
+        self, stream: torch.cuda.Stream | None, function: Any, args: tuple[Any, ...]
+    ) -> None:
+        if stream is None or stream.cuda_stream == self.stream():
+            self.enqueue(function, args)
+            return
+        with torch.cuda.stream(stream):
+            self.enqueue(function, args)
+
+    def _stream_change(self) -> None:
+        stream = torch.cuda.current_stream(self.device)
+        last, address = self._last, stream.cuda_stream
+        self._last, self._last_address, self._last_pointer.value = stream, address, address
+        stream_follow(stream, last)

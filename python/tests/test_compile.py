@@ -34,7 +34,7 @@ def calls_of_each_kind(count):
 
     def spy(group, function, *args):
         made.append(function)
-        enqueue(group, function, *args)
+        return enqueue(group, function, *args)
 
     with mock.patch.object(ferry.Group, "enqueue", spy):
         yield

@@ -277,8 +277,7 @@ def test_the_bounds_on_a_routes_parts_hold(rank):
     group, sizes = shared(), (ctypes.c_size_t(), ctypes.c_size_t())
     for tokens, topk, experts in itertools.product((0, 1, 33, 1025, 99999), (1, 9, 32), (1, 16384)):
         shape = _shape.Shape(tokens, 0, experts, topk, layout=tokens % 2)
-        route = _shape.route_of(shape)
-        route.rows = tokens
+        route = _shape.Routing(shape).kept(tokens, 0, 0)
         group.ask(ferry.lib.ferry_route_bytes, route, *sizes)
         send, recv = _shape.part_bytes(group, shape, tokens)
         assert sizes[0].value <= send and sizes[1].value <= recv

@@ -112,22 +112,21 @@ def test_a_call_that_fails_after_its_counts_leaves_no_sums_and_adds_nothing(rank
     sums, ends, totals = torch.ones(3, 4, dtype=torch.int32)
     copy, out = torch.zeros_like(layer.ids), layer.x.new_empty(RANKS * MOST, 256)
     parts = torch.empty(2, 1 << 16, dtype=torch.uint8)
-    route = ferry._shape.route_of(ferry._shape.Shape(len(copy), MOST, EXPERTS, copy.shape[1]))
-    route.rows, route.send_part, route.recv_part = len(out), *map(torch.Tensor.data_ptr, parts)
-    route.rank_sums, route.expert_ends = sums.data_ptr(), ends.data_ptr()
-    route.expert_totals, route.ids_copy = totals.data_ptr(), copy.data_ptr()
+    routing = ferry._shape.Routing(ferry._shape.Shape(len(copy), MOST, EXPERTS, copy.shape[1]))
+    outputs = map(torch.Tensor.data_ptr, (sums, ends, totals, copy))
+    route = routing.new(len(out), *map(torch.Tensor.data_ptr, parts), 0, 0, 0, 0, *outputs)
     args = library.Dispatch(ctypes.sizeof(library.Dispatch), hidden=256)
     args.x, args.out = layer.x.data_ptr(), out.data_ptr()
     with ferry.Group(timeout_ms=2000) as group:
         if rank:
             args.flags, args.ids = library.NEW_ROUTE, layer.ids.data_ptr()
             with pytest.raises(ferry.Error):
-                group.ask(ferry.lib.ferry_dispatch, route, args, group.stream(), None)
+                group.enqueue(ferry.lib.ferry_dispatch, (route, bytes(args)), None)
                 ON_GPU and torch.cuda.synchronize()
                 group.check()
             assert not sums.any() and not ends.any() and (copy == -1).all()
         else:
-            counts = library.Counts(ctypes.sizeof(library.Counts), dispatch=ctypes.addressof(args))
+            counts = library.Counts(ctypes.sizeof(library.Counts), dispatch=bytes(args))
             group.ask(ferry.lib.ferry_route, route, layer.ids.data_ptr(), counts, group.stream())
             assert sums[-1] == len(layer.arrivals)
         dist.barrier()

@@ -1,13 +1,16 @@
 """What Python assumes of ferry.h, against what a C compiler makes of it."""
 
 import ctypes
+import inspect
 import re
 import subprocess
 from pathlib import Path
+from unittest import mock
 
 import pytest
+import torch
 
-from ferry import _library, _shape
+from ferry import _library, _shape, _transfer
 
 INCLUDE = Path(__file__).resolve().parents[2] / "include"
 STRUCTS = [
@@ -56,8 +59,48 @@ def test_constants_have_cs_values(tmp_path):
     assert assumed == in_c(assumed, tmp_path)
 
 
-def test_a_packed_shape_lands_in_the_routes_members():
+def members_set(kind, packed):
+    assert len(packed) == ctypes.sizeof(kind)
+    struct = kind.from_buffer_copy(packed)
+    return {name: getattr(struct, name) for name, _ in kind._fields_ if getattr(struct, name)}
+
+
+def test_a_packed_route_has_each_value_in_its_member():
     shape = _shape.Shape(*range(101, 101 + len(_shape.Shape._fields)))
-    route = _shape.route_of(shape)
-    filled = {name: getattr(route, name) for name, _ in route._fields_ if getattr(route, name)}
-    assert filled == {"size": ctypes.sizeof(route), **shape._asdict()}
+    routing = _shape.Routing(shape, 7, 9)
+    fixed = {"size": ctypes.sizeof(_library.Route), "rank_period": 7, "expert_align": 9}
+    for pack in routing.new, routing.kept:
+        given = {name: 201 + i for i, name in enumerate(inspect.signature(pack).parameters)}
+        assert members_set(_library.Route, pack(**given)) == fixed | shape._asdict() | given
+
+
+def test_packed_transfers_have_each_value_in_its_member():
+    group, rows = mock.Mock(), torch.empty(5, 24, dtype=torch.bfloat16)[:, :16]
+    names = "scales ids weights out out_ids out_weights wait_ns out_vote bias_0 bias_1 grads"
+    t = {name: torch.empty(5, 3) for name in [*names.split(), "out_grads"]}
+    t |= {"x": rows, "out_scales": torch.empty_strided((2, 5, 3), (15, 1, 5))}
+
+    def addresses(kind):
+        return {name: t[name].data_ptr() for name, _ in kind._fields_ if name in t}
+
+    out = t["out"], t["out_scales"], t["out_ids"], t["out_weights"]
+    sending = _transfer.Sending(rows, t["scales"], 3, 6, halves=True, vote=True)
+    sent = rows, t["scales"], t["ids"], t["weights"]
+    sending.dispatch(group, b"", *sent, out, 11, 12, t["wait_ns"], t["out_vote"])
+    tags = {"dtype": _transfer._tag(rows.dtype), "scale_dtype": _transfer._tag(torch.float32)}
+    assert members_set(_library.Dispatch, group.enqueue.call_args.args[1][1]) == {
+        **dict(size=ctypes.sizeof(_library.Dispatch), flags=3, format=_library.BYTES, hidden=32),
+        **dict(scale_count=3, scale_bytes=4, sms=6, x_stride_bytes=48, scale_row=3, scale_column=1),
+        **dict(out_scale_row=1, out_scale_column=5, out_scale_section=15, send_all=1, vote=1),
+        **dict(out_sources=11, out_places=12, **tags, **addresses(_library.Dispatch)),
+    }
+
+    summing = _transfer.Summing(rows, rows[::2], 4, 6, 2, halves=True, vote=True)
+    first = [t[name] for name in ("x", "out", "weights", "ids", "wait_ns")]
+    biases = t["bias_0"], t["bias_1"]
+    summing.combine(group, b"", *first, biases, t["grads"], t["out_grads"], t["out_vote"])
+    assert members_set(_library.Combine, group.enqueue.call_args.args[1][1]) == {
+        **dict(size=ctypes.sizeof(_library.Combine), flags=4, hidden=16, sms=6, missing_rows=2),
+        **dict(x_stride_bytes=48, out_stride_bytes=96, send_all=1, vote=1),
+        **addresses(_library.Combine),
+    }

@@ -1,23 +1,26 @@
 """What both buffers are: a ferry group, and a stream on which its calls can overlap others."""
 
-import copy
 import os
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 import ferry
-from ferry import _checks, _library
+from ferry import _checks
 from ferry._bootstrap import refusal_shared
-from ferry._transfer import Arrivals, Plan
+from ferry._transfer import Arrivals
 
 from ..utils.compiler import uncompiled
-from ..utils.event import EventHandle, EventOverlap
+from ..utils.event import EventOverlap
+from .combining import Adding
 from .handles import origin_of
+from .overlap import Event, placed
+from .plan import Plan
 
+Handle = TypeVar("Handle")
 Rows = Tensor | tuple[Tensor, Tensor]
-Event = EventOverlap | EventHandle | None
 #: Whether a call is asynchronous, its previous event, whether it allocates aside, another event.
 When = tuple[bool, Event, bool, Event]
 
@@ -41,72 +44,6 @@ class Runtime:
         return self._core.node_of[self._core.rank]
 
 
-class Call:
-    """A block that nothing can overlap, and so stays on the current stream. It has no state."""
-
-    def __enter__(self) -> "Call":
-        return self
-
-    def __exit__(self, kind: object, error: object, trace: object) -> None:
-        pass
-
-    def end(self, *touched: Tensor | None) -> EventOverlap:
-        """The block's last step. Returns its event."""
-        return EventOverlap()
-
-
-class Overlapped(Call):
-    """A block that runs on `stream`, after `previous` or else after the current stream's work.
-
-    It also allocates there: memory that the caller's stream has freed may still be in use.
-    """
-
-    def __init__(
-        self,
-        stream: torch.cuda.Stream | None,
-        asynchronous: bool,
-        previous: EventHandle | None,
-        also: EventHandle | None,
-    ) -> None:
-        self._stream, self._asynchronous = stream, asynchronous
-        self._previous, self._also = previous, also
-
-    def __enter__(self) -> Call:
-        if self._stream is not None:
-            self._callers = torch.cuda.current_stream(self._stream.device)
-            if self._previous is None:
-                self._stream.wait_stream(self._callers)
-            torch.cuda.set_stream(self._stream)
-            for event in filter(None, (self._previous, self._also)):
-                event.current_stream_wait()
-        return self
-
-    def __exit__(self, kind: object, error: object, trace: object) -> None:
-        if self._stream is not None:
-            torch.cuda.set_stream(self._callers)
-            if not self._asynchronous:
-                self._callers.wait_stream(self._stream)
-
-    def end(self, *touched: Tensor | None) -> EventOverlap:
-        overlap = EventOverlap(EventHandle() if self._asynchronous else None)
-        for tensor in touched:
-            if tensor is not None and self._stream is not None:
-                tensor.record_stream(self._stream)
-                tensor.record_stream(self._callers)
-        return overlap
-
-
-_IN_LINE = Call()
-
-
-def _handle_of(name: str, event: Event) -> EventHandle | None:
-    if event is None or isinstance(event, EventHandle):
-        return event
-    if not isinstance(event, EventOverlap):
-        raise TypeError(f"{name} is {type(event).__name__}: expected what capture() returns")
-    return event.event
-
-
 class Base:
     def __init__(
         self, group: Any, asked_bytes: int, timeout_ms: int = 0, masks: bool = False
@@ -128,7 +65,7 @@ class Base:
             traps=not masks,
         )
         self.runtime: Runtime | None = Runtime(self.core)
-        self._device = self.core.device
+        self._device, self._forms = self.core.device, self.core.forms
         self._stream = torch.cuda.Stream(priority=-1) if self._device.type == "cuda" else None
 
     @uncompiled
@@ -139,45 +76,20 @@ class Base:
     def get_comm_stream(self) -> Any:
         return self._stream or torch.cpu.current_stream()
 
-    def _call(
-        self, asynchronous: bool, previous: Event = None, aside: bool = False, also: Event = None
-    ) -> Call:
-        if previous is not None or also is not None:
-            previous = _handle_of("previous_event", previous)
-            also = _handle_of("previous_event_before_epilogue", also)
-        if asynchronous or aside or previous or also:
-            return Overlapped(self._stream, asynchronous, previous, also)
-        return _IN_LINE
-
     def _empty(self, dtype: torch.dtype, *size: int) -> Tensor:
         """torch parses loose sizes much faster than a tuple of them."""
         return torch.empty(*size, dtype=dtype, device=self._device)
 
-    def _rows(self, x: Any, tokens: int | None = None) -> tuple[Tensor, Tensor | None, int]:
-        """`x` is rows, or a pair of rows and their scales. Returns both, and the tokens."""
-        if not isinstance(x, (tuple, list)):
-            x = x, None
-        elif len(x) != 2:
-            raise ValueError(f"x has {len(x)} parts: expected a tensor, or rows and their scales")
-        tokens, _ = _checks.tensor("x", x[0], self._device, None, (tokens, None), "rows")
-        _checks.scales("x[1], the scales,", x[1], self._device, tokens)
-        return x[0], x[1], tokens
+    def _rows_check(self, x: Any, scales: Any, tokens: int | None = None) -> int:
+        """Returns the tokens."""
+        tokens, _ = _checks.tensor("x", x, self._device, None, (tokens, None), "rows")
+        _checks.scales("x[1], the scales,", scales, self._device, tokens)
+        return tokens
 
     def _local_experts(self, name: str, experts: Any) -> int:
         if _checks.whole(name, experts, 1) % self.core.ranks:
             raise ValueError(f"{name} is {experts}: expected a multiple of {self.core.ranks} ranks")
         return int(experts) // self.core.ranks
-
-    def _plan_of(self, handle: Any, kind: type, source: str) -> Plan:
-        """A route holds no pointers, so a buffer that has replaced another can use its handles."""
-        whole = handle if isinstance(handle, kind) else origin_of(handle)
-        if not isinstance(whole, kind):
-            raise TypeError(f"handle is {type(handle).__name__}: expected what {source} returned")
-        plan: Plan = whole.plan  # type: ignore[attr-defined]
-        if plan.group is not self.core:
-            plan = copy.copy(plan)
-            plan.group = self.core
-        return plan
 
     def _combine(
         self,
@@ -190,54 +102,28 @@ class Base:
         when: When,
     ) -> tuple[Tensor, Tensor | None, EventOverlap]:
         """Adds each token's rows, unweighted. `weights` is a second payload."""
-        device, tokens, topk = self._device, plan.shape.tokens, plan.shape.topk
-        # Expanded rows may end with the last token's. The library checks that they do not before.
-        expanded = plan.shape.layout == _library.PER_EXPERT
-        sizes = None if expanded else plan.rows, None
-        rows, hidden = _checks.tensor("x", x, device, _checks.BF16, sizes, "rows")
-        if weights is not None:
-            slots = (rows,) if expanded else (rows, topk)
-            _checks.tensor("topk_weights", weights, device, _checks.FLOAT, slots)
-        biases = _checks.biases(bias, device, (tokens, hidden))
-        with self._call(*when) as call:
-            out, back, grads = x.new_empty(tokens, hidden), None, None
-            if weights is not None:
-                back = weights.new_empty(tokens, topk)
-                grads = weights, back
-            missing = max(plan.rows - rows, 0)
-            plan.combine(
-                x, out, biases=biases, grads=grads, missing_rows=missing, flags=flags, sms=sms
-            )
-            return out, back, call.end(x, weights, out, back, *biases, *plan.memory)
+        core, biases, overlap = self.core, _checks.biases(bias), EventOverlap()
+        options = plan.front.shape, plan.back.rows, flags, sms
+        form = self._forms.of(Adding, core, options, x, weights, *biases)
+        out, back = placed(form.run, self._stream, overlap, *when)(core, plan, x, weights, biases)
+        return out, back, overlap
 
 
-def _slots(plan: Plan) -> tuple[int, ...]:
-    """The sizes of the received ids and weights."""
-    per_expert = plan.shape.layout == _library.PER_EXPERT
-    return (plan.rows,) if per_expert else (plan.rows, plan.shape.topk)
+def handle_of(handle: Any, kind: type[Handle], source: str) -> Handle:
+    """Also from a tuple of a V1 handle's items."""
+    whole = handle if isinstance(handle, kind) else origin_of(handle)
+    if not isinstance(whole, kind):
+        raise TypeError(f"handle is {type(handle).__name__}: expected what {source} returned")
+    return whole
 
 
-def arrivals(
-    plan: Plan,
-    x: Tensor,
-    scales: Tensor | None,
-    with_ids: bool = False,
-    weights: Tensor | None = None,
-    by_column: bool = False,
-) -> Arrivals:
-    """Room to receive the like of each tensor that is given, and ids of the route's type."""
-    rows, slots = plan.rows, _slots(plan)
-    id_type = torch.int64 if plan.shape.id_bytes == 8 else torch.int32
-    if scales is not None and by_column:
-        scales = scales.new_empty(scales.shape[1], (rows + 3) // 4 * 4).t()[:rows]
-    elif scales is not None:
-        scales = scales.new_empty(rows, scales.shape[1])
-    return (
-        x.new_empty(rows, x.shape[1]),
-        scales,
-        x.new_empty(*slots, dtype=id_type) if with_ids else None,
-        None if weights is None else weights.new_empty(*slots),
-    )
+def pair_of(x: Any) -> Sequence[Any]:
+    """`x` is rows, or a pair of rows and their scales."""
+    if not isinstance(x, (tuple, list)):
+        return x, None
+    if len(x) != 2:
+        raise ValueError(f"x has {len(x)} parts: expected a tensor, or rows and their scales")
+    return x
 
 
 def rows_of(out: Arrivals) -> Rows:

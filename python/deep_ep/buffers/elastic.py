@@ -8,15 +8,17 @@ from torch import Tensor
 import ferry
 from ferry import _checks, _library
 from ferry._bootstrap import ranks_of, refusal_shared
-from ferry._shape import Shape
-from ferry._transfer import Plan, Sending
+from ferry._shape import Shape, worst_rows
+from ferry._transfer import Sending
 
 from ..utils.compiler import uncompiled
 from ..utils.event import EventHandle, EventOverlap
-from .base import Base, Event, Rows, arrivals, rows_of
-from .handles import EPHandle
-from .making import Making
-from .relayout import unexpand
+from .base import Base, Rows, handle_of, pair_of, rows_of
+from .dispatching import Arriving, Dispatching, Redispatching, Waiting, dispatching_of
+from .handles import EPHandle, Settings
+from .overlap import Event, placed
+from .plan import Front
+from .relayout import unexpanding
 
 __all__ = ["EPHandle", "ElasticBuffer", "EventHandle", "EventOverlap"]
 
@@ -154,13 +156,71 @@ class ElasticBuffer(Base):
             torch.cuda.synchronize(self._device)
             self.core.check()
 
-    def _shape(self, ids: Tensor, experts: Any, most: Any, align: Any, expand: bool) -> Shape:
-        self._local_experts("num_experts", experts)
-        most = self.num_max_tokens_per_rank if most is None else most
-        tokens, topk = ids.shape
+    def _extras_check(self, shape: Shape, weights: Any, stats: Any, align: Any) -> int:
+        """What a dispatch takes with or without a handle. Returns the alignment."""
+        device, local = self._device, shape.experts // self.num_ranks
+        _checks.optional("topk_weights", weights, device, _checks.FLOAT, (shape.tokens, shape.topk))
+        _checks.optional("cumulative_local_expert_recv_stats", stats, device, _checks.INT, (local,))
+        return _checks.whole("expert_alignment", 1 if align is None else align, 1)
+
+    def _dispatching(
+        self,
+        experts: int,
+        most: int,
+        align: int | None,
+        sms: int,
+        cpu_sync: bool | None,
+        expand: bool,
+        copies: bool,
+        pads: bool,
+        by_column: bool,
+        x: Tensor,
+        scales: Tensor | None,
+        ids: Tensor,
+        weights: Tensor | None,
+        stats: Tensor | None,
+    ) -> tuple[Dispatching | Waiting, Settings]:
+        core, expand = self.core, bool(expand)
+        tokens = self._rows_check(x, scales)
+        _, topk = _checks.ids("topk_idx", ids, self._device, tokens)
+        experts = self._local_experts("num_experts", experts) * core.ranks
         most = _checks.whole("num_max_tokens_per_rank", most, tokens, _library.MAX_TOKENS)
-        layout, align = (_library.PER_EXPERT, align) if expand else (_library.PER_RANK, 1)
-        return Shape(tokens, most, experts, topk, ids.element_size(), layout, align)
+        plain = Shape(tokens, most, experts, topk, ids.element_size())
+        align = self._extras_check(plain, weights, stats, align)
+        expanded = Shape(*plain[:5], _library.PER_EXPERT, align)
+        bounds = worst_rows(core, plain), worst_rows(core, expanded)
+        rows = None
+        if cpu_sync is not None and not cpu_sync:
+            rows = _checks.whole("the rows for num_max_tokens_per_rank", bounds[expand])
+        wanted = ["expert_rows", "rank_sums", "expert_ends"]
+        if copies:
+            wanted.append("ids_copy")
+        front = Front(core, expanded if expand else plain, wanted, self.num_scaleup_ranks, align)
+        sms = _checks.whole("num_sms", sms) or self.get_theoretical_num_sms(experts, topk)
+        flags = _library.ZERO_PAD if pads else 0
+        arriving = Arriving.like(x, scales, by_column, not expand, weights is not None)
+        form = dispatching_of(core, front, x, scales, flags, sms, arriving, rows)
+        return form, Settings(expand, experts, align, most, sms, *bounds)
+
+    def _redispatching(
+        self,
+        shape: Shape,
+        rows: int,
+        align: int | None,
+        sms: int,
+        pads: bool,
+        by_column: bool,
+        x: Tensor,
+        scales: Tensor | None,
+        weights: Tensor | None,
+        stats: Tensor | None,
+    ) -> Redispatching:
+        self._rows_check(x, scales, shape.tokens)
+        self._extras_check(shape, weights, stats, align)
+        with_ids = shape.layout == _library.PER_RANK
+        arriving = Arriving.like(x, scales, by_column, with_ids, weights is not None)
+        sending = Sending(x, scales, _library.ZERO_PAD if pads else 0, sms)
+        return Redispatching(shape, rows, sending, arriving)
 
     @uncompiled
     def dispatch(
@@ -186,56 +246,43 @@ class ElasticBuffer(Base):
         use_tma_aligned_col_major_sf: bool = False,
     ) -> tuple[Rows, Tensor | None, Tensor | None, EPHandle, EventOverlap]:
         """Returns rows, their local ids (None if expanded) and weights, a handle and an event."""
-        device, stats = self._device, cumulative_local_expert_recv_stats
-        align = _checks.whole(
-            "expert_alignment", 1 if expert_alignment is None else expert_alignment, 1
+        (rows, scales), weights, overlap = pair_of(x), topk_weights, EventOverlap()
+        stats, align = cumulative_local_expert_recv_stats, expert_alignment
+        pads, by_column = do_zero_padding, use_tma_aligned_col_major_sf
+        when = (
+            async_with_compute_stream,
+            previous_event,
+            allocate_on_comm_stream,
+            previous_event_before_epilogue,
         )
+
         if handle is not None:
-            plan = self._plan_of(handle, EPHandle, "dispatch")
+            kept = handle_of(handle, EPHandle, "dispatch")
             if topk_idx is not None or do_cpu_sync:
                 raise ValueError("topk_idx and do_cpu_sync cannot be given with a handle")
-            if do_expand and not handle.do_expand:
+            if do_expand and not kept.do_expand:
                 raise ValueError("do_expand needs a handle that was made with it")
-            rows, scales, _ = self._rows(x, plan.shape.tokens)
-            ids, shape = handle.topk_idx, plan.shape
-        else:
-            rows, scales, tokens = self._rows(x)
-            _checks.ids("topk_idx", topk_idx, device, tokens)
-            assert topk_idx is not None
-            ids = topk_idx
-            shape = self._shape(ids, num_experts, num_max_tokens_per_rank, align, do_expand)
-            plan = Plan(self.core, shape)
-        _checks.optional(
-            "topk_weights", topk_weights, device, _checks.FLOAT, (shape.tokens, shape.topk)
-        )
-        local = shape.experts // self.num_ranks
-        _checks.optional("cumulative_local_expert_recv_stats", stats, device, _checks.INT, (local,))
-        sms = _checks.whole("num_sms", num_sms) or (
-            handle.num_sms if handle else self.get_theoretical_num_sms(shape.experts, shape.topk)
-        )
-        waits = do_cpu_sync is None or do_cpu_sync
-        routing = ids if handle is None and not waits else None
-        flags = _library.ZERO_PAD if do_zero_padding else 0
-        with_ids, by_column = shape.layout == _library.PER_RANK, use_tma_aligned_col_major_sf
-        when = async_with_compute_stream, previous_event, allocate_on_comm_stream
+            plan, sms = kept.plan, _checks.whole("num_sms", num_sms) or kept.num_sms
+            route = plan.front.shape, plan.back.rows, align, sms, pads, by_column
+            describe = ElasticBuffer._redispatching
+            again = self._forms.of(describe, self, route, rows, scales, weights, stats).run
+            if kept.do_expand and not do_expand:
+                again = unexpanding(again, kept, by_column)
+            run = placed(again, self._stream, overlap, *when)
+            out = run(self.core, plan, rows, scales, weights)
+            return rows_of(out), out[2], out[3], kept, overlap
 
-        with self._call(*when, previous_event_before_epilogue) as call:
-            sending, making = Sending(rows, scales, routing, topk_weights, flags, sms), None
-            with plan:
-                if handle is None:
-                    kept = torch.empty_like(ids) if do_handle_copy else ids
-                    plan.give(expert_totals=stats, ids_copy=kept if do_handle_copy else None)
-                    making = Making(plan, ids, sending, align, waits, self.num_scaleup_ranks)
-                out = arrivals(plan, rows, scales, with_ids, topk_weights, by_column)
-                plan.dispatch(sending, out)
-            if making:
-                handle = making.handle(kept, sms)
-            assert handle is not None
-            if handle.do_expand and not do_expand:
-                out = unexpand(handle, out, by_column)
-            overlap = call.end(rows, scales, ids, topk_weights, stats, *out, *handle.tensors())
-        if making:
-            handle.overlap = overlap
+        ids: Any = topk_idx
+        most = num_max_tokens_per_rank
+        most = self.num_max_tokens_per_rank if most is None else most
+        choices = do_cpu_sync, do_expand, do_handle_copy, pads, by_column
+        options = num_experts, most, align, num_sms, *choices
+        form, settings = self._forms.of(
+            ElasticBuffer._dispatching, self, options, rows, scales, ids, weights, stats
+        )
+        make = placed(form.run, self._stream, overlap, *when)
+        plan, out, _, _ = make(self.core, rows, scales, ids, weights, stats)
+        handle = EPHandle(plan, settings, None if do_handle_copy else ids, overlap)
         return rows_of(out), out[2], out[3], handle, overlap
 
     @uncompiled
@@ -253,7 +300,7 @@ class ElasticBuffer(Base):
         allocate_on_comm_stream: bool = False,
     ) -> tuple[Tensor, Tensor | None, EventOverlap]:
         """Adds each token's rows, unweighted. A slot of `topk_weights` comes from its own rank."""
-        plan = self._plan_of(handle, EPHandle, "dispatch")
+        plan = handle_of(handle, EPHandle, "dispatch").plan
         sms = _checks.whole("num_sms", num_sms) or handle.num_sms
         flags = 0 if self.allow_hybrid_mode else _library.NO_NODE_SUM
         flags = flags if self.allow_multiple_reduction else _library.SUM_AT_HOME

@@ -1,20 +1,38 @@
 """Handles: a ferry route, and what DeepEP's callers may read of it.
 
 What no framework reads is worked out when it is read, so that a call launches nothing for it.
+Even a view takes time to make, so the kernel's own tables also get theirs when they are first read.
 """
 
 import copy
-from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
-from ferry._transfer import Plan
+import ferry
 
 from ..utils.compiler import uncompiled
 from ..utils.event import EventOverlap
+from .plan import Plan
+
+Value = TypeVar("Value")
+
+
+class _lazy(Generic[Value]):
+    """As functools.cached_property, without the lock that torch.compile cannot trace."""
+
+    def __init__(self, make: Callable[[Any], Value]) -> None:
+        self._make, self._name, self.__doc__ = make, make.__name__, make.__doc__
+
+    def __get__(self, handle: Any, _kind: object = None) -> Value:
+        if handle is None:
+            return self  # type: ignore[return-value]
+        value = self._make(handle)
+        setattr(handle, self._name, value)
+        return value
 
 
 class _Handle:
@@ -27,6 +45,12 @@ class _Handle:
         memo[id(self.overlap)] = EventOverlap()
         vars(twin).update(copy.deepcopy(vars(self), memo))
         return twin
+
+
+def counts_aligned(counts: Sequence[int], align: int) -> list[int]:
+    if align == 1:
+        return list(counts)
+    return [(count + align - 1) // align * align for count in counts]
 
 
 class _Number(int):
@@ -60,21 +84,22 @@ class _Items(_Handle, Sequence[Any]):
 @dataclass(eq=False, repr=False)
 class NormalHandle(_Items):
     plan: Plan
-    rank_tokens: Tensor | Sequence[int]
+    group: ferry.Group
     is_token_in_rank: Tensor | None
     overlap: EventOverlap
 
     def __len__(self) -> int:
-        return 6 if self.plan.group.nodes == 1 else 10
+        return 6 if self.group.nodes == 1 else 10
 
     def _item(self, index: int) -> Any:
-        group = self.plan.group
+        group = self.group
         if index == (4 if group.nodes == 1 else 0):
             return self.is_token_in_rank
         if index == 1:
             return self._number(0)
         self.overlap.settle()
-        sums = torch.as_tensor(self.rank_tokens, device=group.device).cumsum(0, dtype=torch.int32)
+        counts = self.plan.counts[0] if self.plan.counts else self.plan.table("rank_tokens")
+        sums = torch.as_tensor(counts, device=group.device).cumsum(0, dtype=torch.int32)
         if group.nodes > 1:
             return sums if index == 6 else None
         if index == 0:
@@ -95,39 +120,82 @@ class LowLatencyHandle(_Items):
 
     def _item(self, index: int) -> Any:
         if index >= 2:
-            shape = self.plan.shape
+            shape = self.plan.front.shape
             return self._number((shape.max_tokens, self.hidden, shape.experts)[index - 2])
         self.overlap.settle()
         if index == 0:
-            return self.plan.sources()[:, 1].view(self.plan.local, -1)
-        counts = self.plan.source_rows().long()
+            return self.plan.sources()[:, 1].view(self.plan.front.local, -1)
+        counts = self.plan.table("source_rows").view(self.plan.front.local, -1).long()
         return (counts.cumsum(1) - counts) << 32 | counts
 
 
-@dataclass(eq=False, repr=False)
-class EPHandle(_Handle):
-    """V2's. Without the host's wait, the two numbers of tokens are the outputs' bounds."""
+class Settings(NamedTuple):
+    """What V2's handles of one form have in common. The last two are bounds."""
 
-    plan: Plan
     do_expand: bool
     num_experts: int
     expert_alignment: int
     num_max_tokens_per_rank: int
     num_sms: int
-    topk_idx: Tensor
     num_recv_tokens: int
     num_expanded_tokens: int
-    num_recv_tokens_per_expert_list: list[int]
-    num_unaligned_recv_tokens_per_expert: Tensor
-    psum_num_recv_tokens_per_scaleup_rank: Tensor
-    psum_num_recv_tokens_per_expert: Tensor
-    #: Private to DeepEP, and a tensor for callers that move a handle's tensors about.
-    dst_buffer_slot_idx: Tensor
-    places: Tensor | None
-    overlap: EventOverlap = field(init=False)
-    token_metadata_at_forward: None = None
-    channel_linked_list: None = None
-    _metadata: Tensor | None = field(default=None, init=False)
+
+
+class EPHandle(_Handle):
+    """V2's. Without the host's wait, the two numbers of tokens are the outputs' bounds."""
+
+    token_metadata_at_forward = None
+    channel_linked_list = None
+    _metadata: Tensor | None = None
+
+    def __init__(
+        self, plan: Plan, settings: Settings, ids: Tensor | None, overlap: EventOverlap
+    ) -> None:
+        """`ids` is None if the plan has a copy."""
+        self.plan, self._ids, self.overlap = plan, ids, overlap
+        (
+            self.do_expand,
+            self.num_experts,
+            self.expert_alignment,
+            self.num_max_tokens_per_rank,
+            self.num_sms,
+            self.num_recv_tokens,
+            self.num_expanded_tokens,
+        ) = settings
+        self.num_recv_tokens_per_expert_list: list[int] = []
+        if counts := plan.counts:
+            by_expert = counts_aligned(counts[1], self.expert_alignment)
+            self.num_recv_tokens, self.num_expanded_tokens = sum(counts[0]), sum(by_expert)
+            self.num_recv_tokens_per_expert_list = by_expert
+
+    @_lazy
+    def topk_idx(self) -> Tensor:
+        if self._ids is not None:
+            return self._ids
+        shape, words = self.plan.front.shape, self.plan.table("ids_copy")
+        ids = words.view(torch.int64) if shape.id_bytes == 8 else words
+        return ids.view(shape.tokens, shape.topk)
+
+    @_lazy
+    def num_unaligned_recv_tokens_per_expert(self) -> Tensor:
+        return self.plan.table("expert_rows")
+
+    @_lazy
+    def psum_num_recv_tokens_per_scaleup_rank(self) -> Tensor:
+        return self.plan.table("rank_sums")
+
+    @_lazy
+    def psum_num_recv_tokens_per_expert(self) -> Tensor:
+        return self.plan.table("expert_ends")
+
+    @_lazy
+    def dst_buffer_slot_idx(self) -> Tensor:
+        """Private to DeepEP, and a tensor for callers that move a handle's tensors about."""
+        return self.plan.memory[0].new_empty(0)
+
+    @_lazy
+    def places(self) -> Tensor | None:
+        return self.plan.places(self.num_recv_tokens) if self.do_expand else None
 
     @property
     @uncompiled
@@ -138,7 +206,7 @@ class EPHandle(_Handle):
         self.overlap.settle()
         sources, places = self.plan.sources(), self.places
         if places is None:
-            places = sources.new_full((len(sources), self.plan.shape.topk), -1)
+            places = sources.new_full((len(sources), self.plan.front.shape.topk), -1)
         elif len(sources):
             sources = sources[self.token_rows()]
         else:
@@ -153,8 +221,4 @@ class EPHandle(_Handle):
     def token_rows(self) -> Tensor:
         """Of an expanded handle: one row of each token. A spare token's is any."""
         assert self.places is not None
-        return self.places.amax(1).clamp(0, max(self.plan.rows - 1, 0)).long()
-
-    def tensors(self) -> list[Tensor | None]:
-        sums = self.psum_num_recv_tokens_per_scaleup_rank, self.psum_num_recv_tokens_per_expert
-        return [self.topk_idx, self.places, *sums, *self.plan.memory]
+        return self.places.amax(1).clamp(0, max(self.plan.back.rows - 1, 0)).long()

@@ -1,6 +1,5 @@
 """V1's low-latency mode: a row for each token and expert, at a fixed stride, with no host wait."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,29 +8,32 @@ from torch import Tensor
 import ferry
 from ferry import _checks, _library
 from ferry._shape import Shape
-from ferry._transfer import Arrivals, Finish, Plan, Sending
+from ferry._transfer import Finish, Sending
 
 from ..utils.compiler import uncompiled
 from ..utils.event import EventOverlap
-from .base import Base, Call, Rows, rows_of
+from .base import Base, Rows, handle_of, rows_of
+from .combining import Weighing
+from .dispatching import Arriving, Dispatching
 from .handles import LowLatencyHandle
+from .overlap import placed
+from .plan import Front
 
 #: DeepEP's limit. Each rank has its own top-K, so every route has room for this many slots.
 MOST_TOPK = 11
-_REWEIGH = _library.WEIGHTED | _library.NEW_WEIGHTS
+_TWO_ENDINGS = "async_finish and return_recv_hook cannot both be set"
 
 
 class _Hook:
-    """Enqueues its steps once, on its call's stream."""
+    """Finishes a call, and until then keeps what that still writes or reads."""
 
-    def __init__(self, stream: torch.cuda.Stream | None, steps: list[Callable[[], Any]]) -> None:
-        self._stream, self._steps = stream, steps
+    def __init__(self, finish: Finish, *in_use: object) -> None:
+        self._finish, self._in_use = finish, in_use
 
     @uncompiled
     def __call__(self) -> None:
-        with torch.cuda.stream(self._stream):
-            while self._steps:
-                self._steps.pop(0)()
+        self._finish()
+        self._in_use = ()
 
 
 class LowLatency(Base):
@@ -40,34 +42,49 @@ class LowLatency(Base):
         self.enable_shrink = enable_shrink
         self._combine_area: Tensor | None = None
 
-    def _hook(self, finish: Finish, *then: Callable[[], Any]) -> Finish:
-        stream = torch.cuda.current_stream(self._device) if self._stream else None
-        return _Hook(stream, [finish, *then])
-
-    def _costs(self, name: str, costs: Any) -> Tensor | None:
+    def _costs(self, name: str, costs: Any) -> Tensor:
         """DeepEP takes [ranks], and documents [ranks, ranks]: of that, this rank has its row."""
-        if costs is None:
-            return None
         square = getattr(costs, "ndim", 1) == 2
         _checks.tensor(name, costs, self._device, (torch.int64,), [self.core.ranks] * (1 + square))
         row: Tensor = costs[self.core.rank] if square else costs
         return row
 
-    def _start(self, async_finish: bool, return_recv_hook: bool) -> Call:
-        if async_finish and return_recv_hook:
-            raise ValueError("async_finish and return_recv_hook cannot both be set")
-        return self._call(async_finish)
+    def _low_latency_dispatching(
+        self,
+        most: int,
+        experts: int,
+        use_fp8: bool,
+        round_scale: bool,
+        use_ue8m0: bool,
+        halves: bool,
+        x: Tensor,
+        ids: Tensor,
+        stats: Tensor | None,
+    ) -> tuple[Dispatching, int]:
+        """Also returns the hidden size."""
+        core, device, local = self.core, self._device, self._local_experts("num_experts", experts)
+        experts = local * core.ranks
+        tokens, hidden = _checks.tensor("x", x, device, _checks.BF16, (None, None), "rows")
+        _, topk = _checks.ids("topk_idx", ids, device, tokens)
+        limits = tokens or 1, (2**31 - 1) // experts
+        most = _checks.whole("num_max_dispatch_tokens_per_rank", most, *limits)
+        _checks.optional("cumulative_local_expert_recv_stats", stats, device, _checks.INT, (local,))
+        if use_fp8 and use_ue8m0 and not round_scale:
+            raise ValueError("use_ue8m0 needs round_scale")
 
-    def _fp8_arrivals(self, local: int, stride: int, hidden: int, ue8m0: bool) -> Arrivals:
-        """An expert's scales are column-major, as TMA wants them."""
-        columns = (hidden + 511) // 512 if ue8m0 else (hidden + 127) // 128
-        scales = torch.empty_strided(
-            (local, stride, columns),
-            (columns * stride, 1, stride),
-            dtype=torch.int32 if ue8m0 else torch.float32,
-            device=self._device,
+        quantise, arriving = _library.BYTES, Arriving(hidden, x.dtype)
+        if use_fp8:
+            quantise = _library.FP8 + bool(round_scale) + bool(use_ue8m0)
+            block, scale_dtype = (512, torch.int32) if use_ue8m0 else (128, torch.float32)
+            columns = (hidden + block - 1) // block
+            arriving = Arriving(hidden, torch.float8_e4m3fn, columns, scale_dtype)
+        stride, slots = core.ranks * most, topk if core.ranks == 1 else max(topk, MOST_TOPK)
+        shape = Shape(
+            tokens, most, experts, slots, ids.element_size(), _library.PER_EXPERT, 1, stride, topk
         )
-        return self._empty(torch.float8_e4m3fn, local, stride, hidden), scales, None, None
+        front = Front(core, shape, ["source_rows"])
+        sending = Sending(x, None, _library.NEW_ROUTE, 0, quantise, bool(halves))
+        return Dispatching(core, front, sending, arriving, local * stride), hidden
 
     @uncompiled
     def low_latency_dispatch(
@@ -85,55 +102,26 @@ class LowLatency(Base):
         return_recv_hook: bool = False,
     ) -> tuple[Rows, Tensor, Any, EventOverlap, Finish | None]:
         """Returns rows [local experts, ranks * M, hidden], counts, a handle, an event, a hook."""
-        device, local = self._device, self._local_experts("num_experts", num_experts)
-        tokens, hidden = _checks.tensor("x", x, device, _checks.BF16, (None, None), "rows")
-        ids, stats = topk_idx, cumulative_local_expert_recv_stats
-        _, topk = _checks.ids("topk_idx", ids, device, tokens)
-        most = _checks.whole(
-            "num_max_dispatch_tokens_per_rank",
-            num_max_dispatch_tokens_per_rank,
-            tokens or 1,
-            (2**31 - 1) // num_experts,
-        )
-        _checks.optional("cumulative_local_expert_recv_stats", stats, device, _checks.INT, (local,))
-        if use_fp8 and use_ue8m0 and not round_scale:
-            raise ValueError("use_ue8m0 needs round_scale")
-        costs = self._costs("dispatch_wait_recv_cost_stats", dispatch_wait_recv_cost_stats)
-        quantise = _library.FP8 + bool(round_scale) + bool(use_ue8m0) if use_fp8 else _library.BYTES
-        stride = self.core.ranks * most
-        slots = topk if self.core.ranks == 1 else max(topk, MOST_TOPK)
-        shape = Shape(
-            tokens,
-            most,
-            num_experts,
-            slots,
-            ids.element_size(),
-            _library.PER_EXPERT,
-            1,
-            stride,
-            topk,
-        )
-
-        with self._start(async_finish, return_recv_hook) as call:
-            plan = Plan(self.core, shape)
-            counts = plan.want("expert_rows")
-            plan.give(expert_totals=stats)
-            sending = Sending(x, None, ids, None, 0, 0, quantise, costs)
-            plan.hold(local * stride, sending)
-            if use_fp8:
-                out = self._fp8_arrivals(local, stride, hidden, use_ue8m0)
-            else:
-                out = x.new_empty(local, stride, hidden), None, None, None
-            finish = plan.dispatch(sending, out, return_recv_hook)
-            hook = None if finish is None else self._hook(finish, lambda: stats)
-            overlap = call.end(x, ids, stats, costs, *out, *plan.memory)
+        stats, costs = cumulative_local_expert_recv_stats, dispatch_wait_recv_cost_stats
+        most, describe = num_max_dispatch_tokens_per_rank, LowLatency._low_latency_dispatching
+        options = most, num_experts, use_fp8, round_scale, use_ue8m0, return_recv_hook
+        form, hidden = self._forms.of(describe, self, options, x, topk_idx, stats)
+        if costs is not None:
+            costs = self._costs("dispatch_wait_recv_cost_stats", costs)
+        if async_finish and return_recv_hook:
+            raise ValueError(_TWO_ENDINGS)
+        overlap = EventOverlap()
+        run = placed(form.run, self._stream, overlap, async_finish)
+        plan, out, counts, finish = run(self.core, x, None, topk_idx, None, stats, costs)
+        assert counts is not None
+        hook = finish and _Hook(finish, plan, costs)
         return rows_of(out), counts, LowLatencyHandle(plan, hidden, overlap), overlap, hook
 
     @uncompiled
     def get_next_low_latency_combine_buffer(self, handle: Any) -> Tensor:
         """Where to put the experts' answers for a combine with `zero_copy`."""
-        plan = self._plan_of(handle, LowLatencyHandle, "low_latency_dispatch")
-        size = plan.local, plan.shape.stride, int(handle[3])
+        whole = handle_of(handle, LowLatencyHandle, "low_latency_dispatch")
+        size = whole.plan.front.local, whole.plan.front.shape.stride, whole.hidden
         if self._combine_area is None or self._combine_area.shape != size:
             self._combine_area = self._empty(torch.bfloat16, *size)
         return self._combine_area
@@ -153,34 +141,22 @@ class LowLatency(Base):
         combine_wait_recv_cost_stats: Tensor | None = None,
     ) -> tuple[Tensor, EventOverlap, Finish | None]:
         """Adds the rows of the experts that `topk_idx` names, times their weights."""
-        plan, device = self._plan_of(handle, LowLatencyHandle, "low_latency_dispatch"), self._device
-        tokens, topk, stride = plan.shape.tokens, plan.shape.own_topk, plan.shape.stride
-        rows = self._combine_area if zero_copy else x
-        if zero_copy and rows is None:
-            raise ValueError("zero_copy needs get_next_low_latency_combine_buffer() first")
-        sizes = plan.local, stride, None
-        _, _, hidden = _checks.tensor("x", rows, device, _checks.BF16, sizes, "rows")
-        assert rows is not None
-        _checks.tensor("topk_idx", topk_idx, device, _checks.ID_TYPES, (tokens, topk), "any")
-        _checks.tensor("topk_weights", topk_weights, device, _checks.FLOAT, (tokens, topk))
-        _checks.optional("out", out, device, _checks.BF16, (tokens, hidden), "rows")
-        costs = self._costs("combine_wait_recv_cost_stats", combine_wait_recv_cost_stats)
-        with self._start(async_finish, return_recv_hook) as call:
-            out = rows.new_empty(tokens, hidden) if out is None else out
-            ids = topk_idx
-            if ids.element_size() != plan.shape.id_bytes or not ids.is_contiguous():
-                ids = ids.to(torch.int64 if plan.shape.id_bytes == 8 else torch.int32).contiguous()
-            finish = plan.combine(
-                rows,
-                out,
-                weights=topk_weights,
-                ids=ids,
-                flags=_REWEIGH,
-                wait_ns=costs,
-                halves=return_recv_hook,
-            )
-            hook = None if finish is None else self._hook(finish)
-            overlap = call.end(rows, topk_idx, topk_weights, out, costs, *plan.memory)
+        plan = handle_of(handle, LowLatencyHandle, "low_latency_dispatch").plan
+        core, costs = self.core, combine_wait_recv_cost_stats
+        if zero_copy:
+            if self._combine_area is None:
+                raise ValueError("zero_copy needs get_next_low_latency_combine_buffer() first")
+            x = self._combine_area
+        options = plan.front.shape, return_recv_hook
+        form = self._forms.of(Weighing, core, options, x, topk_idx, topk_weights, out)
+        if costs is not None:
+            costs = self._costs("combine_wait_recv_cost_stats", costs)
+        if async_finish and return_recv_hook:
+            raise ValueError(_TWO_ENDINGS)
+        overlap = EventOverlap()
+        run = placed(form.run, self._stream, overlap, async_finish)
+        out, finish = run(core, plan, x, topk_idx, topk_weights, out, costs)
+        hook = finish and _Hook(finish, plan, costs)
         # The next area must be another, since this call may read its rows until its hook.
         self._combine_area = None if zero_copy else self._combine_area
         return out, overlap, hook

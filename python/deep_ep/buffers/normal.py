@@ -8,13 +8,17 @@ from torch import Tensor
 
 from ferry import _checks, _library
 from ferry._shape import Shape
-from ferry._transfer import Plan, Sending, is_as_tallied, tally
+from ferry._tally import Tallying, is_as_tallied
+from ferry._transfer import Arrivals, Sending
 
 from ..config import Config
 from ..utils.compiler import uncompiled
 from ..utils.event import EventOverlap
-from .base import Base, Event, Rows, When, arrivals, rows_of
-from .handles import NormalHandle
+from .base import Base, Rows, When, handle_of, pair_of, rows_of
+from .dispatching import Arriving, Dispatching, Redispatching, Waiting, dispatching_of
+from .handles import NormalHandle, counts_aligned
+from .overlap import Event, placed
+from .plan import Front, Plan
 
 
 class Normal(Base):
@@ -24,6 +28,11 @@ class Normal(Base):
         if config is not None and not isinstance(config, Config):
             raise TypeError(f"config is {type(config).__name__}: expected a Config")
         return _checks.whole("config.num_sms", self.num_sms if config is None else config.num_sms)
+
+    def _tallying(self, experts: int, ids: Tensor) -> Tallying:
+        _checks.ids("topk_idx", ids, self._device)
+        experts = self._local_experts("num_experts", experts) * self.core.ranks
+        return Tallying(self.core, ids, experts)
 
     @uncompiled
     def get_dispatch_layout(
@@ -35,15 +44,11 @@ class Normal(Base):
         allocate_on_comm_stream: bool = False,
     ) -> tuple[Tensor, Tensor | None, Tensor, Tensor, EventOverlap]:
         """Local. Tokens for each rank, node (None on one) and expert, and each token's ranks."""
-        core = self.core
-        _checks.ids("topk_idx", topk_idx, self._device)
-        self._local_experts("num_experts", num_experts)
-        with self._call(async_finish, previous_event, allocate_on_comm_stream) as call:
-            counts, in_rank = tally(core, topk_idx, num_experts)
-            overlap = call.end(topk_idx, counts, in_rank)
-        # Autograd need not track these as views, which is all that "unsafe" means.
-        sizes = core.ranks, core.nodes, num_experts
-        per_rank, per_node, per_expert = counts.unsafe_split_with_sizes(sizes)
+        core, overlap = self.core, EventOverlap()
+        form = self._forms.of(Normal._tallying, self, (num_experts,), topk_idx)
+        when = async_finish, previous_event, allocate_on_comm_stream
+        counts, in_rank = placed(form.run, self._stream, overlap, *when)(core, topk_idx)
+        per_rank, per_node, per_expert = counts
         return per_rank, per_node if core.nodes > 1 else None, per_expert, in_rank, overlap
 
     def _ids_of_ranks(self, is_token_in_rank: Tensor) -> Tensor:
@@ -66,14 +71,50 @@ class Normal(Base):
 
     def _experts_count(self, per_expert: Tensor) -> Tensor:
         """Without ids the route knows no experts, so each rank is sent the counts of its own."""
-        ranks = self.core.ranks
-        plan = Plan(self.core, Shape(ranks, ranks, ranks, 1))
-        counts = torch.empty_like(per_expert).view(ranks, -1)
-        ids = torch.arange(ranks, device=self._device)[:, None]
-        sending = Sending(per_expert.view(ranks, -1), ids=ids, sms=1)
-        plan.hold(ranks, sending)
-        plan.dispatch(sending, (counts, None, None, None))
+        core, ranks = self.core, self.core.ranks
+        x, ids = per_expert.view(ranks, -1), torch.arange(ranks, device=self._device)[:, None]
+        front = Front(core, Shape(ranks, ranks, ranks, 1))
+        form = dispatching_of(core, front, x, None, 0, 1, Arriving.like(x, None), ranks)
+        counts: Tensor = form.run(core, x, None, ids, None)[1][0]
         return counts.sum(0)
+
+    def _dispatching(
+        self,
+        sms: int,
+        align: int,
+        worst: int,
+        x: Tensor,
+        scales: Tensor | None,
+        per_rank: Tensor | None,
+        per_node: Tensor | None,
+        in_rank: Tensor,
+        per_expert: Tensor,
+        ids: Tensor | None,
+        weights: Tensor | None,
+    ) -> tuple[Dispatching | Waiting, int]:
+        """Also returns the alignment."""
+        core, device, ranks = self.core, self._device, self.core.ranks
+        tokens = self._rows_check(x, scales)
+        align = _checks.whole("expert_alignment", align, 1)
+        worst = _checks.whole("num_worst_tokens", worst)
+        _checks.optional("num_tokens_per_rank", per_rank, device, _checks.INT, (ranks,))
+        _checks.optional("num_tokens_per_rdma_rank", per_node, device, _checks.INT, (None,))
+        (experts,) = _checks.tensor(
+            "num_tokens_per_expert", per_expert, device, _checks.INT, (None,)
+        )
+        self._local_experts("the length of num_tokens_per_expert", experts)
+        _checks.tensor("is_token_in_rank", in_rank, device, (torch.bool,), (tokens, ranks))
+        if ids is not None:
+            slots = _checks.ids("topk_idx", ids, device, tokens)
+            _checks.optional("topk_weights", weights, device, _checks.FLOAT, slots)
+            shape = Shape(tokens, 0, experts, slots[1], ids.element_size())
+        elif weights is not None:
+            raise ValueError("topk_weights is given without topk_idx")
+        else:
+            shape = Shape(tokens, 0, ranks, min(ranks, _library.MAX_TOPK))
+        front = Front(core, shape, ["rank_tokens"] if worst else [])
+        arriving = Arriving.like(x, scales, False, ids is not None, weights is not None)
+        return dispatching_of(core, front, x, scales, 0, sms, arriving, worst or None), align
 
     @uncompiled
     def dispatch(
@@ -98,64 +139,58 @@ class Normal(Base):
         if handle is not None:
             if topk_idx is not None or topk_weights is not None:
                 raise ValueError("topk_idx and topk_weights must be None with a handle")
-            return self._redispatch(x, self._plan_of(handle, NormalHandle, "dispatch"), sms, when)
-        rows, scales, tokens = self._rows(x)
-        device, ranks = self._device, self.core.ranks
-        align = _checks.whole("expert_alignment", expert_alignment, 1)
-        worst = _checks.whole("num_worst_tokens", num_worst_tokens)
-        _checks.optional("num_tokens_per_rank", num_tokens_per_rank, device, _checks.INT, (ranks,))
-        _checks.optional(
-            "num_tokens_per_rdma_rank", num_tokens_per_rdma_rank, device, _checks.INT, (None,)
+            return self._redispatch(x, handle_of(handle, NormalHandle, "dispatch").plan, sms, when)
+        (rows, scales), per_expert, in_rank = pair_of(x), num_tokens_per_expert, is_token_in_rank
+        layout = num_tokens_per_rank, num_tokens_per_rdma_rank, in_rank, per_expert
+        form, align = self._forms.of(
+            Normal._dispatching,
+            self,
+            (sms, expert_alignment, num_worst_tokens),
+            *(rows, scales, *layout, topk_idx, topk_weights),
         )
-        per_expert, in_rank = num_tokens_per_expert, is_token_in_rank
-        (experts,) = _checks.tensor(
-            "num_tokens_per_expert", per_expert, device, _checks.INT, (None,)
-        )
-        self._local_experts("the length of num_tokens_per_expert", experts)
-        _checks.tensor("is_token_in_rank", in_rank, device, (torch.bool,), (tokens, ranks))
         assert per_expert is not None and in_rank is not None
-        if topk_idx is not None:
-            slots = _checks.ids("topk_idx", topk_idx, device, tokens)
-            _checks.optional("topk_weights", topk_weights, device, _checks.FLOAT, slots)
-        elif topk_weights is not None:
-            raise ValueError("topk_weights is given without topk_idx")
+        overlap = EventOverlap()
+        run = placed(self._dispatch, self._stream, overlap, *when)
+        plan, out, counts = run(form, rows, scales, in_rank, per_expert, topk_idx, topk_weights)
+        handle = NormalHandle(plan, self.core, in_rank, overlap)
+        return rows_of(out), out[2], out[3], counts_aligned(counts, align), handle, overlap
 
-        with self._call(*when) as call:
-            by_expert: Sequence[int]
-            if topk_idx is None:
-                ids, experts = self._ids_of_ranks(in_rank), ranks
-                # Every rank takes part, whether or not it waits for the answer.
-                own_counts = self._experts_count(per_expert)
-            else:
-                ids = self._ids_within(topk_idx, in_rank, experts)
-            sending = Sending(rows, scales, ids if worst else None, topk_weights, 0, sms)
-            shape = Shape(tokens, 0, experts, ids.shape[1], ids.element_size())
-            with Plan(self.core, shape) as plan:
-                held, by_rank, by_expert = (
-                    (worst, plan.want("rank_tokens"), ()) if worst else plan.count(ids, sending)
-                )
-                plan.hold(held, sending)
-                out = arrivals(plan, rows, scales, topk_idx is not None, topk_weights)
-                plan.dispatch(sending, out)
-            if topk_idx is None and not worst:
-                by_expert = own_counts.tolist()
-            overlap = call.end(
-                rows, scales, topk_idx, ids, topk_weights, in_rank, per_expert, *out, *plan.memory
-            )
-        counts = list(by_expert)
-        if align > 1:
-            counts = [(count + align - 1) // align * align for count in counts]
-        handle = NormalHandle(plan, by_rank, in_rank, overlap)
-        return rows_of(out), out[2], out[3], counts, handle, overlap
+    def _dispatch(
+        self,
+        form: Dispatching | Waiting,
+        x: Tensor,
+        scales: Tensor | None,
+        in_rank: Tensor,
+        per_expert: Tensor,
+        ids: Tensor | None,
+        weights: Tensor | None,
+    ) -> tuple[Plan, Arrivals, Sequence[int]]:
+        """The last has each local expert's rows, if the host has waited for them."""
+        own_counts = None
+        if ids is None:
+            # Every rank takes part, whether or not it waits for the answer.
+            ids, own_counts = self._ids_of_ranks(in_rank), self._experts_count(per_expert)
+        else:
+            ids = self._ids_within(ids, in_rank, form.front.shape.experts)
+        plan, out, _, _ = form.run(self.core, x, scales, ids, weights)
+        if plan.counts is None:
+            return plan, out, ()
+        return plan, out, plan.counts[1] if own_counts is None else own_counts.tolist()
+
+    def _redispatching(
+        self, shape: Shape, rows: int, sms: int, x: Tensor, scales: Tensor | None
+    ) -> Redispatching:
+        self._rows_check(x, scales, shape.tokens)
+        return Redispatching(shape, rows, Sending(x, scales, sms=sms), Arriving.like(x, scales))
 
     def _redispatch(
         self, x: Rows, plan: Plan, sms: int, when: When
     ) -> tuple[Rows, None, None, None, None, EventOverlap]:
-        rows, scales, _ = self._rows(x, plan.shape.tokens)
-        with self._call(*when) as call:
-            out = arrivals(plan, rows, scales)
-            plan.dispatch(Sending(rows, scales, sms=sms), out)
-            return rows_of(out), None, None, None, None, call.end(rows, scales, *out, *plan.memory)
+        (rows, scales), options = pair_of(x), (plan.front.shape, plan.back.rows, sms)
+        form = self._forms.of(Normal._redispatching, self, options, rows, scales)
+        overlap = EventOverlap()
+        out = placed(form.run, self._stream, overlap, *when)(self.core, plan, rows, scales)
+        return rows_of(out), None, None, None, None, overlap
 
     @uncompiled
     def combine(
@@ -170,7 +205,7 @@ class Normal(Base):
         allocate_on_comm_stream: bool = False,
     ) -> tuple[Tensor, Tensor | None, EventOverlap]:
         """Adds each token's rows, unweighted. `topk_weights` is a second payload, also added."""
-        plan = self._plan_of(handle, NormalHandle, "dispatch")
+        plan = handle_of(handle, NormalHandle, "dispatch").plan
         flags = 0 if topk_weights is None else _library.SUM_GRADS
         when = async_finish, previous_event, allocate_on_comm_stream, None
         return self._combine(plan, x, topk_weights, bias, flags, self._sms(config), when)

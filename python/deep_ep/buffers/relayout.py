@@ -1,5 +1,7 @@
 """A V2 dispatch with a handle, in the layout that its route was not made for."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -21,7 +23,7 @@ def _take(source: Tensor, rows: Tensor, by_column: bool = False) -> Tensor:
     return out
 
 
-def unexpand(handle: EPHandle, out: Arrivals, by_column: bool) -> Arrivals:
+def _unexpand(handle: EPHandle, out: Arrivals, by_column: bool) -> Arrivals:
     """From a row for each token and expert, to one for each token."""
     x, scales, _, weights = out
     rows, places = handle.token_rows(), handle.places
@@ -33,3 +35,9 @@ def unexpand(handle: EPHandle, out: Arrivals, by_column: bool) -> Arrivals:
         weights = torch.where(places < 0, 0, _take(weights[:, None], slots).view_as(places))
     scales = None if scales is None else _take(scales, rows, by_column)
     return _take(x, rows), scales, ids.to(handle.topk_idx.dtype), weights
+
+
+def unexpanding(
+    dispatch: Callable[..., Arrivals], handle: EPHandle, by_column: bool
+) -> Callable[..., Arrivals]:
+    return lambda *args: _unexpand(handle, dispatch(*args), by_column)

@@ -26,11 +26,12 @@ class EventHandle:
 class EventOverlap:
     """The end of an asynchronous call, or nothing. Leaving a `with` block waits for it."""
 
+    _release_on_exit = False
+    _hook: Callable[[], Any] | None = None
+
     def __init__(self, event: EventHandle | None = None, extra_tensors: Any = None) -> None:
         self.event = event
         self.extra_tensors = extra_tensors
-        self._release_on_exit = False
-        self._hook: Callable[[], Any] | None = None
 
     def current_stream_wait(self, release_handle: bool = False) -> None:
         if self.event is None:
