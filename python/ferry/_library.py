@@ -141,6 +141,8 @@ def _load() -> ctypes.CDLL:
         "tally": [group, route, c_void_p, c_void_p, c_void_p, stream],
         "complete": [group, c_uint32, stream],
         "barrier": [group, stream],
+        "array_alloc": [group, c_size_t, POINTER(c_void_p)],
+        "array_free": [group, c_void_p],
         "mask_query": [group, c_void_p, c_void_p, stream],
         "mask_set": [group, c_uint32, stream],
         "mask_clear": [group, stream],

@@ -27,6 +27,8 @@ Dispatched = tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tenso
 
 
 _RECEIPT, _TIE = blank(torch.int32, 1), blank(torch.float32, 0)
+#: Which of `_arrivals` have spare rows that the library leaves alone.
+_ZEROED = True, True, False, True, False
 
 
 def _group_of(route: list[int]) -> Group:
@@ -55,6 +57,13 @@ def _arrivals(
         blank(torch.float32, *slots),
         blank(torch.uint8, part_bytes(group, shape, rows)[1]),
     )
+
+
+def _changed(tensor: Tensor) -> Tensor:
+    """So that a backward which has saved what it held refuses to run."""
+    if not tensor.is_inference():
+        torch.autograd.graph.increment_version(tensor)
+    return tensor
 
 
 def _counts(group: Group, shape: Shape) -> tuple[Blank, ...]:
@@ -122,13 +131,12 @@ def dispatch_run(
     counted = 0, counts.data_ptr(), 0, starts.data_ptr()
 
     def deliver(rows: int, arrivals: tuple[Blank, ...], ids: Tensor | None) -> list[Tensor]:
-        out = [
-            new(*each) if given is None else given
-            for each, given in zip(arrivals, (*into, None, None, None), strict=True)
-        ]
-        if clear:
-            for each in out[3:4] if into[0] is not None else (out[0], out[1], out[3]):
-                each.zero_()
+        out = []
+        for each, given, zeroed in zip(arrivals, (*into, None, None, None), _ZEROED, strict=True):
+            if given is not None:
+                out.append(_changed(given))
+            else:
+                out.append(new(*each).zero_() if clear and zeroed else new(*each))
         packed = form.routing.new(rows, send, out[4].data_ptr(), *counted)
         filled = out[0], out[1] if fp8 or scales is not None else None, out[2], out[3]
         votes = receipt if polls else None

@@ -12,6 +12,8 @@ from ._shape import Shape, worst_rows
 from .group import Group
 
 _ORDINARY = {Tensor, torch.nn.Parameter, type(None)}
+#: Not None while torch.compile looks at each function that is called, even from one that it skips.
+_frame_hook = getattr(torch._C._dynamo.eval_frame, "get_eval_frame_callback", lambda: None)
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,27 @@ class Received:
     route: Route
 
 
+def _rows_of(
+    out: Tensor | None,
+    out_scales: Tensor | None,
+    x: Tensor,
+    scales: Tensor | None,
+    fp8: bool,
+    rows: int | None,
+) -> int:
+    """Checks the caller's own outputs."""
+    device, hidden, dtype = x.device, x.shape[1], torch.float8_e4m3fn if fp8 else x.dtype
+    rows, _ = _checks.tensor("out", out, device, (dtype,), (rows, hidden))
+    if fp8:
+        sizes = rows, (hidden + 127) // 128
+        _checks.optional("out_scales", out_scales, device, _checks.FLOAT, sizes)
+    elif scales is not None:
+        _checks.optional("out_scales", out_scales, device, (scales.dtype,), (rows, scales.shape[1]))
+    elif out_scales is not None:
+        raise ValueError("out_scales is given, but there are no scales: pass scales= or fp8=True")
+    return _checks.whole("the rows of out", rows)
+
+
 def _route_of(
     group: Group,
     experts: int,
@@ -59,6 +82,8 @@ def _route_of(
     ids: Tensor,
     weights: Tensor | None,
     scales: Tensor | None,
+    out: Tensor | None,
+    out_scales: Tensor | None,
 ) -> tuple[list[int], int | None]:
     """Checks a dispatch. Returns its route's numbers, and its rows unless it waits for them."""
     device = group.device
@@ -74,6 +99,8 @@ def _route_of(
         experts, align = _checks.whole("experts", experts, 1), _checks.whole("align", align, 1)
         max_tokens = _checks.whole("max_tokens", max_tokens)
         rows = None if rows is None else _checks.whole("rows", rows)
+    if out is not None or out_scales is not None:
+        rows = _rows_of(out, out_scales, x, scales, fp8, rows)
     layout = _library.PER_EXPERT if per == "expert" else _library.PER_RANK
     shape = Shape(tokens, max_tokens, experts, slots[1], ids.element_size(), layout, align)
     if rows is None and max_tokens:
@@ -85,7 +112,7 @@ def _route_of(
 
 def _is_traced(*tensors: Tensor | None) -> bool:
     """Whether anything but autograd needs to see the call as an operator."""
-    if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack():
+    if torch.compiler.is_compiling() or _frame_hook() or torch._C._len_torch_dispatch_stack():
         return True
     return torch._C._is_tracing() or not _ORDINARY.issuperset(map(type, tensors))
 
@@ -128,6 +155,19 @@ def _gradients_check(x: Tensor, scales: Tensor | None, fp8: bool) -> None:
         raise TypeError("scales require a gradient, which they cannot carry: send BF16 rows")
 
 
+def _in_place_check(traced: bool, *tensors: Tensor | None) -> None:
+    if traced:
+        raise RuntimeError(
+            "out cannot be given under torch.compile or another tracer, which would not see it "
+            "change: leave it out, or make the call in a function with torch.compiler.disable"
+        )
+    if _needs_grad(*tensors):
+        raise RuntimeError(
+            "out cannot be given while x, weights or out requires a gradient: leave it out, or "
+            "make the call under torch.no_grad()"
+        )
+
+
 def dispatch(
     group: Group,
     x: Tensor,
@@ -141,6 +181,8 @@ def dispatch(
     rows: int | None = None,
     fp8: bool = False,
     scales: Tensor | None = None,
+    out: Tensor | None = None,
+    out_scales: Tensor | None = None,
 ) -> Received:
     """Sends each token of x [tokens, hidden] to the ranks of its experts, ids [tokens, topk].
 
@@ -154,31 +196,38 @@ def dispatch(
 
     Rows of any dtype travel as they are, with their `scales` [tokens, n]. `fp8` turns BF16 rows
     into E4M3, with a float32 scale for each 128 columns. Gradients flow to `weights` and BF16 rows.
+
+    `out` [rows, hidden] and `out_scales` take the rows and scales, and their spare rows stay as
+    they are. The senders write straight into those from `group.empty`. Such a call does not wait,
+    carries no gradient, and cannot be compiled.
     """
-    options, tensors = (experts, per, align, max_tokens, rows, fp8), (x, ids, weights, scales)
+    options = experts, per, align, max_tokens, rows, fp8
+    tensors = x, ids, weights, scales, out, out_scales
     traced = _is_traced(*tensors)
     if traced:
         numbers, rows = _route_of(group, *options, *tensors)
     else:
         numbers, rows = group.forms.of(_route_of, group, options, *tensors)
     _gradients_check(x, scales, fp8)
+    if out is not None:
+        _in_place_check(traced, x, weights, out, out_scales)
     # An undefined row could hold a NaN, which would reach the gradient of an expert's weights.
     clear = rows is not None and torch.is_grad_enabled()
     vote = _needs_grad(x, weights)
     polls = not vote and _may_poll(group, rows is not None)
     tie = _tie(group, None, vote, polls)
     args = x, scales, ids, weights, tie, numbers, rows, fp8, clear, vote, polls
-    out: Sequence[Tensor]
+    got: Sequence[Tensor]
     if traced or vote or polls:
-        out = _in_order(group, _operators.dispatch, *args)
+        got = _in_order(group, _operators.dispatch, *args)
     else:
-        out = _operators.dispatch_run(*args)
-    if polls and not out[9].item():
-        out = [each.detach() for each in out]
-    filled = out[2] >= 0 if torch.is_grad_enabled() else None
-    route = Route(group, numbers, out[6], out[7], out[2].shape, rows is not None, out[8], filled)
+        got = _operators.dispatch_run(*args, (out, out_scales))
+    if polls and not got[9].item():
+        got = [each.detach() for each in got]
+    filled = got[2] >= 0 if torch.is_grad_enabled() else None
+    route = Route(group, numbers, got[6], got[7], got[2].shape, rows is not None, got[8], filled)
     scaled = fp8 or scales is not None
-    return Received(out[0], out[1] if scaled else None, out[2], out[3], out[4], out[5], route)
+    return Received(got[0], got[1] if scaled else None, got[2], got[3], got[4], got[5], route)
 
 
 def combine(

@@ -1,5 +1,6 @@
 """A group's life, and the order of its calls."""
 
+import contextlib
 import ctypes
 import itertools
 import os
@@ -12,7 +13,7 @@ from typing import Any
 
 import torch
 
-from . import _checks, _library
+from . import _arrays, _checks, _library
 from ._blanks import Allocator, allocators
 from ._bootstrap import Peers, job_rank, peers_of, refusal_shared, refusals_hear
 from ._compiler import anchors_on
@@ -82,10 +83,16 @@ def _create(opts: _library.Opts, peers: Peers, raised: list[BaseException]) -> c
     return handle
 
 
-def _destroy(handle: ctypes.c_void_p, locks: list[Any], _poll: object) -> None:
+def _destroy(
+    handle: ctypes.c_void_p, locks: list[Any], lives: list[_arrays.Life], device: torch.device
+) -> None:
     with locks[0], locks[1]:
-        address, handle.value = handle.value, None
-    lib.ferry_group_destroy(address)
+        handle.value = None
+    is_leased = weakref.ref(lives.pop())
+    # The library would have waited. A GPU that has failed has nothing left to wait for.
+    if is_leased() and device.type == "cuda":
+        with contextlib.suppress(RuntimeError):
+            torch.cuda.synchronize(device)
 
 
 def _locks_renew() -> None:
@@ -167,7 +174,11 @@ class Group:
             self.stream = partial(torch._C._cuda_getCurrentRawStream, self._index)
         self._allocators = allocators(self.device)
         self.forms = Forms()
-        self._finalize = weakref.finalize(self, _destroy, self._handle, self._locks, poll)
+        #: A list, so that `_destroy` can drop it.
+        self._lives = [_arrays.Life(self._handle.value, poll)]
+        self._finalize = weakref.finalize(
+            self, _destroy, self._handle, self._locks, self._lives, self.device
+        )
         nodes = peers.gather(self._stats().node.to_bytes(2, "little"))
         #: Each rank's node.
         self.node_of = [low | high << 8 for low, high in zip(nodes[::2], nodes[1::2], strict=True)]
@@ -177,7 +188,10 @@ class Group:
         groups[self.number] = self
 
     def destroy(self) -> None:
-        """Waits for the GPU and frees the group, as garbage collection and exit also do."""
+        """Waits for the GPU and frees the group, as garbage collection and exit also do.
+
+        If tensors from `empty` are left, the group's memory and threads go with the last of them.
+        """
         # A signal's handler may have interrupted a call, which still needs the group.
         if self._locks[0]._is_owned():
             self.abort()
@@ -213,6 +227,29 @@ class Group:
     def barrier(self) -> None:
         """Ends on each rank's stream once every rank's stream has reached it."""
         self.enqueue(lib.ferry_barrier, ())
+
+    def empty(self, *size: Any, dtype: torch.dtype = torch.bfloat16) -> torch.Tensor:
+        """Collective and blocking: a tensor that the node's other ranks map, of one size on all.
+
+        A dispatch writes straight into it as `out`, and a combine reads it in place as `x`. Its
+        memory stays until `free`, or until both the group and the tensor are gone.
+        """
+        with self._locks[0]:
+            return _arrays.allocate(self.ask, self._life(), self.device, size, dtype)
+
+    def free(self, tensor: torch.Tensor) -> None:
+        """Collective and blocking: frees what `empty` gave, and leaves it with no elements.
+
+        It is refused on the whole node while a rank has another tensor on that memory, or an open
+        call. No graph that used it may be replayed later.
+        """
+        with self._locks[0]:
+            _arrays.free(self.ask, self._life(), tensor)
+
+    def _life(self) -> _arrays.Life:
+        if not self._handle:
+            raise _library.Error("the group has been destroyed")
+        return self._lives[0]
 
     def masked(self, out: torch.Tensor | None = None) -> torch.Tensor:
         """int32 [ranks], with 1 for each rank that this one has masked. In stream order."""

@@ -11,7 +11,8 @@ from ferry._shape import Shape
 from ferry._transfer import Finish, Sending
 
 from ..utils.compiler import uncompiled
-from ..utils.event import EventOverlap
+from ..utils.event import EventHandle, EventOverlap
+from .areas import Area, Areas
 from .base import Base, Rows, handle_of, rows_of
 from .combining import Weighing
 from .dispatching import Arriving, Dispatching
@@ -27,20 +28,40 @@ _TWO_ENDINGS = "async_finish and return_recv_hook cannot both be set"
 class _Hook:
     """Finishes a call, and until then keeps what that still writes or reads."""
 
+    #: Runs once, after that.
+    then: Finish | None = None
+
     def __init__(self, finish: Finish, *in_use: object) -> None:
         self._finish, self._in_use = finish, in_use
 
     @uncompiled
     def __call__(self) -> None:
         self._finish()
-        self._in_use = ()
+        if self.then is not None:
+            self.then()
+        self._in_use, self.then = (), None
+
+
+def _busy_until_end(area: Area, hook: _Hook | None, event: EventHandle | None) -> None:
+    area.stream_note()
+    if hook is not None:
+        area.busy, hook.then = True, area.release
+    elif event is not None:
+        area.busy, event.on_wait = True, area.release_here
 
 
 class LowLatency(Base):
     def __init__(self, group: Any, asked_bytes: int, enable_shrink: bool) -> None:
         super().__init__(group, asked_bytes, masks=enable_shrink)
         self.enable_shrink = enable_shrink
-        self._combine_area: Tensor | None = None
+        self._areas = Areas(self.core)
+        #: What the next combine with `zero_copy` reads.
+        self._area: Area | None = None
+
+    @uncompiled
+    def destroy(self) -> None:
+        self._areas, self._area = Areas(self.core), None
+        super().destroy()
 
     def _costs(self, name: str, costs: Any) -> Tensor:
         """DeepEP takes [ranks], and documents [ranks, ranks]: of that, this rank has its row."""
@@ -119,12 +140,15 @@ class LowLatency(Base):
 
     @uncompiled
     def get_next_low_latency_combine_buffer(self, handle: Any) -> Tensor:
-        """Where to put the experts' answers for a combine with `zero_copy`."""
+        """Where to put the experts' answers for a combine with `zero_copy`, which reads in place.
+
+        The first call, and any for more rows than before, is collective.
+        """
         whole = handle_of(handle, LowLatencyHandle, "low_latency_dispatch")
         size = whole.plan.front.local, whole.plan.front.shape.stride, whole.hidden
-        if self._combine_area is None or self._combine_area.shape != size:
-            self._combine_area = self._empty(torch.bfloat16, *size)
-        return self._combine_area
+        if self._area is None or self._area.rows.shape != size:
+            self._area = self._areas.next(size)
+        return self._area.rows
 
     @uncompiled
     def low_latency_combine(
@@ -143,10 +167,11 @@ class LowLatency(Base):
         """Adds the rows of the experts that `topk_idx` names, times their weights."""
         plan = handle_of(handle, LowLatencyHandle, "low_latency_dispatch").plan
         core, costs = self.core, combine_wait_recv_cost_stats
+        area = self._area if zero_copy else None
         if zero_copy:
-            if self._combine_area is None:
+            if area is None:
                 raise ValueError("zero_copy needs get_next_low_latency_combine_buffer() first")
-            x = self._combine_area
+            x = area.rows
         options = plan.front.shape, return_recv_hook
         form = self._forms.of(Weighing, core, options, x, topk_idx, topk_weights, out)
         if costs is not None:
@@ -156,9 +181,10 @@ class LowLatency(Base):
         overlap = EventOverlap()
         run = placed(form.run, self._stream, overlap, async_finish)
         out, finish = run(core, plan, x, topk_idx, topk_weights, out, costs)
-        hook = finish and _Hook(finish, plan, costs)
-        # The next area must be another, since this call may read its rows until its hook.
-        self._combine_area = None if zero_copy else self._combine_area
+        hook = None if finish is None else _Hook(finish, plan, costs)
+        if area is not None:
+            self._area = None
+            _busy_until_end(area, hook, overlap.event)
         return out, overlap, hook
 
     @uncompiled

@@ -11,6 +11,9 @@ from .compiler import uncompiled
 class EventHandle:
     """A point in the current stream."""
 
+    #: Runs once, when a stream first waits for it.
+    on_wait: Callable[[], None] | None = None
+
     @uncompiled
     def __init__(self) -> None:
         self.event = (
@@ -21,6 +24,9 @@ class EventHandle:
     def current_stream_wait(self) -> None:
         if self.event is not None:
             torch.cuda.current_stream().wait_event(self.event)
+        if self.on_wait is not None:
+            self.on_wait()
+            self.on_wait = None
 
 
 class EventOverlap:
