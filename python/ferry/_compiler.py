@@ -12,6 +12,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx
 
+#: Not None while torch.compile looks at each function that is called, even from one that it skips.
+frame_hook = torch._C._dynamo.eval_frame.get_eval_frame_callback
+
 
 class Anchors(NamedTuple):
     """Inputs of every compiled graph on a device. Their values mean nothing."""

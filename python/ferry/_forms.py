@@ -38,19 +38,21 @@ class Forms:
         Both are unchecked, and a tensor may be None. What is of an unusual type is described anew
         each time, and mostly refused.
         """
-        signature, usual = [describe, options], _PLAIN.issuperset(map(type, options))
+        key: tuple[Any, ...] = describe, options
+        usual = True
+        for option in options:
+            if type(option) not in _PLAIN:
+                usual = False
         try:
-            for tensor in tensors:
-                if tensor is None:
-                    signature.append(None)
+            for t in tensors:
+                if t is None:
+                    key += (None,)
                 else:
-                    strides = tensor.is_contiguous() or tensor.stride()
-                    signature += tensor.shape, tensor.dtype, tensor.device, strides
+                    key += t.shape, t.dtype, t.device, t.is_contiguous() or t.stride()
         except AttributeError:
             usual = False
         if not usual:
             return describe(owner, *options, *tensors)
-        key = tuple(signature)
         form: Form | None = self._known.get(key)
         if form is None:
             form = describe(owner, *options, *tensors)

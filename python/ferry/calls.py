@@ -8,12 +8,11 @@ import torch
 from torch import Tensor
 
 from . import _checks, _library, _operators
+from ._compiler import frame_hook
 from ._shape import Shape, worst_rows
 from .group import Group
 
 _ORDINARY = {Tensor, torch.nn.Parameter, type(None)}
-#: Not None while torch.compile looks at each function that is called, even from one that it skips.
-_frame_hook = getattr(torch._C._dynamo.eval_frame, "get_eval_frame_callback", lambda: None)
 
 
 @dataclass(frozen=True)
@@ -112,7 +111,7 @@ def _route_of(
 
 def _is_traced(*tensors: Tensor | None) -> bool:
     """Whether anything but autograd needs to see the call as an operator."""
-    if torch.compiler.is_compiling() or _frame_hook() or torch._C._len_torch_dispatch_stack():
+    if torch.compiler.is_compiling() or frame_hook() or torch._C._len_torch_dispatch_stack():
         return True
     return torch._C._is_tracing() or not _ORDINARY.issuperset(map(type, tensors))
 

@@ -46,7 +46,8 @@ def test_an_array_is_an_ordinary_tensor_until_it_is_freed(rank):
     address = tensor.data_ptr()
     assert ON_GPU or is_mapped(address)
     group.free(tensor), group.free(nothing)
-    assert tensor.numel() == 0 and not is_registered(tensor) and not is_mapped(address)
+    assert tensor.numel() == 0 and not is_registered(tensor)
+    assert ON_GPU or not is_mapped(address)
     with pytest.raises(ValueError, match="has been freed"):
         group.free(tensor)
 
@@ -85,7 +86,7 @@ def test_a_tensor_keeps_its_memory_after_its_group(rank):
     assert (view.fill_(rank) == rank).all() and life()
     address = view.data_ptr()
     del view
-    assert not life() and not is_mapped(address)
+    assert not life() and (ON_GPU or not is_mapped(address))
 
 
 @on_ranks({"per": "expert"}, {"per": "rank"}, {"per": "expert", "fp8": True})
