@@ -8,8 +8,11 @@ import torch
 from torch import Tensor
 
 from . import _checks, _library, _operators
+from ._compiler import frame_hook
 from ._shape import Shape, worst_rows
 from .group import Group
+
+_ORDINARY = {Tensor, torch.nn.Parameter, type(None)}
 
 
 @dataclass(frozen=True)
@@ -45,17 +48,72 @@ class Received:
     route: Route
 
 
-def _shape_of(ids: Tensor, experts: int, per: str, align: int, max_tokens: int) -> Shape:
+def _rows_of(
+    out: Tensor | None,
+    out_scales: Tensor | None,
+    x: Tensor,
+    scales: Tensor | None,
+    fp8: bool,
+    rows: int | None,
+) -> int:
+    """Checks the caller's own outputs."""
+    device, hidden, dtype = x.device, x.shape[1], torch.float8_e4m3fn if fp8 else x.dtype
+    rows, _ = _checks.tensor("out", out, device, (dtype,), (rows, hidden))
+    if fp8:
+        sizes = rows, (hidden + 127) // 128
+        _checks.optional("out_scales", out_scales, device, _checks.FLOAT, sizes)
+    elif scales is not None:
+        _checks.optional("out_scales", out_scales, device, (scales.dtype,), (rows, scales.shape[1]))
+    elif out_scales is not None:
+        raise ValueError("out_scales is given, but there are no scales: pass scales= or fp8=True")
+    return _checks.whole("the rows of out", rows)
+
+
+def _route_of(
+    group: Group,
+    experts: int,
+    per: str,
+    align: int,
+    max_tokens: int,
+    rows: int | None,
+    fp8: bool,
+    x: Tensor,
+    ids: Tensor,
+    weights: Tensor | None,
+    scales: Tensor | None,
+    out: Tensor | None,
+    out_scales: Tensor | None,
+) -> tuple[list[int], int | None]:
+    """Checks a dispatch. Returns its route's numbers, and its rows unless it waits for them."""
+    device = group.device
+    tokens, _ = _checks.tensor("x", x, device, _checks.BF16 if fp8 else None, (None, None), "rows")
+    slots = _checks.ids("ids", ids, device, tokens)
+    _checks.optional("weights", weights, device, _checks.FLOAT, slots)
+    _checks.scales("scales", scales, device, tokens)
     if per not in ("expert", "rank"):
         raise ValueError(f"per is {per!r}: expected 'expert' or 'rank'")
     if per == "rank" and align != 1:
         raise ValueError(f"align is {align}, but only rows per expert are aligned")
     if not torch.compiler.is_compiling():
-        _checks.whole("experts", experts, 1)
-        _checks.whole("align", align, 1)
-        _checks.whole("max_tokens", max_tokens)
+        experts, align = _checks.whole("experts", experts, 1), _checks.whole("align", align, 1)
+        max_tokens = _checks.whole("max_tokens", max_tokens)
+        rows = None if rows is None else _checks.whole("rows", rows)
+    if out is not None or out_scales is not None:
+        rows = _rows_of(out, out_scales, x, scales, fp8, rows)
     layout = _library.PER_EXPERT if per == "expert" else _library.PER_RANK
-    return Shape(ids.shape[0], max_tokens, experts, ids.shape[1], ids.element_size(), layout, align)
+    shape = Shape(tokens, max_tokens, experts, slots[1], ids.element_size(), layout, align)
+    if rows is None and max_tokens:
+        rows = worst_rows(group, shape)
+        if not torch.compiler.is_compiling():
+            _checks.whole("the rows for max_tokens", rows)
+    return [group.number, *shape], rows
+
+
+def _is_traced(*tensors: Tensor | None) -> bool:
+    """Whether anything but autograd needs to see the call as an operator."""
+    if torch.compiler.is_compiling() or frame_hook() or torch._C._len_torch_dispatch_stack():
+        return True
+    return torch._C._is_tracing() or not _ORDINARY.issuperset(map(type, tensors))
 
 
 def _needs_grad(*tensors: Tensor | None) -> bool:
@@ -96,6 +154,19 @@ def _gradients_check(x: Tensor, scales: Tensor | None, fp8: bool) -> None:
         raise TypeError("scales require a gradient, which they cannot carry: send BF16 rows")
 
 
+def _in_place_check(traced: bool, *tensors: Tensor | None) -> None:
+    if traced:
+        raise RuntimeError(
+            "out cannot be given under torch.compile or another tracer, which would not see it "
+            "change: leave it out, or make the call in a function with torch.compiler.disable"
+        )
+    if _needs_grad(*tensors):
+        raise RuntimeError(
+            "out cannot be given while x, weights or out requires a gradient: leave it out, or "
+            "make the call under torch.no_grad()"
+        )
+
+
 def dispatch(
     group: Group,
     x: Tensor,
@@ -109,6 +180,8 @@ def dispatch(
     rows: int | None = None,
     fp8: bool = False,
     scales: Tensor | None = None,
+    out: Tensor | None = None,
+    out_scales: Tensor | None = None,
 ) -> Received:
     """Sends each token of x [tokens, hidden] to the ranks of its experts, ids [tokens, topk].
 
@@ -122,31 +195,38 @@ def dispatch(
 
     Rows of any dtype travel as they are, with their `scales` [tokens, n]. `fp8` turns BF16 rows
     into E4M3, with a float32 scale for each 128 columns. Gradients flow to `weights` and BF16 rows.
+
+    `out` [rows, hidden] and `out_scales` take the rows and scales, and their spare rows stay as
+    they are. The senders write straight into those from `group.empty`. Such a call does not wait,
+    carries no gradient, and cannot be compiled.
     """
-    device = group.device
-    tokens, _ = _checks.tensor("x", x, device, _checks.BF16 if fp8 else None, (None, None), "rows")
-    slots = _checks.ids("ids", ids, device, tokens)
-    _checks.optional("weights", weights, device, _checks.FLOAT, slots)
-    _checks.scales("scales", scales, device, tokens)
+    options = experts, per, align, max_tokens, rows, fp8
+    tensors = x, ids, weights, scales, out, out_scales
+    traced = _is_traced(*tensors)
+    if traced:
+        numbers, rows = _route_of(group, *options, *tensors)
+    else:
+        numbers, rows = group.forms.of(_route_of, group, options, *tensors)
     _gradients_check(x, scales, fp8)
-    shape = _shape_of(ids, experts, per, align, max_tokens)
-    if rows is not None and not torch.compiler.is_compiling():
-        _checks.whole("rows", rows)
-    if rows is None and max_tokens:
-        rows = worst_rows(group, shape)
+    if out is not None:
+        _in_place_check(traced, x, weights, out, out_scales)
     # An undefined row could hold a NaN, which would reach the gradient of an expert's weights.
     clear = rows is not None and torch.is_grad_enabled()
-    numbers = [group.number, *shape]
     vote = _needs_grad(x, weights)
     polls = not vote and _may_poll(group, rows is not None)
-    tensors = x, scales, ids, weights, _tie(group, None, vote, polls)
-    out = _in_order(group, _operators.dispatch, *tensors, numbers, rows, fp8, clear, vote, polls)
-    if polls and not out[9].item():
-        out = [each.detach() for each in out]
-    filled = out[2] >= 0 if torch.is_grad_enabled() else None
-    route = Route(group, numbers, out[6], out[7], out[2].shape, rows is not None, out[8], filled)
+    tie = _tie(group, None, vote, polls)
+    args = x, scales, ids, weights, tie, numbers, rows, fp8, clear, vote, polls
+    got: Sequence[Tensor]
+    if traced or vote or polls:
+        got = _in_order(group, _operators.dispatch, *args)
+    else:
+        got = _operators.dispatch_run(*args, (out, out_scales))
+    if polls and not got[9].item():
+        got = [each.detach() for each in got]
+    filled = got[2] >= 0 if torch.is_grad_enabled() else None
+    route = Route(group, numbers, got[6], got[7], got[2].shape, rows is not None, got[8], filled)
     scaled = fp8 or scales is not None
-    return Received(out[0], out[1] if scaled else None, out[2], out[3], out[4], out[5], route)
+    return Received(got[0], got[1] if scaled else None, got[2], got[3], got[4], got[5], route)
 
 
 def combine(
@@ -175,5 +255,7 @@ def combine(
     polls = not vote and _may_poll(group, route._spare_rows)
     tensors = x, weights, None, _tie(group, route._tie, vote, polls), *parts
     options = route._numbers, at_home, filled, route._spare_rows, vote, polls
+    if not (vote or polls or _is_traced(x, weights, *parts)):
+        return _operators.combine_run(*tensors, *options)[0]
     out, _, votes = _in_order(group, _operators.combine, *tensors, *options)
     return out.detach() if polls and not votes.item() else out

@@ -1,19 +1,23 @@
 """A group's life, and the order of its calls."""
 
+import contextlib
 import ctypes
 import itertools
 import os
 import threading
 import weakref
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
 
-from . import _checks, _library
+from . import _arrays, _checks, _library
+from ._blanks import Allocator, allocators
 from ._bootstrap import Peers, job_rank, peers_of, refusal_shared, refusals_hear
 from ._compiler import anchors_on
+from ._forms import Forms
 from ._library import lib
 from ._signals import poll_for
 from .profile import Profile, read
@@ -79,10 +83,16 @@ def _create(opts: _library.Opts, peers: Peers, raised: list[BaseException]) -> c
     return handle
 
 
-def _destroy(handle: ctypes.c_void_p, locks: list[Any], _poll: object) -> None:
+def _destroy(
+    handle: ctypes.c_void_p, locks: list[Any], lives: list[_arrays.Life], device: torch.device
+) -> None:
     with locks[0], locks[1]:
-        address, handle.value = handle.value, None
-    lib.ferry_group_destroy(address)
+        handle.value = None
+    is_leased = weakref.ref(lives.pop())
+    # The library would have waited. A GPU that has failed has nothing left to wait for.
+    if is_leased() and device.type == "cuda":
+        with contextlib.suppress(RuntimeError):
+            torch.cuda.synchronize(device)
 
 
 def _locks_renew() -> None:
@@ -97,6 +107,12 @@ os.register_at_fork(after_in_child=_locks_renew)
 def _capturing(stream: torch.cuda.Stream) -> bool:
     with torch.cuda.stream(stream):
         return torch.cuda.is_current_stream_capturing()
+
+
+def stream_follow(stream: torch.cuda.Stream, earlier: torch.cuda.Stream | None) -> None:
+    """A capture can neither wait for work outside it, nor be waited for from there."""
+    if earlier is not None and _capturing(earlier) == _capturing(stream):
+        stream.wait_stream(earlier)
 
 
 class Group:
@@ -147,8 +163,22 @@ class Group:
         self._handle = _create(opts, peers, self._raised)
         # A call holds the first while it waits, so whatever must not wait takes the second.
         self._locks: list[Any] = [threading.RLock(), threading.RLock()]
+        #: The last call's stream, its address, and that as the library takes it.
         self._last: torch.cuda.Stream | None = None
-        self._finalize = weakref.finalize(self, _destroy, self._handle, self._locks, poll)
+        self._last_address: int | None = None
+        self._last_pointer = ctypes.c_void_p()
+        self._index: int | None = self.device.index
+        #: The current stream's address. torch's public way builds an object, which is slow.
+        self.stream: Callable[[], int | None] = lambda: None
+        if self._index is not None:
+            self.stream = partial(torch._C._cuda_getCurrentRawStream, self._index)
+        self._allocators = allocators(self.device)
+        self.forms = Forms()
+        #: A list, so that `_destroy` can drop it.
+        self._lives = [_arrays.Life(self._handle.value, poll)]
+        self._finalize = weakref.finalize(
+            self, _destroy, self._handle, self._locks, self._lives, self.device
+        )
         nodes = peers.gather(self._stats().node.to_bytes(2, "little"))
         #: Each rank's node.
         self.node_of = [low | high << 8 for low, high in zip(nodes[::2], nodes[1::2], strict=True)]
@@ -158,7 +188,10 @@ class Group:
         groups[self.number] = self
 
     def destroy(self) -> None:
-        """Waits for the GPU and frees the group, as garbage collection and exit also do."""
+        """Waits for the GPU and frees the group, as garbage collection and exit also do.
+
+        If tensors from `empty` are left, the group's memory and threads go with the last of them.
+        """
         # A signal's handler may have interrupted a call, which still needs the group.
         if self._locks[0]._is_owned():
             self.abort()
@@ -194,6 +227,29 @@ class Group:
     def barrier(self) -> None:
         """Ends on each rank's stream once every rank's stream has reached it."""
         self.enqueue(lib.ferry_barrier, ())
+
+    def empty(self, *size: Any, dtype: torch.dtype = torch.bfloat16) -> torch.Tensor:
+        """Collective and blocking: a tensor that the node's other ranks map, of one size on all.
+
+        A dispatch writes straight into it as `out`, and a combine reads it in place as `x`. Its
+        memory stays until `free`, or until both the group and the tensor are gone.
+        """
+        with self._locks[0]:
+            return _arrays.allocate(self.ask, self._life(), self.device, size, dtype)
+
+    def free(self, tensor: torch.Tensor) -> None:
+        """Collective and blocking: frees what `empty` gave, and leaves it with no elements.
+
+        It is refused on the whole node while a rank has another tensor on that memory, or an open
+        call. No graph that used it may be replayed later.
+        """
+        with self._locks[0]:
+            _arrays.free(self.ask, self._life(), tensor)
+
+    def _life(self) -> _arrays.Life:
+        if not self._handle:
+            raise _library.Error("the group has been destroyed")
+        return self._lives[0]
 
     def masked(self, out: torch.Tensor | None = None) -> torch.Tensor:
         """int32 [ranks], with 1 for each rank that this one has masked. In stream order."""
@@ -252,18 +308,39 @@ class Group:
         """For `with`: no other thread's call comes between those of the block."""
         return self._locks[0]
 
-    def stream(self) -> int | None:
-        """The current stream's address. torch's public way builds an object, which is slow."""
-        index = self.device.index
-        return None if index is None else torch._C._cuda_getCurrentRawStream(index)
+    def allocator(self) -> Allocator:
+        """The fastest that gives tensors on the group's device, on this thread and for now."""
+        is_current = self._index is None or torch._C._cuda_getDevice() == self._index
+        return self._allocators[not is_current]
 
-    def enqueue(self, function: Any, args: tuple[Any, ...], *more: Any) -> None:
-        """Runs function(group, *args, stream, *more) after the last call, whatever its stream."""
-        stream = self.stream()
+    def enqueue(self, function: Any, args: tuple[Any, ...], *more: Any) -> torch.cuda.Stream | None:
+        """Runs function(group, *args, stream, *more) after the last call, whatever its stream.
+
+        Returns the stream, which is the current one.
+        """
         with self._locks[0]:
-            if stream is not None and (self._last is None or self._last.cuda_stream != stream):
-                last, self._last = self._last, torch.cuda.current_stream(self.device)
-                # A capture can neither wait for work outside it, nor be waited for from there.
-                if last is not None and _capturing(last) == _capturing(self._last):
-                    self._last.wait_stream(last)
-            self.ask(function, *args, stream, *more)
+            if not self._handle:
+                raise _library.Error("the group has been destroyed")
+            if self.stream() != self._last_address:
+                self._stream_change()
+            result = function(self._handle, *args, self._last_pointer, *more)
+            if self._raised:
+                raise self._raised.pop()
+            if result:
+                raise _library.failure(result)
+            return self._last
+
+    def enqueue_on(
+        self, stream: torch.cuda.Stream | None, function: Any, args: tuple[Any, ...]
+    ) -> None:
+        if stream is None or stream.cuda_stream == self.stream():
+            self.enqueue(function, args)
+            return
+        with torch.cuda.stream(stream):
+            self.enqueue(function, args)
+
+    def _stream_change(self) -> None:
+        stream = torch.cuda.current_stream(self.device)
+        last, address = self._last, stream.cuda_stream
+        self._last, self._last_address, self._last_pointer.value = stream, address, address
+        stream_follow(stream, last)

@@ -11,6 +11,9 @@ from .compiler import uncompiled
 class EventHandle:
     """A point in the current stream."""
 
+    #: Runs once, when a stream first waits for it.
+    on_wait: Callable[[], None] | None = None
+
     @uncompiled
     def __init__(self) -> None:
         self.event = (
@@ -21,16 +24,20 @@ class EventHandle:
     def current_stream_wait(self) -> None:
         if self.event is not None:
             torch.cuda.current_stream().wait_event(self.event)
+        if self.on_wait is not None:
+            self.on_wait()
+            self.on_wait = None
 
 
 class EventOverlap:
     """The end of an asynchronous call, or nothing. Leaving a `with` block waits for it."""
 
+    _release_on_exit = False
+    _hook: Callable[[], Any] | None = None
+
     def __init__(self, event: EventHandle | None = None, extra_tensors: Any = None) -> None:
         self.event = event
         self.extra_tensors = extra_tensors
-        self._release_on_exit = False
-        self._hook: Callable[[], Any] | None = None
 
     def current_stream_wait(self, release_handle: bool = False) -> None:
         if self.event is None:
