@@ -30,30 +30,36 @@ PROTO_FILES = src/proto/base.h src/proto/block.h src/proto/builds.h src/proto/ch
 	src/proto/counters.h src/proto/dev_comm.h src/proto/device.h src/proto/device_window.h \
 	src/proto/divisor.h src/proto/fault.h src/proto/format.h src/proto/header.h \
 	src/proto/heartbeat.h src/proto/host_ctrl.h src/proto/host_info.h src/proto/host_window.h \
-	src/proto/kernel_args.h src/proto/route.h src/proto/signal.h src/proto/status.h
+	src/proto/kernel_args.h src/proto/plan.h src/proto/route.h src/proto/signal.h src/proto/status.h
 FABRIC_FILES = src/fabric/endpoint.c src/fabric/endpoint.h src/fabric/immediates.c \
 	src/fabric/library.c src/fabric/library.h src/fabric/parting.c src/fabric/poll.c \
 	src/fabric/post.c src/fabric/provider.c src/fabric/provider.h src/fabric/regions.c \
 	src/fabric/rules.c src/fabric/rules.h src/fabric/send.c src/fabric/state.h
 TOPO_FILES = src/topo/deal.c src/topo/deal.h src/topo/lease.c src/topo/lease.h src/topo/topo.c \
 	src/topo/topo.h
-PLAN_FILES = src/plan/chunking.c src/plan/chunking.h src/plan/rank_map.c src/plan/rank_map.h \
+PLAN_FILES = src/plan/chain.c src/plan/chain.h \
+	src/plan/chunking.c src/plan/chunking.h src/plan/rank_map.c src/plan/rank_map.h \
 	src/plan/route_layout.c src/plan/route_layout.h src/plan/schedule.c src/plan/schedule.h \
 	src/plan/window_plan.c src/plan/window_plan.h
-KERNEL_FILES = src/kernel/arch.h src/kernel/batch.h src/kernel/chunk.h src/kernel/coop.h \
-	src/kernel/counters.h src/kernel/counts.h src/kernel/echo.h src/kernel/fp8.h \
-	src/kernel/header.h src/kernel/kernel.h src/kernel/launch.h src/kernel/masks.h src/kernel/rows.h \
-	src/kernel/spoil.h src/kernel/weights.h src/kernel/arch/cpu.h src/kernel/arch/cpu_coop.h \
-	src/kernel/arch/cpu_rows.h src/kernel/combine/combine.h src/kernel/combine/final.h \
-	src/kernel/combine/forward.h src/kernel/combine/operands.h src/kernel/combine/reduce.h \
+KERNEL_FILES = src/kernel/arch.h src/kernel/batch.h src/kernel/chunk.h src/kernel/coop.h src/kernel/counters.h \
+	src/kernel/counts.h src/kernel/echo.h src/kernel/flow.h src/kernel/fp8.h \
+	src/kernel/header.h src/kernel/kernel.h src/kernel/launch.h src/kernel/lone.h \
+	src/kernel/masks.h src/kernel/rows.h src/kernel/shmem.h src/kernel/spoil.h \
+	src/kernel/tile.h src/kernel/weights.h src/kernel/arch/cpu.h \
+	src/kernel/arch/cpu_coop.h src/kernel/arch/cpu_rows.h src/kernel/arch/cuda.cuh \
+	src/kernel/arch/cuda_move.cuh src/kernel/arch/cuda_pieces.cuh \
+	src/kernel/arch/cuda_sum.cuh src/kernel/combine/combine.h src/kernel/combine/direct.h src/kernel/combine/final.h \
+	src/kernel/combine/staging.h src/kernel/combine/grads.h src/kernel/combine/lend.h \
+	src/kernel/combine/lone.h src/kernel/combine/terms.h src/kernel/combine/reduce.h \
 	src/kernel/combine/sum.h src/kernel/combine/work.h src/kernel/dispatch/count.h \
-	src/kernel/dispatch/dispatch.h src/kernel/dispatch/outputs.h src/kernel/dispatch/pack.h \
-	src/kernel/dispatch/plan.h src/kernel/dispatch/pull.h src/kernel/dispatch/row.h \
-	src/kernel/dispatch/sums.h src/kernel/dispatch/tally.h src/kernel/dispatch/work.h src/kernel/transport/buffers.h \
-	src/kernel/transport/credit.h src/kernel/transport/fail.h src/kernel/transport/places.h src/kernel/transport/put.h \
-	src/kernel/transport/signal.h src/kernel/transport/wait.h src/kernel/transport/windows.h \
-	src/kernel/arch/cuda.cuh src/kernel/arch/cuda_move.cuh src/kernel/arch/cuda_pieces.cuh \
-	src/kernel/arch/cuda_sum.cuh
+	src/kernel/dispatch/deliver.h src/kernel/dispatch/dispatch.h \
+	src/kernel/dispatch/lone.h src/kernel/dispatch/offer.h src/kernel/dispatch/outputs.h \
+	src/kernel/dispatch/pack.h src/kernel/dispatch/plan.h src/kernel/dispatch/pull.h \
+	src/kernel/dispatch/report.h src/kernel/dispatch/row.h src/kernel/dispatch/sums.h \
+	src/kernel/dispatch/tally.h src/kernel/dispatch/work.h src/kernel/transport/buffers.h \
+	src/kernel/transport/credit.h src/kernel/transport/fail.h \
+	src/kernel/transport/places.h src/kernel/transport/put.h src/kernel/transport/signal.h \
+	src/kernel/transport/wait.h src/kernel/transport/windows.h
 PROXY_FILES = src/proxy/ctrl_msg.c src/proxy/proxy.c src/proxy/proxy.h src/proxy/rail.c \
 	src/proxy/rail.h src/proxy/rest.h
 SETUP_FILES = src/setup/bootstrap.c src/setup/bootstrap.h src/setup/comm.c src/setup/comm.h \
@@ -74,7 +80,7 @@ API_FILES = src/api/args.c src/api/args.h src/api/budget.c src/api/budget.h src/
 
 # All that nvcc may read, and what it makes of them. The slowest to compile comes first.
 NVCC_INPUTS = $(KERNEL_FILES) $(PROTO_FILES) src/util/arith.h include/ferry.h Makefile
-KERNELS = kernels-full.fatbin kernels-profiled.fatbin kernels-plain.fatbin
+KERNELS = kernels-full.fatbin kernels-long.fatbin kernels-profiled.fatbin kernels-plain.fatbin
 
 # The tools reach inside, so the code is a library of its own first.
 noinst_LTLIBRARIES = libinner.la
@@ -275,7 +281,7 @@ if HAVE_CRITERION
 # The pure functions, which the library hides.
 check_PROGRAMS += ferry_unit
 TESTS += ferry_unit test/support/filters.sh
-ferry_unit_SOURCES = test/support/main.c test/unit/blame.c test/unit/cluster.c \
+ferry_unit_SOURCES = test/support/main.c test/unit/blame.c test/unit/chain.c test/unit/cluster.c \
 	test/unit/cluster.h test/unit/cores.c test/unit/divisors.c test/unit/fabric.c test/support/fakes.c \
 	test/unit/fp8.c test/unit/plan.c test/unit/work.c
 ferry_unit_LDADD = libinner.la $(CRITERION_LIBS) -ldl
@@ -296,7 +302,7 @@ ferry_test_SOURCES = $(TEAM_TESTS) test/api/agreement.c test/api/counters.c test
 	test/api/reuse.c test/api/settings.c test/api/shapes.c test/api/signals.c \
 	test/faults/strangers.c test/api/threads.c test/api/weights.c test/api/wire.c
 ferry_test_SOURCES += test/support/main.c test/tools/trace.c test/api/allocation.c \
-	test/api/arrays.c
+	test/api/arrays.c test/api/direct.c
 ferry_test_LDADD = libtrace.la libcheck.la libferry.la $(CRITERION_LIBS) -ldl
 ferry_test_LDFLAGS = -Wl,--export-dynamic-symbol=InitializeInjectionNvtx2
 ferry_test_SOURCES += test/tools/nccl_host.c test/tools/nccl_host.h
@@ -321,7 +327,7 @@ ferry_hmem_LDFLAGS = -Wl,--wrap=provider_choose,--wrap=endpoint_open
 
 # test/builds/races.sh builds this one.
 EXTRA_PROGRAMS += ferry_alone
-ferry_alone_SOURCES = $(TEAM_TESTS) test/support/alone.c
+ferry_alone_SOURCES = $(TEAM_TESTS) test/builds/paths.c test/support/alone.c
 ferry_alone_LDADD = libcheck.la libferry.la $(CRITERION_LIBS) -ldl
 ferry_alone_LDFLAGS = -export-dynamic
 
@@ -372,7 +378,7 @@ AM_DISTCHECK_CONFIGURE_FLAGS = --without-cuda --enable-werror
 .PHONY: inner-objects lint-cuda-headers lint-flags nccl-flags
 lint-cuda-headers:
 	for header in $(srcdir)/src/kernel/arch/*.cuh; do \
-		$(NVCC) -ptx $(INCLUDE_FLAGS) -w -x cu -include $$header /dev/null -o /dev/null || exit; \
+		$(NVCC) -ptx -arch=sm_80 $(INCLUDE_FLAGS) -w -x cu -include $$header /dev/null -o /dev/null || exit; \
 	done
 nccl-flags:
 	@echo $(NCCL_CFLAGS) $(CUDA_CFLAGS) $(MPI_CFLAGS) $(NCCL_LIBS) $(CUDART_LIBS) $(MPI_LIBS)
@@ -400,7 +406,7 @@ EXTRA_DIST = src/gpu/echo.cu src/gpu/kernels.cu CONTRIBUTING.md test/builds/coop
 	test/builds/nccl_ep.sh test/tools/perf.sh test/model/protocol.pml test/providers/suites.sh test/providers/cxi.sh test/providers/hmem.sh \
 	test/providers/providers.sh test/builds/races.sh test/tools/report.py test/providers/roce.sh \
 	test/support/sanitizer.sh test/standin/engine.cu test/builds/wheel.sh test/tools/manual.py \
-	test/tools/launchers.py
+	test/tools/launchers.py test/model/calls.pml test/model/work.pml
 
 dist-hook:
 	cd $(distdir)/python && rm -rf *.egg-info */*.so ferry_tools/ferry_info \

@@ -393,14 +393,15 @@ int ferry_barrier(struct ferry_group *group, void *stream);
 
 /*
  * A registered array is in the rank's memory, and the other ranks of its node map it too. It serves
- * wherever ordinary memory does, and spares a copy in two cases, which need no flag:
+ * wherever ordinary memory does, and can spare all but small calls a copy, with no flag:
  *
- * - A dispatch whose `out` and `out_scales` lie in such arrays, on all ranks of a node, is written
- *   there by the senders.
+ * - In a group of one node, a dispatch whose `out` and `out_scales` lie in such arrays on all ranks
+ *   is written there by the senders.
  * - A combine whose `x` lies in one is read there by the node's ranks.
  *
  * Each may be any part of one array, and ranks may use different parts. The results are the same,
  * and nothing touches an array before the rank's call begins on its stream, or after it has ended.
+ * Once the group has failed, though, another rank may still write there: rely on no array then.
  *
  * Both calls are collective and blocking: all ranks make them in the same order, for the same sizes
  * and arrays. Only a node's ranks wait for each other, up to the deadline, so with masks they are

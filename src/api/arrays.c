@@ -128,6 +128,9 @@ static int array_alloc(struct ferry_group *g, size_t bytes, void **array)
 
 	if (!err)
 		err = heap_place(a.heap, bytes, &a.array);
+	/* Before the meetings, after which a local peer may lend its rows. */
+	if (!err && !g->comm->dev.arrays)
+		g->health.ctrl->arrays = a.heap->base;
 	/* A socket for each call holds no file that an earlier one left. */
 	if (!err && a.heap->local_ranks > 1)
 		err = share_listen(&note.address, &a.listener);

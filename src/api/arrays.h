@@ -17,4 +17,12 @@ static inline bool arrays_hold(const struct comm *comm, const void *at, uint64_t
 	return arrays_base(comm) && heap_holds(&comm->heap, at, bytes);
 }
 
+/* The same for n rows of `bytes`, `step` apart. */
+static inline bool arrays_hold_rows(const struct comm *comm, const void *at, uint64_t step,
+				    uint32_t n, uint64_t bytes)
+{
+	return n && step <= comm->dev.arrays_step / n &&
+	       arrays_hold(comm, at, (n - 1) * step + bytes);
+}
+
 #endif

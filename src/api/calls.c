@@ -26,7 +26,7 @@ static const char *halves_text(uint32_t halves)
 	return halves == HALF_BOTH ? "" : "the end of ";
 }
 
-static int launch(const struct ferry_group *g, const struct kernel_args *args, void *stream)
+static int launch(const struct ferry_group *g, struct kernel_args *args, void *stream)
 {
 	int err;
 

@@ -1,6 +1,7 @@
 /* SPDX-License-Identifier: MIT */
 /* A combine's arguments. */
 #include "api/args.h"
+#include "api/arrays.h"
 #include "api/sized.h"
 #include "util/error.h"
 
@@ -74,11 +75,6 @@ static int combine_check_pointers(const struct comm *comm, const struct route *r
 	return pointers_check(comm, pointers, ARRAY_LENGTH(pointers));
 }
 
-static bool weights_must_travel(const struct comm *comm, const struct ferry_combine *c)
-{
-	return c->flags & FERRY_NEW_WEIGHTS && comm->map.ranks > 1;
-}
-
 static struct chunk_request request_of(const struct comm *comm, const struct kernel_args *args,
 				       const struct ferry_combine *c)
 {
@@ -97,7 +93,8 @@ static struct chunk_request request_of(const struct comm *comm, const struct ker
 	 */
 	request.grads =
 		c->flags & FERRY_GRADS || (request.slots_apart && c->flags & FERRY_ROW_WEIGHTS);
-	if (weights_must_travel(comm, c))
+	request.allows_direct = node_sums && !request.grads;
+	if (c->flags & FERRY_NEW_WEIGHTS)
 		request.header_weights = chunking_fits_weights(
 			&comm->windows.plan, args->call.shape[SHAPE_MAX_TOKENS], route->topk,
 			request.payload_bytes * (node_sums ? 1 : route->topk));
@@ -177,12 +174,16 @@ int combine_args(const struct comm *comm, const struct ferry_route *route,
 		args->call.late_ids = c.ids;
 	}
 	request = request_of(comm, args, &c);
-	if (weights_must_travel(comm, &c) && !request.header_weights)
+	if (c.flags & FERRY_NEW_WEIGHTS && !request.header_weights)
 		err = weights_send_first(comm, args, weights);
 	combine_fill(&c, request, args);
 	if (!err)
 		err = arrays_describe(&c, args);
 	if (!err)
 		err = args_end(comm, request, args);
+	if (!err)
+		args->call.registered = arrays_hold_rows(comm, args->in.rows, args->in.row_step,
+							 args->route.rows - c.missing_rows,
+							 args->row.payload_bytes);
 	return err;
 }

@@ -1,6 +1,7 @@
 /* SPDX-License-Identifier: MIT */
 /* A dispatch's arguments. */
 #include "api/args.h"
+#include "api/arrays.h"
 #include "api/sized.h"
 #include "util/error.h"
 #include <string.h>
@@ -109,7 +110,7 @@ static int dispatch_check_pointers(const struct comm *comm, const struct ferry_d
 }
 
 static void scales_describe(struct chunk_request request, const void *scales,
-			    struct ferry_strides strides, struct array *array)
+			    struct ferry_strides strides, uint32_t stride, struct array *array)
 {
 	if (!strides.row && !strides.column) {
 		strides.row = request.scale_count;
@@ -118,7 +119,9 @@ static void scales_describe(struct chunk_request request, const void *scales,
 	array->scales = (char *)scales;
 	array->scale_row_step = strides.row * request.scale_bytes;
 	array->scale_column_step = strides.column * request.scale_bytes;
-	array->scale_section_step = strides.section * request.scale_bytes;
+	if (strides.section)
+		array->scale_section_gap =
+			strides.section * request.scale_bytes - stride * array->scale_row_step;
 }
 
 static int section_stride_refuse(const char *name)
@@ -142,8 +145,9 @@ static int arrays_describe(const struct ferry_dispatch *d, struct kernel_args *a
 		return section_stride_refuse("scale_strides");
 	if (d->out_scale_strides.section && !args->route.stride)
 		return section_stride_refuse("out_scale_strides");
-	scales_describe(request_of(d), d->scales, d->scale_strides, &args->in);
-	scales_describe(request_of(d), d->out_scales, d->out_scale_strides, &args->out);
+	scales_describe(request_of(d), d->scales, d->scale_strides, 0, &args->in);
+	scales_describe(request_of(d), d->out_scales, d->out_scale_strides, args->route.stride,
+			&args->out);
 	return 0;
 }
 
@@ -167,6 +171,22 @@ static void dispatch_fill(const struct ferry_dispatch *d, struct kernel_args *ar
 		args->dispatch.first_out_id = args->route.first_expert;
 }
 
+static bool outputs_are_registered(const struct comm *comm, const struct kernel_args *args)
+{
+	const struct route *route = &args->route;
+	const struct array *out = &args->out;
+	const uint32_t rows = out->scale_section_gap ? route->stride : route->rows;
+	const uint64_t section_step =
+		out->scale_section_gap ? out->scale_section_gap + rows * out->scale_row_step : 0;
+	const uint64_t last_scale = (MAX(route->sections, 1) - 1) * section_step +
+				    (args->row.scale_count - 1) * out->scale_column_step;
+
+	if (!arrays_hold_rows(comm, out->rows, out->row_step, route->rows, args->row.payload_bytes))
+		return false;
+	return !args->row.scale_count || arrays_hold_rows(comm, out->scales, out->scale_row_step,
+							  rows, last_scale + args->row.scale_bytes);
+}
+
 int dispatch_args(const struct comm *comm, const struct ferry_route *route,
 		  const struct ferry_dispatch *from, struct kernel_args *args, uint32_t *sms)
 {
@@ -188,5 +208,7 @@ int dispatch_args(const struct comm *comm, const struct ferry_route *route,
 		err = arrays_describe(&d, args);
 	if (!err)
 		err = args_end(comm, request_of(&d), args);
+	if (!err)
+		args->call.registered = outputs_are_registered(comm, args);
 	return err;
 }

@@ -43,9 +43,9 @@ int group_create(const struct ferry_opts *opts, const struct settings *settings,
 /* Waits for all work on the rank's GPU, and polls meanwhile. */
 int group_drain(struct ferry_group *g);
 
-static inline int group_launch(const struct ferry_group *g, const struct kernel_args *args,
-			       void *stream)
+static inline int group_launch(const struct ferry_group *g, struct kernel_args *args, void *stream)
 {
+	transport_aim(&args->transport);
 	return g->comm->device->ops->launch(g->comm->device, args, stream);
 }
 

@@ -23,7 +23,7 @@ static struct kernel_args masks_args(const struct ferry_group *g, enum call_kind
 }
 
 /* It takes no lock, so that it answers while a call is stuck. */
-static int masks_launch(struct ferry_group *g, const struct kernel_args *args, void *stream)
+static int masks_launch(struct ferry_group *g, struct kernel_args *args, void *stream)
 {
 	int err = health_check_failure(&g->health);
 
@@ -82,7 +82,7 @@ static int stream_await(struct device *device, void *stream)
 
 static int masks_reset(struct ferry_group *g, bool patient, void *stream)
 {
-	const struct kernel_args args = masks_args(g, CALL_MASK_RESET);
+	struct kernel_args args = masks_args(g, CALL_MASK_RESET);
 	struct device *device = g->comm->device;
 	int err = device->ops->may_wait(device, stream);
 

@@ -25,6 +25,7 @@ struct cpu {
 	char *windows;
 	uint64_t window_bytes;
 	uint32_t window_count, helpers;
+	uint32_t begun;			/* helpers, in this launch */
 	const struct kernel_args *args; /* NULL tells the helpers to leave */
 	struct counters *counters;	/* its own, and then the copy */
 	sem_t begin, end;
@@ -48,19 +49,25 @@ static void thread_run(void *arg)
 	case KERNEL_COMBINE:
 		combine_run(coop->args, &coop->shmem, coop->place);
 		break;
-	case KERNEL_LOCAL:
+	case KERNEL_LONE_DISPATCH:
+	case KERNEL_LONE_COMBINE:
+		lone_run(coop->args, &coop->shmem, coop->place,
+			 kind_of(coop->args) == CALL_COMBINE);
+		break;
+	default:
 		local_run(coop->args, &coop->shmem, 0);
 		break;
 	}
 }
 
-/* The caller's coop has the duties of a launch's first and of its last. */
-static void coop_run(const struct kernel_args *args, bool is_caller)
+/* The caller's coop comes last, and has the duties of the first too. */
+static void coop_run(const struct kernel_args *args, uint32_t index)
 {
+	const bool is_caller = index == args->schedule.coops - 1;
 	struct cpu_coop coop;
 
 	coop.args = args;
-	coop.place = (struct coop_place){is_caller, is_caller};
+	coop.place = (struct coop_place){index, is_caller, is_caller};
 	coop_start(thread_run, &coop);
 }
 
@@ -69,7 +76,7 @@ static void *helper_run(void *arg)
 	struct cpu *c = arg;
 
 	while (!TEMP_FAILURE_RETRY(sem_wait(&c->begin)) && c->args) {
-		coop_run(c->args, false);
+		coop_run(c->args, __atomic_fetch_add(&c->begun, 1, __ATOMIC_RELAXED));
 		sem_post(&c->end);
 	}
 	return NULL;
@@ -95,11 +102,13 @@ static int cpu_launch(struct device *d, const struct kernel_args *args, void *st
 	if (kind_of(args) == CALL_TALLY)
 		memset(args->tally.counts, 0, sizeof(*args->tally.counts) * tally_bins(args));
 	/* A local call has none, and may run beside a collective one. */
-	if (helpers)
+	if (helpers) {
 		c->args = args;
+		c->begun = 0;
+	}
 	for (uint32_t i = 0; i < helpers; i++)
 		sem_post(&c->begin);
-	coop_run(args, true);
+	coop_run(args, helpers);
 	for (uint32_t i = 0; i < helpers; i++)
 		helper_await(c);
 	return 0;
@@ -261,6 +270,7 @@ int cpu_open(uint32_t threads, struct device **out)
 	c->device = (struct device){.ops = &ops, .id = FERRY_DEVICE_CPU, .coops_per_sm = 1};
 	c->device.numa_node = -1;
 	c->device.cache_bytes = CACHE_BYTES;
+	c->device.wait_bytes = 4 << 10;
 	c->device.sms = MIN(MAX(threads, 1), MAX_THREADS);
 	sem_init(&c->begin, 0, 0);
 	sem_init(&c->end, 0, 0);

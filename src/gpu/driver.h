@@ -25,6 +25,8 @@
 	X(cuModuleGetFunction, 2000, NEEDED)                                                       \
 	X(cuModuleUnload, 2000, NEEDED)                                                            \
 	X(cuFuncSetAttribute, 9000, NEEDED)                                                        \
+	X(cuFuncGetAttribute, 2020, NEEDED)                                                        \
+	X(cuLaunchKernelEx, 11060, OPTIONAL)                                                       \
 	X(cuLaunchKernel, 4000, NEEDED)                                                            \
 	X(cuStreamCreate, 2000, NEEDED)                                                            \
 	X(cuStreamDestroy, 4000, NEEDED)                                                           \

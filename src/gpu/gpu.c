@@ -178,10 +178,9 @@ static void gpu_close(struct device *d)
 		driver.cuMemUnmap(g->windows + i * g->window_bytes, g->window_bytes);
 	if (g->windows)
 		driver.cuMemAddressFree(g->windows, g->window_bytes * g->window_count);
-	if (g->full.module)
-		driver.cuModuleUnload(g->full.module);
-	if (g->least.module)
-		driver.cuModuleUnload(g->least.module);
+	for (enum build build = 0; build < BUILDS; build++)
+		if (g->builds[build].module)
+			driver.cuModuleUnload(g->builds[build].module);
 	if (g->echo_module)
 		driver.cuModuleUnload(g->echo_module);
 	context_leave(CUDA_SUCCESS, NULL);
@@ -260,6 +259,7 @@ static int gpu_describe(struct gpu *g, int ordinal)
 	g->device.sms = (uint32_t)sms;
 	g->device.coops_per_sm = COOPS_PER_SM;
 	g->device.cache_bytes = (uint32_t)attribute_of(g, CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE);
+	g->device.wait_bytes = 256 << 10;
 	g->device.granule_bytes = granule;
 	memcpy(g->device.uuid, uuid.bytes, sizeof(uuid.bytes));
 	return driver_check(r, "open the GPU");

@@ -11,14 +11,15 @@
 /* One build. */
 struct kernels {
 	CUmodule module;
-	CUfunction dispatch, combine, local;
+	CUfunction functions[KERNELS];
+	bool overlap; /* each may start while the launch before it ends */
 };
 
 struct gpu {
 	struct device device;
 	CUdevice handle;
-	CUcontext context;	    /* the primary one, which CUDA's runtime uses too */
-	struct kernels full, least; /* the second is zero if every call needs the first */
+	CUcontext context;	       /* the primary one, which CUDA's runtime uses too */
+	struct kernels builds[BUILDS]; /* only those that the group can use are loaded */
 	CUmodule echo_module;
 	CUfunction echo;
 	CUmemAllocationProp memory;

@@ -4,27 +4,52 @@
 
 #define KERNEL extern "C" __global__ void __launch_bounds__(BLOCK_THREADS, 1)
 
-extern __shared__ struct shmem shmems[];
-static_assert(COOPS_PER_SM * sizeof(struct shmem) <= SHMEM_BYTES, "each coop has its own");
+#define COOP_SHMEM_BYTES offsetof(struct shmem, own.plan[COOP_PLAN_WORDS])
 
-DEV_INLINE struct coop_place own_place(void)
+extern __shared__ __align__(16) char block_shmem[];
+static_assert(COOPS_PER_SM * COOP_SHMEM_BYTES <= SHMEM_BYTES && sizeof(struct shmem) <= SHMEM_BYTES,
+	      "each coop has its own");
+
+/* The shuffle shows the compiler that a warp agrees on all that it reads there. */
+DEV_INLINE struct shmem *own_shmem(void)
 {
-	return {blockIdx.x == 0 && threadIdx.y == 0,
-		blockIdx.x == gridDim.x - 1 && threadIdx.y == blockDim.y - 1};
+	const uint32_t nth = HAS_LONG_CHAIN ? __shfl_sync(~0U, COOP_IN_BLOCK, 0) : 0;
+
+	return (struct shmem *)(block_shmem + nth * COOP_SHMEM_BYTES);
+}
+
+DEV_INLINE struct coop_place own_place(const struct kernel_args &args)
+{
+	const uint32_t index = HAS_LONG_CHAIN ? blockIdx.x * blockDim.y + threadIdx.y : blockIdx.x;
+
+	return {index, index == 0, index == args.schedule.coops - 1};
 }
 
 KERNEL ferry_dispatch_kernel(const __grid_constant__ struct kernel_args args)
 {
-	dispatch_run(&args, &shmems[threadIdx.y], own_place());
+	dispatch_run(&args, own_shmem(), own_place(args));
 }
 
 KERNEL ferry_combine_kernel(const __grid_constant__ struct kernel_args args)
 {
-	combine_run(&args, &shmems[threadIdx.y], own_place());
+	combine_run(&args, own_shmem(), own_place(args));
+}
+
+/* A call that needs the full build does not take the lone chain. */
+KERNEL ferry_lone_dispatch_kernel(const __grid_constant__ struct kernel_args args)
+{
+	if (!HAS_LONG_CHAIN)
+		lone_run(&args, own_shmem(), own_place(args), false);
+}
+
+KERNEL ferry_lone_combine_kernel(const __grid_constant__ struct kernel_args args)
+{
+	if (!HAS_LONG_CHAIN)
+		lone_run(&args, own_shmem(), own_place(args), true);
 }
 
 KERNEL ferry_local_kernel(const __grid_constant__ struct kernel_args args)
 {
 	if (BUILD == BUILD_FULL)
-		local_run(&args, shmems, blockIdx.x);
+		local_run(&args, own_shmem(), blockIdx.x);
 }

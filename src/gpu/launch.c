@@ -17,6 +17,7 @@ enum {
 	extern const char kernels_##build[] __attribute__((visibility("hidden")))
 IMAGE(plain);
 IMAGE(profiled);
+IMAGE(long);
 IMAGE(full);
 IMAGE(echo);
 
@@ -30,17 +31,33 @@ static CUresult kernel_find(CUfunction *kernel, CUmodule module, const char *nam
 					 SHMEM_BYTES);
 }
 
+/* Only code for sm_90 and later waits for the launch before it. Graphs take that from CUDA 12.3. */
+static bool launches_overlap(CUfunction kernel)
+{
+	int version = 0, arch = 0;
+
+	driver.cuDriverGetVersion(&version);
+	driver.cuFuncGetAttribute(&arch, CU_FUNC_ATTRIBUTE_PTX_VERSION, kernel);
+	return driver.cuLaunchKernelEx && version >= 12030 && arch >= 90;
+}
+
 static CUresult build_load(struct kernels *k, enum build build)
 {
-	const char *const images[BUILDS] = {kernels_plain, kernels_profiled, kernels_full};
+	static const char *const names[KERNELS] = {
+		[KERNEL_DISPATCH] = "ferry_dispatch_kernel",
+		[KERNEL_COMBINE] = "ferry_combine_kernel",
+		[KERNEL_LONE_DISPATCH] = "ferry_lone_dispatch_kernel",
+		[KERNEL_LONE_COMBINE] = "ferry_lone_combine_kernel",
+		[KERNEL_LOCAL] = "ferry_local_kernel",
+	};
+	const char *const images[BUILDS] = {kernels_plain, kernels_profiled, kernels_long,
+					    kernels_full};
 	CUresult r = driver.cuModuleLoadData(&k->module, images[build]);
 
+	for (enum kernel kernel = 0; !r && kernel < KERNELS; kernel++)
+		r = kernel_find(&k->functions[kernel], k->module, names[kernel]);
 	if (!r)
-		r = kernel_find(&k->dispatch, k->module, "ferry_dispatch_kernel");
-	if (!r)
-		r = kernel_find(&k->combine, k->module, "ferry_combine_kernel");
-	if (!r && build == BUILD_FULL)
-		r = kernel_find(&k->local, k->module, "ferry_local_kernel");
+		k->overlap = launches_overlap(k->functions[KERNEL_DISPATCH]);
 	return r;
 }
 
@@ -82,9 +99,11 @@ int kernels_load(struct gpu *g, enum build least)
 	int err;
 
 	context_enter(&g->device);
-	r = build_load(&g->full, BUILD_FULL);
+	r = build_load(&g->builds[BUILD_FULL], BUILD_FULL);
 	if (!r && least != BUILD_FULL)
-		r = build_load(&g->least, least);
+		r = build_load(&g->builds[BUILD_LONG], BUILD_LONG);
+	if (!r && least != BUILD_FULL)
+		r = build_load(&g->builds[least], least);
 	if (!r)
 		r = driver.cuModuleLoadData(&g->echo_module, kernels_echo);
 	if (!r)
@@ -95,31 +114,34 @@ int kernels_load(struct gpu *g, enum build least)
 	return 0;
 }
 
-static CUfunction function_of(const struct gpu *g, const struct kernel_args *args)
+static CUresult kernel_launch(const struct gpu *g, const struct kernel_args *args, void *stream)
 {
-	const struct kernels *build = &g->least;
+	const enum kernel kernel = kernel_of(args);
+	const struct kernels *build = &g->builds[build_of(args)];
+	const uint32_t blocks = args->schedule.sms, block_coops = args->schedule.coops / blocks;
+	CUlaunchAttribute overlap = {CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
+				     .value.programmaticStreamSerializationAllowed = 1};
+	const CUlaunchConfig config = {blocks,	    1, 1,	    BLOCK_THREADS / block_coops,
+				       block_coops, 1, SHMEM_BYTES, stream,
+				       &overlap,    1};
+	void *parameters[] = {(void *)args};
 
-	if (kernel_of(args) == KERNEL_LOCAL)
-		return g->full.local;
-	if (!build->module || needs_full_build(args))
-		build = &g->full;
-	return kernel_of(args) == KERNEL_COMBINE ? build->combine : build->dispatch;
+	if (build->overlap && kernel != KERNEL_LOCAL)
+		return driver.cuLaunchKernelEx(&config, build->functions[kernel], parameters, NULL);
+	return driver.cuLaunchKernel(build->functions[kernel], blocks, 1, 1, config.blockDimX,
+				     block_coops, 1, SHMEM_BYTES, stream, parameters, NULL);
 }
 
 int gpu_launch(struct device *d, const struct kernel_args *args, void *stream)
 {
 	struct gpu *g = context_enter(d);
-	const uint32_t blocks = args->schedule.sms, block_coops = args->schedule.coops / blocks;
-	void *parameters[] = {(void *)args};
 	CUresult r = CUDA_SUCCESS;
 
 	if (kind_of(args) == CALL_TALLY)
 		r = driver.cuMemsetD32Async((CUdeviceptr)args->tally.counts, 0, tally_bins(args),
 					    stream);
 	if (!r)
-		r = driver.cuLaunchKernel(function_of(g, args), blocks, 1, 1,
-					  BLOCK_THREADS / block_coops, block_coops, 1, SHMEM_BYTES,
-					  stream, parameters, NULL);
+		r = kernel_launch(g, args, stream);
 	return context_leave(r, "launch a kernel");
 }
 

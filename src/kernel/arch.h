@@ -8,8 +8,14 @@
  *   coop_sync()              a barrier, which passes on what each thread has written or acquired
  *   coop_count(yes)          the same, and counts the threads for which `yes` holds
  *   coop_atomic_add(), coop_atomic_or()   between a coop's threads; they return the old value
- *   coop_atomic_and(), coop_atomic_max()  likewise, but they return nothing
- *   warp_converge()          only for speed
+ *   coop_atomic_max()        likewise, but it returns nothing
+ *
+ * Its threads are warps of LANES each:
+ *   warp_sync()              a warp's barrier
+ *   warp_bits(votes)         gives every lane the bits that all have set, each by vote(yes, i) for
+ *                            an i of its own in a lane_for()
+ *   warp_match(keys, n, same)  gives each of a lane_for()'s n a bit for all that have its key
+ *   warp_sum_through(n)      gives each lane the sum of its own and of those before it
  *
  * Atomics on 64-bit words are named by operation, order and scope. `gpu` is between the coops of
  * one rank, and `sys` also reaches other ranks and the host:
@@ -18,14 +24,19 @@
  *
  * Two more follow the coop's reads before its last barrier, but not its writes. They are relaxed on
  * a GPU, where a thread has its loads by the barrier, and a fence would take 1 to 2 us:
- *   store_after_reads_sys, increment_after_reads_gpu
+ *   store_after_reads_sys, add_after_reads_gpu
  *
  * A descriptor is released in two steps, so that a GPU fences while it awaits the ring's position:
  *   desc_fence(), desc_store(to, desc)
  *
+ * A launch may start while the one before it in its stream is ending:
+ *   stream_await()           waits for that. Until then, a kernel touches no device memory.
+ *   stream_release()         lets the next launch start
+ *
  * And the rest:
  *   clock_ns(), spin_idle(spins), device_trap(turn)
  *   bits_below(n), bit_count, lowest_bit, highest_bit, bits_of(float), float_of(bits)
+ *   quotient_of(a, b)        rounded to nearest, for a positive b; both and the result are normal
  *   ROLLED and UNROLL, before a loop
  */
 #ifndef FERRY_KERNEL_ARCH_H
@@ -47,10 +58,52 @@
 	ROLLED                                                                                     \
 	for (uint32_t i = tid(); (i) < (n); (i) += COOP_THREADS)
 
-/* The same from the last thread, so that a GPU runs it beside a short coop_for(), not after it. */
+/*
+ * The same from the last thread, or from the middle, so that a GPU runs it beside a short
+ * coop_for(), and not after it.
+ */
 #define coop_for_from_last(i, n)                                                                   \
 	ROLLED                                                                                     \
 	for (uint32_t i = COOP_THREADS - 1 - tid(); (i) < (n); (i) += COOP_THREADS)
+
+#define coop_for_from_middle(i, n)                                                                 \
+	ROLLED                                                                                     \
+	for (uint32_t i = tid() ^ COOP_THREADS / 2; (i) < (n); (i) += COOP_THREADS)
+
+/* Shares out 0 to n - 1 among a coop's warps. */
+#define warp_for(i, n)                                                                             \
+	ROLLED                                                                                     \
+	for (uint32_t i = warp(); (i) < (n); (i) += WARPS)
+
+/*
+ * Shares out up to 32 among a warp's lanes. A lane keeps what it has for each in an array of
+ * LANE_TURNS, at lane_turn(i): on a GPU, that is one register.
+ */
+#define lane_for(i, n)                                                                             \
+	for (uint32_t i = lane(), i##_turn = 0; i##_turn < LANE_TURNS && (i) < (n);                \
+	     i##_turn++, (i) += LANES)
+
+#define WARPS (COOP_THREADS / LANES)
+
+enum {
+	LANE_TURNS = 32 / LANES,
+	MAX_WARPS = MAX_COOP_THREADS / LANES,
+};
+
+DEV_INLINE uint32_t lane(void)
+{
+	return tid() % LANES;
+}
+
+DEV_INLINE uint32_t warp(void)
+{
+	return tid() / LANES;
+}
+
+DEV_INLINE uint32_t lane_turn(uint32_t i)
+{
+	return i / LANES % LANE_TURNS;
+}
 
 DEV_INLINE bool is_first_thread(void)
 {
@@ -62,6 +115,17 @@ DEV_INLINE bool is_last_thread(void)
 	return tid() == COOP_THREADS - 1;
 }
 
+DEV_INLINE bool is_last_warp(void)
+{
+	return warp() == WARPS - 1;
+}
+
+/* In a wide coop its warp has neither the first rows nor the first batches. */
+DEV_INLINE bool is_spare_thread(void)
+{
+	return tid() == COOP_THREADS - 1 - COOP_THREADS / 4;
+}
+
 /* Barriers that tell whether something holds for every thread, or for any. */
 DEV_INLINE bool coop_all(bool yes)
 {
@@ -71,6 +135,13 @@ DEV_INLINE bool coop_all(bool yes)
 DEV_INLINE bool coop_any(bool yes)
 {
 	return coop_count(yes) != 0;
+}
+
+/* The same for a warp, whose lanes then see what the others have acquired. */
+DEV_INLINE bool warp_all(bool yes)
+{
+	warp_sync();
+	return !warp_bits(vote(!yes, lane()));
 }
 
 DEV_INLINE bool has_bit(uint32_t bits, uint32_t n)

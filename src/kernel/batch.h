@@ -1,90 +1,119 @@
 /* SPDX-License-Identifier: MIT */
-/* A batch of rows, as the protocol hands it to the operations of rows.h. */
+/*
+ * A batch is as many consecutive tokens as a warp has lanes for, at a lane for each slot. So a
+ * token's slots learn of each other by a vote, which needs neither a table nor a barrier.
+ *
+ * The last warps take the first batches. In a small call the others meanwhile load the rows.
+ */
 #ifndef FERRY_KERNEL_BATCH_H
 #define FERRY_KERNEL_BATCH_H
 
 #include "kernel/arch.h"
-#include "proto/kernel_args.h"
+#include "proto/route.h"
+
+enum {
+	SLOT_BITS = 5
+};
+
+static_assert(FERRY_MAX_TOPK == 1 << SLOT_BITS, "they hold any slot's number");
+
+struct batch {
+	uint32_t first; /* token, of a chunk or a slice */
+	uint32_t slots; /* of all its tokens; 0 if it has none */
+};
+
+/* Where one of a batch's slots belongs. */
+struct slot {
+	uint32_t i, k;	   /* token i has it as its k-th */
+	uint32_t shift;	   /* the batch's slots before that token's */
+	uint32_t siblings; /* a bit for each of that token's */
+};
+
+DEV_INLINE struct batch batch_at(const struct route *route, uint32_t first, uint32_t end)
+{
+	const struct batch b = {first,
+				MIN(MAX(end, first) - first, route->batch_tokens) * route->topk};
+
+	return b;
+}
+
+/* A warp's share of the tokens from `first` up to `end`. */
+DEV_INLINE struct batch batch_first(const struct route *route, uint32_t first, uint32_t end)
+{
+	return batch_at(route, first + (WARPS - 1 - warp()) * route->batch_tokens, end);
+}
+
+DEV_INLINE struct batch batch_next(const struct route *route, struct batch b, uint32_t end)
+{
+	return batch_at(route, b.first + WARPS * route->batch_tokens, end);
+}
+
+#define batch_for(b, route, first, end)                                                            \
+	ROLLED                                                                                     \
+	for (struct batch b = batch_first(route, first, end); (b).slots;                           \
+	     (b) = batch_next(route, b, end))
 
 /*
- * Row i is `one[i]`, and has count[i] partners in `many`, from index i * flow.width. They are its
- * copies, or the operands of its sum.
- *
- * A sum may have one run of inner operands, which are weighted, added up and rounded to BF16 on
- * their own: so a rank can add its rows where they lie. Other operands have the weight 1.
+ * As lane_for(), over a batch that has slots. On a GPU, spare lanes repeat the last slot, so that
+ * nothing branches. Their votes are among no token's siblings.
  */
-struct batch {
-	uint32_t count[GROUP_TOKENS];
-	uint8_t inner_first[GROUP_TOKENS], inner_count[GROUP_TOKENS];
-	char *one[GROUP_TOKENS], *one_scales[GROUP_TOKENS];
-	char *many[BATCH_OPERANDS];
-	union {
-		char *many_scales[BATCH_OPERANDS]; /* a dispatch's */
-		char *partials[BATCH_OPERANDS];	   /* a combine's: see combine/operands.h */
-	};
-	float weight[BATCH_OPERANDS];
+#define slot_for(p, b)                                                                             \
+	for (uint32_t p = LANE_TURNS > 1 ? lane() : MIN(lane(), (b).slots - 1), p##_turn = 0;      \
+	     LANE_TURNS > 1 ? (p) < (b).slots : !p##_turn; p##_turn++, (p) += LANES)
+
+DEV_INLINE struct slot slot_of(const struct route *route, struct batch b, uint32_t p)
+{
+	const struct division at = divide(p, route->by_topk);
+	const struct slot slot = {b.first + at.quotient, at.remainder, p - at.remainder,
+				  bits_below(route->topk) << (p - at.remainder)};
+
+	return slot;
+}
+
+/* A slot's number from each of a batch's slots, as a vote on each of its bits. */
+struct slot_numbers {
+	uint32_t have[SLOT_BITS];
 };
 
-/* A batch's n rows have `bytes` as they are written, and `most` of their partners count. */
-struct flow {
-	uint32_t n, width, most, bytes;
-	uint8_t aligned, uncached;
+/* Those with the same number as a given one, and those with lower ones. */
+struct order {
+	uint32_t group, before;
 };
 
-/* A row's scales. Steps are in bytes. */
-struct scales {
-	uint32_t count, bytes;
-	uint64_t from_step, to_step;
-};
-
-/* `ends` are FROM_CALLER and TO_CALLER. */
-DEV_INLINE struct flow flow_of(const struct kernel_args *args, uint32_t n, uint32_t width,
-			       uint32_t ends)
+DEV_INLINE void number_vote(struct slot_numbers *numbers, uint32_t number, uint32_t p)
 {
-	struct flow f;
-
-	f.n = n;
-	f.width = f.most = width;
-	f.bytes = args->row.payload_bytes;
-	f.aligned = (uint8_t)args->call.aligned;
-	f.uncached = (uint8_t)(ends & args->schedule.uncached);
-	return f;
+	UNROLL
+	for (uint32_t bit = 0; bit < SLOT_BITS; bit++)
+		numbers->have[bit] |= vote(has_bit(number, bit), p);
 }
 
-DEV_INLINE struct scales scales_of(const struct row_layout *row, uint64_t from_step,
-				   uint64_t to_step)
+DEV_INLINE void numbers_share(struct slot_numbers *numbers)
 {
-	struct scales s = {row->scale_count, row->scale_bytes, from_step, to_step};
-
-	return s;
+	UNROLL
+	for (uint32_t bit = 0; bit < SLOT_BITS; bit++)
+		numbers->have[bit] = warp_bits(numbers->have[bit]);
 }
 
-DEV_INLINE uint32_t scale_load(const char *at, uint32_t bytes)
+/* One thread: compares a number with those of all these slots, a bit at a time. */
+DEV_INLINE struct order order_among(const struct slot_numbers *numbers, uint32_t slots,
+				    uint32_t number)
 {
-	if (bytes == 4)
-		return *(const uint32_t *)at;
-	if (bytes == 2)
-		return *(const uint16_t *)at;
-	return *(const uint8_t *)at;
+	struct order order = {slots, 0};
+
+	UNROLL
+	for (uint32_t bit = SLOT_BITS; bit--;) {
+		const uint32_t own = has_bit(number, bit) ? ~0U : 0;
+
+		order.before |= order.group & own & ~numbers->have[bit];
+		order.group &= ~(own ^ numbers->have[bit]);
+	}
+	return order;
 }
 
-DEV_INLINE void scale_store(char *at, uint32_t bytes, uint32_t scale)
+/* For warp_match(): equal only for slots of one token. `what` is below 2^24. */
+DEV_INLINE uint32_t slot_key(struct slot slot, uint32_t what)
 {
-	if (bytes == 4)
-		*(uint32_t *)at = scale;
-	else if (bytes == 2)
-		*(uint16_t *)at = (uint16_t)scale;
-	else
-		*(uint8_t *)at = (uint8_t)scale;
-}
-
-/* Sets an element of the caller's int32_t or int64_t array. */
-DEV_INLINE void number_store(void *numbers, uint32_t bytes, size_t at, int32_t value)
-{
-	if (bytes == 4)
-		((int32_t *)numbers)[at] = value;
-	else
-		((int64_t *)numbers)[at] = value;
+	return what << 8 | slot.i;
 }
 
 #endif

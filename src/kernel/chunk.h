@@ -11,18 +11,20 @@ struct slice {
 	uint32_t token;	 /* the first */
 	uint32_t offset; /* its position in the chunk */
 	uint32_t n;
+	uint32_t chunk_n; /* all parts' */
 };
 
 /* Of a rank that has `tokens` in all. */
 DEV_INLINE struct slice slice_of(const struct chunk_layout *layout, uint32_t chunk, uint32_t part,
 				 struct divisor parts, uint32_t tokens)
 {
-	uint32_t each = divide(layout->tokens, parts).quotient;
+	const uint32_t first = chunk * layout->tokens;
 	struct slice s;
 
-	s.offset = part * each;
-	s.token = chunk * layout->tokens + s.offset;
-	s.n = s.token < tokens ? MIN(each, tokens - s.token) : 0;
+	s.chunk_n = MIN(MAX(tokens, first) - first, layout->tokens);
+	s.offset = divide(part * s.chunk_n, parts).quotient;
+	s.token = first + s.offset;
+	s.n = divide((part + 1) * s.chunk_n, parts).quotient - s.offset;
 	return s;
 }
 
@@ -31,10 +33,28 @@ DEV_INLINE uint32_t chunks_of(const struct chunk_layout *layout, uint32_t tokens
 	return (tokens + layout->tokens - 1) >> highest_bit(layout->tokens);
 }
 
+/* The most that any rank has, once the coop has the plan. */
+DEV_INLINE uint32_t call_chunks(const struct coop *coop)
+{
+	return chunks_of(&coop->args->chunk, coop->shmem->most_tokens);
+}
+
+DEV_INLINE uint32_t *chunk_head(const struct kernel_args *args, char *buffer, uint32_t buf_slot)
+{
+	return (uint32_t *)(buffer + buf_slot_at(&args->chunk, buf_slot));
+}
+
 /* A row's offset in its buffer. */
 DEV_INLINE uint32_t row_at(const struct kernel_args *args, uint32_t buf_slot, uint32_t row)
 {
 	return buf_slot_at(&args->chunk, buf_slot) + CHUNK_HEAD_BYTES + row * args->row.bytes;
+}
+
+/* The node that gets a rank's n-th header. Its own comes last, since the others' have a wire to
+ * cross. */
+DEV_INLINE uint32_t header_node(const struct dev_comm *comm, uint32_t nth)
+{
+	return rotate(comm->node, nth + 1, comm->nodes);
 }
 
 /* What a header's signal rises to, and what a chunk's does. */
@@ -54,14 +74,15 @@ DEV_INLINE uint64_t chunk_seq(const struct coop *coop, uint32_t chunk)
 DEV_INLINE bool await_room(struct coop *coop, uint32_t chunk)
 {
 	const struct kernel_args *args = coop->args;
-	uint32_t rounds = MAX(chunk_round(&args->chunk, chunk) + 1, (uint32_t)ROUNDS) - ROUNDS;
+	uint32_t round = has_long_chain(args) ? chunk_round(&args->chunk, chunk) : 0;
+	uint32_t rounds = MAX(round + 1, (uint32_t)ROUNDS) - ROUNDS;
 	uint64_t seq = coop->shmem->seq + rounds;
 	/* This rank's earlier calls ended before this one began. */
 	bool own = rounds > 0;
 
-	if (coop->credited > rounds || !seq || (comm_of(args)->ranks == 1 && !own))
+	if (!RARELY(coop->state / CREDITED <= rounds))
 		return true;
-	coop->credited = rounds + 1;
+	coop->state = coop->state % CREDITED + (rounds + 1) * CREDITED;
 	return credit_wait(&args->transport, seq, own);
 }
 
@@ -71,7 +92,7 @@ DEV_INLINE bool round_is_reused(const struct coop *coop, uint32_t chunk)
 	const struct chunk_layout *layout = &coop->args->chunk;
 	uint32_t first = chunk - divide(chunk, layout->round_chunks).remainder;
 
-	return first + layout->buf_slots.n < coop->chunks;
+	return has_long_chain(coop->args) && first + layout->buf_slots.n < call_chunks(coop);
 }
 
 /* Counts a work item that has read all it needs of a chunk. */

@@ -9,56 +9,31 @@
 #ifndef FERRY_KERNEL_COOP_H
 #define FERRY_KERNEL_COOP_H
 
-#include "kernel/batch.h"
-#include "kernel/transport/windows.h"
+#include "kernel/shmem.h"
+#include "kernel/transport/fail.h"
 
-/* A rank that has sent tokens, and their places in the route's receive part. */
-struct source {
-	uint32_t rank, tokens, first_place, places;
+/* A coop's number in its launch. One coop has the duties of the first, and one those of the last.
+ */
+struct coop_place {
+	uint32_t index;
+	bool first, last;
 };
 
-/* One chunk of one source, on its way back: see combine/work.h. */
-struct reduce_step {
-	uint64_t seq; /* counts the channel's steps, from 1 */
-	uint32_t chunk, ring_slot;
-	uint32_t forwarder;   /* the local rank that makes its node sum */
-	struct source source; /* `tokens` is 0 if it has no such chunk, or if there is none */
-};
-
-/* The memory that a coop's threads share. Nothing in the union outlives a work item. */
-struct shmem {
-	uint64_t seq, reduce_steps; /* the channel's, as the call began */
-	uint64_t ticket[2];	    /* in turn, since the next is drawn while this one is read */
-	uint64_t planned, rows_needed, exited;
-	uint32_t token_bits, most_tokens, overflow;
-	struct reduce_step step; /* a sum needs nearly all registers, and would spill this */
-	union {
-		struct {
-			/* token bits: of each rank, then of each expert */
-			uint32_t bins[COUNT_BINS];
-			uint16_t expert[BATCH_OPERANDS];
-		} count;
-		uint64_t thread_rows[MAX_COOP_THREADS];
-		bool absent[FERRY_MAX_RANKS]; /* the masks, at one moment */
-		/* These have an element for each slot, or for each token, of a chunk or a part. */
-		struct {
-			struct batch batch;
-			struct recv_entry entry[BATCH_OPERANDS];
-			uint16_t expert[BATCH_OPERANDS];
-			uint32_t place[GROUP_TOKENS], row[GROUP_TOKENS];
-			uint32_t own_slots[GROUP_TOKENS], dropped_slots[GROUP_TOKENS];
-			uint32_t partial_slots[GROUP_TOKENS];
-		} rows;
-	};
+/* What a coop knows. */
+enum coop_state {
+	ODD_TICKET = 1, /* which of the two in shared memory is its own */
+	HAS_COUNTS = 2,
+	HAS_PLAN = 4,
+	HAS_OFFERS = 8,
+	CREDITED = 16, /* times 1 + this call's rounds that everyone has consumed */
 };
 
 /* Each thread has its own copy, and all copies are equal. */
 struct coop {
 	const struct kernel_args *args;
 	struct shmem *shmem;
-	uint32_t credited; /* 1 + this call's rounds that everyone is known to have consumed */
-	uint32_t chunks;   /* the most of any rank */
-	bool counted, planned, odd_ticket;
+	bool stages;	/* it has a combine with local peers, or may */
+	uint32_t state; /* enum coop_state, in one register */
 };
 
 DEV_INLINE const struct transport *transport_of(const struct coop *coop)
@@ -66,26 +41,111 @@ DEV_INLINE const struct transport *transport_of(const struct coop *coop)
 	return &coop->args->transport;
 }
 
-/* The last thread draws it while the first may still be raising a signal. A barrier must follow. */
-DEV_INLINE void ticket_draw(struct coop *coop)
+/* Whether the launch's coops each count and plan a new route in their own shared memory. */
+DEV_INLINE bool makes_own_route(const struct kernel_args *args)
+{
+	return !has_long_chain(args) && args->call.new_route;
+}
+
+DEV_INLINE bool has_plan_copy(const struct kernel_args *args)
+{
+	return args->schedule.plan_words == args->route.plan_words;
+}
+
+/* Once the coop has it. */
+DEV_INLINE uint32_t *plan_of(const struct coop *coop)
+{
+	return has_plan_copy(coop->args) ? coop->shmem->own.plan : coop->args->route.plan;
+}
+
+/* All that a source has, once the coop has the plan. */
+DEV_INLINE uint32_t source_tokens(const struct coop *coop, uint32_t source)
+{
+	if (IN_LONG(!coop->args->schedule.plan_words))
+		return coop->args->route.plan[source];
+	return coop->shmem->own.plan[source];
+}
+
+/* Each look at the route's would be a trip to memory on the way to the rows. A barrier must follow.
+ */
+DEV_INLINE void plan_copy(const struct coop *coop)
+{
+	coop_for (i, coop->args->schedule.plan_words)
+		coop->shmem->own.plan[i] = coop->args->route.plan[i];
+}
+
+/* One thread: takes up a kept route, and fails the group if that is not what was described. */
+DEV_INLINE void route_take_up(const struct kernel_args *args, struct shmem *shmem)
+{
+	const bool is_kept = args->call.moves && !args->call.new_route;
+	const uint32_t most_tokens = is_kept ? args->route.head->most_tokens : args->route.tokens;
+	const uint32_t id = is_kept ? args->route.head->id : 0;
+	const enum fault_code fault = route_fault(args);
+
+	shmem->most_tokens = most_tokens;
+	shmem->route_id = id;
+	shmem->overflow = shmem->in_place_peers = 0;
+	shmem->unsound = fault != FAULT_NONE;
+	if (RARELY(fault != FAULT_NONE))
+		fail(comm_of(args), fault, comm_of(args)->rank);
+}
+
+/* A barrier must follow. */
+DEV_INLINE void ticket_draw(struct coop *coop, bool by_this_thread)
 {
 	struct channel *channel = own_channel(transport_of(coop));
 
-	coop->odd_ticket = !coop->odd_ticket;
-	if (is_last_thread())
-		coop->shmem->ticket[coop->odd_ticket] = increment_after_reads_gpu(&channel->ticket);
+	coop->state ^= ODD_TICKET;
+	if (by_this_thread)
+		coop->shmem->ticket[coop->state & ODD_TICKET] =
+			add_after_reads_gpu(&channel->ticket, 1);
 }
 
-/* Ends a work item, and draws the next. */
-DEV_INLINE void coop_next(struct coop *coop)
+/*
+ * Before a work item. With a coop for each, this one can learn that it has no more while it works.
+ * True for the thread that has drawn, which must then call last_item_note().
+ */
+DEV_INLINE bool ticket_draw_early(struct coop *coop)
 {
-	ticket_draw(coop);
+	if (!coop->args->schedule.one_item_each)
+		return false;
+	ticket_draw(coop, is_spare_thread());
+	return is_spare_thread();
+}
+
+DEV_INLINE void last_item_note(const struct coop *coop, bool is_last)
+{
+	coop->shmem->is_last_item[coop->state & ODD_TICKET] = is_last;
+}
+
+/* Ends a work item, and says if there may be another. The first thread may still be raising a
+ * signal, so another draws the next. */
+DEV_INLINE bool coop_next(struct coop *coop)
+{
+	const bool has_drawn = coop->args->schedule.one_item_each;
+
+	if (!has_drawn)
+		ticket_draw(coop, is_spare_thread());
 	coop_sync();
+	return !has_drawn || !coop->shmem->is_last_item[coop->state & ODD_TICKET];
 }
 
 DEV_INLINE uint64_t coop_ticket(const struct coop *coop)
 {
-	return coop->shmem->ticket[coop->odd_ticket];
+	return narrowed(coop->shmem->ticket[coop->state & ODD_TICKET]);
+}
+
+/* Gives each thread the sum of what those before it have. A barrier must come before the next. */
+DEV_INLINE uint64_t coop_sum_before(struct shmem *shmem, uint64_t own)
+{
+	uint64_t sum = warp_sum_through(own);
+
+	if (lane() == LANES - 1)
+		shmem->warp_sums[warp()] = sum;
+	coop_sync();
+	thread_for (earlier, 0, warp())
+		sum += shmem->warp_sums[earlier];
+	return sum - own;
 }
 
 /* Counts one of `parts` as done. True only for the first thread of the coop that does the last. */

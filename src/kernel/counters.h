@@ -6,7 +6,7 @@
 #ifndef FERRY_KERNEL_COUNTERS_H
 #define FERRY_KERNEL_COUNTERS_H
 
-#include "kernel/batch.h"
+#include "kernel/flow.h"
 #include "kernel/transport/windows.h"
 
 /* The first and last threads are busy as a coop begins and ends. */
@@ -41,17 +41,16 @@ DEV_INLINE void counters_begin(const struct kernel_args *args)
 }
 
 /* For the coop that has made a dispatch's plan, once the others can go on. */
-DEV_INLINE void counters_add_rows(const struct kernel_args *args)
+DEV_INLINE void counters_add_rows(const struct kernel_args *args, const uint32_t *plan)
 {
 	const struct dev_comm *comm = comm_of(args);
 	const struct route *route = &args->route;
-	const uint32_t *totals = route->offsets + (size_t)comm->ranks * route->columns.n;
+	const uint32_t *totals = plan_expert_rows(route, plan);
 
 	coop_for (i, route->local_experts)
-		add_relaxed_gpu(&comm->counters->expert_rows[route->first_expert + i],
-				totals[1 + i]);
+		add_relaxed_gpu(&comm->counters->expert_rows[route->first_expert + i], totals[i]);
 	coop_for_from_last (source, comm->ranks) {
-		uint64_t rows = route->counts[(size_t)source * route->columns.n];
+		uint64_t rows = plan_count(route, plan, source, 0);
 
 		add_relaxed_gpu(&comm->counters->peer_rows[source], rows);
 		add_relaxed_gpu(&comm->counters->peer_bytes[source],

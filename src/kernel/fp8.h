@@ -31,26 +31,22 @@ struct fp8_scale {
 DEV_INLINE struct fp8_scale fp8_scale_for(float largest, uint32_t format)
 {
 	float bounded = MIN(MAX(largest, 1e-4F), 0x1.fep127F);
-	struct fp8_scale s;
+	const float scale = bounded * (1.0F / 448);
+	const uint32_t power = (bits_of(scale) + 0x7fffff) & 0x7f800000;
+	const struct fp8_scale exact = {quotient_of(448, bounded), scale};
+	const struct fp8_scale rounded = {float_of(0x7f000000 - power), float_of(power)};
 
-	s.scale = bounded * (1.0F / 448);
-	if (format == FERRY_FP8) {
-		s.factor = 448 / bounded;
-	} else {
-		uint32_t power = (bits_of(s.scale) + 0x7fffff) & 0x7f800000;
-
-		s.scale = float_of(power);
-		s.factor = float_of(0x7f000000 - power);
-	}
-	return s;
+	return format == FERRY_FP8 ? exact : rounded;
 }
 
-DEV_INLINE void fp8_scale_store(char *scales, uint32_t block, float scale, uint32_t format)
+/* `step` is from one word of a row's scales to the next, in bytes. */
+DEV_INLINE void fp8_scale_store(char *scales, uint64_t step, uint32_t block, float scale,
+				uint32_t format)
 {
 	if (format == FERRY_FP8_UE8M0)
-		((uint8_t *)scales)[block] = (uint8_t)(bits_of(scale) >> 23);
+		((uint8_t *)scales)[block / 4 * step + block % 4] = (uint8_t)(bits_of(scale) >> 23);
 	else
-		((float *)scales)[block] = scale;
+		*(float *)(scales + block * step) = scale;
 }
 
 /* Scales to write for a row: UE8M0 fills its last word with zeros. */

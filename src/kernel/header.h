@@ -4,10 +4,8 @@
 #define FERRY_KERNEL_HEADER_H
 
 #include "kernel/chunk.h"
-#include "kernel/counts.h"
 #include "kernel/transport/buffers.h"
 #include "kernel/transport/put.h"
-#include "kernel/weights.h"
 
 /* Whose headers a step needs. */
 enum header_scope {
@@ -25,7 +23,7 @@ DEV_INLINE uint32_t own_shape(const struct coop *coop, uint32_t field)
 		return args->call.shape[field];
 	if (args->call.new_route)
 		return args->call.shape[field] + (uint32_t)call_number;
-	return args->call.moves ? args->route.head->id : 0;
+	return coop->shmem->route_id;
 }
 
 DEV_INLINE const struct header *header_from(const struct transport *t, uint32_t source)
@@ -33,61 +31,40 @@ DEV_INLINE const struct header *header_from(const struct transport *t, uint32_t 
 	return (const struct header *)buffer_from_source(t, source);
 }
 
-/* What this rank sends to each rank of a node: its tokens, and its rows for each expert. */
-DEV_INLINE void header_fill_counts(const struct kernel_args *args, struct node_info node,
-				   uint32_t *counts, uint32_t n)
-{
-	const struct dev_comm *comm = comm_of(args);
-	const struct route *route = &args->route;
-
-	coop_for (p, n) {
-		struct division at = divide(p, route->header_columns);
-		uint32_t rank = rank_in_node(comm, node, at.quotient), column = at.remainder;
-		uint32_t expert = route_first_expert(route, rank) + column - 1;
-		uint32_t bin = column ? comm->ranks + expert : rank;
-
-		if (!column || expert < route_first_expert(route, rank + 1))
-			counts[p] = count_in_tiles(route, comm->ranks, bin, route->tiles);
-	}
-}
-
-/*
- * Header: tells a node what this call is. Every call sends one to each, even with no tokens.
- *
- * Waits for  the buffer's credit, and a new route's counts
- * Reads      those counts, or the first `weights` of a combine's new ones
- * Writes     the start of the send buffer for that node, and its signal
- */
-DEV_INLINE bool header_send(struct coop *coop, uint32_t node, uint32_t weights)
+/* Starts on the header for a node, once its buffer has room. Returns where its body goes. */
+DEV_INLINE void *header_begin(const struct coop *coop, uint32_t node)
 {
 	const struct kernel_args *args = coop->args;
-	const struct transport *t = &args->transport;
-	struct header *header = (struct header *)buffer_for_node(t, node, SEND_BUFFER);
-	struct node_info to = node_info_of(&t->comm, node);
-	uint32_t counts = args->call.new_route ? to.size * args->route.header_columns.n : 0;
+	struct header *header =
+		(struct header *)buffer_for_node(&args->transport, node, SEND_BUFFER);
 
-	if (!await_room(coop, 0))
-		return false;
-	/* With masks, a node is a rank. */
-	if (node != t->comm.node && coop_is_masked(&t->comm, node))
-		return true;
 	coop_for_from_last (field, SHAPE_FIELDS)
 		header->shape[field] = own_shape(coop, field);
-	if (is_first_thread()) {
+	if (is_spare_thread()) {
 		header->tokens = args->route.tokens;
 		header->vote = args->call.vote;
+		header->in_place = args->schedule.in_place;
 	}
-	weights_copy(args, (float *)(header + 1), weights);
-	if (!await_counts(coop))
-		return false;
-	header_fill_counts(args, to, (uint32_t *)(header + 1), counts);
+	return header + 1;
+}
+
+/* Sends it, with a body of so many 32-bit words. */
+DEV_INLINE void header_end(const struct coop *coop, uint32_t node, uint32_t words)
+{
+	const struct transport *t = transport_of(coop);
+
 	coop_sync();
 	if (node == t->comm.node)
 		signal_local(t, SIGNAL_HEADER, header_seq(coop));
 	else if (is_first_thread())
-		put_signal(t, to.link, SIGNAL_HEADER, header_seq(coop), 0,
-			   (uint32_t)sizeof(*header) + 4 * (counts + weights));
-	return true;
+		put_signal(t, node_info_of(&t->comm, node).link, SIGNAL_HEADER, header_seq(coop), 0,
+			   (uint32_t)sizeof(struct header) + 4 * words);
+}
+
+/* With masks, a node is a rank. */
+DEV_INLINE bool node_is_masked(const struct dev_comm *comm, uint32_t node)
+{
+	return node != comm->node && coop_is_masked(comm, node);
 }
 
 /* Any one thread. */
@@ -95,6 +72,15 @@ DEV_INLINE bool header_wait(const struct coop *coop, uint32_t source)
 {
 	return source_wait(transport_of(coop), source, SIGNAL_HEADER, header_seq(coop),
 			   FAULT_WAIT_HEADER);
+}
+
+/* The same for a rank of this node. */
+DEV_INLINE bool local_header_wait(const struct coop *coop, uint32_t rank)
+{
+	const struct transport *t = transport_of(coop);
+
+	return wait_for(t, own_signal_copy(t, rank, SIGNAL_HEADER), copy_of(header_seq(coop)),
+			FAULT_WAIT_HEADER, rank);
 }
 
 DEV_INLINE uint32_t scope_ranks(const struct dev_comm *comm, enum header_scope scope)
@@ -185,21 +171,6 @@ DEV_INLINE bool headers_check(const struct coop *coop, enum header_scope scope)
 			ok = false;
 	}
 	return ok;
-}
-
-/*
- * Agree: makes sure that other ranks are in the same combine.
- *
- * Waits for  their headers
- * Writes     nothing but a failure
- */
-DEV_INLINE bool headers_agree(const struct coop *coop, enum header_scope scope)
-{
-	if (!headers_await(coop, scope) || !coop_all(headers_check(coop, scope)))
-		return false;
-	if (scope == HEADERS_OF_ALL)
-		credits_copy(transport_of(coop));
-	return true;
 }
 
 /* For the coop that ends a call, while all its headers are still there. */

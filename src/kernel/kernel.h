@@ -1,51 +1,70 @@
 /* SPDX-License-Identifier: MIT */
 /*
- * The three kernels, as each coop runs them. src/gpu and src/cpu include this, and nothing else
+ * The kernels, as each coop runs them. src/gpu and src/cpu include this, and nothing else
  * does.
  */
 #ifndef FERRY_KERNEL_KERNEL_H
 #define FERRY_KERNEL_KERNEL_H
 
 #include "kernel/combine/combine.h"
+#include "kernel/combine/lone.h"
 #include "kernel/dispatch/dispatch.h"
+#include "kernel/dispatch/lone.h"
 #include "kernel/dispatch/tally.h"
 #include "kernel/launch.h"
-
-/* Whether a coop is the first of its launch, and whether the last. */
-struct coop_place {
-	bool first, last;
-};
-
-DEV_INLINE void launch_begin(const struct kernel_args *args, struct coop_place place)
-{
-	if (place.first)
-		counters_begin(args);
-	/* Reading host memory takes a microsecond, in which others draw the first tickets. */
-	if (place.last)
-		host_state_take_up(comm_of(args));
-}
 
 DEV_INLINE void dispatch_run(const struct kernel_args *args, struct shmem *shmem,
 			     struct coop_place place)
 {
-	struct coop coop;
+	struct coop coop = coop_of(args, shmem, false);
+	const bool counts = makes_own_route(args) && args->call.halves & HALF_SEND;
+	struct ids_in_flight ids = {{0}};
+	bool has_credits;
 
+	if (counts)
+		own_tile_clear(&coop);
 	launch_begin(args, place);
-	if (coop_begin(&coop, args, shmem))
+	if (counts)
+		ids = own_ids_load(args);
+	has_credits = coop_load(&coop);
+	if (counts)
+		own_tile_fill(&coop, ids);
+	if (coop_begin(&coop, has_credits))
 		dispatch_items_run(&coop);
-	coop_end(&coop, coop.chunks, 0);
+	coop_end(&coop, call_chunks(&coop), 0);
 }
 
 DEV_INLINE void combine_run(const struct kernel_args *args, struct shmem *shmem,
 			    struct coop_place place)
 {
-	struct coop coop;
+	struct coop coop = coop_of(args, shmem, true);
+	uint32_t chunks;
 
 	launch_begin(args, place);
-	if (coop_begin(&coop, args, shmem))
+	if (coop_begin(&coop, coop_load(&coop)))
 		combine_items_run(&coop);
-	coop_end(&coop, combine_buffered_chunks(args, coop.chunks),
-		 combine_steps(args, coop.chunks));
+	chunks = is_direct(&coop) ? 0 : call_chunks(&coop);
+	coop_end(&coop, combine_buffered_chunks(args, chunks), combine_steps(args, chunks));
+}
+
+/*
+ * A lone rank waits for nobody, so the next launch may start at once. If the group has failed, its
+ * coops work all the same, and the last to leave spoils what they have written.
+ */
+DEV_INLINE void lone_run(const struct kernel_args *args, struct shmem *shmem,
+			 struct coop_place place, bool combines)
+{
+	struct coop coop = coop_of(args, shmem, false);
+
+	if (!combines)
+		own_tile_clear(&coop);
+	launch_begin(args, place);
+	stream_release();
+	if (combines)
+		lone_combine(&coop, place);
+	else
+		lone_dispatch(&coop, place);
+	coop_end(&coop, 0, 0);
 }
 
 /* Whatever involves no other rank. Only a tally has more than one coop. */

@@ -3,54 +3,87 @@
 #ifndef FERRY_KERNEL_LAUNCH_H
 #define FERRY_KERNEL_LAUNCH_H
 
+#include "kernel/combine/lend.h"
 #include "kernel/counters.h"
 #include "kernel/header.h"
 #include "kernel/masks.h"
 #include "kernel/spoil.h"
 
 /*
- * For one coop, before it begins. A replay makes no host call, and reads host memory only in a long
- * wait, so without this it could run on after the host had failed the group.
+ * Waits for the launch before this one. A replay makes no host call, and reads host memory only in
+ * a long wait, so one coop meanwhile makes sure that the host has not failed the group.
  */
-DEV_INLINE void host_state_take_up(const struct dev_comm *comm)
+DEV_INLINE void launch_begin(const struct kernel_args *args, struct coop_place place)
 {
-	if (is_first_thread() && load_acquire_sys(&own_host_ctrl(comm)->abort))
+	const struct dev_comm *comm = comm_of(args);
+	const bool aborted =
+		place.last && is_first_thread() && load_acquire_sys(&own_host_ctrl(comm)->abort);
+
+	stream_await();
+	if (place.first)
+		counters_begin(args);
+	if (RARELY(aborted))
 		fail(comm, FAULT_ABORTED, comm->rank);
-	coop_sync();
+	/* That read takes a microsecond, in which other coops draw the first tickets. */
+	if (place.last)
+		coop_sync();
+}
+
+DEV_INLINE struct coop coop_of(const struct kernel_args *args, struct shmem *shmem, bool stages)
+{
+	struct coop coop;
+
+	coop.args = args;
+	coop.shmem = shmem;
+	coop.stages = stages;
+	coop.state = 0;
+	if (!args->call.new_route || !args->route.tiles)
+		coop.state |= HAS_COUNTS;
+	if (!has_long_chain(args) && !args->call.new_route)
+		coop.state |= HAS_PLAN;
+	return coop;
 }
 
 /*
- * Sets a coop up, with its first ticket. False if the group has failed, or if a kept route is not
- * what was described.
+ * Draws a coop's first ticket, and loads what it needs of the channel and the route. Each load has
+ * a warp of its own, so that all take one trip to memory. The result is for coop_begin().
  */
-DEV_INLINE bool coop_begin(struct coop *coop, const struct kernel_args *args, struct shmem *shmem)
+DEV_INLINE bool coop_load(struct coop *coop)
 {
+	const struct kernel_args *args = coop->args;
 	const struct transport *t = &args->transport;
-	const bool kept_route = args->call.moves && !args->call.new_route;
-	uint32_t most_tokens = kept_route ? args->route.head->most_tokens : 0;
-	enum fault_code fault;
-	uint64_t seq, reduce_steps;
+	const struct channel *channel = own_channel(t);
+	struct shmem *shmem = coop->shmem;
+	uint64_t seq = 0, reduce_steps = 0, failed = 0;
 
 	if (IN_FULL(t->comm.masks))
 		rejoin(t);
-	seq = own_channel(t)->seq;
-	reduce_steps = own_channel(t)->reduce_steps;
-	coop->args = args;
-	coop->shmem = shmem;
-	coop->credited = 0;
-	coop->counted = !args->call.new_route || !args->route.tiles;
-	coop->planned = false;
-	coop->odd_ticket = false;
-	ticket_draw(coop);
-	if (is_first_thread()) {
+	if (is_last_thread()) {
+		seq = channel->seq;
+		reduce_steps = channel->reduce_steps;
+		failed = load_relaxed_gpu(&own_control(&t->comm)->failed);
+	}
+	ticket_draw(coop, is_last_thread());
+	if (is_last_thread()) {
 		shmem->seq = seq;
 		shmem->reduce_steps = reduce_steps;
+		shmem->failed = failed != 0;
 	}
-	coop->chunks = chunks_of(&args->chunk, most_tokens);
-	fault = route_fault(args);
-	if (fault != FAULT_NONE)
-		return fail(&t->comm, fault, t->comm.rank);
-	return coop_all(!is_first_thread() || !load_acquire_sys(&own_control(&t->comm)->failed));
+	if (is_spare_thread())
+		route_take_up(args, shmem);
+	if (!args->call.new_route)
+		plan_copy(coop);
+	return credits_have_come(t);
+}
+
+/* False if the group has failed. */
+DEV_INLINE bool coop_begin(struct coop *coop, bool has_credits)
+{
+	const struct shmem *shmem = coop->shmem;
+
+	if (coop_all(has_credits))
+		coop->state |= CREDITED;
+	return !(shmem->failed | shmem->unsound);
 }
 
 /* For the coop that ends a call in a group with masks. */
@@ -76,7 +109,7 @@ DEV_INLINE void call_end(const struct coop *coop, uint64_t reduce_steps, bool re
 
 	if (IN_FULL(args->call.out_vote))
 		votes_count(args);
-	if (is_first_thread()) {
+	if (is_last_thread()) {
 		channel->counted = 0;
 		channel->seq = seq;
 		channel->reduce_steps = coop->shmem->reduce_steps + reduce_steps;
@@ -88,17 +121,54 @@ DEV_INLINE void call_end(const struct coop *coop, uint64_t reduce_steps, bool re
 		totals_add(args);
 }
 
-/* Counts a coop out, and returns the channel's `exited` from before. */
+/* Counts a coop out, and returns the channel's `exited` with this coop in it. */
 DEV_INLINE uint64_t coop_exit(const struct coop *coop, bool reads_only)
 {
 	uint64_t *exited = &own_channel(transport_of(coop))->exited;
+	uint64_t own = 1;
 
+	stream_release();
 	coop_sync();
-	if (is_first_thread())
-		coop->shmem->exited =
-			reads_only ? increment_after_reads_gpu(exited) : add_acq_rel_gpu(exited, 1);
+	if (is_first_thread()) {
+		if (has_borrowed(coop))
+			own += EXITED_BORROWER;
+		if (reads_only)
+			coop->shmem->exited = own + add_after_reads_gpu(exited, own);
+		else
+			coop->shmem->exited = own + add_acq_rel_gpu(exited, own);
+	}
 	coop_sync();
 	return coop->shmem->exited;
+}
+
+/* For the last coop of a launch that has not failed so far. */
+DEV_INLINE bool launch_end(const struct coop *coop, uint64_t reduce_steps, bool in_rounds,
+			   bool reads_only)
+{
+	const struct kernel_args *args = coop->args;
+	struct channel *channel = own_channel(&args->transport);
+	const bool combines = coop->stages;
+
+	if (combines && RARELY(coop->shmem->exited >= EXITED_BORROWER) &&
+	    !lenders_check(&args->transport))
+		return false;
+	if (IN_LONG(args->call.halves & HALF_PAUSE)) {
+		if (is_first_thread())
+			channel->counted = channel->planned = 0;
+	} else if (args->call.halves & HALF_COMPLETE) {
+		call_end(coop, reduce_steps, reads_only);
+	} else if (combines && !in_rounds) {
+		loans_return(coop);
+	}
+	return !combines || loans_await(coop);
+}
+
+/* Whether the last coop needs more of the others than that they have read their rows. */
+DEV_INLINE bool exit_needs_fence(const struct kernel_args *args, bool in_rounds)
+{
+	/* Earlier reports of progress, totals to add, rows to void, or votes to count. */
+	return in_rounds || adds_totals(args) ||
+	       IN_FULL(comm_of(args)->masks || args->call.out_vote);
 }
 
 /*
@@ -108,30 +178,22 @@ DEV_INLINE uint64_t coop_exit(const struct coop *coop, bool reads_only)
 DEV_INLINE void coop_end(const struct coop *coop, uint32_t buffered_chunks, uint64_t reduce_steps)
 {
 	const struct kernel_args *args = coop->args;
-	const struct dev_comm *comm = comm_of(args);
 	struct channel *channel = own_channel(&args->transport);
-	/* Only earlier reports, rows to void, or votes to count need a fence. */
-	const bool reads_only = buffered_chunks <= args->chunk.buf_slots.n &&
-				!IN_FULL(comm->masks || args->call.out_vote);
-	uint64_t ended = counters_clock(comm), exited = coop_exit(coop, reads_only);
+	const bool in_rounds = has_long_chain(args) && buffered_chunks > args->chunk.buf_slots.n;
+	const bool reads_only = !exit_needs_fence(args, in_rounds);
+	const uint64_t ended = counters_clock(comm_of(args)), exited = coop_exit(coop, reads_only);
 
-	if (exited % EXITED_FAILED != args->schedule.coops - 1)
+	if (exited % EXITED_BORROWER != args->schedule.coops)
 		return;
-	if (is_first_thread()) {
+	if (is_spare_thread()) {
 		channel->ticket = 0;
 		channel->exited = exited & EXITED_FAILED;
 	}
-	if (exited & EXITED_FAILED) {
+	if (RARELY(exited & EXITED_FAILED ||
+		   !launch_end(coop, reduce_steps, in_rounds, reads_only)))
 		failure_deliver(args);
-		return;
-	}
-	counters_end(&args->transport, ended);
-	if (!(args->call.halves & HALF_COMPLETE))
-		return;
-	if (!(args->call.halves & HALF_PAUSE))
-		call_end(coop, reduce_steps, reads_only);
-	else if (is_first_thread())
-		channel->counted = channel->planned = 0;
+	else
+		counters_end(&args->transport, ended);
 }
 
 #endif

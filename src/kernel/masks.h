@@ -5,7 +5,7 @@
 #ifndef FERRY_KERNEL_MASKS_H
 #define FERRY_KERNEL_MASKS_H
 
-#include "kernel/batch.h"
+#include "kernel/flow.h"
 #include "kernel/transport/credit.h"
 
 /* The resets so far. */

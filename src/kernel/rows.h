@@ -1,11 +1,14 @@
 /* SPDX-License-Identifier: MIT */
 /*
- * The operations that touch the rows' bytes. Each device defines them in arch/. All threads of a
- * coop call them together, after a barrier that follows the filling of the batch.
+ * The operations that touch the rows' bytes. Each device defines them in arch/, and cuts rows into
+ * pieces as it likes.
  *
- *   rows_move(batch, flow, scales)      copies `one` to each of `many`, and their scales likewise
- *   rows_quantise(batch, flow, format)  the same from BF16 to FP8, with scales to `many_scales`
- *   rows_sum(batch, flow)               adds up `many` into `one`, unless that is NULL
+ *   rows_move(flow, from, order, moves, width)
+ *       Copies or quantises the rows of the array `from`, or those that `order` names. Unless the
+ *       flow is listed, it has a barrier between its first loads and its first look at `moves`. So
+ *       some warps can fill that table while the others load. `width` is the most copies of a row.
+ *   rows_sum(flow, operands, sums, share)
+ *       After a barrier that follows the filling of both tables. There are up to 32 sums.
  *   rows_fill(at, bytes, byte)
  */
 #ifndef FERRY_KERNEL_ROWS_H

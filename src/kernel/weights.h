@@ -3,7 +3,7 @@
 #ifndef FERRY_KERNEL_WEIGHTS_H
 #define FERRY_KERNEL_WEIGHTS_H
 
-#include "kernel/batch.h"
+#include "kernel/flow.h"
 #include "kernel/transport/fail.h"
 
 /* The bits of the weight of a slot that a combine's ids leave out: a NaN that no sum makes. */
@@ -76,7 +76,7 @@ DEV_INLINE float own_weight(const struct kernel_args *args, uint32_t token, uint
 {
 	float weight = given_weight(args, token, slot);
 
-	if (args->call.late_ids && slot_has_changed(args, token, slot))
+	if (args->call.late_ids && RARELY(slot_has_changed(args, token, slot)))
 		return weight_moved(args, token, slot);
 	return weight;
 }

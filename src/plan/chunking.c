@@ -10,6 +10,8 @@ enum {
 	FEWEST_SLOTS = 2 * ROUNDS,
 	STEP_ROWS = 128, /* the most that one node sum reads: they should still be cached */
 	FEWEST_STEP_TOKENS = 8,
+	DIRECT_BYTES =
+		128 << 10, /* of a rank's tokens: with more, node sums save more than they cost */
 	WEIGHT_BYTES = 44 << 10, /* the most in a header: one coop copies them */
 };
 
@@ -44,7 +46,7 @@ bool chunking_fits_buffers(const struct chunk_layout *chunk, uint32_t max_tokens
 
 /* A call's sizes, before they are known to fit 32 bits. */
 struct sizes {
-	uint64_t buffer, header;
+	uint64_t buffer, offer_at, header;
 	uint64_t tail_at, scales_at, row;
 	uint32_t token_rows;
 };
@@ -60,7 +62,10 @@ static struct sizes sizes_of(const struct rank_map *map, const struct window_pla
 
 	if (request.header_weights)
 		body = weight_bytes(request.max_tokens, route->topk);
-	s.header = ROUND_UP(sizeof(struct header) + body, MIN_WRITE_BYTES);
+	s.header = s.offer_at = ROUND_UP(sizeof(struct header) + body, sizeof(struct offer));
+	if (map->nodes == 1 && !request.combines)
+		s.header += sizeof(struct offer) + body;
+	s.header = ROUND_UP(s.header, MIN_WRITE_BYTES);
 	s.tail_at = s.scales_at = ROUND_UP(request.payload_bytes, 16);
 	if (!request.combines)
 		s.scales_at += route->topk * (sizeof(uint64_t) + sizeof(float));
@@ -113,6 +118,32 @@ static bool chunk_is_too_long(const struct rank_map *map, const struct route *ro
 	       s.header + wanted_slots * slot_bytes(s, tokens) > s.buffer;
 }
 
+/* A direct combine's buffer has a slot for each batch of each rank of a node. */
+static void direct_plan(const struct rank_map *map, const struct route *route,
+			struct chunk_request request, struct sizes s, struct chunk_layout *chunk)
+{
+	const uint32_t token_rows = request.header_weights ? route->topk : 1;
+	const bool spares_a_wait =
+		map->most_local_ranks > 1 || (request.header_weights && map->nodes > 1);
+
+	if (!request.allows_direct || !spares_a_wait || map->masks)
+		return;
+	for (uint32_t tokens = (uint32_t)MIN(DIRECT_BYTES / s.row,
+					     (uint64_t)DIRECT_BATCHES * route->batch_tokens);
+	     tokens; tokens--) {
+		const uint32_t batches = DIV_UP(tokens, route->batch_tokens),
+			       slots = map->most_local_ranks * batches;
+		const uint64_t bytes = slot_bytes(s, MIN(tokens, route->batch_tokens) * token_rows);
+
+		if (slots <= MAX_BUF_SLOTS && s.header + slots * bytes <= s.buffer) {
+			chunk->direct_tokens = tokens;
+			chunk->direct_batches = batches;
+			chunk->direct_slot_bytes = (uint32_t)bytes;
+			return;
+		}
+	}
+}
+
 int chunking_make(const struct rank_map *map, const struct window_plan *window,
 		  const struct route *route, struct chunk_request request, struct row_layout *row,
 		  struct chunk_layout *chunk)
@@ -141,11 +172,13 @@ int chunking_make(const struct rank_map *map, const struct window_plan *window,
 		.forwards = request.forwards,
 		.slots_apart = request.slots_apart,
 		.token_rows = s.token_rows,
+		.offer_at = (uint32_t)s.offer_at,
 		.header_bytes = (uint32_t)s.header,
 		.slot_bytes = (uint32_t)slot_bytes(s, tokens),
 		.tokens = tokens,
 		.buf_slots = divisor_of(round_chunks * ROUNDS),
 		.round_chunks = divisor_of(round_chunks),
 	};
+	direct_plan(map, route, request, s, chunk);
 	return 0;
 }

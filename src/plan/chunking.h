@@ -11,7 +11,7 @@ struct chunk_request {
 	uint32_t max_tokens;
 	uint64_t payload_bytes;
 	uint32_t scale_count, scale_bytes;
-	bool combines, grads;
+	bool combines, grads, allows_direct;
 	bool header_weights, forwards, slots_apart; /* as in struct chunk_layout */
 };
 

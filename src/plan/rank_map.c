@@ -67,17 +67,17 @@ static void nodes_list(struct rank_map *map)
 		uint16_t node = map->masks ? (uint16_t)rank : map->domain_of[rank];
 
 		map->places[rank].node = node;
-		map->local_rank_of[rank] = infos[node].size++;
+		map->places[rank].local_rank = infos[node].size++;
 		map->nodes = MAX(map->nodes, node + 1U);
 		map->most_local_ranks = MAX(map->most_local_ranks, infos[node].size);
 	}
 	for (uint32_t node = 1; node < map->nodes; node++)
 		infos[node].first = infos[node - 1].first + infos[node - 1].size;
 	for (uint32_t rank = 0; rank < map->ranks; rank++)
-		map->members[infos[map->places[rank].node].first + map->local_rank_of[rank]] =
+		map->members[infos[map->places[rank].node].first + map->places[rank].local_rank] =
 			(uint16_t)rank;
 	map->node = map->places[map->rank].node;
-	map->local_rank = map->local_rank_of[map->rank];
+	map->local_rank = map->places[map->rank].local_rank;
 	map->local_ranks = infos[map->node].size;
 }
 
@@ -86,7 +86,7 @@ static uint16_t forwarder_of(const struct rank_map *map, uint32_t rank, uint32_t
 {
 	struct node_info info = map->node_infos[node];
 
-	return map->members[info.first + map->local_rank_of[rank] % info.size];
+	return map->members[info.first + map->places[rank].local_rank % info.size];
 }
 
 enum link_kind {
@@ -134,7 +134,7 @@ static void links_list(struct rank_map *map)
 		uint32_t net_links = links_count(map, rank, LINK_NET, map->ranks);
 
 		map->most_net_links = MAX(map->most_net_links, net_links);
-		map->places[rank].forwarder = map->local_rank_of[forwarder];
+		map->places[rank].forwarder = map->places[forwarder].local_rank;
 		map->places[rank].link = link_number(map, forwarder, rank);
 		if (link_between(map, map->rank, rank) != LINK_NONE) {
 			uint32_t link = link_number(map, map->rank, rank);

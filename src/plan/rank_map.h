@@ -51,7 +51,6 @@ struct rank_map {
 
 	uint16_t domain_of[FERRY_MAX_RANKS], p2p_rank_of[FERRY_MAX_RANKS];
 	uint16_t p2p_members[FERRY_MAX_RANKS]; /* [p2p_ranks] */
-	uint16_t local_rank_of[FERRY_MAX_RANKS];
 	struct rank_place places[FERRY_MAX_RANKS];
 	struct node_info node_infos[FERRY_MAX_RANKS];
 	uint16_t members[FERRY_MAX_RANKS];

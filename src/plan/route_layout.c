@@ -27,6 +27,7 @@ static void shape_derive(const struct rank_map *map, const struct ferry_route *f
 		.experts = from->experts,
 		.topk = from->topk,
 		.own_topk = OR_DEFAULT(from->own_topk, from->topk),
+		.batch_tokens = 32 / from->topk,
 		.id_bytes = OR_DEFAULT(from->id_bytes, 8),
 		.per_expert = from->layout == FERRY_PER_EXPERT,
 		.align = MAX(from->align, 1),
@@ -39,6 +40,7 @@ static void shape_derive(const struct rank_map *map, const struct ferry_route *f
 		.expert_bin_mask = bins_suffice ? DST_NO_EXPERT : COUNT_BINS - FERRY_MAX_RANKS - 1,
 		.group_tokens = divisor_of(route_group_tokens(from->topk)),
 		.by_topk = divisor_of(from->topk),
+		.by_own_topk = divisor_of(OR_DEFAULT(from->own_topk, from->topk)),
 		.by_share = divisor_of(share),
 		.by_larger_share = divisor_of(share + 1),
 		.header_columns = divisor_of(1 + DIV_UP(from->experts, map->ranks)),
@@ -60,6 +62,10 @@ static void shape_derive(const struct rank_map *map, const struct ferry_route *f
 	r->local_experts = route_first_expert(r, map->rank + 1) - r->first_expert;
 	r->columns = divisor_of(1 + r->local_experts);
 	r->sections = r->per_expert ? r->local_experts : map->ranks;
+	r->bins = map->ranks + MIN(r->experts, r->expert_bin_mask + 1);
+	r->offsets_at = map->ranks;
+	r->starts_at = r->offsets_at + (map->ranks + 1) * r->columns.n;
+	r->plan_words = r->starts_at + r->sections + 1;
 }
 
 static void recv_part_size(uint32_t ranks, uint32_t max_tokens, struct route *r)
@@ -107,15 +113,12 @@ static void *part_take(struct part *part, uint64_t bytes)
 static struct route_sizes tables_place(const struct rank_map *map, const struct ferry_route *from,
 				       struct route *r)
 {
-	const uint64_t word = sizeof(uint32_t), ranks = map->ranks, columns = r->columns.n;
+	const uint64_t word = sizeof(uint32_t), ranks = map->ranks;
 	const uint64_t groups = DIV_UP(r->tokens, r->group_tokens.n);
 	struct part send = {(uintptr_t)from->send_part, 0}, recv = {(uintptr_t)from->recv_part, 0};
 
 	r->head = part_take(&send, sizeof(*r->head));
-	r->source_tokens = part_take(&send, word * ranks);
-	r->counts = part_take(&send, word * ranks * columns);
-	r->offsets = part_take(&send, word * (ranks + 1) * columns);
-	r->starts = part_take(&send, word * (r->sections + 1));
+	r->plan = part_take(&send, word * r->plan_words);
 	r->tile_counts = part_take(&send, word * MIN(groups, MAX_TILES) * (ranks + r->experts));
 	r->token_bits = part_take(&send, word * groups * map->nodes);
 	r->send_entries = part_take(&send, sizeof(struct send_entry) * r->tokens * r->topk);

@@ -1,95 +1,189 @@
 /* SPDX-License-Identifier: MIT */
 /* docs/design.md has the reasons for these choices. */
 #include "plan/schedule.h"
+#include "plan/chain.h"
 #include "plan/chunking.h"
 
 enum {
-	COOP_BYTES = 256 << 10, /* with less to move, an SM is better off as one wide coop */
-	ITEM_BYTES = 128 << 10, /* with less, a large call's coops spend their time on tables */
-	HURRIED_CHUNKS = 2,
+	COOP_BYTES = 256 << 10,	 /* with less to move, an SM is better off as one wide coop */
+	ITEM_BYTES = 256 << 10,	 /* with less, a large call's coops spend their time on tables */
+	SHARE_BYTES = 2 << 10,	 /* the least of a row that is worth a coop */
+	HASTY_BYTES = 128 << 10, /* with less, a rank's rows are ready about when its header is */
+	SOLO_BYTES = 32 << 10,	 /* with less, a chunk is done sooner than parts can be counted */
+	LEAST_TURNS = 4,	 /* items of each kind, for a coop of a long call */
+	HURRIED_CHUNKS = 4,
 	WIRED_CHUNKS = 8, /* in hand: the wire idles until the first of them is done */
 };
 
 /* What the choices go by, if routing is even and all ranks have as many tokens. */
 struct load {
-	uint32_t coops, chunk_tokens, cache_bytes;
+	uint32_t coops, cache_bytes;
+	uint32_t chunk_tokens; /* that a chunk is expected to have */
+	uint64_t all_chunks;
 	uint64_t chunks; /* in hand at once */
 	bool hurries; /* it waits for a wire, and so ends soonest if its first chunks leave soon */
 };
 
+/* A rank that cannot tell how much is coming prepares for much. */
+static uint32_t tokens_expected(const struct kernel_args *args)
+{
+	if (args->route.tokens)
+		return args->route.tokens;
+	return OR_DEFAULT(args->call.shape[SHAPE_MAX_TOKENS], FERRY_MAX_TOKENS);
+}
+
 /* Cuts chunks finer until `items` uncut ones would about fill the coops. */
 static uint32_t parts_for(struct load load, uint64_t items)
 {
-	uint32_t parts = 1;
-
-	while (parts < load.chunk_tokens && 2 * items * parts <= load.coops)
-		parts *= 2;
-	return parts;
+	return (uint32_t)MIN(MAX(load.coops / items, 1), load.chunk_tokens);
 }
 
-/* And finer still, until a part of a chunk's `bytes` fits a coop's share of the cache. */
+/*
+ * And finer still, until a part of a chunk's `bytes` fits a coop's share of the cache, and a long
+ * call has enough items that its coops end together.
+ */
 static uint32_t parts_cached(struct load load, uint64_t items, double bytes)
 {
 	const double coop_bytes = (double)load.cache_bytes / load.coops;
 	uint32_t parts = parts_for(load, items);
 
 	while (parts < load.chunk_tokens && bytes > coop_bytes * parts)
+		parts = MIN(2 * parts, load.chunk_tokens);
+	if (load.all_chunks > 2 * load.chunks && 2 * parts <= load.chunk_tokens &&
+	    load.all_chunks * (items / load.chunks) * parts < (uint64_t)LEAST_TURNS * load.coops)
 		parts *= 2;
 	return parts;
 }
 
+/* The same coops, less those that have other items in hand. */
+static struct load load_beside(struct load load, uint32_t items)
+{
+	load.coops -= MIN(items, load.coops / 4);
+	return load;
+}
+
+/* The same, if that still leaves most of them: then each coop has but one item. */
+static struct load load_less(struct load load, uint64_t items)
+{
+	if (2 * items <= load.coops)
+		load.coops -= (uint32_t)items;
+	return load;
+}
+
+/* Where coops outnumber the sums that go to the output, several share the columns of each. */
+static uint32_t shares_for(const struct kernel_args *args, uint32_t coops, uint64_t sums)
+{
+	return (uint32_t)MIN(MAX(coops / sums, 1), DIV_UP(args->row.payload_bytes, SHARE_BYTES));
+}
+
+static bool is_solo(const struct kernel_args *args, struct load load)
+{
+	return load.chunk_tokens * args->row.payload_bytes <= SOLO_BYTES;
+}
+
+/* Ids alone are little work, and must leave the coops to the rows. */
+static uint32_t fills_for(const struct kernel_args *args, uint32_t coops)
+{
+	if (args->call.flags & FERRY_ZERO_PAD)
+		return MIN(args->route.sections + 1, coops);
+	if (args->dispatch.out_ids)
+		return MIN(args->route.sections + 1, DIV_UP(coops, 4));
+	return 0;
+}
+
+static bool sections_are_fixed(const struct kernel_args *args)
+{
+	const struct route *route = &args->route;
+
+	return (!route->per_expert || comm_of(args)->ranks == 1) && route->stride &&
+	       route->dense_tokens && !args->dispatch.out_places;
+}
+
+/* Beside its rows, a call has an item for each header, and one that checks them. */
+static uint32_t header_items(const struct kernel_args *args)
+{
+	return comm_of(args)->nodes + 1;
+}
+
+/* The coops that a call's first rows have. */
+static struct load load_of_first(const struct kernel_args *args, struct load load, enum chain chain)
+{
+	return chain == CHAIN_SHORT ? load_beside(load, header_items(args)) : load;
+}
+
+static void packs_schedule(const struct kernel_args *args, struct load load, struct schedule *s)
+{
+	const uint32_t buf_slots = args->chunk.buf_slots.n;
+	const uint32_t own_chunks =
+		args->call.moves ? DIV_UP(MAX(args->route.tokens, 1), args->chunk.tokens) : 0;
+	uint32_t items = comm_of(args)->ranks * s->pull_parts.n, early_chunks = buf_slots;
+
+	s->pack_lead = buf_slots / 2;
+	if (comm_of(args)->nodes == 1 && s->chain == CHAIN_LONG) {
+		/* With no wire to feed, packs lead by what the coops have in hand or the cache
+		 * holds. */
+		const uint32_t in_hand = DIV_UP(load.coops, items + s->pack_parts.n);
+		const uint32_t cached = load.cache_bytes / 4 / args->chunk.slot_bytes;
+
+		s->pack_lead = MIN(s->pack_lead, MAX(in_hand, cached));
+		if ((args->call.halves & HALF_BOTH) == HALF_BOTH)
+			early_chunks = s->pack_lead;
+	}
+	s->early_packs = MIN(own_chunks, early_chunks) * s->pack_parts.n;
+	if (own_chunks > early_chunks)
+		items += s->pack_parts.n;
+	s->chunk_items = divisor_of(items);
+	s->chunk_items_in_rounds = divisor_of(items + 1);
+}
+
 static void dispatch_schedule(const struct kernel_args *args, struct load load, struct schedule *s)
 {
-	const struct dev_comm *comm = comm_of(args);
-	const uint32_t buf_slots = args->chunk.buf_slots.n;
-	uint32_t packs = parts_for(load, load.hurries ? 1 : load.chunks);
-	uint32_t pulls = parts_for(load, load.hurries ? comm->nodes : load.chunks * comm->ranks);
-	uint32_t items = comm->ranks * pulls;
-	uint32_t early_chunks = buf_slots;
+	const uint32_t tokens = tokens_expected(args), fills = fills_for(args, load.coops);
+	const uint32_t packs =
+		is_solo(args, load) ? 1
+				    : parts_for(load_of_first(args, load, s->chain), load.chunks);
+	const uint32_t pulls =
+		parts_for(load_less(load, header_items(args) + packs * load.chunks + fills),
+			  (load.hurries ? 1 : load.chunks) * comm_of(args)->ranks);
 
 	s->pack_parts = divisor_of(packs);
 	s->pull_parts = divisor_of(pulls);
-	s->pack_lead = buf_slots / 2;
-	if (comm->nodes == 1) {
-		/*
-		 * With no wire to feed, packs lead by what the coops have in hand or the cache
-		 * holds.
-		 */
-		uint32_t in_hand = DIV_UP(load.coops, items + packs);
-		uint32_t cached = load.cache_bytes / 4 / args->chunk.slot_bytes;
-
-		s->pack_lead = MIN(s->pack_lead, MAX(in_hand, cached));
-		early_chunks = s->pack_lead;
-	}
-	if (args->route.tokens > early_chunks * load.chunk_tokens)
-		items += packs;
-	s->chunk_items = divisor_of(items);
-	s->chunk_items_in_rounds = divisor_of(items + 1);
-	s->plan_first = load.coops >= 4;
-	if (args->dispatch.out_ids || args->call.flags & FERRY_ZERO_PAD)
-		s->fills = MIN(args->route.sections + 1, load.coops);
+	packs_schedule(args, load, s);
+	s->pull_chunks = MIN(DIV_UP(tokens, args->chunk.tokens), args->chunk.buf_slots.n);
+	s->pull_first = (uint64_t)tokens * args->row.bytes <= HASTY_BYTES;
+	s->plan_first = load.coops >= 4 || s->in_place;
+	s->fills = fills;
+	s->fixed_sections = sections_are_fixed(args);
+	s->one_item_each =
+		s->chain == CHAIN_SHORT &&
+		header_items(args) + s->early_packs + fills + s->pull_chunks * s->chunk_items.n <=
+			load.coops;
 }
 
-static void combine_schedule(const struct kernel_args *args, struct load load, struct schedule *s)
+static void steps_schedule(const struct kernel_args *args, struct load load, struct schedule *s)
 {
 	const struct dev_comm *comm = comm_of(args);
 	const uint32_t local_peers = comm->local_ranks - 1;
 	const uint64_t steps = load.chunks * comm->steps_per_chunk;
 	const double bytes = even_share(comm->ranks, args->route.own_topk) * args->chunk.slot_bytes;
-	uint32_t rank_parts = parts_cached(load, steps * MAX(local_peers, 1), bytes);
+	const uint32_t rank_parts = s->in_place || is_solo(args, load)
+					    ? 1
+					    : parts_cached(load_of_first(args, load, s->chain),
+							   steps * MAX(local_peers, 1), bytes);
+	const struct load late =
+		load_less(load, header_items(args) + steps * local_peers * rank_parts);
 	/* A node sum reads from all its ranks, but writes less. */
-	uint32_t node_parts = parts_cached(load, steps, bytes * comm->local_ranks / 2);
-	uint32_t final_parts = parts_for(load, load.chunks);
+	const uint32_t node_parts = parts_cached(late, steps, bytes * comm->local_ranks / 2);
+	const bool shares = comm->nodes == 1 && late.coops < load.coops;
 
 	s->rank_parts = divisor_of(rank_parts);
-	s->node_parts = divisor_of(node_parts);
-	s->final_parts = divisor_of(final_parts);
+	s->node_slices = divisor_of(node_parts);
+	s->node_shares =
+		divisor_of(shares ? shares_for(args, late.coops, tokens_expected(args)) : 1);
+	s->node_parts = divisor_of(node_parts * s->node_shares.n);
 	s->chunk_steps = divisor_of(comm->steps_per_chunk);
 	s->step_rank_items = divisor_of(local_peers * rank_parts);
-	s->step_items = divisor_of(s->step_rank_items.n + node_parts);
-	s->chunk_items = divisor_of(final_parts);
-	s->chunk_items_in_rounds =
-		divisor_of(final_parts + 1 + comm->steps_per_chunk * s->step_items.n);
+	s->step_items = divisor_of(s->step_rank_items.n + s->node_parts.n);
 	if (!local_peers)
 		return;
 	/*
@@ -97,9 +191,33 @@ static void combine_schedule(const struct kernel_args *args, struct load load, s
 	 * seldom waits. It must stay within the staging ring, and ahead of the final sum.
 	 */
 	s->node_lag = MAX(load.coops / s->step_items.n, 1);
-	if (load.hurries)
-		s->node_lag = DIV_UP(s->node_lag, 4);
+	if (s->chain == CHAIN_SHORT && comm->nodes == 1)
+		s->node_lag = (uint32_t)steps;
 	s->node_lag = MIN(s->node_lag, args->chunk.buf_slots.n / (comm->nodes > 1 ? ROUNDS : 2));
+}
+
+static void combine_schedule(const struct kernel_args *args, struct load load, struct schedule *s)
+{
+	const struct dev_comm *comm = comm_of(args);
+	const uint32_t tokens = tokens_expected(args), final_parts = parts_for(load, load.chunks);
+	const uint64_t direct_sends =
+		(uint64_t)comm->ranks * DIV_UP(tokens, args->route.batch_tokens);
+	uint64_t items;
+
+	steps_schedule(args, load, s);
+	s->final_slices = divisor_of(final_parts);
+	s->final_shares = divisor_of(shares_for(args, load.coops / 2, tokens));
+	s->chunk_items = s->final_parts = divisor_of(final_parts * s->final_shares.n);
+	s->chunk_items_in_rounds =
+		divisor_of(s->final_parts.n + 1 + comm->steps_per_chunk * s->step_items.n);
+	s->direct_shares = divisor_of(
+		shares_for(args, load_less(load, header_items(args) + direct_sends).coops, tokens));
+	items = comm->steps_per_chunk * s->step_items.n +
+		(comm->nodes > 1 ? 1 + s->final_parts.n : 0);
+	if (tokens <= args->chunk.direct_tokens)
+		items = direct_sends + (uint64_t)tokens * s->direct_shares.n;
+	s->one_item_each = s->chain == CHAIN_SHORT && tokens <= args->chunk.tokens &&
+			   header_items(args) + items <= load.coops;
 }
 
 /* Wide coops end a few items soonest. Narrow ones overlap the waits of many. */
@@ -111,7 +229,8 @@ static uint32_t coops_for(const struct kernel_args *args, struct device_share sh
 	for (; coops < share.sms * share.coops_per_sm; coops *= 2) {
 		bool has_work = args->call.moves ? bytes > (double)coops * COOP_BYTES
 						 : coops < args->route.tiles;
-		bool would_spill_cache = stages && 2 * coops > share.cache_bytes / ITEM_BYTES;
+		bool would_spill_cache =
+			stages && coops > share.sms && 2 * coops > share.cache_bytes / ITEM_BYTES;
 
 		if (!has_work || would_spill_cache)
 			break;
@@ -119,12 +238,41 @@ static uint32_t coops_for(const struct kernel_args *args, struct device_share sh
 	return coops;
 }
 
-/* A rank that cannot tell how much is coming prepares for much. */
-static uint32_t tokens_expected(const struct kernel_args *args)
+/* A combine needs the rest only to search a route. */
+static uint32_t plan_words_for(const struct kernel_args *args, enum chain chain)
 {
-	if (args->route.tokens)
-		return args->route.tokens;
-	return OR_DEFAULT(args->call.shape[SHAPE_MAX_TOKENS], FERRY_MAX_TOKENS);
+	const struct route *route = &args->route;
+	const uint32_t ranks = comm_of(args)->ranks;
+	const uint32_t room = chain == CHAIN_LONG ? COOP_PLAN_WORDS : SHORT_PLAN_WORDS;
+	const bool needs_all = kind_of(args) != CALL_COMBINE || !route->dense_tokens;
+
+	if (kind_of(args) == CALL_BARRIER)
+		return 0;
+	if (needs_all && route->plan_words <= room)
+		return route->plan_words;
+	return ranks <= room ? ranks : 0;
+}
+
+/* A token or a few for each coop, and one coop for the route. A sum may share out its columns. */
+static struct schedule lone_schedule(const struct kernel_args *args, struct device_share share)
+{
+	const struct route *route = &args->route;
+	const uint32_t workers = MAX(share.sms - 1, 1), tokens = MAX(route->tokens, 1);
+	struct schedule s = {.chain = CHAIN_LONE, .plan_words = plan_words_for(args, CHAIN_LONE)};
+	uint32_t shares = 1;
+
+	if (kind_of(args) == CALL_COMBINE)
+		shares = shares_for(args, workers, tokens);
+	s.lone_tokens = MIN(DIV_UP(tokens, workers), route->group_tokens.n);
+	s.lone_shares = divisor_of(shares);
+	s.lone_items = DIV_UP(route->tokens, s.lone_tokens) * shares;
+	s.lone_workers = MIN(s.lone_items, workers);
+	if (kind_of(args) != CALL_COMBINE) {
+		s.fills = fills_for(args, share.sms);
+		s.fixed_sections = sections_are_fixed(args);
+	}
+	s.sms = s.coops = MIN(s.lone_workers + MAX(s.fills, 1), share.sms);
+	return s;
 }
 
 struct schedule schedule_make(const struct kernel_args *args, struct device_share share)
@@ -137,9 +285,18 @@ struct schedule schedule_make(const struct kernel_args *args, struct device_shar
 	const double rows_per_token = route->per_expert ? route->own_topk : ranks_per_token;
 	const uint32_t chunks = DIV_UP(tokens, args->chunk.tokens);
 	const bool wired = comm->nodes > 1, fits = chunks <= buf_slots;
-	struct load load = {.chunk_tokens = args->chunk.tokens, .cache_bytes = share.cache_bytes};
-	struct schedule s = {0};
+	struct load load = {.all_chunks = chunks,
+			    .chunk_tokens = MIN(args->chunk.tokens, tokens),
+			    .cache_bytes = share.cache_bytes};
+	struct schedule s = {.chain = chain_choose(args),
+			     .in_place = chain_is_in_place(args, share.wait_bytes)};
 
+	if (s.chain == CHAIN_LONE)
+		return lone_schedule(args, share);
+	s.plan_words = plan_words_for(args, s.chain);
+	/* A coop needs its block to itself to make its own route, and to run the smaller builds. */
+	if (s.chain == CHAIN_SHORT)
+		share.coops_per_sm = 1;
 	if (!args->call.moves)
 		share.sms = MIN(share.sms, route->tiles + 1);
 	s.sms = share.sms;

@@ -3,7 +3,6 @@
 #include "util/error.h"
 #include <inttypes.h>
 
-#define PAGE_BYTES (UINT64_C(64) << 10) /* the largest that aarch64 uses */
 #define GPU_PAGE_BYTES (UINT64_C(2) << 20)
 
 enum {
@@ -26,7 +25,8 @@ static void host_place(const struct rank_map *map, uint32_t rails, struct host_l
 	host->rails = rails;
 	host->side_buffers = (uint32_t)streams;
 	region_take(&end, sizeof(struct host_ctrl) + map->ranks * sizeof(struct peer_state));
-	host->signals_at = region_take(&end, streams * sizeof(struct signals));
+	host->signals_at =
+		region_take(&end, map->most_local_ranks * streams * sizeof(struct signals));
 	host->ring_at = region_take(&end, rails * sizeof(struct desc) << host->ring_bits);
 	host->counts_at = region_take(&end, sizeof(int32_t) * (map->ranks + most_experts));
 	host->bytes = ROUND_UP(end, PAGE_BYTES);
@@ -58,7 +58,7 @@ static void device_place(const struct rank_map *map, struct window_plan *plan)
 static int buffers_size(struct window_plan *plan)
 {
 	const uint64_t budget = plan->budget_bytes;
-	uint64_t fixed = plan->host.bytes + plan->device.buffers_at + 2 * PAGE_BYTES;
+	uint64_t fixed = plan->host.bytes + plan->device.buffers_at + 2 * (uint64_t)PAGE_BYTES;
 	uint64_t least = fixed + (uint64_t)plan->buffers * MIN_BUFFER_BYTES, each;
 
 	if (budget < least)
@@ -119,7 +119,8 @@ uint64_t window_most_bytes(uint32_t ranks, uint64_t budget_bytes)
 	 * Every other rank may be a link. The rest grows with the ranks, and is rounded to pages.
 	 */
 	uint64_t buffers = CHANNELS * (2 * (uint64_t)ranks - 1);
-	uint64_t useful = buffers * MAX_BUFFER_BYTES + ranks * PAGE_BYTES + 2 * GPU_PAGE_BYTES;
+	uint64_t useful =
+		buffers * MAX_BUFFER_BYTES + (uint64_t)ranks * PAGE_BYTES + 2 * GPU_PAGE_BYTES;
 
 	return ROUND_UP(MIN(useful, budget_bytes), GPU_PAGE_BYTES);
 }

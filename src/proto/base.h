@@ -23,6 +23,7 @@
 enum {
 	LINE_BYTES = 128, /* a GPU's cache line */
 	SECTOR_BYTES = 32,
+	PAGE_BYTES = 64 << 10, /* of a window: the largest that aarch64 uses */
 	CHANNELS = 2,	       /* calls that can be open at once */
 	MAX_RAILS = 4,	       /* NICs of a rank */
 	MAX_BUF_SLOTS = 128,   /* chunks that a buffer can hold */

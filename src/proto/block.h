@@ -3,11 +3,11 @@
 #ifndef FERRY_PROTO_BLOCK_H
 #define FERRY_PROTO_BLOCK_H
 
-/* A block takes all of an SM's registers, so a budget of SMs is a number of blocks. */
+/* A full block takes all of an SM's registers, so a budget of SMs is a number of blocks. */
 enum {
 	BLOCK_THREADS = 512, /* one coop, or split evenly among several */
 	COOPS_PER_SM = 4,
-	SHMEM_BYTES = 55 << 10, /* which is more than a kernel can declare */
+	SHMEM_BYTES = 60 << 10, /* which is more than a kernel can declare */
 };
 
 #endif

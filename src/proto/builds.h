@@ -1,15 +1,16 @@
 /* SPDX-License-Identifier: MIT */
 /*
- * A decode's time follows the code and the arguments that it touches, so a GPU has three builds of
- * the kernels. A call takes the smallest that will do. CPU ranks and the host have the full one.
+ * A call's time follows the code that it touches, so a GPU has four builds of the kernels. A call
+ * takes the smallest that will do. CPU ranks and the host have the full one.
  */
 #ifndef FERRY_PROTO_BUILDS_H
 #define FERRY_PROTO_BUILDS_H
 
 enum build {
-	BUILD_PLAIN,
-	BUILD_PROFILED,
-	BUILD_FULL, /* masks, and whatever needs_full_build() names */
+	BUILD_PLAIN,	/* the lone and short chains */
+	BUILD_PROFILED, /* those, for a group with a profile */
+	BUILD_LONG,	/* the long chain */
+	BUILD_FULL,	/* masks, and whatever needs_full_build() names */
 	BUILDS,
 };
 
@@ -17,8 +18,13 @@ enum build {
 #define BUILD BUILD_FULL
 #endif
 
-/* A condition that can hold only in the full build. The others lose the code that it guards. */
+/* A condition that can hold only in some builds. The others lose the code that it guards. */
+#define HAS_LONG_CHAIN (BUILD >= BUILD_LONG)
+#define IN_LONG(condition) (HAS_LONG_CHAIN && (condition))
 #define IN_FULL(condition) (BUILD == BUILD_FULL && (condition))
-#define PROFILED(comm) (BUILD == BUILD_PROFILED || IN_FULL((comm)->counters))
+#define PROFILED(comm) (BUILD == BUILD_PROFILED || IN_LONG(RARELY((comm)->counters)))
+
+/* Keeps what it guards out of the way, since every jump that is taken costs time. */
+#define RARELY(condition) __builtin_expect(!!(condition), 0)
 
 #endif

@@ -12,11 +12,19 @@
 
 #include "proto/route.h"
 
+/* A head has a word for each token of its chunk. In a staging ring, that has the slots it covers.
+ */
 enum {
-	CHUNK_HEAD_BYTES = 128 /* token bits in a dispatch; slot bits in a staging ring */
+	CHUNK_HEAD_BYTES = GROUP_TOKENS * sizeof(uint32_t)
 };
 
-static_assert(GROUP_TOKENS * sizeof(uint32_t) <= CHUNK_HEAD_BYTES, "a head holds a word a row");
+/* In a dispatch it is 0 if the node does not want the token, and otherwise has these. */
+enum {
+	HEAD_RANK_BITS = 24, /* a bit for each local rank that does; those of a large node share */
+	HEAD_ROW_SHIFT = HEAD_RANK_BITS, /* which of the slot's rows it has */
+	HEAD_IN_PLACE =
+		1 << 30, /* its payload has gone straight to the ranks that offered arrays */
+};
 
 /* This and the next follow from the call's shape, so all ranks agree on them. */
 struct row_layout {
@@ -30,9 +38,19 @@ struct chunk_layout {
 	uint32_t forwards;	 /* a combine has no node sums: see combine/forward.h */
 	uint32_t slots_apart;	 /* and no rank sums either */
 	uint32_t token_rows;	 /* the rows that one token can have in a slot */
+	uint32_t offer_at;	 /* in the header of a dispatch on one node */
 	uint32_t header_bytes, slot_bytes;
 	uint32_t tokens; /* of a chunk: a power of two */
 	struct divisor buf_slots, round_chunks;
+	/* A combine is direct if no rank has more tokens than this: see combine/direct.h. */
+	uint32_t direct_tokens, direct_batches, direct_slot_bytes;
+};
+
+/* In a staging ring, a row may have one of these for each slot, in place of their sum. */
+struct loan {
+	alignas(16) uint64_t at; /* where the slot's row lies among the node's registered arrays */
+	float weight;
+	uint32_t adds; /* 0 if it is left out */
 };
 
 /*
@@ -43,20 +61,62 @@ enum {
 	TO_CALLER = 2,
 };
 
+/*
+ * How a rank's coops get from a call's arguments to its rows. Peers cannot tell, since the buffers
+ * and signals are the same.
+ */
+enum chain {
+	CHAIN_LONG,  /* counts and plans are work items, which others wait for */
+	CHAIN_SHORT, /* each coop makes its own: the call is small, and has no rounds */
+	CHAIN_LONE,  /* the same in a group of one rank, where no coop waits for another */
+};
+
+enum {
+	IN_PLACE_RANKS = 32, /* the most on a node whose rows are used in place */
+	DIRECT_BATCHES = 2,  /* the most that a rank has in a direct combine */
+};
+
+/* The most that a call of the short chain may have. */
+enum {
+	SHORT_RANKS = 64,
+	SHORT_TOKENS = 256,
+	SHORT_SLOTS = 2816, /* of those */
+	SHORT_BINS = 4096,  /* for all of their groups */
+	SHORT_PLAN_WORDS = 2560,
+};
+
+enum {
+	COOP_PLAN_WORDS = 576 /* that even a narrow coop has room for */
+};
+
 /* Each rank's own choice, which changes only the speed. A chunk is cut into parts, by token. */
 struct schedule {
+	uint32_t chain; /* enum chain */
 	uint32_t sms, coops;
-	uint32_t uncached; /* both ends, if the call's rows are too many for a GPU's cache */
+	uint32_t one_item_each; /* there are about as many coops as items, or more */
+	uint32_t plan_words; /* that each coop has a copy of: none, the sources' tokens, or all */
+	uint32_t in_place;   /* local peers write the caller's `out`, or read its `x` */
+	uint32_t uncached;   /* both ends, if the call's rows are too many for a GPU's cache */
+
+	/* The lone chain's. An item is one of the shares of the columns of a slice. */
+	uint32_t lone_workers, lone_items, lone_tokens;
+	struct divisor lone_shares;
 
 	/* A dispatch's. */
-	uint32_t fills;	     /* work items that mark the rows which receive nothing */
-	uint32_t pack_lead;  /* chunks that packs lead pulls by */
-	uint32_t plan_first; /* there are coops to spare for the waits on headers */
+	uint32_t fixed_sections; /* a received token's row follows from its source's count alone */
+	uint32_t early_packs;
+	uint32_t fills;	      /* work items that mark the rows which receive nothing */
+	uint32_t pack_lead;   /* chunks that packs lead pulls by */
+	uint32_t plan_first;  /* there are coops to spare for the waits on headers */
+	uint32_t pull_chunks; /* in the short chain's list; a pull goes on to every so many */
+	uint32_t pull_first;  /* the first chunk may come as soon as the headers do */
 	struct divisor pack_parts, pull_parts;
 
 	/* A combine's. */
 	uint32_t node_lag; /* reduce steps that node sums trail rank sums by */
 	struct divisor rank_parts, node_parts, final_parts;
+	/* A part of those two is a share of the columns of a slice. */
+	struct divisor node_slices, node_shares, final_slices, final_shares, direct_shares;
 	struct divisor chunk_steps;
 	struct divisor step_rank_items; /* a step's rank sums */
 	struct divisor step_items;	/* those, and its node sum */
@@ -67,9 +127,10 @@ struct schedule {
 	struct divisor chunk_items, chunk_items_in_rounds;
 };
 
+/* Only the long chain has more chunks than slots. */
 DEV_INLINE uint32_t chunk_buf_slot(const struct chunk_layout *layout, uint32_t chunk)
 {
-	return divide(chunk, layout->buf_slots).remainder;
+	return HAS_LONG_CHAIN ? divide(chunk, layout->buf_slots).remainder : chunk;
 }
 
 DEV_INLINE uint32_t chunk_round(const struct chunk_layout *layout, uint32_t chunk)

@@ -11,9 +11,9 @@
 /* Any rank, seen from this node. */
 struct rank_place {
 	uint16_t node;
-	uint16_t forwarder; /* the local rank that its tokens reach first */
-	uint16_t link;	    /* its link at that rank, if it is on another node */
-	uint16_t unused;
+	uint16_t forwarder;  /* the local rank that its tokens reach first */
+	uint16_t link;	     /* its link at that rank, if it is on another node */
+	uint16_t local_rank; /* on its own node */
 };
 
 struct node_info {
@@ -46,9 +46,9 @@ struct dev_comm {
 	char *device_windows, *host_windows; /* the node's, side by side */
 	struct device_layout device;
 	struct host_layout host;
-	/* The first local rank's: in its device window with GPUDirect, else in its host window. */
+	/* In the device window with GPUDirect, else in the host window. */
 	char *net_buffers;
-	uint64_t net_buffers_step;
+	int32_t device_pages, net_pages; /* from one local rank's to the next's */
 
 	const struct rank_place *places;    /* [ranks] */
 	const struct node_info *node_infos; /* [nodes] */
@@ -69,6 +69,25 @@ struct transport {
 	uint32_t channel;
 	uint64_t *wait_ns;	     /* [ranks] the caller's, or NULL */
 	struct ferry_calls *profile; /* the call's entry among the counters, if there are any */
+
+	/* This rank's, for the channel. A small call has no time to work them out. */
+	struct channel *own_channel;
+	struct local_peer *local_peers;
+	struct signals *signals;
+	char *buffers, *net_buffers;
 };
+
+static inline void transport_aim(struct transport *t)
+{
+	const struct dev_comm *comm = &t->comm;
+	const uint64_t buffer_at = (uint64_t)t->channel * comm->host.buffer_bytes;
+	char *window = comm->device_windows + comm->local_rank * comm->device.bytes;
+
+	t->own_channel = &((struct control *)window)->channel[t->channel];
+	t->local_peers = (struct local_peer *)(window + comm->device.local_peers_at) + t->channel;
+	t->signals = (struct signals *)(window + comm->device.signals_at) + t->channel;
+	t->buffers = window + comm->device.buffers_at + buffer_at;
+	t->net_buffers = comm->net_buffers + buffer_at;
+}
 
 #endif

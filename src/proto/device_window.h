@@ -19,12 +19,15 @@ struct device_layout {
  */
 #define EXITED_FAILED (UINT64_C(1) << 32)
 
+/* Counts the coops that have read rows in a local peer's arrays. */
+#define EXITED_BORROWER (UINT64_C(1) << 16)
+
 /* A channel's state. It advances on the device, so that graphs can replay a call. */
 struct channel {
 	alignas(LINE_BYTES) uint64_t seq; /* SEQ_PER_CALL for each earlier call */
 	uint64_t reduce_steps;		  /* of all earlier calls */
 	alignas(LINE_BYTES) uint64_t ticket;
-	alignas(LINE_BYTES) uint64_t exited;  /* coops of this launch, plus EXITED_FAILED */
+	alignas(LINE_BYTES) uint64_t exited;  /* coops of this launch, and the two above */
 	alignas(LINE_BYTES) uint64_t counted; /* tiles */
 	alignas(LINE_BYTES) uint64_t planned; /* seq + SEQ_PER_CALL + the most tokens of a rank */
 	alignas(LINE_BYTES) uint64_t consumed[ROUNDS]; /* work items that have read each round */
@@ -45,9 +48,20 @@ struct control {
 struct local_peer {
 	/* Written by that rank. */
 	alignas(LINE_BYTES) uint64_t progress; /* the last round that it has consumed */
-	uint64_t staged[MAX_BUF_SLOTS];	       /* the step in each slot of its staging ring here */
+	uint64_t staged[MAX_BUF_SLOTS];	       /* of each slot of its staging ring here */
 
 	alignas(LINE_BYTES) uint64_t parts_done[MAX_BUF_SLOTS]; /* of what this rank stages there */
 };
+
+/* `staged` has the step in that slot, and whether the slot has loans in place of sums. */
+DEV_INLINE uint64_t staged_of(uint64_t step, bool lent)
+{
+	return step << 1 | lent;
+}
+
+DEV_INLINE bool staged_is_lent(uint64_t staged)
+{
+	return staged & 1;
+}
 
 #endif

@@ -53,6 +53,25 @@ enum {
 struct header {
 	alignas(64) uint32_t shape[SHAPE_FIELDS];
 	uint32_t tokens, vote;
+	uint32_t in_place; /* a dispatch's header has an offer, and its rank takes up the others' */
+};
+
+/* Rows and their scales in the caller's memory. Steps are in bytes. */
+struct array {
+	char *rows, *scales;
+	uint64_t row_step, scale_row_step, scale_column_step;
+	uint64_t scale_section_gap; /* what a section's scales lie beyond the last's rows, modulo
+				       2^64 */
+};
+
+/*
+ * Lets the node write a dispatch's rows straight into a rank's registered arrays. Unless each
+ * source has a fixed section, SIGNAL_GRANT later vouches for what follows it: the first row of each
+ * source in each column of the counts, as [ranks][header_columns].
+ */
+struct offer {
+	alignas(64) struct array out; /* as if the rank's arrays lay from address 0 */
+	uint32_t rows, stride, per_expert;
 };
 
 #endif

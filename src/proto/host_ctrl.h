@@ -26,6 +26,7 @@ struct host_ctrl {
 	uint64_t excluded;	  /* set before the masks that an exclusion sets */
 	uint64_t resume_seq;	  /* which the latest clear has agreed on */
 	uint64_t cleared; /* the clears that have ended; after that, `excluded` and the masks */
+	char *arrays; /* as in struct dev_comm, for a graph that is older than the first array */
 	alignas(LINE_BYTES) char presence[LINE_BYTES]; /* a mutex: see health/presence.h */
 	alignas(LINE_BYTES) char seat[4 * LINE_BYTES]; /* see api/meeting.c */
 };

@@ -12,7 +12,7 @@
 /* Where things are in it: the same on every rank of a group. */
 struct host_layout {
 	uint64_t bytes;
-	uint64_t signals_at; /* struct signals [link][channel], but see host_signal() */
+	uint64_t signals_at; /* struct signals [local rank][link][channel], but see host_signal() */
 	uint64_t ring_at;    /* struct desc [rails][1 << ring_bits] */
 	uint64_t counts_at;  /* the counts of ferry_route(), for the host */
 	uint32_t buffer_bytes;
@@ -21,13 +21,15 @@ struct host_layout {
 	uint32_t side_buffers;
 };
 
-DEV_INLINE uint64_t *host_signal(const struct host_layout *layout, char *window, uint32_t link,
-				 uint32_t channel, uint32_t signal)
+/* A GPU's reads of one host sector take turns. So each reader has its own, and consecutive signals
+ * lie apart. */
+DEV_INLINE uint64_t *host_signal(const struct host_layout *layout, char *window, uint32_t reader,
+				 uint32_t link, uint32_t channel, uint32_t signal)
 {
 	const uint32_t words = SECTOR_BYTES / sizeof(uint64_t);
 	const uint32_t sectors = sizeof(struct signals) / SECTOR_BYTES;
-	/* A GPU's reads of one host sector take turns, so consecutive signals lie apart. */
-	size_t sector = ((size_t)link * CHANNELS + channel) * sectors + signal % sectors;
+	const uint32_t stream = reader * layout->side_buffers + link * CHANNELS + channel;
+	const size_t sector = stream * sectors + signal % sectors;
 
 	return (uint64_t *)(window + layout->signals_at) + sector * words + signal / sectors;
 }

@@ -10,6 +10,7 @@
 #include "proto/dev_comm.h"
 #include "proto/format.h"
 #include "proto/header.h"
+#include "proto/plan.h"
 
 /* What a launch runs of its call. */
 enum call_half {
@@ -26,19 +27,15 @@ enum call_half {
 struct call {
 	uint32_t shape[SHAPE_FIELDS];
 	uint32_t flags, halves;
-	uint32_t new_route; /* it makes the route */
-	uint32_t moves;	    /* it has rows to send, or weights */
-	uint32_t aligned;   /* the caller's rows start and end on 16-byte boundaries */
+	uint32_t new_route;  /* it makes the route */
+	uint32_t moves;	     /* it has rows to send, or weights */
+	uint32_t aligned;    /* the caller's rows start and end on 16-byte boundaries */
+	uint32_t registered; /* a dispatch's outputs, or a combine's rows, lie in registered arrays
+			      */
 	uint32_t send_all, vote;
 	int32_t *out_vote;
 	const float *weights; /* [tokens][own_topk] new ones for the route, or NULL */
 	const void *late_ids; /* a combine's: the experts that those are for, or NULL */
-};
-
-/* Rows and their scales in the caller's memory. Steps are in bytes. */
-struct array {
-	char *rows, *scales;
-	uint64_t row_step, scale_row_step, scale_column_step, scale_section_step;
 };
 
 /* Of all kinds that run in the dispatch kernel. */
@@ -98,16 +95,29 @@ DEV_INLINE enum call_kind kind_of(const struct kernel_args *args)
 enum kernel {
 	KERNEL_DISPATCH,
 	KERNEL_COMBINE,
+	KERNEL_LONE_DISPATCH,
+	KERNEL_LONE_COMBINE,
 	KERNEL_LOCAL,
+	KERNELS,
 };
 
 static inline enum kernel kernel_of(const struct kernel_args *args)
 {
 	if (kind_of(args) >= COLLECTIVE_KINDS || args->call.halves & HALF_SPOIL)
 		return KERNEL_LOCAL;
-	if (kind_of(args) == CALL_COMBINE)
-		return KERNEL_COMBINE;
-	return KERNEL_DISPATCH;
+	if (args->schedule.chain == CHAIN_LONE)
+		return kind_of(args) == CALL_COMBINE ? KERNEL_LONE_COMBINE : KERNEL_LONE_DISPATCH;
+	return kind_of(args) == CALL_COMBINE ? KERNEL_COMBINE : KERNEL_DISPATCH;
+}
+
+DEV_INLINE bool has_long_chain(const struct kernel_args *args)
+{
+	return BUILD == BUILD_LONG || IN_FULL(args->schedule.chain == CHAIN_LONG);
+}
+
+DEV_INLINE bool has_fixed_sections(const struct kernel_args *args)
+{
+	return args->schedule.fixed_sections;
 }
 
 static inline size_t tally_bins(const struct kernel_args *args)
@@ -121,19 +131,33 @@ DEV_INLINE uint32_t token_bytes(const struct row_layout *row)
 	return row->payload_bytes + row->scale_count * row->scale_bytes;
 }
 
-/* Whether a call has code that only the full build holds. Masks are the group's to say. */
+/* Whether a call has code that only the full build holds, whatever its schedule. */
 static inline bool needs_full_build(const struct kernel_args *args)
 {
 	const struct call *call = &args->call;
 
-	if (args->route.flags || args->transport.wait_ns || call->out_vote ||
-	    call->flags & FERRY_ROW_WEIGHTS)
+	if (!comm_of(args)->regular || args->route.flags || args->chunk.forwards ||
+	    args->transport.wait_ns || call->out_vote ||
+	    call->flags & (FERRY_ROW_WEIGHTS | FERRY_GRADS))
+		return true;
+	if (args->row.payload_bytes && !call->aligned)
 		return true;
 	if (kind_of(args) == CALL_COMBINE)
 		return args->combine.missing_rows;
-	if (kind_of(args) == CALL_WEIGHTS)
-		return call->late_ids;
-	return call->new_route && route_has_extents(&args->route);
+	return call->late_ids || (call->new_route && route_has_extents(&args->route));
+}
+
+static inline enum build build_of(const struct kernel_args *args)
+{
+	const bool offers = args->schedule.in_place && kind_of(args) != CALL_COMBINE;
+
+	if (kernel_of(args) == KERNEL_LOCAL || needs_full_build(args))
+		return BUILD_FULL;
+	if (args->schedule.chain == CHAIN_LONG)
+		return BUILD_LONG;
+	if (offers)
+		return BUILD_FULL;
+	return comm_of(args)->counters ? BUILD_PROFILED : BUILD_PLAIN;
 }
 
 /* A route may lack the ranks that were masked, so none outlives a clear. */
@@ -164,7 +188,7 @@ DEV_INLINE enum fault_code route_fault(const struct kernel_args *args)
 	if (filled != route->rows + 1)
 		return FAULT_UNFILLED;
 	if (IN_FULL(combines && args->combine.missing_rows) &&
-	    route_rows_used(route, comm_of(args)->ranks) > route->rows - args->combine.missing_rows)
+	    plan_rows_used(route, route->plan) > route->rows - args->combine.missing_rows)
 		return FAULT_SHORT;
 	return FAULT_NONE;
 }

@@ -9,8 +9,8 @@
 enum {
 	GROUP_TOKENS = 32, /* the most in a token group, which a word of token bits covers */
 	MAX_TILES = 32,	   /* ranges of tokens that are counted side by side */
+	GROUP_SLOTS = 352, /* and the most slots of its tokens */
 	BIASES = 2,
-	BATCH_OPERANDS = 416, /* rows that one batch can name: tokens * (topk + BIASES) */
 	COUNT_BINS = FERRY_MAX_RANKS + 256, /* ranks and experts that a group's count tells apart */
 };
 
@@ -44,6 +44,11 @@ DEV_INLINE uint32_t dst_in_expert(uint64_t dst_index)
 	return (uint32_t)(dst_index >> DST_EXPERT_SHIFT);
 }
 
+DEV_INLINE uint64_t dst_positions(uint64_t in_rank, uint64_t in_expert)
+{
+	return in_rank << DST_RANK_SHIFT | in_expert << DST_EXPERT_SHIFT;
+}
+
 /* One slot of an own token. The positions in `dst_index` count from the start of its tile. */
 struct send_entry {
 	alignas(16) uint64_t dst_index;
@@ -74,20 +79,21 @@ struct route {
 	uint32_t recv_room;    /* tokens that the receive part holds */
 	uint32_t dense_tokens; /* max_tokens, if it holds as many for every source; else 0 */
 	uint32_t tiles, own_topk;
+	uint32_t batch_tokens;	  /* see kernel/batch.h */
+	uint32_t bins;		  /* of a token group: one for each rank, and then the experts' */
 	uint32_t expert_bin_mask; /* experts that are equal under it share one of COUNT_BINS */
 	struct divisor group_tokens, tile_tokens; /* powers of two */
-	struct divisor by_topk, by_share, by_larger_share;
+	struct divisor by_topk, by_own_topk, by_share, by_larger_share;
 	/* Counts have a column for a source's tokens, and then one for each local expert's rows. */
 	struct divisor columns, header_columns; /* the second suits the rank with most experts */
 
+	uint32_t offsets_at, starts_at, plan_words;
+
 	/* The send part. */
 	struct route_head *head;
-	uint32_t *source_tokens;	 /* [ranks] all that each has, wherever they go */
-	uint32_t *counts;		 /* [ranks][columns] what each sends here */
-	uint32_t *offsets;		 /* [ranks + 1][columns] the sum over earlier sources */
-	uint32_t *starts;		 /* [sections + 1] */
-	uint32_t *tile_counts;		 /* [tiles][ranks + experts] what this rank sends */
-	uint32_t *token_bits;		 /* [token groups][nodes] the tokens that go to each node */
+	uint32_t *plan;	       /* see plan.h */
+	uint32_t *tile_counts; /* [tiles][ranks + experts] what this rank sends */
+	uint32_t *token_bits;  /* [token groups][nodes] the tokens for each, if there are several */
 	struct send_entry *send_entries; /* [tokens][topk] */
 
 	/*
@@ -112,12 +118,12 @@ DEV_INLINE uint32_t route_first_expert(const struct route *route, uint32_t rank)
 	return rank * route->share + MIN(rank, route->extra);
 }
 
-/* Tokens that are counted together: as many as a batch has room for. */
+/* Tokens that are counted together: as many as a coop's tables have room for. */
 DEV_INLINE uint32_t route_group_tokens(uint32_t topk)
 {
 	uint32_t tokens = GROUP_TOKENS;
 
-	while (tokens * (topk + BIASES) > BATCH_OPERANDS)
+	while (tokens * topk > GROUP_SLOTS)
 		tokens /= 2;
 	return tokens;
 }
@@ -133,35 +139,20 @@ DEV_INLINE bool route_has_extents(const struct route *route)
 	return route->out_firsts || route->out_sizes || route->out_needed;
 }
 
-/* Without padding. */
-DEV_INLINE uint32_t route_section_rows(const struct route *route, uint32_t ranks, uint32_t section)
+/* An element of this rank's own ids. */
+DEV_INLINE int64_t route_id_at(const struct route *route, const void *ids, size_t at)
 {
-	if (route->per_expert)
-		return route->offsets[ranks * route->columns.n + 1 + section];
-	return route->counts[(size_t)section * route->columns.n];
-}
-
-/* Where the last section's tokens end. */
-DEV_INLINE uint32_t route_rows_used(const struct route *route, uint32_t ranks)
-{
-	uint32_t last = route->sections - 1;
-
-	if (!route->sections)
-		return 0;
-	return route->starts[last] + route_section_rows(route, ranks, last);
-}
-
-/* A slot of this rank's own ids. */
-DEV_INLINE int64_t route_id(const struct route *route, const void *ids, uint32_t token,
-			    uint32_t slot)
-{
-	size_t at = (size_t)token * route->own_topk + slot;
-
-	if (slot >= route->own_topk)
-		return -1;
 	if (route->id_bytes == 4)
 		return ((const int32_t *)ids)[at];
 	return ((const int64_t *)ids)[at];
+}
+
+DEV_INLINE int64_t route_id(const struct route *route, const void *ids, uint32_t token,
+			    uint32_t slot)
+{
+	if (slot >= route->own_topk)
+		return -1;
+	return route_id_at(route, ids, (size_t)token * route->own_topk + slot);
 }
 
 #endif

@@ -17,6 +17,7 @@ enum {
 enum {
 	SIGNAL_HEADER = MAX_BUF_SLOTS,
 	SIGNAL_CREDIT, /* the rounds that the other end's node has consumed */
+	SIGNAL_GRANT,  /* see struct offer */
 	SIGNALS,
 };
 

@@ -57,7 +57,8 @@ static void ctrl_received(void *rail, uint32_t link, uint32_t kind, const void *
 		error_received(r, link, payload.error);
 	else if (kind == CTRL_CREDITS && r->index == 0 && !link_is_own(r->proxy, link))
 		for (uint32_t channel = 0; channel < CHANNELS; channel++)
-			signal_raise(signal_of(r->proxy, link, channel, SIGNAL_CREDIT),
+			signal_raise(signal_of(r->proxy, r->proxy->o.local_rank, link, channel,
+					       SIGNAL_CREDIT),
 				     payload.credits[channel]);
 }
 
@@ -75,18 +76,6 @@ void ctrl_listen(struct rail *r)
 }
 
 /* ---- Sending ---- */
-
-static uint64_t node_progress(const struct proxy *p, uint32_t channel)
-{
-	uint64_t least = UINT64_MAX;
-
-	for (uint32_t local_rank = 0; local_rank < p->o.local_ranks; local_rank++) {
-		uint64_t progress = progress_of(p, local_rank, channel);
-
-		least = MIN(least, progress);
-	}
-	return least;
-}
 
 /*
  * Tells the peers how many rounds the whole node has consumed. A kernel could not: it may be gone

@@ -26,7 +26,7 @@ static bool credits_settled(const struct rail *r)
 
 		if (!link_is_masked(p, link) &&
 		    (r->peers[link].credited[channel] < rounds ||
-		     *signal_of(p, link, channel, SIGNAL_CREDIT) < rounds))
+		     *signal_of(p, p->o.local_rank, link, channel, SIGNAL_CREDIT) < rounds))
 			return false;
 	}
 	return true;

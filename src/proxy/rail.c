@@ -93,19 +93,23 @@ bool rail_has_sent(const struct rail *r, uint32_t link)
 }
 
 /*
- * A peer writes in this rank's current call, and within a few rounds of its progress, so the low
- * bits say which round it means. A masked peer may be anywhere.
+ * A peer writes in the call of this node's slowest rank, and within a few rounds of its progress,
+ * so the low bits say which round it means. This rank may have ended that call. A masked peer may
+ * be anywhere.
  */
 static int arrival_signal(struct proxy *p, uint32_t imm_data)
 {
 	uint32_t link = imm_link(imm_data), channel = imm_channel(imm_data);
-	int64_t seq = imm_seq(imm_data, progress_of(p, p->o.local_rank, channel));
+	int64_t seq = imm_seq(imm_data, node_progress(p, channel));
 
 	if (imm_signal(imm_data) > SIGNAL_HEADER)
 		return error_set(EPROTO, "rank %u sent the signal %#x, which no peer should send",
 				 p->o.peers[link], imm_data);
-	if (seq > 0 && !link_is_masked(p, link))
-		signal_raise(signal_of(p, link, channel, imm_signal(imm_data)), (uint64_t)seq);
+	if (seq <= 0 || link_is_masked(p, link))
+		return 0;
+	for (uint32_t reader = 0; reader < p->o.local_ranks; reader++)
+		signal_raise(signal_of(p, reader, link, channel, imm_signal(imm_data)),
+			     (uint64_t)seq);
 	return 0;
 }
 

@@ -70,10 +70,22 @@ static inline uint64_t progress_of(const struct proxy *p, uint32_t local_rank, u
 	return __atomic_load_n(&ctrl->progress[channel], __ATOMIC_ACQUIRE);
 }
 
-static inline uint64_t *signal_of(const struct proxy *p, uint32_t link, uint32_t channel,
-				  uint32_t signal)
+static inline uint64_t node_progress(const struct proxy *p, uint32_t channel)
 {
-	return host_signal(&p->o.layout, p->window, link, channel, signal);
+	uint64_t least = UINT64_MAX;
+
+	for (uint32_t local_rank = 0; local_rank < p->o.local_ranks; local_rank++) {
+		uint64_t progress = progress_of(p, local_rank, channel);
+
+		least = MIN(least, progress);
+	}
+	return least;
+}
+
+static inline uint64_t *signal_of(const struct proxy *p, uint32_t reader, uint32_t link,
+				  uint32_t channel, uint32_t signal)
+{
+	return host_signal(&p->o.layout, p->window, reader, link, channel, signal);
 }
 
 /*

@@ -142,12 +142,11 @@ int windows_publish(const struct windows *w, const struct rank_map *map, struct 
 	comm->host = plan->host;
 	comm->device_windows = w->device + first * plan->device.bytes;
 	comm->host_windows = host + first * plan->host.bytes;
-	if (plan->direct) {
-		comm->net_buffers = comm->device_windows + plan->net_buffers_at;
-		comm->net_buffers_step = plan->device.bytes;
-	} else {
-		comm->net_buffers = comm->host_windows + plan->net_buffers_at;
-		comm->net_buffers_step = plan->host.bytes;
+	comm->net_pages = comm->device_pages = (int32_t)(plan->device.bytes / PAGE_BYTES);
+	comm->net_buffers = own + plan->net_buffers_at;
+	if (!plan->direct) {
+		comm->net_pages = (int32_t)(plan->host.bytes / PAGE_BYTES);
+		comm->net_buffers = host + w->own * plan->host.bytes + plan->net_buffers_at;
 	}
 	if (map->masks)
 		comm->masks = (uint64_t *)(own + plan->masks_at);

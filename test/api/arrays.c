@@ -4,6 +4,7 @@
 #include <errno.h>
 #include <pthread.h>
 #include <stdio.h>
+#include <string.h>
 
 TestSuite(arrays, .timeout = 300);
 
@@ -20,12 +21,21 @@ enum placing {
 #define each_placing(p) for (enum placing p = 0; (p) < PLACINGS; (p)++)
 
 enum {
-	FEW = 9,    /* tokens, as in a decode */
-	MANY = 600, /* enough for several rounds in these windows */
 	SHIFT_BYTES = 4096 + 16,
+	MOST_WINDOWS = 64,
 };
 
-/* Uneven batches of real values, with everything in place on all ranks. Rank 2 has no tokens. */
+/* A rank's rows are in place only from so many bytes of its own tokens. */
+#define IN_PLACE_BYTES (team_on_gpu() ? 256U << 10 : 4U << 10)
+#define HIDDEN (team_on_gpu() ? 2048U : 256U)
+#define WINDOW_BYTES (team_on_gpu() ? 24U << 20 : 1U << 20)
+#define FEW (team_on_gpu() ? 256U : 32U)    /* tokens, as in a decode */
+#define MANY (team_on_gpu() ? 1600U : 600U) /* enough for rounds in these windows */
+
+/*
+ * Uneven batches of real values, in registered arrays on all ranks. Ranks 1 and 2 have too few
+ * tokens to use theirs in place, and the others enough.
+ */
 static void trip_plan(struct rank *r, struct round_trip *t, enum placing placing, uint32_t most)
 {
 	const uint32_t each[] = {most, 1, 0, most / 2, most - 1};
@@ -33,7 +43,7 @@ static void trip_plan(struct rank *r, struct round_trip *t, enum placing placing
 	struct job *job = &t->job;
 
 	snprintf(r->note, sizeof(r->note), ", placing %d, %u tokens", placing, most);
-	round_trip_plan(r, t, PREFILL, (struct shape){0, 256, 14, 3, each});
+	round_trip_plan(r, t, PREFILL, (struct shape){0, HIDDEN, 14, 3, each});
 	job_route_evenly(job, placing);
 	for (size_t at = 0; at < job_slots(job, r->ranks, 0); at += 7)
 		job->ids[at] = -1;
@@ -50,11 +60,12 @@ static void trip_plan(struct rank *r, struct round_trip *t, enum placing placing
 	job->scale_count = per_expert ? 0 : 2;
 	job->rows_in_place = job->scales_in_place = job->answers_in_place = ALL;
 	job->array_shift_bytes = SHIFT_BYTES;
+	CHECK(r, each[3] * reference_payload_bytes(job) >= IN_PLACE_BYTES, "too few tokens");
 }
 
 static void teams_run(void (*body)(struct rank *r))
 {
-	const uint64_t window_bytes = 1 << 20;
+	const uint64_t window_bytes = WINDOW_BYTES;
 
 	team_run((struct team){.ranks = 1, .window_bytes = window_bytes}, body);
 	team_run((struct team){.per_node = 4, .window_bytes = window_bytes, .sms = 2}, body);
@@ -110,6 +121,80 @@ static void buffers_are_placed(struct rank *r)
 Test(arrays, a_job_puts_its_buffers_where_it_says)
 {
 	team_run((struct team){0}, buffers_are_placed);
+}
+
+struct windows {
+	uint32_t n;
+	struct {
+		char *start, *end;
+	} maps[MOST_WINDOWS];
+};
+
+/* Until a group of CPU ranks has an array, its windows are all the files that they share. */
+static void windows_find(struct rank *r, struct windows *w)
+{
+	FILE *maps = fopen("/proc/self/maps", "re");
+	char line[512];
+
+	CHECK(r, maps, "no maps");
+	for (w->n = 0; w->n < MOST_WINDOWS && fgets(line, sizeof(line), maps);)
+		if (strstr(line, " rw-s ") && strstr(line, "memfd:ferry") &&
+		    sscanf(line, "%p-%p", (void **)&w->maps[w->n].start,
+			   (void **)&w->maps[w->n].end) == 2)
+			w->n++;
+	fclose(maps);
+}
+
+/* Whether a window has a copy of a buffer's first row. */
+static bool windows_hold(const struct windows *w, const struct buffer *b)
+{
+	for (uint32_t i = 0; i < w->n; i++)
+		if (memmem(w->maps[i].start, (size_t)(w->maps[i].end - w->maps[i].start), b->want,
+			   b->row_bytes))
+			return true;
+	return false;
+}
+
+/* Rank 0's first token goes to rank 3 alone, where it is the first row. */
+static void windows_are_searched(struct rank *r)
+{
+	struct windows windows;
+
+	windows_find(r, &windows);
+	for (uint32_t i = 0; i < 2 * PLACINGS; i++) {
+		const bool registered = i % 2;
+		struct round_trip t;
+
+		trip_plan(r, &t, i / 2, FEW);
+		t.job.seed = i;
+		t.job.ids[0] = reference_first_expert(&t.job, 3);
+		t.job.ids[1] = t.job.ids[2] = -1;
+		t.job.weights[0] = 1;
+		if (!registered)
+			t.job.rows_in_place = t.job.scales_in_place = t.job.answers_in_place = 0;
+		round_trip_open(r, &t);
+		DISPATCH(r, &t, NULL);
+		DISPATCHED(r, &t);
+		rank_meet(r);
+		if (r->id == 3)
+			CHECK(r, windows_hold(&windows, &t.x.buffers[OUT_ROWS]) != registered,
+			      "the token's way");
+		rank_meet(r);
+		COMBINE(r, &t, NULL);
+		COMBINED(r, &t);
+		rank_meet(r);
+		if (r->id == 3)
+			CHECK(r, windows_hold(&windows, &t.x.buffers[IN_ANSWERS]) != registered,
+			      "the answer's way");
+		round_trip_close(r, &t);
+	}
+}
+
+Test(arrays, rows_in_place_leave_no_copy_in_any_window)
+{
+	if (team_on_gpu())
+		cr_skip_test("it reads the windows of CPU ranks");
+	team_run((struct team){.per_node = 4, .window_bytes = WINDOW_BYTES}, windows_are_searched);
 }
 
 static void some_are_in_place(struct rank *r)
@@ -176,7 +261,7 @@ static void options_run(struct rank *r)
 		for (uint32_t nth = 0; nth < 7; nth++) {
 			struct round_trip t;
 
-			trip_plan(r, &t, placing, 40);
+			trip_plan(r, &t, placing, FEW + 8);
 			option_set(&t.job, nth);
 			round_trip_once(r, &t);
 		}
@@ -193,8 +278,8 @@ static void rows_are_dropped(struct rank *r)
 	for (enum placing placing = PER_RANK_PACKED; placing < PLACINGS; placing += 2) {
 		struct round_trip t;
 
-		trip_plan(r, &t, placing, 40);
-		t.job.rows = 24;
+		trip_plan(r, &t, placing, FEW + 8);
+		t.job.rows = FEW * 3 / 4;
 		t.job.plain = t.job.bare = true;
 		round_trip_open_losing(r, &t, job_lose_overflow);
 		exchange_drop(&t.x);
@@ -377,4 +462,41 @@ Test(arrays, graphs_replay_exactly)
 	if (!team_on_gpu())
 		cr_skip_test("needs TEST_DEVICE=gpu");
 	teams_run(graphs_replay);
+}
+
+/* Rank 0 sums what its peers lend. A CPU rank has no graph, and makes the calls instead. */
+static void borrower_is_early(struct rank *r)
+{
+	struct round_trip early, late, *own = r->id ? &late : &early;
+	void *graph = NULL;
+
+	trip_plan(r, &early, PER_RANK_STRIDED, FEW);
+	early.job.rows_in_place = early.job.scales_in_place = early.job.answers_in_place = 0;
+	round_trip_open(r, &early);
+	if (r->stream && !r->id)
+		graph = round_trip_capture(r, &early);
+	trip_plan(r, &late, PER_RANK_STRIDED, FEW);
+	round_trip_open(r, &late);
+	if (r->stream && r->id)
+		graph = round_trip_capture(r, &late);
+	rank_meet(r);
+	for (int step = 0; step < 3; step++) {
+		round_trip_renew(own);
+		if (graph) {
+			stream_replay(r->stream, graph);
+			round_trip_check(r, own);
+		} else {
+			round_trip_run(r, own);
+		}
+	}
+	rank_meet(r);
+	if (graph)
+		stream_graph_free(graph);
+	round_trip_close(r, &late);
+	round_trip_close(r, &early);
+}
+
+Test(arrays, a_graph_that_is_older_than_the_first_array_may_borrow_rows)
+{
+	team_run((struct team){.per_node = 4, .window_bytes = WINDOW_BYTES}, borrower_is_early);
 }

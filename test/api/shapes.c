@@ -281,3 +281,42 @@ Test(shapes, rows_that_overflow_may_be_dropped)
 	team_run((struct team){.window_bytes = 1 << 20}, overflow_drops);
 	team_run((struct team){.per_node = 4}, overflow_drops);
 }
+
+enum {
+	SPARSE_TOKENS = 3000,
+	BUNCH_TOKENS = 700, /* many more than a search has in sight at once */
+};
+
+/* Rank 0 gets a source's first tokens, rank 1 its last and rank 2 those in the middle. */
+static void tokens_are_bunched(struct rank *r)
+{
+	static const uint32_t each[] = {SPARSE_TOKENS, 0, SPARSE_TOKENS - 77, BUNCH_TOKENS + 1};
+
+	for (uint32_t bunch = 1; bunch <= BUNCH_TOKENS; bunch += BUNCH_TOKENS / 3) {
+		struct round_trip t;
+
+		round_trip_plan(r, &t, PREFILL, (struct shape){0, 8, 4, 4, each});
+		t.job.plain = false;
+		for (uint32_t source = 0; source < r->ranks; source++) {
+			const uint32_t spare = each[source] - bunch;
+			const uint32_t firsts[] = {0, spare, spare / 2};
+
+			for (uint32_t token = 0; token < each[source]; token++) {
+				int64_t *ids = t.job.ids + job_slots(&t.job, source, token);
+
+				for (uint32_t rank = 0; rank < LENGTH(firsts); rank++)
+					ids[rank] =
+						token - firsts[rank] < bunch ? (int64_t)rank : -1;
+				/* Rank 3 gets both ends, with nothing between them. */
+				ids[3] = ids[0] >= 0 || ids[1] >= 0 ? 3 : -1;
+			}
+		}
+		round_trip_once(r, &t);
+	}
+}
+
+Test(shapes, a_combine_finds_tokens_that_are_bunched_at_the_start_the_end_or_the_middle)
+{
+	team_run((struct team){.per_node = 4}, tokens_are_bunched);
+	team_run((struct team){.sms = 2}, tokens_are_bunched);
+}

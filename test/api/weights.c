@@ -5,8 +5,6 @@
  */
 #include "test/support/round_trip.h"
 #include <errno.h>
-#include <stdlib.h>
-#include <string.h>
 
 TestSuite(weights, .timeout = 120);
 
@@ -126,21 +124,6 @@ static void trips_open_fewer(struct rank *r, struct round_trip *whole, struct ro
 	whole->x.combine.out = fewer->x.combine.out;
 }
 
-static void slots_reverse(struct round_trip *t, enum buffer_id id)
-{
-	const struct buffer *b = &t->x.buffers[id];
-	size_t bytes = b->row_bytes / t->job.topk;
-	char *reversed = host_alloc(b->rows * b->row_bytes);
-
-	for (size_t at = 0; at < b->rows * t->job.topk; at++) {
-		size_t slot = at % t->job.topk, to = at - slot + (t->job.topk - 1 - slot);
-
-		memcpy(reversed + to * bytes, b->want + at * bytes, bytes);
-	}
-	stream_copy(t->x.stream, b->at, reversed, b->rows * b->row_bytes);
-	free(reversed);
-}
-
 static void ids_have_changed(struct rank *r)
 {
 	for (uint32_t most = 0; most <= 150; most += 150) {
@@ -150,8 +133,8 @@ static void ids_have_changed(struct rank *r)
 		DISPATCH(r, &whole, NULL);
 		COMBINE(r, &whole, NULL);
 		COMBINED(r, &fewer);
-		slots_reverse(&fewer, IN_IDS);
-		slots_reverse(&fewer, IN_LATE_WEIGHTS);
+		round_trip_reverse_slots(&fewer, IN_IDS);
+		round_trip_reverse_slots(&fewer, IN_LATE_WEIGHTS);
 		COMBINE(r, &whole, NULL);
 		COMBINED(r, &fewer);
 		round_trip_close(r, &whole);

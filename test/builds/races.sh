@@ -25,18 +25,37 @@ soak() {
 	done
 }
 
-# The arguments of these two are seeds.
-calls_released() {
-	FAKE_NIC='efa-write nics=4' TEST_PROVIDER=efa LD_PRELOAD=$fake soak calls_are_exact "$@"
-}
+# These two run `paths`, or the walk of each seed that they are given.
+calls_released() (
+	export FAKE_NIC='efa-write nics=4' TEST_PROVIDER=efa
+	for call; do
+		if [[ $call == paths ]]; then
+			LD_PRELOAD=$fake sanitized ./ferry_alone paths_are_exact
+		else
+			LD_PRELOAD=$fake soak calls_are_exact "$call"
+		fi
+	done
+)
 
 calls_relaxed() {
-	for seed; do
-		TEST_RELAXED=1 TSAN_OPTIONS='exitcode=0 die_after_fork=0' calls_released "$seed"
-		# An increment is a read too: its thread has had the old value.
+	for call; do
+		TEST_RELAXED=1 TSAN_OPTIONS='exitcode=0 die_after_fork=0' calls_released "$call"
+		# An addition is a read too: its thread has had the old value. The words that coop_end()
+		# resets get only additions, so there it does not matter if their stack is lost.
 		awk -v RS='==================\n' '/WARNING: ThreadSanitizer/ && !/Previous (atomic )?read/ &&
-			!/Previous atomic write[^#]*#0 increment_after_reads/ { print; found = 1 }
+			!/Previous atomic write[^#]*#0 add_after_reads/ &&
+			!(/Write of size[^#]*#0 coop_end / && /Previous atomic write/) { print; found = 1 }
 			END { exit found }' log || exit 1
+	done
+}
+
+# The last run took each of these. coops/kernel/arch/cpu_coop.h says what they are.
+paths_check() {
+	for path in lone short long direct staged offer loan; do
+		if ! grep -qx "path: $path" log; then
+			echo "races.sh: no call took the path '$path'" >&2
+			exit 1
+		fi
 	done
 }
 
@@ -46,6 +65,10 @@ mutant() {
 
 	rm -rf mutant && mkdir -p "mutant/kernel/$(dirname "$2")"
 	sed "$3" "$top/src/kernel/$2" >"mutant/kernel/$2"
+	if cmp -s "$top/src/kernel/$2" "mutant/kernel/$2"; then
+		echo "races.sh: '$3' changes nothing in $2" >&2
+		exit 1
+	fi
 	read -ra flags <<<"$tsan $(make -s lint-flags)"
 	read -ra libraries < <(pkg-config --libs hwloc json-c)
 	mapfile -t objects < <(make -s inner-objects | grep -v '^src/cpu/.*-cpu.o$')
@@ -53,18 +76,20 @@ mutant() {
 		"$top/src/cpu/cpu.c" "${objects[@]}" "${libraries[@]}" \
 		-Wl,--version-script="$top/src/libferry.map" -o mutant/libferry.so.0
 	cp .libs/ferry_alone mutant/
-	if (cd mutant && LD_LIBRARY_PATH=. "$1" 0) >mutant/out || ! grep -q 'data race' mutant/out; then
+	if (cd mutant && LD_LIBRARY_PATH=. "$1" paths) >mutant/out || ! grep -q 'data race' mutant/out; then
 		echo "races.sh: $1 found no race after '$3' in $2" >&2
 		exit 1
 	fi
 }
 
-calls_released 0 2 3 5 ${TEST_LONG:+$(seq 6 40)}
-calls_relaxed 0 2 ${TEST_LONG:+$(seq 3 40)}
+calls_released paths
+paths_check
+calls_released 0 2 3 ${TEST_LONG:+$(seq 4 40)}
+calls_relaxed paths 0 2 ${TEST_LONG:+$(seq 3 40)}
 soak a_fault_is_blamed_on_its_rank_and_the_rest_make_a_new_group 2 4 ${TEST_LONG:+0 1 3 5 6 7}
 soak with_masks_the_rest_stay_exact_and_readmit_it 6 ${TEST_LONG:+0 1 2 3 4 5 7}
-mutant calls_released dispatch/pack.h '/pack_list_copies(coop, chunk, s);/{n;d}'
-mutant calls_relaxed dispatch/plan.h 's/store_release_gpu/store_after_reads_sys/'
+mutant calls_released combine/direct.h '/tables->sum, whole_rows());/{n;d}'
+mutant calls_relaxed dispatch/report.h 's/store_release_gpu/store_after_reads_sys/'
 if [[ -n ${TEST_LONG:-} ]]; then
 	FERRY_WINDOW_BYTES=2M FAKE_NIC='efa-write nics=8' LD_PRELOAD=$fake sanitized ./ferry_info --selftest -p efa
 	FERRY_WINDOW_BYTES=2M sanitized ./ferry_info --selftest -p tcp

@@ -16,6 +16,8 @@ verdict() {
 	*'depth too small'* | *'out of memory'* | *'MEMLIM bound'*) echo 'cut short' ;;
 	*'assertion violated  !(overwrite)'*) echo overwrite ;;
 	*'assertion violated  !(wrong_chunk)'*) echo 'wrong chunk' ;;
+	*'assertion violated  !(stray)'*) echo 'stray access' ;;
+	*'assertion violated  !(late_write)'*) echo 'late write' ;;
 	*'pan:1: invalid end state'*) echo deadlock ;;
 	*'Search not completed'*) echo 'another fault' ;;
 	*'errors: 0'*) echo correct ;;
@@ -23,12 +25,10 @@ verdict() {
 	esac
 }
 
-# The arguments are the expected verdict, and the model's parameters.
-search() {
+# The arguments are the expected verdict, and what is being searched.
+expect() {
 	local expected=$1 found
 	shift
-	spin "${@/#/-D}" -a "$model"
-	cc "$optimise" -w -DSAFETY -DNOREDUCE -DVECTORSZ=2048 -DMEMLIM=3800 pan.c -o pan
 	nice ./pan -n -w22 >log 2>&1 || true
 	found=$(verdict)
 	if [[ $found != "$expected" ]]; then
@@ -39,30 +39,68 @@ search() {
 	echo "  $found, $(awk '/states, stored/ { print $1 }' log) states: $*"
 }
 
-search correct NODES=11 CALLS=overlapped LARGE=52 SMALL=10
-search correct NODES=11 CALLS=in_a_row LARGE=93 SMALL=10 ROUNDS=2 EACH=2
-search correct NODES=21 CALLS=in_a_row LARGE=125 SMALL=101
+# The arguments are the model's parameters.
+search() {
+	spin "${@/#/-D}" -a "$model"
+	cc "$optimise" -w -DSAFETY -DNOREDUCE -DVECTORSZ=2048 -DMEMLIM=3800 pan.c -o pan
+	expect correct "$@"
+}
+
+# Repeats the last search with a mutant. The arguments are its name, and the expected verdict.
+mutant() (
+	export "$1=1"
+	expect "$2" "the same, and $1"
+)
+
+search NODES=11 CALLS=overlapped LARGE=52 SMALL=10 SHORT=01
+mutant ONE_CHANNEL deadlock
+mutant TRUSTED_ORDER 'wrong chunk'
+search NODES=11 CALLS=in_a_row LARGE=93 SMALL=10 ROUNDS=2 EACH=2 SHORT=10 FIXED=10
+mutant NO_EMPTY_CHUNK deadlock
+mutant NO_SOURCE_WAIT 'wrong chunk'
+search NODES=21 CALLS=in_a_row LARGE=125 SMALL=101 SHORT=101 FIXED=100 IN_PLACE=110 SPLIT=010
+mutant NO_CREDIT_WAIT overwrite
+mutant KERNEL_CREDIT deadlock
+mutant LOAN_IN_ROUNDS deadlock
+# Rank 2's rows for rank 1 land at rank 0, which does not wait for them.
+search NODES=21 CALLS=decodes LARGE=1 SMALL=20 DIRECT=2 IN_PLACE=100 SPLIT=010
+mutant NO_IDLE_WAIT 'late write'
+mutant OWN_PROGRESS 'late write'
 # Only from 2+2 on does a credit speak for a local peer that has no link to the sender.
-search correct NODES=22 CALLS=layer LARGE=3000 ROUNDS=2
-search overwrite NO_CREDIT_WAIT NODES=21 CALLS=in_a_row LARGE=125 SMALL=101
-search deadlock KERNEL_CREDIT NODES=21 CALLS=in_a_row LARGE=125 SMALL=101
-search deadlock ONE_CHANNEL NODES=11 CALLS=overlapped LARGE=52 SMALL=10
+search NODES=22 CALLS=layer LARGE=3000 ROUNDS=2
+# Ranks 0 and 1 offer fixed sections in the small dispatch, and make grants in the large one.
+# Rank 2 expects one chunk in the small one, and rank 0 sends three.
+search NODES=3 CALLS=in_a_row LARGE=526 SMALL=301 SHORT=101 FIXED=110 IN_PLACE=110
+mutant NO_LOCAL_WAIT overwrite
+mutant NO_OFFER_WAIT 'stray access'
+mutant NO_GRANT_WAIT 'stray access'
+mutant NO_PULL_WAIT 'stray access'
+mutant LATE_GRANT deadlock
+mutant NO_LATER_PULL overwrite
+search NODES=3 CALLS=overlapped LARGE=526 SMALL=301 SHORT=011 FIXED=010 IN_PLACE=110
+mutant NO_LOAN_WAIT 'stray access'
+mutant NO_LOAN_RETURN deadlock
 
 if [[ ${TEST_LONG:-} == 1 ]]; then
 	optimise=-O1
-	search overwrite NO_LOCAL_WAIT NODES=21 CALLS=in_a_row LARGE=125 SMALL=101
-	search overwrite LONE_CREDIT NODES=22 CALLS=layer LARGE=3000 ROUNDS=2
-	search 'wrong chunk' TRUSTED_ORDER NODES=11 CALLS=overlapped LARGE=52 SMALL=10
-	search correct NODES=11 CALLS=layer LARGE=62 EARLY_CREDITS
-	search correct NODES=11 CALLS=in_a_row LARGE=93 SMALL=28 EACH=2
-	search correct NODES=11 CALLS=overlapped LARGE=96 SMALL=25
-	search correct NODES=11 CALLS=overlapped LARGE=97 SMALL=15 ROUNDS=2 EACH=2
-	search correct NODES=21 CALLS=in_a_row LARGE=958 SMALL=120
-	search correct NODES=21 CALLS=overlapped LARGE=303 SMALL=10 ROUNDS=2
-	search correct NODES=21 CALLS=overlapped LARGE=5 SMALL=100
-	search correct NODES=111 CALLS=in_a_row LARGE=413 SMALL=120 ROUNDS=2
-	search correct NODES=22 CALLS=in_a_row LARGE=3013 SMALL=1200 ROUNDS=2
-	search correct NODES=22 CALLS=layer LARGE=5001
-	search correct NODES=31 CALLS=in_a_row LARGE=3013 SMALL=1201 ROUNDS=2
+	search NODES=22 CALLS=layer LARGE=3000 ROUNDS=2 IN_PLACE=0110
+	mutant LONE_CREDIT overwrite
+	search NODES=11 CALLS=layer LARGE=62 EARLY_CREDITS
+	search NODES=11 CALLS=in_a_row LARGE=93 SMALL=28 EACH=2 SHORT=01 FIXED=01
+	search NODES=11 CALLS=overlapped LARGE=96 SMALL=25
+	search NODES=11 CALLS=overlapped LARGE=97 SMALL=15 ROUNDS=2 EACH=2
+	search NODES=21 CALLS=in_a_row LARGE=958 SMALL=120 SHORT=011 FIXED=001 IN_PLACE=100
+	search NODES=21 CALLS=overlapped LARGE=303 SMALL=10 ROUNDS=2 IN_PLACE=110
+	search NODES=21 CALLS=overlapped LARGE=5 SMALL=100 IN_PLACE=010
+	search NODES=111 CALLS=in_a_row LARGE=413 SMALL=120 ROUNDS=2
+	search NODES=22 CALLS=in_a_row LARGE=3013 SMALL=1200 ROUNDS=2 IN_PLACE=1011 SPLIT=0010
+	search NODES=22 CALLS=layer LARGE=5001
+	search NODES=31 CALLS=in_a_row LARGE=3013 SMALL=1201 ROUNDS=2
+	search NODES=11 CALLS=decodes LARGE=53 SMALL=21 DIRECT=2
+	search NODES=21 CALLS=decodes LARGE=103 SMALL=121 DIRECT=2 SHORT=100 FIXED=100
+	search NODES=22 CALLS=decodes LARGE=2000 SMALL=101 DIRECT=1 ROUNDS=2
+	search NODES=4 CALLS=decodes LARGE=5206 SMALL=1011 DIRECT=1 IN_PLACE=1101 SPLIT=0110
+	search NODES=4 CALLS=in_a_row LARGE=5206 SMALL=3014 SHORT=0110 FIXED=1100 IN_PLACE=1111 SPLIT=0001
+	search NODES=4 CALLS=overlapped LARGE=5206 SMALL=3014 SHORT=0110 FIXED=1100 IN_PLACE=1011
 fi
 echo "The model holds, and all its mutants were caught."

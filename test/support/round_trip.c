@@ -93,6 +93,21 @@ void round_trip_renew(struct round_trip *t)
 	exchange_load(&t->x);
 }
 
+void round_trip_reverse_slots(struct round_trip *t, enum buffer_id id)
+{
+	const struct buffer *b = &t->x.buffers[id];
+	size_t bytes = b->row_bytes / t->job.topk;
+	char *reversed = host_alloc(b->rows * b->row_bytes);
+
+	for (size_t at = 0; at < b->rows * t->job.topk; at++) {
+		size_t slot = at % t->job.topk, to = at - slot + (t->job.topk - 1 - slot);
+
+		memcpy(reversed + to * bytes, b->want + at * bytes, bytes);
+	}
+	stream_copy(t->x.stream, b->at, reversed, b->rows * b->row_bytes);
+	free(reversed);
+}
+
 void *round_trip_read(struct round_trip *t, enum buffer_id id)
 {
 	const struct buffer *b = &t->x.buffers[id];

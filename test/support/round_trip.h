@@ -45,6 +45,9 @@ void job_lose_overflow(struct job *job);
 
 void round_trip_renew(struct round_trip *t); /* new values, in the same places */
 
+/* Reverses the order of each token's slots in an input. */
+void round_trip_reverse_slots(struct round_trip *t, enum buffer_id id);
+
 /* An output, on the host. The caller frees it. */
 void *round_trip_read(struct round_trip *t, enum buffer_id id);
 

@@ -30,20 +30,43 @@ int cluster_window(struct cluster cluster, const struct rank_map *map, struct wi
 struct kernel_args cluster_call(struct cluster cluster, const struct rank_map *map,
 				struct paper_call call)
 {
-	const struct ferry_route route = {.tokens = call.tokens, .experts = 256, .topk = call.topk};
-	const struct chunk_request request = {
+	static uint64_t masks[FERRY_MAX_RANKS + 1];
+	const struct ferry_route route = {
+		.tokens = call.tokens,
+		.max_tokens = call.max_tokens,
+		.experts = OR_DEFAULT(call.experts, 256),
+		.topk = call.topk,
+		.layout = call.per_expert ? FERRY_PER_EXPERT : FERRY_PER_RANK,
+		.stride = call.stride,
+		.rows = OR_DEFAULT(call.rows, map->ranks * call.max_tokens),
+	};
+	struct chunk_request request = {
 		.payload_bytes = (uint64_t)BF16_BYTES * call.hidden,
+		.max_tokens = call.max_tokens,
 		.combines = call.kind == CALL_COMBINE,
+		.allows_direct = call.kind == CALL_COMBINE && !call.no_node_sum &&
+				 !(call.flags & FERRY_GRADS),
+		.forwards = call.no_node_sum,
 	};
 	struct kernel_args args = {
-		.call = {.shape[SHAPE_KIND] = call.kind, .halves = call.halves, .moves = true},
+		.call.shape = {[SHAPE_KIND] = call.kind, [SHAPE_MAX_TOKENS] = call.max_tokens},
+		.call.flags = call.flags,
+		.call.halves = call.halves,
+		.call.moves = true,
+		.call.aligned = !call.unaligned,
+		.call.registered = call.registered,
 	};
 	struct window_plan window;
 
 	args.call.new_route = call.kind == CALL_ROUTE_AND_DISPATCH;
 	rank_map_counts(map, &args.transport.comm);
+	if (cluster.masks)
+		args.transport.comm.masks = masks;
 	route_layout(map, 0, &route, &args.route);
 	cr_assert_eq(cluster_window(cluster, map, &window), 0);
+	if (call.new_weights)
+		request.header_weights = chunking_fits_weights(&window, call.max_tokens, call.topk,
+							       request.payload_bytes);
 	cr_assert_eq(chunking_make(map, &window, &args.route, request, &args.row, &args.chunk), 0);
 	args.schedule = schedule_make(&args, call.device);
 	return args;

@@ -7,6 +7,10 @@
 #include "plan/route_layout.h"
 #include "plan/schedule.h"
 
+enum {
+	GPU_WAIT_BYTES = 256 << 10
+};
+
 struct cluster {
 	const char *nodes; /* a letter for each rank */
 	bool masks;
@@ -17,12 +21,16 @@ struct paper_call {
 	enum call_kind kind;
 	uint32_t halves, tokens, hidden, topk;
 	struct device_share device;
+	uint32_t max_tokens, stride, flags;
+	uint32_t experts; /* 256 if 0 */
+	uint32_t rows;	  /* if 0, max_tokens for each rank */
+	bool per_expert, registered, unaligned, no_node_sum, new_weights;
 };
 
 void cluster_map(struct cluster cluster, uint32_t rank, struct rank_map *map);
 int cluster_window(struct cluster cluster, const struct rank_map *map, struct window_plan *window);
 
-/* A call of BF16 rows with 256 experts, with all that plan/ chooses for it, and no memory. */
+/* A call of BF16 rows, with all that plan/ chooses for it, and no memory. */
 struct kernel_args cluster_call(struct cluster cluster, const struct rank_map *map,
 				struct paper_call call);
 

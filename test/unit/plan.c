@@ -187,8 +187,9 @@ Test(plan, chunks_are_as_long_as_the_wire_the_node_and_the_buffer_allow)
 	};
 
 	for (size_t i = 0; i < ARRAY_LENGTH(cases); i++) {
-		const struct paper_call call = {cases[i].kind,	 HALF_BOTH,	128,
-						cases[i].hidden, cases[i].topk, {1, 1, 1 << 20}};
+		const struct paper_call call = {
+			cases[i].kind,	 HALF_BOTH,	128,
+			cases[i].hidden, cases[i].topk, .device = {1, 1, 1 << 20, GPU_WAIT_BYTES}};
 		struct kernel_args args;
 
 		cluster_map(cases[i].cluster, 0, &map);
@@ -209,16 +210,24 @@ Test(plan, a_decode_gets_wide_coops_and_a_prefill_narrow_ones_that_spare_the_cac
 		uint32_t coops, pack_parts, pull_parts;
 		bool uncached;
 	} cases[] = {
-		{"a", 1, 132, 132, 32, 32, false},	{"a", 128, 132, 132, 32, 32, false},
-		{"aaaa", 128, 32, 32, 8, 2, false},	{"aaaa", 4096, 24, 96, 4, 1, true},
-		{"aabbccdd", 128, 16, 16, 8, 4, false}, /* all hurry to send the first chunk */
+		{"a", 1, 132, 132, 1, 1, false}, /* a part has at least a token */
+		{"a", 128, 132, 132, 32, 32, false},
+		{"aaaa", 128, 32, 32, 7, 2,
+		 false}, /* packs leave coops for the header and the plan */
+		{"aaaa", 4096, 24, 96, 5, 1, true},
+		{"aabbccdd", 128, 16, 16, 3, 2, false}, /* all hurry to send the first chunks */
 	};
 
 	for (size_t i = 0; i < ARRAY_LENGTH(cases); i++) {
 		const struct cluster cluster = {.nodes = cases[i].nodes};
 		const struct paper_call call = {
-			CALL_DISPATCH, HALF_BOTH, cases[i].tokens,
-			7168,	       8,	  {cases[i].sms, 4, 50 << 20}};
+			CALL_DISPATCH,
+			HALF_BOTH,
+			cases[i].tokens,
+			7168,
+			8,
+			.device = {cases[i].sms, 4, 50 << 20, GPU_WAIT_BYTES},
+			.max_tokens = cases[i].tokens};
 		struct schedule s;
 
 		cluster_map(cluster, 0, &map);

@@ -14,8 +14,9 @@ TestSuite(work, .timeout = 120);
 
 enum {
 	RANKS = 8,
-	CHUNKS = 64,
+	CHUNKS = 160,
 	STEPS = CHUNKS * RANKS,
+	DIRECT_TOKENS = DIRECT_BATCHES * GROUP_TOKENS,
 };
 
 /* What a rank has finished. Most of these count the parts of a chunk or of a step. */
@@ -24,25 +25,36 @@ struct rank {
 	uint64_t ticket;
 	uint32_t counted, rounds_credited;
 	uint32_t packed[CHUNKS], pulled[CHUNKS], summed[CHUNKS];
-	uint32_t reduced[RANKS][STEPS]; /* by forwarder */
+	uint32_t reduced[RANKS][STEPS];	      /* by forwarder */
+	uint32_t taken[RANKS][CHUNKS];	      /* by source: the pulls that found a chunk there */
+	uint32_t sent[RANKS][DIRECT_BATCHES]; /* by source */
+	uint32_t shares[DIRECT_TOKENS];	      /* a bit for each */
+	uint32_t agreements;		      /* with all */
 	struct rank_map map;
 	uint16_t sources[RANKS * RANKS];
 	bool header_sent[RANKS]; /* by node */
-	bool ended, planned;
+	bool ended, planned, went_on, returned_loans;
 };
 
 static struct rank ranks[RANKS];
-static uint32_t chunks; /* the most of any rank */
+static uint32_t most_tokens, chunks; /* of any rank */
 
-static struct dispatch_item dispatch_item_at(const struct kernel_args *args, uint64_t ticket)
+static bool is_direct(const struct kernel_args *args)
 {
-	const struct dispatch_list list = dispatch_list(args);
+	return kind_of(args) == CALL_COMBINE && most_tokens <= args->chunk.direct_tokens;
+}
 
-	if (ticket < dispatch_early_items(list))
-		return dispatch_early_item(args, list, (uint32_t)ticket);
-	if (args->call.halves & HALF_COMPLETE)
-		return dispatch_late_item(args, chunks, ticket - dispatch_early_items(list));
-	return dispatch_item(DISPATCH_END, 0, 0, 0);
+static struct dispatch_item dispatch_item_find(const struct kernel_args *args, uint64_t ticket)
+{
+	return dispatch_item_at(args, has_long_chain(args) ? chunks : args->schedule.pull_chunks,
+				ticket);
+}
+
+static struct combine_item combine_item_find(const struct kernel_args *args, uint64_t ticket)
+{
+	if (is_direct(args))
+		return direct_item_at(args, most_tokens, (uint32_t)ticket);
+	return combine_item_at(args, chunks, ticket);
 }
 
 /* ---- The order ---- */
@@ -52,8 +64,9 @@ static const char *list_text(const struct kernel_args *args)
 	static const char *const dispatch_forms[] = {"-",	  "count%u",	 "header%u",
 						     "plan",	  "pack%.0u%u",	 "fill%u",
 						     "pull%u.%u", "credit%.0u%u"};
-	static const char *const combine_forms[] = {"-",	   "header%u", "agree",	  "all",
-						    "reduce%u.%u", "final%u",  "credit%u"};
+	static const char *const combine_forms[] = {"-",	"header%u",    "agree",
+						    "all",	"reduce%u.%u", "final%u",
+						    "credit%u", "send%u.%u",   "sum%u"};
 	static char text[1024];
 
 	*text = 0;
@@ -62,54 +75,122 @@ static const char *list_text(const struct kernel_args *args)
 		struct combine_item c = {COMBINE_END, 0, 0, 0};
 
 		if (kind_of(args) == CALL_COMBINE)
-			c = combine_item_at(args, chunks, ticket);
+			c = combine_item_find(args, ticket);
 		else
-			d = dispatch_item_at(args, ticket);
+			d = dispatch_item_find(args, ticket);
 		if (!c.action && !d.action)
 			return text + 1;
 		text_add(text, sizeof(text), " ");
 		if (c.action)
 			text_add(text, sizeof(text), combine_forms[lowest_bit(c.action)], c.index,
-				 (uint32_t)c.step);
+				 is_direct(args) ? c.part : (uint32_t)c.step);
 		else
 			text_add(text, sizeof(text), dispatch_forms[lowest_bit(d.action)], d.index,
 				 d.chunk);
 	}
 }
 
+static void list_check(const char *nodes, struct paper_call call, const char *list)
+{
+	const struct cluster cluster = {.nodes = nodes};
+	struct kernel_args args;
+
+	call.hidden = OR_DEFAULT(call.hidden, 64);
+	call.topk = OR_DEFAULT(call.topk, 2);
+	call.device = (struct device_share){1, 1, 16 << 20, GPU_WAIT_BYTES};
+	cluster_map(cluster, 0, &ranks->map);
+	args = cluster_call(cluster, &ranks->map, call);
+	most_tokens = MAX(call.tokens, call.max_tokens);
+	chunks = 2;
+	cr_assert_str_eq(list_text(&args), list, "expected '%s', found '%s'", list,
+			 list_text(&args));
+}
+
+/* These lists are rank 0's, in calls of two chunks. Without max_tokens, the chain is long. */
 Test(work, lists_are_in_the_order_that_their_headers_give)
 {
 	static const struct {
 		const char *nodes;
 		enum call_kind kind;
 		uint32_t halves;
-		const char *list; /* of rank 0, for two chunks */
+		const char *list;
 	} cases[] = {
 		{"aa", CALL_ROUTE_AND_DISPATCH, HALF_BOTH,
 		 "count0 count1 header0 pack0 pack1 plan pull0.0 pull1.0 pull0.1 pull1.1"},
-		{"ab", CALL_DISPATCH, HALF_SEND, "header0 header1 pack0 pack1"},
+		{"ab", CALL_DISPATCH, HALF_SEND, "header1 header0 pack0 pack1"},
 		{"ab", CALL_DISPATCH, HALF_COMPLETE, "plan pull0.0 pull1.0 pull0.1 pull1.1"},
 		{"a", CALL_DISPATCH, HALF_BOTH | HALF_RESUME, "pack0 pack1 plan pull0.0 pull0.1"},
-		{"a", CALL_COMBINE, HALF_BOTH, "reduce0.0 reduce0.1"},
+		{"a", CALL_COMBINE, HALF_BOTH, "header0 reduce0.0 reduce0.1"},
 		{"aa", CALL_COMBINE, HALF_BOTH,
 		 "header0 agree reduce1.0 reduce1.1 reduce0.0 reduce0.1"},
 		{"ab", CALL_COMBINE, HALF_SEND,
-		 "header0 header1 reduce0.0 reduce0.1 reduce0.2 reduce0.3"},
+		 "header1 header0 reduce0.0 reduce0.1 reduce0.2 reduce0.3"},
 		{"ab", CALL_COMBINE, HALF_COMPLETE, "all final0 final1"},
 	};
 
-	chunks = 2;
-	for (size_t i = 0; i < ARRAY_LENGTH(cases); i++) {
-		const struct cluster cluster = {.nodes = cases[i].nodes};
-		const struct paper_call call = {cases[i].kind,	 cases[i].halves, 64, 64, 2,
-						{1, 1, 16 << 20}};
-		struct kernel_args args;
+	for (size_t i = 0; i < ARRAY_LENGTH(cases); i++)
+		list_check(cases[i].nodes,
+			   (struct paper_call){cases[i].kind, cases[i].halves, .tokens = 64},
+			   cases[i].list);
+}
 
-		cluster_map(cluster, 0, &ranks->map);
-		args = cluster_call(cluster, &ranks->map, call);
-		cr_assert_str_eq(list_text(&args), cases[i].list, "case %zu: %s", i,
-				 list_text(&args));
-	}
+Test(work, the_short_chain_has_no_count_items)
+{
+	const struct paper_call call = {CALL_ROUTE_AND_DISPATCH, HALF_BOTH, 64, .max_tokens = 64};
+
+	list_check("aa", call, "header0 pack0 pack1 plan pull0.0 pull1.0 pull0.1 pull1.1");
+}
+
+Test(work, the_short_chain_lists_pulls_for_as_many_chunks_as_its_rank_expects)
+{
+	struct paper_call call = {CALL_ROUTE_AND_DISPATCH, HALF_COMPLETE, 1, .max_tokens = 96};
+
+	list_check("ab", call, "plan pull0.0 pull1.0");
+	call.tokens = 0;
+	list_check("ab", call, "plan pull0.0 pull1.0 pull0.1 pull1.1 pull0.2 pull1.2");
+}
+
+/* Rank 0 has two tokens. With top-8, a batch is four. */
+Test(work, a_direct_combine_sends_to_other_nodes_first_and_agrees_early_for_new_weights)
+{
+	static const struct {
+		const char *nodes;
+		uint32_t halves, most_tokens;
+		bool new_weights;
+		const char *list;
+	} cases[] = {
+		{"aabb", HALF_BOTH, 4, false,
+		 "header1 header0 send2.0 send3.0 send0.0 send1.0 all sum0 sum1"},
+		{"aabb", HALF_SEND, 4, false, "header1 header0 send2.0 send3.0 send0.0 send1.0"},
+		{"aabb", HALF_COMPLETE, 4, false, "all sum0 sum1"},
+		{"aabb", HALF_SEND, 4, true, "header1 header0 send2.0 send3.0 send0.0 send1.0 all"},
+		{"aabb", HALF_COMPLETE, 4, true, "sum0 sum1"},
+		{"aa", HALF_BOTH, 5, true, "header0 send0.0 send0.1 send1.0 send1.1 all sum0 sum1"},
+	};
+
+	for (size_t i = 0; i < ARRAY_LENGTH(cases); i++)
+		list_check(cases[i].nodes,
+			   (struct paper_call){CALL_COMBINE, cases[i].halves, 2, .topk = 8,
+					       .max_tokens = cases[i].most_tokens,
+					       .new_weights = cases[i].new_weights},
+			   cases[i].list);
+}
+
+Test(work, a_rank_without_tokens_packs_a_first_chunk)
+{
+	struct paper_call call = {CALL_ROUTE_AND_DISPATCH, HALF_SEND, .tokens = 0};
+
+	list_check("abc", call, "header1 header2 header0 pack0");
+	call.max_tokens = 64;
+	list_check("abc", call, "header1 header2 header0 pack0");
+}
+
+Test(work, a_rank_that_offers_its_arrays_plans_before_it_packs)
+{
+	const struct paper_call call = {CALL_DISPATCH, HALF_BOTH,	 64,
+					2048,	       .max_tokens = 64, .registered = true};
+
+	list_check("aa", call, "header0 plan pack0 pack1 pull0.0 pull1.0 pull0.1 pull1.1");
 }
 
 /* ---- What items wait for. Each of these says whether that has happened. ---- */
@@ -144,6 +225,32 @@ static bool has_headers(const struct rank *r, bool of_all)
 	for (uint32_t source = 0; source < r->map.ranks; source++)
 		if ((of_all || r->map.places[source].node == r->map.node) &&
 		    !ranks[source].header_sent[r->map.node])
+			return false;
+	return true;
+}
+
+static bool sends_chunk(uint32_t rank, uint32_t chunk)
+{
+	return chunk == 0 || has_chunk(rank, chunk);
+}
+
+static bool needs_grant(const struct rank *r)
+{
+	return r->args.schedule.in_place && (r->args.route.per_expert || !r->args.route.stride);
+}
+
+static bool has_offers(const struct rank *r)
+{
+	for (uint32_t rank = 0; rank < r->map.ranks; rank++)
+		if (needs_grant(&ranks[rank]) && !ranks[rank].planned)
+			return false;
+	return has_headers(r, true);
+}
+
+static bool has_loans_back(const struct rank *r)
+{
+	for (uint32_t i = 0; i < r->map.local_ranks; i++)
+		if (i != r->map.local_rank && !local_peer(r, i)->returned_loans)
 			return false;
 	return true;
 }
@@ -202,9 +309,37 @@ static bool credit(struct rank *r, uint32_t at_chunk, const uint32_t *read, uint
 	return true;
 }
 
+static bool can_place_rows(const struct rank *r, uint32_t source)
+{
+	if (has_long_chain(&r->args))
+		return r->planned;
+	if (r->args.schedule.fixed_sections)
+		return ranks[source].header_sent[r->map.node];
+	return has_headers(r, true);
+}
+
+/* A pull that goes on holds its coop until the last of its chunks has come. */
+static bool pull_try(struct rank *r, uint32_t source, uint32_t first)
+{
+	const uint32_t step = has_long_chain(&r->args) ? CHUNKS : r->args.schedule.pull_chunks;
+
+	if (!can_place_rows(r, source))
+		return false;
+	for (uint32_t chunk = first; sends_chunk(source, chunk); chunk += step)
+		if (!is_packed(source, chunk))
+			return false;
+	if (!consume(r, r->pulled, first))
+		return false;
+	for (uint32_t chunk = first; sends_chunk(source, chunk); chunk += step) {
+		r->taken[source][chunk]++;
+		r->went_on |= chunk != first;
+	}
+	return true;
+}
+
 static bool dispatch_try(struct rank *r, struct dispatch_item item)
 {
-	const bool counted = r->counted == r->args.route.tiles;
+	const bool counted = !has_long_chain(&r->args) || r->counted == r->args.route.tiles;
 
 	switch (item.action) {
 	case DISPATCH_COUNT:
@@ -217,13 +352,12 @@ static bool dispatch_try(struct rank *r, struct dispatch_item item)
 	case DISPATCH_PACK:
 		if (!counted || !has_room(r, item.chunk))
 			return false;
+		if (r->args.schedule.in_place && !has_offers(r))
+			return false;
 		r->packed[item.chunk]++;
 		return true;
 	case DISPATCH_PULL:
-		if (!r->planned ||
-		    (has_chunk(item.index, item.chunk) && !is_packed(item.index, item.chunk)))
-			return false;
-		return consume(r, r->pulled, item.chunk);
+		return pull_try(r, item.index, item.chunk);
 	case DISPATCH_CREDIT:
 		return credit(r, item.chunk, r->pulled, dispatch_pulls(&r->args));
 	default:
@@ -240,6 +374,9 @@ static bool reduce_try(struct rank *r, uint32_t forwarder, uint64_t step)
 	if (step >= ring_slots &&
 	    !is_reduced(local_peer(r, forwarder), forwarder, step - ring_slots))
 		return false;
+	if (r->args.chunk.header_weights && has_chunk(source, chunk) &&
+	    !ranks[source].header_sent[r->map.node])
+		return false;
 	if (forwarder == r->map.local_rank) {
 		if (r->map.nodes > 1 && has_chunk(source, chunk) && !has_room(r, chunk))
 			return false;
@@ -251,14 +388,36 @@ static bool reduce_try(struct rank *r, uint32_t forwarder, uint64_t step)
 	return true;
 }
 
+/* Any rank may have a row of the token. */
+static bool direct_sum_try(struct rank *r, uint32_t token, uint32_t part)
+{
+	const uint32_t share = 1U << part % r->args.schedule.direct_shares.n;
+
+	for (uint32_t rank = 0; rank < r->map.ranks; rank++)
+		if (!ranks[rank].sent[r->map.rank][token / r->args.route.batch_tokens])
+			return false;
+	cr_assert(token < r->args.route.tokens && !(r->shares[token] & share));
+	r->shares[token] |= share;
+	return true;
+}
+
 static bool combine_try(struct rank *r, struct combine_item item)
 {
 	switch (item.action) {
 	case COMBINE_SEND_HEADER:
 		return r->header_sent[item.index] = true;
 	case COMBINE_AGREE_NODE:
+		return has_headers(r, false);
 	case COMBINE_AGREE_ALL:
-		return has_headers(r, item.action == COMBINE_AGREE_ALL);
+		if (!has_headers(r, true))
+			return false;
+		r->agreements++;
+		return true;
+	case COMBINE_DIRECT_SEND:
+		r->sent[item.index][item.part]++;
+		return true;
+	case COMBINE_DIRECT_SUM:
+		return direct_sum_try(r, item.index, item.part);
 	case COMBINE_REDUCE:
 		return reduce_try(r, item.index, item.step);
 	case COMBINE_REDUCE_FINAL:
@@ -276,102 +435,242 @@ static bool combine_try(struct rank *r, struct combine_item item)
 
 /* ---- Whole groups ---- */
 
+/* What the last coop does. A return of loans is a step of its own, since a wait may follow. */
+static bool launch_end_try(struct rank *r)
+{
+	struct call *call = &r->args.call;
+
+	if (kind_of(&r->args) == CALL_COMBINE) {
+		const bool has_summed_all =
+			call->halves & HALF_COMPLETE || !combine_has_rounds(&r->args, chunks);
+
+		if (has_summed_all && !r->returned_loans)
+			return r->returned_loans = true;
+		if (r->args.schedule.in_place && call->halves & HALF_SEND && !has_loans_back(r))
+			return false;
+	}
+	r->ended = call->halves & HALF_COMPLETE;
+	call->halves = HALF_COMPLETE;
+	r->ticket = 0;
+	return true;
+}
+
 static bool rank_advance(struct rank *r)
 {
 	bool done;
 
 	if (kind_of(&r->args) == CALL_COMBINE) {
-		struct combine_item item = combine_item_at(&r->args, chunks, r->ticket);
+		struct combine_item item = combine_item_find(&r->args, r->ticket);
 
-		r->ended = item.action == COMBINE_END;
+		if (item.action == COMBINE_END)
+			return launch_end_try(r);
 		done = combine_try(r, item);
 	} else {
-		struct dispatch_item item = dispatch_item_at(&r->args, r->ticket);
+		struct dispatch_item item = dispatch_item_find(&r->args, r->ticket);
 
-		r->ended = item.action == DISPATCH_END;
+		if (item.action == DISPATCH_END)
+			return launch_end_try(r);
 		done = dispatch_try(r, item);
 	}
 	if (done)
 		r->ticket++;
-	if (r->ended && r->args.call.halves == HALF_SEND) {
-		r->args.call.halves = HALF_COMPLETE;
-		r->ticket = 0;
-		r->ended = false;
-	}
 	return done;
+}
+
+static void dispatch_check(const struct rank *r)
+{
+	const struct schedule *s = &r->args.schedule;
+
+	for (uint32_t chunk = 0; chunk < chunks; chunk++) {
+		if (r->packed[chunk] != (sends_chunk(r->map.rank, chunk) ? s->pack_parts.n : 0))
+			cr_assert_fail("rank %u, pack %u", r->map.rank, chunk);
+		if (has_long_chain(&r->args) && r->pulled[chunk] != dispatch_pulls(&r->args))
+			cr_assert_fail("rank %u, the readers of chunk %u", r->map.rank, chunk);
+		for (uint32_t source = 0; source < r->map.ranks; source++)
+			if (r->taken[source][chunk] !=
+			    (sends_chunk(source, chunk) ? s->pull_parts.n : 0))
+				cr_assert_fail("rank %u, pull %u.%u", r->map.rank, source, chunk);
+	}
+}
+
+static void staged_check(const struct rank *r)
+{
+	for (uint32_t step = 0; step < chunks * r->map.steps_per_chunk; step++)
+		for (uint32_t forwarder = 0; forwarder < r->map.local_ranks; forwarder++)
+			if (!is_reduced(r, forwarder, step))
+				cr_assert_fail("rank %u, step %u", r->map.rank, step);
+	for (uint32_t chunk = 0; r->map.nodes > 1 && chunk < chunks; chunk++)
+		if (r->summed[chunk] != r->args.schedule.final_parts.n)
+			cr_assert_fail("rank %u, final sum %u", r->map.rank, chunk);
+}
+
+static void direct_check(const struct rank *r)
+{
+	const uint32_t batches = DIV_UP(most_tokens, r->args.route.batch_tokens);
+
+	cr_assert_eq(r->agreements, 1);
+	for (uint32_t source = 0; source < r->map.ranks; source++)
+		for (uint32_t batch = 0; batch < DIRECT_BATCHES; batch++)
+			if (r->sent[source][batch] != (batch < batches ? 1 : 0))
+				cr_assert_fail("rank %u, send %u.%u", r->map.rank, source, batch);
+	for (uint32_t token = 0; token < r->args.route.tokens; token++)
+		if (r->shares[token] != bits_below(r->args.schedule.direct_shares.n))
+			cr_assert_fail("rank %u, sum %u", r->map.rank, token);
 }
 
 /* Each part must have run once: the counts would show one that was left out, or repeated. */
 static void rank_check(const struct rank *r)
 {
-	const bool combines = kind_of(&r->args) == CALL_COMBINE;
-
 	cr_assert(r->ended, "rank %u is stuck at ticket %lu", r->map.rank, r->ticket);
-	for (uint32_t chunk = 0; !combines && chunk < chunks; chunk++)
-		if (r->pulled[chunk] != dispatch_pulls(&r->args) ||
-		    r->packed[chunk] !=
-			    (has_chunk(r->map.rank, chunk) ? r->args.schedule.pack_parts.n : 0))
-			cr_assert_fail("rank %u, chunk %u", r->map.rank, chunk);
-	for (uint32_t step = 0; combines && step < chunks * r->map.steps_per_chunk; step++)
-		for (uint32_t forwarder = 0; forwarder < r->map.local_ranks; forwarder++)
-			if (!is_reduced(r, forwarder, step))
-				cr_assert_fail("rank %u, step %u", r->map.rank, step);
-	for (uint32_t chunk = 0; combines && r->map.nodes > 1 && chunk < chunks; chunk++)
-		if (r->summed[chunk] != r->args.schedule.final_parts.n)
-			cr_assert_fail("rank %u, final sum %u", r->map.rank, chunk);
+	if (kind_of(&r->args) != CALL_COMBINE)
+		dispatch_check(r);
+	else if (is_direct(&r->args))
+		direct_check(r);
+	else
+		staged_check(r);
 }
 
-/* Ranks differ in their tokens, down to none, and in their SMs. Returns whether it took rounds. */
-static bool group_run(struct cluster cluster, struct paper_call call, uint32_t seed)
+/* How many calls had each of these. The first two are of a dispatch, and of a combine. */
+static struct {
+	uint32_t mixed_chains[2], in_place[2];
+	uint32_t rounds, grants, loans_in_halves;
+	/* These count ranks. */
+	uint32_t pulls_that_go_on[2]; /* without fixed sections, and with them */
+	struct {
+		uint32_t whole, in_halves, two_batches, shared_sums;
+	} direct[2]; /* of sums, and of raw rows */
+} seen;
+
+static void direct_note(const struct kernel_args *args)
+{
+	const uint32_t raw = args->chunk.header_weights;
+
+	if (args->call.halves == HALF_BOTH)
+		seen.direct[raw].whole++;
+	else
+		seen.direct[raw].in_halves++;
+	if (most_tokens > args->route.batch_tokens)
+		seen.direct[raw].two_batches++;
+	if (args->schedule.direct_shares.n > 1)
+		seen.direct[raw].shared_sums++;
+}
+
+static void call_note(uint32_t n)
+{
+	const bool combines = kind_of(&ranks->args) == CALL_COMBINE;
+	uint32_t long_chains = 0, in_place = 0, grants = 0, loans_in_halves = 0;
+
+	for (const struct rank *r = ranks; r < ranks + n; r++) {
+		if (has_long_chain(&r->args))
+			long_chains++;
+		if (is_direct(&r->args))
+			direct_note(&r->args);
+		if (!r->args.schedule.in_place)
+			continue;
+		in_place++;
+		if (!combines && needs_grant(r))
+			grants++;
+		if (combines && r->args.call.halves == HALF_SEND)
+			loans_in_halves++;
+	}
+	if (long_chains && long_chains < n)
+		seen.mixed_chains[combines]++;
+	if (in_place > 1 && in_place < n)
+		seen.in_place[combines]++;
+	if (grants > 1)
+		seen.grants++;
+	if (loans_in_halves > 1)
+		seen.loans_in_halves++;
+}
+
+/* Ranks differ in their tokens, down to none, and in all that each chooses for itself. */
+static struct paper_call rank_call(struct paper_call call, uint32_t rank, uint32_t n, uint32_t seed)
 {
 	static const uint32_t sms[] = {1, 3, 16, 132};
-	const uint32_t n = (uint32_t)strlen(cluster.nodes), most_tokens = call.tokens;
+	const uint32_t halves[] = {HALF_BOTH, HALF_SEND, rank % 3 ? HALF_BOTH : HALF_SEND};
+
+	if (rank != seed % n)
+		call.tokens = call.tokens * ((rank + seed / 3) % 3) / 2;
+	call.halves = halves[seed % ARRAY_LENGTH(halves)];
+	call.registered = (rank + seed) % 5 != 0;
+	call.stride = (rank + seed) % 7 < 2 ? call.max_tokens : 0;
+	call.device = (struct device_share){sms[(rank + seed) % ARRAY_LENGTH(sms)], 4,
+					    1 << (18 + seed % 8), GPU_WAIT_BYTES};
+	return call;
+}
+
+static void group_run(struct cluster cluster, struct paper_call call, uint32_t seed)
+{
+	const uint32_t n = (uint32_t)strlen(cluster.nodes);
 	bool advanced = true;
 
 	memset(ranks, 0, sizeof(ranks));
 	for (uint32_t rank = 0; rank < n; rank++) {
 		struct rank *r = &ranks[rank];
 
-		call.tokens =
-			rank == seed % n ? most_tokens : most_tokens * ((rank + seed) % 3) / 2;
-		call.device = (struct device_share){sms[(rank + seed) % ARRAY_LENGTH(sms)], 4,
-						    1 << (18 + seed % 8)};
 		cluster_map(cluster, rank, &r->map);
 		rank_map_sources(&r->map, r->sources);
-		r->args = cluster_call(cluster, &r->map, call);
+		r->args = cluster_call(cluster, &r->map, rank_call(call, rank, n, seed));
 	}
-	chunks = chunks_of(&ranks->args.chunk, most_tokens);
+	if (ranks->args.schedule.chain == CHAIN_LONE)
+		return; /* it has no list */
+	most_tokens = call.tokens;
+	chunks = chunks_of(&ranks->args.chunk, call.tokens);
 	cr_assert_leq(chunks, CHUNKS);
+	call_note(n);
 	while (advanced) {
 		advanced = false;
 		for (uint32_t rank = 0; rank < n; rank++)
 			while (!ranks[rank].ended && rank_advance(&ranks[rank]))
 				advanced = true;
 	}
-	for (uint32_t rank = 0; rank < n; rank++)
+	for (uint32_t rank = 0; rank < n; rank++) {
 		rank_check(&ranks[rank]);
-	return ranks->rounds_credited > 0;
+		if (ranks[rank].went_on)
+			seen.pulls_that_go_on[ranks[rank].args.schedule.fixed_sections]++;
+	}
+	if (ranks->rounds_credited)
+		seen.rounds++;
 }
 
 Test(work, an_item_awaits_only_earlier_ones_and_each_runs_once)
 {
 	static const char *const layouts[] = {"a",    "aaaa",	 "ab",	    "aabb",
 					      "aaab", "abcabca", "aabbccdd"};
-	static const enum call_kind kinds[] = {CALL_ROUTE_AND_DISPATCH, CALL_COMBINE};
-	static const uint32_t halves[] = {HALF_BOTH, HALF_SEND}, tokens[] = {1, 7, 23, 60};
-	uint32_t in_rounds = 0;
+	/* From 64 tokens a rank may be in place, and beyond SHORT_TOKENS its chain is long. */
+	static const struct {
+		uint32_t tokens, max_tokens, window_mib;
+	} loads[] = {{1, 0, 1},	   {1, 1, 1},	{7, 7, 2},     {23, 0, 1},   {23, 23, 2},
+		     {23, 23, 64}, {60, 60, 1}, {140, 140, 2}, {140, 0, 64}, {300, 300, 64}};
 
-	for (size_t layout = 0; layout < ARRAY_LENGTH(layouts); layout++) {
-		for (uint32_t seed = 0; seed < 64; seed++) {
-			const struct cluster cluster = {layouts[layout],
-							.window_bytes = (seed / 32 + 1) << 20};
-			const struct paper_call call = {kinds[seed % 2], halves[seed / 2 % 2],
-							tokens[seed / 4 % 4], .hidden = 2048,
-							.topk = 2};
+	for (size_t i = 0; i < ARRAY_LENGTH(layouts) * ARRAY_LENGTH(loads); i++) {
+		const size_t load = i % ARRAY_LENGTH(loads);
+		const struct cluster cluster = {layouts[i / ARRAY_LENGTH(loads)],
+						.window_bytes = loads[load].window_mib << 20};
+		struct paper_call call = {.tokens = loads[load].tokens,
+					  .hidden = 2048,
+					  .topk = 2,
+					  .max_tokens = loads[load].max_tokens};
 
-			if (group_run(cluster, call, seed / 2))
-				in_rounds++;
+		for (uint32_t seed = 0; seed < 96; seed++) {
+			call.kind = seed % 2 ? CALL_COMBINE : CALL_ROUTE_AND_DISPATCH;
+			call.new_weights = call.kind == CALL_COMBINE && seed >= 48;
+			group_run(cluster, call, seed / 2);
 		}
 	}
-	cr_assert_gt(in_rounds, 40, "only %u calls took rounds", in_rounds);
+	for (int combines = 0; combines < 2; combines++) {
+		cr_assert_gt(seen.mixed_chains[combines], 40);
+		cr_assert_gt(seen.in_place[combines], 20);
+	}
+	for (int raw = 0; raw < 2; raw++) {
+		cr_assert_gt(seen.direct[raw].whole, 100);
+		cr_assert_gt(seen.direct[raw].in_halves, 100);
+		cr_assert_gt(seen.direct[raw].two_batches, 100);
+		cr_assert_gt(seen.direct[raw].shared_sums, 100);
+	}
+	for (int fixed = 0; fixed < 2; fixed++)
+		cr_assert_gt(seen.pulls_that_go_on[fixed], 40);
+	cr_assert_gt(seen.rounds, 200);
+	cr_assert_gt(seen.grants, 20);
+	cr_assert_gt(seen.loans_in_halves, 20);
 }

@@ -13,13 +13,19 @@
 #define ROLLED
 
 enum {
+	QUICK_SPINS = 1,      /* of a wait, before it keeps any time */
 	SPINS_PER_TIMING = 1, /* of a wait, for the profile */
 	CALLS_PER_REPORT = 1, /* of progress, where no proxy needs it */
 	SPINS_PER_CHECK = 8,  /* of a wait, for failures and masks */
 	LOG_WAIT_NS = 1, /* for the host to log a failure: here the caller does, as it returns */
 };
 
-DEV_INLINE void warp_converge(void)
+/* A CPU rank's launches do not overlap. */
+DEV_INLINE void stream_await(void)
+{
+}
+
+DEV_INLINE void stream_release(void)
 {
 }
 
@@ -73,9 +79,9 @@ DEV_INLINE void store_after_reads_sys(uint64_t *at, uint64_t value)
 	__atomic_store_n(at, value, AFTER_READS_STORE);
 }
 
-DEV_INLINE uint64_t increment_after_reads_gpu(uint64_t *at)
+DEV_INLINE uint64_t add_after_reads_gpu(uint64_t *at, uint64_t n)
 {
-	return __atomic_fetch_add(at, 1, AFTER_READS_ADD);
+	return __atomic_fetch_add(at, n, AFTER_READS_ADD);
 }
 
 /* The stores release by themselves. */
@@ -99,6 +105,11 @@ DEV_INLINE void spin_idle(uint32_t spins)
 DEV_INLINE void device_trap(uint32_t turn)
 {
 	(void)turn;
+}
+
+DEV_INLINE uint32_t vote(bool yes, uint32_t n)
+{
+	return (uint32_t)yes << n;
 }
 
 DEV_INLINE uint32_t bits_below(uint32_t n)
@@ -127,6 +138,11 @@ DEV_INLINE uint32_t bits_of(float value)
 
 	memcpy(&bits, &value, sizeof(bits));
 	return bits;
+}
+
+DEV_INLINE float quotient_of(float a, float b)
+{
+	return a / b;
 }
 
 DEV_INLINE float float_of(uint32_t bits)

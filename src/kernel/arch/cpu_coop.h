@@ -9,6 +9,7 @@
 #include "proto/base.h"
 
 enum {
+	LANES = 1,
 	COOP_THREADS = 1,
 	MAX_COOP_THREADS = 1,
 };
@@ -32,6 +33,29 @@ DEV_INLINE void coop_sync(void)
 {
 }
 
+DEV_INLINE void warp_sync(void)
+{
+}
+
+DEV_INLINE uint32_t warp_bits(uint32_t bits)
+{
+	return bits;
+}
+
+DEV_INLINE void warp_match(const uint32_t *keys, uint32_t n, uint32_t *same)
+{
+	for (uint32_t i = 0; i < n; i++) {
+		same[i] = 0;
+		for (uint32_t other = 0; other < n; other++)
+			same[i] |= (uint32_t)(keys[other] == keys[i]) << other;
+	}
+}
+
+DEV_INLINE uint64_t warp_sum_through(uint64_t n)
+{
+	return n;
+}
+
 DEV_INLINE uint32_t coop_count(bool yes)
 {
 	return yes;
@@ -51,11 +75,6 @@ DEV_INLINE uint32_t coop_atomic_or(uint32_t *at, uint32_t bits)
 
 	*at |= bits;
 	return old;
-}
-
-DEV_INLINE void coop_atomic_and(uint32_t *at, uint32_t bits)
-{
-	*at &= bits;
 }
 
 DEV_INLINE void coop_atomic_max(uint32_t *at, uint32_t n)

@@ -3,7 +3,7 @@
 #ifndef FERRY_KERNEL_ARCH_CPU_ROWS_H
 #define FERRY_KERNEL_ARCH_CPU_ROWS_H
 
-#include "kernel/batch.h"
+#include "kernel/flow.h"
 #include "kernel/fp8.h"
 
 enum {
@@ -31,18 +31,13 @@ DEV_INLINE void rows_fill(char *at, uint32_t bytes, uint8_t byte)
 		memset(at, byte, bytes);
 }
 
-DEV_INLINE void rows_move(const struct batch *b, struct flow f, struct scales s)
+DEV_INLINE void row_copy(struct flow f, struct row_ref from, struct row_ref to)
 {
-	coop_for (i, f.n) {
-		for (uint32_t j = i * f.width; j < i * f.width + MIN(b->count[i], f.most); j++) {
-			if (f.bytes)
-				memcpy(b->many[j], b->one[i], f.bytes);
-			for (uint32_t n = 0; n < s.count; n++)
-				scale_store(
-					b->many_scales[j] + n * s.to_step, s.bytes,
-					scale_load(b->one_scales[i] + n * s.from_step, s.bytes));
-		}
-	}
+	if (f.bytes)
+		memcpy(to.row, from.row, f.bytes);
+	for (uint32_t n = 0; n < f.scale_count; n++)
+		scale_store(to.scales + n * to.scale_step, f.scale_bytes,
+			    scale_load(from.scales + n * from.scale_step, f.scale_bytes));
 }
 
 DEV_INLINE float block_quantise(uint8_t *to, const uint16_t *from, uint32_t n, uint32_t format)
@@ -63,57 +58,87 @@ DEV_INLINE float block_quantise(uint8_t *to, const uint16_t *from, uint32_t n, u
 	return s.scale;
 }
 
-DEV_INLINE void rows_quantise(const struct batch *b, struct flow f, uint32_t format)
+DEV_INLINE void row_quantise(struct flow f, const uint16_t *from, const struct row_ref *to,
+			     uint32_t copies)
 {
-	uint32_t hidden = f.bytes;
+	for (uint32_t block = 0; block < fp8_blocks(f.bytes, f.format); block++) {
+		uint32_t at = MIN(block * FP8_BLOCK, f.bytes);
+		uint32_t columns = MIN(f.bytes - at, (uint32_t)FP8_BLOCK);
+		uint8_t codes[FP8_BLOCK];
+		float scale = block_quantise(codes, from + at, columns, f.format);
 
-	coop_for (i, f.n) {
-		for (uint32_t block = 0; b->count[i] && block < fp8_blocks(hidden, format);
-		     block++) {
-			uint32_t at = MIN(block * FP8_BLOCK, hidden);
-			uint32_t columns = MIN(hidden - at, (uint32_t)FP8_BLOCK);
-			uint8_t codes[FP8_BLOCK];
-			float scale =
-				block_quantise(codes, (uint16_t *)b->one[i] + at, columns, format);
+		for (uint32_t n = 0; n < copies; n++) {
+			const struct row_ref copy = to[n];
 
-			for (uint32_t j = i * f.width; j < i * f.width + b->count[i]; j++) {
-				memcpy(b->many[j] + at, codes, columns);
-				fp8_scale_store(b->many_scales[j], block, columns ? scale : 0,
-						format);
-			}
+			memcpy(copy.row + at, codes, columns);
+			fp8_scale_store(copy.scales, copy.scale_step, block, columns ? scale : 0,
+					f.format);
 		}
 	}
 }
 
-DEV_INLINE void columns_sum(const struct batch *b, uint32_t row, uint32_t first, uint32_t at,
-			    uint32_t n)
+DEV_INLINE void rows_move(struct flow f, const struct array *from, const uint8_t *order,
+			  const struct moves *moves, uint32_t width)
 {
-	float total[SUM_COLUMNS], inner[SUM_COLUMNS];
+	if (!f.is_listed)
+		coop_sync();
+	coop_for (i, f.rows) {
+		const struct row_ref row = array_row(from, order ? order[i] : i);
+		const struct row_ref *to = &moves->copy[(size_t)i * width];
 
-	for (uint32_t i = 0; i < n; i++)
-		total[i] = inner[i] = 0;
-	for (uint32_t j = 0; j < b->count[row]; j++) {
-		const uint16_t *operand = (uint16_t *)b->many[first + j] + at;
-		uint32_t nth = j - b->inner_first[row];
-		float *sum = nth < b->inner_count[row] ? inner : total;
-		float weight = b->weight[first + j];
-
-		for (uint32_t i = 0; i < n; i++)
-			sum[i] += weight * bf16_load(operand[i]);
-		if (sum == inner && nth + 1 == b->inner_count[row])
-			for (uint32_t i = 0; i < n; i++)
-				total[i] += bf16_load(bf16_round(inner[i]));
+		if (format_quantises(f.format) && moves->copies[i])
+			row_quantise(f, (const uint16_t *)row.row, to, moves->copies[i]);
+		else
+			thread_for (n, 0, moves->copies[i])
+				row_copy(f, row, to[n]);
 	}
-	for (uint32_t i = 0; i < n; i++)
-		((uint16_t *)b->one[row] + at)[i] = bf16_round(total[i]);
 }
 
-DEV_INLINE void rows_sum(const struct batch *b, struct flow f)
+DEV_INLINE void group_end(float *group, float *total, uint32_t n)
 {
-	coop_for (i, f.n)
-		for (uint32_t at = 0; b->one[i] && at < f.bytes / 2; at += SUM_COLUMNS)
-			columns_sum(b, i, i * f.width, at,
-				    MIN(f.bytes / 2 - at, (uint32_t)SUM_COLUMNS));
+	for (uint32_t i = 0; i < n; i++) {
+		total[i] += bf16_load(bf16_round(group[i]));
+		group[i] = 0;
+	}
+}
+
+/* It goes by the sum's kind, as a GPU does, so that a wrong one would show. */
+DEV_INLINE void columns_sum(const struct operand *operands, struct sum sum, bool is_nested,
+			    uint32_t at, uint32_t n)
+{
+	float inner[SUM_COLUMNS], group[SUM_COLUMNS], total[SUM_COLUMNS];
+	float *to = is_nested ? inner : group;
+
+	if (!is_nested && sum.kind == SUM_PLAIN)
+		to = total;
+	for (uint32_t i = 0; i < n; i++)
+		inner[i] = group[i] = total[i] = 0;
+	for (uint32_t j = 0; j < sum.count; j++) {
+		const struct operand operand = operands[sum.first + j];
+		const uint16_t *values = (const uint16_t *)operand.row + at;
+		const bool has_groups = is_nested || sum.kind == SUM_GROUPED;
+
+		for (uint32_t i = 0; i < n; i++)
+			to[i] += operand.weight * bf16_load(values[i]);
+		if (is_nested && operand.ends)
+			group_end(inner, group, n);
+		if (has_groups ? operand.ends & ENDS_GROUP : to == group && j + 1 == sum.count)
+			group_end(group, total, n);
+	}
+	for (uint32_t i = 0; i < n; i++)
+		((uint16_t *)sum.to + at)[i] = bf16_round(total[i]);
+}
+
+DEV_INLINE void rows_sum(struct flow f, const struct operand *operands, const struct sum *sums,
+			 struct share share)
+{
+	const uint32_t columns = f.bytes / BF16_BYTES;
+
+	coop_for (i, f.rows)
+		for (uint32_t at = share.nth * SUM_COLUMNS; sums[i].to && at < columns;
+		     at += share.of * SUM_COLUMNS)
+			columns_sum(operands, sums[i], f.is_nested, at,
+				    MIN(columns - at, (uint32_t)SUM_COLUMNS));
 }
 
 #endif

@@ -4,15 +4,19 @@
 #define FERRY_KERNEL_ARCH_CUDA_CUH
 
 #include "proto/block.h"
+#include "proto/builds.h"
 #include "proto/host_window.h"
 
-#define COOP_THREADS blockDim.x
+#define COOP_THREADS (HAS_LONG_CHAIN ? blockDim.x : (uint32_t)BLOCK_THREADS)
+#define COOP_IN_BLOCK (HAS_LONG_CHAIN ? threadIdx.y : 0)
 #define UNROLL _Pragma("unroll")
 /* A small call runs each instruction about once, so its time follows the size of its code. */
 #define ROLLED _Pragma("unroll 1")
 
 enum {
+	LANES = 32,
 	MAX_COOP_THREADS = BLOCK_THREADS,
+	QUICK_SPINS = 128,
 	SPINS_PER_CHECK = 16384, /* a check reads host memory */
 	SPINS_PER_TIMING = 8,
 	CALLS_PER_REPORT = 64,
@@ -33,13 +37,59 @@ DEV_INLINE uint32_t tid(void)
  */
 DEV_INLINE void coop_sync(void)
 {
-	asm volatile("bar.sync %0, %1;" ::"r"(threadIdx.y), "r"(COOP_THREADS) : "memory");
+	asm volatile("bar.sync %0, %1;" ::"r"(COOP_IN_BLOCK), "r"(COOP_THREADS) : "memory");
 }
 
-/* Only for speed: a load is three instructions unless the compiler sees that a warp is in step. */
-DEV_INLINE void warp_converge(void)
+DEV_INLINE uint32_t bits_below(uint32_t n)
+{
+	return __funnelshift_lc(~0U, 0, n);
+}
+
+DEV_INLINE void warp_sync(void)
 {
 	__syncwarp();
+}
+
+DEV_INLINE uint32_t vote(bool yes, uint32_t)
+{
+	return yes;
+}
+
+DEV_INLINE uint32_t warp_bits(uint32_t bits)
+{
+	return __ballot_sync(~0U, bits);
+}
+
+DEV_INLINE void warp_match(const uint32_t *keys, uint32_t n, uint32_t *same)
+{
+	*same = __match_any_sync(~0U, *keys) & bits_below(n);
+}
+
+DEV_INLINE uint64_t warp_sum_through(uint64_t n)
+{
+	UNROLL
+	for (uint32_t step = 1; step < LANES; step *= 2) {
+		uint64_t earlier = __shfl_up_sync(~0U, n, step);
+
+		if (tid() % LANES >= step)
+			n += earlier;
+	}
+	return n;
+}
+
+/* Below sm_90, launches do not overlap. */
+DEV_INLINE void stream_await(void)
+{
+#if __CUDA_ARCH__ >= 900
+	asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+DEV_INLINE void stream_release(void)
+{
+#if __CUDA_ARCH__ >= 900
+	asm volatile("griddepcontrol.launch_dependents;");
+#endif
 }
 
 DEV_INLINE uint32_t coop_count(bool yes)
@@ -48,7 +98,7 @@ DEV_INLINE uint32_t coop_count(bool yes)
 
 	asm volatile("{ .reg .pred p; setp.ne.u32 p, %3, 0; bar.red.popc.u32 %0, %1, %2, p; }"
 		     : "=r"(n)
-		     : "r"(threadIdx.y), "r"(COOP_THREADS), "r"((uint32_t)yes)
+		     : "r"(COOP_IN_BLOCK), "r"(COOP_THREADS), "r"((uint32_t)yes)
 		     : "memory");
 	return n;
 }
@@ -61,11 +111,6 @@ DEV_INLINE uint32_t coop_atomic_add(uint32_t *at, uint32_t n)
 DEV_INLINE uint32_t coop_atomic_or(uint32_t *at, uint32_t bits)
 {
 	return atomicOr(at, bits);
-}
-
-DEV_INLINE void coop_atomic_and(uint32_t *at, uint32_t bits)
-{
-	atomicAnd(at, bits);
 }
 
 DEV_INLINE void coop_atomic_max(uint32_t *at, uint32_t n)
@@ -89,9 +134,16 @@ DEV_INLINE void store_release_gpu(uint64_t *at, uint64_t value)
 	asm volatile("st.release.gpu.global.u64 [%0], %1;" ::"l"(at), "l"(value) : "memory");
 }
 
-DEV_INLINE uint64_t increment_after_reads_gpu(uint64_t *at)
+DEV_INLINE uint64_t add_after_reads_gpu(uint64_t *at, uint64_t n)
 {
-	return atomicAdd((unsigned long long *)at, 1);
+	uint64_t old;
+
+	/* atomicAdd() would first gather the warp's. */
+	asm volatile("atom.relaxed.gpu.global.add.u64 %0, [%1], %2;"
+		     : "=l"(old)
+		     : "l"(at), "l"(n)
+		     : "memory");
+	return old;
 }
 
 DEV_INLINE uint64_t load_relaxed_gpu(const uint64_t *at)
@@ -169,11 +221,6 @@ DEV_INLINE void device_trap(uint32_t turn)
 	__trap();
 }
 
-DEV_INLINE uint32_t bits_below(uint32_t n)
-{
-	return __funnelshift_lc(~0U, 0, n);
-}
-
 DEV_INLINE uint32_t bit_count(uint32_t bits)
 {
 	return __popc(bits);
@@ -197,6 +244,20 @@ DEV_INLINE uint32_t bits_of(float value)
 DEV_INLINE float float_of(uint32_t bits)
 {
 	return __uint_as_float(bits);
+}
+
+/* Newton's steps on b's mantissa. A division would branch to look for other cases. */
+DEV_INLINE float quotient_of(float a, float b)
+{
+	const uint32_t exponent = (bits_of(b) & 0x7f800000) - bits_of(1);
+	const float mantissa = float_of(bits_of(b) - exponent);
+	float inverse, q;
+
+	asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(inverse) : "f"(mantissa));
+	inverse = __fmaf_rn(inverse, __fmaf_rn(-mantissa, inverse, 1), inverse);
+	q = __fmul_rn(a, inverse);
+	q = __fmaf_rn(inverse, __fmaf_rn(-mantissa, q, a), q);
+	return float_of(bits_of(q) - exponent);
 }
 
 #endif

@@ -24,77 +24,110 @@ DEV_INLINE void rows_fill(char *at, uint32_t bytes, uint8_t byte)
 		vec_store(how, at, offset, bytes, make_uint4(word, word, word, word));
 }
 
-/* Deals the pieces of the rows that have partners to the warps, in turn. */
-struct deal {
-	uint32_t rows, piece;
+/* How a row is cut. Each use has constants, or its pieces would spill. */
+struct cut {
+	uint32_t vecs; /* that a thread writes */
+	bool quantises, ragged;
 };
 
-DEV_INLINE struct deal deal_begin(const struct batch *b, uint32_t n)
+/* A thread's share of a piece. A quantised one has a scale for each eight threads and vector. */
+struct piece {
+	uint4 v[PIECE_VECS];
+	uint32_t scales[PIECE_SCALES];
+	uint32_t at;	      /* in the row */
+	uint32_t first_scale; /* the others follow LANES apart */
+};
+
+DEV_INLINE uint32_t pieces_of(struct cut cut, struct flow f)
 {
-	return {__ballot_sync(~0U, tid() % WARP < n && b->count[tid() % WARP]), tid() / WARP};
+	const uint32_t of_row = DIV_UP(f.bytes, cut.vecs * WARP_BYTES);
+
+	return cut.quantises ? of_row : MAX(of_row, DIV_UP(f.scale_count, PIECE_SCALES * LANES));
 }
 
-/* Finds the row of the warp's next piece, as the lowest of `rows`. False if there is none. */
-DEV_INLINE bool deal_next(struct deal *d, uint32_t pieces)
+DEV_INLINE enum access access_of(struct cut cut)
 {
+	return cut.ragged ? RAGGED : KEPT;
+}
+
+/* ---- Copying ---- */
+
+DEV_INLINE void copy_read(struct cut cut, struct piece *p, struct flow f, struct row_ref from,
+			  uint32_t nth)
+{
+	p->at = piece_at(nth, cut.vecs);
+	p->first_scale = nth * PIECE_SCALES * LANES + lane();
+	if (cut.vecs > SHORT_VECS && f.uncached & FROM_CALLER)
+		vecs_load(PASSING, p->v, cut.vecs, from.row + p->at, f.bytes - p->at);
+	else
+		vecs_load(access_of(cut), p->v, cut.vecs, from.row + p->at, f.bytes - p->at);
+	UNROLL
+	for (uint32_t u = 0, n = p->first_scale; u < PIECE_SCALES; u++, n += LANES)
+		p->scales[u] = n < f.scale_count ? scale_load(from.scales + n * from.scale_step,
+							      f.scale_bytes)
+						 : 0;
+}
+
+/* A short piece's stores are too few to hide the look at each copy, so it takes several at once. */
+DEV_INLINE void copies_store(struct cut cut, const struct piece *p, struct flow f,
+			     const struct row_ref *to, uint32_t copies)
+{
+	const uint32_t at_once = cut.vecs == SHORT_VECS ? 4 : 1;
+
 	ROLLED
-	for (; d->rows && d->piece >= pieces; d->rows &= d->rows - 1)
-		d->piece -= pieces;
-	return d->rows;
+	for (uint32_t first = 0; first < copies; first += at_once) {
+		UNROLL
+		for (uint32_t n = first; n < first + at_once; n++)
+			vecs_store(access_of(cut), p->v, cut.vecs, to[n].row + p->at,
+				   n < copies ? f.bytes - p->at : 0);
+	}
 }
 
 /* `bytes` is a constant where it matters. */
-DEV_INLINE void scales_store(const struct batch *b, uint32_t first, uint32_t end, struct scales s,
-			     uint32_t bytes, uint32_t nth, const uint32_t *scales)
+DEV_INLINE void scales_store(const struct piece *p, struct flow f, uint32_t bytes,
+			     struct row_ref copy)
 {
-	thread_for (j, first, end) {
-		UNROLL
-		for (uint32_t u = 0, n = nth; u < PIECE_SCALES; u++, n += WARP)
-			if (n < s.count)
-				scale_store(b->many_scales[j] + n * s.to_step, bytes, scales[u]);
-	}
+	UNROLL
+	for (uint32_t u = 0, n = p->first_scale; u < PIECE_SCALES; u++, n += LANES)
+		if (n < f.scale_count)
+			scale_store(copy.scales + n * copy.scale_step, bytes, p->scales[u]);
 }
 
-/* Long pieces take scales along. Short ones spread few rows widely, and scales have their own. */
-DEV_INLINE void move_pieces(const struct batch *b, struct flow f, struct scales s, uint32_t vecs,
-			    bool aligned)
+DEV_INLINE void scales_copy(const struct piece *p, struct flow f, struct row_ref copy)
 {
-	uint32_t of_rows = DIV_UP(f.bytes, vecs * WARP_BYTES), scales_from = vecs > 1 ? 0 : of_rows;
-	uint32_t pieces = MAX(of_rows, scales_from + DIV_UP(s.count, PIECE_SCALES * WARP));
+	if (RARELY(f.scale_bytes != 4))
+		scales_store(p, f, f.scale_bytes, copy);
+	else
+		scales_store(p, f, 4, copy);
+}
+
+DEV_INLINE void short_copy_write(struct cut cut, const struct piece *p, struct flow f,
+				 const struct row_ref *to, uint32_t copies)
+{
+	copies_store(cut, p, f, to, copies);
+	thread_for (n, 0, p->first_scale < f.scale_count ? copies : 0)
+		scales_copy(p, f, to[n]);
+}
+
+/* The first copy, which is mostly the only one, is looked up while the piece is on its way. */
+DEV_INLINE void long_copy_write(const struct piece *p, struct flow f, const struct row_ref *to,
+				uint32_t copies)
+{
+	struct row_ref copy = to[0];
 
 	ROLLED
-	for (struct deal d = deal_begin(b, f.n); deal_next(&d, pieces); d.piece += WARPS) {
-		uint32_t i = lowest_bit(d.rows), scales[PIECE_SCALES] = {};
-		uint32_t first = i * f.width, end = first + MIN(b->count[i], f.most);
-		uint32_t at = (d.piece * vecs * WARP + tid() % WARP) * VEC_BYTES;
-		uint32_t nth = (d.piece - scales_from) * PIECE_SCALES * WARP + tid() % WARP;
-		uint4 v[PIECE_VECS];
-
-		piece_load(aligned, f.uncached & FROM_CALLER, v, vecs, b->one[i] + at,
-			   f.bytes - at);
-		UNROLL
-		for (uint32_t u = 0, n = nth; u < PIECE_SCALES; u++, n += WARP)
-			if (nth < s.count && n < s.count)
-				scales[u] = scale_load(b->one_scales[i] + n * s.from_step, s.bytes);
-		thread_for (j, first, d.piece < of_rows ? end : first)
-			piece_store(aligned, vecs > 1 && f.uncached & TO_CALLER, v, vecs,
-				    b->many[j] + at, f.bytes - at);
-		if (nth < s.count && s.bytes == 4)
-			scales_store(b, first, end, s, 4, nth, scales);
-		else if (nth < s.count)
-			scales_store(b, first, end, s, s.bytes, nth, scales);
+	for (uint32_t n = 0; n < copies; copy = to[n]) {
+		if (f.uncached & TO_CALLER)
+			vecs_store(PASSING, p->v, PIECE_VECS, copy.row + p->at, f.bytes - p->at);
+		else
+			vecs_store(KEPT, p->v, PIECE_VECS, copy.row + p->at, f.bytes - p->at);
+		scales_copy(p, f, copy);
+		if (++n == copies)
+			break;
 	}
 }
 
-DEV_NOINLINE void rows_move(const struct batch *b, struct flow f, struct scales s)
-{
-	if (!f.aligned)
-		move_pieces(b, f, s, 1, false);
-	else if (f.n * f.bytes > 2 * COOP_THREADS * VEC_BYTES)
-		move_pieces(b, f, s, PIECE_VECS, true);
-	else
-		move_pieces(b, f, s, 1, true);
-}
+/* ---- Quantising ---- */
 
 DEV_INLINE __nv_bfloat162 pair_of(uint32_t bits)
 {
@@ -138,60 +171,99 @@ DEV_INLINE uint32_t quad_quantise(uint4 v, uint32_t i, float factor)
 #endif
 }
 
-DEV_INLINE void quantise_pieces(const struct batch *b, struct flow f, uint32_t format,
-				uint32_t vecs, bool aligned)
+/*
+ * Each vector of codes comes from two of values. A block's eight threads all learn its scale, and
+ * each is to store one vector's in some of the copies.
+ */
+DEV_INLINE void codes_read(struct cut cut, struct piece *p, struct flow f, const char *row,
+			   uint32_t nth)
 {
-	uint32_t pieces = DIV_UP(f.bytes, vecs * WARP_BYTES), blocks = fp8_blocks(f.bytes, format);
-	enum access how = aligned ? KEPT : RAGGED;
+	const uint32_t own = lane() % cut.vecs;
+	uint4 values[2 * QUANTISE_VECS];
 
-	ROLLED
-	for (struct deal d = deal_begin(b, f.n); deal_next(&d, pieces); d.piece += WARPS) {
-		uint32_t i = lowest_bit(d.rows),
-			 at = (d.piece * vecs * WARP + tid() % WARP) * VEC_BYTES;
-		int32_t left = f.bytes - at;
-		const char *from = b->one[i] + 2 * at;
-		uint4 low[QUANTISE_VECS], high[QUANTISE_VECS], codes[QUANTISE_VECS];
-		float scale[QUANTISE_VECS];
+	p->at = piece_at(nth, cut.vecs);
+	p->first_scale = (p->at + own * WARP_BYTES) / FP8_BLOCK;
+	p->scales[0] = 0;
+	UNROLL
+	for (uint32_t u = 0; u < 2 * cut.vecs; u++)
+		values[u] = vec_load(access_of(cut), row + BF16_BYTES * p->at,
+				     u / 2 * 2 * WARP_BYTES + u % 2 * VEC_BYTES,
+				     BF16_BYTES * (f.bytes - p->at));
+	UNROLL
+	for (uint32_t u = 0; u < cut.vecs; u++) {
+		const uint4 low = values[2 * u], high = values[2 * u + 1];
+		const struct fp8_scale s = fp8_scale_for(block_largest(low, high), f.format);
 
-		UNROLL
-		for (int32_t u = 0, offset = 0; u < (int32_t)vecs; u++, offset += 2 * WARP_BYTES) {
-			low[u] = vec_load(how, from, offset, 2 * left);
-			high[u] = vec_load(how, from, offset + VEC_BYTES, 2 * left);
-		}
-		UNROLL
-		for (uint32_t u = 0; u < vecs; u++) {
-			struct fp8_scale s = fp8_scale_for(block_largest(low[u], high[u]), format);
-
-			scale[u] = at + u * WARP_BYTES < f.bytes ? s.scale : 0;
-			codes[u] = make_uint4(quad_quantise(low[u], 0, s.factor),
-					      quad_quantise(low[u], 4, s.factor),
-					      quad_quantise(high[u], 0, s.factor),
-					      quad_quantise(high[u], 4, s.factor));
-		}
-		thread_for (j, i * f.width, i * f.width + b->count[i]) {
-			char *to = b->many[j] + at, *scales = b->many_scales[j];
-
-			UNROLL
-			for (uint32_t u = 0; u < vecs; u++) {
-				uint32_t column = at + u * WARP_BYTES;
-
-				vec_store(how, to, u * WARP_BYTES, left, codes[u]);
-				if (column % FP8_BLOCK == 0 && column / FP8_BLOCK < blocks)
-					fp8_scale_store(scales, column / FP8_BLOCK, scale[u],
-							format);
-			}
-		}
+		if (u == own && p->first_scale * FP8_BLOCK < f.bytes)
+			p->scales[0] = bits_of(s.scale);
+		p->v[u] = make_uint4(
+			quad_quantise(low, 0, s.factor), quad_quantise(low, 4, s.factor),
+			quad_quantise(high, 0, s.factor), quad_quantise(high, 4, s.factor));
 	}
 }
 
-DEV_NOINLINE void rows_quantise(const struct batch *b, struct flow f, uint32_t format)
+DEV_INLINE void codes_write(struct cut cut, const struct piece *p, struct flow f,
+			    const struct row_ref *to, uint32_t copies)
 {
-	if (!f.aligned)
-		quantise_pieces(b, f, format, 1, false);
-	else if (f.n * f.bytes > 2 * COOP_THREADS * VEC_BYTES)
-		quantise_pieces(b, f, format, QUANTISE_VECS, true);
+	copies_store(cut, p, f, to, copies);
+	if (p->first_scale >= fp8_blocks(f.bytes, f.format))
+		return;
+	ROLLED
+	for (uint32_t n = lane() % 8 / cut.vecs; n < copies; n += 8 / cut.vecs)
+		fp8_scale_store(to[n].scales, to[n].scale_step, p->first_scale,
+				float_of(p->scales[0]), f.format);
+}
+
+/* ---- Either ---- */
+
+/* The warps take the pieces in turn, and count on from one row into the next. */
+DEV_INLINE void pieces_move(struct cut cut, struct flow f, const struct array *from,
+			    const uint8_t *order, const struct moves *moves, uint32_t width)
+{
+	const uint32_t pieces = pieces_of(cut, f), units = f.rows * pieces;
+	const uint32_t own_row = order && lane() < f.rows ? order[lane()] : 0;
+
+	if (warp() >= units && !f.is_listed)
+		coop_sync();
+	warp_for (unit, units) {
+		const uint32_t i = small_quotient(unit, pieces), nth = unit - i * pieces;
+		const struct row_ref row = array_row(from, order ? from_lane(own_row, i) : i);
+		struct piece p;
+
+		/* A load is three instructions unless the compiler sees that a warp is in step. */
+		warp_sync();
+		if (cut.quantises)
+			codes_read(cut, &p, f, row.row, nth);
+		else
+			copy_read(cut, &p, f, row, nth);
+		if (unit < WARPS && !f.is_listed)
+			coop_sync();
+		if (cut.quantises)
+			codes_write(cut, &p, f, &moves->copy[i * width], moves->copies[i]);
+		else if (cut.vecs == PIECE_VECS)
+			long_copy_write(&p, f, &moves->copy[i * width], moves->copies[i]);
+		else
+			short_copy_write(cut, &p, f, &moves->copy[i * width], moves->copies[i]);
+	}
+}
+
+DEV_INLINE void rows_move(struct flow f, const struct array *from, const uint8_t *order,
+			  const struct moves *moves, uint32_t width)
+{
+	const bool quantises = f.format != FERRY_BYTES;
+
+	if (!f.aligned && quantises)
+		pieces_move({1, true, true}, f, from, order, moves, width);
+	else if (!f.aligned)
+		pieces_move({1, false, true}, f, from, order, moves, width);
+	else if (!rows_are_many(f) && quantises)
+		pieces_move({SHORT_VECS, true, false}, f, from, order, moves, width);
+	else if (!rows_are_many(f))
+		pieces_move({SHORT_VECS, false, false}, f, from, order, moves, width);
+	else if (quantises)
+		pieces_move({QUANTISE_VECS, true, false}, f, from, order, moves, width);
 	else
-		quantise_pieces(b, f, format, 1, true);
+		pieces_move({PIECE_VECS, false, false}, f, from, order, moves, width);
 }
 
 #endif

@@ -6,15 +6,13 @@
 #ifndef FERRY_KERNEL_ARCH_CUDA_PIECES_CUH
 #define FERRY_KERNEL_ARCH_CUDA_PIECES_CUH
 
-#include "kernel/batch.h"
-
-#define WARPS (COOP_THREADS / WARP)
+#include "kernel/flow.h"
 
 enum {
-	WARP = 32,
 	PIECE_VECS = 14, /* the most of one row that a thread holds */
+	SHORT_VECS = 2,	 /* where a few rows are to be spread over all warps */
 	VEC_BYTES = 16,
-	WARP_BYTES = WARP * VEC_BYTES,
+	WARP_BYTES = LANES * VEC_BYTES,
 };
 
 DEV_NOINLINE uint4 vec_load_ragged(const char *at, uint32_t bytes)
@@ -41,23 +39,26 @@ enum access {
 	PASSING,
 };
 
-#define VEC_ACCESS(instruction, v, at, inside)                                                     \
-	asm volatile("{ .reg .pred p; setp.ne.u32 p, %5, 0; @p " instruction "; }"                 \
+#define IF_INSIDE(instruction) "{ .reg .pred p; setp.ne.u32 p, %5, 0; @p " instruction "; }"
+#define VEC_LOAD(how, v, at, inside)                                                               \
+	asm volatile(IF_INSIDE("ld.global" how ".v4.u32 {%0, %1, %2, %3}, [%4]")                   \
 		     : "+r"((v).x), "+r"((v).y), "+r"((v).z), "+r"((v).w)                          \
 		     : "l"(at), "r"((uint32_t)(inside)))
+#define VEC_STORE(how, v, at, inside)                                                              \
+	asm volatile(IF_INSIDE("st.global" how ".v4.u32 [%4], {%0, %1, %2, %3}")::"r"((v).x),      \
+		     "r"((v).y), "r"((v).z), "r"((v).w), "l"(at), "r"((uint32_t)(inside)))
 
-/* The 16 bytes at `offset`, where `left` remain of the row from `at`. Past its end, `v`. */
-DEV_INLINE uint4 vec_load(enum access how, const char *at, int32_t offset, int32_t left,
-			  uint4 v = {})
+/* The 16 bytes at `offset`, where `left` remain of the row from `at`. Past its end, zeros. */
+DEV_INLINE uint4 vec_load(enum access how, const char *at, int32_t offset, int32_t left)
 {
+	uint4 v = {};
+
 	if (how == RAGGED)
 		return offset < left ? vec_load_ragged(at + offset, left - offset) : v;
 	if (how == KEPT)
-		VEC_ACCESS("ld.global.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4]", v,
-			   at + offset, offset < left);
+		VEC_LOAD(".L1::no_allocate", v, at + offset, offset < left);
 	else
-		VEC_ACCESS("ld.global.cs.v4.u32 {%0, %1, %2, %3}, [%4]", v, at + offset,
-			   offset < left);
+		VEC_LOAD(".cs", v, at + offset, offset < left);
 	return v;
 }
 
@@ -66,40 +67,51 @@ DEV_INLINE void vec_store(enum access how, char *at, int32_t offset, int32_t lef
 	if (how == RAGGED)
 		vec_store_ragged(at + offset, MAX(left - offset, 0), v);
 	else if (how == KEPT)
-		VEC_ACCESS("st.global.v4.u32 [%4], {%0, %1, %2, %3}", v, at + offset,
-			   offset < left);
+		VEC_STORE("", v, at + offset, offset < left);
 	else
-		VEC_ACCESS("st.global.cs.v4.u32 [%4], {%0, %1, %2, %3}", v, at + offset,
-			   offset < left);
+		VEC_STORE(".cs", v, at + offset, offset < left);
 }
 
-/* A thread's share of a piece is `vecs` vectors, WARP_BYTES apart. `vecs` is a constant too. */
-DEV_INLINE void piece_load(bool aligned, bool passing, uint4 *v, uint32_t vecs, const char *at,
-			   int32_t left)
+/* A thread's vectors lie WARP_BYTES apart. `vecs` is a constant too. */
+DEV_INLINE void vecs_load(enum access how, uint4 *v, uint32_t vecs, const char *at, int32_t left)
 {
-	if (aligned && passing) {
-		UNROLL
-		for (uint32_t u = 0; u < vecs; u++)
-			v[u] = vec_load(PASSING, at, u * WARP_BYTES, left);
-		return;
-	}
 	UNROLL
 	for (uint32_t u = 0; u < vecs; u++)
-		v[u] = vec_load(aligned ? KEPT : RAGGED, at, u * WARP_BYTES, left);
+		v[u] = vec_load(how, at, u * WARP_BYTES, left);
 }
 
-DEV_INLINE void piece_store(bool aligned, bool passing, const uint4 *v, uint32_t vecs, char *at,
-			    int32_t left)
+DEV_INLINE void vecs_store(enum access how, const uint4 *v, uint32_t vecs, char *at, int32_t left)
 {
-	if (aligned && passing) {
-		UNROLL
-		for (uint32_t u = 0; u < vecs; u++)
-			vec_store(PASSING, at, u * WARP_BYTES, left, v[u]);
-		return;
-	}
 	UNROLL
 	for (uint32_t u = 0; u < vecs; u++)
-		vec_store(aligned ? KEPT : RAGGED, at, u * WARP_BYTES, left, v[u]);
+		vec_store(how, at, u * WARP_BYTES, left, v[u]);
+}
+
+/* Where a thread's first vector of the n-th piece lies. */
+DEV_INLINE uint32_t piece_at(uint32_t nth, uint32_t vecs)
+{
+	return (nth * vecs * LANES + lane()) * VEC_BYTES;
+}
+
+/* Whether short pieces would give a warp more than two. */
+DEV_INLINE bool rows_are_many(struct flow f)
+{
+	return f.rows * f.bytes > 2 * SHORT_VECS * COOP_THREADS * VEC_BYTES;
+}
+
+/*
+ * One lane's value. A shuffle, or a look at shared memory, would queue behind the rows in flight,
+ * and leave the warp with none for as long.
+ */
+DEV_INLINE uint32_t from_lane(uint32_t value, uint32_t nth)
+{
+	return __reduce_or_sync(~0U, lane() == nth ? value : 0);
+}
+
+/* Exact below 2^20, in a fifth of an integer division's time. */
+DEV_INLINE uint32_t small_quotient(uint32_t p, uint32_t n)
+{
+	return (uint32_t)__fdividef(p + 0.5F, n);
 }
 
 /* Value i of the eight BF16 in a vector. */

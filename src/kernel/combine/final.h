@@ -3,38 +3,81 @@
 #ifndef FERRY_KERNEL_COMBINE_FINAL_H
 #define FERRY_KERNEL_COMBINE_FINAL_H
 
-#include "kernel/combine/forward.h"
+#include "kernel/combine/sum.h"
+#include "kernel/counts.h"
 
-/*
- * Lists where the partials of a slice's tokens will be. The route tells, so they need not be there.
- */
-DEV_INLINE void final_list_partials(const struct coop *coop, uint32_t chunk, struct slice s)
+/* For a warp that has a whole chunk without node sums: each node's rows are packed by position. */
+DEV_INLINE void rows_forwarded(struct batch b, const struct term *terms, const uint32_t *nodes,
+			       uint32_t *rows, const struct route *route)
+{
+	uint32_t of_node[LANE_TURNS], ends = 0;
+
+	warp_match(nodes, b.slots, of_node);
+	slot_for (p, b)
+		ends |= vote(terms[lane_turn(p)].last == slot_of(route, b, p).k, p);
+	ends = warp_bits(ends);
+	slot_for (p, b)
+		rows[lane_turn(p)] =
+			bits_before(ends & of_node[lane_turn(p)],
+				    slot_of(route, b, p).shift + terms[lane_turn(p)].last);
+}
+
+/* For a warp. The route tells where the partial sums will be, so they need not be there. */
+DEV_INLINE void terms_of_nodes(const struct coop *coop, uint32_t chunk, struct slice s,
+			       struct batch b, struct term *terms)
 {
 	const struct kernel_args *args = coop->args;
-	const uint32_t topk = args->route.topk, buf_slot = chunk_buf_slot(&args->chunk, chunk);
+	const struct route *route = &args->route;
+	const bool forwards = IN_FULL(args->chunk.forwards);
+	uint32_t nodes[LANE_TURNS] = {0}, rows[LANE_TURNS] = {0}, keys[LANE_TURNS] = {0},
+		 same[LANE_TURNS], lost = 0;
 
-	coop_for (p, s.n * topk) {
-		struct division at = divide(p, args->route.by_topk);
-		const struct send_entry *entries =
-			args->route.send_entries + (size_t)(s.token + at.quotient) * topk;
-		uint32_t i = s.offset + at.quotient, slot = at.remainder, node = entries[slot].node;
-		uint32_t slot_bits = 0, row;
+	slot_for (p, b) {
+		const struct slot slot = slot_of(route, b, p);
+		const struct send_entry entry = sent_entry(route, s, slot);
 
-		for (uint32_t other = 0; other < topk; other++)
-			slot_bits |= bit_if(entries[other].node == node, other);
-		if (node == NOBODY)
-			continue;
-		if (args->chunk.forwards)
-			slot_bits = position_slot_bits(args, chunk, i * topk + slot);
-		if (slot_bits >> slot != 1)
-			continue; /* the thread of its last slot lists it */
-		if (args->chunk.forwards)
-			row = position_row(args, chunk, i * topk + slot);
-		else
-			row = bits_before(chunk_token_bits(args, chunk, node), i);
-		operands_add_partial(coop, i, slot_bits,
-				     buffer_for_node(&args->transport, node, RECV_BUFFER) +
-					     row_at(args, buf_slot, row));
+		nodes[lane_turn(p)] = entry.node;
+		keys[lane_turn(p)] = slot_key(slot, forwards ? entry.rank : entry.node);
+		lost |= vote(entry.node == NOBODY || is_masked(comm_of(args), entry.node), p);
+		if (entry.node != NOBODY && !forwards)
+			rows[lane_turn(p)] =
+				bits_before(chunk_token_bits(coop, chunk, entry.node), slot.i);
+	}
+	lost = warp_bits(lost);
+	warp_match(keys, b.slots, same);
+	slot_for (p, b) {
+		const struct slot slot = slot_of(route, b, p);
+
+		terms[lane_turn(p)].last = IN_FULL(args->chunk.slots_apart)
+						   ? slot.k
+						   : highest_bit(same[lane_turn(p)]) - slot.shift;
+	}
+	if (forwards)
+		rows_forwarded(b, terms, nodes, rows, route);
+	slot_for (p, b) {
+		struct term *term = &terms[lane_turn(p)];
+
+		/* A mask may be new, and a token must lose all of a rank's slots or none. */
+		if (!(lost & same[lane_turn(p)]))
+			term_make_partial(slot_of(route, b, p), term->last,
+					  buffer_for_node(&args->transport, nodes[lane_turn(p)],
+							  RECV_BUFFER) +
+						  row_at(args, chunk_buf_slot(&args->chunk, chunk),
+							 rows[lane_turn(p)]),
+					  term);
+	}
+}
+
+DEV_INLINE void final_list(const struct coop *coop, uint32_t chunk, struct slice s)
+{
+	const bool lists_all = IN_FULL(coop->args->chunk.forwards);
+
+	batch_for (b, &coop->args->route, lists_all ? 0 : s.offset,
+		   lists_all ? s.chunk_n : s.offset + s.n) {
+		struct term terms[LANE_TURNS] = {{TERM_NONE, 0, false, NULL, 0, 0, NULL}};
+
+		terms_of_nodes(coop, chunk, s, b, terms);
+		terms_list(coop, s, b, terms, TO_OUTPUT, NULL);
 	}
 }
 
@@ -52,35 +95,19 @@ DEV_INLINE bool node_sums_wait(const struct coop *coop, uint32_t chunk, uint32_t
 			 FAULT_WAIT_SUMS);
 }
 
-/* Takes masked ranks' partials out of a slice's sums. A token loses all of a rank's or none. */
-DEV_NOINLINE void masked_partials_drop(const struct kernel_args *args, struct shmem *shmem,
-				       struct slice s)
+DEV_INLINE bool node_sums_await(const struct coop *coop, uint32_t chunk, struct slice s)
 {
-	const uint32_t topk = args->route.topk;
-	const struct send_entry *entries = args->route.send_entries + (size_t)s.token * topk;
+	const struct dev_comm *comm = comm_of(coop->args);
+	/* Any token that is listed may be read for its gradients. */
+	const uint32_t tokens =
+		IN_FULL(coop->args->chunk.forwards) ? ~0U : bits_below(s.n) << s.offset;
+	bool ok = true;
 
-	coop_for (p, s.n * topk) {
-		struct division at = divide(p, args->route.by_topk);
-		uint32_t i = s.offset + at.quotient, rank = entries[p].rank;
-
-		if (rank == NOBODY || !is_masked(comm_of(args), rank))
-			continue;
-		/* The mask may be new, and other threads may have missed it. */
-		thread_for (slot, 0, topk)
-			if (entries[p - at.remainder + slot].rank == rank)
-				coop_atomic_or(&shmem->rows.dropped_slots[i], 1U << slot);
-	}
-	coop_sync();
-	coop_for (p, s.n * topk) {
-		struct division at = divide(p, args->route.by_topk);
-		uint32_t i = s.offset + at.quotient, slot = at.remainder;
-
-		if (!has_bit(shmem->rows.dropped_slots[i], slot))
-			continue;
-		coop_atomic_and(&shmem->rows.partial_slots[i], ~(1U << slot));
-		shmem->rows.batch.partials[i * topk + slot] = NULL;
-	}
-	coop_sync();
+	/* With masks, a node is a rank. */
+	coop_for (node, comm->nodes)
+		if (ok && chunk_token_bits(coop, chunk, node) & tokens && !is_masked(comm, node))
+			ok = node_sums_wait(coop, chunk, node);
+	return coop_all(ok);
 }
 
 /*
@@ -90,31 +117,24 @@ DEV_NOINLINE void masked_partials_drop(const struct kernel_args *args, struct sh
  * Reads      the route's send entries, the receive buffers and the biases
  * Writes     the caller's rows and gradients
  */
-DEV_INLINE bool reduce_final(const struct coop *coop, uint32_t chunk, uint32_t part)
+DEV_INLINE bool reduce_final(struct coop *coop, uint32_t chunk, uint32_t part)
 {
 	const struct kernel_args *args = coop->args;
-	const struct dev_comm *comm = comm_of(args);
-	struct slice s =
-		slice_of(&args->chunk, chunk, part, args->schedule.final_parts, args->route.tokens);
-	bool ok = true;
+	const struct slice s =
+		slice_of(&args->chunk, chunk, divide(part, args->schedule.final_shares).quotient,
+			 args->schedule.final_slices, args->route.tokens);
+	const bool foresees = !IN_FULL(comm_of(args)->masks || args->call.flags & FERRY_GRADS);
 
 	if (!s.n)
 		return true;
-	operands_reset(coop);
-	coop_sync();
-	final_list_partials(coop, chunk, s);
-	coop_for_from_last (node, comm->nodes) {
-		bool has_tokens = chunk_token_bits(args, chunk, node) >> s.offset & bits_below(s.n);
-
-		/* With masks, a node is a rank. */
-		if (ok && has_tokens && !is_masked(comm, node))
-			ok = node_sums_wait(coop, chunk, node);
-	}
-	if (!coop_all(ok))
+	if (!foresees && !node_sums_await(coop, chunk, s))
 		return false;
-	if (IN_FULL(comm->masks))
-		masked_partials_drop(args, coop->shmem, s);
-	operands_deliver(coop, s, TO_OUTPUT, NULL);
+	final_list(coop, chunk, s);
+	if (!foresees)
+		coop_sync();
+	else if (!node_sums_await(coop, chunk, s))
+		return false;
+	sums_run(coop, s, TO_OUTPUT, NULL, share_of(part, args->schedule.final_shares));
 	return true;
 }
 

@@ -3,7 +3,8 @@
 #ifndef FERRY_KERNEL_COMBINE_REDUCE_H
 #define FERRY_KERNEL_COMBINE_REDUCE_H
 
-#include "kernel/combine/forward.h"
+#include "kernel/combine/staging.h"
+#include "kernel/combine/sum.h"
 #include "kernel/combine/work.h"
 
 /* A step as one forwarder has it. */
@@ -13,143 +14,116 @@ DEV_INLINE struct reduce_step reduce_step_of(const struct coop *coop, uint64_t n
 	const struct kernel_args *args = coop->args;
 	const struct dev_comm *comm = comm_of(args);
 	struct division at = divide_long(number, args->schedule.chunk_steps);
-	uint32_t rank =
-		comm->nodes > 1 ? forwarded_source(comm, forwarder, at.remainder) : forwarder;
 	struct reduce_step step;
 
 	step.seq = coop->shmem->reduce_steps + number + 1;
 	step.chunk = at.quotient;
 	step.ring_slot = divide_long(number, args->chunk.buf_slots).remainder;
 	step.forwarder = forwarder;
-	step.source = source_of(&args->route, rank == NOBODY ? 0 : rank);
-	if (rank == NOBODY || step.chunk * args->chunk.tokens >= step.source.tokens)
-		step.source.tokens = 0;
+	step.source = forwarded_source(comm, forwarder, at.remainder);
+	step.tokens = source_tokens(coop, step.source == NOBODY ? 0 : step.source);
+	step.places = places_of(coop, step.source == NOBODY ? 0 : step.source);
+	if (step.source == NOBODY || step.chunk * args->chunk.tokens >= step.tokens)
+		step.tokens = 0;
 	return step;
 }
 
-DEV_INLINE bool is_node_sum(const struct dev_comm *comm, const struct reduce_step *step)
-{
-	return step->forwarder == comm->local_rank;
-}
+/* A part of a step, and where its sums go. */
+struct reduction {
+	struct reduce_step step;
+	struct slice s;
+	struct share share;
+	enum sum_target target;
+	char *head;    /* of their slot */
+	bool foresees; /* its terms can be listed before they have come */
+};
 
-/* Any one thread: waits until the forwarder has summed whatever last had the step's ring slot. */
-DEV_INLINE bool ring_slot_wait(const struct coop *coop, struct reduce_step step)
+/* For a warp: waits for all that a step needs. */
+DEV_INLINE bool step_await(const struct coop *coop, struct reduce_step step, uint32_t *lenders)
 {
-	const struct transport *t = transport_of(coop);
-	const uint32_t ring_slots = coop->args->chunk.buf_slots.n;
-	const bool own = is_node_sum(&t->comm, &step);
-	const bool used_in_this_call = step.seq - coop->shmem->reduce_steps > ring_slots;
-	const uint64_t *word = &local_peer_of(t, t->comm.local_rank, step.forwarder)->progress;
-	uint64_t want = coop->shmem->seq;
-
-	if (used_in_this_call) {
-		word = &control_of(&t->comm, step.forwarder)
-				->channel[t->channel]
-				.freed[step.ring_slot];
-		want = step.seq - ring_slots;
-	} else if (own || !want) {
-		return true;
-	}
-	return wait_for(t, word, want, own ? FAULT_WAIT_SELF : FAULT_WAIT_CREDIT,
-			rank_of_local(&t->comm, step.forwarder));
-}
-
-/* Any one thread: waits until a local peer has staged its rank sums of a step here. */
-DEV_INLINE bool staged_wait(const struct transport *t, struct reduce_step step, uint32_t local_rank)
-{
-	return wait_for(t,
-			&local_peer_of(t, t->comm.local_rank, local_rank)->staged[step.ring_slot],
-			step.seq, FAULT_WAIT_SUMS, rank_of_local(&t->comm, local_rank));
-}
-
-/* Lists this rank's rows of a step, and waits for its ring slot and for what is staged there. */
-DEV_INLINE bool reduce_begin(const struct coop *coop, struct reduce_step step, struct slice s)
-{
-	const struct kernel_args *args = coop->args;
-	const struct dev_comm *comm = comm_of(args);
-	const bool node_sum = is_node_sum(comm, &step);
-	bool needs_header =
-		args->chunk.header_weights && step.source.tokens && step.source.rank != comm->rank;
+	const struct dev_comm *comm = comm_of(coop->args);
 	bool ok = true;
 
-	operands_reset(coop);
-	if (needs_header && is_first_thread())
-		ok = header_wait(coop, step.source.rank);
-	if (!coop_all(ok))
-		return false;
-	/* Any part of a node sum may be the one to send it, and then needs all its token bits. */
-	if (node_sum ? step.source.tokens : s.n)
-		operands_add_own(coop, step.source, s);
-	coop_for_from_last (i, node_sum ? comm->local_ranks : 1) {
-		if (!ok)
-			break;
-		if (node_sum && i != comm->local_rank)
-			ok = staged_wait(&args->transport, step, i);
-		else
-			ok = ring_slot_wait(coop, step);
-	}
-	return coop_all(ok);
+	if (!lane())
+		ok = ring_slot_wait(coop, step);
+	if (!lane() && ok && coop->args->chunk.header_weights && step.tokens &&
+	    step.source != comm->rank)
+		ok = header_wait(coop, step.source);
+	/* The local peers wait for that header too, and must not be counted as late for it. */
+	ok = warp_all(ok);
+	if (!ok || !is_node_sum(comm, &step))
+		return ok;
+	ok = staged_await(coop, step, lenders);
+	*lenders = warp_bits(*lenders);
+	return warp_all(ok);
 }
 
-/* Says which slots each staged sum covers, so that the forwarder need remember no token. */
-DEV_INLINE void slot_bits_write(const struct coop *coop, struct slice s, uint32_t *slot_bits)
+DEV_INLINE void reduce_batch(const struct coop *coop, const struct reduction *r, struct batch b,
+			     struct term *terms, uint32_t lenders)
 {
 	const struct kernel_args *args = coop->args;
-	const uint32_t *own = coop->shmem->rows.own_slots;
-	uint32_t tokens = divide(args->chunk.tokens, args->schedule.rank_parts).quotient;
+	struct send_entry sent[LANE_TURNS] = {{0, 0, 0, 0}};
 
-	coop_for_from_last (p, tokens * args->chunk.token_rows) {
-		uint32_t position = s.offset * args->chunk.token_rows + p;
-		struct division at = divide(position, args->route.by_topk);
-
-		if (args->chunk.forwards)
-			slot_bits[position] =
-				partial_slot_bits(args, own[at.quotient], at.remainder);
-		else
-			slot_bits[position] = own[position];
-	}
+	/* This load need not wait for the route's other. */
+	if (r->foresees)
+		slot_for (p, b)
+			sent[lane_turn(p)] =
+				sent_entry(&args->route, r->s, slot_of(&args->route, b, p));
+	terms_reweigh(args, r->step.source, r->s, b, terms, r->share.nth == 0);
+	terms_add_own(args, b, terms);
+	if (r->target == TO_STAGING)
+		staged_head_write(args, b, terms, (uint32_t *)r->head);
+	else if (r->foresees)
+		terms_add_foreseen(args, r->step, b, sent, terms);
+	else
+		terms_add_staged(args, r->step, b, terms, lenders);
+	if (r->target == TO_STAGING && args->schedule.in_place)
+		loans_write(args, b, terms, r->head + CHUNK_HEAD_BYTES);
+	else
+		terms_list(coop, r->s, b, terms, r->target, r->head + CHUNK_HEAD_BYTES);
 }
 
-/* Lists the sums that the local peers have staged here for a step. */
-DEV_INLINE void slot_bits_read(const struct coop *coop, struct reduce_step step)
+/*
+ * Each warp lists its batches, and does all that it can before it waits. One waits even if it
+ * has none. Sums are packed by their whole chunk, so all of that is listed.
+ */
+DEV_INLINE bool reduce_list(const struct coop *coop, const struct reduction *r, uint32_t *lenders)
 {
-	const struct kernel_args *args = coop->args;
-	const struct dev_comm *comm = comm_of(args);
-	uint32_t positions = args->chunk.tokens * args->chunk.token_rows;
-	uint32_t shift = bits_to_count(positions);
+	const struct route *route = &coop->args->route;
+	const bool lists_all = r->target == TO_BUFFER;
+	const uint32_t end = lists_all ? r->s.chunk_n : r->s.offset + r->s.n;
+	struct batch b = batch_first(route, lists_all ? 0 : r->s.offset, end);
+	bool waits = r->foresees ? warp() == 0 : is_last_warp() || b.slots;
 
-	coop_for (p, (comm->local_ranks - 1) << shift) {
-		uint32_t peer = p >> shift, position = p & bits_below(shift), i = position,
-			 slot_bits;
-		char *ring;
+	for (; b.slots || waits; b = batch_next(route, b, end)) {
+		struct term terms[LANE_TURNS] = {{TERM_NONE, 0, false, NULL, 0, 0, NULL}};
 
-		if (position >= positions)
-			continue;
-		if (peer >= comm->local_rank)
-			peer++;
-		ring = buffer_local(&args->transport, comm->local_rank, peer);
-		slot_bits =
-			((uint32_t *)(ring + buf_slot_at(&args->chunk, step.ring_slot)))[position];
-		slot_bits &= bits_below(args->route.topk);
-		if (args->chunk.forwards)
-			i = divide(position, args->route.by_topk).quotient;
-		if (slot_bits)
-			operands_add_partial(coop, i, slot_bits,
-					     ring + row_at(args, step.ring_slot, position));
+		if (b.slots)
+			terms_load(coop, r->step.source, r->s, b, terms);
+		if (waits && !(b.slots && r->foresees)) {
+			if (!step_await(coop, r->step, lenders))
+				return false;
+			waits = false;
+		}
+		if (b.slots)
+			reduce_batch(coop, r, b, terms, *lenders);
 	}
-	coop_sync();
+	return true;
 }
 
-/* A later dispatch on the route sends the new weights. */
-DEV_INLINE void send_entries_reweigh(const struct kernel_args *args, struct slice s)
+/* Lists all that a part adds up. If rows turn out to be lent, it has foreseen them wrongly. */
+DEV_INLINE bool reduce_begin(const struct coop *coop, struct reduction *r)
 {
-	const struct route *route = &args->route;
+	if (IN_LONG(!coop->args->route.dense_tokens) && r->step.tokens)
+		places_find(coop, r->step.places, r->step.tokens, r->s);
+	for (;; r->foresees = false) {
+		uint32_t lenders = 0;
+		const bool ok = reduce_list(coop, r, &lenders);
 
-	coop_for_from_last (p, s.n * route->topk) {
-		struct division at = divide(p, route->by_topk);
-
-		route->send_entries[(size_t)s.token * route->topk + p].weight =
-			own_weight(args, s.token + at.quotient, at.remainder);
+		if (coop_all(ok && !(r->foresees && lenders)))
+			return true;
+		if (!coop_all(ok))
+			return false;
 	}
 }
 
@@ -160,20 +134,21 @@ DEV_INLINE void node_sum_send(const struct coop *coop, const struct reduce_step 
 	const struct transport *t = &args->transport;
 	const struct dev_comm *comm = &t->comm;
 	uint32_t buf_slot = chunk_buf_slot(&args->chunk, step->chunk);
-	uint32_t rows = bit_count(coop->shmem->token_bits);
+	const uint32_t rows =
+		step->tokens && step->source != comm->rank ? coop->shmem->sum.rows_packed : 0;
 	uint64_t next_in_slot = step->seq - coop->shmem->reduce_steps + args->chunk.buf_slots.n;
 
-	if (step->source.rank != comm->rank) {
+	if (step->source != comm->rank) {
 		/* The source knows which chunks are empty, so those need no write. */
 		if (rows)
-			put_signal(t, place_of(comm, step->source.rank).link, buf_slot,
+			put_signal(t, place_of(comm, step->source).link, buf_slot,
 				   chunk_seq(coop, step->chunk), row_at(args, buf_slot, 0),
 				   rows * args->row.bytes);
-	} else if (step->source.tokens && comm->nodes > 1) {
+	} else if (step->tokens && comm->nodes > 1) {
 		store_release_gpu(own_signal_copy(t, comm->rank, buf_slot),
 				  copy_of(chunk_seq(coop, step->chunk)));
 	}
-	if (next_in_slot <= combine_steps(args, coop->chunks))
+	if (next_in_slot <= combine_steps(args, call_chunks(coop)))
 		store_release_node(comm, &own_channel(t)->freed[step->ring_slot], step->seq);
 }
 
@@ -187,7 +162,8 @@ DEV_INLINE void reduce_end(const struct coop *coop)
 	uint64_t *parts_done = own_channel(t)->parts_done;
 	uint32_t parts = args->schedule.node_parts.n;
 
-	if (node_sum && t->comm.nodes == 1 && step->chunk + args->chunk.buf_slots.n >= coop->chunks)
+	if (node_sum && t->comm.nodes == 1 &&
+	    step->chunk + args->chunk.buf_slots.n >= call_chunks(coop))
 		return; /* it is in the output, and nobody will ask for the ring slot */
 	if (!node_sum) {
 		parts_done = local_peer_of(t, t->comm.local_rank, step->forwarder)->parts_done;
@@ -200,65 +176,75 @@ DEV_INLINE void reduce_end(const struct coop *coop)
 	else
 		store_release_sys(&local_peer_of(t, step->forwarder, t->comm.local_rank)
 					   ->staged[step->ring_slot],
-				  step->seq);
+				  staged_of(step->seq, args->schedule.in_place));
 }
 
 DEV_INLINE enum sum_target reduce_target(const struct dev_comm *comm, struct reduce_step step)
 {
 	if (!is_node_sum(comm, &step))
 		return TO_STAGING;
-	return comm->nodes > 1 && step.source.tokens ? TO_BUFFER : TO_OUTPUT;
+	return comm->nodes > 1 && step.tokens ? TO_BUFFER : TO_OUTPUT;
+}
+
+DEV_INLINE char *reduce_head(const struct kernel_args *args, struct reduce_step step,
+			     enum sum_target target)
+{
+	const struct transport *t = &args->transport;
+	char *buffer = buffer_local(t, step.forwarder, t->comm.local_rank);
+
+	if (target != TO_BUFFER)
+		return (char *)chunk_head(args, buffer, step.ring_slot);
+	if (step.source != t->comm.rank)
+		buffer = buffer_of_link(t, t->comm.local_rank, place_of(&t->comm, step.source).link,
+					SEND_BUFFER);
+	return (char *)chunk_head(args, buffer, chunk_buf_slot(&args->chunk, step.chunk));
 }
 
 /*
  * One part of a step. The two levels share one body, since a decode's time follows its code.
  *
- * Rank sum, if the forwarder is a local peer: adds up this rank's rows of each token.
- *   Waits for  the slot of this rank's staging ring there, and the source's header if it has
- * weights Reads      the route's receive part, and the experts' rows Writes     the sums and their
- * slot bits into that slot; then `staged` at the forwarder
+ * Rank sum, if the forwarder is a local peer: adds up this rank's rows of each token, or lends
+ * them. Waits for  the slot of this rank's staging ring there, and any header with new weights
+ *   Reads      the route's receive part, and the experts' rows
+ *   Writes     the sums and their head into that slot; then `staged` at the forwarder
  *
- * Node sum, if it is this rank: adds the staged sums to its own rows.
+ * Node sum, if it is this rank: adds what was staged to its own rows.
  *   Waits for  the same header, every local peer's `staged`, and the send buffer's credit
- *   Reads      the same, and the staging rings
- *   Writes     the send buffer for the source and its signal, or on one node the output; then
- * `freed`
+ *   Reads      the same, the staging rings, and any rows that were lent
+ *   Writes     the source's send buffer and its signal, or on one node the output; then `freed`
  */
 DEV_INLINE bool reduce(struct coop *coop, struct reduce_step step, uint32_t part)
 {
 	const struct kernel_args *args = coop->args;
-	const struct transport *t = &args->transport;
-	const struct dev_comm *comm = &t->comm;
-	const enum sum_target target = reduce_target(comm, step);
-	const bool node_sum = is_node_sum(comm, &step);
-	struct slice s = slice_of(&args->chunk, step.chunk, part,
-				  node_sum ? args->schedule.node_parts : args->schedule.rank_parts,
-				  step.source.tokens);
-	char *buffer = buffer_local(t, step.forwarder, comm->local_rank);
-	uint32_t buf_slot;
+	const struct dev_comm *comm = comm_of(args);
+	struct reduction r;
 
-	if (target == TO_BUFFER) {
-		if (step.source.rank != comm->rank)
-			buffer = buffer_of_link(t, comm->local_rank,
-						place_of(comm, step.source.rank).link, SEND_BUFFER);
+	r.target = reduce_target(comm, step);
+	r.head = reduce_head(args, step, r.target);
+	if (r.target == TO_BUFFER) {
 		if (!await_room(coop, step.chunk))
 			return false;
-		if (coop_is_masked(comm, step.source.rank))
-			step.source.tokens = s.n = 0;
+		if (coop_is_masked(comm, step.source))
+			step.tokens = 0;
 	}
+	r.step = step;
+	r.share = whole_rows();
+	if (r.target != TO_STAGING) {
+		r.share = share_of(part, args->schedule.node_shares);
+		part = divide(part, args->schedule.node_shares).quotient;
+	}
+	r.s = slice_of(&args->chunk, step.chunk, part,
+		       r.target == TO_STAGING ? args->schedule.rank_parts
+					      : args->schedule.node_slices,
+		       step.tokens);
+	r.foresees = step.source == comm->rank && !args->schedule.in_place &&
+		     !IN_FULL(args->chunk.forwards || args->call.flags & FERRY_GRADS);
 	if (is_first_thread())
 		coop->shmem->step = step;
-	if (!reduce_begin(coop, step, s))
+	if (!reduce_begin(coop, &r))
 		return false;
-	if (!node_sum)
-		slot_bits_write(coop, s,
-				(uint32_t *)(buffer + buf_slot_at(&args->chunk, step.ring_slot)));
-	else if (comm->local_ranks > 1)
-		slot_bits_read(coop, step);
-	if (args->call.weights && node_sum && step.source.rank == comm->rank)
-		send_entries_reweigh(args, s);
-	buf_slot = node_sum ? chunk_buf_slot(&args->chunk, step.chunk) : step.ring_slot;
-	operands_deliver(coop, s, target, buffer + row_at(args, buf_slot, 0));
+	if (r.target != TO_STAGING || !args->schedule.in_place)
+		sums_run(coop, r.s, r.target, r.head + CHUNK_HEAD_BYTES, r.share);
 	reduce_end(coop);
 	return true;
 }

@@ -1,118 +1,233 @@
 /* SPDX-License-Identifier: MIT */
-/* Puts the operands that were noted for a slice in the order of ferry.h, and adds them up. */
+/* Puts a slice's terms in the order of ferry.h, and adds them up. */
 #ifndef FERRY_KERNEL_COMBINE_SUM_H
 #define FERRY_KERNEL_COMBINE_SUM_H
 
-#include "kernel/combine/operands.h"
+#include "kernel/combine/grads.h"
 #include "kernel/rows.h"
 
 /* Where a slice's sums go. */
 enum sum_target {
-	TO_STAGING, /* a slot of a staging ring: each token in its own place */
+	TO_STAGING, /* a slot of a staging ring: each in its own position */
 	TO_BUFFER,  /* a slot of a send buffer: packed */
 	TO_OUTPUT,  /* the caller's */
 };
 
-/*
- * Makes each token of a slice a row of the batch, with its operands in order: `biases`, then
- * partial sums by their last slots. Own rows stand together, where the last of them belongs.
- */
-DEV_INLINE void operands_order(const struct coop *coop, struct slice s, uint32_t biases)
+/* What all lanes know of a batch's terms. Each has a bit for each slot. */
+struct census {
+	uint32_t present, adding, weighted;
+	struct slot_numbers last;
+};
+
+/* Whether each group is a sum of its own. */
+DEV_INLINE bool sums_forward(const struct kernel_args *args, enum sum_target target)
 {
-	const struct kernel_args *args = coop->args;
-	struct shmem *shmem = coop->shmem;
-	struct batch *batch = &shmem->rows.batch;
-	uint32_t topk = args->route.topk;
-
-	coop_for (p, s.n * topk) {
-		uint32_t n = divide(p, args->route.by_topk).quotient, slot = p - n * topk;
-		uint32_t i = s.offset + n, first = n * (topk + BIASES);
-		uint32_t own = own_rows(shmem, i), partials = shmem->rows.partial_slots[i];
-		struct recv_entry entry = shmem->rows.entry[i * topk + slot];
-		char *operand = batch->partials[i * topk + slot];
-		uint32_t own_last = highest_bit(own | 1), own_at, at;
-		bool inner = own_are_inner(args, own);
-		float weight = 1;
-
-		if (!inner)
-			own &= 1U << own_last;
-		own_at = biases + bits_before(partials, own_last);
-		if (slot == 0) {
-			batch->count[n] = biases + bit_count(partials | own);
-			batch->inner_first[n] = (uint8_t)own_at;
-			batch->inner_count[n] = (uint8_t)(inner ? bit_count(own) : 0);
-		}
-		if (!has_bit(partials | own, slot))
-			continue;
-		if (has_bit(own, slot)) {
-			at = own_at + bits_before(own, slot);
-			operand = expert_row(args, entry);
-			weight = weight_if_asked(args, entry.weight);
-		} else {
-			at = biases + bits_before(partials, slot);
-			if (slot > own_last)
-				at += bit_count(own);
-		}
-		batch->many[first + at] = operand;
-		batch->weight[first + at] = weight;
-	}
+	return IN_FULL(args->chunk.forwards) && target != TO_OUTPUT;
 }
 
-DEV_INLINE void grads_move(const struct coop *coop, struct slice s, enum sum_target target)
+/* Whether the biases and all rows are one group. */
+DEV_INLINE bool sums_round_once(const struct kernel_args *args, enum sum_target target)
 {
-	const struct kernel_args *args = coop->args;
-	const struct batch *batch = &coop->shmem->rows.batch;
-	uint32_t topk = args->route.topk;
-
-	coop_for (p, s.n * topk) {
-		struct division at = divide(p, args->route.by_topk);
-		float grad = slot_grad(args, coop->shmem, s.offset + at.quotient, at.remainder);
-
-		if (target == TO_OUTPUT)
-			args->combine.out_grads[(size_t)s.token * topk + p] = grad;
-		else if (batch->one[at.quotient])
-			row_grads(args, batch->one[at.quotient])[at.remainder] = grad;
-	}
+	return IN_FULL(args->chunk.slots_apart) && target == TO_OUTPUT;
 }
 
-/* One thread: gives row n of the batch the caller's output and biases of a token. */
-DEV_INLINE void sum_aim_at_output(const struct kernel_args *args, struct batch *batch, uint32_t n,
-				  size_t token)
+DEV_INLINE struct census census_take(struct batch b, const struct term *terms)
 {
-	uint32_t first = n * (args->route.topk + BIASES);
+	struct census c = {0, 0, 0, {{0}}};
 
-	batch->one[n] = args->out.rows + token * args->out.row_step;
+	slot_for (p, b) {
+		const struct term term = terms[lane_turn(p)];
+
+		c.present |= vote(term.kind != TERM_NONE, p);
+		c.adding |= vote(term.adds, p);
+		c.weighted |= vote(term.adds && term.weight != 1, p);
+		number_vote(&c.last, term.last, p);
+	}
+	c.present = warp_bits(c.present);
+	c.adding = warp_bits(c.adding);
+	c.weighted = warp_bits(c.weighted);
+	numbers_share(&c.last);
+	return c;
+}
+
+/* One thread. Of a token's operands, groups go by their last slots. */
+DEV_INLINE struct order order_of(const struct census *c, struct slot slot, uint32_t last)
+{
+	return order_among(&c->last, c->adding & slot.siblings, last);
+}
+
+/* One thread: the first operands of an own token's sum. */
+DEV_INLINE void biases_list(const struct kernel_args *args, struct operand *operands, size_t token,
+			    bool end_groups)
+{
 	thread_for (nth, 0, args->combine.biases) {
-		batch->many[first + nth] =
-			(char *)args->combine.bias[nth] + token * args->row.payload_bytes;
-		batch->weight[first + nth] = 1;
+		const struct operand bias = {args->combine.bias[nth] +
+						     token * args->row.payload_bytes,
+					     1, end_groups ? (uint32_t)ENDS_GROUP : 0};
+
+		operands[nth] = bias;
 	}
 }
 
-/* Adds up a slice's ordered operands. `rows` is the slot's first, unless they go to the output. */
-DEV_INLINE void operands_sum(const struct coop *coop, struct slice s, enum sum_target target,
-			     char *rows)
+/* For a warp: a slot's row that travels apart is weighted only at home. */
+DEV_INLINE void weights_apart(const struct coop *coop, struct slice s, struct batch b,
+			      struct term *terms, enum sum_target target)
 {
 	const struct kernel_args *args = coop->args;
-	const uint32_t flags = args->call.flags;
-	struct batch *batch = &coop->shmem->rows.batch;
-	uint32_t ends = FROM_CALLER | (target == TO_OUTPUT ? TO_CALLER : 0);
 
-	coop_for_from_last (n, s.n) {
-		uint32_t i = s.offset + n, token_bits = coop->shmem->token_bits;
-		size_t row = target == TO_BUFFER ? bits_before(token_bits, i) : i;
+	slot_for (p, b) {
+		const struct slot slot = slot_of(&args->route, b, p);
+		struct term *term = &terms[lane_turn(p)];
 
-		if (target == TO_OUTPUT)
-			sum_aim_at_output(args, batch, n, s.token + n);
-		else if (has_bit(token_bits, i))
-			batch->one[n] = rows + row * args->row.bytes;
+		if (target != TO_OUTPUT || !(args->call.flags & FERRY_WEIGHTED))
+			term->weight = 1;
+		else if (term->kind != TERM_PARTIAL)
+			continue;
+		else if (args->call.flags & FERRY_ROW_WEIGHTS) /* it has come as a gradient does */
+			term->weight = row_grads(args, term->row)[slot.k];
+		else if (args->call.weights)
+			term->weight = given_weight(args, s.token - s.offset + slot.i, slot.k);
 		else
-			batch->one[n] = NULL;
+			term->weight = sent_entry_at(&args->route, s, slot)->weight;
+	}
+}
+
+/* One thread. `ends` has a bit for the last of each group of these operands. */
+DEV_INLINE uint16_t sum_kind_of(const struct census *c, uint32_t operands, uint32_t ends,
+				uint32_t biases)
+{
+	const bool is_one_group = !(ends & (ends - 1)) && !biases,
+		   is_weighted = operands & c->weighted;
+	enum sum_kind kind = is_one_group ? SUM_WEIGHTED : SUM_GROUPED;
+
+	if (!is_weighted && (is_one_group || ends == operands))
+		kind = SUM_PLAIN;
+	return (uint16_t)kind;
+}
+
+/* A token's operands follow the room for its biases. */
+DEV_INLINE uint32_t first_operand(const struct route *route, struct slot slot)
+{
+	return slot.i * (route->topk + BIASES) + BIASES;
+}
+
+/* One thread, for a token's first slot. One without operands is still sent, if it has a term. */
+DEV_INLINE void token_sum_list(const struct coop *coop, uint32_t token, struct slot slot,
+			       const struct census *c, uint32_t ends, enum sum_target target,
+			       char *rows)
+{
+	const struct kernel_args *args = coop->args;
+	const uint32_t biases = target == TO_OUTPUT ? args->combine.biases : 0;
+	const uint32_t operands = c->adding & slot.siblings;
+	const bool joins_biases = sums_round_once(args, target) && operands;
+	struct sum_tables *tables = &coop->shmem->sum;
+	struct sum sum = {
+		c->present & slot.siblings ? rows + (size_t)(slot.i * args->row.bytes) : NULL,
+		first_operand(&args->route, slot) - biases,
+		(uint16_t)(biases + bit_count(operands)),
+		sum_kind_of(c, operands, ends & slot.siblings, joins_biases ? 0 : biases)};
+
+	if (target == TO_OUTPUT)
+		sum.to = args->out.rows + token * args->out.row_step;
+	tables->sum[slot.i] = sum;
+	if (RARELY(biases))
+		biases_list(args, &tables->operand[sum.first], token, !joins_biases);
+}
+
+/* One thread, where each group is a sum of its own. */
+DEV_INLINE void group_sum_list(const struct coop *coop, struct slot slot, struct term term,
+			       const struct census *c, char *rows)
+{
+	const struct kernel_args *args = coop->args;
+	const struct order order = order_of(c, slot, term.last);
+	const uint32_t position = position_of(args, slot.i, slot.k);
+	struct sum sum = {NULL, first_operand(&args->route, slot) + bit_count(order.before),
+			  (uint16_t)bit_count(order.group), sum_kind_of(c, order.group, 0, 0)};
+
+	if (term.kind != TERM_NONE && slot.k == term.last)
+		sum.to = rows + (size_t)(position * args->row.bytes);
+	coop->shmem->sum.sum[position] = sum;
+}
+
+/* For a warp: makes a batch's terms operands, and its tokens sums. `rows` is the slot's first. */
+DEV_INLINE void terms_list(const struct coop *coop, struct slice s, struct batch b,
+			   struct term *terms, enum sum_target target, char *rows)
+{
+	const struct kernel_args *args = coop->args;
+	struct census c;
+	uint32_t ends = 0;
+
+	if (IN_FULL(args->call.flags & FERRY_GRADS))
+		grads_list(coop, b, terms);
+	if (IN_FULL(args->chunk.slots_apart))
+		weights_apart(coop, s, b, terms, target);
+	c = census_take(b, terms);
+	slot_for (p, b) {
+		const struct slot slot = slot_of(&args->route, b, p);
+		const struct term term = terms[lane_turn(p)];
+		const struct order order = order_of(&c, slot, term.last);
+		const uint32_t group =
+			sums_round_once(args, target) ? c.adding & slot.siblings : order.group;
+		const uint32_t earlier = order.before | (order.group & bits_below(p));
+		const struct operand operand = {term.row, term.weight,
+						group >> p == 1 ? (uint32_t)ENDS_GROUP : 0};
+
+		if (term.adds)
+			coop->shmem->sum
+				.operand[first_operand(&args->route, slot) + bit_count(earlier)] =
+				operand;
+		ends |= vote(term.adds && operand.ends, p);
+	}
+	ends = warp_bits(ends);
+	slot_for (p, b) {
+		const struct slot slot = slot_of(&args->route, b, p);
+
+		if (sums_forward(args, target))
+			group_sum_list(coop, slot, terms[lane_turn(p)], &c, rows);
+		else if (slot.k == 0)
+			token_sum_list(coop, s.token - s.offset + slot.i, slot, &c, ends, target,
+				       rows);
+	}
+}
+
+/* Closes the gaps between a whole chunk's sums. */
+DEV_INLINE void sums_pack(const struct coop *coop, uint32_t positions, char *rows)
+{
+	struct sum_tables *tables = &coop->shmem->sum;
+	uint32_t used = 0;
+
+	if (is_last_warp()) {
+		lane_for (position, positions)
+			used |= vote(tables->sum[position].to, position);
+		used = warp_bits(used);
+		lane_for (position, positions)
+			if (has_bit(used, position))
+				tables->sum[position].to =
+					rows + (size_t)(bits_before(used, position) *
+							coop->args->row.bytes);
+		if (!lane())
+			tables->rows_packed = bit_count(used);
 	}
 	coop_sync();
-	if (flags & FERRY_GRADS && !IN_FULL(flags & FERRY_ROW_WEIGHTS))
-		grads_move(coop, s, target);
-	rows_sum(batch, flow_of(args, s.n, args->route.topk + BIASES, ends));
+}
+
+/* After a barrier: adds up, or forwards, what was listed for a slice. */
+DEV_INLINE void sums_run(const struct coop *coop, struct slice s, enum sum_target target,
+			 char *rows, struct share share)
+{
+	const struct kernel_args *args = coop->args;
+	const struct sum_tables *tables = &coop->shmem->sum;
+	const uint32_t token_sums = sums_forward(args, target) ? args->route.topk : 1;
+	const uint32_t ends = FROM_CALLER | (target == TO_OUTPUT ? TO_CALLER : 0);
+
+	if (target == TO_BUFFER)
+		sums_pack(coop, s.chunk_n * token_sums, rows);
+	if (IN_FULL(args->call.flags & FERRY_GRADS) && target != TO_OUTPUT)
+		grads_send(coop, s, token_sums);
+	else if (IN_FULL(args->combine.out_grads) && target == TO_OUTPUT && share.nth == 0)
+		grads_output(coop, s);
+	rows_sum(flow_of(args, s.n * token_sums, ends), tables->operand,
+		 &tables->sum[(size_t)s.offset * token_sums], share);
 }
 
 #endif

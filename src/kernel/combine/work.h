@@ -16,6 +16,11 @@
  *   complete   agree with all; then for each chunk i:
  *              final sum i; credit; reduce(s) for the steps of chunk i + buf_slots / 2
  *
+ * A direct combine has no steps. It agrees in its send half if it has new weights to keep.
+ *
+ *   send       a header for each node; a send for each batch of each rank
+ *   complete   agree with all; a sum for each own token
+ *
  * As in a dispatch, an item waits only for items that come earlier in this order.
  */
 #ifndef FERRY_KERNEL_COMBINE_WORK_H
@@ -33,6 +38,8 @@ enum combine_action {
 	COMBINE_REDUCE = 1 << 4,       /* the step's forwarder: a node sum if that is this rank */
 	COMBINE_REDUCE_FINAL = 1 << 5, /* a chunk */
 	COMBINE_CREDIT = 1 << 6,       /* a chunk */
+	COMBINE_DIRECT_SEND = 1 << 7,  /* a rank, and `part` its batch */
+	COMBINE_DIRECT_SUM = 1 << 8,   /* a token */
 };
 
 struct combine_item {
@@ -59,12 +66,13 @@ DEV_INLINE uint32_t combine_buffered_chunks(const struct kernel_args *args, uint
 
 DEV_INLINE bool combine_has_rounds(const struct kernel_args *args, uint32_t chunks)
 {
-	return combine_buffered_chunks(args, chunks) > args->chunk.buf_slots.n;
+	return has_long_chain(args) &&
+	       combine_buffered_chunks(args, chunks) > args->chunk.buf_slots.n;
 }
 
 DEV_INLINE uint64_t combine_steps(const struct kernel_args *args, uint32_t chunks)
 {
-	return (uint64_t)chunks * comm_of(args)->steps_per_chunk;
+	return narrowed((uint64_t)chunks * comm_of(args)->steps_per_chunk);
 }
 
 /* The steps of the send half. */
@@ -91,7 +99,7 @@ DEV_INLINE struct combine_item combine_reduce_item(const struct kernel_args *arg
 		item.step -= schedule->node_lag;
 		item.part = nth - schedule->step_rank_items.n;
 	}
-	if (item.step < first || item.step >= end)
+	if (has_long_chain(args) && (item.step < first || item.step >= end))
 		item.action = COMBINE_SKIP;
 	return item;
 }
@@ -105,14 +113,14 @@ DEV_INLINE struct combine_item combine_early_reduce_item(const struct kernel_arg
 {
 	const struct schedule *schedule = &args->schedule;
 	const uint64_t lag = MIN(schedule->node_lag, steps);
-	const uint64_t leading = lag * schedule->step_rank_items.n;
-	const uint64_t whole = (steps - lag) * schedule->step_items.n;
+	const uint64_t leading = narrowed(lag * schedule->step_rank_items.n);
+	const uint64_t whole = narrowed((steps - lag) * schedule->step_items.n);
 	struct divisor each = schedule->step_rank_items;
 	uint64_t first_step = 0;
 	uint32_t first_item = 0;
 	struct division at;
 
-	if (nth >= leading + whole) {
+	if (nth >= narrowed(leading + whole)) {
 		nth -= leading + whole;
 		each = schedule->node_parts;
 		first_step = steps - lag + schedule->node_lag;
@@ -147,7 +155,7 @@ DEV_INLINE struct combine_item combine_complete_item(const struct kernel_args *a
 	chunk = at.quotient;
 	in_chunk = at.remainder;
 
-	if (in_chunk < schedule->final_parts.n)
+	if (!has_long_chain(args) || in_chunk < schedule->final_parts.n)
 		return combine_item(COMBINE_REDUCE_FINAL, chunk, in_chunk);
 	if (in_chunk == schedule->final_parts.n)
 		return combine_item(COMBINE_CREDIT, chunk, 0);
@@ -165,24 +173,57 @@ DEV_INLINE struct combine_item combine_item_at(const struct kernel_args *args, u
 	uint64_t nth = ticket;
 
 	if (args->call.halves & HALF_SEND) {
-		const uint32_t headers = comm->ranks > 1 ? comm->nodes : 0;
+		const uint32_t headers = comm->nodes;
 		const uint64_t steps = combine_early_steps(args, chunks);
-		const uint64_t reduces = steps * args->schedule.step_items.n;
+		const uint64_t reduces = narrowed(steps * args->schedule.step_items.n);
 
 		if (nth < headers)
-			return combine_item(COMBINE_SEND_HEADER, (uint32_t)nth, 0);
+			return combine_item(COMBINE_SEND_HEADER, header_node(comm, (uint32_t)nth),
+					    0);
 		nth -= headers;
 		if (comm->local_ranks > 1) {
 			if (nth == 0)
 				return combine_item(COMBINE_AGREE_NODE, 0, 0);
 			nth--;
 		}
-		if (nth < reduces)
-			return combine_early_reduce_item(args, steps, nth);
+		if (narrowed(nth) < reduces)
+			return combine_early_reduce_item(args, steps, narrowed(nth));
 		nth -= reduces;
 	}
 	if (args->call.halves & HALF_COMPLETE && comm->nodes > 1)
 		return combine_complete_item(args, chunks, nth);
+	return combine_item(COMBINE_END, 0, 0);
+}
+
+/* The other nodes' ranks come first, since their rows have a wire to cross. */
+DEV_INLINE struct combine_item direct_item_at(const struct kernel_args *args, uint32_t most_tokens,
+					      uint32_t nth)
+{
+	const struct dev_comm *comm = comm_of(args);
+	const uint32_t two_batches = most_tokens > args->route.batch_tokens;
+	const uint32_t agreeing_half = args->chunk.header_weights ? HALF_SEND : HALF_COMPLETE;
+	const uint32_t agreements = args->call.halves & agreeing_half ? 1 : 0;
+
+	if (args->call.halves & HALF_SEND) {
+		const uint32_t after_node = comm->rank - comm->local_rank + comm->local_ranks;
+
+		if (nth < comm->nodes)
+			return combine_item(COMBINE_SEND_HEADER, header_node(comm, nth), 0);
+		nth -= comm->nodes;
+		if (nth < comm->ranks << two_batches)
+			return combine_item(COMBINE_DIRECT_SEND,
+					    rotate(needs_tables(comm) ? 0 : after_node,
+						   nth >> two_batches, comm->ranks),
+					    nth & two_batches);
+		nth -= comm->ranks << two_batches;
+	}
+	if (nth < agreements)
+		return combine_item(COMBINE_AGREE_ALL, 0, 0);
+	nth -= agreements;
+	if (args->call.halves & HALF_COMPLETE &&
+	    nth < args->route.tokens * args->schedule.direct_shares.n)
+		return combine_item(COMBINE_DIRECT_SUM,
+				    divide(nth, args->schedule.direct_shares).quotient, nth);
 	return combine_item(COMBINE_END, 0, 0);
 }
 

@@ -1,209 +1,120 @@
 /* SPDX-License-Identifier: MIT */
-/*
- * The sender's side of a route: which of its tokens go where, and in what position.
- *
- * Tokens are taken a group at a time. Each rank and each expert has a bin in shared memory, with a
- * bit for each token of the group that names it. A position is then a count of lower bits, so no
- * result depends on the order of the atomics.
- */
+/* The sender's side of a route, as it is kept: which tokens go where, and in what position. */
 #ifndef FERRY_KERNEL_DISPATCH_COUNT_H
 #define FERRY_KERNEL_DISPATCH_COUNT_H
 
-#include "kernel/coop.h"
 #include "kernel/dispatch/sums.h"
-#include "kernel/transport/fail.h"
+#include "kernel/tile.h"
 
-/* Up to GROUP_TOKENS of this rank's tokens. */
-struct token_group {
-	uint32_t token; /* the first */
-	uint32_t slots;
-	bool exact; /* the bins count every slot: no experts share one, and no token repeats one */
-};
-
-DEV_INLINE uint32_t expert_owner(const struct route *route, uint32_t expert)
+/* Counts one group of tokens, as a tile of its own. */
+DEV_INLINE struct tile group_count(const struct kernel_args *args, struct shmem *shmem,
+				   const void *ids, uint32_t token, uint32_t tokens)
 {
-	if (expert < route->extra * (route->share + 1))
-		return divide(expert, route->by_larger_share).quotient;
-	return divide(expert - route->extra, route->by_share).quotient;
-}
+	struct tile group = {shmem->count.bins, shmem->count.expert, token, tokens, false};
+	const struct ids_in_flight first = ids_load(&args->route, ids, token, tokens, tid());
 
-DEV_INLINE uint32_t *expert_bin(const struct kernel_args *args, struct shmem *shmem,
-				uint32_t expert)
-{
-	return &shmem->count.bins[comm_of(args)->ranks + (expert & args->route.expert_bin_mask)];
-}
-
-/*
- * Reads the ids of n tokens into the bins. A bad id goes in none; with `ok`, it also clears that
- * thread's and fails the group.
- */
-DEV_INLINE struct token_group group_read(const struct kernel_args *args, struct shmem *shmem,
-					 const void *ids, uint32_t token, uint32_t n, bool *ok)
-{
-	const struct route *route = &args->route;
-	struct token_group group = {token, n * route->topk,
-				    route->experts - 1 <= route->expert_bin_mask};
-	struct division own = divide(tid(), route->by_topk);
-	int64_t id = -1;
-
-	/* Each thread's first load is under way while the bins are cleared. */
-	if (tid() < group.slots)
-		id = route_id(route, ids, token + own.quotient, own.remainder);
-	coop_for (i, comm_of(args)->ranks + MIN(route->experts - 1, route->expert_bin_mask) + 1)
-		shmem->count.bins[i] = 0;
+	bins_clear(&args->route, group.bins, tokens);
 	coop_sync();
-	coop_for (p, group.slots) {
-		struct division at = divide(p, route->by_topk);
-		uint32_t bit = 1U << at.quotient, expert = DST_NO_EXPERT;
-
-		if (p >= COOP_THREADS)
-			id = route_id(route, ids, token + at.quotient, at.remainder);
-		if (args->call.new_route)
-			id_copy(route, token + at.quotient, at.remainder, id);
-		if ((uint64_t)id < route->experts)
-			expert = (uint32_t)id;
-		shmem->count.expert[p] = (uint16_t)expert;
-		if (expert != DST_NO_EXPERT) {
-			coop_atomic_or(&shmem->count.bins[expert_owner(route, expert)], bit);
-			if (coop_atomic_or(expert_bin(args, shmem, expert), bit) & bit)
-				group.exact = false;
-		} else if (id != -1 && ok) {
-			*ok = fail_id(comm_of(args), FAULT_ID, token + at.quotient, id,
-				      route->experts);
-		}
-	}
-	group.exact = coop_all(group.exact);
+	group.exact = coop_all(tile_fill(args, ids, group, first));
 	return group;
 }
 
-/* One thread: how many of the group's slots before slot p name the same expert, in these tokens. */
-DEV_NOINLINE uint32_t group_earlier_slots(const struct shmem *shmem, uint32_t p, uint32_t topk,
-					  uint32_t token_bits)
-{
-	uint32_t earlier = 0;
-
-	ROLLED
-	for (; token_bits; token_bits &= token_bits - 1) {
-		uint32_t first = lowest_bit(token_bits) * topk;
-
-		thread_for (q, first, MIN(first + topk, p))
-			if (shmem->count.expert[q] == shmem->count.expert[p])
-				earlier++;
-	}
-	return earlier;
-}
-
 /* Gives each slot its send entry. Positions follow `earlier`, the tile's counts so far, if any. */
-DEV_INLINE void group_place(const struct kernel_args *args, struct shmem *shmem,
-			    struct token_group group, const uint32_t *earlier)
+DEV_INLINE void group_place(const struct kernel_args *args, struct tile group,
+			    const uint32_t *earlier)
 {
-	const struct dev_comm *comm = comm_of(args);
 	const struct route *route = &args->route;
 
-	coop_for (p, group.slots) {
-		uint32_t expert = shmem->count.expert[p], i = divide(p, route->by_topk).quotient;
-		struct send_entry entry = {DST_NO_EXPERT, 1, NOBODY, NOBODY};
+	coop_for (p, group.tokens * route->topk) {
+		const struct division at = divide(p, route->by_topk);
+		struct send_entry entry = tile_entry(args, group, at.quotient, at.remainder);
 
-		if (expert != DST_NO_EXPERT) {
-			uint32_t rank = expert_owner(route, expert);
-			uint32_t token_bits = *expert_bin(args, shmem, expert);
-			uint64_t in_rank = 0, in_expert = 0;
-
-			if (earlier) {
-				in_rank = earlier[rank];
-				in_expert = earlier[comm->ranks + expert];
-			}
-			entry.rank = (uint16_t)rank;
-			entry.node = (uint16_t)place_of(comm, rank).node;
-			in_rank += bits_before(shmem->count.bins[rank], i);
-			if (group.exact)
-				in_expert += bits_before(token_bits, i);
-			else
-				in_expert += group_earlier_slots(shmem, p, route->topk,
-								 token_bits & bits_below(i + 1));
-			entry.dst_index =
-				expert | in_rank << DST_RANK_SHIFT | in_expert << DST_EXPERT_SHIFT;
-		}
+		if (earlier && entry.rank != NOBODY)
+			entry.dst_index += dst_positions(
+				earlier[entry.rank],
+				earlier[comm_of(args)->ranks + dst_expert(entry.dst_index)]);
 		route->send_entries[(size_t)group.token * route->topk + p] = entry;
 	}
 }
 
-/* Adds the group to the counts of the ranks and of the experts. */
-DEV_INLINE void group_add(const struct kernel_args *args, const struct shmem *shmem,
-			  struct token_group group, uint32_t *by_rank, uint32_t *by_expert)
+/* Adds a group to the counts of the ranks and of the experts. */
+DEV_INLINE void group_add(const struct kernel_args *args, struct tile group, uint32_t *by_rank,
+			  uint32_t *by_expert)
 {
-	uint32_t ranks = comm_of(args)->ranks, bins = ranks;
+	const uint32_t ranks = comm_of(args)->ranks;
 
-	if (group.exact)
-		bins += args->route.experts;
-	coop_for_from_last (i, bins)
-		/* NOLINTNEXTLINE(clang-analyzer-core.uninitialized.Branch): group_read() set it */
-		if (shmem->count.bins[i])
+	coop_for_from_last (i, group.exact ? args->route.bins : ranks)
+		/* NOLINTNEXTLINE(clang-analyzer-core.uninitialized.Branch): bins_clear() set it */
+		if (group.bins[i])
 			coop_atomic_add(i < ranks ? &by_rank[i] : &by_expert[i - ranks],
-					bit_count(shmem->count.bins[i]));
+					bit_count(group.bins[i]));
 	if (group.exact)
 		return;
-	coop_for (p, group.slots)
-		if (shmem->count.expert[p] != DST_NO_EXPERT)
-			coop_atomic_add(&by_expert[shmem->count.expert[p]], 1);
+	coop_for (p, group.tokens * args->route.own_topk)
+		if (group.expert[p] != DST_NO_EXPERT)
+			coop_atomic_add(&by_expert[group.expert[p]], 1);
 }
 
-/* One thread: the group's tokens that go to a node. */
-DEV_INLINE uint32_t group_token_bits(const struct dev_comm *comm, const struct shmem *shmem,
-				     uint32_t node)
+/* Keeps the token bits of a tile's groups, and gives the caller its copy of their ids. */
+DEV_INLINE void tile_keep(const struct kernel_args *args, struct tile tile)
 {
-	uint32_t bits = 0;
+	const struct route *route = &args->route;
+	const uint32_t nodes = comm_of(args)->nodes, each = route->group_tokens.n;
+	uint32_t *bits = route->token_bits +
+			 (size_t)divide(tile.token, route->group_tokens).quotient * nodes;
 
-	if (comm->nodes == 1) {
-		thread_for (rank, 0, comm->ranks)
-			bits |= shmem->count.bins[rank];
-		return bits;
-	}
-	for (uint32_t i = 0, first = comm->node_infos[node].first; i < comm->node_infos[node].size;
-	     i++)
-		bits |= shmem->count.bins[comm->members[first + i]];
-	return bits;
+	ids_copy(route, tile);
+	ROLLED
+	for (uint32_t group = 0; nodes > 1 && group * each < tile.tokens; group++)
+		coop_for_from_last (node, nodes)
+			bits[group * nodes + node] = tile_token_bits(args, tile, group, node);
 }
 
 /*
- * Count: routes one tile of this rank's tokens.
+ * The short chain keeps what the count items would have. Its send entries count from the rank's
+ * first token, so earlier tiles must add nothing to them.
+ */
+DEV_INLINE void own_tile_keep(const struct coop *coop)
+{
+	const struct route *route = &coop->args->route;
+
+	tile_keep(coop->args, own_tile(coop));
+	coop_for (i, (MAX(route->tiles, 1U) - 1) * (comm_of(coop->args)->ranks + route->experts))
+		route->tile_counts[i] = 0;
+}
+
+/*
+ * Count: routes one tile of this rank's tokens, a group at a time.
  *
  * Waits for  nothing
  * Reads      the caller's ids
  * Writes     the tile's send entries, token bits and counts; then the channel's `counted`
  */
-DEV_INLINE bool count_tile(const struct coop *coop, uint32_t tile)
+DEV_INLINE void count_tile(const struct coop *coop, uint32_t tile)
 {
 	const struct kernel_args *args = coop->args;
-	const struct dev_comm *comm = comm_of(args);
 	const struct route *route = &args->route;
-	uint32_t bins = comm->ranks + route->experts;
+	const uint32_t ranks = comm_of(args)->ranks, bins = ranks + route->experts;
+	const uint32_t first = tile * route->tile_tokens.n;
+	const uint32_t end = MIN(first + route->tile_tokens.n, route->tokens);
 	uint32_t *counts = route->tile_counts + (size_t)tile * bins;
-	uint32_t first = tile * route->tile_tokens.n;
-	uint32_t end = MIN(first + route->tile_tokens.n, route->tokens);
 
 	coop_for_from_last (i, bins)
 		counts[i] = 0;
 	ROLLED
 	for (uint32_t token = first; token < end; token += route->group_tokens.n) {
-		size_t nth = divide(token, route->group_tokens).quotient;
-		bool ok = true;
-		struct token_group group = group_read(args, coop->shmem, args->dispatch.ids, token,
-						      MIN(route->group_tokens.n, end - token), &ok);
+		const struct tile group = group_count(args, coop->shmem, args->dispatch.ids, token,
+						      MIN(route->group_tokens.n, end - token));
 
-		group_place(args, coop->shmem, group, token > first ? counts : NULL);
-		coop_for_from_last (node, comm->nodes)
-			route->token_bits[nth * comm->nodes + node] =
-				group_token_bits(comm, coop->shmem, node);
+		group_place(args, group, token > first ? counts : NULL);
+		tile_keep(args, group);
 		if (token > first)
 			coop_sync();
-		group_add(args, coop->shmem, group, counts, counts + comm->ranks);
-		if (!coop_all(ok))
-			return false;
+		group_add(args, group, counts, counts + ranks);
+		coop_sync();
 	}
 	if (is_first_thread())
 		add_acq_rel_gpu(&own_channel(&args->transport)->counted, 1);
-	return true;
 }
 
 #endif

@@ -3,54 +3,65 @@
 #ifndef FERRY_KERNEL_DISPATCH_DISPATCH_H
 #define FERRY_KERNEL_DISPATCH_DISPATCH_H
 
-#include "kernel/dispatch/count.h"
 #include "kernel/dispatch/pack.h"
-#include "kernel/dispatch/plan.h"
 #include "kernel/dispatch/pull.h"
+#include "kernel/dispatch/report.h"
 #include "kernel/dispatch/work.h"
 
-/* False when the coop has nothing more to do. Each test jumps far, so a decode's own come first. */
+/* Each test jumps far, so a decode's own come first. */
 DEV_INLINE bool dispatch_item_run(struct coop *coop, struct dispatch_item item)
 {
-	if (item.action == DISPATCH_END)
-		return false;
-	if (item.action & DISPATCH_COUNT)
-		return count_tile(coop, item.index);
+	if (item.action & DISPATCH_PACK)
+		return pack(coop, item.chunk, item.part);
 	if (item.action & DISPATCH_PULL)
 		return pull(coop, item.index, item.chunk, item.part) &&
 		       chunk_consume(coop, item.chunk);
-	if (item.action & DISPATCH_PACK)
-		return pack(coop, item.chunk, item.part);
 	if (item.action & DISPATCH_SEND_HEADER)
-		return header_send(coop, item.index, 0);
+		return dispatch_header_send(coop, item.index);
 	if (item.action & DISPATCH_PLAN)
 		return plan(coop);
-	if (item.action & DISPATCH_CREDIT)
+	if (item.action & DISPATCH_FILL) {
+		if (!await_plan(coop))
+			return false;
+		padding_fill(coop, item.index);
+	}
+	if (IN_LONG(item.action & DISPATCH_COUNT))
+		count_tile(coop, item.index);
+	if (IN_LONG(item.action & DISPATCH_CREDIT))
 		return round_credit(coop, item.chunk, dispatch_pulls(coop->args));
-	if (item.action & DISPATCH_FILL)
-		padding_fill(coop->args, item.index);
 	return true;
+}
+
+/* The item of the coop's ticket. It waits for the plan if only that can tell. */
+DEV_INLINE struct dispatch_item dispatch_item_find(struct coop *coop)
+{
+	const struct kernel_args *args = coop->args;
+	const uint64_t ticket = coop_ticket(coop);
+
+	if (!has_long_chain(args))
+		return dispatch_item_at(args, args->schedule.pull_chunks, ticket);
+	if (ticket >= dispatch_early_items(dispatch_list(args)) &&
+	    args->call.halves & HALF_COMPLETE && !(coop->state & HAS_PLAN) && !plan_share(coop))
+		return dispatch_item(DISPATCH_END, 0, 0, 0);
+	return dispatch_item_at(args, call_chunks(coop), ticket);
 }
 
 DEV_INLINE void dispatch_items_run(struct coop *coop)
 {
 	const struct kernel_args *args = coop->args;
 
-	for (;; coop_next(coop)) {
-		const struct dispatch_list list = dispatch_list(args);
-		const uint32_t early = dispatch_early_items(list);
-		uint64_t ticket = coop_ticket(coop);
-		struct dispatch_item item;
+	do {
+		const struct dispatch_item item = dispatch_item_find(coop);
 
-		if (ticket < early)
-			item = dispatch_early_item(args, list, (uint32_t)ticket);
-		else if (args->call.halves & HALF_COMPLETE && await_plan(coop))
-			item = dispatch_late_item(args, coop->chunks, ticket - early);
-		else
+		if (item.action == DISPATCH_END)
 			return;
+		if (ticket_draw_early(coop))
+			last_item_note(coop, dispatch_item_at(args, args->schedule.pull_chunks,
+							      coop_ticket(coop))
+							     .action == DISPATCH_END);
 		if (!dispatch_item_run(coop, item))
 			return;
-	}
+	} while (coop_next(coop));
 }
 
 #endif

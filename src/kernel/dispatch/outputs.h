@@ -6,15 +6,6 @@
 #include "kernel/coop.h"
 #include "kernel/rows.h"
 
-DEV_INLINE char *out_scales_of(const struct kernel_args *args, uint32_t row, uint32_t section)
-{
-	const struct array *out = &args->out;
-
-	if (out->scale_section_step)
-		row -= section * args->route.stride;
-	return out->scales + section * out->scale_section_step + row * out->scale_row_step;
-}
-
 DEV_INLINE void out_id_store(const struct dispatch_args *dispatch, size_t at, int32_t id)
 {
 	number_store(dispatch->out_ids, dispatch->out_id_bytes, at, id);
@@ -31,11 +22,11 @@ DEV_INLINE void out_row_fill(const struct kernel_args *args, uint32_t row, uint3
 			     uint8_t byte)
 {
 	const uint32_t word = byte * 0x01010101U, slots = slots_per_row(&args->route);
+	const struct row_ref to = array_row_in(&args->out, row, section);
 
-	rows_fill(args->out.rows + row * args->out.row_step, args->row.payload_bytes, byte);
+	rows_fill(to.row, args->row.payload_bytes, byte);
 	coop_for (i, args->row.scale_count)
-		scale_store(out_scales_of(args, row, section) + i * args->out.scale_column_step,
-			    args->row.scale_bytes, word);
+		scale_store(to.scales + i * to.scale_step, args->row.scale_bytes, word);
 	if (args->dispatch.out_weights)
 		coop_for (i, slots)
 			args->dispatch.out_weights[(size_t)row * slots + i] = float_of(word);
@@ -61,19 +52,21 @@ DEV_INLINE void out_row_disown(const struct kernel_args *args, uint32_t row)
  * Waits for  the plan
  * Writes     ids of -1 there, and with FERRY_ZERO_PAD zeros in each section's padding
  */
-DEV_INLINE void padding_fill(const struct kernel_args *args, uint32_t nth)
+DEV_INLINE void padding_fill(const struct coop *coop, uint32_t nth)
 {
+	const struct kernel_args *args = coop->args;
 	const struct route *route = &args->route;
+	const uint32_t *plan = plan_of(coop), *starts = plan_starts(route, plan);
 	const uint32_t slots = slots_per_row(route);
 
 	ROLLED
 	for (uint32_t section = nth; section <= route->sections; section += args->schedule.fills) {
 		bool is_section = section < route->sections;
-		uint32_t first = route->starts[section], end = route->rows;
+		uint32_t first = starts[section], end = route->rows;
 
 		if (is_section) {
-			first += route_section_rows(route, comm_of(args)->ranks, section);
-			end = MIN(route->starts[section + 1], end);
+			first += plan_section_rows(route, plan, section);
+			end = MIN(starts[section + 1], end);
 		}
 		if (args->dispatch.out_ids) {
 			ROLLED
@@ -90,7 +83,7 @@ DEV_INLINE void padding_fill(const struct kernel_args *args, uint32_t nth)
 DEV_INLINE void rows_void(const struct kernel_args *args, uint32_t section, uint32_t offset,
 			  uint32_t n)
 {
-	uint32_t first = args->route.starts[section] + offset;
+	uint32_t first = plan_starts(&args->route, args->route.plan)[section] + offset;
 
 	thread_for (row, first, MIN(first + n, args->route.rows)) {
 		out_row_fill(args, row, section, 0);
@@ -101,15 +94,15 @@ DEV_INLINE void rows_void(const struct kernel_args *args, uint32_t section, uint
 DEV_INLINE void source_void(const struct kernel_args *args, uint32_t source)
 {
 	const struct route *route = &args->route;
-	const uint32_t *counts = route->counts + (size_t)source * route->columns.n;
-	const uint32_t *offsets = route->offsets + (size_t)source * route->columns.n;
-	size_t end = MIN((size_t)offsets[0] + counts[0], route->recv_room) * route->topk;
+	const uint32_t *plan = route->plan, *offsets = plan_offsets(route, plan, source);
+	size_t end = (size_t)MIN(offsets[route->columns.n], route->recv_room) * route->topk;
 
 	if (route->per_expert)
 		thread_for (expert, 0, route->local_experts)
-			rows_void(args, expert, offsets[1 + expert], counts[1 + expert]);
+			rows_void(args, expert, offsets[1 + expert],
+				  plan_count(route, plan, source, 1 + expert));
 	else
-		rows_void(args, source, 0, counts[0]);
+		rows_void(args, source, 0, plan_count(route, plan, source, 0));
 	if (!args->dispatch.out_places)
 		return;
 	ROLLED
@@ -129,7 +122,7 @@ DEV_INLINE void masked_sources_void(const struct kernel_args *args, struct shmem
 
 	coop_for (source, comm->ranks) {
 		shmem->absent[source] =
-			is_masked(comm, source) && route->counts[(size_t)source * route->columns.n];
+			is_masked(comm, source) && plan_count(route, route->plan, source, 0);
 		any |= shmem->absent[source];
 	}
 	if (!coop_any(any))

@@ -1,77 +1,245 @@
 /* SPDX-License-Identifier: MIT */
-/* The sender's copy: from the caller's tokens into the send buffers. */
+/* The sender's side of a dispatch: its headers, and its tokens' way into the send buffers. */
 #ifndef FERRY_KERNEL_DISPATCH_PACK_H
 #define FERRY_KERNEL_DISPATCH_PACK_H
 
+#include "kernel/batch.h"
+#include "kernel/counts.h"
+#include "kernel/dispatch/count.h"
+#include "kernel/dispatch/offer.h"
 #include "kernel/dispatch/row.h"
-#include "kernel/header.h"
 #include "kernel/rows.h"
+#include "kernel/weights.h"
 
 /*
- * Lists each token's copies. A chunk holds only the tokens that its node wants, after their bits.
+ * Header: tells a node what this call is. Every call sends one to each, even with no tokens.
+ *
+ * Waits for  the buffer's credit, and a new route's counts
+ * Writes     the start of the send buffer for that node, with those counts, and its signal
  */
-DEV_INLINE void pack_list_copies(const struct coop *coop, uint32_t chunk, struct slice s)
+DEV_INLINE bool dispatch_header_send(struct coop *coop, uint32_t node)
 {
 	const struct kernel_args *args = coop->args;
 	const struct dev_comm *comm = comm_of(args);
-	struct batch *batch = &coop->shmem->rows.batch;
-	uint32_t buf_slot = chunk_buf_slot(&args->chunk, chunk),
-		 shift = bits_to_count(MAX(s.n, 1U));
+	const struct node_info to = node_info_of(comm, node);
+	const uint32_t n = args->call.new_route ? to.size * args->route.header_columns.n : 0;
+	uint32_t *counts;
 
-	coop_for_from_last (p, comm->nodes << shift) {
-		uint32_t i = p & bits_below(shift), node = p >> shift, in_chunk = s.offset + i;
-		uint32_t token_bits;
-		char *buffer;
+	if (!await_room(coop, 0) || !await_counts(coop))
+		return false;
+	if (node_is_masked(comm, node))
+		return true;
+	counts = (uint32_t *)header_begin(coop, node);
+	coop_for (p, n) {
+		const struct division at = divide(p, args->route.header_columns);
 
-		if (i >= s.n || is_masked(comm, node))
-			continue;
-		token_bits = chunk_token_bits(args, chunk, node);
-		buffer = buffer_for_node(&args->transport, node, SEND_BUFFER);
-		if (in_chunk == 0)
-			*(uint32_t *)(buffer + buf_slot_at(&args->chunk, buf_slot)) = token_bits;
-		if (has_bit(token_bits, in_chunk)) {
-			uint32_t j = i * args->route.topk + coop_atomic_add(&batch->count[i], 1);
-
-			batch->many[j] =
-				buffer + row_at(args, buf_slot, bits_before(token_bits, in_chunk));
-			batch->many_scales[j] = batch->many[j] + args->row.scales_at;
-		}
+		counts[p] = own_count(coop, rank_in_node(comm, to, at.quotient), at.remainder);
 	}
+	if (is_in_place(args) && is_spare_thread())
+		offer_make(args);
+	header_end(coop, node, n);
+	if (makes_own_route(args) && node == comm->node)
+		own_tile_keep(coop);
+	return true;
 }
 
-/* Gives each copy its token's weights, and dst_indices that count from the rank's first token. */
-DEV_INLINE void pack_slots(const struct coop *coop, struct slice s)
+/* One thread: a slot of an own token, with any weight that the call brings, which the route keeps.
+ */
+DEV_INLINE struct send_entry entry_send(const struct coop *coop, uint32_t token, uint32_t slot)
+{
+	const struct kernel_args *args = coop->args;
+	struct send_entry *kept =
+		&args->route.send_entries[(size_t)token * args->route.topk + slot];
+	float weight = 1;
+	struct send_entry entry;
+
+	if (IN_FULL(args->call.late_ids))
+		weight = own_weight(args, token, slot);
+	else if (args->call.weights)
+		weight = given_weight(args, token, slot);
+	entry = own_entry(coop, token, slot);
+	if (args->call.weights)
+		entry.weight = weight;
+	if (makes_own_route(args))
+		*kept = entry;
+	else if (args->call.weights)
+		kept->weight = weight;
+	return entry;
+}
+
+/* A slot on its way out. */
+struct departure {
+	struct send_entry entry; /* whose `node` is NOBODY if that is masked */
+	uint32_t of_node;	 /* a bit for each of its token's slots that go to the same */
+	uint32_t row;		 /* in that node's slot */
+	uint32_t *head;		 /* of that slot */
+};
+
+DEV_INLINE uint32_t *send_head(const struct kernel_args *args, uint32_t node, uint32_t chunk)
+{
+	return chunk_head(args, buffer_for_node(&args->transport, node, SEND_BUFFER),
+			  chunk_buf_slot(&args->chunk, chunk));
+}
+
+DEV_INLINE char *send_row(const struct kernel_args *args, struct departure d)
+{
+	return (char *)d.head + CHUNK_HEAD_BYTES + (size_t)(d.row * args->row.bytes);
+}
+
+/* Returns a bit for each token's first slot on each node. What crosses a wire is packed. */
+DEV_INLINE uint32_t departures_find(const struct coop *coop, uint32_t chunk, struct slice s,
+				    struct batch b, struct departure *departures)
+{
+	const struct dev_comm *comm = comm_of(coop->args);
+	uint32_t keys[LANE_TURNS] = {0}, same[LANE_TURNS], firsts = 0;
+
+	slot_for (p, b) {
+		const struct slot slot = slot_of(&coop->args->route, b, p);
+		struct departure *d = &departures[lane_turn(p)];
+
+		d->entry = entry_send(coop, s.token + slot.i, slot.k);
+		d->row = s.offset + slot.i;
+		if (d->entry.node != NOBODY && is_masked(comm, d->entry.node))
+			d->entry.node = NOBODY;
+		d->head = send_head(coop->args, comm->node, chunk);
+		if (d->entry.node != NOBODY && d->entry.node != comm->node) {
+			d->row = bits_before(chunk_token_bits(coop, chunk, d->entry.node), d->row);
+			d->head = send_head(coop->args, d->entry.node, chunk);
+		}
+		keys[lane_turn(p)] = slot_key(slot, d->entry.node);
+	}
+	warp_match(keys, b.slots, same);
+	slot_for (p, b) {
+		struct departure *d = &departures[lane_turn(p)];
+
+		d->of_node = same[lane_turn(p)];
+		firsts |= vote(d->entry.node != NOBODY && !(d->of_node & bits_below(p)), p);
+	}
+	return warp_bits(firsts);
+}
+
+/* One thread: lists a slot's copy, if it is among the `firsts` that have one. */
+DEV_INLINE void copy_list(const struct coop *coop, struct slot slot, uint32_t firsts,
+			  struct row_ref copy)
+{
+	struct moves *moves = &coop->shmem->pack.moves;
+	const uint32_t p = slot.shift + slot.k;
+
+	firsts &= slot.siblings;
+	if (has_bit(firsts, p))
+		moves->copy[slot.i * coop->args->route.topk + bits_before(firsts, p)] = copy;
+	if (slot.k == 0)
+		moves->copies[slot.i] = (uint8_t)bit_count(firsts);
+}
+
+/* On one node every token goes to its own row of the buffer, so its rows need not await its slots.
+ */
+DEV_INLINE void copies_list_on_node(const struct coop *coop, uint32_t chunk, struct slice s)
+{
+	const struct kernel_args *args = coop->args;
+	struct moves *moves = &coop->shmem->pack.moves;
+	char *rows = (char *)send_head(args, comm_of(args)->node, chunk) + CHUNK_HEAD_BYTES;
+
+	coop_for (i, s.n) {
+		moves->copy[(size_t)i * args->route.topk] =
+			buffer_row(args, rows + (size_t)((s.offset + i) * args->row.bytes));
+		moves->copies[i] = 1;
+	}
+	coop_sync();
+}
+
+/* In place, a token has a copy for each row that was offered, and one for all other ranks. */
+DEV_INLINE void copies_list_in_place(const struct coop *coop, struct batch b,
+				     const struct departure *departures)
+{
+	const struct kernel_args *args = coop->args;
+	struct row_ref copies[LANE_TURNS] = {{NULL, NULL, 0}};
+	uint32_t keys[LANE_TURNS] = {0}, same[LANE_TURNS], firsts = 0;
+
+	slot_for (p, b) {
+		const struct departure d = departures[lane_turn(p)];
+		uint32_t what = d.entry.node == NOBODY ? 0 : 1;
+
+		if (what && has_offered(coop, d.entry.rank)) {
+			copies[lane_turn(p)] = offered_row(args, d.entry);
+			what = 2 + d.entry.rank +
+			       (offer_of(args, d.entry.rank)->per_expert ? p * IN_PLACE_RANKS : 0);
+		} else if (what) {
+			copies[lane_turn(p)] = buffer_row(args, send_row(args, d));
+		}
+		keys[lane_turn(p)] = slot_key(slot_of(&args->route, b, p), what);
+	}
+	warp_match(keys, b.slots, same);
+	slot_for (p, b)
+		firsts |=
+			vote(copies[lane_turn(p)].row && !(same[lane_turn(p)] & bits_below(p)), p);
+	firsts = warp_bits(firsts);
+	slot_for (p, b)
+		copy_list(coop, slot_of(&args->route, b, p), firsts, copies[lane_turn(p)]);
+}
+
+/* One thread: says at every `step`-th node from `first` that it does not want the chunk's token i.
+ */
+DEV_INLINE void heads_clear(const struct kernel_args *args, uint32_t chunk, uint32_t i,
+			    uint32_t first, uint32_t step)
+{
+	ROLLED
+	for (uint32_t node = first; node < comm_of(args)->nodes; node += step)
+		if (!is_masked(comm_of(args), node))
+			send_head(args, node, chunk)[i] = 0;
+}
+
+/* One thread, for a token's first slot on a node. `words` are the batch's. */
+DEV_INLINE uint32_t head_word(const struct kernel_args *args, struct departure d,
+			      const uint32_t *words)
+{
+	uint32_t word = d.row << HEAD_ROW_SHIFT | (is_in_place(args) ? (uint32_t)HEAD_IN_PLACE : 0);
+
+	ROLLED
+	for (uint32_t rest = d.of_node; rest; rest &= rest - 1)
+		word |= words[lowest_bit(rest)];
+	return word;
+}
+
+/* For a warp: lists a batch's moves, and gives each of its rows its slots and its word in the head.
+ */
+DEV_INLINE void pack_batch(const struct coop *coop, uint32_t chunk, struct slice s, struct batch b)
 {
 	const struct kernel_args *args = coop->args;
 	const struct route *route = &args->route;
-	const struct batch *batch = &coop->shmem->rows.batch;
-	uint32_t tile = divide(s.token, route->tile_tokens).quotient, ranks = comm_of(args)->ranks;
+	char **tails = &coop->shmem->pack.tail[(size_t)b.first * route->topk];
+	uint32_t *words = &coop->shmem->pack.word[(size_t)b.first * route->topk];
+	struct departure departures[LANE_TURNS] = {{{0, 0, 0, 0}, 0, 0, NULL}};
+	const uint32_t firsts = departures_find(coop, chunk, s, b, departures);
 
-	coop_for_from_last (p, s.n * route->topk) {
-		struct send_entry *kept = &route->send_entries[(size_t)s.token * route->topk + p];
-		struct send_entry entry = *kept;
-		struct division at = divide(p, route->by_topk);
-		uint32_t i = at.quotient, slot = at.remainder;
+	slot_for (p, b) {
+		const struct slot slot = slot_of(route, b, p);
+		const struct departure d = departures[lane_turn(p)];
+		char *row = send_row(args, d);
 
-		if (args->call.weights) {
-			if (IN_FULL(args->call.late_ids))
-				entry.weight = own_weight(args, s.token + i, slot);
-			else
-				entry.weight = given_weight(args, s.token + i, slot);
-			kept->weight = entry.weight;
-		}
-		if (entry.rank != NOBODY) {
-			uint32_t bin = ranks + dst_expert(entry.dst_index);
-			uint64_t in_rank = count_in_tiles(route, ranks, entry.rank, tile);
-			uint64_t in_expert = count_in_tiles(route, ranks, bin, tile);
+		tails[p] = row;
+		if (!IN_FULL(d.entry.node == NOBODY))
+			words[p] = head_rank_bit(local_rank_of(comm_of(args), d.entry.rank));
+		if (comm_of(args)->nodes > 1)
+			copy_list(coop, slot, firsts, buffer_row(args, row));
+		heads_clear(args, chunk, s.offset + slot.i, slot.k, route->topk);
+	}
+	if (is_in_place(args))
+		copies_list_in_place(coop, b, departures);
+	warp_sync();
+	slot_for (p, b) {
+		const struct slot slot = slot_of(route, b, p);
+		const struct departure d = departures[lane_turn(p)];
 
-			entry.dst_index +=
-				(in_rank << DST_RANK_SHIFT) + (in_expert << DST_EXPERT_SHIFT);
+		ROLLED
+		for (uint32_t rest = firsts & slot.siblings; rest; rest &= rest - 1) {
+			char *row = tails[lowest_bit(rest)];
+
+			row_dst_indices(args, row)[slot.k] = d.entry.dst_index;
+			row_weights(args, row)[slot.k] = d.entry.weight;
 		}
-		thread_for (j, p - slot, p - slot + batch->count[i]) {
-			row_dst_indices(args, batch->many[j])[slot] = entry.dst_index;
-			row_weights(args, batch->many[j])[slot] = entry.weight;
-		}
+		if (has_bit(firsts, p))
+			d.head[s.offset + slot.i] = head_word(args, d, words);
 	}
 }
 
@@ -80,13 +248,13 @@ DEV_INLINE void chunk_send(const struct coop *coop, uint32_t chunk)
 {
 	const struct kernel_args *args = coop->args;
 	const struct transport *t = &args->transport;
-	uint32_t buf_slot = chunk_buf_slot(&args->chunk, chunk);
+	const uint32_t buf_slot = chunk_buf_slot(&args->chunk, chunk);
 
-	coop_for_from_last (i, t->comm.nodes - 1) {
-		uint32_t node = rotate(t->comm.node, i + 1, t->comm.nodes);
-		uint32_t rows = bit_count(chunk_token_bits(args, chunk, node));
+	coop_for_from_middle (i, t->comm.nodes - 1) {
+		const uint32_t node = rotate(t->comm.node, i + 1, t->comm.nodes);
+		const uint32_t rows = bit_count(chunk_token_bits(coop, chunk, node));
 
-		put_signal(t, t->comm.node_infos[node].link, buf_slot, chunk_seq(coop, chunk),
+		put_signal(t, node_info_of(&t->comm, node).link, buf_slot, chunk_seq(coop, chunk),
 			   buf_slot_at(&args->chunk, buf_slot),
 			   CHUNK_HEAD_BYTES + rows * args->row.bytes);
 	}
@@ -94,10 +262,10 @@ DEV_INLINE void chunk_send(const struct coop *coop, uint32_t chunk)
 }
 
 /*
- * Pack: reads each token of a part of a chunk once, and writes it once for each node that wants it.
- * The coop that finishes the chunk's last part sends it.
+ * Pack: reads each token of a part of a chunk once, and writes it once for each node that wants it,
+ * or for each row that a rank has offered. The coop that finishes the chunk's last part sends it.
  *
- * Waits for  the slot's credit, and a new route's counts
+ * Waits for  the slot's credit, a new route's counts, and in place the node's offers
  * Reads      the caller's rows, scales and weights, and the route's send entries
  * Writes     the chunk's slot in every send buffer, and then their signals
  */
@@ -105,29 +273,23 @@ DEV_INLINE bool pack(struct coop *coop, uint32_t chunk, uint32_t part)
 {
 	const struct kernel_args *args = coop->args;
 	const struct divisor parts = args->schedule.pack_parts;
-	const uint32_t format = args->call.shape[SHAPE_FORMAT];
-	struct batch *batch = &coop->shmem->rows.batch;
-	struct slice s = slice_of(&args->chunk, chunk, part, parts, args->route.tokens);
-	struct flow flow = flow_of(args, s.n, args->route.topk, FROM_CALLER);
-	uint32_t buf_slot = chunk_buf_slot(&args->chunk, chunk);
+	const struct slice s = slice_of(&args->chunk, chunk, part, parts, args->route.tokens);
+	const struct array from = array_from(args->in, s.token);
+	const uint32_t buf_slot = chunk_buf_slot(&args->chunk, chunk);
+	struct flow flow = flow_of_tokens(args, s.n, is_in_place(args) ? TO_CALLER : 0);
 
-	coop_for (i, s.n) {
-		batch->count[i] = 0;
-		batch->one[i] = args->in.rows + (s.token + i) * args->in.row_step;
-		batch->one_scales[i] = args->in.scales + (s.token + i) * args->in.scale_row_step;
-	}
-	coop_sync();
-	if (!await_room(coop, chunk) || !await_counts(coop))
+	if (!await_room(coop, chunk) || !await_counts(coop) || !await_offers(coop))
 		return false;
-	pack_list_copies(coop, chunk, s);
-	coop_sync();
-	pack_slots(coop, s);
-	warp_converge();
-	if (format_quantises(format))
-		rows_quantise(batch, flow, format);
-	else
-		rows_move(batch, flow,
-			  scales_of(&args->row, args->in.scale_column_step, args->row.scale_bytes));
+	flow.is_listed = comm_of(args)->nodes == 1 && !is_in_place(args);
+	if (flow.is_listed)
+		copies_list_on_node(coop, chunk, s);
+	batch_for (b, &args->route, 0, s.n)
+		pack_batch(coop, chunk, s, b);
+	/* No node wants a token beyond the last. */
+	if (part == 0)
+		coop_for_from_middle (i, args->chunk.tokens - s.chunk_n)
+			heads_clear(args, chunk, s.chunk_n + i, 0, 1);
+	rows_move(flow, &from, NULL, &coop->shmem->pack.moves, args->route.topk);
 	if (coop_finishes(&own_channel(&args->transport)->parts_done[buf_slot], parts.n))
 		chunk_send(coop, chunk);
 	return true;

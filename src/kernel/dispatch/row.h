@@ -1,9 +1,9 @@
 /* SPDX-License-Identifier: MIT */
-/* What follows the payload of a dispatch's row in a buffer. */
+/* A dispatch's row in a buffer: what follows its payload, and its word in the chunk's head. */
 #ifndef FERRY_KERNEL_DISPATCH_ROW_H
 #define FERRY_KERNEL_DISPATCH_ROW_H
 
-#include "proto/kernel_args.h"
+#include "kernel/flow.h"
 
 DEV_INLINE uint64_t *row_dst_indices(const struct kernel_args *args, char *row)
 {
@@ -13,6 +13,28 @@ DEV_INLINE uint64_t *row_dst_indices(const struct kernel_args *args, char *row)
 DEV_INLINE float *row_weights(const struct kernel_args *args, char *row)
 {
 	return (float *)(row_dst_indices(args, row) + args->route.topk);
+}
+
+DEV_INLINE struct row_ref buffer_row(const struct kernel_args *args, char *row)
+{
+	const struct row_ref ref = {row, row + args->row.scales_at, args->row.scale_bytes};
+
+	return ref;
+}
+
+/* A slot's rows, from the first. */
+DEV_INLINE struct array buffer_rows(const struct kernel_args *args, char *rows)
+{
+	const struct row_layout *row = &args->row;
+	const struct array array = {rows,	rows + row->scales_at, row->bytes,
+				    row->bytes, row->scale_bytes,      0};
+
+	return array;
+}
+
+DEV_INLINE uint32_t head_rank_bit(uint32_t local_rank)
+{
+	return 1U << local_rank % HEAD_RANK_BITS;
 }
 
 #endif

@@ -3,137 +3,102 @@
 #ifndef FERRY_KERNEL_DISPATCH_SUMS_H
 #define FERRY_KERNEL_DISPATCH_SUMS_H
 
-#include "kernel/arch.h"
-#include "proto/kernel_args.h"
-
-enum {
-	SUM_RUN = 16 /* numbers that one thread loads at once */
-};
-
-/* One thread: adds n numbers that lie `step` apart, each rounded up to a multiple of `align`. */
-DEV_INLINE uint32_t numbers_sum(const uint32_t *numbers, uint32_t step, uint32_t n, uint32_t align)
-{
-	uint32_t sum = 0;
-
-	ROLLED
-	for (uint32_t first = 0; first < n; first += SUM_RUN) {
-		uint32_t run[SUM_RUN];
-
-		UNROLL
-		for (uint32_t u = 0; u < SUM_RUN; u++)
-			run[u] = first + u < n ? numbers[(size_t)(first + u) * step] : 0;
-		UNROLL
-		for (uint32_t u = 0; u < SUM_RUN; u++)
-			sum += ROUND_UP(run[u], align);
-	}
-	return sum;
-}
-
-/* [local experts] the slots that name each. */
-DEV_INLINE const uint32_t *expert_rows_of(const struct route *route, uint32_t ranks)
-{
-	return &route->offsets[ranks * route->columns.n + 1];
-}
+#include "kernel/tile.h"
 
 /* The offsets are running sums already, so each period of ranks adds the difference of two. */
-DEV_INLINE void rank_sums_write(const struct route *route, uint32_t ranks)
+DEV_INLINE void rank_sums_write(const struct route *route, const uint32_t *plan, uint32_t ranks)
 {
-	const uint32_t columns = route->columns.n, period = route->rank_period;
-
-	coop_for_from_last (i, period) {
-		const uint32_t *ends = &route->offsets[(size_t)(i + 1) * columns];
+	coop_for_from_last (i, route->rank_period) {
 		uint32_t sum = 0;
 
-		for (uint32_t first = 0; first < ranks; first += period)
-			sum += ends[first * columns] - route->offsets[first * columns];
+		ROLLED
+		for (uint32_t first = 0; first < ranks; first += route->rank_period)
+			sum += *plan_offsets(route, plan, first + i + 1) -
+			       *plan_offsets(route, plan, first);
 		route->out_rank_sums[i] = (int32_t)sum;
 	}
 }
 
-/*
- * Where no sections follow the experts. The last place of each run first takes that run's sum.
- * Results then replace those from the end, since a place needs only the runs before it.
- */
-DEV_INLINE void expert_ends_scan(const struct route *route, const uint32_t *rows)
+DEV_INLINE uint64_t rows_aligned(uint32_t rows, uint32_t align)
 {
-	const uint32_t n = route->local_experts, align = route->expert_align;
-	uint32_t *ends = (uint32_t *)route->out_expert_ends;
+	if (align > 1 && rows % align)
+		return (uint64_t)rows + (align - rows % align);
+	return rows;
+}
 
-	coop_for (run, n / SUM_RUN)
-		ends[run * SUM_RUN + SUM_RUN - 1] =
-			numbers_sum(&rows[(size_t)run * SUM_RUN], 1, SUM_RUN, align);
-	coop_sync();
-	ROLLED
-	for (uint32_t done = 0; done < n; done += COOP_THREADS) {
-		const bool has_place = done + tid() < n;
-		const uint32_t i = n - 1 - done - tid(), runs = i / SUM_RUN;
-		uint32_t end = 0;
+/* A thread's share of n things, if each takes a run of them. */
+struct run_of_thread {
+	uint32_t first, end;
+};
 
-		if (has_place && runs)
-			end = numbers_sum(&ends[SUM_RUN - 1], SUM_RUN, runs, 1);
-		if (has_place)
-			end += numbers_sum(&rows[(size_t)runs * SUM_RUN], 1, i % SUM_RUN + 1,
-					   align);
-		coop_sync();
-		if (has_place)
-			ends[i] = end;
+DEV_INLINE struct run_of_thread thread_run_of(uint32_t n)
+{
+	const uint32_t each =
+		n > COOP_THREADS ? divide_slowly(n + COOP_THREADS - 1, COOP_THREADS) : 1;
+	const struct run_of_thread run = {MIN(tid() * each, n), MIN((tid() + 1) * each, n)};
+
+	return run;
+}
+
+DEV_INLINE void expert_ends_write(const struct route *route, const uint32_t *plan,
+				  struct shmem *shmem)
+{
+	const uint32_t *rows = plan_expert_rows(route, plan);
+	const struct run_of_thread run = thread_run_of(route->local_experts);
+	uint64_t end = 0;
+
+	if (route->per_expert) {
+		coop_for (i, route->local_experts)
+			route->out_expert_ends[i] =
+				(int32_t)(plan_starts(route, plan)[i] + rows[i]);
+		return;
+	}
+	thread_for (i, run.first, run.end)
+		end += rows_aligned(rows[i], route->expert_align);
+	end = coop_sum_before(shmem, end);
+	thread_for (i, run.first, run.end) {
+		end += rows_aligned(rows[i], route->expert_align);
+		route->out_expert_ends[i] = (int32_t)end;
 	}
 }
 
-DEV_NOINLINE void sums_make(const struct route *route, uint32_t ranks)
+/* For the coop that reports a new route's counts. */
+DEV_INLINE void sums_write(const struct coop *coop)
 {
-	const uint32_t *rows = expert_rows_of(route, ranks);
+	const struct route *route = &coop->args->route;
 
 	if (route->out_rank_sums)
-		rank_sums_write(route, ranks);
-	if (!route->out_expert_ends)
-		return;
-	if (!route->per_expert) {
-		expert_ends_scan(route, rows);
-		return;
-	}
-	coop_for (i, route->local_experts)
-		route->out_expert_ends[i] = (int32_t)(route->starts[i] + rows[i]);
+		rank_sums_write(route, plan_of(coop), comm_of(coop->args)->ranks);
+	if (route->out_expert_ends)
+		expert_ends_write(route, plan_of(coop), coop->shmem);
 }
 
-/*
- * Sums: for the coop that has made a route, after a barrier. No other waits for them.
- *
- * Reads      the route's offsets and starts
- * Writes     the caller's rank_sums and expert_ends
- */
-DEV_INLINE void sums_write(const struct kernel_args *args)
+DEV_INLINE bool adds_totals(const struct kernel_args *args)
 {
-	const struct route *route = &args->route;
-
-	if (args->call.new_route && (route->out_rank_sums || route->out_expert_ends))
-		sums_make(route, comm_of(args)->ranks);
+	return args->route.out_expert_totals &&
+	       (args->call.new_route || args->call.halves & HALF_RESUME);
 }
 
 /* For the coop that ends a call well. Any earlier, and a failure would have to take them back. */
 DEV_INLINE void totals_add(const struct kernel_args *args)
 {
 	const struct route *route = &args->route;
-	const bool made_route = args->call.new_route || args->call.halves & HALF_RESUME;
 
-	if (!made_route || !route->out_expert_totals)
-		return;
-	coop_for_from_last (i, route->local_experts)
-		((uint32_t *)route->out_expert_totals)[i] +=
-			expert_rows_of(route, comm_of(args)->ranks)[i];
+	if (RARELY(adds_totals(args)))
+		coop_for_from_last (i, route->local_experts)
+			((uint32_t *)route->out_expert_totals)[i] +=
+				plan_expert_rows(route, route->plan)[i];
 }
 
-/* One thread: puts a slot's id into the caller's copy, if there is one. */
-DEV_INLINE void id_copy(const struct route *route, uint32_t token, uint32_t slot, int64_t id)
+/* Puts a tile's ids into the caller's copy, if there is one. */
+DEV_INLINE void ids_copy(const struct route *route, struct tile tile)
 {
-	const size_t at = (size_t)token * route->own_topk + slot;
-
-	if (!route->out_ids_copy || slot >= route->own_topk)
+	if (!route->out_ids_copy)
 		return;
-	if (route->id_bytes == 4)
-		((int32_t *)route->out_ids_copy)[at] = (int32_t)id;
-	else
-		((int64_t *)route->out_ids_copy)[at] = id;
+	coop_for (p, tile.tokens * route->own_topk)
+		number_store(route->out_ids_copy, route->id_bytes,
+			     (size_t)tile.token * route->own_topk + p,
+			     tile.expert[p] == DST_NO_EXPERT ? -1 : tile.expert[p]);
 }
 
 /* What a failed call leaves of a new route's. */
@@ -147,7 +112,7 @@ DEV_INLINE void sums_clear(const struct route *route)
 			route->out_expert_ends[i] = 0;
 	if (route->out_ids_copy)
 		coop_for (p, route->tokens * route->own_topk)
-			id_copy(route, p / route->own_topk, p % route->own_topk, -1);
+			number_store(route->out_ids_copy, route->id_bytes, p, -1);
 }
 
 #endif

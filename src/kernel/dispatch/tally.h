@@ -17,15 +17,15 @@ DEV_INLINE void tally_run(const struct kernel_args *args, struct shmem *shmem, u
 	for (uint32_t token = coop_index * each; token < route->tokens;
 	     token += args->schedule.coops * each) {
 		uint32_t n = MIN(each, route->tokens - token);
-		struct token_group group = group_read(args, shmem, args->tally.ids, token, n, NULL);
+		struct tile group = group_count(args, shmem, args->tally.ids, token, n);
 
-		group_add(args, shmem, group, by_rank, by_node + comm->nodes);
+		group_add(args, group, by_rank, by_node + comm->nodes);
 		coop_for (node, comm->nodes)
 			coop_atomic_add(&by_node[node],
-					bit_count(group_token_bits(comm, shmem, node)));
+					bit_count(tile_token_bits(args, group, 0, node)));
 		coop_for (p, n * comm->ranks)
 			args->tally.in_rank[(size_t)token * comm->ranks + p] =
-				has_bit(shmem->count.bins[p % comm->ranks], p / comm->ranks);
+				has_bit(group.bins[p % comm->ranks], p / comm->ranks);
 		coop_sync();
 	}
 }

@@ -5,11 +5,12 @@
  *
  *   early  count each tile; a header for each node;
  *          in either order: { pack the first chunks } and { plan }
- *   late   fill; then for each chunk i:
- *          pull i from every source; credit; pack i + pack_lead
+ *   late   fill; then for each chunk i: pull i from every source; credit; pack i + pack_lead
  *
  * The send half has the counts, the headers and the early packs, and the complete half the rest.
- * The late items need the plan, since only that tells how many chunks the other ranks have.
+ * Only the plan tells how many chunks the other ranks have, but each has at least one. The short
+ * chain has no count items, and all of its packs are early. Its list has pulls for as many chunks
+ * as this rank expects, and those go on to any others.
  *
  * An item waits only for items that come earlier in this order, on this rank or another. So the
  * call ends with any number of resident coops, one included.
@@ -52,19 +53,7 @@ DEV_INLINE struct dispatch_item dispatch_item(enum dispatch_action action, uint3
 
 DEV_INLINE uint32_t dispatch_own_chunks(const struct kernel_args *args)
 {
-	return args->call.moves ? chunks_of(&args->chunk, args->route.tokens) : 0;
-}
-
-/*
- * As many as the buffers hold. A whole call on one node has fewer, so that pulls find them cached.
- */
-DEV_INLINE uint32_t dispatch_early_chunks(const struct kernel_args *args)
-{
-	bool whole = (args->call.halves & HALF_BOTH) == HALF_BOTH;
-
-	if (whole && comm_of(args)->nodes == 1)
-		return args->schedule.pack_lead;
-	return args->chunk.buf_slots.n;
+	return args->call.moves ? chunks_of(&args->chunk, MAX(args->route.tokens, 1U)) : 0;
 }
 
 DEV_INLINE struct dispatch_list dispatch_list(const struct kernel_args *args)
@@ -73,12 +62,11 @@ DEV_INLINE struct dispatch_list dispatch_list(const struct kernel_args *args)
 	struct dispatch_list list = {0, 0, 0, 0};
 
 	if (halves & HALF_SEND) {
-		if (args->call.new_route)
+		if (has_long_chain(args) && args->call.new_route)
 			list.counts = args->route.tiles;
 		if (!(halves & HALF_RESUME))
 			list.headers = comm_of(args)->nodes;
-		list.packs = MIN(dispatch_own_chunks(args), dispatch_early_chunks(args)) *
-			     args->schedule.pack_parts.n;
+		list.packs = args->schedule.early_packs;
 	}
 	if (halves & HALF_COMPLETE)
 		list.plans = 1;
@@ -100,10 +88,10 @@ DEV_INLINE struct dispatch_item dispatch_early_item(const struct kernel_args *ar
 		return dispatch_item(DISPATCH_COUNT, nth, 0, 0);
 	nth -= list.counts;
 	if (nth < list.headers)
-		return dispatch_item(DISPATCH_SEND_HEADER, nth, 0, 0);
+		return dispatch_item(DISPATCH_SEND_HEADER, header_node(comm_of(args), nth), 0, 0);
 	nth -= list.headers;
 
-	/* No pack waits for the plan, nor the plan for a pack. */
+	/* The plan waits for no pack, and only a pack in place waits for a plan. */
 	if (args->schedule.plan_first) {
 		first_plan = 0;
 		first_pack = list.plans;
@@ -120,27 +108,26 @@ DEV_INLINE uint32_t dispatch_pulls(const struct kernel_args *args)
 	return comm_of(args)->ranks * args->schedule.pull_parts.n;
 }
 
-/* `chunks` is the most that any rank has. */
 DEV_INLINE struct dispatch_item dispatch_late_item(const struct kernel_args *args, uint32_t chunks,
 						   uint64_t late)
 {
 	const struct dev_comm *comm = comm_of(args);
 	const struct schedule *schedule = &args->schedule;
-	bool in_rounds = chunks > args->chunk.buf_slots.n;
+	bool in_rounds = has_long_chain(args) && chunks > args->chunk.buf_slots.n;
 	struct divisor each = in_rounds ? schedule->chunk_items_in_rounds : schedule->chunk_items;
 	struct division at;
 	uint32_t chunk, nth;
 
 	if (late < schedule->fills)
 		return dispatch_item(DISPATCH_FILL, (uint32_t)late, 0, 0);
-	late -= schedule->fills;
-	if (late >= (uint64_t)chunks * each.n)
+	late = narrowed(late - schedule->fills);
+	if (!args->call.moves || late >= narrowed((uint64_t)MAX(chunks, 1U) * each.n))
 		return dispatch_item(DISPATCH_END, 0, 0, 0);
 	at = divide_long(late, each);
 	chunk = at.quotient;
 	nth = at.remainder;
 
-	if (nth < dispatch_pulls(args)) {
+	if (!has_long_chain(args) || nth < dispatch_pulls(args)) {
 		at = divide(nth, schedule->pull_parts);
 		return dispatch_item(DISPATCH_PULL, rotate(comm->rank, at.quotient, comm->ranks),
 				     chunk, at.remainder);
@@ -152,9 +139,24 @@ DEV_INLINE struct dispatch_item dispatch_late_item(const struct kernel_args *arg
 		nth--;
 	}
 	chunk += schedule->pack_lead;
-	if (chunk < dispatch_early_chunks(args) || chunk >= dispatch_own_chunks(args))
+	if (chunk * schedule->pack_parts.n < schedule->early_packs ||
+	    chunk >= dispatch_own_chunks(args))
 		return dispatch_item(DISPATCH_SKIP, 0, 0, 0);
 	return dispatch_item(DISPATCH_PACK, 0, chunk, nth);
+}
+
+/* `chunks` is the most that any rank has, or the short chain's `pull_chunks`. Only late items need
+ * it. */
+DEV_INLINE struct dispatch_item dispatch_item_at(const struct kernel_args *args, uint32_t chunks,
+						 uint64_t ticket)
+{
+	const struct dispatch_list list = dispatch_list(args);
+
+	if (ticket < dispatch_early_items(list))
+		return dispatch_early_item(args, list, (uint32_t)ticket);
+	if (!(args->call.halves & HALF_COMPLETE))
+		return dispatch_item(DISPATCH_END, 0, 0, 0);
+	return dispatch_late_item(args, chunks, ticket - dispatch_early_items(list));
 }
 
 #endif

@@ -11,10 +11,8 @@
  */
 DEV_INLINE char *buffer_local(const struct transport *t, uint32_t holder, uint32_t writer)
 {
-	uint64_t nth = (uint64_t)writer * CHANNELS + t->channel;
-
-	return device_window(&t->comm, holder) + t->comm.device.buffers_at +
-	       nth * t->comm.host.buffer_bytes;
+	return at_holder(&t->comm, holder,
+			 t->buffers + (uint64_t)writer * (CHANNELS * t->comm.host.buffer_bytes));
 }
 
 /*
@@ -30,8 +28,8 @@ DEV_NOINLINE char *buffer_of_p2p_link(const struct transport *t, uint32_t link,
 	if (side == RECV_BUFFER)
 		return buffer_local(t, 0, 1 + link - comm->net_links);
 	info = comm->link_infos[link];
-	return (char *)p2p_address(comm, info,
-				   buffer_local(t, 0, 1 + info.back_link - comm->net_links));
+	return windows_on(comm, info.windows_away,
+			  buffer_local(t, 0, 1 + info.back_link - comm->net_links));
 }
 
 DEV_INLINE char *buffer_of_link(const struct transport *t, uint32_t local_rank, uint32_t link,
@@ -41,8 +39,9 @@ DEV_INLINE char *buffer_of_link(const struct transport *t, uint32_t local_rank, 
 
 	if (link_is_p2p(comm, link))
 		return buffer_of_p2p_link(t, link, side);
-	return comm->net_buffers + local_rank * comm->net_buffers_step +
-	       net_buffer_at(&comm->host, link, t->channel, side);
+	return t->net_buffers +
+	       (int64_t)((int32_t)(local_rank - comm->local_rank) * comm->net_pages) * PAGE_BYTES +
+	       net_buffer_at(&comm->host, link, 0, side);
 }
 
 /* This rank's end of its stream with a node. Its own node's has one buffer for both sides. */

@@ -8,6 +8,28 @@
 
 #include "kernel/transport/signal.h"
 
+/* Each thread looks once at its share of what credit_wait() awaits before a call's first round. */
+DEV_INLINE bool credits_have_come(const struct transport *t)
+{
+	const struct dev_comm *comm = &t->comm;
+	bool have_come = true;
+
+	coop_for_from_middle (i, comm->local_ranks + comm->links) {
+		const uint64_t seq = own_channel(t)->seq;
+		const uint64_t *word = &local_peer_of(t, comm->local_rank, i)->progress;
+		uint64_t want = seq;
+
+		if (i >= comm->local_ranks) {
+			word = own_signal_copy(t, link_peer(comm, i - comm->local_ranks),
+					       SIGNAL_CREDIT);
+			want = copy_of(seq);
+		}
+		if (i != comm->local_rank && load_acquire_sys(word) < want)
+			have_come = false;
+	}
+	return have_come;
+}
+
 /*
  * Waits until all who read this rank's buffers have consumed the round `seq`: each local rank, and
  * by its proxy each linked rank's whole node. This rank counts among them if it has `own` rounds.

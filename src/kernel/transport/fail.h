@@ -17,7 +17,8 @@ DEV_NOINLINE bool fail_with(const struct dev_comm *comm, enum fault_code code, u
 	if (add_acq_rel_gpu(&own_control(comm)->failed, 1))
 		return false;
 	/* This thread's coop has yet to exit, so the last one is sure to see it. */
-	thread_for (channel, 0, CHANNELS)
+	UNROLL
+	for (uint32_t channel = 0; channel < CHANNELS; channel++)
 		add_acq_rel_gpu(&own_control(comm)->channel[channel].exited, EXITED_FAILED);
 	ctrl->fault = fault;
 	/* Pairs with the acquire in own_fault(). */

@@ -25,7 +25,7 @@ DEV_INLINE struct rank_place place_of(const struct dev_comm *comm, uint32_t rank
 {
 	const struct division at = divide(rank, comm->by_local_ranks);
 	const struct rank_place place = {(uint16_t)at.quotient, (uint16_t)at.remainder,
-					 regular_link(comm, at.quotient), 0};
+					 regular_link(comm, at.quotient), (uint16_t)at.remainder};
 
 	if (needs_tables(comm))
 		return comm->places[rank];
@@ -56,6 +56,12 @@ DEV_INLINE uint32_t rank_of_local(const struct dev_comm *comm, uint32_t local_ra
 	if (needs_tables(comm))
 		return comm->local_members[local_rank];
 	return comm->rank - comm->local_rank + local_rank;
+}
+
+/* A rank's number on its own node. */
+DEV_INLINE uint32_t local_rank_of(const struct dev_comm *comm, uint32_t rank)
+{
+	return place_of(comm, rank).local_rank;
 }
 
 DEV_INLINE uint32_t link_peer(const struct dev_comm *comm, uint32_t link)

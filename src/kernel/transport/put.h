@@ -20,7 +20,7 @@ DEV_INLINE void put_by_proxy(const struct transport *t, uint32_t link, uint32_t 
 	/* A stream's chunks take the rails in turn. Streams and calls start on different ones. */
 	if (comm->host.rails > 1)
 		rail = (signal + link + comm->node + (uint32_t)seq) % comm->host.rails;
-	position = increment_after_reads_gpu(&own_control(comm)->posted[rail]);
+	position = add_after_reads_gpu(&own_control(comm)->posted[rail], 1);
 	/* Pairs with the acquire in ring_peek(): the rows are complete. */
 	desc_fence();
 	desc = desc_make(&comm->host, position, imm_make(link, t->channel, signal, seq), offset,

@@ -19,21 +19,14 @@
 DEV_INLINE uint64_t *signal_in_host(const struct dev_comm *comm, uint32_t holder, uint32_t link,
 				    uint32_t channel, uint32_t signal)
 {
-	return host_signal(&comm->host, host_window(comm, holder), link, channel, signal);
+	return host_signal(&comm->host, host_window(comm, holder), comm->local_rank, link, channel,
+			   signal);
 }
 
-/* The copy that the local rank `holder` has of a signal that the rank `sender` raises. */
-DEV_INLINE uint64_t *signal_copy(const struct dev_comm *comm, uint32_t holder, uint32_t sender,
-				 uint32_t channel, uint32_t signal)
-{
-	char *table = device_window(comm, holder) + comm->device.signals_at;
-
-	return &((struct signals *)table)[sender * CHANNELS + channel].seq[signal];
-}
-
+/* This rank's copy of a signal that the rank `sender` raises. */
 DEV_INLINE uint64_t *own_signal_copy(const struct transport *t, uint32_t sender, uint32_t signal)
 {
-	return signal_copy(&t->comm, t->comm.local_rank, sender, t->channel, signal);
+	return &t->signals[(size_t)sender * CHANNELS].seq[signal];
 }
 
 /* ---- Waiting. A copy has the last number seen, above a bit that says who may poll. ---- */
@@ -61,26 +54,25 @@ DEV_INLINE bool copy_is_locked(uint64_t copy)
 DEV_NOINLINE bool copy_wait(const struct transport *t, uint64_t *at, const uint64_t *in_host,
 			    uint64_t want, enum fault_code code, uint32_t awaited)
 {
-	for (;;) {
-		uint64_t copy = load_acquire_sys(at);
-		struct wait_result seen;
+	struct wait_result seen = {0, WAIT_DONE};
+
+	while (seen.outcome == WAIT_DONE) {
+		const uint64_t copy = load_acquire_sys(at);
+		bool polls;
 
 		if (copy_seq(copy) >= want)
-			return true;
-		if (copy_is_locked(copy)) {
-			seen = wait_long(t, at, copy + 1, code, awaited);
-			seen.value = copy_seq(seen.value);
-		} else if (cas_relaxed_gpu(at, copy, copy_locked(copy))) {
-			seen = wait_long(t, in_host, copy_seq(copy) + 1, code, awaited);
-			if (seen.outcome == WAIT_DONE)
-				copy = copy_of(seen.value);
-			store_release_gpu(at, copy);
-		} else {
-			continue;
-		}
-		if (seen.outcome != WAIT_DONE || seen.value >= want)
-			return seen.outcome != WAIT_FAILED;
+			break;
+		polls = !copy_is_locked(copy) && cas_relaxed_gpu(at, copy, copy_locked(copy));
+		seen = wait_long(t, polls ? in_host : at,
+				 polls ? copy_seq(copy) + 1 : copy + copy_is_locked(copy), code,
+				 awaited);
+		if (polls)
+			store_release_gpu(at,
+					  seen.outcome == WAIT_DONE ? copy_of(seen.value) : copy);
+		if ((polls ? seen.value : copy_seq(seen.value)) >= want)
+			break;
 	}
+	return seen.outcome != WAIT_FAILED;
 }
 
 /* Any one thread: as wait_for(), on a signal whose `sender` reaches this node at `place`. */
@@ -121,13 +113,14 @@ DEV_INLINE void credits_copy(const struct transport *t)
 {
 	const struct dev_comm *comm = &t->comm;
 	const uint32_t other = !t->channel, own = comm->local_rank;
+	struct signals *others = t->signals - t->channel + other;
 
 	coop_for (link, comm->net_links) {
 		uint64_t seq =
 			load_acquire_sys(signal_in_host(comm, own, link, other, SIGNAL_CREDIT));
 
 		store_release_gpu(
-			signal_copy(comm, own, link_peer(comm, link), other, SIGNAL_CREDIT),
+			&others[(size_t)link_peer(comm, link) * CHANNELS].seq[SIGNAL_CREDIT],
 			copy_of(seq));
 	}
 }
@@ -140,8 +133,9 @@ DEV_NOINLINE void signal_p2p(const struct transport *t, uint32_t link, uint32_t 
 {
 	uint64_t *own = own_signal_copy(t, t->comm.rank, signal);
 
-	store_release_sys((uint64_t *)p2p_address(&t->comm, t->comm.link_infos[link], own),
-			  copy_of(seq));
+	store_release_sys(
+		(uint64_t *)windows_on(&t->comm, t->comm.link_infos[link].windows_away, own),
+		copy_of(seq));
 }
 
 /* Any one thread, for a word that only this node reads. A lone rank is spared the wider fence. */
@@ -153,14 +147,20 @@ DEV_INLINE void store_release_node(const struct dev_comm *comm, uint64_t *word, 
 		store_release_gpu(word, value);
 }
 
-/* Raises one of this rank's signals at every rank of its node. */
+/* Any one thread: raises one of this rank's signals at a rank of its node. */
+DEV_INLINE void signal_local_rank(const struct transport *t, uint32_t holder, uint32_t signal,
+				  uint64_t seq)
+{
+	uint64_t *own = own_signal_copy(t, t->comm.rank, signal);
+
+	store_release_node(&t->comm, (uint64_t *)at_holder(&t->comm, holder, own), copy_of(seq));
+}
+
+/* The same at all of them. */
 DEV_INLINE void signal_local(const struct transport *t, uint32_t signal, uint64_t seq)
 {
-	const struct dev_comm *comm = &t->comm;
-
-	coop_for (holder, comm->local_ranks)
-		store_release_node(comm, signal_copy(comm, holder, comm->rank, t->channel, signal),
-				   copy_of(seq));
+	coop_for (holder, t->comm.local_ranks)
+		signal_local_rank(t, holder, signal, seq);
 }
 
 #endif

@@ -32,7 +32,7 @@ struct wait_result {
 
 struct long_wait {
 	enum fault_code code;
-	uint32_t awaited;
+	uint32_t awaited, spins;
 	uint64_t began_ns, waited_ns;
 	uint64_t beat, unwatched_ns; /* the watchdog's last, and the time since it changed */
 };
@@ -81,11 +81,10 @@ DEV_INLINE enum wait_outcome wait_check(const struct dev_comm *comm, struct long
 
 	gap_ns = clock_ns() - w->began_ns - w->waited_ns;
 	w->waited_ns += gap_ns;
-	if (w->waited_ns >= SHOWN_WAIT_NS) {
+	if (w->waited_ns >= SHOWN_WAIT_NS)
 		store_after_reads_sys(&peer->wait, wait_pack(w->waited_ns, w->code));
-		if (CALLS_PER_REPORT > 1 && for_peer && !comm->links)
-			progress_show(comm);
-	}
+	if (w->waited_ns >= SHOWN_WAIT_NS && CALLS_PER_REPORT > 1 && for_peer && !comm->links)
+		progress_show(comm);
 
 	beat = load_acquire_sys(&ctrl->heartbeat.beat);
 	w->unwatched_ns += MIN(gap_ns, (uint64_t)LONGEST_GAP_NS);
@@ -98,6 +97,24 @@ DEV_INLINE enum wait_outcome wait_check(const struct dev_comm *comm, struct long
 	return WAIT_FAILED;
 }
 
+/* Reads the word until it has risen or a check is due, and returns the last value. */
+DEV_INLINE uint64_t wait_spin(const struct transport *t, const uint64_t *word, uint64_t want,
+			      struct long_wait *w)
+{
+	uint64_t value = load_acquire_sys(word);
+
+	ROLLED
+	while (value < want && ++w->spins % SPINS_PER_CHECK) {
+		spin_idle(w->spins);
+		/* While it lasts, since afterwards it would hold up the work. */
+		if (w->spins % SPINS_PER_TIMING == 0 && PROFILED(&t->comm) &&
+		    w->awaited != t->comm.rank)
+			wait_profile(t, clock_ns() - w->began_ns);
+		value = load_acquire_sys(word);
+	}
+	return value;
+}
+
 DEV_NOINLINE struct wait_result wait_long(const struct transport *t, const uint64_t *word,
 					  uint64_t want, enum fault_code code, uint32_t awaited)
 {
@@ -105,28 +122,17 @@ DEV_NOINLINE struct wait_result wait_long(const struct transport *t, const uint6
 	const bool for_peer = code != FAULT_WAIT_SELF;
 	/* Read now: afterwards this load would be a trip to memory on the way to the work. */
 	uint64_t *wait_ns = IN_FULL(for_peer) ? t->wait_ns : NULL;
-	struct long_wait w = {code, awaited, clock_ns(), 0, 0, 0};
-	struct wait_result result = {0, WAIT_MASKED};
+	struct long_wait w = {code, awaited, 0, clock_ns(), 0, 0, 0};
+	struct wait_result result = {0, WAIT_GOES_ON};
 
 	if (for_peer && is_masked(comm, awaited))
-		return result;
-	for (uint32_t spins = 1;; spins++) {
-		result.value = load_acquire_sys(word);
-		result.outcome = WAIT_DONE;
-		if (result.value >= want)
-			break;
-		spin_idle(spins);
-		/* While it lasts, since afterwards it would hold up the work. */
-		if (spins % SPINS_PER_TIMING == 0 && PROFILED(comm) && awaited != comm->rank)
-			wait_profile(t, clock_ns() - w.began_ns);
-		if (spins % SPINS_PER_CHECK)
-			continue;
-		result.outcome = wait_check(comm, &w);
-		if (result.outcome == WAIT_FAILED)
-			return result;
-		if (result.outcome == WAIT_MASKED)
-			break;
+		result.outcome = WAIT_MASKED;
+	while (result.outcome == WAIT_GOES_ON) {
+		result.value = wait_spin(t, word, want, &w);
+		result.outcome = result.value >= want ? WAIT_DONE : wait_check(comm, &w);
 	}
+	if (result.outcome == WAIT_FAILED)
+		return result;
 	if (w.waited_ns >= SHOWN_WAIT_NS)
 		store_after_reads_sys(&peer_state_of(own_host_ctrl(comm), awaited)->wait, 0);
 	if (wait_ns)
@@ -138,11 +144,18 @@ DEV_NOINLINE struct wait_result wait_long(const struct transport *t, const uint6
 DEV_INLINE struct wait_result wait_value(const struct transport *t, const uint64_t *word,
 					 uint64_t want, enum fault_code code, uint32_t awaited)
 {
-	struct wait_result result = {load_acquire_sys(word), WAIT_DONE};
+	/* A wait may have to be timed from its start. */
+	const uint32_t quick_spins = BUILD == BUILD_FULL || PROFILED(&t->comm) ? 1 : QUICK_SPINS;
+	struct wait_result result = {0, WAIT_DONE};
+	uint32_t spins = 0;
 
-	if (result.value >= want)
-		return result;
-	return wait_long(t, word, want, code, awaited);
+	ROLLED
+	do
+		result.value = load_acquire_sys(word);
+	while (result.value < want && ++spins < quick_spins);
+	if (RARELY(result.value < want))
+		return wait_long(t, word, want, code, awaited);
+	return result;
 }
 
 /*

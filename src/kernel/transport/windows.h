@@ -15,6 +15,12 @@ DEV_INLINE char *host_window(const struct dev_comm *comm, uint32_t local_rank)
 	return comm->host_windows + local_rank * comm->host.bytes;
 }
 
+/* Where a local rank's registered arrays begin. An array has the same offset at all of them. */
+DEV_INLINE uintptr_t arrays_of(const struct dev_comm *comm, uint32_t local_rank)
+{
+	return (uintptr_t)comm->arrays + local_rank * comm->arrays_step;
+}
+
 DEV_INLINE struct host_ctrl *host_ctrl_of(const struct dev_comm *comm, uint32_t local_rank)
 {
 	return (struct host_ctrl *)host_window(comm, local_rank);
@@ -37,22 +43,26 @@ DEV_INLINE struct control *own_control(const struct dev_comm *comm)
 
 DEV_INLINE struct channel *own_channel(const struct transport *t)
 {
-	return &own_control(&t->comm)->channel[t->channel];
+	return t->own_channel;
+}
+
+/* The same place in the device window that is so many after this rank's. */
+DEV_INLINE char *windows_on(const struct dev_comm *comm, int32_t windows, void *own)
+{
+	return (char *)own + (int64_t)(windows * comm->device_pages) * PAGE_BYTES;
+}
+
+DEV_INLINE char *at_holder(const struct dev_comm *comm, uint32_t holder, void *own)
+{
+	return windows_on(comm, (int32_t)(holder - comm->local_rank), own);
 }
 
 /* What one local rank, the holder, keeps about another. */
 DEV_INLINE struct local_peer *local_peer_of(const struct transport *t, uint32_t holder,
 					    uint32_t other)
 {
-	char *table = device_window(&t->comm, holder) + t->comm.device.local_peers_at;
-
-	return (struct local_peer *)table + (other * CHANNELS + t->channel);
-}
-
-/* The same place in the device window at the other end of a p2p link. */
-DEV_INLINE void *p2p_address(const struct dev_comm *comm, struct link_info link, void *own)
-{
-	return (char *)own + link.windows_away * (int64_t)comm->device.bytes;
+	return (struct local_peer *)at_holder(&t->comm, holder,
+					      t->local_peers + (size_t)other * CHANNELS);
 }
 
 /* A mask may be set at any moment of a call, and then stays. */

@@ -1,0 +1,40 @@
+/* SPDX-License-Identifier: MIT */
+/* A short combine in a group of one rank: its rows are added up straight into the output. */
+#ifndef FERRY_KERNEL_COMBINE_LONE_H
+#define FERRY_KERNEL_COMBINE_LONE_H
+
+#include "kernel/combine/sum.h"
+#include "kernel/lone.h"
+
+/* A route that is not as described names no row beyond the caller's, and fails the group. */
+DEV_INLINE void lone_sum(const struct coop *coop, struct slice s, struct share share)
+{
+	batch_for (b, &coop->args->route, 0, s.n) {
+		struct term terms[LANE_TURNS] = {{TERM_NONE, 0, false, NULL, 0, 0, NULL}};
+
+		terms_load(coop, 0, s, b, terms);
+		terms_reweigh(coop->args, 0, s, b, terms, share.nth == 0);
+		terms_add_own(coop->args, b, terms);
+		terms_list(coop, s, b, terms, TO_OUTPUT, NULL);
+	}
+	coop_sync();
+	sums_run(coop, s, TO_OUTPUT, NULL, share);
+}
+
+DEV_INLINE void lone_combine(const struct coop *coop, struct coop_place place)
+{
+	const struct kernel_args *args = coop->args;
+	const struct route *route = &args->route;
+
+	lone_load(coop, place.last);
+	lone_for (nth, args, place)
+		lone_sum(coop, lone_slice(args, nth), share_of(nth, args->schedule.lone_shares));
+	if (place.last && args->chunk.header_weights)
+		coop_for (p, route->tokens * route->topk) {
+			const struct division at = divide(p, route->by_topk);
+
+			route->send_entries[p].weight = own_weight(args, at.quotient, at.remainder);
+		}
+}
+
+#endif

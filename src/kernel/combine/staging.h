@@ -1,0 +1,160 @@
+/* SPDX-License-Identifier: MIT */
+/*
+ * A staging ring, by which a rank hands its sums to a local peer. A slot's head has a word for each
+ * position, with a bit for each slot of the group there. So the forwarder need remember no token.
+ * A warp calls these.
+ */
+#ifndef FERRY_KERNEL_COMBINE_STAGING_H
+#define FERRY_KERNEL_COMBINE_STAGING_H
+
+#include "kernel/combine/lend.h"
+
+enum {
+	HEADS_IN_FLIGHT = 8
+};
+
+DEV_INLINE bool is_node_sum(const struct dev_comm *comm, const struct reduce_step *step)
+{
+	return step->forwarder == comm->local_rank;
+}
+
+/* Any one thread: waits until the forwarder has summed whatever last had the step's ring slot. */
+DEV_INLINE bool ring_slot_wait(const struct coop *coop, struct reduce_step step)
+{
+	const struct transport *t = transport_of(coop);
+	const uint32_t ring_slots = coop->args->chunk.buf_slots.n;
+	const bool own = is_node_sum(&t->comm, &step);
+	const bool used_in_this_call = step.seq - coop->shmem->reduce_steps > ring_slots;
+	const uint64_t *word = &local_peer_of(t, t->comm.local_rank, step.forwarder)->progress;
+	uint64_t want = coop->shmem->seq;
+
+	if (RARELY(used_in_this_call)) {
+		word = (uint64_t *)at_holder(&t->comm, step.forwarder,
+					     &own_channel(t)->freed[step.ring_slot]);
+		want = step.seq - ring_slots;
+	} else if (!RARELY(!own && coop->state < CREDITED)) {
+		return true;
+	}
+	return wait_for(t, word, want, own ? FAULT_WAIT_SELF : FAULT_WAIT_CREDIT,
+			rank_of_local(&t->comm, step.forwarder));
+}
+
+DEV_INLINE void staged_head_write(const struct kernel_args *args, struct batch b,
+				  const struct term *terms, uint32_t *head)
+{
+	uint32_t own = 0;
+
+	slot_for (p, b)
+		own |= vote(terms[lane_turn(p)].kind != TERM_NONE, p);
+	own = warp_bits(own);
+	slot_for (p, b) {
+		const struct slot slot = slot_of(&args->route, b, p);
+		const uint32_t group = IN_FULL(args->chunk.slots_apart) ? 1U << p : slot.siblings;
+
+		if (IN_FULL(args->chunk.forwards) || slot.k == 0)
+			head[position_of(args, slot.i, slot.k)] = (own & group) >> slot.shift;
+	}
+}
+
+/* Waits until all local peers have staged a step here. Each lane has its own result and `lenders`.
+ */
+DEV_INLINE bool staged_await(const struct coop *coop, struct reduce_step step, uint32_t *lenders)
+{
+	const struct transport *t = transport_of(coop);
+
+	ROLLED
+	for (uint32_t peer = lane(); peer < t->comm.local_ranks; peer += LANES) {
+		const uint64_t *staged =
+			&local_peer_of(t, t->comm.local_rank, peer)->staged[step.ring_slot];
+		struct wait_result seen;
+
+		if (peer == t->comm.local_rank)
+			continue;
+		seen = wait_value(t, staged, staged_of(step.seq, false), FAULT_WAIT_SUMS,
+				  rank_of_local(&t->comm, peer));
+		if (seen.outcome != WAIT_DONE)
+			return false;
+		if (!RARELY(staged_is_lent(seen.value)))
+			continue;
+		if (!lender_admit(coop, peer))
+			return false;
+		*lenders |= vote(true, peer);
+	}
+	return true;
+}
+
+DEV_INLINE char *staged_row(const struct kernel_args *args, struct reduce_step step, uint32_t peer,
+			    uint32_t position)
+{
+	return buffer_local(&args->transport, step.forwarder, peer) +
+	       row_at(args, step.ring_slot, position);
+}
+
+/* Once they have been staged. */
+DEV_INLINE void terms_add_staged(const struct kernel_args *args, struct reduce_step step,
+				 struct batch b, struct term *terms, uint32_t lenders)
+{
+	const struct dev_comm *comm = comm_of(args);
+
+	slot_for (p, b) {
+		const struct slot slot = slot_of(&args->route, b, p);
+		const uint32_t position = position_of(args, slot.i, slot.k);
+		struct term *term = &terms[lane_turn(p)];
+		uint32_t group = 0, holder = 0, last;
+
+		ROLLED
+		for (uint32_t first = 0; first < comm->local_ranks; first += HEADS_IN_FLIGHT) {
+			UNROLL
+			for (uint32_t peer = first; peer < first + HEADS_IN_FLIGHT; peer++) {
+				char *ring = buffer_local(&args->transport, step.forwarder, peer);
+				const bool stages =
+					peer < comm->local_ranks && peer != step.forwarder;
+				const uint32_t word =
+					stages ? chunk_head(args, ring, step.ring_slot)[position]
+					       : 0;
+
+				if (has_bit(word, slot.k)) {
+					group = word;
+					holder = peer;
+				}
+			}
+		}
+		if (!group)
+			continue;
+		last = highest_bit(group & bits_below(args->route.topk));
+		term_make_partial(slot, last,
+				  staged_row(args, step, holder, position_of(args, slot.i, last)),
+				  term);
+		if (RARELY(lenders) && has_bit(lenders, holder))
+			term_make_lent(comm, slot, term);
+	}
+}
+
+/* For this rank's own tokens, whose route tells what will be staged unless it is lent. */
+DEV_INLINE void terms_add_foreseen(const struct kernel_args *args, struct reduce_step step,
+				   struct batch b, const struct send_entry *sent,
+				   struct term *terms)
+{
+	const struct dev_comm *comm = comm_of(args);
+	uint32_t ranks[LANE_TURNS] = {0}, keys[LANE_TURNS] = {0}, same[LANE_TURNS];
+
+	slot_for (p, b) {
+		const struct slot slot = slot_of(&args->route, b, p);
+		const struct send_entry entry = sent[lane_turn(p)];
+
+		ranks[lane_turn(p)] = entry.node == comm->node ? entry.rank : comm->rank;
+		keys[lane_turn(p)] = slot_key(slot, entry.rank);
+	}
+	warp_match(keys, b.slots, same);
+	slot_for (p, b) {
+		const struct slot slot = slot_of(&args->route, b, p);
+		const uint32_t rank = ranks[lane_turn(p)];
+
+		if (rank != comm->rank)
+			term_make_partial(slot, highest_bit(same[lane_turn(p)]) - slot.shift,
+					  staged_row(args, step, local_rank_of(comm, rank), slot.i),
+					  &terms[lane_turn(p)]);
+	}
+}
+
+#endif

@@ -1,0 +1,164 @@
+/* SPDX-License-Identifier: MIT */
+/* Rows on their way, as the protocol hands them to the operations of rows.h. */
+#ifndef FERRY_KERNEL_FLOW_H
+#define FERRY_KERNEL_FLOW_H
+
+#include "kernel/arch.h"
+#include "proto/kernel_args.h"
+
+/* What all rows of a work item have in common. */
+struct flow {
+	uint32_t rows;	/* that a coop has in hand. The fewer they are, the shorter their pieces. */
+	uint32_t bytes; /* of each, as it is written */
+	uint32_t format; /* FERRY_BYTES, unless it is to be quantised */
+	uint32_t scale_count, scale_bytes;
+	bool aligned;
+	bool is_urgent; /* it is one row, and a whole call waits for it */
+	bool is_nested; /* its sums are */
+	bool is_listed; /* a barrier has followed the listing of its moves */
+	uint8_t uncached;
+};
+
+/* A row and its scales. */
+struct row_ref {
+	char *row, *scales;
+	uint64_t scale_step; /* in bytes */
+};
+
+/* Where the rows of a slice go. */
+struct moves {
+	struct row_ref copy[GROUP_SLOTS]; /* [rows][topk] */
+	uint8_t copies[GROUP_TOKENS];
+};
+
+/* A sum adds up groups of operands, each rounded to BF16 first. A nested sum's have groups too. */
+enum {
+	ENDS_GROUP = 1,
+	ENDS_INNER = 2,
+};
+
+struct operand {
+	alignas(16) const char *row;
+	float weight;
+	uint32_t ends;
+};
+
+/* What a sum needs. The first two come to the same bits with less work. */
+enum sum_kind {
+	SUM_PLAIN,    /* no weights, and one group or only groups of one */
+	SUM_WEIGHTED, /* one group */
+	SUM_GROUPED,
+};
+
+/* Adds up `count` operands from `first`, unless `to` is NULL. */
+struct sum {
+	alignas(16) char *to;
+	uint32_t first;
+	uint16_t count, kind;
+};
+
+/* A coop may take only the n-th of so many shares of each row. */
+struct share {
+	uint16_t nth, of;
+};
+
+DEV_INLINE struct share share_of(uint32_t part, struct divisor shares)
+{
+	const struct share share = {(uint16_t)divide(part, shares).remainder, (uint16_t)shares.n};
+
+	return share;
+}
+
+DEV_INLINE struct share whole_rows(void)
+{
+	const struct share share = {0, 1};
+
+	return share;
+}
+
+/* `ends` are FROM_CALLER and TO_CALLER. */
+DEV_INLINE struct flow flow_of(const struct kernel_args *args, uint32_t rows, uint32_t ends)
+{
+	struct flow f;
+
+	f.rows = rows;
+	f.bytes = args->row.payload_bytes;
+	f.format = FERRY_BYTES;
+	f.scale_count = args->row.scale_count;
+	f.scale_bytes = args->row.scale_bytes;
+	f.is_listed = f.is_urgent = f.is_nested = false;
+	f.aligned = !IN_FULL(!args->call.aligned);
+	f.uncached = (uint8_t)(ends & args->schedule.uncached);
+	return f;
+}
+
+/* The same for the rows that a dispatch takes from its caller. */
+DEV_INLINE struct flow flow_of_tokens(const struct kernel_args *args, uint32_t rows, uint32_t ends)
+{
+	struct flow f = flow_of(args, rows, ends | FROM_CALLER);
+
+	if (format_quantises(args->call.shape[SHAPE_FORMAT]))
+		f.format = args->call.shape[SHAPE_FORMAT];
+	return f;
+}
+
+/* A row of the caller's array. */
+DEV_INLINE struct row_ref array_row(const struct array *array, uint32_t row)
+{
+	struct row_ref ref = {array->rows + row * array->row_step,
+			      array->scales + row * array->scale_row_step,
+			      array->scale_column_step};
+
+	return ref;
+}
+
+/* The array's rows from one of them on. */
+DEV_INLINE struct array array_from(struct array array, uint32_t row)
+{
+	const struct row_ref first = array_row(&array, row);
+
+	array.rows = first.row;
+	array.scales = first.scales;
+	return array;
+}
+
+/* A row where scales may lie by section. */
+DEV_INLINE struct row_ref array_row_in(const struct array *array, uint32_t row, uint32_t section)
+{
+	const struct row_ref ref = {
+		array->rows + row * array->row_step,
+		array->scales + (row * array->scale_row_step + section * array->scale_section_gap),
+		array->scale_column_step};
+
+	return ref;
+}
+
+DEV_INLINE uint32_t scale_load(const char *at, uint32_t bytes)
+{
+	if (!RARELY(bytes != 4))
+		return *(const uint32_t *)at;
+	if (bytes == 2)
+		return *(const uint16_t *)at;
+	return *(const uint8_t *)at;
+}
+
+DEV_INLINE void scale_store(char *at, uint32_t bytes, uint32_t scale)
+{
+	if (bytes == 4)
+		*(uint32_t *)at = scale;
+	else if (bytes == 2)
+		*(uint16_t *)at = (uint16_t)scale;
+	else
+		*(uint8_t *)at = (uint8_t)scale;
+}
+
+/* Sets an element of the caller's int32_t or int64_t array. */
+DEV_INLINE void number_store(void *numbers, uint32_t bytes, size_t at, int32_t value)
+{
+	if (bytes == 4)
+		((int32_t *)numbers)[at] = value;
+	else
+		((int64_t *)numbers)[at] = value;
+}
+
+#endif

@@ -1,0 +1,85 @@
+/* SPDX-License-Identifier: MIT */
+/* The memory that a coop's threads share. */
+#ifndef FERRY_KERNEL_SHMEM_H
+#define FERRY_KERNEL_SHMEM_H
+
+#include "kernel/flow.h"
+
+/* A run of a route's receive part. */
+struct places {
+	uint32_t first, n;
+};
+
+/* One chunk of one source, on its way back: see combine/work.h. */
+struct reduce_step {
+	uint64_t seq; /* counts the channel's steps, from 1 */
+	uint32_t chunk, ring_slot;
+	uint32_t forwarder; /* the local rank that makes its node sum */
+	uint32_t source;
+	uint32_t tokens; /* all of the source's; 0 if it has no such chunk, or if there is none */
+	struct places places; /* of that source */
+};
+
+struct pack_tables {
+	struct moves moves;
+	char *tail[GROUP_SLOTS];    /* of each token's first slot on a node: its row there */
+	uint32_t word[GROUP_SLOTS]; /* each slot's share of a word of a head */
+};
+
+struct pull_tables {
+	struct moves moves;
+	uint32_t token_bits, in_place;
+	uint8_t token[GROUP_TOKENS], row[GROUP_TOKENS]; /* of those, in order */
+	uint32_t in_rank[GROUP_TOKENS];
+	uint16_t sort_key[GROUP_SLOTS];
+};
+
+/* For a chunk. See combine/sum.h. */
+struct sum_tables {
+	struct operand operand[GROUP_SLOTS + BIASES * GROUP_TOKENS];
+	struct sum sum[GROUP_TOKENS];
+	uint32_t rows_packed; /* into a send buffer */
+	uint32_t place[GROUP_TOKENS];
+	float grad[GROUP_SLOTS];
+	union {
+		char *partial;
+		int32_t own_row;
+	} grads_in[GROUP_SLOTS];
+};
+
+/* What a coop of the short chain works out for itself, where those of the long chain share it. */
+struct own_route {
+	uint32_t plan[SHORT_PLAN_WORDS];
+	uint32_t bins[SHORT_BINS];
+	uint16_t expert[SHORT_SLOTS];
+};
+
+struct shmem {
+	uint64_t seq, reduce_steps; /* the channel's, as the call began */
+	uint64_t ticket[2];	    /* in turn, since the next is drawn while this one is read */
+	uint64_t exited, rows_needed;
+	uint64_t warp_sums[MAX_WARPS];
+	uint32_t failed, unsound; /* the group, and the kept route, as the call began */
+	uint32_t route_id, most_tokens, overflow;
+	bool planned, is_last_item[2];
+	uint32_t inexact;	 /* the coop's own tile is */
+	uint32_t in_place_peers; /* a bit for each local rank that has offered or lent its arrays */
+	struct reduce_step step; /* a sum needs nearly all registers, and would spill this */
+
+	/* Nothing in these outlives a work item. */
+	union {
+		struct {
+			uint32_t bins[COUNT_BINS];
+			uint16_t expert[GROUP_SLOTS];
+		} count;
+		bool absent[FERRY_MAX_RANKS]; /* the masks, at one moment */
+		struct pack_tables pack;
+		struct pull_tables pull;
+		struct sum_tables sum;
+	};
+
+	/* On a GPU, only a coop that has its block to itself has room past COOP_PLAN_WORDS. */
+	struct own_route own;
+};
+
+#endif
