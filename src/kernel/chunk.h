@@ -50,8 +50,10 @@ DEV_INLINE uint32_t row_at(const struct kernel_args *args, uint32_t buf_slot, ui
 	return buf_slot_at(&args->chunk, buf_slot) + CHUNK_HEAD_BYTES + row * args->row.bytes;
 }
 
-/* The node that gets a rank's n-th header. Its own comes last, since the others' have a wire to
- * cross. */
+/*
+ * The node that gets a rank's n-th header. Its own comes last, since the others' have a wire to
+ * cross.
+ */
 DEV_INLINE uint32_t header_node(const struct dev_comm *comm, uint32_t nth)
 {
 	return rotate(comm->node, nth + 1, comm->nodes);

@@ -12,7 +12,8 @@
 #include "kernel/shmem.h"
 #include "kernel/transport/fail.h"
 
-/* A coop's number in its launch. One coop has the duties of the first, and one those of the last.
+/*
+ * A coop's number in its launch. One coop has the duties of the first, and one those of the last.
  */
 struct coop_place {
 	uint32_t index;
@@ -66,7 +67,8 @@ DEV_INLINE uint32_t source_tokens(const struct coop *coop, uint32_t source)
 	return coop->shmem->own.plan[source];
 }
 
-/* Each look at the route's would be a trip to memory on the way to the rows. A barrier must follow.
+/*
+ * Each look at the route's would be a trip to memory on the way to the rows. A barrier must follow.
  */
 DEV_INLINE void plan_copy(const struct coop *coop)
 {
@@ -118,8 +120,10 @@ DEV_INLINE void last_item_note(const struct coop *coop, bool is_last)
 	coop->shmem->is_last_item[coop->state & ODD_TICKET] = is_last;
 }
 
-/* Ends a work item, and says if there may be another. The first thread may still be raising a
- * signal, so another draws the next. */
+/*
+ * Ends a work item, and says if there may be another. The first thread may still be raising a
+ * signal, so another draws the next.
+ */
 DEV_INLINE bool coop_next(struct coop *coop)
 {
 	const bool has_drawn = coop->args->schedule.one_item_each;

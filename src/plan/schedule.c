@@ -120,8 +120,10 @@ static void packs_schedule(const struct kernel_args *args, struct load load, str
 
 	s->pack_lead = buf_slots / 2;
 	if (comm_of(args)->nodes == 1 && s->chain == CHAIN_LONG) {
-		/* With no wire to feed, packs lead by what the coops have in hand or the cache
-		 * holds. */
+		/*
+		 * With no wire to feed, packs lead by what the coops have in hand or the cache
+		 * holds.
+		 */
 		const uint32_t in_hand = DIV_UP(load.coops, items + s->pack_parts.n);
 		const uint32_t cached = load.cache_bytes / 4 / args->chunk.slot_bytes;
 

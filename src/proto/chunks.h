@@ -12,7 +12,8 @@
 
 #include "proto/route.h"
 
-/* A head has a word for each token of its chunk. In a staging ring, that has the slots it covers.
+/*
+ * A head has a word for each token of its chunk. In a staging ring, that has the slots it covers.
  */
 enum {
 	CHUNK_HEAD_BYTES = GROUP_TOKENS * sizeof(uint32_t)

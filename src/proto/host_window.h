@@ -21,8 +21,10 @@ struct host_layout {
 	uint32_t side_buffers;
 };
 
-/* A GPU's reads of one host sector take turns. So each reader has its own, and consecutive signals
- * lie apart. */
+/*
+ * A GPU's reads of one host sector take turns. So each reader has its own, and consecutive signals
+ * lie apart.
+ */
 DEV_INLINE uint64_t *host_signal(const struct host_layout *layout, char *window, uint32_t reader,
 				 uint32_t link, uint32_t channel, uint32_t signal)
 {

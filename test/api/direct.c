@@ -80,7 +80,8 @@ static void writes_check(struct rank *r, const struct job *job)
 	}
 	snprintf(text, sizeof(text), "%llu writes, not %llu", (unsigned long long)made,
 		 (unsigned long long)writes_due);
-	/* Only the first rail has credits, so a link's others now and then say what they have read.
+	/*
+	 * Only the first rail has credits, so a link's others now and then say what they have read.
 	 */
 	if (strchr(rank_stats(r).nics, ',') && made > writes_due &&
 	    made - writes_due <= links_of(job))

@@ -267,7 +267,8 @@ union lane_sum {
 	uint32_t word;
 };
 
-/* The warps take the pieces in turn. If rows are many their pieces differ, and a vote finds each.
+/*
+ * The warps take the pieces in turn. If rows are many their pieces differ, and a vote finds each.
  */
 DEV_NOINLINE void rows_sum_aligned(struct flow f, uint32_t operands_at, uint32_t sums_at,
 				   struct share share)

@@ -203,8 +203,8 @@ DEV_INLINE char *reduce_head(const struct kernel_args *args, struct reduce_step 
 /*
  * One part of a step. The two levels share one body, since a decode's time follows its code.
  *
- * Rank sum, if the forwarder is a local peer: adds up this rank's rows of each token, or lends
- * them. Waits for  the slot of this rank's staging ring there, and any header with new weights
+ * Rank sum, if the forwarder is a local peer: adds up or lends this rank's rows of each token.
+ *   Waits for  the slot of this rank's staging ring there, and any header with new weights
  *   Reads      the route's receive part, and the experts' rows
  *   Writes     the sums and their head into that slot; then `staged` at the forwarder
  *

@@ -56,7 +56,8 @@ DEV_INLINE void staged_head_write(const struct kernel_args *args, struct batch b
 	}
 }
 
-/* Waits until all local peers have staged a step here. Each lane has its own result and `lenders`.
+/*
+ * Waits until all local peers have staged a step here. Each lane has its own result and `lenders`.
  */
 DEV_INLINE bool staged_await(const struct coop *coop, struct reduce_step step, uint32_t *lenders)
 {

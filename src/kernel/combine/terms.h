@@ -88,7 +88,8 @@ DEV_INLINE void places_find(const struct coop *coop, struct places places, uint3
 	}
 }
 
-/* One thread: what the caller gives for a slot of a received row, be that a gradient or a weight.
+/*
+ * One thread: what the caller gives for a slot of a received row, be that a gradient or a weight.
  */
 DEV_INLINE float row_value(const struct kernel_args *args, size_t row, uint32_t slot)
 {

@@ -108,7 +108,8 @@ DEV_INLINE bool has_offered(const struct coop *coop, uint32_t rank)
 	return is_in_place(coop->args) && has_bit(coop->shmem->in_place_peers, rank);
 }
 
-/* One thread: where a slot's row goes in its rank's arrays. One that has no room there gets NULL.
+/*
+ * One thread: where a slot's row goes in its rank's arrays. One that has no room there gets NULL.
  */
 DEV_INLINE struct row_ref offered_row(const struct kernel_args *args, struct send_entry entry)
 {

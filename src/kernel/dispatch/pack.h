@@ -43,7 +43,8 @@ DEV_INLINE bool dispatch_header_send(struct coop *coop, uint32_t node)
 	return true;
 }
 
-/* One thread: a slot of an own token, with any weight that the call brings, which the route keeps.
+/*
+ * One thread: a slot of an own token, with any weight that the call brings, which the route keeps.
  */
 DEV_INLINE struct send_entry entry_send(const struct coop *coop, uint32_t token, uint32_t slot)
 {
@@ -132,7 +133,8 @@ DEV_INLINE void copy_list(const struct coop *coop, struct slot slot, uint32_t fi
 		moves->copies[slot.i] = (uint8_t)bit_count(firsts);
 }
 
-/* On one node every token goes to its own row of the buffer, so its rows need not await its slots.
+/*
+ * On one node every token goes to its own row of the buffer, so its rows need not await its slots.
  */
 DEV_INLINE void copies_list_on_node(const struct coop *coop, uint32_t chunk, struct slice s)
 {
@@ -178,7 +180,8 @@ DEV_INLINE void copies_list_in_place(const struct coop *coop, struct batch b,
 		copy_list(coop, slot_of(&args->route, b, p), firsts, copies[lane_turn(p)]);
 }
 
-/* One thread: says at every `step`-th node from `first` that it does not want the chunk's token i.
+/*
+ * One thread: says at every `step`-th node from `first` that it does not want the chunk's token i.
  */
 DEV_INLINE void heads_clear(const struct kernel_args *args, uint32_t chunk, uint32_t i,
 			    uint32_t first, uint32_t step)
@@ -201,7 +204,8 @@ DEV_INLINE uint32_t head_word(const struct kernel_args *args, struct departure d
 	return word;
 }
 
-/* For a warp: lists a batch's moves, and gives each of its rows its slots and its word in the head.
+/*
+ * For a warp: lists a batch's moves, and gives each of its rows its slots and its word in the head.
  */
 DEV_INLINE void pack_batch(const struct coop *coop, uint32_t chunk, struct slice s, struct batch b)
 {

@@ -80,7 +80,8 @@ DEV_NOINLINE void token_refuse(const struct transport *t, uint64_t seq, uint32_t
 		fail(&t->comm, FAULT_GARBLED, source);
 }
 
-/* For a warp. The batch counts from the `first` of the listed tokens; `rows` is the slot's first.
+/*
+ * For a warp. The batch counts from the `first` of the listed tokens; `rows` is the slot's first.
  */
 DEV_INLINE void pull_batch(const struct coop *coop, uint32_t source, uint32_t chunk, char *rows,
 			   uint32_t first, struct batch b)

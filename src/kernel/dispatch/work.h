@@ -145,8 +145,10 @@ DEV_INLINE struct dispatch_item dispatch_late_item(const struct kernel_args *arg
 	return dispatch_item(DISPATCH_PACK, 0, chunk, nth);
 }
 
-/* `chunks` is the most that any rank has, or the short chain's `pull_chunks`. Only late items need
- * it. */
+/*
+ * `chunks` is the most that any rank has, or the short chain's `pull_chunks`. Only late items need
+ * it.
+ */
 DEV_INLINE struct dispatch_item dispatch_item_at(const struct kernel_args *args, uint32_t chunks,
 						 uint64_t ticket)
 {

@@ -145,7 +145,7 @@ DEV_INLINE struct wait_result wait_value(const struct transport *t, const uint64
 					 uint64_t want, enum fault_code code, uint32_t awaited)
 {
 	/* A wait may have to be timed from its start. */
-	const uint32_t quick_spins = BUILD == BUILD_FULL || PROFILED(&t->comm) ? 1 : QUICK_SPINS;
+	const uint32_t quick_spins = IN_FULL(true) || PROFILED(&t->comm) ? 1 : QUICK_SPINS;
 	struct wait_result result = {0, WAIT_DONE};
 	uint32_t spins = 0;
 
