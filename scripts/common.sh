@@ -67,3 +67,12 @@ build() {
 	fi
 	make -s -C build -j"$(nproc)"
 }
+
+# The build of the tests and the linters. Each architecture takes nvcc about a minute, so where no GPU
+# would run them only a long run compiles all.
+build_to_check() {
+	local archs=()
+
+	[[ -n ${TEST_LONG:-} ]] || has_gpu || archs=(--with-cuda-arch=90)
+	build --with-mpi --with-criterion --enable-werror "${archs[@]}"
+}
