@@ -53,7 +53,7 @@ def _arrivals(
     return (
         blank(torch.float8_e4m3fn if fp8 else x.dtype, rows, hidden),
         out_scales,
-        blank(torch.int64 if shape.id_bytes == 8 else torch.int32, *slots),
+        blank(shape.id_dtype, *slots),
         blank(torch.float32, *slots),
         blank(torch.uint8, part_bytes(group, shape, rows)[1]),
     )

@@ -5,6 +5,8 @@ import functools
 import struct
 from typing import NamedTuple
 
+import torch
+
 from . import _library
 from ._forms import plain
 from ._library import lib
@@ -27,6 +29,10 @@ class Shape(NamedTuple):
     align: int = 1
     stride: int = 0
     own_topk: int = 0
+
+    @property
+    def id_dtype(self) -> torch.dtype:
+        return torch.int64 if self.id_bytes == 8 else torch.int32
 
 
 class Routing:

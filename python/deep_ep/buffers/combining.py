@@ -78,7 +78,7 @@ class Weighing:
         flags = _library.WEIGHTED | _library.NEW_WEIGHTS
         self._summing = Summing(x, out, flags, halves=bool(halves))
         self._sums = blank(torch.bfloat16, shape.tokens, hidden)
-        self._id_type = torch.int64 if shape.id_bytes == 8 else torch.int32
+        self._id_type = shape.id_dtype
         self._converts = ids.dtype != self._id_type or not ids.is_contiguous()
 
     def run(

@@ -58,7 +58,7 @@ class Arriving(NamedTuple):
         return (
             ((*size, hidden), steps, dtype),
             None if scale_dtype is None else ((*size, columns), scale_steps, scale_dtype),
-            (*slots, torch.int64 if shape.id_bytes == 8 else torch.int32) if with_ids else None,
+            (*slots, shape.id_dtype) if with_ids else None,
             (*slots, torch.float32) if with_weights else None,
         )
 
