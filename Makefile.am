@@ -27,7 +27,7 @@ UTIL_FILES = src/util/arith.h src/util/clock.h src/util/cpus.c src/util/cpus.h \
 	src/util/thread.c src/util/thread.h src/util/version.c
 CONFIG_FILES = src/config/config.h src/config/settings.c src/config/settings.h
 PROTO_FILES = src/proto/base.h src/proto/block.h src/proto/builds.h src/proto/chunks.h \
-	src/proto/counters.h src/proto/dev_comm.h src/proto/device.h src/proto/device_window.h \
+	src/proto/box.h src/proto/counters.h src/proto/dev_comm.h src/proto/device.h src/proto/device_window.h \
 	src/proto/divisor.h src/proto/fault.h src/proto/format.h src/proto/header.h \
 	src/proto/heartbeat.h src/proto/host_ctrl.h src/proto/host_info.h src/proto/host_window.h \
 	src/proto/kernel_args.h src/proto/plan.h src/proto/route.h src/proto/signal.h src/proto/status.h
@@ -45,18 +45,18 @@ KERNEL_FILES = src/kernel/arch.h src/kernel/batch.h src/kernel/chunk.h src/kerne
 	src/kernel/counts.h src/kernel/echo.h src/kernel/flow.h src/kernel/fp8.h \
 	src/kernel/header.h src/kernel/kernel.h src/kernel/launch.h src/kernel/lone.h \
 	src/kernel/masks.h src/kernel/rows.h src/kernel/shmem.h src/kernel/spoil.h \
-	src/kernel/tile.h src/kernel/weights.h src/kernel/arch/cpu.h \
-	src/kernel/arch/cpu_coop.h src/kernel/arch/cpu_rows.h src/kernel/arch/cuda.cuh \
-	src/kernel/arch/cuda_move.cuh src/kernel/arch/cuda_pieces.cuh \
+	src/kernel/stamped.h src/kernel/tile.h src/kernel/weights.h src/kernel/arch/cpu.h \
+	src/kernel/arch/cpu_cells.h src/kernel/arch/cpu_coop.h src/kernel/arch/cpu_rows.h src/kernel/arch/cuda.cuh \
+	src/kernel/arch/cuda_cells.cuh src/kernel/arch/cuda_move.cuh src/kernel/arch/cuda_pieces.cuh \
 	src/kernel/arch/cuda_sum.cuh src/kernel/combine/combine.h src/kernel/combine/direct.h src/kernel/combine/final.h \
 	src/kernel/combine/staging.h src/kernel/combine/grads.h src/kernel/combine/lend.h \
 	src/kernel/combine/lone.h src/kernel/combine/terms.h src/kernel/combine/reduce.h \
-	src/kernel/combine/sum.h src/kernel/combine/work.h src/kernel/dispatch/count.h \
+	src/kernel/combine/stamped.h src/kernel/combine/sum.h src/kernel/combine/work.h src/kernel/dispatch/count.h \
 	src/kernel/dispatch/deliver.h src/kernel/dispatch/dispatch.h \
 	src/kernel/dispatch/lone.h src/kernel/dispatch/offer.h src/kernel/dispatch/outputs.h \
 	src/kernel/dispatch/pack.h src/kernel/dispatch/plan.h src/kernel/dispatch/pull.h \
 	src/kernel/dispatch/report.h src/kernel/dispatch/row.h src/kernel/dispatch/sums.h \
-	src/kernel/dispatch/tally.h src/kernel/dispatch/work.h src/kernel/transport/buffers.h \
+	src/kernel/dispatch/stamped.h src/kernel/dispatch/tally.h src/kernel/dispatch/work.h src/kernel/transport/buffers.h \
 	src/kernel/transport/credit.h src/kernel/transport/fail.h \
 	src/kernel/transport/places.h src/kernel/transport/put.h src/kernel/transport/signal.h \
 	src/kernel/transport/wait.h src/kernel/transport/windows.h
@@ -302,7 +302,7 @@ ferry_test_SOURCES = $(TEAM_TESTS) test/api/agreement.c test/api/counters.c test
 	test/api/reuse.c test/api/settings.c test/api/shapes.c test/api/signals.c \
 	test/faults/strangers.c test/api/threads.c test/api/weights.c test/api/wire.c
 ferry_test_SOURCES += test/support/main.c test/tools/trace.c test/api/allocation.c \
-	test/api/arrays.c test/api/direct.c
+	test/api/arrays.c test/api/direct.c test/api/stamped.c
 ferry_test_LDADD = libtrace.la libcheck.la libferry.la $(CRITERION_LIBS) -ldl
 ferry_test_LDFLAGS = -Wl,--export-dynamic-symbol=InitializeInjectionNvtx2
 ferry_test_SOURCES += test/tools/nccl_host.c test/tools/nccl_host.h

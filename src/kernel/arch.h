@@ -26,6 +26,9 @@
  * a GPU, where a thread has its loads by the barrier, and a fence would take 1 to 2 us:
  *   store_after_reads_sys, add_after_reads_gpu
  *
+ * The cells of proto/box.h are relaxed atomics of the system's scope:
+ *   pair_load(at), pair_store(at, stamp, first, second)
+ *
  * A descriptor is released in two steps, so that a GPU fences while it awaits the ring's position:
  *   desc_fence(), desc_store(to, desc)
  *
@@ -164,6 +167,12 @@ DEV_INLINE uint32_t bits_to_count(uint32_t n)
 DEV_INLINE uint32_t bits_before(uint32_t bits, uint32_t n)
 {
 	return bit_count(bits & bits_below(n));
+}
+
+/* Of `all` things, how many are among the `most` from `first`. */
+DEV_INLINE uint32_t count_within(uint32_t all, uint32_t first, uint32_t most)
+{
+	return MIN(MAX(all, first) - first, most);
 }
 
 /* Counts on from `own`, around n. If all start from themselves, no two turn to the same at once. */

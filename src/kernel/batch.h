@@ -31,8 +31,7 @@ struct slot {
 
 DEV_INLINE struct batch batch_at(const struct route *route, uint32_t first, uint32_t end)
 {
-	const struct batch b = {first,
-				MIN(MAX(end, first) - first, route->batch_tokens) * route->topk};
+	const struct batch b = {first, count_within(end, first, route->batch_tokens) * route->topk};
 
 	return b;
 }

@@ -21,7 +21,7 @@ DEV_INLINE struct slice slice_of(const struct chunk_layout *layout, uint32_t chu
 	const uint32_t first = chunk * layout->tokens;
 	struct slice s;
 
-	s.chunk_n = MIN(MAX(tokens, first) - first, layout->tokens);
+	s.chunk_n = count_within(tokens, first, layout->tokens);
 	s.offset = divide(part * s.chunk_n, parts).quotient;
 	s.token = first + s.offset;
 	s.n = divide((part + 1) * s.chunk_n, parts).quotient - s.offset;

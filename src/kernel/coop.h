@@ -26,7 +26,8 @@ enum coop_state {
 	HAS_COUNTS = 2,
 	HAS_PLAN = 4,
 	HAS_OFFERS = 8,
-	CREDITED = 16, /* times 1 + this call's rounds that everyone has consumed */
+	HAS_INTENT = 16, /* its rank has told the node */
+	CREDITED = 32,	 /* times 1 + this call's rounds that everyone has consumed */
 };
 
 /* Each thread has its own copy, and all copies are equal. */
@@ -134,9 +135,21 @@ DEV_INLINE bool coop_next(struct coop *coop)
 	return !has_drawn || !coop->shmem->is_last_item[coop->state & ODD_TICKET];
 }
 
-DEV_INLINE uint64_t coop_ticket(const struct coop *coop)
+/* A stamped call's sends come before the work list. */
+DEV_INLINE uint32_t stamped_sends(const struct kernel_args *args)
+{
+	return HAS_STAMPED_CALLS ? args->schedule.stamped_sends : 0;
+}
+
+DEV_INLINE uint64_t ticket_drawn(const struct coop *coop)
 {
 	return narrowed(coop->shmem->ticket[coop->state & ODD_TICKET]);
+}
+
+/* Its number in the work list. */
+DEV_INLINE uint64_t coop_ticket(const struct coop *coop)
+{
+	return narrowed(ticket_drawn(coop) - stamped_sends(coop->args));
 }
 
 /* Gives each thread the sum of what those before it have. A barrier must come before the next. */

@@ -12,6 +12,7 @@ struct flow {
 	uint32_t bytes; /* of each, as it is written */
 	uint32_t format; /* FERRY_BYTES, unless it is to be quantised */
 	uint32_t scale_count, scale_bytes;
+	uint32_t stamp; /* of its cells, if it has any */
 	bool aligned;
 	bool is_urgent; /* it is one row, and a whole call waits for it */
 	bool is_nested; /* its sums are */
@@ -57,6 +58,18 @@ struct sum {
 	uint16_t count, kind;
 };
 
+/* The same cells at some of a node's ranks. */
+struct recipients {
+	uint64_t *at_first; /* rank */
+	uint64_t step_bytes;
+	uint32_t ranks; /* a bit for each */
+};
+
+DEV_INLINE uint64_t *lowest_recipient(struct recipients to)
+{
+	return (uint64_t *)((char *)to.at_first + lowest_bit(to.ranks) * to.step_bytes);
+}
+
 /* A coop may take only the n-th of so many shares of each row. */
 struct share {
 	uint16_t nth, of;
@@ -86,6 +99,7 @@ DEV_INLINE struct flow flow_of(const struct kernel_args *args, uint32_t rows, ui
 	f.format = FERRY_BYTES;
 	f.scale_count = args->row.scale_count;
 	f.scale_bytes = args->row.scale_bytes;
+	f.stamp = 0;
 	f.is_listed = f.is_urgent = f.is_nested = false;
 	f.aligned = !IN_FULL(!args->call.aligned);
 	f.uncached = (uint8_t)(ends & args->schedule.uncached);

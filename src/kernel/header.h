@@ -31,6 +31,16 @@ DEV_INLINE const struct header *header_from(const struct transport *t, uint32_t 
 	return (const struct header *)buffer_from_source(t, source);
 }
 
+/* Once the call has room. `intent` is one of proto/box.h. */
+DEV_INLINE void intent_send(const struct coop *coop, uint32_t intent)
+{
+	const struct transport *t = transport_of(coop);
+
+	coop_for_from_middle (holder, t->comm.local_ranks)
+		store_after_reads_sys(&local_peer_of(t, holder, t->comm.local_rank)->intent,
+				      coop->shmem->seq + intent);
+}
+
 /* Starts on the header for a node, once its buffer has room. Returns where its body goes. */
 DEV_INLINE void *header_begin(const struct coop *coop, uint32_t node)
 {
@@ -38,6 +48,8 @@ DEV_INLINE void *header_begin(const struct coop *coop, uint32_t node)
 	struct header *header =
 		(struct header *)buffer_for_node(&args->transport, node, SEND_BUFFER);
 
+	if (args->transport.boxes && !(coop->state & HAS_INTENT))
+		intent_send(coop, INTENT_UNSTAMPED);
 	coop_for_from_last (field, SHAPE_FIELDS)
 		header->shape[field] = own_shape(coop, field);
 	if (is_spare_thread()) {

@@ -8,8 +8,10 @@
 
 #include "kernel/combine/combine.h"
 #include "kernel/combine/lone.h"
+#include "kernel/combine/stamped.h"
 #include "kernel/dispatch/dispatch.h"
 #include "kernel/dispatch/lone.h"
+#include "kernel/dispatch/stamped.h"
 #include "kernel/dispatch/tally.h"
 #include "kernel/launch.h"
 
@@ -21,6 +23,8 @@ DEV_INLINE void dispatch_run(const struct kernel_args *args, struct shmem *shmem
 	struct ids_in_flight ids = {{0}};
 	bool has_credits;
 
+	if (stamped_sends(args))
+		stamped_counts_clear(&coop);
 	if (counts)
 		own_tile_clear(&coop);
 	launch_begin(args, place);
@@ -29,7 +33,8 @@ DEV_INLINE void dispatch_run(const struct kernel_args *args, struct shmem *shmem
 	has_credits = coop_load(&coop);
 	if (counts)
 		own_tile_fill(&coop, ids);
-	if (coop_begin(&coop, has_credits))
+	if (coop_begin(&coop, has_credits) &&
+	    !(stamped_sends(args) && stamped_dispatch(&coop, place)))
 		dispatch_items_run(&coop);
 	coop_end(&coop, call_chunks(&coop), 0);
 }
@@ -41,7 +46,8 @@ DEV_INLINE void combine_run(const struct kernel_args *args, struct shmem *shmem,
 	uint32_t chunks;
 
 	launch_begin(args, place);
-	if (coop_begin(&coop, coop_load(&coop)))
+	if (coop_begin(&coop, coop_load(&coop)) &&
+	    !(stamped_sends(args) && stamped_combine(&coop, place)))
 		combine_items_run(&coop);
 	chunks = is_direct(&coop) ? 0 : call_chunks(&coop);
 	coop_end(&coop, combine_buffered_chunks(args, chunks), combine_steps(args, chunks));

@@ -54,19 +54,22 @@ DEV_INLINE bool coop_load(struct coop *coop)
 	const struct transport *t = &args->transport;
 	const struct channel *channel = own_channel(t);
 	struct shmem *shmem = coop->shmem;
-	uint64_t seq = 0, reduce_steps = 0, failed = 0;
+	uint64_t seq = 0, reduce_steps = 0, swept = 0, failed = 0;
 
 	if (IN_FULL(t->comm.masks))
 		rejoin(t);
 	if (is_last_thread()) {
 		seq = channel->seq;
 		reduce_steps = channel->reduce_steps;
+		if (HAS_STAMPED_CALLS)
+			swept = load_relaxed_gpu(&channel->swept);
 		failed = load_relaxed_gpu(&own_control(&t->comm)->failed);
 	}
 	ticket_draw(coop, is_last_thread());
 	if (is_last_thread()) {
 		shmem->seq = seq;
 		shmem->reduce_steps = reduce_steps;
+		shmem->swept = swept;
 		shmem->failed = failed != 0;
 	}
 	if (is_spare_thread())

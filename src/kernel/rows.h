@@ -10,14 +10,28 @@
  *   rows_sum(flow, operands, sums, share)
  *       After a barrier that follows the filling of both tables. There are up to 32 sums.
  *   rows_fill(at, bytes, byte)
+ *
+ * A warp calls these, for the n-th piece or strip of an aligned row in a box. A post writes all of
+ * its cells. A fetch does nothing unless all that it needs have the flow's stamp.
+ *
+ *   piece_post(flow, from, nth, recipients)
+ *       Copies or quantises it.
+ *   piece_fetch(flow, cells, nth, to, copies)
+ *       True once it has written the copies.
+ *   sum_post(flow, operands, sum, nth)
+ *       Adds up a piece of one group. `sum.to` is a row of strips.
+ *   sum_fetch(flow, operands, sum, nth)
+ *       Adds up a strip of such rows. Returns a bit for each operand that has yet to come.
  */
 #ifndef FERRY_KERNEL_ROWS_H
 #define FERRY_KERNEL_ROWS_H
 
 #ifdef __CUDACC__
+#include "kernel/arch/cuda_cells.cuh"
 #include "kernel/arch/cuda_move.cuh"
 #include "kernel/arch/cuda_sum.cuh"
 #else
+#include "kernel/arch/cpu_cells.h"
 #include "kernel/arch/cpu_rows.h"
 #endif
 

@@ -47,16 +47,26 @@ struct sum_tables {
 	} grads_in[GROUP_SLOTS];
 };
 
+/* A stamped combine's. Its rank sums come first, by token and then source, and then the final. */
+struct box_sums {
+	struct operand operand[(BOX_RANKS + 1) * BOX_SLOTS];
+	struct sum sum[(BOX_RANKS + 1) * BOX_TOKENS];
+	uint8_t sender[BOX_SLOTS]; /* of each operand of a final sum */
+};
+
 /* What a coop of the short chain works out for itself, where those of the long chain share it. */
 struct own_route {
 	uint32_t plan[SHORT_PLAN_WORDS];
 	uint32_t bins[SHORT_BINS];
 	uint16_t expert[SHORT_SLOTS];
+	/* The slots in a stamped dispatch's boxes. */
+	uint64_t dst_index[BOX_RANKS][BOX_SLOTS];
+	float weight[BOX_RANKS][BOX_SLOTS];
 };
 
 struct shmem {
-	uint64_t seq, reduce_steps; /* the channel's, as the call began */
-	uint64_t ticket[2];	    /* in turn, since the next is drawn while this one is read */
+	uint64_t seq, reduce_steps, swept; /* the channel's, as the call began */
+	uint64_t ticket[2]; /* in turn, since the next is drawn while this one is read */
 	uint64_t exited, rows_needed;
 	uint64_t warp_sums[MAX_WARPS];
 	uint32_t failed, unsound; /* the group, and the kept route, as the call began */
@@ -76,6 +86,7 @@ struct shmem {
 		struct pack_tables pack;
 		struct pull_tables pull;
 		struct sum_tables sum;
+		struct box_sums box;
 	};
 
 	/* On a GPU, only a coop that has its block to itself has room past COOP_PLAN_WORDS. */

@@ -72,3 +72,13 @@ bool chain_is_in_place(const struct kernel_args *args, uint32_t wait_bytes)
 		return false;
 	return kind_of(args) == CALL_COMBINE ? can_lend(args) : can_offer(args);
 }
+
+bool chain_is_stamped(const struct kernel_args *args)
+{
+	const uint32_t room = args->chunk.box_tokens;
+
+	if (!room || args->route.tokens > room || args->call.halves != HALF_BOTH ||
+	    needs_full_build(args))
+		return false;
+	return kind_of(args) == CALL_COMBINE ? !args->combine.biases : args->call.new_route;
+}

@@ -144,6 +144,17 @@ static void direct_plan(const struct rank_map *map, const struct route *route,
 	}
 }
 
+static void box_plan(const struct route *route, struct chunk_request request,
+		     struct chunk_layout *chunk)
+{
+	const uint32_t pieces = (uint32_t)MAX(DIV_UP(request.payload_bytes, PIECE_BYTES),
+					      DIV_UP(request.scale_count, PIECE_SCALE_CELLS));
+
+	chunk->box_pieces = divisor_of(pieces);
+	chunk->box_tokens = MIN(MIN(BOX_PIECES / pieces, BOX_TOKENS),
+				MIN(BOX_BATCHES * route->batch_tokens, chunk->tokens));
+}
+
 int chunking_make(const struct rank_map *map, const struct window_plan *window,
 		  const struct route *route, struct chunk_request request, struct row_layout *row,
 		  struct chunk_layout *chunk)
@@ -180,5 +191,7 @@ int chunking_make(const struct rank_map *map, const struct window_plan *window,
 		.round_chunks = divisor_of(round_chunks),
 	};
 	direct_plan(map, route, request, s, chunk);
+	if (window->device.boxes_at && request.payload_bytes)
+		box_plan(route, request, chunk);
 	return 0;
 }

@@ -11,6 +11,7 @@ enum {
 	HASTY_BYTES = 128 << 10, /* with less, a rank's rows are ready about when its header is */
 	SOLO_BYTES = 32 << 10,	 /* with less, a chunk is done sooner than parts can be counted */
 	LEAST_TURNS = 4,	 /* items of each kind, for a coop of a long call */
+	COOP_PIECES = 4,	 /* of a stamped call, that are worth a coop */
 	HURRIED_CHUNKS = 4,
 	WIRED_CHUNKS = 8, /* in hand: the wire idles until the first of them is done */
 };
@@ -277,6 +278,24 @@ static struct schedule lone_schedule(const struct kernel_args *args, struct devi
 	return s;
 }
 
+/*
+ * Shares a stamped call out. The last coop starts late, so the others send. A dispatch's last also
+ * reports the plan, and its first send is the header alone.
+ */
+static void stamped_schedule(const struct kernel_args *args, struct schedule *s)
+{
+	const uint32_t ranks = comm_of(args)->ranks, tokens = MAX(args->route.tokens, 1);
+	const uint32_t pieces = tokens * args->chunk.box_pieces.n, others = MAX(s->coops - 1, 1);
+
+	if (kind_of(args) == CALL_COMBINE) {
+		s->stamped_sends = MIN(DIV_UP(ranks * pieces, COOP_PIECES), others);
+		return;
+	}
+	s->stamped_sends = 1 + MIN(DIV_UP(pieces, COOP_PIECES), MAX(others - 1, 1));
+	s->stamped_parts = divisor_of(MIN(MAX(others / ranks, 1), tokens));
+	s->stamped_workers = MIN(ranks * s->stamped_parts.n, others);
+}
+
 struct schedule schedule_make(const struct kernel_args *args, struct device_share share)
 {
 	const struct dev_comm *comm = comm_of(args);
@@ -318,5 +337,7 @@ struct schedule schedule_make(const struct kernel_args *args, struct device_shar
 		combine_schedule(args, load, &s);
 	else
 		dispatch_schedule(args, load, &s);
+	if (s.chain == CHAIN_SHORT && !s.in_place && chain_is_stamped(args))
+		stamped_schedule(args, &s);
 	return s;
 }

@@ -7,7 +7,9 @@
 
 enum {
 	MIN_BUFFER_BYTES = 4 << 10,
-	MAX_BUFFER_BYTES = 16 << 20, /* MAX_BUF_SLOTS chunks of the usual size */
+	MAX_BUFFER_BYTES = 16 << 20,  /* MAX_BUF_SLOTS chunks of the usual size */
+	ROOMY_BUFFER_BYTES = 8 << 20, /* smaller ones give up nothing for boxes */
+	BOX_BYTES = BOX_CELLS * sizeof(uint64_t),
 };
 
 static_assert(MAX_BUFFER_BYTES <= 1 << DESC_BITS, "a descriptor can name any part of a buffer");
@@ -54,8 +56,13 @@ static void device_place(const struct rank_map *map, struct window_plan *plan)
 	device->buffers_at = end;
 }
 
-/* What is left of the budget goes to the buffers, in equal parts. */
-static int buffers_size(struct window_plan *plan)
+static bool can_stamp(const struct rank_map *map)
+{
+	return map->nodes == 1 && !map->masks && map->ranks > 1 && map->ranks <= BOX_RANKS;
+}
+
+/* What is left of the budget goes to the buffers, in equal parts. Each may have a box too. */
+static int buffers_size(const struct rank_map *map, struct window_plan *plan)
 {
 	const uint64_t budget = plan->budget_bytes;
 	uint64_t fixed = plan->host.bytes + plan->device.buffers_at + 2 * (uint64_t)PAGE_BYTES;
@@ -69,7 +76,13 @@ static int buffers_size(struct window_plan *plan)
 	/* A GPU rounds up to whole pages. Leave room for that, unless the budget is only a few. */
 	if (budget - least > 4 * GPU_PAGE_BYTES)
 		fixed += GPU_PAGE_BYTES;
-	each = MIN((budget - fixed) / plan->buffers, MAX_BUFFER_BYTES);
+	each = (budget - fixed) / plan->buffers;
+	if (can_stamp(map) && each >= ROOMY_BUFFER_BYTES + BOX_BYTES) {
+		plan->device.boxes_at =
+			region_take(&plan->device.buffers_at, (uint64_t)plan->buffers * BOX_BYTES);
+		each -= BOX_BYTES;
+	}
+	each = MIN(each, MAX_BUFFER_BYTES);
 	plan->host.buffer_bytes = (uint32_t)(each - each % MIN_WRITE_BYTES);
 	return 0;
 }
@@ -89,7 +102,7 @@ int window_plan_make(const struct rank_map *map, struct window_request request,
 	};
 	host_place(map, request.rails, &plan->host);
 	device_place(map, plan);
-	err = buffers_size(plan);
+	err = buffers_size(map, plan);
 	if (err)
 		return err;
 	plan->device.bytes = ROUND_UP(
@@ -110,6 +123,8 @@ uint64_t window_budget_for(const struct window_plan *plan, uint64_t buffer_bytes
 
 	if (buffer_bytes > MAX_BUFFER_BYTES)
 		return 0;
+	if (buffer_bytes > ROOMY_BUFFER_BYTES)
+		more += BOX_BYTES;
 	return plan->budget_bytes + more * plan->buffers + GPU_PAGE_BYTES;
 }
 

@@ -45,6 +45,9 @@ struct chunk_layout {
 	struct divisor buf_slots, round_chunks;
 	/* A combine is direct if no rank has more tokens than this: see combine/direct.h. */
 	uint32_t direct_tokens, direct_batches, direct_slot_bytes;
+	/* The most that a rank has in a stamped call, and the pieces of their rows: see box.h. */
+	uint32_t box_tokens;
+	struct divisor box_pieces;
 };
 
 /* In a staging ring, a row may have one of these for each slot, in place of their sum. */
@@ -102,6 +105,10 @@ struct schedule {
 	/* The lone chain's. An item is one of the shares of the columns of a slice. */
 	uint32_t lone_workers, lone_items, lone_tokens;
 	struct divisor lone_shares;
+
+	/* A stamped call's. It has no sends unless the rank is to try one. */
+	uint32_t stamped_sends, stamped_workers;
+	struct divisor stamped_parts; /* of a source's tokens */
 
 	/* A dispatch's. */
 	uint32_t fixed_sections; /* a received token's row follows from its source's count alone */

@@ -75,6 +75,7 @@ struct transport {
 	struct local_peer *local_peers;
 	struct signals *signals;
 	char *buffers, *net_buffers;
+	uint64_t *boxes; /* or NULL */
 };
 
 static inline void transport_aim(struct transport *t)
@@ -88,6 +89,9 @@ static inline void transport_aim(struct transport *t)
 	t->signals = (struct signals *)(window + comm->device.signals_at) + t->channel;
 	t->buffers = window + comm->device.buffers_at + buffer_at;
 	t->net_buffers = comm->net_buffers + buffer_at;
+	if (comm->device.boxes_at)
+		t->boxes = (uint64_t *)(window + comm->device.boxes_at) +
+			   (size_t)t->channel * BOX_CELLS;
 }
 
 #endif

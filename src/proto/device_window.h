@@ -3,13 +3,14 @@
 #ifndef FERRY_PROTO_DEVICE_WINDOW_H
 #define FERRY_PROTO_DEVICE_WINDOW_H
 
-#include "proto/base.h"
+#include "proto/box.h"
 
 /* Where the rest is: the same on every rank of a group. */
 struct device_layout {
 	uint64_t bytes;
 	uint64_t local_peers_at; /* struct local_peer [local rank][channel] */
 	uint64_t signals_at;	 /* struct signals [rank][channel]: see transport/signal.h */
+	uint64_t boxes_at;	 /* [local rank][channel], or 0 if there are none: see box.h */
 	/* [local rank][channel]: its staging ring here, or this rank's buffer */
 	uint64_t buffers_at;
 };
@@ -26,6 +27,7 @@ struct device_layout {
 struct channel {
 	alignas(LINE_BYTES) uint64_t seq; /* SEQ_PER_CALL for each earlier call */
 	uint64_t reduce_steps;		  /* of all earlier calls */
+	uint64_t swept; /* 1 + the last call that has emptied this rank's boxes, or 0 */
 	alignas(LINE_BYTES) uint64_t ticket;
 	alignas(LINE_BYTES) uint64_t exited;  /* coops of this launch, and the two above */
 	alignas(LINE_BYTES) uint64_t counted; /* tiles */
@@ -48,7 +50,8 @@ struct control {
 struct local_peer {
 	/* Written by that rank. */
 	alignas(LINE_BYTES) uint64_t progress; /* the last round that it has consumed */
-	uint64_t staged[MAX_BUF_SLOTS];	       /* of each slot of its staging ring here */
+	uint64_t intent;
+	uint64_t staged[MAX_BUF_SLOTS]; /* of each slot of its staging ring here */
 
 	alignas(LINE_BYTES) uint64_t parts_done[MAX_BUF_SLOTS]; /* of what this rank stages there */
 };

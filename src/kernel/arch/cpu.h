@@ -4,16 +4,19 @@
 #define FERRY_KERNEL_ARCH_CPU_H
 
 #include "kernel/arch/cpu_coop.h"
+#include "proto/box.h"
 #include "proto/host_window.h"
 #include "util/clock.h"
 #include "util/interrupt.h"
 #include <string.h>
 
+#define HAS_STAMPED_CALLS true
 #define UNROLL
 #define ROLLED
 
 enum {
 	QUICK_SPINS = 1,      /* of a wait, before it keeps any time */
+	QUICK_FETCHES = 1,    /* from a box, before they wait */
 	SPINS_PER_TIMING = 1, /* of a wait, for the profile */
 	CALLS_PER_REPORT = 1, /* of progress, where no proxy needs it */
 	SPINS_PER_CHECK = 8,  /* of a wait, for failures and masks */
@@ -82,6 +85,17 @@ DEV_INLINE void store_after_reads_sys(uint64_t *at, uint64_t value)
 DEV_INLINE uint64_t add_after_reads_gpu(uint64_t *at, uint64_t n)
 {
 	return __atomic_fetch_add(at, n, AFTER_READS_ADD);
+}
+
+DEV_INLINE struct cell_pair pair_load(const uint64_t *at)
+{
+	return (struct cell_pair){load_relaxed_gpu(at), load_relaxed_gpu(at + 1)};
+}
+
+DEV_INLINE void pair_store(uint64_t *at, uint32_t stamp, uint32_t first, uint32_t second)
+{
+	__atomic_store_n(at, cell_of(stamp, first), __ATOMIC_RELAXED);
+	__atomic_store_n(at + 1, cell_of(stamp, second), __ATOMIC_RELAXED);
 }
 
 /* The stores release by themselves. */

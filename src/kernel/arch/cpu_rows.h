@@ -104,7 +104,7 @@ DEV_INLINE void group_end(float *group, float *total, uint32_t n)
 
 /* It goes by the sum's kind, as a GPU does, so that a wrong one would show. */
 DEV_INLINE void columns_sum(const struct operand *operands, struct sum sum, bool is_nested,
-			    uint32_t at, uint32_t n)
+			    uint32_t at, uint32_t n, uint16_t *out)
 {
 	float inner[SUM_COLUMNS], group[SUM_COLUMNS], total[SUM_COLUMNS];
 	float *to = is_nested ? inner : group;
@@ -126,7 +126,7 @@ DEV_INLINE void columns_sum(const struct operand *operands, struct sum sum, bool
 			group_end(group, total, n);
 	}
 	for (uint32_t i = 0; i < n; i++)
-		((uint16_t *)sum.to + at)[i] = bf16_round(total[i]);
+		out[i] = bf16_round(total[i]);
 }
 
 DEV_INLINE void rows_sum(struct flow f, const struct operand *operands, const struct sum *sums,
@@ -138,7 +138,8 @@ DEV_INLINE void rows_sum(struct flow f, const struct operand *operands, const st
 		for (uint32_t at = share.nth * SUM_COLUMNS; sums[i].to && at < columns;
 		     at += share.of * SUM_COLUMNS)
 			columns_sum(operands, sums[i], f.is_nested, at,
-				    MIN(columns - at, (uint32_t)SUM_COLUMNS));
+				    MIN(columns - at, (uint32_t)SUM_COLUMNS),
+				    (uint16_t *)sums[i].to + at);
 }
 
 #endif

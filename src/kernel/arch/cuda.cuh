@@ -4,11 +4,13 @@
 #define FERRY_KERNEL_ARCH_CUDA_CUH
 
 #include "proto/block.h"
+#include "proto/box.h"
 #include "proto/builds.h"
 #include "proto/host_window.h"
 
 #define COOP_THREADS (HAS_LONG_CHAIN ? blockDim.x : (uint32_t)BLOCK_THREADS)
 #define COOP_IN_BLOCK (HAS_LONG_CHAIN ? threadIdx.y : 0)
+#define HAS_STAMPED_CALLS (!HAS_LONG_CHAIN)
 #define UNROLL _Pragma("unroll")
 /* A small call runs each instruction about once, so its time follows the size of its code. */
 #define ROLLED _Pragma("unroll 1")
@@ -17,6 +19,7 @@ enum {
 	LANES = 32,
 	MAX_COOP_THREADS = BLOCK_THREADS,
 	QUICK_SPINS = 128,
+	QUICK_FETCHES = 8,
 	SPINS_PER_CHECK = 16384, /* a check reads host memory */
 	SPINS_PER_TIMING = 8,
 	CALLS_PER_REPORT = 64,
@@ -185,6 +188,22 @@ DEV_INLINE void store_release_sys(uint64_t *at, uint64_t value)
 DEV_INLINE void store_after_reads_sys(uint64_t *at, uint64_t value)
 {
 	asm volatile("st.relaxed.sys.global.u64 [%0], %1;" ::"l"(at), "l"(value) : "memory");
+}
+
+DEV_INLINE struct cell_pair pair_load(const uint64_t *at)
+{
+	struct cell_pair pair;
+
+	asm volatile("ld.relaxed.sys.global.v2.u64 {%0, %1}, [%2];"
+		     : "=l"(pair.first), "=l"(pair.second)
+		     : "l"(at));
+	return pair;
+}
+
+DEV_INLINE void pair_store(uint64_t *at, uint32_t stamp, uint32_t first, uint32_t second)
+{
+	asm volatile("st.relaxed.sys.global.v2.u64 [%0], {%1, %2};" ::"l"(at),
+		     "l"(cell_of(stamp, first)), "l"(cell_of(stamp, second)));
 }
 
 DEV_INLINE void desc_fence(void)

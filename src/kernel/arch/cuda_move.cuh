@@ -45,6 +45,13 @@ DEV_INLINE uint32_t pieces_of(struct cut cut, struct flow f)
 	return cut.quantises ? of_row : MAX(of_row, DIV_UP(f.scale_count, PIECE_SCALES * LANES));
 }
 
+DEV_INLINE void piece_place(struct cut cut, struct piece *p, uint32_t nth)
+{
+	p->at = piece_at(nth, cut.vecs);
+	p->first_scale = cut.quantises ? (p->at + lane() % cut.vecs * WARP_BYTES) / FP8_BLOCK
+				       : nth * PIECE_SCALES * LANES + lane();
+}
+
 DEV_INLINE enum access access_of(struct cut cut)
 {
 	return cut.ragged ? RAGGED : KEPT;
@@ -55,8 +62,7 @@ DEV_INLINE enum access access_of(struct cut cut)
 DEV_INLINE void copy_read(struct cut cut, struct piece *p, struct flow f, struct row_ref from,
 			  uint32_t nth)
 {
-	p->at = piece_at(nth, cut.vecs);
-	p->first_scale = nth * PIECE_SCALES * LANES + lane();
+	piece_place(cut, p, nth);
 	if (cut.vecs > SHORT_VECS && f.uncached & FROM_CALLER)
 		vecs_load(PASSING, p->v, cut.vecs, from.row + p->at, f.bytes - p->at);
 	else
@@ -181,8 +187,7 @@ DEV_INLINE void codes_read(struct cut cut, struct piece *p, struct flow f, const
 	const uint32_t own = lane() % cut.vecs;
 	uint4 values[2 * QUANTISE_VECS];
 
-	p->at = piece_at(nth, cut.vecs);
-	p->first_scale = (p->at + own * WARP_BYTES) / FP8_BLOCK;
+	piece_place(cut, p, nth);
 	p->scales[0] = 0;
 	UNROLL
 	for (uint32_t u = 0; u < 2 * cut.vecs; u++)

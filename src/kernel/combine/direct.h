@@ -34,7 +34,7 @@ DEV_INLINE uint32_t direct_slot_at(const struct kernel_args *args, uint32_t slot
 DEV_INLINE struct slice direct_slice(const struct route *route, uint32_t batch, uint32_t tokens)
 {
 	const uint32_t token = batch * route->batch_tokens;
-	const uint32_t n = MIN(MAX(tokens, token) - token, route->batch_tokens);
+	const uint32_t n = count_within(tokens, token, route->batch_tokens);
 	const struct slice s = {token, 0, n, n};
 
 	return s;

@@ -24,17 +24,6 @@ DEV_INLINE void lone_plan(struct coop *coop)
 	plan_sum(coop);
 }
 
-/* What the header and plan items do besides. */
-DEV_INLINE void lone_report(const struct coop *coop)
-{
-	own_tile_keep(coop);
-	if (!plan_check(coop->args, plan_keep(coop)))
-		return;
-	plan_report(coop);
-	if (PROFILED(comm_of(coop->args)))
-		counters_add_rows(coop->args, plan_of(coop));
-}
-
 /* A batch with a slot that has no seat is left out, and the report fails the group. */
 DEV_INLINE void lone_deliver(const struct coop *coop, struct slice s)
 {
@@ -72,8 +61,10 @@ DEV_INLINE void lone_dispatch(struct coop *coop, struct coop_place place)
 		lone_deliver(coop, lone_slice(args, nth));
 	if (fill < args->schedule.fills)
 		padding_fill(coop, fill);
-	if (place.last)
-		lone_report(coop);
+	if (place.last) {
+		own_tile_keep(coop);
+		own_plan_report(coop);
+	}
 }
 
 #endif

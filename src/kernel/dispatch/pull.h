@@ -59,7 +59,7 @@ DEV_INLINE void pull_record_absent(const struct coop *coop, uint32_t source, uin
 {
 	const struct route *route = &coop->args->route;
 	const uint32_t each = coop->args->chunk.tokens, token = chunk * each;
-	const uint32_t n = MIN(MAX(route->dense_tokens, token) - token, each);
+	const uint32_t n = count_within(route->dense_tokens, token, each);
 	const struct recv_entry absent = {-1, 0};
 	struct recv_entry *entries =
 		route->recv_entries + ((size_t)source * route->dense_tokens + token) * route->topk;

@@ -135,6 +135,16 @@ DEV_INLINE void plan_publish(const struct coop *coop, struct route_head head)
 		store_after_reads_sys(word, planned);
 }
 
+/* What the plan item does with a new plan, for a call that has no work list. */
+DEV_INLINE void own_plan_report(const struct coop *coop)
+{
+	if (!plan_check(coop->args, plan_keep(coop)))
+		return;
+	plan_report(coop);
+	if (PROFILED(comm_of(coop->args)))
+		counters_add_rows(coop->args, plan_of(coop));
+}
+
 /*
  * Plan: checks that all ranks are in the same call, and that what they will send fits.
  *

@@ -1,0 +1,218 @@
+/* SPDX-License-Identifier: MIT */
+/*
+ * A stamped combine: see kernel/stamped.h. Any new weights come with the slots. Each rank then
+ * posts its rank sums to their tokens' ranks, which add them up.
+ */
+#ifndef FERRY_KERNEL_COMBINE_STAMPED_H
+#define FERRY_KERNEL_COMBINE_STAMPED_H
+
+#include "kernel/combine/terms.h"
+#include "kernel/stamped.h"
+
+enum {
+	FINAL_SUMS_AT = BOX_RANKS * BOX_TOKENS,
+	FINAL_OPERANDS_AT = BOX_RANKS * BOX_SLOTS,
+};
+
+DEV_INLINE uint32_t boxed_tokens(const struct coop *coop, uint32_t source)
+{
+	return MIN(source_tokens(coop, source), coop->shmem->most_tokens);
+}
+
+/* The route keeps any new weights, for later calls. */
+DEV_INLINE void combine_slots_post(const struct coop *coop)
+{
+	const struct kernel_args *args = coop->args;
+	const struct route *route = &args->route;
+
+	intent_send(coop, INTENT_STAMPED + route->tokens);
+	coop_for (p, BOX_SLOTS) {
+		const struct division at = divide(p, route->by_topk);
+		float weight = 0;
+
+		if (args->chunk.header_weights && at.quotient < route->tokens)
+			route->send_entries[p].weight = weight =
+				own_weight(args, at.quotient, at.remainder);
+		slot_post(coop, p, 0, weight);
+	}
+}
+
+/* For a warp. A sum whose rows were all dropped is still sent. */
+DEV_INLINE void rank_sums_list(const struct coop *coop, uint32_t source, struct batch b,
+			       const struct term *terms)
+{
+	const struct kernel_args *args = coop->args;
+	const struct dev_comm *comm = comm_of(args);
+	struct box_sums *tables = &coop->shmem->box;
+	uint32_t present = 0, adding = 0;
+
+	slot_for (p, b) {
+		present |= vote(terms[lane_turn(p)].kind != TERM_NONE, p);
+		adding |= vote(terms[lane_turn(p)].adds, p);
+	}
+	present = warp_bits(present);
+	adding = warp_bits(adding);
+	lane_for (p, b.slots) {
+		const struct slot slot = slot_of(&args->route, b, p);
+		const struct term term = terms[lane_turn(p)];
+		const struct operand operand = {term.row, term.weight, 0};
+		const struct sum sum = {present & slot.siblings
+						? (char *)box_row(args, source, comm->rank, slot.i)
+						: NULL,
+					source * BOX_SLOTS + slot.i * args->route.topk,
+					(uint16_t)bit_count(adding & slot.siblings), SUM_WEIGHTED};
+
+		if (term.adds)
+			tables->operand[sum.first + bits_before(adding & slot.siblings, p)] =
+				operand;
+		if (slot.k == 0)
+			tables->sum[slot.i * comm->ranks + source] = sum;
+	}
+}
+
+/* For a warp. A token's ranks go by their last slots. */
+DEV_INLINE void final_sums_list(const struct coop *coop, struct slice s, struct batch b)
+{
+	const struct kernel_args *args = coop->args;
+	struct box_sums *tables = &coop->shmem->box;
+	uint32_t ranks[LANE_TURNS] = {0}, same[LANE_TURNS], lasts = 0;
+
+	slot_for (p, b)
+		ranks[lane_turn(p)] = sent_entry(&args->route, s, slot_of(&args->route, b, p)).rank;
+	warp_match(ranks, b.slots, same);
+	slot_for (p, b)
+		lasts |= vote(ranks[lane_turn(p)] < comm_of(args)->ranks &&
+				      (same[lane_turn(p)] & slot_of(&args->route, b, p).siblings) >>
+						      p ==
+					      1,
+			      p);
+	lasts = warp_bits(lasts);
+	slot_for (p, b) {
+		const struct slot slot = slot_of(&args->route, b, p);
+		const uint32_t first = slot.i * args->route.topk, rank = ranks[lane_turn(p)];
+		const uint32_t nth = first + bits_before(lasts & slot.siblings, p);
+		const struct sum sum = {args->out.rows + slot.i * args->out.row_step,
+					FINAL_OPERANDS_AT + first,
+					(uint16_t)bit_count(lasts & slot.siblings), SUM_PLAIN};
+
+		if (has_bit(lasts, p)) {
+			tables->operand[FINAL_OPERANDS_AT + nth].row =
+				(char *)box_row(args, comm_of(args)->rank, rank, slot.i);
+			tables->sender[nth] = (uint8_t)rank;
+		}
+		if (slot.k == 0)
+			tables->sum[FINAL_SUMS_AT + slot.i] = sum;
+	}
+}
+
+/* For a warp: fetches a batch of a source's slots, and lists the sums of those tokens. */
+DEV_INLINE bool batch_fetch(const struct coop *coop, uint32_t source, uint32_t token, bool keeps)
+{
+	const struct kernel_args *args = coop->args;
+	const uint32_t tokens = boxed_tokens(coop, source);
+	const struct slice s = {0, 0, tokens, tokens};
+	const struct batch b = batch_at(&args->route, token, tokens);
+	struct term terms[LANE_TURNS] = {{TERM_NONE, 0, false, NULL, 0, 0, NULL}};
+	struct boxed_slot slots[LANE_TURNS];
+	bool agrees = true;
+
+	if (b.slots)
+		terms_load(coop, source, s, b, terms);
+	if (b.slots && source == comm_of(args)->rank)
+		final_sums_list(coop, s, b);
+	lane_for (p, 32)
+		agrees = agrees && slot_fetch(coop, source, token * args->route.topk + p,
+					      &slots[lane_turn(p)]);
+	if (!warp_all(agrees))
+		return false;
+	if (!b.slots)
+		return true;
+	lane_for (p, args->chunk.header_weights ? b.slots : 0) {
+		struct term *term = &terms[lane_turn(p)];
+
+		term->weight = slots[lane_turn(p)].weight;
+		if (keeps)
+			term->kept->weight = term->weight;
+	}
+	terms_add_own(args, b, terms);
+	rank_sums_list(coop, source, b, terms);
+	return true;
+}
+
+DEV_INLINE bool combine_slots_fetch(const struct coop *coop, bool keeps)
+{
+	const uint32_t each = coop->args->route.batch_tokens;
+	const uint32_t two_batches = coop->shmem->most_tokens > each;
+	bool agrees = true;
+
+	warp_for (nth, comm_of(coop->args)->ranks << two_batches)
+		agrees = agrees &&
+			 batch_fetch(coop, nth >> two_batches, (nth & two_batches) * each, keeps);
+	return coop_all(agrees);
+}
+
+/* Sends a part of the pieces of the rank sums. */
+DEV_INLINE void sums_post(const struct coop *coop, uint32_t part)
+{
+	const struct kernel_args *args = coop->args;
+	const struct dev_comm *comm = comm_of(args);
+	const struct box_sums *tables = &coop->shmem->box;
+	const uint32_t sums = coop->shmem->most_tokens * comm->ranks;
+
+	warp_of_coops_for(unit, sums * args->chunk.box_pieces.n, part, stamped_sends(args))
+	{
+		const struct division at = divide(unit, args->chunk.box_pieces);
+		const struct division of = divide(at.quotient, comm->by_local_ranks);
+
+		if (of.quotient < boxed_tokens(coop, of.remainder) && tables->sum[at.quotient].to)
+			sum_post(flow_of_cells(coop, flow_of(args, 1, 0)), tables->operand,
+				 tables->sum[at.quotient], at.remainder);
+	}
+}
+
+/* Makes a coop's part of the final sums. Each warp has its own. */
+DEV_INLINE void sums_fetch(const struct coop *coop, uint32_t part)
+{
+	const struct kernel_args *args = coop->args;
+	const struct box_sums *tables = &coop->shmem->box;
+	const struct flow flow = flow_of_cells(coop, flow_of(args, 1, 0));
+	const uint32_t strips = args->route.tokens * args->chunk.box_pieces.n * PIECE_STRIPS;
+
+	warp_of_coops_for(unit, strips, part, args->schedule.coops)
+	{
+		const struct division at = divide(unit / PIECE_STRIPS, args->chunk.box_pieces);
+		const uint32_t nth = at.remainder * PIECE_STRIPS + unit % PIECE_STRIPS;
+		const struct sum sum = tables->sum[FINAL_SUMS_AT + at.quotient];
+
+		ROLLED
+		for (uint32_t tries = 0, stale;
+		     (stale = sum_fetch(flow, tables->operand, sum, nth)); tries++) {
+			const uint32_t late = sum.first + lowest_bit(stale);
+
+			if (!cells_await(coop,
+					 (const uint64_t *)tables->operand[late].row +
+						 (size_t)(nth * STRIP_CELLS),
+					 STRIP_CELLS, tries, FAULT_WAIT_SUMS,
+					 tables->sender[late - FINAL_OPERANDS_AT]))
+				return;
+		}
+	}
+}
+
+/* As stamped_dispatch(). */
+DEV_INLINE bool stamped_combine(struct coop *coop, struct coop_place place)
+{
+	bool is_stamped = stamped_begin(coop);
+
+	if (is_stamped && ticket_drawn(coop) == 0)
+		combine_slots_post(coop);
+	is_stamped = is_stamped && combine_slots_fetch(coop, place.last);
+	send_for(nth, coop) if (is_stamped) sums_post(coop, nth);
+	if (!is_stamped)
+		return false;
+	stream_release();
+	sums_fetch(coop, place.index);
+	return true;
+}
+
+#endif
