@@ -34,7 +34,7 @@ DEV_INLINE void dispatch_run(const struct kernel_args *args, struct shmem *shmem
 	if (counts)
 		own_tile_fill(&coop, ids);
 	if (coop_begin(&coop, has_credits) &&
-	    !(stamped_sends(args) && stamped_dispatch(&coop, place)))
+	    !(counts && may_be_stamped(args) && stamped_dispatch(&coop, place)))
 		dispatch_items_run(&coop);
 	coop_end(&coop, call_chunks(&coop), 0);
 }
@@ -47,7 +47,7 @@ DEV_INLINE void combine_run(const struct kernel_args *args, struct shmem *shmem,
 
 	launch_begin(args, place);
 	if (coop_begin(&coop, coop_load(&coop)) &&
-	    !(stamped_sends(args) && stamped_combine(&coop, place)))
+	    !(may_be_stamped(args) && stamped_combine(&coop, place)))
 		combine_items_run(&coop);
 	chunks = is_direct(&coop) ? 0 : call_chunks(&coop);
 	coop_end(&coop, combine_buffered_chunks(args, chunks), combine_steps(args, chunks));

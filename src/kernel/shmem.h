@@ -59,9 +59,17 @@ struct own_route {
 	uint32_t plan[SHORT_PLAN_WORDS];
 	uint32_t bins[SHORT_BINS];
 	uint16_t expert[SHORT_SLOTS];
-	/* The slots in a stamped dispatch's boxes. */
-	uint64_t dst_index[BOX_RANKS][BOX_SLOTS];
-	float weight[BOX_RANKS][BOX_SLOTS];
+};
+
+/* What a stamped dispatch has found in its boxes. Tokens go by number, and then by source. */
+struct box_arrivals {
+	uint64_t dst_index[BOX_RANKS * BOX_SLOTS];
+	float weight[BOX_RANKS * BOX_SLOTS];
+	struct {
+		uint32_t own_slots;
+		uint32_t in_rank, copies;
+	} token[BOX_TOKENS * BOX_RANKS];
+	uint32_t most_tokens;
 };
 
 struct shmem {
@@ -86,11 +94,13 @@ struct shmem {
 		struct pack_tables pack;
 		struct pull_tables pull;
 		struct sum_tables sum;
-		struct box_sums box;
+		struct row_ref box_copy[BOX_RANKS * BOX_SLOTS];
+		struct box_sums box_sums;
 	};
 
 	/* On a GPU, only a coop that has its block to itself has room past COOP_PLAN_WORDS. */
 	struct own_route own;
+	struct box_arrivals arrivals;
 };
 
 #endif

@@ -51,6 +51,13 @@ DEV_NOINLINE void boxes_sweep(const struct transport *t, uint64_t seq)
 		store_release_sys(&own_channel(t)->swept, seq + 1);
 }
 
+/* The host has seen to all but the first. They spare the kernels the code for other cases. */
+DEV_INLINE bool may_be_stamped(const struct kernel_args *args)
+{
+	return stamped_sends(args) && comm_of(args)->nodes == 1 &&
+	       comm_of(args)->ranks <= BOX_RANKS;
+}
+
 /* Whether the rank tries. All its coops find the same, unless the group fails. */
 DEV_INLINE bool stamped_begin(struct coop *coop)
 {
@@ -88,19 +95,15 @@ DEV_INLINE uint32_t slot_shape(const struct coop *coop, uint32_t p)
 	return own_shape(coop, MIN(p, SHAPE_FIELDS - 1U));
 }
 
-/* Every slot of a box must be sent, whatever the tokens. */
-DEV_INLINE void slot_post(const struct coop *coop, uint32_t p, uint64_t dst_index, float weight)
+/* The n-th of all boxes' slots. Every one must be sent, whatever the tokens. */
+DEV_INLINE void slot_post(const struct coop *coop, uint32_t nth, uint64_t dst_index, float weight)
 {
 	const struct transport *t = transport_of(coop);
-	const uint32_t stamp = stamp_of(coop->shmem->seq), shape = slot_shape(coop, p);
+	const uint32_t stamp = stamp_of(coop->shmem->seq), p = nth % BOX_SLOTS;
+	uint64_t *cells = box_of(t, nth / BOX_SLOTS, t->comm.rank) + (size_t)(p * SLOT_CELLS);
 
-	UNROLL
-	for (uint32_t holder = 0; holder < BOX_RANKS && holder < t->comm.ranks; holder++) {
-		uint64_t *cells = box_of(t, holder, t->comm.rank) + (size_t)(p * SLOT_CELLS);
-
-		pair_store(cells, stamp, (uint32_t)dst_index, (uint32_t)(dst_index >> 32));
-		pair_store(cells + 2, stamp, shape, bits_of(weight));
-	}
+	pair_store(cells, stamp, (uint32_t)dst_index, (uint32_t)(dst_index >> 32));
+	pair_store(cells + 2, stamp, slot_shape(coop, p), bits_of(weight));
 }
 
 /* False if the source does not try the same call, or if the group has failed. */

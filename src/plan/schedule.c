@@ -278,22 +278,24 @@ static struct schedule lone_schedule(const struct kernel_args *args, struct devi
 	return s;
 }
 
-/*
- * Shares a stamped call out. The last coop starts late, so the others send. A dispatch's last also
- * reports the plan, and its first send is the header alone.
- */
+/* Of the coops but those that are `busy`, as many as so many pieces are worth. */
+static uint32_t coops_for_pieces(uint32_t pieces, uint32_t coops, uint32_t busy)
+{
+	return MIN(DIV_UP(pieces, COOP_PIECES), MAX(coops, busy + 1) - busy);
+}
+
+/* The last coop starts late, so it sends nothing. A dispatch's first send is its slots alone. */
 static void stamped_schedule(const struct kernel_args *args, struct schedule *s)
 {
-	const uint32_t ranks = comm_of(args)->ranks, tokens = MAX(args->route.tokens, 1);
-	const uint32_t pieces = tokens * args->chunk.box_pieces.n, others = MAX(s->coops - 1, 1);
+	const uint32_t own = MAX(args->route.tokens, 1) * args->chunk.box_pieces.n;
+	const uint32_t all = comm_of(args)->ranks * own;
 
 	if (kind_of(args) == CALL_COMBINE) {
-		s->stamped_sends = MIN(DIV_UP(ranks * pieces, COOP_PIECES), others);
-		return;
+		s->stamped_sends = coops_for_pieces(all, s->coops, 1);
+	} else {
+		s->stamped_sends = 1 + coops_for_pieces(own, s->coops, 2);
+		s->stamped_workers = coops_for_pieces(all, s->coops, 2);
 	}
-	s->stamped_sends = 1 + MIN(DIV_UP(pieces, COOP_PIECES), MAX(others - 1, 1));
-	s->stamped_parts = divisor_of(MIN(MAX(others / ranks, 1), tokens));
-	s->stamped_workers = MIN(ranks * s->stamped_parts.n, others);
 }
 
 struct schedule schedule_make(const struct kernel_args *args, struct device_share share)

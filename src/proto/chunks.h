@@ -107,8 +107,8 @@ struct schedule {
 	struct divisor lone_shares;
 
 	/* A stamped call's. It has no sends unless the rank is to try one. */
-	uint32_t stamped_sends, stamped_workers;
-	struct divisor stamped_parts; /* of a source's tokens */
+	uint32_t stamped_sends;
+	uint32_t stamped_workers; /* that copy what a dispatch receives */
 
 	/* A dispatch's. */
 	uint32_t fixed_sections; /* a received token's row follows from its source's count alone */

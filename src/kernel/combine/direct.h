@@ -118,7 +118,7 @@ DEV_INLINE bool direct_send(struct coop *coop, uint32_t source, uint32_t batch)
 	if (IN_LONG(!args->route.dense_tokens))
 		places_find(coop, places_of(coop, source), source_tokens(coop, source), s);
 	if (b.slots) {
-		struct term terms[LANE_TURNS] = {{TERM_NONE, 0, false, NULL, 0, 0, NULL}};
+		struct term terms[LANE_TURNS] = {no_term()};
 
 		terms_load(coop, source, s, b, terms);
 		terms_add_own(args, b, terms);
@@ -297,7 +297,7 @@ DEV_INLINE bool direct_list(const struct coop *coop, uint32_t batch, struct slic
 {
 	const struct kernel_args *args = coop->args;
 	const uint32_t slot_in_buffer = direct_slot(args, comm_of(args)->local_rank, batch);
-	struct term terms[LANE_TURNS] = {{TERM_NONE, 0, false, NULL, 0, 0, NULL}};
+	struct term terms[LANE_TURNS] = {no_term()};
 	struct answer answers[LANE_TURNS] = {{0, 0, 0, NULL}};
 
 	answers_find(args, slot_in_buffer, s, b, answers, terms);

@@ -74,7 +74,7 @@ DEV_INLINE void final_list(const struct coop *coop, uint32_t chunk, struct slice
 
 	batch_for (b, &coop->args->route, lists_all ? 0 : s.offset,
 		   lists_all ? s.chunk_n : s.offset + s.n) {
-		struct term terms[LANE_TURNS] = {{TERM_NONE, 0, false, NULL, 0, 0, NULL}};
+		struct term terms[LANE_TURNS] = {no_term()};
 
 		terms_of_nodes(coop, chunk, s, b, terms);
 		terms_list(coop, s, b, terms, TO_OUTPUT, NULL);

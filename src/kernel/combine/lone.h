@@ -10,7 +10,7 @@
 DEV_INLINE void lone_sum(const struct coop *coop, struct slice s, struct share share)
 {
 	batch_for (b, &coop->args->route, 0, s.n) {
-		struct term terms[LANE_TURNS] = {{TERM_NONE, 0, false, NULL, 0, 0, NULL}};
+		struct term terms[LANE_TURNS] = {no_term()};
 
 		terms_load(coop, 0, s, b, terms);
 		terms_reweigh(coop->args, 0, s, b, terms, share.nth == 0);

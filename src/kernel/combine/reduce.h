@@ -96,7 +96,7 @@ DEV_INLINE bool reduce_list(const struct coop *coop, const struct reduction *r, 
 	bool waits = r->foresees ? warp() == 0 : is_last_warp() || b.slots;
 
 	for (; b.slots || waits; b = batch_next(route, b, end)) {
-		struct term terms[LANE_TURNS] = {{TERM_NONE, 0, false, NULL, 0, 0, NULL}};
+		struct term terms[LANE_TURNS] = {no_term()};
 
 		if (b.slots)
 			terms_load(coop, r->step.source, r->s, b, terms);

@@ -26,14 +26,14 @@ DEV_INLINE void combine_slots_post(const struct coop *coop)
 	const struct route *route = &args->route;
 
 	intent_send(coop, INTENT_STAMPED + route->tokens);
-	coop_for (p, BOX_SLOTS) {
-		const struct division at = divide(p, route->by_topk);
+	coop_for (nth, comm_of(args)->ranks * BOX_SLOTS) {
+		const struct division at = divide(nth % BOX_SLOTS, route->by_topk);
 		float weight = 0;
 
 		if (args->chunk.header_weights && at.quotient < route->tokens)
-			route->send_entries[p].weight = weight =
+			route->send_entries[nth % BOX_SLOTS].weight = weight =
 				own_weight(args, at.quotient, at.remainder);
-		slot_post(coop, p, 0, weight);
+		slot_post(coop, nth, 0, weight);
 	}
 }
 
@@ -43,7 +43,7 @@ DEV_INLINE void rank_sums_list(const struct coop *coop, uint32_t source, struct 
 {
 	const struct kernel_args *args = coop->args;
 	const struct dev_comm *comm = comm_of(args);
-	struct box_sums *tables = &coop->shmem->box;
+	struct box_sums *tables = &coop->shmem->box_sums;
 	uint32_t present = 0, adding = 0;
 
 	slot_for (p, b) {
@@ -74,7 +74,7 @@ DEV_INLINE void rank_sums_list(const struct coop *coop, uint32_t source, struct 
 DEV_INLINE void final_sums_list(const struct coop *coop, struct slice s, struct batch b)
 {
 	const struct kernel_args *args = coop->args;
-	struct box_sums *tables = &coop->shmem->box;
+	struct box_sums *tables = &coop->shmem->box_sums;
 	uint32_t ranks[LANE_TURNS] = {0}, same[LANE_TURNS], lasts = 0;
 
 	slot_for (p, b)
@@ -105,49 +105,64 @@ DEV_INLINE void final_sums_list(const struct coop *coop, struct slice s, struct 
 	}
 }
 
-/* For a warp: fetches a batch of a source's slots, and lists the sums of those tokens. */
-DEV_INLINE bool batch_fetch(const struct coop *coop, uint32_t source, uint32_t token, bool keeps)
+/* For a warp: gives a batch's terms the weights that their source has sent. */
+DEV_INLINE bool weights_fetch(const struct coop *coop, uint32_t source, struct batch b,
+			      struct term *terms, bool keeps)
 {
-	const struct kernel_args *args = coop->args;
-	const uint32_t tokens = boxed_tokens(coop, source);
-	const struct slice s = {0, 0, tokens, tokens};
-	const struct batch b = batch_at(&args->route, token, tokens);
-	struct term terms[LANE_TURNS] = {{TERM_NONE, 0, false, NULL, 0, 0, NULL}};
-	struct boxed_slot slots[LANE_TURNS];
 	bool agrees = true;
 
-	if (b.slots)
-		terms_load(coop, source, s, b, terms);
-	if (b.slots && source == comm_of(args)->rank)
-		final_sums_list(coop, s, b);
-	lane_for (p, 32)
-		agrees = agrees && slot_fetch(coop, source, token * args->route.topk + p,
-					      &slots[lane_turn(p)]);
+	/* All 32, for the shape. */
+	lane_for (p, 32) {
+		struct term *term = &terms[lane_turn(p)];
+		struct boxed_slot slot;
+
+		agrees = agrees &&
+			 slot_fetch(coop, source, b.first * coop->args->route.topk + p, &slot);
+		if (agrees && p < b.slots)
+			term->weight = slot.weight;
+	}
 	if (!warp_all(agrees))
 		return false;
-	if (!b.slots)
-		return true;
-	lane_for (p, args->chunk.header_weights ? b.slots : 0) {
-		struct term *term = &terms[lane_turn(p)];
-
-		term->weight = slots[lane_turn(p)].weight;
-		if (keeps)
-			term->kept->weight = term->weight;
-	}
-	terms_add_own(args, b, terms);
-	rank_sums_list(coop, source, b, terms);
+	lane_for (p, keeps ? b.slots : 0)
+		terms[lane_turn(p)].kept->weight = terms[lane_turn(p)].weight;
 	return true;
 }
 
-DEV_INLINE bool combine_slots_fetch(const struct coop *coop, bool keeps)
+/* Lists all sums. With new weights it must wait for the slots, and is false if those disagree. */
+DEV_INLINE bool box_sums_list(const struct coop *coop, bool keeps_weights)
 {
-	const uint32_t each = coop->args->route.batch_tokens;
+	const struct kernel_args *args = coop->args;
+	const uint32_t each = args->route.batch_tokens;
 	const uint32_t two_batches = coop->shmem->most_tokens > each;
 	bool agrees = true;
 
-	warp_for (nth, comm_of(coop->args)->ranks << two_batches)
-		agrees = agrees &&
-			 batch_fetch(coop, nth >> two_batches, (nth & two_batches) * each, keeps);
+	warp_for (nth, comm_of(args)->ranks << two_batches) {
+		const uint32_t source = nth >> two_batches, tokens = boxed_tokens(coop, source);
+		const struct slice s = {0, 0, tokens, tokens};
+		const struct batch b = batch_at(&args->route, (nth & two_batches) * each, tokens);
+		struct term terms[LANE_TURNS] = {no_term()};
+
+		if (b.slots)
+			terms_load(coop, source, s, b, terms);
+		if (b.slots && source == comm_of(args)->rank)
+			final_sums_list(coop, s, b);
+		if (args->chunk.header_weights)
+			agrees = agrees && weights_fetch(coop, source, b, terms, keeps_weights);
+		if (agrees && b.slots) {
+			terms_add_own(args, b, terms);
+			rank_sums_list(coop, source, b, terms);
+		}
+	}
+	return coop_all(agrees);
+}
+
+DEV_INLINE bool slots_agree(const struct coop *coop)
+{
+	struct boxed_slot slot;
+	bool agrees = true;
+
+	coop_for_from_last (nth, comm_of(coop->args)->ranks * 32)
+		agrees = agrees && slot_fetch(coop, nth / 32, nth % 32, &slot);
 	return coop_all(agrees);
 }
 
@@ -156,7 +171,7 @@ DEV_INLINE void sums_post(const struct coop *coop, uint32_t part)
 {
 	const struct kernel_args *args = coop->args;
 	const struct dev_comm *comm = comm_of(args);
-	const struct box_sums *tables = &coop->shmem->box;
+	const struct box_sums *tables = &coop->shmem->box_sums;
 	const uint32_t sums = coop->shmem->most_tokens * comm->ranks;
 
 	warp_of_coops_for(unit, sums * args->chunk.box_pieces.n, part, stamped_sends(args))
@@ -174,7 +189,7 @@ DEV_INLINE void sums_post(const struct coop *coop, uint32_t part)
 DEV_INLINE void sums_fetch(const struct coop *coop, uint32_t part)
 {
 	const struct kernel_args *args = coop->args;
-	const struct box_sums *tables = &coop->shmem->box;
+	const struct box_sums *tables = &coop->shmem->box_sums;
 	const struct flow flow = flow_of_cells(coop, flow_of(args, 1, 0));
 	const uint32_t strips = args->route.tokens * args->chunk.box_pieces.n * PIECE_STRIPS;
 
@@ -206,9 +221,9 @@ DEV_INLINE bool stamped_combine(struct coop *coop, struct coop_place place)
 
 	if (is_stamped && ticket_drawn(coop) == 0)
 		combine_slots_post(coop);
-	is_stamped = is_stamped && combine_slots_fetch(coop, place.last);
+	is_stamped = is_stamped && box_sums_list(coop, place.last);
 	send_for(nth, coop) if (is_stamped) sums_post(coop, nth);
-	if (!is_stamped)
+	if (!is_stamped || (!coop->args->chunk.header_weights && !slots_agree(coop)))
 		return false;
 	stream_release();
 	sums_fetch(coop, place.index);

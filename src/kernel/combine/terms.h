@@ -34,6 +34,13 @@ struct term {
 	struct recv_entry *kept;
 };
 
+DEV_INLINE struct term no_term(void)
+{
+	const struct term term = {TERM_NONE, 0, false, NULL, 0, 0, NULL};
+
+	return term;
+}
+
 /* A source's places in a route that has none for tokens that did not come. */
 DEV_INLINE struct places places_of(const struct coop *coop, uint32_t source)
 {

@@ -64,6 +64,15 @@ DEV_INLINE struct seat seat_of(const struct coop *coop, uint32_t source, struct 
 	return seat;
 }
 
+DEV_INLINE struct row_ref seat_row(const struct kernel_args *args, uint32_t source,
+				   struct arrival a, struct seat seat)
+{
+	const struct route *route = &args->route;
+
+	return array_row_in(&args->out, seat.row,
+			    route->per_expert ? local_expert(route, a.dst_index) : source);
+}
+
 /* One thread: whether a slot lies within the caller's arrays and the route. */
 DEV_INLINE bool seat_exists(const struct route *route, struct arrival a, struct seat seat)
 {
@@ -198,9 +207,7 @@ DEV_INLINE bool deliver(const struct coop *coop, uint32_t source, struct batch b
 			copies &= -copies;
 		if (has_bit(copies, p))
 			tables->moves.copy[slot.i * route->topk + bits_before(copies, p)] =
-				array_row_in(&args->out, seat.row,
-					     route->per_expert ? local_expert(route, a.dst_index)
-							       : source);
+				seat_row(args, source, a, seat);
 		if (slot.k == 0)
 			tables->moves.copies[slot.i] = (uint8_t)bit_count(copies);
 		if (!lost)

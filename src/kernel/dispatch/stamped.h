@@ -11,8 +11,15 @@
 /* Before the launch may begin. A barrier must follow. */
 DEV_INLINE void stamped_counts_clear(const struct coop *coop)
 {
+	struct box_arrivals *arrivals = &coop->shmem->arrivals;
+
 	coop_for_from_last (i, coop->args->route.plan_words)
 		coop->shmem->own.plan[i] = 0;
+	coop_for (i, BOX_TOKENS * BOX_RANKS)
+		arrivals->token[i].own_slots = arrivals->token[i].in_rank =
+			arrivals->token[i].copies = 0;
+	if (is_spare_thread())
+		arrivals->most_tokens = 0;
 }
 
 /* It also keeps the route's send part. */
@@ -21,13 +28,13 @@ DEV_INLINE void dispatch_slots_post(const struct coop *coop)
 	const struct route *route = &coop->args->route;
 
 	intent_send(coop, INTENT_STAMPED + route->tokens);
-	coop_for (p, BOX_SLOTS) {
-		const struct division at = divide(p, route->by_topk);
+	coop_for (nth, comm_of(coop->args)->ranks * BOX_SLOTS) {
+		const struct division at = divide(nth % BOX_SLOTS, route->by_topk);
 		struct send_entry entry = {DST_NO_EXPERT, 0, NOBODY, NOBODY};
 
 		if (at.quotient < route->tokens)
 			entry = entry_send(coop, at.quotient, at.remainder);
-		slot_post(coop, p, entry.dst_index, entry.weight);
+		slot_post(coop, nth, entry.dst_index, entry.weight);
 	}
 }
 
@@ -56,88 +63,116 @@ DEV_INLINE void tokens_post(const struct coop *coop, uint32_t part, uint32_t par
 DEV_INLINE bool dispatch_slots_fetch(const struct coop *coop)
 {
 	const struct route *route = &coop->args->route;
-	struct own_route *own = &coop->shmem->own;
+	const uint32_t ranks = comm_of(coop->args)->ranks;
+	struct shmem *shmem = coop->shmem;
+	struct box_arrivals *arrivals = &shmem->arrivals;
 
-	coop_for (nth, comm_of(coop->args)->ranks * BOX_SLOTS) {
+	coop_for (nth, ranks * BOX_SLOTS) {
 		const uint32_t source = nth / BOX_SLOTS, p = nth % BOX_SLOTS;
-		uint32_t *counts = plan_unsummed(route, own->plan, source, 0), expert;
+		const struct division at = divide(p, route->by_topk);
+		const uint32_t token = at.quotient * ranks + source;
+		uint32_t *counts = plan_unsummed(route, shmem->own.plan, source, 0), expert;
 		struct boxed_slot slot;
 
 		if (!slot_fetch(coop, source, p, &slot))
 			return false;
-		own->dst_index[source][p] = slot.dst_index;
-		own->weight[source][p] = slot.weight;
-		if (!p)
-			own->plan[source] = slot.tokens;
-		expert = local_expert(route, slot.dst_index);
-		if (expert < route->local_experts) {
-			coop_atomic_max(counts, dst_in_rank(slot.dst_index) + 1);
-			coop_atomic_add(&counts[1 + expert], 1);
+		arrivals->dst_index[nth] = slot.dst_index;
+		arrivals->weight[nth] = slot.weight;
+		if (!p) {
+			shmem->own.plan[source] = slot.tokens;
+			coop_atomic_max(&arrivals->most_tokens, slot.tokens);
 		}
+		expert = local_expert(route, slot.dst_index);
+		if (expert >= route->local_experts)
+			continue;
+		coop_atomic_add(&counts[1 + expert], 1);
+		if (coop_atomic_or(&arrivals->token[token].own_slots, 1U << at.remainder))
+			continue;
+		coop_atomic_add(counts, 1);
+		arrivals->token[token].in_rank = dst_in_rank(slot.dst_index);
 	}
 	return true;
 }
 
-/* Delivers a slice of a source's tokens. Each warp has its own result. */
-DEV_INLINE void tokens_fetch(const struct coop *coop, uint32_t source, struct slice s)
+/* Lists the copies of all tokens, and may record them. The report sees to a slot without a seat. */
+DEV_INLINE void slots_seat(const struct coop *coop, bool records)
 {
 	const struct kernel_args *args = coop->args;
-	const struct own_route *own = &coop->shmem->own;
-	const struct moves *moves = &coop->shmem->pull.moves;
-	const uint64_t *rows = box_row(args, comm_of(args)->rank, source, s.token);
-	const uint32_t topk = args->route.topk;
-	const struct flow flow = flow_of_cells(coop, flow_of_tokens(args, 1, 0));
+	const struct route *route = &args->route;
+	const uint32_t ranks = comm_of(args)->ranks;
+	struct box_arrivals *arrivals = &coop->shmem->arrivals;
 
-	batch_for (b, &args->route, 0, s.n) {
-		struct arrival arrivals[LANE_TURNS] = {{0, 0, 0}};
+	coop_for (nth, ranks * BOX_SLOTS) {
+		const uint32_t source = nth / BOX_SLOTS;
+		const struct division at = divide(nth % BOX_SLOTS, route->by_topk);
+		const uint32_t token = at.quotient * ranks + source;
+		const struct slot slot = {at.quotient, at.remainder, 0, 0};
+		const struct arrival a = {arrivals->dst_index[nth], arrivals->weight[nth], slot.i};
+		uint32_t own_slots;
+		struct seat seat;
 
-		slot_for (p, b) {
-			const uint32_t nth = (s.token + b.first) * topk + p;
-			const struct arrival a = {own->dst_index[source][nth],
-						  own->weight[source][nth],
-						  s.token + slot_of(&args->route, b, p).i};
-
-			arrivals[lane_turn(p)] = a;
-		}
-		deliver(coop, source, b, arrivals);
+		if (slot.i >= source_tokens(coop, source))
+			continue;
+		own_slots = arrivals->token[token].own_slots;
+		seat = seat_of(coop, source, a, arrivals->token[token].in_rank);
+		if (own_slots && (seat.place >= route->recv_room ||
+				  (seat.row >= route->rows && (seat.own || !route->per_expert))))
+			continue;
+		if (seat.own && (route->per_expert || slot.k == lowest_bit(own_slots)))
+			coop->shmem->box_copy[nth - slot.k +
+					      coop_atomic_add(&arrivals->token[token].copies, 1)] =
+				seat_row(args, source, a, seat);
+		if (records)
+			slot_record(coop, source, slot, a, seat, own_slots);
 	}
 	coop_sync();
-	warp_for (unit, s.n * args->chunk.box_pieces.n) {
-		const struct division at = divide(unit, args->chunk.box_pieces);
-		const uint64_t *cells = rows + (size_t)(unit * PIECE_CELLS);
-		const uint32_t copies = moves->copies[at.quotient];
+}
+
+/* Copies a part of the pieces that have come for this rank. A warp may fail alone. */
+DEV_INLINE void tokens_fetch(const struct coop *coop, uint32_t part, uint32_t parts)
+{
+	const struct kernel_args *args = coop->args;
+	const struct dev_comm *comm = comm_of(args);
+	const struct divisor pieces = args->chunk.box_pieces;
+	const struct flow flow = flow_of_cells(coop, flow_of_tokens(args, 1, 0));
+
+	warp_of_coops_for(unit, coop->shmem->arrivals.most_tokens * comm->ranks * pieces.n, part,
+			  parts)
+	{
+		const struct division at = divide(unit, pieces);
+		const struct division of = divide(at.quotient, comm->by_local_ranks);
+		const uint32_t source = of.remainder, i = of.quotient;
+		const uint32_t copies = coop->shmem->arrivals.token[at.quotient].copies;
+		const struct row_ref *to =
+			&coop->shmem->box_copy[source * BOX_SLOTS + i * args->route.topk];
+		const uint64_t *cells =
+			box_row(args, comm->rank, source, i) + (size_t)(at.remainder * PIECE_CELLS);
 
 		ROLLED
 		for (uint32_t tries = 0;
-		     copies && !piece_fetch(flow, cells, at.remainder,
-					    &moves->copy[(size_t)(at.quotient * topk)], copies);
-		     tries++)
+		     copies && !piece_fetch(flow, cells, at.remainder, to, copies); tries++)
 			if (!cells_await(coop, cells, PIECE_CELLS, tries, FAULT_WAIT_ROWS, source))
 				return;
 	}
 }
 
-/* As in a lone dispatch, the report fails the group if a slot has no seat. */
+/* The last coop reports the plan, the one before it records the tokens, and the first have rows. */
 DEV_INLINE void stamped_receive(struct coop *coop, struct coop_place place)
 {
 	const struct kernel_args *args = coop->args;
-	const struct schedule *schedule = &args->schedule;
-	const uint32_t fill =
-		rotate(place.index, schedule->coops - schedule->stamped_workers, schedule->coops);
-	const uint32_t items = comm_of(args)->ranks * schedule->stamped_parts.n;
+	const uint32_t coops = args->schedule.coops, workers = args->schedule.stamped_workers;
+	const uint32_t before_last = coops - 1 - place.index;
+	const uint32_t fill = rotate(before_last, coops - MIN(coops, 2U), coops);
+	const bool has_rows = place.index < workers, records = before_last == MIN(coops - 1, 1U);
 
-	if (place.last || fill < schedule->fills || !has_fixed_sections(args))
+	if (place.last || fill < args->schedule.fills ||
+	    ((has_rows || records) && !has_fixed_sections(args)))
 		plan_sum(coop);
-	ROLLED
-	for (uint32_t nth = place.index; place.index < schedule->stamped_workers && nth < items;
-	     nth += schedule->stamped_workers, coop_sync()) {
-		const struct division at = divide(nth, schedule->stamped_parts);
-
-		tokens_fetch(coop, at.quotient,
-			     slice_of(&args->chunk, 0, at.remainder, schedule->stamped_parts,
-				      source_tokens(coop, at.quotient)));
-	}
-	if (fill < schedule->fills)
+	if (has_rows || records)
+		slots_seat(coop, records);
+	if (has_rows)
+		tokens_fetch(coop, place.index, workers);
+	if (fill < args->schedule.fills)
 		padding_fill(coop, fill);
 	if (place.last)
 		own_plan_report(coop);

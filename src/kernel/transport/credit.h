@@ -34,7 +34,7 @@ DEV_INLINE bool credits_have_come(const struct transport *t)
  * Waits until all who read this rank's buffers have consumed the round `seq`: each local rank, and
  * by its proxy each linked rank's whole node. This rank counts among them if it has `own` rounds.
  */
-DEV_INLINE bool credit_wait(const struct transport *t, uint64_t seq, bool own)
+DEV_NOINLINE bool credit_wait(const struct transport *t, uint64_t seq, bool own)
 {
 	const struct dev_comm *comm = &t->comm;
 	bool ok = true;
