@@ -406,7 +406,7 @@ EXTRA_DIST = src/gpu/echo.cu src/gpu/kernels.cu CONTRIBUTING.md test/builds/coop
 	test/builds/nccl_ep.sh test/tools/perf.sh test/model/protocol.pml test/providers/suites.sh test/providers/cxi.sh test/providers/hmem.sh \
 	test/providers/providers.sh test/builds/races.sh test/tools/report.py test/providers/roce.sh \
 	test/support/sanitizer.sh test/standin/engine.cu test/builds/wheel.sh test/tools/manual.py \
-	test/tools/launchers.py test/model/calls.pml test/model/work.pml
+	test/tools/launchers.py test/model/calls.pml test/model/stamped.pml test/model/work.pml
 
 dist-hook:
 	cd $(distdir)/python && rm -rf *.egg-info */*.so ferry_tools/ferry_info \

@@ -1,9 +1,9 @@
 #!/usr/bin/env bash
-# From the build folder: searches all states of protocol.pml, and expects its mutants to fail.
+# From the build folder: searches all states of the models, and expects their mutants to fail.
 # TEST_LONG=1 adds larger layouts, which take minutes and up to 4 GB.
 set -euo pipefail
 
-model=$(realpath "$(dirname "$0")/protocol.pml")
+models=$(realpath "$(dirname "$0")") model=protocol
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
 cd "$scratch"
@@ -41,7 +41,7 @@ expect() {
 
 # The arguments are the model's parameters.
 search() {
-	spin "${@/#/-D}" -a "$model"
+	spin "${@/#/-D}" -a "$models/$model.pml"
 	cc "$optimise" -w -DSAFETY -DNOREDUCE -DVECTORSZ=2048 -DMEMLIM=3800 pan.c -o pan
 	expect correct "$@"
 }
@@ -80,9 +80,14 @@ mutant NO_LATER_PULL overwrite
 search NODES=3 CALLS=overlapped LARGE=526 SMALL=301 SHORT=011 FIXED=010 IN_PLACE=110
 mutant NO_LOAN_WAIT 'stray access'
 mutant NO_LOAN_RETURN deadlock
+model=stamped search RANKS=2 CALLS=5
+mutant NO_CREDIT_WAIT overwrite
+mutant NO_SWEEP 'wrong chunk'
+mutant NO_INTENT deadlock
 
 if [[ ${TEST_LONG:-} == 1 ]]; then
 	optimise=-O1
+	model=stamped search RANKS=3 CALLS=1
 	search NODES=22 CALLS=layer LARGE=3000 ROUNDS=2 IN_PLACE=0110
 	mutant LONE_CREDIT overwrite
 	search NODES=11 CALLS=layer LARGE=62 EARLY_CREDITS
@@ -103,4 +108,4 @@ if [[ ${TEST_LONG:-} == 1 ]]; then
 	search NODES=4 CALLS=in_a_row LARGE=5206 SMALL=3014 SHORT=0110 FIXED=1100 IN_PLACE=1111 SPLIT=0001
 	search NODES=4 CALLS=overlapped LARGE=5206 SMALL=3014 SHORT=0110 FIXED=1100 IN_PLACE=1011
 fi
-echo "The model holds, and all its mutants were caught."
+echo "The models hold, and all their mutants were caught."
