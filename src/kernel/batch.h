@@ -18,8 +18,9 @@ enum {
 static_assert(FERRY_MAX_TOPK == 1 << SLOT_BITS, "they hold any slot's number");
 
 struct batch {
-	uint32_t first; /* token, of a chunk or a slice */
-	uint32_t slots; /* of all its tokens; 0 if it has none */
+	uint32_t first;	      /* token, of a chunk or a slice */
+	uint32_t slots;	      /* of all its tokens; 0 if it has none */
+	struct divisor width; /* a token's slots */
 };
 
 /* Where one of a batch's slots belongs. */
@@ -31,7 +32,8 @@ struct slot {
 
 DEV_INLINE struct batch batch_at(const struct route *route, uint32_t first, uint32_t end)
 {
-	const struct batch b = {first, count_within(end, first, route->batch_tokens) * route->topk};
+	const struct batch b = {first, count_within(end, first, route->batch_tokens) * route->topk,
+				route->by_topk};
 
 	return b;
 }
@@ -60,11 +62,11 @@ DEV_INLINE struct batch batch_next(const struct route *route, struct batch b, ui
 	for (uint32_t p = LANE_TURNS > 1 ? lane() : MIN(lane(), (b).slots - 1), p##_turn = 0;      \
 	     LANE_TURNS > 1 ? (p) < (b).slots : !p##_turn; p##_turn++, (p) += LANES)
 
-DEV_INLINE struct slot slot_of(const struct route *route, struct batch b, uint32_t p)
+DEV_INLINE struct slot slot_of(struct batch b, uint32_t p)
 {
-	const struct division at = divide(p, route->by_topk);
+	const struct division at = divide(p, b.width);
 	const struct slot slot = {b.first + at.quotient, at.remainder, p - at.remainder,
-				  bits_below(route->topk) << (p - at.remainder)};
+				  bits_below(b.width.n) << (p - at.remainder)};
 
 	return slot;
 }

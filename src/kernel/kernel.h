@@ -33,9 +33,13 @@ DEV_INLINE void dispatch_run(const struct kernel_args *args, struct shmem *shmem
 	has_credits = coop_load(&coop);
 	if (counts)
 		own_tile_fill(&coop, ids);
-	if (coop_begin(&coop, has_credits) &&
-	    !(counts && may_be_stamped(args) && stamped_dispatch(&coop, place)))
+	if (coop_begin(&coop, has_credits)) {
+		if (counts && may_be_stamped(args) && stamped_dispatch(&coop, place)) {
+			coop_end(&coop, 0, 0);
+			return;
+		}
 		dispatch_items_run(&coop);
+	}
 	coop_end(&coop, call_chunks(&coop), 0);
 }
 
@@ -46,9 +50,13 @@ DEV_INLINE void combine_run(const struct kernel_args *args, struct shmem *shmem,
 	uint32_t chunks;
 
 	launch_begin(args, place);
-	if (coop_begin(&coop, coop_load(&coop)) &&
-	    !(may_be_stamped(args) && stamped_combine(&coop, place)))
+	if (coop_begin(&coop, coop_load(&coop))) {
+		if (may_be_stamped(args) && stamped_combine(&coop, place)) {
+			coop_end(&coop, 0, 0);
+			return;
+		}
 		combine_items_run(&coop);
+	}
 	chunks = is_direct(&coop) ? 0 : call_chunks(&coop);
 	coop_end(&coop, combine_buffered_chunks(args, chunks), combine_steps(args, chunks));
 }

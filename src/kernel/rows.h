@@ -8,7 +8,7 @@
  *       flow is listed, it has a barrier between its first loads and its first look at `moves`. So
  *       some warps can fill that table while the others load. `width` is the most copies of a row.
  *   rows_sum(flow, operands, sums, share)
- *       After a barrier that follows the filling of both tables. There are up to 32 sums.
+ *       Begins with a barrier, by which both tables must be filled. There are up to 32 sums.
  *   rows_fill(at, bytes, byte)
  *
  * A warp calls these, for the n-th piece or strip of an aligned row in a box. A post writes all of

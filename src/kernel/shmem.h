@@ -88,7 +88,7 @@ struct shmem {
 	union {
 		struct {
 			uint32_t bins[COUNT_BINS];
-			uint16_t expert[GROUP_SLOTS];
+			uint16_t expert[RUN_GROUPS * GROUP_SLOTS];
 		} count;
 		bool absent[FERRY_MAX_RANKS]; /* the masks, at one moment */
 		struct pack_tables pack;

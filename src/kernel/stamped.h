@@ -16,7 +16,7 @@
 #include "kernel/header.h"
 #include "kernel/rows.h"
 
-static_assert((int)SHAPE_FIELDS <= 32, "the first batch's slots carry the whole shape");
+static_assert((int)SHAPE_FIELDS < 32, "the first batch's slots carry the whole shape");
 
 /* What a box has for a slot of a token. */
 struct boxed_slot {
@@ -55,7 +55,8 @@ DEV_NOINLINE void boxes_sweep(const struct transport *t, uint64_t seq)
 DEV_INLINE bool may_be_stamped(const struct kernel_args *args)
 {
 	return stamped_sends(args) && comm_of(args)->nodes == 1 &&
-	       comm_of(args)->ranks <= BOX_RANKS;
+	       comm_of(args)->ranks <= BOX_RANKS && !comm_of(args)->links &&
+	       args->call.halves == HALF_BOTH && !args->schedule.in_place;
 }
 
 /* Whether the rank tries. All its coops find the same, unless the group fails. */
@@ -92,18 +93,21 @@ DEV_INLINE bool stamped_begin(struct coop *coop)
 
 DEV_INLINE uint32_t slot_shape(const struct coop *coop, uint32_t p)
 {
-	return own_shape(coop, MIN(p, SHAPE_FIELDS - 1U));
+	return p < SHAPE_FIELDS ? own_shape(coop, p) : coop->args->route.own_topk;
 }
 
-/* The n-th of all boxes' slots. Every one must be sent, whatever the tokens. */
-DEV_INLINE void slot_post(const struct coop *coop, uint32_t nth, uint64_t dst_index, float weight)
+/* Every slot of a box must be sent, whatever the tokens. */
+DEV_INLINE void slot_post(const struct coop *coop, uint32_t p, uint64_t dst_index, float weight)
 {
 	const struct transport *t = transport_of(coop);
-	const uint32_t stamp = stamp_of(coop->shmem->seq), p = nth % BOX_SLOTS;
-	uint64_t *cells = box_of(t, nth / BOX_SLOTS, t->comm.rank) + (size_t)(p * SLOT_CELLS);
+	const uint32_t stamp = stamp_of(coop->shmem->seq), shape = slot_shape(coop, p);
+	uint64_t *cells = box_of(t, 0, t->comm.rank) + (size_t)(p * SLOT_CELLS);
 
-	pair_store(cells, stamp, (uint32_t)dst_index, (uint32_t)(dst_index >> 32));
-	pair_store(cells + 2, stamp, slot_shape(coop, p), bits_of(weight));
+	thread_for (holder, 0, t->comm.ranks) {
+		pair_store(cells, stamp, (uint32_t)dst_index, (uint32_t)(dst_index >> 32));
+		pair_store(cells + 2, stamp, shape, bits_of(weight));
+		cells += t->comm.device.bytes / sizeof(*cells);
+	}
 }
 
 /* False if the source does not try the same call, or if the group has failed. */

@@ -13,7 +13,7 @@ enum {
 	WEIGHTS_IN_FLIGHT = 3 /* a coop of 512 then takes 128 tokens at once */
 };
 
-/* One thread, as are all but the last function here. */
+/* One thread, as are all but the last two functions here. */
 DEV_INLINE float given_weight(const struct kernel_args *args, uint32_t token, uint32_t slot)
 {
 	uint32_t own_topk = args->route.own_topk;
@@ -79,6 +79,18 @@ DEV_INLINE float own_weight(const struct kernel_args *args, uint32_t token, uint
 	if (args->call.late_ids && RARELY(slot_has_changed(args, token, slot)))
 		return weight_moved(args, token, slot);
 	return weight;
+}
+
+/* Gives the route any new weights of a combine, for later calls. */
+DEV_INLINE void own_weights_keep(const struct kernel_args *args)
+{
+	const struct route *route = &args->route;
+
+	coop_for (p, args->chunk.header_weights ? route->tokens * route->topk : 0) {
+		const struct division at = divide(p, route->by_topk);
+
+		route->send_entries[p].weight = own_weight(args, at.quotient, at.remainder);
+	}
 }
 
 /*

@@ -80,5 +80,10 @@ bool chain_is_stamped(const struct kernel_args *args)
 	if (!room || args->route.tokens > room || args->call.halves != HALF_BOTH ||
 	    needs_full_build(args))
 		return false;
-	return kind_of(args) == CALL_COMBINE ? !args->combine.biases : args->call.new_route;
+	if (kind_of(args) == CALL_COMBINE)
+		return !args->combine.biases;
+	/* A box has only the slots that a rank's ids have, and so not the weights of the rest. */
+	if (args->call.flags & FERRY_ALL_WEIGHTS && args->route.own_topk < args->route.topk)
+		return false;
+	return args->call.new_route;
 }

@@ -8,7 +8,7 @@ enum {
 	CHUNK_BYTES = 160 << 10,	  /* the most that a write should carry, on average */
 	WANTED_SLOTS = MAX_BUF_SLOTS / 4, /* with fewer, coops run into each other */
 	FEWEST_SLOTS = 2 * ROUNDS,
-	STEP_ROWS = 128, /* the most that one node sum reads: they should still be cached */
+	STEP_ROWS = 256, /* the most that one node sum reads: they should still be cached */
 	FEWEST_STEP_TOKENS = 8,
 	DIRECT_BYTES =
 		128 << 10, /* of a rank's tokens: with more, node sums save more than they cost */
@@ -112,6 +112,9 @@ static bool chunk_is_too_long(const struct rank_map *map, const struct route *ro
 	if (request.combines && tokens > FEWEST_STEP_TOKENS &&
 	    tokens * map->most_local_ranks > STEP_ROWS)
 		return true;
+	/* A combine's chunk takes a work item of each rank of a node. */
+	if (request.combines && map->most_local_ranks > 2)
+		rows_per_token /= 2;
 	if (wired && rows_per_token * (double)(s.row * tokens) > CHUNK_BYTES)
 		return true;
 	return tokens * s.token_rows > GROUP_TOKENS ||
@@ -150,9 +153,10 @@ static void box_plan(const struct route *route, struct chunk_request request,
 	const uint32_t pieces = (uint32_t)MAX(DIV_UP(request.payload_bytes, PIECE_BYTES),
 					      DIV_UP(request.scale_count, PIECE_SCALE_CELLS));
 
+	chunk->box_batch_tokens = BOX_SLOTS / BOX_BATCHES / route->own_topk;
 	chunk->box_pieces = divisor_of(pieces);
 	chunk->box_tokens = MIN(MIN(BOX_PIECES / pieces, BOX_TOKENS),
-				MIN(BOX_BATCHES * route->batch_tokens, chunk->tokens));
+				MIN(BOX_BATCHES * chunk->box_batch_tokens, chunk->tokens));
 }
 
 int chunking_make(const struct rank_map *map, const struct window_plan *window,

@@ -64,6 +64,7 @@ static void shape_derive(const struct rank_map *map, const struct ferry_route *f
 	r->sections = r->per_expert ? r->local_experts : map->ranks;
 	r->bins = map->ranks + MIN(r->experts, r->expert_bin_mask + 1);
 	r->offsets_at = map->ranks;
+	r->run_tokens = MIN(COUNT_BINS / r->bins, RUN_GROUPS) * r->group_tokens.n;
 	r->starts_at = r->offsets_at + (map->ranks + 1) * r->columns.n;
 	r->plan_words = r->starts_at + r->sections + 1;
 }

@@ -12,6 +12,7 @@ enum {
 	SOLO_BYTES = 32 << 10,	 /* with less, a chunk is done sooner than parts can be counted */
 	LEAST_TURNS = 4,	 /* items of each kind, for a coop of a long call */
 	COOP_PIECES = 4,	 /* of a stamped call, that are worth a coop */
+	SPARE_LEAD = 2,		 /* chunks, since a pack takes longer than a pull */
 	HURRIED_CHUNKS = 4,
 	WIRED_CHUNKS = 8, /* in hand: the wire idles until the first of them is done */
 };
@@ -33,10 +34,21 @@ static uint32_t tokens_expected(const struct kernel_args *args)
 	return OR_DEFAULT(args->call.shape[SHAPE_MAX_TOKENS], FERRY_MAX_TOKENS);
 }
 
+/* Whether coops have many items each, so that no one item's time matters. */
+static bool is_lasting(struct load load)
+{
+	return load.all_chunks > 2 * load.chunks;
+}
+
 /* Cuts chunks finer until `items` uncut ones would about fill the coops. */
 static uint32_t parts_for(struct load load, uint64_t items)
 {
-	return (uint32_t)MIN(MAX(load.coops / items, 1), load.chunk_tokens);
+	uint32_t parts = (uint32_t)MIN(MAX(load.coops / items, 1), load.chunk_tokens);
+
+	/* Then parts should be equal. */
+	while (is_lasting(load) && !load.hurries && parts & (parts - 1))
+		parts--;
+	return parts;
 }
 
 /*
@@ -50,7 +62,7 @@ static uint32_t parts_cached(struct load load, uint64_t items, double bytes)
 
 	while (parts < load.chunk_tokens && bytes > coop_bytes * parts)
 		parts = MIN(2 * parts, load.chunk_tokens);
-	if (load.all_chunks > 2 * load.chunks && 2 * parts <= load.chunk_tokens &&
+	if (is_lasting(load) && 2 * parts <= load.chunk_tokens &&
 	    load.all_chunks * (items / load.chunks) * parts < (uint64_t)LEAST_TURNS * load.coops)
 		parts *= 2;
 	return parts;
@@ -120,12 +132,12 @@ static void packs_schedule(const struct kernel_args *args, struct load load, str
 	uint32_t items = comm_of(args)->ranks * s->pull_parts.n, early_chunks = buf_slots;
 
 	s->pack_lead = buf_slots / 2;
-	if (comm_of(args)->nodes == 1 && s->chain == CHAIN_LONG) {
+	if (comm_of(args)->nodes == 1 && s->chain == CHAIN_LONG && !s->in_place) {
 		/*
 		 * With no wire to feed, packs lead by what the coops have in hand or the cache
 		 * holds.
 		 */
-		const uint32_t in_hand = DIV_UP(load.coops, items + s->pack_parts.n);
+		const uint32_t in_hand = DIV_UP(load.coops, items + s->pack_parts.n) + SPARE_LEAD;
 		const uint32_t cached = load.cache_bytes / 4 / args->chunk.slot_bytes;
 
 		s->pack_lead = MIN(s->pack_lead, MAX(in_hand, cached));
@@ -142,13 +154,17 @@ static void packs_schedule(const struct kernel_args *args, struct load load, str
 static void dispatch_schedule(const struct kernel_args *args, struct load load, struct schedule *s)
 {
 	const uint32_t tokens = tokens_expected(args), fills = fills_for(args, load.coops);
-	const uint32_t packs =
-		is_solo(args, load) ? 1
-				    : parts_for(load_of_first(args, load, s->chain), load.chunks);
-	const uint32_t pulls =
+	const uint32_t ranks = comm_of(args)->ranks;
+	uint32_t packs = is_solo(args, load)
+				 ? 1
+				 : parts_for(load_of_first(args, load, s->chain), load.chunks);
+	uint32_t pulls =
 		parts_for(load_less(load, header_items(args) + packs * load.chunks + fills),
-			  (load.hurries ? 1 : load.chunks) * comm_of(args)->ranks);
+			  (load.hurries ? 1 : load.chunks) * ranks);
 
+	/* With no wire to feed, packs need not fill the coops by themselves. */
+	if (comm_of(args)->nodes == 1 && is_lasting(load))
+		packs = pulls = parts_cached(load, load.chunks * ranks, 0);
 	s->pack_parts = divisor_of(packs);
 	s->pull_parts = divisor_of(pulls);
 	packs_schedule(args, load, s);
@@ -232,8 +248,7 @@ static uint32_t coops_for(const struct kernel_args *args, struct device_share sh
 	for (; coops < share.sms * share.coops_per_sm; coops *= 2) {
 		bool has_work = args->call.moves ? bytes > (double)coops * COOP_BYTES
 						 : coops < args->route.tiles;
-		bool would_spill_cache =
-			stages && coops > share.sms && 2 * coops > share.cache_bytes / ITEM_BYTES;
+		bool would_spill_cache = stages && 2 * coops > share.cache_bytes / ITEM_BYTES;
 
 		if (!has_work || would_spill_cache)
 			break;

@@ -45,8 +45,8 @@ struct chunk_layout {
 	struct divisor buf_slots, round_chunks;
 	/* A combine is direct if no rank has more tokens than this: see combine/direct.h. */
 	uint32_t direct_tokens, direct_batches, direct_slot_bytes;
-	/* The most that a rank has in a stamped call, and the pieces of their rows: see box.h. */
-	uint32_t box_tokens;
+	/* For a stamped call, in which all ranks have the same `own_topk`: see box.h. */
+	uint32_t box_tokens, box_batch_tokens;
 	struct divisor box_pieces;
 };
 

@@ -10,6 +10,7 @@ enum {
 	GROUP_TOKENS = 32, /* the most in a token group, which a word of token bits covers */
 	MAX_TILES = 32,	   /* ranges of tokens that are counted side by side */
 	GROUP_SLOTS = 352, /* and the most slots of its tokens */
+	RUN_GROUPS = 4,	   /* the most that a coop counts at once */
 	BIASES = 2,
 	COUNT_BINS = FERRY_MAX_RANKS + 256, /* ranks and experts that a group's count tells apart */
 };
@@ -88,6 +89,7 @@ struct route {
 	struct divisor columns, header_columns; /* the second suits the rank with most experts */
 
 	uint32_t offsets_at, starts_at, plan_words;
+	uint32_t run_tokens; /* whole groups, whose bins a coop has room for */
 
 	/* The send part. */
 	struct route_head *head;

@@ -173,19 +173,6 @@ Test(agreement, only_the_dispatch_that_a_route_announced_may_follow_it)
 	team_run((struct team){0}, announcement_is_broken);
 }
 
-/* Leaves each token's first `kept` columns of an input, side by side. */
-static void columns_keep(struct round_trip *t, enum buffer_id id, uint32_t kept)
-{
-	const struct buffer *b = &t->x.buffers[id];
-	size_t bytes = b->row_bytes / t->job.topk * kept;
-	char *narrow = host_alloc(b->rows * b->row_bytes);
-
-	for (size_t token = 0; token < b->rows; token++)
-		memcpy(narrow + token * bytes, b->want + token * b->row_bytes, bytes);
-	stream_copy(t->x.stream, b->at, narrow, b->rows * b->row_bytes);
-	free(narrow);
-}
-
 /* Rank n has n + 1 slots. The weights go in the header, and then in a call of their own. */
 static void widths_differ(struct rank *r)
 {
@@ -203,9 +190,7 @@ static void widths_differ(struct rank *r)
 		t.job.late_weights = true;
 		t.job.max_tokens = max_tokens;
 		round_trip_open(r, &t);
-		t.x.route.own_topk = r->id + 1;
-		for (enum buffer_id id = IN_IDS; id <= IN_LATE_WEIGHTS; id++)
-			columns_keep(&t, id, t.x.route.own_topk);
+		round_trip_narrow(&t, r->id + 1);
 		t.x.combine.ids = t.x.dispatch.ids;
 		round_trip_run(r, &t);
 		round_trip_close(r, &t);

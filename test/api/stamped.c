@@ -190,15 +190,23 @@ Test(stamped, rows_and_scales_may_have_any_bits)
 
 /* ---- Ranks that differ ---- */
 
+static void halves_combine(struct rank *r, struct round_trip *t)
+{
+	uint32_t call;
+
+	COMBINE(r, t, &call);
+	OK(r, ferry_complete(r->group, call, r->stream));
+	COMBINED(r, t);
+}
+
 static void halves_run(struct rank *r, struct round_trip *t)
 {
 	uint32_t call;
 
 	DISPATCH(r, t, &call);
 	OK(r, ferry_complete(r->group, call, r->stream));
-	COMBINE(r, t, &call);
-	OK(r, ferry_complete(r->group, call, r->stream));
-	round_trip_check(r, t);
+	DISPATCHED(r, t);
+	halves_combine(r, t);
 }
 
 static void odd_rank_runs(struct rank *r)
@@ -236,6 +244,35 @@ Test(stamped, all_ranks_take_their_work_lists_if_one_must)
 	nodes_run(odd_rank_runs);
 }
 
+/* DeepEP's low-latency calls have room for 11 slots. Here the ranks have 8, or the odd one 9. */
+static void widths_run(struct rank *r)
+{
+	for (uint32_t kind = 0; kind < 2 * KINDS; kind++) {
+		const bool are_equal = kind < KINDS;
+		struct round_trip t;
+
+		trip_plan(r, &t, kind % KINDS,
+			  (struct shape){are_equal ? 8 : 5, HIDDEN, .topk = 11});
+		for (size_t at = 0; at < job_slots(&t.job, r->ranks, 0); at++) {
+			const bool is_odd = at >= job_slots(&t.job, ODD_RANK, 0) &&
+					    at < job_slots(&t.job, ODD_RANK + 1, 0);
+
+			if (at % t.job.topk >= TOPK + (size_t)(is_odd && !are_equal))
+				t.job.ids[at] = -1;
+		}
+		round_trip_open(r, &t);
+		round_trip_narrow(&t, TOPK + (r->id == ODD_RANK && !are_equal));
+		trip_run(r, &t, are_equal, are_equal);
+		halves_combine(r, &t);
+		round_trip_close(r, &t);
+	}
+}
+
+Test(stamped, a_route_may_have_more_slots_than_the_ids_if_all_ranks_have_as_many)
+{
+	nodes_run(widths_run);
+}
+
 static void late_rank_runs(struct rank *r)
 {
 	struct round_trip t;
@@ -269,7 +306,6 @@ static void route_is_kept(struct rank *r)
 {
 	for (uint32_t kind = LATE_WEIGHTS; kind < KINDS; kind++) {
 		struct round_trip t, later;
-		uint32_t call;
 
 		trip_plan_usual(r, &t, kind);
 		round_trip_open(r, &t);
@@ -279,9 +315,7 @@ static void route_is_kept(struct rank *r)
 		later.x.combine.weights = NULL;
 		COMBINE(r, &later, NULL);
 		COMBINED(r, &t);
-		COMBINE(r, &later, &call);
-		OK(r, ferry_complete(r->group, call, r->stream));
-		COMBINED(r, &t);
+		halves_combine(r, &later);
 
 		round_trip_renew(&t);
 		t.routing = ROUTE_KEPT;

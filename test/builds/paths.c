@@ -9,7 +9,7 @@
 TestSuite(paths, .timeout = 600);
 
 struct trip {
-	uint32_t tokens; /* the most of a rank; 8 can be direct, and 16 in place */
+	uint32_t tokens; /* the most of a rank; 8 can be direct or stamped, and 16 in place */
 	enum mode mode;
 	bool late_weights, registered, in_halves;
 };
@@ -60,16 +60,13 @@ static void trips_run(struct rank *r)
 Test(paths, are_exact)
 {
 	static const struct team teams[] = {
-		{.ranks = 1, .sms = 3},
-		{.ranks = 2, .per_node = 2, .sms = 1},
-		{.ranks = 2, .per_node = 1, .sms = 3},
-		{.ranks = 4, .per_node = 2, .sms = 1},
+		{.ranks = 1, .sms = 3, .window_bytes = 2 << 20},
+		{.ranks = 2, .per_node = 2, .sms = 1, .window_bytes = 2 << 20},
+		{.ranks = 2, .per_node = 2, .sms = 1}, /* with boxes */
+		{.ranks = 2, .per_node = 1, .sms = 3, .window_bytes = 2 << 20},
+		{.ranks = 4, .per_node = 2, .sms = 1, .window_bytes = 2 << 20},
 	};
 
-	for (size_t i = 0; i < LENGTH(teams); i++) {
-		struct team team = teams[i];
-
-		team.window_bytes = 2 << 20;
-		team_run(team, trips_run);
-	}
+	for (size_t i = 0; i < LENGTH(teams); i++)
+		team_run(teams[i], trips_run);
 }

@@ -93,6 +93,21 @@ void round_trip_renew(struct round_trip *t)
 	exchange_load(&t->x);
 }
 
+void round_trip_narrow(struct round_trip *t, uint32_t own_topk)
+{
+	t->x.route.own_topk = own_topk;
+	for (enum buffer_id id = IN_IDS; id <= IN_LATE_WEIGHTS; id++) {
+		const struct buffer *b = &t->x.buffers[id];
+		size_t bytes = b->row_bytes / t->job.topk * own_topk;
+		char *narrow = host_alloc(b->rows * b->row_bytes);
+
+		for (size_t token = 0; token < b->rows; token++)
+			memcpy(narrow + token * bytes, b->want + token * b->row_bytes, bytes);
+		stream_copy(t->x.stream, b->at, narrow, b->rows * b->row_bytes);
+		free(narrow);
+	}
+}
+
 void round_trip_reverse_slots(struct round_trip *t, enum buffer_id id)
 {
 	const struct buffer *b = &t->x.buffers[id];

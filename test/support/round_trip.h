@@ -45,6 +45,9 @@ void job_lose_overflow(struct job *job);
 
 void round_trip_renew(struct round_trip *t); /* new values, in the same places */
 
+/* Gives the route `own_topk`, and leaves only so many columns of the ids and weights. */
+void round_trip_narrow(struct round_trip *t, uint32_t own_topk);
+
 /* Reverses the order of each token's slots in an input. */
 void round_trip_reverse_slots(struct round_trip *t, enum buffer_id id);
 

@@ -281,6 +281,37 @@ Test(chain, a_combine_of_a_few_tokens_is_direct_as_far_as_its_slots_fit)
 }
 
 /* With short rows the buffers have room, and the signals set the limit. */
+Test(chain, a_few_tokens_are_stamped_in_a_whole_call_on_one_node_with_a_roomy_window)
+{
+	static const struct {
+		struct cluster cluster;
+		uint32_t tokens, halves;
+		bool is_stamped;
+	} cases[] = {
+		{{.nodes = "aa"}, 1, HALF_BOTH, true},
+		{{.nodes = "aaaaaaaa"}, BOX_TOKENS, HALF_BOTH, true},
+		{{"aaaa", .window_bytes = 70 << 20}, 1, HALF_BOTH, true},
+		{{"aaaa", .window_bytes = 64 << 20}, 1, HALF_BOTH, false},
+		{{.nodes = "aaaa"}, BOX_TOKENS + 1, HALF_BOTH, false},
+		{{.nodes = "aaaa"}, 1, HALF_SEND, false},
+		{{.nodes = "a"}, 1, HALF_BOTH, false},
+		{{.nodes = "aaaaaaaaa"}, 1, HALF_BOTH, false},
+		{{.nodes = "aabb"}, 1, HALF_BOTH, false},
+		{{"aaaa", .masks = true}, 1, HALF_BOTH, false},
+	};
+
+	for (size_t i = 0; i < ARRAY_LENGTH(cases); i++) {
+		for (size_t n = 0; n < ARRAY_LENGTH(kinds); n++) {
+			struct paper_call call = deepseek(kinds[n], cases[i].tokens);
+
+			call.halves = cases[i].halves;
+			cr_expect_eq(args_of(cases[i].cluster, call).schedule.stamped_sends > 0,
+				     cases[i].is_stamped && kinds[n] != CALL_DISPATCH,
+				     "case %zu, kind %zu", i, n);
+		}
+	}
+}
+
 Test(chain, a_large_node_has_signals_for_only_one_batch_of_each_rank)
 {
 	const uint32_t most = MAX_BUF_SLOTS / DIRECT_BATCHES;

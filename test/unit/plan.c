@@ -180,8 +180,12 @@ Test(plan, chunks_are_as_long_as_the_wire_the_node_and_the_buffer_allow)
 		 */
 		{{.nodes = "aabbccdd"}, CALL_DISPATCH, 7168, 8, 14432, 8, 128},
 		{{.nodes = "aabbccdd"}, CALL_DISPATCH, 7168, 1, 14368, 32, 36},
-		/* A node sum reads at most 128 rows. */
-		{{.nodes = "aaaaaaaa"}, CALL_COMBINE, 1024, 8, 2048, 16, 128},
+		/* A node sum reads at most 256 rows. */
+		{{.nodes = "aaaaaaaa"}, CALL_COMBINE, 1024, 8, 2048, 32, 128},
+		{{.nodes = "aaaaaaaaaaaaaaaa"}, CALL_COMBINE, 1024, 8, 2048, 16, 128},
+		/* A larger node has more items for each chunk, so its sums may make 320 KiB. */
+		{{.nodes = "aabb"}, CALL_COMBINE, 7168, 8, 14336, 8, 128},
+		{{.nodes = "aaaabbbb"}, CALL_COMBINE, 7168, 8, 14336, 16, 72},
 		/* A small buffer keeps eight slots with a wire. */
 		{{"ab", .window_bytes = 1 << 20}, CALL_COMBINE, 1024, 2, 2048, 8, 8},
 	};
@@ -214,7 +218,7 @@ Test(plan, a_decode_gets_wide_coops_and_a_prefill_narrow_ones_that_spare_the_cac
 		{"a", 128, 132, 132, 32, 32, false},
 		{"aaaa", 128, 32, 32, 7, 2,
 		 false}, /* packs leave coops for the header and the plan */
-		{"aaaa", 4096, 24, 96, 5, 1, true},
+		{"aaaa", 4096, 24, 96, 1, 1, true},
 		{"aabbccdd", 128, 16, 16, 3, 2, false}, /* all hurry to send the first chunks */
 	};
 

@@ -134,6 +134,7 @@ DEV_INLINE void rows_sum(struct flow f, const struct operand *operands, const st
 {
 	const uint32_t columns = f.bytes / BF16_BYTES;
 
+	coop_sync();
 	coop_for (i, f.rows)
 		for (uint32_t at = share.nth * SUM_COLUMNS; sums[i].to && at < columns;
 		     at += share.of * SUM_COLUMNS)

@@ -28,6 +28,7 @@ DEV_INLINE void rows_fill(char *at, uint32_t bytes, uint8_t byte)
 struct cut {
 	uint32_t vecs; /* that a thread writes */
 	bool quantises, ragged;
+	bool whole; /* no piece is short, so no access needs a test */
 };
 
 /* A thread's share of a piece. A quantised one has a scale for each eight threads and vector. */
@@ -52,6 +53,11 @@ DEV_INLINE void piece_place(struct cut cut, struct piece *p, uint32_t nth)
 				       : nth * PIECE_SCALES * LANES + lane();
 }
 
+DEV_INLINE int32_t bytes_left(struct cut cut, const struct piece *p, struct flow f)
+{
+	return cut.whole ? INT32_MAX : f.bytes - p->at;
+}
+
 DEV_INLINE enum access access_of(struct cut cut)
 {
 	return cut.ragged ? RAGGED : KEPT;
@@ -64,9 +70,9 @@ DEV_INLINE void copy_read(struct cut cut, struct piece *p, struct flow f, struct
 {
 	piece_place(cut, p, nth);
 	if (cut.vecs > SHORT_VECS && f.uncached & FROM_CALLER)
-		vecs_load(PASSING, p->v, cut.vecs, from.row + p->at, f.bytes - p->at);
+		vecs_load(PASSING, p->v, cut.vecs, from.row + p->at, bytes_left(cut, p, f));
 	else
-		vecs_load(access_of(cut), p->v, cut.vecs, from.row + p->at, f.bytes - p->at);
+		vecs_load(access_of(cut), p->v, cut.vecs, from.row + p->at, bytes_left(cut, p, f));
 	UNROLL
 	for (uint32_t u = 0, n = p->first_scale; u < PIECE_SCALES; u++, n += LANES)
 		p->scales[u] = n < f.scale_count ? scale_load(from.scales + n * from.scale_step,
@@ -116,17 +122,18 @@ DEV_INLINE void short_copy_write(struct cut cut, const struct piece *p, struct f
 }
 
 /* The first copy, which is mostly the only one, is looked up while the piece is on its way. */
-DEV_INLINE void long_copy_write(const struct piece *p, struct flow f, const struct row_ref *to,
-				uint32_t copies)
+DEV_INLINE void long_copy_write(struct cut cut, const struct piece *p, struct flow f,
+				const struct row_ref *to, uint32_t copies)
 {
 	struct row_ref copy = to[0];
 
 	ROLLED
 	for (uint32_t n = 0; n < copies; copy = to[n]) {
 		if (f.uncached & TO_CALLER)
-			vecs_store(PASSING, p->v, PIECE_VECS, copy.row + p->at, f.bytes - p->at);
+			vecs_store(PASSING, p->v, PIECE_VECS, copy.row + p->at,
+				   bytes_left(cut, p, f));
 		else
-			vecs_store(KEPT, p->v, PIECE_VECS, copy.row + p->at, f.bytes - p->at);
+			vecs_store(KEPT, p->v, PIECE_VECS, copy.row + p->at, bytes_left(cut, p, f));
 		scales_copy(p, f, copy);
 		if (++n == copies)
 			break;
@@ -246,7 +253,7 @@ DEV_INLINE void pieces_move(struct cut cut, struct flow f, const struct array *f
 		if (cut.quantises)
 			codes_write(cut, &p, f, &moves->copy[i * width], moves->copies[i]);
 		else if (cut.vecs == PIECE_VECS)
-			long_copy_write(&p, f, &moves->copy[i * width], moves->copies[i]);
+			long_copy_write(cut, &p, f, &moves->copy[i * width], moves->copies[i]);
 		else
 			short_copy_write(cut, &p, f, &moves->copy[i * width], moves->copies[i]);
 	}
@@ -267,6 +274,8 @@ DEV_INLINE void rows_move(struct flow f, const struct array *from, const uint8_t
 		pieces_move({SHORT_VECS, false, false}, f, from, order, moves, width);
 	else if (quantises)
 		pieces_move({QUANTISE_VECS, true, false}, f, from, order, moves, width);
+	else if (pieces_are_whole(f) && f.scale_count <= PIECE_SCALES * LANES)
+		pieces_move({PIECE_VECS, false, false, true}, f, from, order, moves, width);
 	else
 		pieces_move({PIECE_VECS, false, false}, f, from, order, moves, width);
 }

@@ -99,6 +99,11 @@ DEV_INLINE bool rows_are_many(struct flow f)
 	return f.rows * f.bytes > 2 * SHORT_VECS * COOP_THREADS * VEC_BYTES;
 }
 
+DEV_INLINE bool pieces_are_whole(struct flow f)
+{
+	return HAS_LONG_CHAIN && f.bytes && f.bytes % (PIECE_VECS * WARP_BYTES) == 0;
+}
+
 /*
  * One lane's value. A shuffle, or a look at shared memory, would queue behind the rows in flight,
  * and leave the warp with none for as long.

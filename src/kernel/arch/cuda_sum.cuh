@@ -69,16 +69,22 @@ struct run {
 	char *to;
 	bool passing; /* to the caller, and not to be cached */
 	uint32_t bytes, nth;
+	bool whole; /* a constant: the piece is not short, so no access needs a test */
 };
+
+DEV_INLINE int32_t run_left(struct run r, uint32_t at)
+{
+	return r.whole ? INT32_MAX : r.bytes - at;
+}
 
 DEV_INLINE void run_store(struct run r, enum access how, const uint4 *v, uint32_t vecs)
 {
 	const uint32_t at = piece_at(r.nth, vecs);
 
 	if (how == RAGGED || r.passing)
-		vecs_store(how, v, vecs, r.to + at, r.bytes - at);
+		vecs_store(how, v, vecs, r.to + at, run_left(r, at));
 	else
-		vecs_store(KEPT, v, vecs, r.to + at, r.bytes - at);
+		vecs_store(KEPT, v, vecs, r.to + at, run_left(r, at));
 }
 
 /* A plain sum of one operand or two. All but `r` are constants, here and below. */
@@ -89,7 +95,7 @@ DEV_INLINE void sum_of_pair(struct run r, uint32_t count, uint32_t vecs)
 
 	UNROLL
 	for (uint32_t t = 0; t < count; t++)
-		vecs_load(PASSING, v + t * vecs, vecs, r.operands[t].row + at, r.bytes - at);
+		vecs_load(PASSING, v + t * vecs, vecs, r.operands[t].row + at, run_left(r, at));
 	UNROLL
 	for (uint32_t u = 0; u < vecs; u++) {
 		v[u] = vec_add_bf16(v[u], {});
@@ -235,10 +241,17 @@ DEV_INLINE void short_run_sum(struct run r, enum sum_kind kind)
 	}
 }
 
-DEV_INLINE void run_sum(struct run r, enum sum_kind kind, uint32_t vecs)
+DEV_INLINE void run_sum(struct run r, enum sum_kind kind, uint32_t vecs, bool are_whole)
 {
+	struct run whole = r;
+
+	whole.whole = true;
 	if (vecs == SHORT_VECS)
 		short_run_sum(r, kind);
+	else if (vecs == PIECE_VECS && are_whole)
+		sum_of_pair(whole, 1, PIECE_VECS);
+	else if (vecs == PIECE_VECS / 2 && kind == SUM_PLAIN && are_whole)
+		sum_of_pair(whole, 2, PIECE_VECS / 2);
 	else if (vecs == PIECE_VECS)
 		sum_of_pair(r, 1, PIECE_VECS);
 	else if (vecs == PIECE_VECS / 2 && kind == SUM_PLAIN)
@@ -298,7 +311,7 @@ DEV_NOINLINE void rows_sum_aligned(struct flow f, uint32_t operands_at, uint32_t
 			run_sum({(struct operand *)__cvta_shared_to_generic(its.operands_at),
 				 its.count, sums[i].to, its.passing != 0, f.bytes,
 				 unit - from_lane(end, i - 1)},
-				(enum sum_kind)its.kind, its.vecs);
+				(enum sum_kind)its.kind, its.vecs, pieces_are_whole(f));
 	}
 }
 
@@ -323,6 +336,11 @@ DEV_NOINLINE void rows_sum_ragged(struct flow f, const struct operand *operands,
 DEV_INLINE void rows_sum(struct flow f, const struct operand *operands, const struct sum *sums,
 			 struct share share)
 {
+	/*
+	 * Only this shows the compiler that warps make the call in step. Without it, it gives every
+	 * load and store there two more instructions, which wait for each other.
+	 */
+	coop_sync();
 	if (!f.aligned)
 		rows_sum_ragged(f, operands, sums, share);
 	else if (f.is_nested)

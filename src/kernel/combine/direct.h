@@ -195,7 +195,7 @@ DEV_INLINE void answers_find(const struct kernel_args *args, uint32_t slot_in_bu
 		 of_node[LANE_TURNS], sent = 0;
 
 	slot_for (p, b) {
-		const struct slot slot = slot_of(route, b, p);
+		const struct slot slot = slot_of(b, p);
 		const struct send_entry entry = sent_entry(route, s, slot);
 
 		terms[lane_turn(p)].weight = raw ? late_weight(args, s.token + slot.i, slot.k) : 1;
@@ -205,7 +205,7 @@ DEV_INLINE void answers_find(const struct kernel_args *args, uint32_t slot_in_bu
 	warp_match(ranks, b.slots, of_rank);
 	warp_match(nodes, b.slots, of_node);
 	slot_for (p, b) {
-		const struct slot slot = slot_of(route, b, p);
+		const struct slot slot = slot_of(b, p);
 		struct answer *a = &answers[lane_turn(p)];
 
 		a->rank = ranks[lane_turn(p)];
@@ -247,7 +247,7 @@ DEV_INLINE void operands_nest(const struct coop *coop, struct batch b, const str
 	numbers_share(&rank_last);
 	warp_sync();
 	slot_for (p, b) {
-		const struct slot slot = slot_of(route, b, p);
+		const struct slot slot = slot_of(b, p);
 		const struct term term = terms[lane_turn(p)];
 		const struct order node = order_of(&c, slot, term.last);
 		const struct order rank =
@@ -274,8 +274,7 @@ DEV_INLINE bool answers_await(const struct coop *coop, uint32_t slot_in_buffer, 
 	bool ok = true;
 
 	lane_for (p, b.slots)
-		if (ok && terms[lane_turn(p)].kind != TERM_NONE &&
-		    slot_of(&coop->args->route, b, p).i == i)
+		if (ok && terms[lane_turn(p)].kind != TERM_NONE && slot_of(b, p).i == i)
 			ok = source_wait(transport_of(coop), answers[lane_turn(p)].rank,
 					 slot_in_buffer, header_seq(coop), FAULT_WAIT_SUMS);
 	return ok;
@@ -305,7 +304,7 @@ DEV_INLINE bool direct_list(const struct coop *coop, uint32_t batch, struct slic
 		if (!warp_all(answers_await(coop, slot_in_buffer, b, i, answers, terms)))
 			return false;
 		slot_for (p, b)
-			if (terms[lane_turn(p)].adds && slot_of(&args->route, b, p).i == i)
+			if (terms[lane_turn(p)].adds && slot_of(b, p).i == i)
 				terms[lane_turn(p)].adds =
 					!has_bit(*(const uint32_t *)answers[lane_turn(p)].head, p);
 	}

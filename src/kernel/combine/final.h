@@ -8,18 +8,17 @@
 
 /* For a warp that has a whole chunk without node sums: each node's rows are packed by position. */
 DEV_INLINE void rows_forwarded(struct batch b, const struct term *terms, const uint32_t *nodes,
-			       uint32_t *rows, const struct route *route)
+			       uint32_t *rows)
 {
 	uint32_t of_node[LANE_TURNS], ends = 0;
 
 	warp_match(nodes, b.slots, of_node);
 	slot_for (p, b)
-		ends |= vote(terms[lane_turn(p)].last == slot_of(route, b, p).k, p);
+		ends |= vote(terms[lane_turn(p)].last == slot_of(b, p).k, p);
 	ends = warp_bits(ends);
 	slot_for (p, b)
-		rows[lane_turn(p)] =
-			bits_before(ends & of_node[lane_turn(p)],
-				    slot_of(route, b, p).shift + terms[lane_turn(p)].last);
+		rows[lane_turn(p)] = bits_before(ends & of_node[lane_turn(p)],
+						 slot_of(b, p).shift + terms[lane_turn(p)].last);
 }
 
 /* For a warp. The route tells where the partial sums will be, so they need not be there. */
@@ -33,7 +32,7 @@ DEV_INLINE void terms_of_nodes(const struct coop *coop, uint32_t chunk, struct s
 		 same[LANE_TURNS], lost = 0;
 
 	slot_for (p, b) {
-		const struct slot slot = slot_of(route, b, p);
+		const struct slot slot = slot_of(b, p);
 		const struct send_entry entry = sent_entry(route, s, slot);
 
 		nodes[lane_turn(p)] = entry.node;
@@ -46,20 +45,20 @@ DEV_INLINE void terms_of_nodes(const struct coop *coop, uint32_t chunk, struct s
 	lost = warp_bits(lost);
 	warp_match(keys, b.slots, same);
 	slot_for (p, b) {
-		const struct slot slot = slot_of(route, b, p);
+		const struct slot slot = slot_of(b, p);
 
 		terms[lane_turn(p)].last = IN_FULL(args->chunk.slots_apart)
 						   ? slot.k
 						   : highest_bit(same[lane_turn(p)]) - slot.shift;
 	}
 	if (forwards)
-		rows_forwarded(b, terms, nodes, rows, route);
+		rows_forwarded(b, terms, nodes, rows);
 	slot_for (p, b) {
 		struct term *term = &terms[lane_turn(p)];
 
 		/* A mask may be new, and a token must lose all of a rank's slots or none. */
 		if (!(lost & same[lane_turn(p)]))
-			term_make_partial(slot_of(route, b, p), term->last,
+			term_make_partial(slot_of(b, p), term->last,
 					  buffer_for_node(&args->transport, nodes[lane_turn(p)],
 							  RECV_BUFFER) +
 						  row_at(args, chunk_buf_slot(&args->chunk, chunk),

@@ -32,7 +32,7 @@ DEV_INLINE void grads_add_up(const struct coop *coop, struct batch b, const stru
 	partials = warp_bits(partials);
 	warp_sync();
 	slot_for (p, b) {
-		const struct slot slot = slot_of(&args->route, b, p);
+		const struct slot slot = slot_of(b, p);
 		float grad = 0;
 
 		if (own & slot.siblings)
@@ -60,7 +60,7 @@ DEV_INLINE void grads_list(const struct coop *coop, struct batch b, const struct
 	}
 	slot_for (p, b) {
 		const struct term term = terms[lane_turn(p)];
-		const uint32_t k = slot_of(&args->route, b, p).k;
+		const uint32_t k = slot_of(b, p).k;
 		float grad = 0;
 
 		if (term.kind == TERM_OWN)

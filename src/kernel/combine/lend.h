@@ -19,7 +19,7 @@ DEV_INLINE void loans_write(const struct kernel_args *args, struct batch b,
 			    const struct term *terms, char *rows)
 {
 	slot_for (p, b) {
-		const struct slot slot = slot_of(&args->route, b, p);
+		const struct slot slot = slot_of(b, p);
 		const struct term term = terms[lane_turn(p)];
 		const struct loan loan = {(uintptr_t)term.row - arrays_of(comm_of(args), 0),
 					  term.weight, term.adds};

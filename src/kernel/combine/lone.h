@@ -17,24 +17,19 @@ DEV_INLINE void lone_sum(const struct coop *coop, struct slice s, struct share s
 		terms_add_own(coop->args, b, terms);
 		terms_list(coop, s, b, terms, TO_OUTPUT, NULL);
 	}
-	coop_sync();
-	sums_run(coop, s, TO_OUTPUT, NULL, share);
+	rows_sum(flow_of(coop->args, s.n, FROM_CALLER | TO_CALLER), coop->shmem->sum.operand,
+		 coop->shmem->sum.sum, share);
 }
 
 DEV_INLINE void lone_combine(const struct coop *coop, struct coop_place place)
 {
 	const struct kernel_args *args = coop->args;
-	const struct route *route = &args->route;
 
 	lone_load(coop, place.last);
 	lone_for (nth, args, place)
 		lone_sum(coop, lone_slice(args, nth), share_of(nth, args->schedule.lone_shares));
-	if (place.last && args->chunk.header_weights)
-		coop_for (p, route->tokens * route->topk) {
-			const struct division at = divide(p, route->by_topk);
-
-			route->send_entries[p].weight = own_weight(args, at.quotient, at.remainder);
-		}
+	if (place.last)
+		own_weights_keep(args);
 }
 
 #endif

@@ -67,8 +67,7 @@ DEV_INLINE void reduce_batch(const struct coop *coop, const struct reduction *r,
 	/* This load need not wait for the route's other. */
 	if (r->foresees)
 		slot_for (p, b)
-			sent[lane_turn(p)] =
-				sent_entry(&args->route, r->s, slot_of(&args->route, b, p));
+			sent[lane_turn(p)] = sent_entry(&args->route, r->s, slot_of(b, p));
 	terms_reweigh(args, r->step.source, r->s, b, terms, r->share.nth == 0);
 	terms_add_own(args, b, terms);
 	if (r->target == TO_STAGING)

@@ -48,7 +48,7 @@ DEV_INLINE void staged_head_write(const struct kernel_args *args, struct batch b
 		own |= vote(terms[lane_turn(p)].kind != TERM_NONE, p);
 	own = warp_bits(own);
 	slot_for (p, b) {
-		const struct slot slot = slot_of(&args->route, b, p);
+		const struct slot slot = slot_of(b, p);
 		const uint32_t group = IN_FULL(args->chunk.slots_apart) ? 1U << p : slot.siblings;
 
 		if (IN_FULL(args->chunk.forwards) || slot.k == 0)
@@ -98,7 +98,7 @@ DEV_INLINE void terms_add_staged(const struct kernel_args *args, struct reduce_s
 	const struct dev_comm *comm = comm_of(args);
 
 	slot_for (p, b) {
-		const struct slot slot = slot_of(&args->route, b, p);
+		const struct slot slot = slot_of(b, p);
 		const uint32_t position = position_of(args, slot.i, slot.k);
 		struct term *term = &terms[lane_turn(p)];
 		uint32_t group = 0, holder = 0, last;
@@ -140,7 +140,7 @@ DEV_INLINE void terms_add_foreseen(const struct kernel_args *args, struct reduce
 	uint32_t ranks[LANE_TURNS] = {0}, keys[LANE_TURNS] = {0}, same[LANE_TURNS];
 
 	slot_for (p, b) {
-		const struct slot slot = slot_of(&args->route, b, p);
+		const struct slot slot = slot_of(b, p);
 		const struct send_entry entry = sent[lane_turn(p)];
 
 		ranks[lane_turn(p)] = entry.node == comm->node ? entry.rank : comm->rank;
@@ -148,7 +148,7 @@ DEV_INLINE void terms_add_foreseen(const struct kernel_args *args, struct reduce
 	}
 	warp_match(keys, b.slots, same);
 	slot_for (p, b) {
-		const struct slot slot = slot_of(&args->route, b, p);
+		const struct slot slot = slot_of(b, p);
 		const uint32_t rank = ranks[lane_turn(p)];
 
 		if (rank != comm->rank)

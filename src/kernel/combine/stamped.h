@@ -19,21 +19,19 @@ DEV_INLINE uint32_t boxed_tokens(const struct coop *coop, uint32_t source)
 	return MIN(source_tokens(coop, source), coop->shmem->most_tokens);
 }
 
-/* The route keeps any new weights, for later calls. */
 DEV_INLINE void combine_slots_post(const struct coop *coop)
 {
 	const struct kernel_args *args = coop->args;
 	const struct route *route = &args->route;
 
 	intent_send(coop, INTENT_STAMPED + route->tokens);
-	coop_for (nth, comm_of(args)->ranks * BOX_SLOTS) {
-		const struct division at = divide(nth % BOX_SLOTS, route->by_topk);
+	coop_for (p, BOX_SLOTS) {
+		const struct division at = divide(p, route->by_own_topk);
 		float weight = 0;
 
 		if (args->chunk.header_weights && at.quotient < route->tokens)
-			route->send_entries[nth % BOX_SLOTS].weight = weight =
-				own_weight(args, at.quotient, at.remainder);
-		slot_post(coop, nth, 0, weight);
+			weight = own_weight(args, at.quotient, at.remainder);
+		slot_post(coop, p, 0, weight);
 	}
 }
 
@@ -53,13 +51,13 @@ DEV_INLINE void rank_sums_list(const struct coop *coop, uint32_t source, struct 
 	present = warp_bits(present);
 	adding = warp_bits(adding);
 	lane_for (p, b.slots) {
-		const struct slot slot = slot_of(&args->route, b, p);
+		const struct slot slot = slot_of(b, p);
 		const struct term term = terms[lane_turn(p)];
 		const struct operand operand = {term.row, term.weight, 0};
 		const struct sum sum = {present & slot.siblings
 						? (char *)box_row(args, source, comm->rank, slot.i)
 						: NULL,
-					source * BOX_SLOTS + slot.i * args->route.topk,
+					source * BOX_SLOTS + slot.i * b.width.n,
 					(uint16_t)bit_count(adding & slot.siblings), SUM_WEIGHTED};
 
 		if (term.adds)
@@ -78,18 +76,16 @@ DEV_INLINE void final_sums_list(const struct coop *coop, struct slice s, struct 
 	uint32_t ranks[LANE_TURNS] = {0}, same[LANE_TURNS], lasts = 0;
 
 	slot_for (p, b)
-		ranks[lane_turn(p)] = sent_entry(&args->route, s, slot_of(&args->route, b, p)).rank;
+		ranks[lane_turn(p)] = sent_entry(&args->route, s, slot_of(b, p)).rank;
 	warp_match(ranks, b.slots, same);
 	slot_for (p, b)
 		lasts |= vote(ranks[lane_turn(p)] < comm_of(args)->ranks &&
-				      (same[lane_turn(p)] & slot_of(&args->route, b, p).siblings) >>
-						      p ==
-					      1,
+				      (same[lane_turn(p)] & slot_of(b, p).siblings) >> p == 1,
 			      p);
 	lasts = warp_bits(lasts);
 	slot_for (p, b) {
-		const struct slot slot = slot_of(&args->route, b, p);
-		const uint32_t first = slot.i * args->route.topk, rank = ranks[lane_turn(p)];
+		const struct slot slot = slot_of(b, p);
+		const uint32_t first = slot.i * b.width.n, rank = ranks[lane_turn(p)];
 		const uint32_t nth = first + bits_before(lasts & slot.siblings, p);
 		const struct sum sum = {args->out.rows + slot.i * args->out.row_step,
 					FINAL_OPERANDS_AT + first,
@@ -116,8 +112,7 @@ DEV_INLINE bool weights_fetch(const struct coop *coop, uint32_t source, struct b
 		struct term *term = &terms[lane_turn(p)];
 		struct boxed_slot slot;
 
-		agrees = agrees &&
-			 slot_fetch(coop, source, b.first * coop->args->route.topk + p, &slot);
+		agrees = agrees && slot_fetch(coop, source, b.first * b.width.n + p, &slot);
 		if (agrees && p < b.slots)
 			term->weight = slot.weight;
 	}
@@ -132,14 +127,17 @@ DEV_INLINE bool weights_fetch(const struct coop *coop, uint32_t source, struct b
 DEV_INLINE bool box_sums_list(const struct coop *coop, bool keeps_weights)
 {
 	const struct kernel_args *args = coop->args;
-	const uint32_t each = args->route.batch_tokens;
+	const uint32_t each = args->chunk.box_batch_tokens;
 	const uint32_t two_batches = coop->shmem->most_tokens > each;
 	bool agrees = true;
 
 	warp_for (nth, comm_of(args)->ranks << two_batches) {
 		const uint32_t source = nth >> two_batches, tokens = boxed_tokens(coop, source);
+		const uint32_t first = (nth & two_batches) * each;
 		const struct slice s = {0, 0, tokens, tokens};
-		const struct batch b = batch_at(&args->route, (nth & two_batches) * each, tokens);
+		const struct batch b = {first,
+					count_within(tokens, first, each) * args->route.own_topk,
+					args->route.by_own_topk};
 		struct term terms[LANE_TURNS] = {no_term()};
 
 		if (b.slots)
@@ -226,6 +224,8 @@ DEV_INLINE bool stamped_combine(struct coop *coop, struct coop_place place)
 	if (!is_stamped || (!coop->args->chunk.header_weights && !slots_agree(coop)))
 		return false;
 	stream_release();
+	if (place.last)
+		own_weights_keep(coop->args);
 	sums_fetch(coop, place.index);
 	return true;
 }

@@ -76,7 +76,7 @@ DEV_INLINE void weights_apart(const struct coop *coop, struct slice s, struct ba
 	const struct kernel_args *args = coop->args;
 
 	slot_for (p, b) {
-		const struct slot slot = slot_of(&args->route, b, p);
+		const struct slot slot = slot_of(b, p);
 		struct term *term = &terms[lane_turn(p)];
 
 		if (target != TO_OUTPUT || !(args->call.flags & FERRY_WEIGHTED))
@@ -163,7 +163,7 @@ DEV_INLINE void terms_list(const struct coop *coop, struct slice s, struct batch
 		weights_apart(coop, s, b, terms, target);
 	c = census_take(b, terms);
 	slot_for (p, b) {
-		const struct slot slot = slot_of(&args->route, b, p);
+		const struct slot slot = slot_of(b, p);
 		const struct term term = terms[lane_turn(p)];
 		const struct order order = order_of(&c, slot, term.last);
 		const uint32_t group =
@@ -180,7 +180,7 @@ DEV_INLINE void terms_list(const struct coop *coop, struct slice s, struct batch
 	}
 	ends = warp_bits(ends);
 	slot_for (p, b) {
-		const struct slot slot = slot_of(&args->route, b, p);
+		const struct slot slot = slot_of(b, p);
 
 		if (sums_forward(args, target))
 			group_sum_list(coop, slot, terms[lane_turn(p)], &c, rows);

@@ -130,7 +130,7 @@ DEV_INLINE void terms_load(const struct coop *coop, uint32_t source, struct slic
 	const struct route *route = &args->route;
 
 	slot_for (p, b) {
-		const struct slot slot = slot_of(route, b, p);
+		const struct slot slot = slot_of(b, p);
 		struct term term = {TERM_NONE, 0, false, NULL, 1, -1, NULL};
 		uint32_t place = source * route->dense_tokens + s.token - s.offset + slot.i;
 
@@ -174,7 +174,7 @@ DEV_INLINE void terms_reweigh(const struct kernel_args *args, uint32_t source, s
 	if (!args->chunk.header_weights)
 		return;
 	slot_for (p, b) {
-		const struct slot slot = slot_of(&args->route, b, p);
+		const struct slot slot = slot_of(b, p);
 		struct term *term = &terms[lane_turn(p)];
 
 		term->weight = new_weight(args, source, s.token - s.offset + slot.i, slot.k);
@@ -193,7 +193,7 @@ DEV_INLINE void terms_add_own(const struct kernel_args *args, struct batch b, st
 	own = warp_bits(own);
 	slot_for (p, b)
 		if (has_bit(own, p))
-			term_make_own(args, slot_of(&args->route, b, p), own, &terms[lane_turn(p)]);
+			term_make_own(args, slot_of(b, p), own, &terms[lane_turn(p)]);
 }
 
 /* One thread. */

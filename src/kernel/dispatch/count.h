@@ -6,53 +6,53 @@
 #include "kernel/dispatch/sums.h"
 #include "kernel/tile.h"
 
-/* Counts one group of tokens, as a tile of its own. */
-DEV_INLINE struct tile group_count(const struct kernel_args *args, struct shmem *shmem,
-				   const void *ids, uint32_t token, uint32_t tokens)
+/* Counts up to `run_tokens` of them, as a tile of their own. */
+DEV_INLINE struct tile run_count(const struct kernel_args *args, struct shmem *shmem,
+				 const void *ids, uint32_t token, uint32_t tokens)
 {
-	struct tile group = {shmem->count.bins, shmem->count.expert, token, tokens, false};
+	struct tile run = {shmem->count.bins, shmem->count.expert, token, tokens, false};
 	const struct ids_in_flight first = ids_load(&args->route, ids, token, tokens, tid());
 
-	bins_clear(&args->route, group.bins, tokens);
+	bins_clear(&args->route, run.bins, tokens);
 	coop_sync();
-	group.exact = coop_all(tile_fill(args, ids, group, first));
-	return group;
+	run.exact = coop_all(tile_fill(args, ids, run, first));
+	return run;
 }
 
 /* Gives each slot its send entry. Positions follow `earlier`, the tile's counts so far, if any. */
-DEV_INLINE void group_place(const struct kernel_args *args, struct tile group,
-			    const uint32_t *earlier)
+DEV_INLINE void run_place(const struct kernel_args *args, struct tile run, const uint32_t *earlier)
 {
 	const struct route *route = &args->route;
 
-	coop_for (p, group.tokens * route->topk) {
+	coop_for (p, run.tokens * route->topk) {
 		const struct division at = divide(p, route->by_topk);
-		struct send_entry entry = tile_entry(args, group, at.quotient, at.remainder);
+		struct send_entry entry = tile_entry(args, run, at.quotient, at.remainder);
 
 		if (earlier && entry.rank != NOBODY)
 			entry.dst_index += dst_positions(
 				earlier[entry.rank],
 				earlier[comm_of(args)->ranks + dst_expert(entry.dst_index)]);
-		route->send_entries[(size_t)group.token * route->topk + p] = entry;
+		route->send_entries[(size_t)run.token * route->topk + p] = entry;
 	}
 }
 
-/* Adds a group to the counts of the ranks and of the experts. */
-DEV_INLINE void group_add(const struct kernel_args *args, struct tile group, uint32_t *by_rank,
-			  uint32_t *by_expert)
+/* Adds a run to the counts of the ranks and of the experts. */
+DEV_INLINE void run_add(const struct kernel_args *args, struct tile run, uint32_t *by_rank,
+			uint32_t *by_expert)
 {
 	const uint32_t ranks = comm_of(args)->ranks;
 
-	coop_for_from_last (i, group.exact ? args->route.bins : ranks)
-		/* NOLINTNEXTLINE(clang-analyzer-core.uninitialized.Branch): bins_clear() set it */
-		if (group.bins[i])
-			coop_atomic_add(i < ranks ? &by_rank[i] : &by_expert[i - ranks],
-					bit_count(group.bins[i]));
-	if (group.exact)
+	coop_for_from_last (i, run.exact ? args->route.bins : ranks) {
+		const uint32_t n = tile_tokens_in(&args->route, run, i, run.tokens - 1, true);
+
+		if (n)
+			coop_atomic_add(i < ranks ? &by_rank[i] : &by_expert[i - ranks], n);
+	}
+	if (run.exact)
 		return;
-	coop_for (p, group.tokens * args->route.own_topk)
-		if (group.expert[p] != DST_NO_EXPERT)
-			coop_atomic_add(&by_expert[group.expert[p]], 1);
+	coop_for (p, run.tokens * args->route.own_topk)
+		if (run.expert[p] != DST_NO_EXPERT)
+			coop_atomic_add(&by_expert[run.expert[p]], 1);
 }
 
 /* Keeps the token bits of a tile's groups, and gives the caller its copy of their ids. */
@@ -84,7 +84,7 @@ DEV_INLINE void own_tile_keep(const struct coop *coop)
 }
 
 /*
- * Count: routes one tile of this rank's tokens, a group at a time.
+ * Count: routes one tile of this rank's tokens, a run of its groups at a time.
  *
  * Waits for  nothing
  * Reads      the caller's ids
@@ -102,15 +102,15 @@ DEV_INLINE void count_tile(const struct coop *coop, uint32_t tile)
 	coop_for_from_last (i, bins)
 		counts[i] = 0;
 	ROLLED
-	for (uint32_t token = first; token < end; token += route->group_tokens.n) {
-		const struct tile group = group_count(args, coop->shmem, args->dispatch.ids, token,
-						      MIN(route->group_tokens.n, end - token));
+	for (uint32_t token = first; token < end; token += route->run_tokens) {
+		const struct tile run = run_count(args, coop->shmem, args->dispatch.ids, token,
+						  MIN(route->run_tokens, end - token));
 
-		group_place(args, group, token > first ? counts : NULL);
-		tile_keep(args, group);
+		run_place(args, run, token > first ? counts : NULL);
+		tile_keep(args, run);
 		if (token > first)
 			coop_sync();
-		group_add(args, group, counts, counts + ranks);
+		run_add(args, run, counts, counts + ranks);
 		coop_sync();
 	}
 	if (is_first_thread())

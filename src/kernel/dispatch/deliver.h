@@ -160,7 +160,7 @@ DEV_INLINE void own_slots_share(const struct coop *coop, struct batch b,
 			    p);
 	own = warp_bits(own);
 	slot_for (p, b) {
-		const struct slot slot = slot_of(route, b, p);
+		const struct slot slot = slot_of(b, p);
 		const uint64_t dst_index = arrivals[lane_turn(p)].dst_index;
 
 		/* The last own slot, or else the first of all. */
@@ -187,8 +187,7 @@ DEV_INLINE bool deliver(const struct coop *coop, uint32_t source, struct batch b
 	own_slots_share(coop, b, arrivals);
 	slot_for (p, b) {
 		const struct arrival a = arrivals[lane_turn(p)];
-		const struct seat seat =
-			seat_of(coop, source, a, tables->in_rank[slot_of(route, b, p).i]);
+		const struct seat seat = seat_of(coop, source, a, tables->in_rank[slot_of(b, p).i]);
 
 		seats[lane_turn(p)] = seat;
 		kept |= vote(seat.kept, p);
@@ -197,7 +196,7 @@ DEV_INLINE bool deliver(const struct coop *coop, uint32_t source, struct batch b
 	lost = warp_bits(lost);
 	kept = lost ? 0 : warp_bits(kept);
 	slot_for (p, b) {
-		const struct slot slot = slot_of(route, b, p);
+		const struct slot slot = slot_of(b, p);
 		const struct arrival a = arrivals[lane_turn(p)];
 		const struct seat seat = seats[lane_turn(p)];
 		uint32_t copies = kept & slot.siblings;

@@ -34,7 +34,7 @@ DEV_INLINE void lone_deliver(const struct coop *coop, struct slice s)
 		struct arrival arrivals[LANE_TURNS] = {{0, 0, 0}};
 
 		slot_for (p, b) {
-			const struct slot slot = slot_of(&args->route, b, p);
+			const struct slot slot = slot_of(b, p);
 			const struct send_entry entry = entry_send(coop, s.token + slot.i, slot.k);
 			const struct arrival a = {entry.dst_index, entry.weight, s.token + slot.i};
 

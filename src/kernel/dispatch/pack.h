@@ -95,7 +95,7 @@ DEV_INLINE uint32_t departures_find(const struct coop *coop, uint32_t chunk, str
 	uint32_t keys[LANE_TURNS] = {0}, same[LANE_TURNS], firsts = 0;
 
 	slot_for (p, b) {
-		const struct slot slot = slot_of(&coop->args->route, b, p);
+		const struct slot slot = slot_of(b, p);
 		struct departure *d = &departures[lane_turn(p)];
 
 		d->entry = entry_send(coop, s.token + slot.i, slot.k);
@@ -169,7 +169,7 @@ DEV_INLINE void copies_list_in_place(const struct coop *coop, struct batch b,
 		} else if (what) {
 			copies[lane_turn(p)] = buffer_row(args, send_row(args, d));
 		}
-		keys[lane_turn(p)] = slot_key(slot_of(&args->route, b, p), what);
+		keys[lane_turn(p)] = slot_key(slot_of(b, p), what);
 	}
 	warp_match(keys, b.slots, same);
 	slot_for (p, b)
@@ -177,7 +177,7 @@ DEV_INLINE void copies_list_in_place(const struct coop *coop, struct batch b,
 			vote(copies[lane_turn(p)].row && !(same[lane_turn(p)] & bits_below(p)), p);
 	firsts = warp_bits(firsts);
 	slot_for (p, b)
-		copy_list(coop, slot_of(&args->route, b, p), firsts, copies[lane_turn(p)]);
+		copy_list(coop, slot_of(b, p), firsts, copies[lane_turn(p)]);
 }
 
 /*
@@ -217,7 +217,7 @@ DEV_INLINE void pack_batch(const struct coop *coop, uint32_t chunk, struct slice
 	const uint32_t firsts = departures_find(coop, chunk, s, b, departures);
 
 	slot_for (p, b) {
-		const struct slot slot = slot_of(route, b, p);
+		const struct slot slot = slot_of(b, p);
 		const struct departure d = departures[lane_turn(p)];
 		char *row = send_row(args, d);
 
@@ -232,7 +232,7 @@ DEV_INLINE void pack_batch(const struct coop *coop, uint32_t chunk, struct slice
 		copies_list_in_place(coop, b, departures);
 	warp_sync();
 	slot_for (p, b) {
-		const struct slot slot = slot_of(route, b, p);
+		const struct slot slot = slot_of(b, p);
 		const struct departure d = departures[lane_turn(p)];
 
 		ROLLED

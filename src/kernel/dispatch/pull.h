@@ -80,18 +80,16 @@ DEV_NOINLINE void token_refuse(const struct transport *t, uint64_t seq, uint32_t
 		fail(&t->comm, FAULT_GARBLED, source);
 }
 
-/*
- * For a warp. The batch counts from the `first` of the listed tokens; `rows` is the slot's first.
+/* For a warp. The batch counts from the `first` of the listed tokens; `rows` is the slot's first.
  */
-DEV_INLINE void pull_batch(const struct coop *coop, uint32_t source, uint32_t chunk, char *rows,
-			   uint32_t first, struct batch b)
+DEV_INLINE void arrivals_load(const struct coop *coop, uint32_t chunk, char *rows, uint32_t first,
+			      struct batch b, struct arrival *arrivals)
 {
 	const struct kernel_args *args = coop->args;
 	const struct pull_tables *tables = &coop->shmem->pull;
-	struct arrival arrivals[LANE_TURNS] = {{0, 0, 0}};
 
 	slot_for (p, b) {
-		const struct slot slot = slot_of(&args->route, b, p);
+		const struct slot slot = slot_of(b, p);
 		char *row = rows + (size_t)(tables->row[first + slot.i] * args->row.bytes);
 		const struct arrival a = {
 			row_dst_indices(args, row)[slot.k], row_weights(args, row)[slot.k],
@@ -99,8 +97,30 @@ DEV_INLINE void pull_batch(const struct coop *coop, uint32_t source, uint32_t ch
 
 		arrivals[lane_turn(p)] = a;
 	}
-	if (RARELY(!deliver(coop, source, b, arrivals)) && !lane())
-		token_refuse(transport_of(coop), coop->shmem->seq, source);
+}
+
+/* A narrow coop's warps have several batches each, so they load the next while they deliver one. */
+DEV_INLINE void batches_deliver(const struct coop *coop, uint32_t source, uint32_t chunk,
+				char *rows, struct slice s)
+{
+	const struct route *route = &coop->args->route;
+	struct arrival arrivals[LANE_TURNS] = {{0, 0, 0}}, next[LANE_TURNS] = {{0, 0, 0}};
+	struct batch b = batch_first(route, 0, s.n);
+
+	if (b.slots)
+		arrivals_load(coop, chunk, rows, s.offset, b, arrivals);
+	ROLLED
+	while (b.slots) {
+		const struct batch after = batch_next(route, b, s.n);
+
+		if (after.slots)
+			arrivals_load(coop, chunk, rows, s.offset, after, next);
+		if (RARELY(!deliver(coop, source, b, arrivals)) && !lane())
+			token_refuse(transport_of(coop), coop->shmem->seq, source);
+		b = after;
+		slot_for (p, b)
+			arrivals[lane_turn(p)] = next[lane_turn(p)];
+	}
 }
 
 /* Delivers a part of the listed tokens. */
@@ -114,8 +134,7 @@ DEV_INLINE void pull_part(const struct coop *coop, uint32_t source, uint32_t chu
 	const struct array from = buffer_rows(args, head + CHUNK_HEAD_BYTES);
 	struct flow flow = flow_of(args, s.n, TO_CALLER);
 
-	batch_for (b, &args->route, 0, s.n)
-		pull_batch(coop, source, chunk, from.rows, s.offset, b);
+	batches_deliver(coop, source, chunk, from.rows, s);
 	if (part == 0)
 		pull_record_absent(coop, source, chunk);
 	if (is_in_place(args) && s.n && tables->in_place)

@@ -8,13 +8,15 @@
 #include "kernel/dispatch/report.h"
 #include "kernel/stamped.h"
 
-/* Before the launch may begin. A barrier must follow. */
+/* Before the launch may begin: makes the plan of a call without tokens. A barrier must follow. */
 DEV_INLINE void stamped_counts_clear(const struct coop *coop)
 {
+	const struct route *route = &coop->args->route;
 	struct box_arrivals *arrivals = &coop->shmem->arrivals;
 
-	coop_for_from_last (i, coop->args->route.plan_words)
-		coop->shmem->own.plan[i] = 0;
+	coop_for_from_last (i, route->plan_words)
+		coop->shmem->own.plan[i] =
+			(MAX(i, route->starts_at) - route->starts_at) * route->stride;
 	coop_for (i, BOX_TOKENS * BOX_RANKS)
 		arrivals->token[i].own_slots = arrivals->token[i].in_rank =
 			arrivals->token[i].copies = 0;
@@ -22,20 +24,29 @@ DEV_INLINE void stamped_counts_clear(const struct coop *coop)
 		arrivals->most_tokens = 0;
 }
 
-/* It also keeps the route's send part. */
+/* It also keeps the route's send part, which may have more slots than the ids. */
 DEV_INLINE void dispatch_slots_post(const struct coop *coop)
 {
 	const struct route *route = &coop->args->route;
 
 	intent_send(coop, INTENT_STAMPED + route->tokens);
-	coop_for (nth, comm_of(coop->args)->ranks * BOX_SLOTS) {
-		const struct division at = divide(nth % BOX_SLOTS, route->by_topk);
+	coop_for (p, BOX_SLOTS) {
+		const struct division at = divide(p, route->by_own_topk);
 		struct send_entry entry = {DST_NO_EXPERT, 0, NOBODY, NOBODY};
 
 		if (at.quotient < route->tokens)
 			entry = entry_send(coop, at.quotient, at.remainder);
-		slot_post(coop, nth, entry.dst_index, entry.weight);
+		slot_post(coop, p, entry.dst_index, entry.weight);
 	}
+	coop_for_from_last (p, route->tokens * route->topk) {
+		const struct division at = divide(p, route->by_topk);
+		const struct send_entry none = {
+			DST_NO_EXPERT, coop->args->call.weights ? 0.0F : 1.0F, NOBODY, NOBODY};
+
+		if (at.remainder >= route->own_topk)
+			route->send_entries[p] = none;
+	}
+	own_tile_keep(coop);
 }
 
 /* Sends a part of the pieces of this rank's tokens to the ranks that want them. */
@@ -59,6 +70,18 @@ DEV_INLINE void tokens_post(const struct coop *coop, uint32_t part, uint32_t par
 	}
 }
 
+/* One thread: a source sends one more, so those after it start later. */
+DEV_INLINE void plan_add(const struct coop *coop, uint32_t source, uint32_t column)
+{
+	const struct route *route = &coop->args->route;
+	uint32_t *offset = plan_unsummed(route, coop->shmem->own.plan, source, column);
+
+	UNROLL
+	for (uint32_t later = 0; later < BOX_RANKS; later++)
+		if (source + later < comm_of(coop->args)->ranks)
+			coop_atomic_add(&offset[(size_t)(later * route->columns.n)], 1);
+}
+
 /* Copies all ranks' slots, and counts this rank's. Each thread has its own result. */
 DEV_INLINE bool dispatch_slots_fetch(const struct coop *coop)
 {
@@ -69,10 +92,10 @@ DEV_INLINE bool dispatch_slots_fetch(const struct coop *coop)
 
 	coop_for (nth, ranks * BOX_SLOTS) {
 		const uint32_t source = nth / BOX_SLOTS, p = nth % BOX_SLOTS;
-		const struct division at = divide(p, route->by_topk);
+		const struct division at = divide(p, route->by_own_topk);
 		const uint32_t token = at.quotient * ranks + source;
-		uint32_t *counts = plan_unsummed(route, shmem->own.plan, source, 0), expert;
 		struct boxed_slot slot;
+		uint32_t expert;
 
 		if (!slot_fetch(coop, source, p, &slot))
 			return false;
@@ -85,10 +108,10 @@ DEV_INLINE bool dispatch_slots_fetch(const struct coop *coop)
 		expert = local_expert(route, slot.dst_index);
 		if (expert >= route->local_experts)
 			continue;
-		coop_atomic_add(&counts[1 + expert], 1);
+		plan_add(coop, source, 1 + expert);
 		if (coop_atomic_or(&arrivals->token[token].own_slots, 1U << at.remainder))
 			continue;
-		coop_atomic_add(counts, 1);
+		plan_add(coop, source, 0);
 		arrivals->token[token].in_rank = dst_in_rank(slot.dst_index);
 	}
 	return true;
@@ -99,27 +122,33 @@ DEV_INLINE void slots_seat(const struct coop *coop, bool records)
 {
 	const struct kernel_args *args = coop->args;
 	const struct route *route = &args->route;
-	const uint32_t ranks = comm_of(args)->ranks;
+	const struct dev_comm *comm = comm_of(args);
+	const struct divisor width = records ? route->by_topk : route->by_own_topk;
 	struct box_arrivals *arrivals = &coop->shmem->arrivals;
 
-	coop_for (nth, ranks * BOX_SLOTS) {
-		const uint32_t source = nth / BOX_SLOTS;
-		const struct division at = divide(nth % BOX_SLOTS, route->by_topk);
-		const uint32_t token = at.quotient * ranks + source;
-		const struct slot slot = {at.quotient, at.remainder, 0, 0};
-		const struct arrival a = {arrivals->dst_index[nth], arrivals->weight[nth], slot.i};
+	coop_for (nth, arrivals->most_tokens * comm->ranks * width.n) {
+		const struct division at = divide(nth, width);
+		const struct division of = divide(at.quotient, comm->by_local_ranks);
+		const uint32_t token = at.quotient, source = of.remainder;
+		const struct slot slot = {of.quotient, at.remainder, 0, 0};
+		const uint32_t p = source * BOX_SLOTS + slot.i * route->own_topk + slot.k;
+		struct arrival a = {DST_NO_EXPERT, 0, slot.i};
 		uint32_t own_slots;
 		struct seat seat;
 
 		if (slot.i >= source_tokens(coop, source))
 			continue;
+		if (slot.k < route->own_topk) {
+			a.dst_index = arrivals->dst_index[p];
+			a.weight = arrivals->weight[p];
+		}
 		own_slots = arrivals->token[token].own_slots;
 		seat = seat_of(coop, source, a, arrivals->token[token].in_rank);
 		if (own_slots && (seat.place >= route->recv_room ||
 				  (seat.row >= route->rows && (seat.own || !route->per_expert))))
 			continue;
 		if (seat.own && (route->per_expert || slot.k == lowest_bit(own_slots)))
-			coop->shmem->box_copy[nth - slot.k +
+			coop->shmem->box_copy[p - slot.k +
 					      coop_atomic_add(&arrivals->token[token].copies, 1)] =
 				seat_row(args, source, a, seat);
 		if (records)
@@ -144,7 +173,7 @@ DEV_INLINE void tokens_fetch(const struct coop *coop, uint32_t part, uint32_t pa
 		const uint32_t source = of.remainder, i = of.quotient;
 		const uint32_t copies = coop->shmem->arrivals.token[at.quotient].copies;
 		const struct row_ref *to =
-			&coop->shmem->box_copy[source * BOX_SLOTS + i * args->route.topk];
+			&coop->shmem->box_copy[source * BOX_SLOTS + i * args->route.own_topk];
 		const uint64_t *cells =
 			box_row(args, comm->rank, source, i) + (size_t)(at.remainder * PIECE_CELLS);
 
@@ -157,7 +186,7 @@ DEV_INLINE void tokens_fetch(const struct coop *coop, uint32_t part, uint32_t pa
 }
 
 /* The last coop reports the plan, the one before it records the tokens, and the first have rows. */
-DEV_INLINE void stamped_receive(struct coop *coop, struct coop_place place)
+DEV_INLINE void stamped_receive(const struct coop *coop, struct coop_place place)
 {
 	const struct kernel_args *args = coop->args;
 	const uint32_t coops = args->schedule.coops, workers = args->schedule.stamped_workers;
@@ -165,9 +194,10 @@ DEV_INLINE void stamped_receive(struct coop *coop, struct coop_place place)
 	const uint32_t fill = rotate(before_last, coops - MIN(coops, 2U), coops);
 	const bool has_rows = place.index < workers, records = before_last == MIN(coops - 1, 1U);
 
-	if (place.last || fill < args->schedule.fills ||
-	    ((has_rows || records) && !has_fixed_sections(args)))
-		plan_sum(coop);
+	if (!args->route.stride) {
+		sections_pack(coop);
+		coop_sync();
+	}
 	if (has_rows || records)
 		slots_seat(coop, records);
 	if (has_rows)
@@ -185,12 +215,10 @@ DEV_INLINE bool stamped_dispatch(struct coop *coop, struct coop_place place)
 
 	send_for(nth, coop)
 	{
-		if (tries && nth) {
+		if (tries && nth)
 			tokens_post(coop, nth - 1, stamped_sends(coop->args) - 1);
-		} else if (tries) {
+		else if (tries)
 			dispatch_slots_post(coop);
-			own_tile_keep(coop);
-		}
 	}
 	if (!tries || !coop_all(dispatch_slots_fetch(coop)))
 		return false;

@@ -17,9 +17,9 @@ DEV_INLINE void tally_run(const struct kernel_args *args, struct shmem *shmem, u
 	for (uint32_t token = coop_index * each; token < route->tokens;
 	     token += args->schedule.coops * each) {
 		uint32_t n = MIN(each, route->tokens - token);
-		struct tile group = group_count(args, shmem, args->tally.ids, token, n);
+		struct tile group = run_count(args, shmem, args->tally.ids, token, n);
 
-		group_add(args, group, by_rank, by_node + comm->nodes);
+		run_add(args, group, by_rank, by_node + comm->nodes);
 		coop_for (node, comm->nodes)
 			coop_atomic_add(&by_node[node],
 					bit_count(tile_token_bits(args, group, 0, node)));

@@ -144,8 +144,8 @@ DEV_NOINLINE struct wait_result wait_long(const struct transport *t, const uint6
 DEV_INLINE struct wait_result wait_value(const struct transport *t, const uint64_t *word,
 					 uint64_t want, enum fault_code code, uint32_t awaited)
 {
-	/* A wait may have to be timed from its start. */
-	const uint32_t quick_spins = IN_FULL(true) || PROFILED(&t->comm) ? 1 : QUICK_SPINS;
+	/* A wait may have to be timed from its start, and in a long call it slows the rows. */
+	const uint32_t quick_spins = HAS_LONG_CHAIN || PROFILED(&t->comm) ? 1 : QUICK_SPINS;
 	struct wait_result result = {0, WAIT_DONE};
 	uint32_t spins = 0;
 

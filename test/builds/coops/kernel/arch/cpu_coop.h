@@ -88,6 +88,7 @@ static inline void test_coop_run(void (*run)(void *), void *arg)
 		PATH_NOTE("lone", kernel_of(a) == KERNEL_LONE_DISPATCH);                           \
 		PATH_NOTE("short", dispatches && a->schedule.chain == CHAIN_SHORT);                \
 		PATH_NOTE("long", dispatches && a->schedule.chain == CHAIN_LONG);                  \
+		PATH_NOTE("stamped", a->schedule.stamped_sends);                                   \
 		PATH_NOTE("direct", combines && s->most_tokens - 1 < a->chunk.direct_tokens);      \
 		PATH_NOTE("staged",                                                                \
 			  combines &&has_peers && s->most_tokens > a->chunk.direct_tokens);        \
