@@ -26,11 +26,12 @@ UTIL_FILES = src/util/arith.h src/util/clock.h src/util/cpus.c src/util/cpus.h \
 	src/util/log.h src/util/names.c src/util/names.h src/util/share.c src/util/share.h \
 	src/util/thread.c src/util/thread.h src/util/version.c
 CONFIG_FILES = src/config/config.h src/config/settings.c src/config/settings.h
-PROTO_FILES = src/proto/base.h src/proto/block.h src/proto/builds.h src/proto/chunks.h \
-	src/proto/box.h src/proto/counters.h src/proto/dev_comm.h src/proto/device.h src/proto/device_window.h \
-	src/proto/divisor.h src/proto/fault.h src/proto/format.h src/proto/header.h \
-	src/proto/heartbeat.h src/proto/host_ctrl.h src/proto/host_info.h src/proto/host_window.h \
-	src/proto/kernel_args.h src/proto/plan.h src/proto/route.h src/proto/signal.h src/proto/status.h
+PROTO_FILES = src/proto/base.h src/proto/block.h src/proto/box.h src/proto/builds.h \
+	src/proto/chunks.h src/proto/counters.h src/proto/dev_comm.h src/proto/device.h \
+	src/proto/device_window.h src/proto/divisor.h src/proto/fault.h src/proto/format.h \
+	src/proto/header.h src/proto/heartbeat.h src/proto/host_ctrl.h src/proto/host_info.h \
+	src/proto/host_window.h src/proto/kernel_args.h src/proto/plan.h src/proto/route.h \
+	src/proto/signal.h src/proto/status.h
 FABRIC_FILES = src/fabric/endpoint.c src/fabric/endpoint.h src/fabric/immediates.c \
 	src/fabric/library.c src/fabric/library.h src/fabric/parting.c src/fabric/poll.c \
 	src/fabric/post.c src/fabric/provider.c src/fabric/provider.h src/fabric/regions.c \
@@ -41,25 +42,26 @@ PLAN_FILES = src/plan/chain.c src/plan/chain.h \
 	src/plan/chunking.c src/plan/chunking.h src/plan/rank_map.c src/plan/rank_map.h \
 	src/plan/route_layout.c src/plan/route_layout.h src/plan/schedule.c src/plan/schedule.h \
 	src/plan/window_plan.c src/plan/window_plan.h
-KERNEL_FILES = src/kernel/arch.h src/kernel/batch.h src/kernel/chunk.h src/kernel/coop.h src/kernel/counters.h \
-	src/kernel/counts.h src/kernel/echo.h src/kernel/flow.h src/kernel/fp8.h \
-	src/kernel/header.h src/kernel/kernel.h src/kernel/launch.h src/kernel/lone.h \
-	src/kernel/masks.h src/kernel/rows.h src/kernel/shmem.h src/kernel/spoil.h \
-	src/kernel/stamped.h src/kernel/tile.h src/kernel/weights.h src/kernel/arch/cpu.h \
-	src/kernel/arch/cpu_cells.h src/kernel/arch/cpu_coop.h src/kernel/arch/cpu_rows.h src/kernel/arch/cuda.cuh \
-	src/kernel/arch/cuda_cells.cuh src/kernel/arch/cuda_move.cuh src/kernel/arch/cuda_pieces.cuh \
-	src/kernel/arch/cuda_sum.cuh src/kernel/combine/combine.h src/kernel/combine/direct.h src/kernel/combine/final.h \
-	src/kernel/combine/staging.h src/kernel/combine/grads.h src/kernel/combine/lend.h \
-	src/kernel/combine/lone.h src/kernel/combine/terms.h src/kernel/combine/reduce.h \
-	src/kernel/combine/stamped.h src/kernel/combine/sum.h src/kernel/combine/work.h src/kernel/dispatch/count.h \
-	src/kernel/dispatch/deliver.h src/kernel/dispatch/dispatch.h \
-	src/kernel/dispatch/lone.h src/kernel/dispatch/offer.h src/kernel/dispatch/outputs.h \
-	src/kernel/dispatch/pack.h src/kernel/dispatch/plan.h src/kernel/dispatch/pull.h \
-	src/kernel/dispatch/report.h src/kernel/dispatch/row.h src/kernel/dispatch/sums.h \
-	src/kernel/dispatch/stamped.h src/kernel/dispatch/tally.h src/kernel/dispatch/work.h src/kernel/transport/buffers.h \
-	src/kernel/transport/credit.h src/kernel/transport/fail.h \
-	src/kernel/transport/places.h src/kernel/transport/put.h src/kernel/transport/signal.h \
-	src/kernel/transport/wait.h src/kernel/transport/windows.h
+KERNEL_FILES = src/kernel/arch.h src/kernel/batch.h src/kernel/chunk.h src/kernel/coop.h \
+	src/kernel/counters.h src/kernel/counts.h src/kernel/echo.h src/kernel/flow.h \
+	src/kernel/fp8.h src/kernel/header.h src/kernel/kernel.h src/kernel/launch.h \
+	src/kernel/lone.h src/kernel/masks.h src/kernel/rows.h src/kernel/shmem.h \
+	src/kernel/spoil.h src/kernel/stamped.h src/kernel/tile.h src/kernel/weights.h \
+	src/kernel/arch/cpu.h src/kernel/arch/cpu_cells.h src/kernel/arch/cpu_coop.h \
+	src/kernel/arch/cpu_rows.h src/kernel/arch/cuda.cuh src/kernel/arch/cuda_cells.cuh \
+	src/kernel/arch/cuda_move.cuh src/kernel/arch/cuda_pieces.cuh src/kernel/arch/cuda_sum.cuh \
+	src/kernel/combine/combine.h src/kernel/combine/direct.h src/kernel/combine/direct_sum.h \
+	src/kernel/combine/final.h src/kernel/combine/grads.h src/kernel/combine/lend.h \
+	src/kernel/combine/lone.h src/kernel/combine/reduce.h src/kernel/combine/staging.h \
+	src/kernel/combine/stamped.h src/kernel/combine/sum.h src/kernel/combine/terms.h \
+	src/kernel/combine/work.h src/kernel/dispatch/count.h src/kernel/dispatch/deliver.h \
+	src/kernel/dispatch/dispatch.h src/kernel/dispatch/lone.h src/kernel/dispatch/offer.h \
+	src/kernel/dispatch/outputs.h src/kernel/dispatch/pack.h src/kernel/dispatch/plan.h \
+	src/kernel/dispatch/pull.h src/kernel/dispatch/report.h src/kernel/dispatch/row.h \
+	src/kernel/dispatch/stamped.h src/kernel/dispatch/sums.h src/kernel/dispatch/tally.h \
+	src/kernel/dispatch/work.h src/kernel/transport/buffers.h src/kernel/transport/credit.h \
+	src/kernel/transport/fail.h src/kernel/transport/places.h src/kernel/transport/put.h \
+	src/kernel/transport/signal.h src/kernel/transport/wait.h src/kernel/transport/windows.h
 PROXY_FILES = src/proxy/ctrl_msg.c src/proxy/proxy.c src/proxy/proxy.h src/proxy/rail.c \
 	src/proxy/rail.h src/proxy/rest.h
 SETUP_FILES = src/setup/bootstrap.c src/setup/bootstrap.h src/setup/comm.c src/setup/comm.h \

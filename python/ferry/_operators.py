@@ -21,7 +21,7 @@ from ._blanks import Blank, blank
 from ._compiler import partitioner_extend
 from ._shape import Routing, Shape, local_experts, part_bytes
 from ._transfer import Counting, Sending, Summing
-from .group import Group, groups
+from .group import Group, destroyed, groups
 
 Dispatched = tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]
 
@@ -34,7 +34,7 @@ _ZEROED = True, True, False, True, False
 def _group_of(route: list[int]) -> Group:
     group = groups.get(route[0])
     if group is None:
-        raise _library.Error("the group has been destroyed")
+        raise destroyed()
     return group
 
 

@@ -45,6 +45,10 @@ class Stats:
     lapses: int
 
 
+def destroyed() -> _library.Error:
+    return _library.Error("the group has been destroyed")
+
+
 def window_bytes(ranks: int) -> int:
     """The most memory that a rank of such a group takes, as the variables stand."""
     found = ctypes.c_uint64()
@@ -248,7 +252,7 @@ class Group:
 
     def _life(self) -> _arrays.Life:
         if not self._handle:
-            raise _library.Error("the group has been destroyed")
+            raise destroyed()
         return self._lives[0]
 
     def masked(self, out: torch.Tensor | None = None) -> torch.Tensor:
@@ -297,7 +301,7 @@ class Group:
         """Makes a call of the library. One `at_once` never blocks, and does not wait its turn."""
         with self._locks[at_once]:
             if not self._handle:
-                raise _library.Error("the group has been destroyed")
+                raise destroyed()
             result = function(self._handle, *args)
             if self._raised and not at_once:
                 raise self._raised.pop()
@@ -320,7 +324,7 @@ class Group:
         """
         with self._locks[0]:
             if not self._handle:
-                raise _library.Error("the group has been destroyed")
+                raise destroyed()
             if self.stream() != self._last_address:
                 self._stream_change()
             result = function(self._handle, *args, self._last_pointer, *more)

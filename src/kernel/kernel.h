@@ -24,7 +24,7 @@ DEV_INLINE void dispatch_run(const struct kernel_args *args, struct shmem *shmem
 	bool has_credits;
 
 	if (stamped_sends(args))
-		stamped_counts_clear(&coop);
+		stamped_plan_clear(&coop);
 	if (counts)
 		own_tile_clear(&coop);
 	launch_begin(args, place);

@@ -51,7 +51,7 @@ DEV_NOINLINE void boxes_sweep(const struct transport *t, uint64_t seq)
 		store_release_sys(&own_channel(t)->swept, seq + 1);
 }
 
-/* The host has seen to all but the first. They spare the kernels the code for other cases. */
+/* The first implies the others. Told of them, the compiler drops the code for other cases. */
 DEV_INLINE bool may_be_stamped(const struct kernel_args *args)
 {
 	return stamped_sends(args) && comm_of(args)->nodes == 1 &&
@@ -77,12 +77,15 @@ DEV_INLINE bool stamped_begin(struct coop *coop)
 	return true;
 }
 
-/* The send that a coop has drawn. Each one has the coop draw the next, and a barrier follows it. */
-#define send_for(nth, coop)                                                                        \
-	ROLLED                                                                                     \
-	for (uint32_t nth; ((nth) = (uint32_t)ticket_drawn(coop)) < stamped_sends((coop)->args) && \
-			   (ticket_draw(coop, is_spare_thread()), true);                           \
-	     coop_sync())
+/* True if the coop's ticket is for a send. It then draws the next, and a barrier must follow. */
+DEV_INLINE bool send_take(struct coop *coop, uint32_t *nth)
+{
+	*nth = (uint32_t)ticket_drawn(coop);
+	if (*nth >= stamped_sends(coop->args))
+		return false;
+	ticket_draw(coop, is_spare_thread());
+	return true;
+}
 
 /* Shares out 0 to n - 1 among the warps of so many coops, of which this is the n-th. */
 #define warp_of_coops_for(i, n, nth, coops)                                                        \

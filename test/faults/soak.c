@@ -48,6 +48,19 @@ Test(soak, calls_are_exact)
 	}
 }
 
+Test(soak, small_calls_on_one_node_are_exact)
+{
+	each_seed (seed, 0, 8) {
+		const uint32_t ranks = 2 + seed % 7;
+
+		team_run((struct team){.ranks = ranks,
+				       .per_node = ranks,
+				       .sms = 1 + seed % 4,
+				       .arg = &seed},
+			 walk_whole);
+	}
+}
+
 /* What is allocated, not what is resident: providers take long to touch all of their pools. */
 static size_t memory_used(struct rank *r)
 {

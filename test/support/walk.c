@@ -50,22 +50,23 @@ static void arrays_draw(uint64_t state, struct job *job)
 	job->array_shift_bytes = random_below(&state, 100) * (one_in(&state, 4) ? 4 : 16);
 }
 
-/* Every rank draws the same job. */
+/* Every rank draws the same job. With the default window, most are such as may be stamped. */
 static void round_trip_draw(struct rank *r, uint64_t *state, struct round_trip *t, bool small)
 {
 	/* With masks a rank works each sum out twice, and must still keep the deadline. */
 	uint32_t large = r->team->masks ? 200 : 700;
-	uint32_t each[MOST_RANKS], most = small || one_in(state, 3) ? 10 : large;
+	const bool for_boxes = !r->team->window_bytes && !one_in(state, 4);
+	uint32_t each[MOST_RANKS], most = for_boxes ? 8 : (small || one_in(state, 3) ? 10 : large);
 	struct shape shape = {.each = each, .experts = 1 + random_below(state, 300)};
 	uint32_t sums = one_in(state, 3) ? FERRY_NO_NODE_SUM << random_below(state, 2) : 0;
 	struct job *job = &t->job;
 
 	shape.topk = 1 + random_below(state, one_in(state, 4) ? FERRY_MAX_TOPK : 8);
 	shape.hidden = 1 + random_below(state, 600);
-	if (!one_in(state, 3))
+	if (!one_in(state, 3) || for_boxes)
 		shape.hidden = (shape.hidden + 15) / 16 * 16;
 	/* Without node sums a token has a row for each slot, and those must fit these windows. */
-	if (sums || small) {
+	if ((sums || small) && !for_boxes) {
 		shape.topk = 1 + (shape.topk - 1) % 8;
 		shape.hidden = 1 + (shape.hidden - 1) % 96;
 	}
@@ -88,7 +89,13 @@ static void round_trip_draw(struct rank *r, uint64_t *state, struct round_trip *
 	job->grads = one_in(state, 2);
 	job->column_scales &= !r->team->masks;
 	job->biases = random_below(state, 3);
-	arrays_draw(job->seed, job);
+	if (for_boxes) {
+		job->max_tokens = most;
+		job->sums = job->biases = job->gap_bytes = 0;
+		job->grads = job->sorted = false;
+	} else {
+		arrays_draw(job->seed, job);
+	}
 }
 
 struct team team_draw(uint64_t *state, uint32_t least_ranks, uint32_t nodes[MOST_RANKS])
@@ -102,6 +109,9 @@ struct team team_draw(uint64_t *state, uint32_t least_ranks, uint32_t nodes[MOST
 		nodes[i] = random_below(state, labels);
 	/* At worst a rank has 4 buffers for each other rank; each gets at least 12 KiB. */
 	team.window_bytes = (300 + 52 * ranks * (1 + random_below(state, 3))) << 10;
+	/* Only the default has boxes. */
+	if (labels == 1 && one_in(state, 2))
+		team.window_bytes = 0;
 	team.sms = team_on_gpu() && one_in(state, 2) ? 0 : 1 + random_below(state, 4);
 #ifdef __SANITIZE_THREAD__ /* which cannot see the order that another rank's signals give */
 	for (uint32_t i = 0; team.sms > 1 && i < ranks; i++)
@@ -161,7 +171,8 @@ static int leg_call(struct rank *r, struct walk *w, struct leg *l, bool half)
 	if (l->combines)
 		return exchange_combine(x, call);
 	/* Each rank's own choice. With masks, the counts need not be the reference's. */
-	if (l->round_trip.routing == ROUTE_FUSED && !half && !r->team->masks && one_in(&w->own, 2))
+	if (l->round_trip.routing == ROUTE_FUSED && !half && !r->team->masks &&
+	    one_in(&w->own, r->team->window_bytes ? 2 : 4 * r->ranks))
 		return exchange_dispatch(x, ROUTE_ANNOUNCED, NULL);
 	if (!r->team->masks || l->round_trip.routing != ROUTE_FIRST)
 		return exchange_dispatch(x, l->round_trip.routing, call);

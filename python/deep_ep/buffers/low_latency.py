@@ -1,5 +1,6 @@
 """V1's low-latency mode: a row for each token and expert, at a fixed stride, with no host wait."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -17,12 +18,11 @@ from .base import Base, Rows, handle_of, rows_of
 from .combining import Weighing
 from .dispatching import Arriving, Dispatching
 from .handles import LowLatencyHandle
-from .overlap import placed
+from .overlap import Arguments, Result, placed
 from .plan import Front
 
 #: DeepEP's limit. Each rank has its own top-K, so every route has room for this many slots.
 MOST_TOPK = 11
-_TWO_ENDINGS = "async_finish and return_recv_hook cannot both be set"
 
 
 class _Hook:
@@ -69,6 +69,13 @@ class LowLatency(Base):
         _checks.tensor(name, costs, self._device, (torch.int64,), [self.core.ranks] * (1 + square))
         row: Tensor = costs[self.core.rank] if square else costs
         return row
+
+    def _aside(
+        self, work: Callable[Arguments, Result], overlap: EventOverlap, return_recv_hook: bool
+    ) -> Callable[Arguments, Result]:
+        if return_recv_hook:
+            raise ValueError("async_finish and return_recv_hook cannot both be set")
+        return placed(work, self._stream, overlap, True)
 
     def _low_latency_dispatching(
         self,
@@ -129,10 +136,8 @@ class LowLatency(Base):
         form, hidden = self._forms.of(describe, self, options, x, topk_idx, stats)
         if costs is not None:
             costs = self._costs("dispatch_wait_recv_cost_stats", costs)
-        if async_finish and return_recv_hook:
-            raise ValueError(_TWO_ENDINGS)
         overlap = EventOverlap()
-        run = placed(form.run, self._stream, overlap, async_finish)
+        run = self._aside(form.run, overlap, return_recv_hook) if async_finish else form.run
         plan, out, counts, finish = run(self.core, x, None, topk_idx, None, stats, costs)
         assert counts is not None
         hook = finish and _Hook(finish, plan, costs)
@@ -176,10 +181,8 @@ class LowLatency(Base):
         form = self._forms.of(Weighing, core, options, x, topk_idx, topk_weights, out)
         if costs is not None:
             costs = self._costs("combine_wait_recv_cost_stats", costs)
-        if async_finish and return_recv_hook:
-            raise ValueError(_TWO_ENDINGS)
         overlap = EventOverlap()
-        run = placed(form.run, self._stream, overlap, async_finish)
+        run = self._aside(form.run, overlap, return_recv_hook) if async_finish else form.run
         out, finish = run(core, plan, x, topk_idx, topk_weights, out, costs)
         hook = None if finish is None else _Hook(finish, plan, costs)
         if area is not None:

@@ -3,7 +3,7 @@
 #ifndef FERRY_KERNEL_COMBINE_COMBINE_H
 #define FERRY_KERNEL_COMBINE_COMBINE_H
 
-#include "kernel/combine/direct.h"
+#include "kernel/combine/direct_sum.h"
 #include "kernel/combine/final.h"
 #include "kernel/combine/reduce.h"
 #include "kernel/combine/work.h"

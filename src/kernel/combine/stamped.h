@@ -172,8 +172,7 @@ DEV_INLINE void sums_post(const struct coop *coop, uint32_t part)
 	const struct box_sums *tables = &coop->shmem->box_sums;
 	const uint32_t sums = coop->shmem->most_tokens * comm->ranks;
 
-	warp_of_coops_for(unit, sums * args->chunk.box_pieces.n, part, stamped_sends(args))
-	{
+	warp_of_coops_for (unit, sums * args->chunk.box_pieces.n, part, stamped_sends(args)) {
 		const struct division at = divide(unit, args->chunk.box_pieces);
 		const struct division of = divide(at.quotient, comm->by_local_ranks);
 
@@ -191,8 +190,7 @@ DEV_INLINE void sums_fetch(const struct coop *coop, uint32_t part)
 	const struct flow flow = flow_of_cells(coop, flow_of(args, 1, 0));
 	const uint32_t strips = args->route.tokens * args->chunk.box_pieces.n * PIECE_STRIPS;
 
-	warp_of_coops_for(unit, strips, part, args->schedule.coops)
-	{
+	warp_of_coops_for (unit, strips, part, args->schedule.coops) {
 		const struct division at = divide(unit / PIECE_STRIPS, args->chunk.box_pieces);
 		const uint32_t nth = at.remainder * PIECE_STRIPS + unit % PIECE_STRIPS;
 		const struct sum sum = tables->sum[FINAL_SUMS_AT + at.quotient];
@@ -220,7 +218,10 @@ DEV_INLINE bool stamped_combine(struct coop *coop, struct coop_place place)
 	if (is_stamped && ticket_drawn(coop) == 0)
 		combine_slots_post(coop);
 	is_stamped = is_stamped && box_sums_list(coop, place.last);
-	send_for(nth, coop) if (is_stamped) sums_post(coop, nth);
+	ROLLED
+	for (uint32_t nth; send_take(coop, &nth); coop_sync())
+		if (is_stamped)
+			sums_post(coop, nth);
 	if (!is_stamped || (!coop->args->chunk.header_weights && !slots_agree(coop)))
 		return false;
 	stream_release();

@@ -9,7 +9,7 @@
 #include "kernel/stamped.h"
 
 /* Before the launch may begin: makes the plan of a call without tokens. A barrier must follow. */
-DEV_INLINE void stamped_counts_clear(const struct coop *coop)
+DEV_INLINE void stamped_plan_clear(const struct coop *coop)
 {
 	const struct route *route = &coop->args->route;
 	struct box_arrivals *arrivals = &coop->shmem->arrivals;
@@ -56,8 +56,7 @@ DEV_INLINE void tokens_post(const struct coop *coop, uint32_t part, uint32_t par
 	const struct dev_comm *comm = comm_of(args);
 	const struct flow flow = flow_of_cells(coop, flow_of_tokens(args, 1, 0));
 
-	warp_of_coops_for(unit, args->route.tokens * args->chunk.box_pieces.n, part, parts)
-	{
+	warp_of_coops_for (unit, args->route.tokens * args->chunk.box_pieces.n, part, parts) {
 		const struct division at = divide(unit, args->chunk.box_pieces);
 		struct recipients to = {box_row(args, 0, comm->rank, 0) +
 						(size_t)(unit * PIECE_CELLS),
@@ -165,9 +164,8 @@ DEV_INLINE void tokens_fetch(const struct coop *coop, uint32_t part, uint32_t pa
 	const struct divisor pieces = args->chunk.box_pieces;
 	const struct flow flow = flow_of_cells(coop, flow_of_tokens(args, 1, 0));
 
-	warp_of_coops_for(unit, coop->shmem->arrivals.most_tokens * comm->ranks * pieces.n, part,
-			  parts)
-	{
+	warp_of_coops_for (unit, coop->shmem->arrivals.most_tokens * comm->ranks * pieces.n, part,
+			   parts) {
 		const struct division at = divide(unit, pieces);
 		const struct division of = divide(at.quotient, comm->by_local_ranks);
 		const uint32_t source = of.remainder, i = of.quotient;
@@ -213,8 +211,8 @@ DEV_INLINE bool stamped_dispatch(struct coop *coop, struct coop_place place)
 {
 	const bool tries = stamped_begin(coop);
 
-	send_for(nth, coop)
-	{
+	ROLLED
+	for (uint32_t nth; send_take(coop, &nth); coop_sync()) {
 		if (tries && nth)
 			tokens_post(coop, nth - 1, stamped_sends(coop->args) - 1);
 		else if (tries)
