@@ -13,6 +13,7 @@ enum {
 	LEAST_TURNS = 4,	 /* items of each kind, for a coop of a long call */
 	COOP_PIECES = 4,	 /* of a stamped call, that are worth a coop */
 	SPARE_LEAD = 2,		 /* chunks, since a pack takes longer than a pull */
+	CACHED_CALLS = 8, /* with room for fewer, the rows of a round trip push out its code */
 	HURRIED_CHUNKS = 4,
 	WIRED_CHUNKS = 8, /* in hand: the wire idles until the first of them is done */
 };
@@ -43,11 +44,12 @@ static bool is_lasting(struct load load)
 /* Cuts chunks finer until `items` uncut ones would about fill the coops. */
 static uint32_t parts_for(struct load load, uint64_t items)
 {
-	uint32_t parts = (uint32_t)MIN(MAX(load.coops / items, 1), load.chunk_tokens);
+	const uint32_t parts = (uint32_t)MIN(MAX(load.coops / items, 1), load.chunk_tokens);
 
-	/* Then parts should be equal. */
-	while (is_lasting(load) && !load.hurries && parts & (parts - 1))
-		parts--;
+	/* A chunk's tokens are a power of two, and a lasting call is better off with equal parts.
+	 */
+	if (is_lasting(load) && !load.hurries)
+		return 0x80000000U >> __builtin_clz(parts);
 	return parts;
 }
 
@@ -341,7 +343,7 @@ struct schedule schedule_make(const struct kernel_args *args, struct device_shar
 	/* A coop that polls host memory slows its SM's others down. */
 	s.coops = load.coops =
 		coops_for(args, share, wired && fits ? bytes : ranks_per_token * bytes);
-	if (2 * bytes * rows_per_token > share.cache_bytes)
+	if (CACHED_CALLS * bytes * rows_per_token > share.cache_bytes)
 		s.uncached = FROM_CALLER | TO_CALLER;
 	load.hurries = wired && fits && args->call.halves & HALF_COMPLETE;
 	if (load.hurries)

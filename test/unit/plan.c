@@ -217,9 +217,9 @@ Test(plan, a_decode_gets_wide_coops_and_a_prefill_narrow_ones_that_spare_the_cac
 		{"a", 1, 132, 132, 1, 1, false}, /* a part has at least a token */
 		{"a", 128, 132, 132, 32, 32, false},
 		{"aaaa", 128, 32, 32, 7, 2,
-		 false}, /* packs leave coops for the header and the plan */
+		 true}, /* packs leave coops for the header and the plan */
 		{"aaaa", 4096, 24, 96, 1, 1, true},
-		{"aabbccdd", 128, 16, 16, 3, 2, false}, /* all hurry to send the first chunks */
+		{"aabbccdd", 128, 16, 16, 3, 2, true}, /* all hurry to send the first chunks */
 	};
 
 	for (size_t i = 0; i < ARRAY_LENGTH(cases); i++) {
