@@ -50,7 +50,7 @@ KERNEL_FILES = src/kernel/arch.h src/kernel/batch.h src/kernel/chunk.h src/kerne
 	src/kernel/arch/cpu.h src/kernel/arch/cpu_cells.h src/kernel/arch/cpu_coop.h \
 	src/kernel/arch/cpu_rows.h src/kernel/arch/cuda.cuh src/kernel/arch/cuda_cells.cuh \
 	src/kernel/arch/cuda_move.cuh src/kernel/arch/cuda_pieces.cuh src/kernel/arch/cuda_sum.cuh \
-	src/kernel/combine/combine.h src/kernel/combine/direct.h src/kernel/combine/direct_sum.h \
+	src/kernel/combine/borrow.h src/kernel/combine/combine.h src/kernel/combine/direct.h src/kernel/combine/direct_sum.h \
 	src/kernel/combine/final.h src/kernel/combine/grads.h src/kernel/combine/lend.h \
 	src/kernel/combine/lone.h src/kernel/combine/reduce.h src/kernel/combine/staging.h \
 	src/kernel/combine/stamped.h src/kernel/combine/sum.h src/kernel/combine/terms.h \
@@ -304,7 +304,7 @@ ferry_test_SOURCES = $(TEAM_TESTS) test/api/agreement.c test/api/counters.c test
 	test/api/reuse.c test/api/settings.c test/api/shapes.c test/api/signals.c \
 	test/faults/strangers.c test/api/threads.c test/api/weights.c test/api/wire.c
 ferry_test_SOURCES += test/support/main.c test/tools/trace.c test/api/allocation.c \
-	test/api/arrays.c test/api/direct.c test/api/stamped.c
+	test/api/arrays.c test/api/direct.c test/api/stamped.c test/support/inside.c test/support/inside.h
 ferry_test_LDADD = libtrace.la libcheck.la libferry.la $(CRITERION_LIBS) -ldl
 ferry_test_LDFLAGS = -Wl,--export-dynamic-symbol=InitializeInjectionNvtx2
 ferry_test_SOURCES += test/tools/nccl_host.c test/tools/nccl_host.h

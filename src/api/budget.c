@@ -78,7 +78,7 @@ struct device_share budget_share(const struct sm_budget *budget, uint32_t sms)
 		.sms = budget_sms(budget),
 		.coops_per_sm = device->coops_per_sm,
 		.cache_bytes = device->cache_bytes / budget->comm->placement.gpu_ranks,
-		.wait_bytes = device->wait_bytes,
+		.in_place = device->in_place,
 	};
 
 	if (sms && sms < share.sms)

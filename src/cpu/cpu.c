@@ -270,7 +270,7 @@ int cpu_open(uint32_t threads, struct device **out)
 	c->device = (struct device){.ops = &ops, .id = FERRY_DEVICE_CPU, .coops_per_sm = 1};
 	c->device.numa_node = -1;
 	c->device.cache_bytes = CACHE_BYTES;
-	c->device.wait_bytes = 4 << 10;
+	c->device.in_place = (struct in_place_bytes){4 << 10, 4 << 10};
 	c->device.sms = MIN(MAX(threads, 1), MAX_THREADS);
 	sem_init(&c->begin, 0, 0);
 	sem_init(&c->end, 0, 0);

@@ -259,7 +259,7 @@ static int gpu_describe(struct gpu *g, int ordinal)
 	g->device.sms = (uint32_t)sms;
 	g->device.coops_per_sm = COOPS_PER_SM;
 	g->device.cache_bytes = (uint32_t)attribute_of(g, CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE);
-	g->device.wait_bytes = 256 << 10;
+	g->device.in_place = (struct in_place_bytes){.offer = 1 << 20, .loan = 256 << 10};
 	g->device.granule_bytes = granule;
 	memcpy(g->device.uuid, uuid.bytes, sizeof(uuid.bytes));
 	return driver_check(r, "open the GPU");

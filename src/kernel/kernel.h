@@ -50,6 +50,8 @@ DEV_INLINE void combine_run(const struct kernel_args *args, struct shmem *shmem,
 	uint32_t chunks;
 
 	launch_begin(args, place);
+	if (stamped_sends(args))
+		box_sums_begin(&coop);
 	if (coop_begin(&coop, coop_load(&coop))) {
 		if (may_be_stamped(args) && stamped_combine(&coop, place)) {
 			coop_end(&coop, 0, 0);

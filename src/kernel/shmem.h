@@ -47,10 +47,11 @@ struct sum_tables {
 	} grads_in[GROUP_SLOTS];
 };
 
-/* A stamped combine's. Its rank sums come first, by token and then source, and then the final. */
+/* A stamped combine's. Its rank sums come first, by source and then token, and then the final. */
 struct box_sums {
 	struct operand operand[(BOX_RANKS + 1) * BOX_SLOTS];
 	struct sum sum[(BOX_RANKS + 1) * BOX_TOKENS];
+	uint32_t present[2];	   /* a bit for each rank sum that has terms */
 	uint8_t sender[BOX_SLOTS]; /* of each operand of a final sum */
 };
 

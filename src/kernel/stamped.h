@@ -38,6 +38,12 @@ DEV_INLINE uint64_t *box_row(const struct kernel_args *args, uint32_t holder, ui
 	       (BOX_SLOTS * SLOT_CELLS + token * args->chunk.box_pieces.n * PIECE_CELLS);
 }
 
+/* In a combine. A route that has been overwritten must not lead out of a box. */
+DEV_INLINE uint32_t boxed_tokens(const struct coop *coop, uint32_t source)
+{
+	return MIN(source_tokens(coop, source), coop->shmem->most_tokens);
+}
+
 /* ---- Beginning ---- */
 
 /* Stamps come round again, so an epoch's first try only empties the boxes that its rank writes. */
@@ -56,11 +62,14 @@ DEV_INLINE bool may_be_stamped(const struct kernel_args *args)
 {
 	return stamped_sends(args) && comm_of(args)->nodes == 1 &&
 	       comm_of(args)->ranks <= BOX_RANKS && !comm_of(args)->links &&
-	       args->call.halves == HALF_BOTH && !args->schedule.in_place;
+	       args->call.halves == HALF_BOTH;
 }
 
-/* Whether the rank tries. All its coops find the same, unless the group fails. */
-DEV_INLINE bool stamped_begin(struct coop *coop)
+/*
+ * Whether the rank tries, if it has `room` for so many tokens of each. All its coops find the same,
+ * unless the group fails.
+ */
+DEV_INLINE bool stamped_begin(struct coop *coop, uint32_t room)
 {
 	const struct shmem *shmem = coop->shmem;
 
@@ -71,7 +80,7 @@ DEV_INLINE bool stamped_begin(struct coop *coop)
 			boxes_sweep(transport_of(coop), shmem->seq);
 		return false;
 	}
-	if (shmem->most_tokens > coop->args->chunk.box_tokens)
+	if (shmem->most_tokens > room)
 		return false;
 	coop->state |= HAS_INTENT;
 	return true;
@@ -129,7 +138,7 @@ DEV_INLINE bool slot_fetch(const struct coop *coop, uint32_t source, uint32_t p,
 			wait_value(t, &local_peer_of(t, t->comm.rank, source)->intent, least,
 				   FAULT_WAIT_HEADER, source);
 
-		slot->dst_index = index.second << 32 | (uint32_t)index.first;
+		slot->dst_index = pair_data(index);
 		slot->weight = float_of((uint32_t)rest.second);
 		slot->tokens = (uint32_t)(intent.value - least);
 		if (intent.outcome != WAIT_DONE || slot->tokens > coop->args->chunk.box_tokens)

@@ -63,27 +63,27 @@ static bool can_lend(const struct kernel_args *args)
 	       args->route.topk * sizeof(struct loan) <= args->row.bytes;
 }
 
-bool chain_is_in_place(const struct kernel_args *args, uint32_t wait_bytes)
+bool chain_is_in_place(const struct kernel_args *args, struct in_place_bytes least)
 {
+	const bool combines = kind_of(args) == CALL_COMBINE;
 	const uint64_t bytes = (uint64_t)args->route.tokens * args->row.payload_bytes;
 
-	if (bytes < wait_bytes || !args->call.aligned ||
+	if (bytes < (combines ? least.loan : least.offer) || !args->call.aligned ||
 	    comm_of(args)->local_ranks > IN_PLACE_RANKS)
 		return false;
-	return kind_of(args) == CALL_COMBINE ? can_lend(args) : can_offer(args);
+	return combines ? can_lend(args) : can_offer(args);
 }
 
-bool chain_is_stamped(const struct kernel_args *args)
+bool chain_is_stamped(const struct kernel_args *args, bool in_place)
 {
-	const uint32_t room = args->chunk.box_tokens;
+	const bool fits = args->route.tokens <= args->chunk.box_tokens;
 
-	if (!room || args->route.tokens > room || args->call.halves != HALF_BOTH ||
-	    needs_full_build(args))
+	if (!args->chunk.box_pieces.n || args->call.halves != HALF_BOTH || needs_full_build(args))
 		return false;
 	if (kind_of(args) == CALL_COMBINE)
-		return !args->combine.biases;
+		return (fits || in_place) && !args->combine.biases;
 	/* A box has only the slots that a rank's ids have, and so not the weights of the rest. */
 	if (args->call.flags & FERRY_ALL_WEIGHTS && args->route.own_topk < args->route.topk)
 		return false;
-	return args->call.new_route;
+	return fits && !in_place && args->call.new_route;
 }

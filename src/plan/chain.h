@@ -9,9 +9,9 @@
 enum chain chain_choose(const struct kernel_args *args);
 
 /* Whether the rank offers its registered arrays to its node, or lends them. That adds a wait. */
-bool chain_is_in_place(const struct kernel_args *args, uint32_t wait_bytes);
+bool chain_is_in_place(const struct kernel_args *args, struct in_place_bytes least);
 
-/* Whether a rank that has the short chain, and nothing in place, tries a stamped call. */
-bool chain_is_stamped(const struct kernel_args *args);
+/* Whether a rank that has the short chain tries a stamped call. */
+bool chain_is_stamped(const struct kernel_args *args, bool in_place);
 
 #endif

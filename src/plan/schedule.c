@@ -12,6 +12,7 @@ enum {
 	SOLO_BYTES = 32 << 10,	 /* with less, a chunk is done sooner than parts can be counted */
 	LEAST_TURNS = 4,	 /* items of each kind, for a coop of a long call */
 	COOP_PIECES = 4,	 /* of a stamped call, that are worth a coop */
+	PIECE_LOANS = 128,	 /* that take as long as one of those */
 	SPARE_LEAD = 2,		 /* chunks, since a pack takes longer than a pull */
 	CACHED_CALLS = 8, /* with room for fewer, the rows of a round trip push out its code */
 	HURRIED_CHUNKS = 4,
@@ -165,7 +166,7 @@ static void dispatch_schedule(const struct kernel_args *args, struct load load, 
 			  (load.hurries ? 1 : load.chunks) * ranks);
 
 	/* With no wire to feed, packs need not fill the coops by themselves. */
-	if (comm_of(args)->nodes == 1 && is_lasting(load))
+	if (comm_of(args)->nodes == 1 && is_lasting(load) && !s->in_place)
 		packs = pulls = parts_cached(load, load.chunks * ranks, 0);
 	s->pack_parts = divisor_of(packs);
 	s->pull_parts = divisor_of(pulls);
@@ -273,20 +274,26 @@ static uint32_t plan_words_for(const struct kernel_args *args, enum chain chain)
 	return ranks <= room ? ranks : 0;
 }
 
-/* A token or a few for each coop, and one coop for the route. A sum may share out its columns. */
-static struct schedule lone_schedule(const struct kernel_args *args, struct device_share share)
+/* A token or a few for each of so many coops. A sum may share out its columns. */
+static void tokens_share(const struct kernel_args *args, uint32_t workers, struct schedule *s)
 {
 	const struct route *route = &args->route;
-	const uint32_t workers = MAX(share.sms - 1, 1), tokens = MAX(route->tokens, 1);
-	struct schedule s = {.chain = CHAIN_LONE, .plan_words = plan_words_for(args, CHAIN_LONE)};
-	uint32_t shares = 1;
+	const uint32_t tokens = MAX(route->tokens, 1);
+	const uint32_t shares =
+		kind_of(args) == CALL_COMBINE ? shares_for(args, workers, tokens) : 1;
 
-	if (kind_of(args) == CALL_COMBINE)
-		shares = shares_for(args, workers, tokens);
-	s.lone_tokens = MIN(DIV_UP(tokens, workers), route->group_tokens.n);
-	s.lone_shares = divisor_of(shares);
-	s.lone_items = DIV_UP(route->tokens, s.lone_tokens) * shares;
-	s.lone_workers = MIN(s.lone_items, workers);
+	s->lone_tokens = MIN(DIV_UP(tokens, workers), route->group_tokens.n);
+	s->lone_shares = divisor_of(shares);
+	s->lone_items = DIV_UP(route->tokens, s->lone_tokens) * shares;
+	s->lone_workers = MIN(s->lone_items, workers);
+}
+
+/* One coop has the route. */
+static struct schedule lone_schedule(const struct kernel_args *args, struct device_share share)
+{
+	struct schedule s = {.chain = CHAIN_LONE, .plan_words = plan_words_for(args, CHAIN_LONE)};
+
+	tokens_share(args, MAX(share.sms - 1, 1), &s);
 	if (kind_of(args) != CALL_COMBINE) {
 		s.fills = fills_for(args, share.sms);
 		s.fixed_sections = sections_are_fixed(args);
@@ -307,7 +314,13 @@ static void stamped_schedule(const struct kernel_args *args, struct schedule *s)
 	const uint32_t own = MAX(args->route.tokens, 1) * args->chunk.box_pieces.n;
 	const uint32_t all = comm_of(args)->ranks * own;
 
-	if (kind_of(args) == CALL_COMBINE) {
+	if (s->in_place) {
+		const uint32_t loans =
+			comm_of(args)->ranks * args->route.tokens * args->route.own_topk;
+
+		s->stamped_sends = coops_for_pieces(DIV_UP(loans, PIECE_LOANS), s->coops, 1);
+		tokens_share(args, s->coops, s);
+	} else if (kind_of(args) == CALL_COMBINE) {
 		s->stamped_sends = coops_for_pieces(all, s->coops, 1);
 	} else {
 		s->stamped_sends = 1 + coops_for_pieces(own, s->coops, 2);
@@ -329,7 +342,7 @@ struct schedule schedule_make(const struct kernel_args *args, struct device_shar
 			    .chunk_tokens = MIN(args->chunk.tokens, tokens),
 			    .cache_bytes = share.cache_bytes};
 	struct schedule s = {.chain = chain_choose(args),
-			     .in_place = chain_is_in_place(args, share.wait_bytes)};
+			     .in_place = chain_is_in_place(args, share.in_place)};
 
 	if (s.chain == CHAIN_LONE)
 		return lone_schedule(args, share);
@@ -356,7 +369,7 @@ struct schedule schedule_make(const struct kernel_args *args, struct device_shar
 		combine_schedule(args, load, &s);
 	else
 		dispatch_schedule(args, load, &s);
-	if (s.chain == CHAIN_SHORT && !s.in_place && chain_is_stamped(args))
+	if (s.chain == CHAIN_SHORT && chain_is_stamped(args, s.in_place))
 		stamped_schedule(args, &s);
 	return s;
 }

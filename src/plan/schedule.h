@@ -7,7 +7,8 @@
 
 /* What a call may use of its device. */
 struct device_share {
-	uint32_t sms, coops_per_sm, cache_bytes, wait_bytes;
+	uint32_t sms, coops_per_sm, cache_bytes;
+	struct in_place_bytes in_place;
 };
 
 /* For a call that has its chunks, and the halves of its first launch. */

@@ -59,6 +59,11 @@ struct cell_pair {
 	uint64_t first, second;
 };
 
+DEV_INLINE uint64_t pair_data(struct cell_pair pair)
+{
+	return pair.second << 32 | (uint32_t)pair.first;
+}
+
 /* 0 if both have the stamp. */
 DEV_INLINE uint32_t pair_staleness(struct cell_pair pair, uint32_t stamp)
 {

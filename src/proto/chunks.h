@@ -80,6 +80,12 @@ enum {
 	DIRECT_BATCHES = 2,  /* the most that a rank has in a direct combine */
 };
 
+/* With less in a rank's own tokens, a copy takes a device less time than the waits that spare it.
+ */
+struct in_place_bytes {
+	uint32_t offer, loan;
+};
+
 /* The most that a call of the short chain may have. */
 enum {
 	SHORT_RANKS = 64,
@@ -102,7 +108,8 @@ struct schedule {
 	uint32_t in_place;   /* local peers write the caller's `out`, or read its `x` */
 	uint32_t uncached;   /* both ends, if the call's rows are too many for a GPU's cache */
 
-	/* The lone chain's. An item is one of the shares of the columns of a slice. */
+	/* The lone chain's, and a stamped combine's in place. An item is one of the shares of the
+	 * columns of a slice. */
 	uint32_t lone_workers, lone_items, lone_tokens;
 	struct divisor lone_shares;
 

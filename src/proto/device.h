@@ -23,7 +23,7 @@ struct device {
 	const struct device_ops *ops;
 	int32_t id; /* FERRY_DEVICE_CPU or FERRY_DEVICE_GPU(n) */
 	uint32_t sms, coops_per_sm, cache_bytes;
-	uint32_t wait_bytes;	/* that it copies in the time of a wait for a local peer */
+	struct in_place_bytes in_place;
 	uint64_t granule_bytes; /* a device window is a multiple of this */
 	char uuid[16];
 	char bus_id[16]; /* as in 0000:c1:00.0; empty for CPUs */

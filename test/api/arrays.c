@@ -1,5 +1,6 @@
 /* SPDX-License-Identifier: MIT */
 /* Round trips whose rows lie in registered arrays. test/api/allocation.c has the arrays' life. */
+#include "test/support/inside.h"
 #include "test/support/round_trip.h"
 #include <errno.h>
 #include <pthread.h>
@@ -25,7 +26,7 @@ enum {
 	MOST_WINDOWS = 64,
 };
 
-/* A rank's rows are in place only from so many bytes of its own tokens. */
+/* Here a rank's rows are in place from so many bytes of its own tokens. */
 #define IN_PLACE_BYTES (team_on_gpu() ? 256U << 10 : 4U << 10)
 #define HIDDEN (team_on_gpu() ? 2048U : 256U)
 #define WINDOW_BYTES (team_on_gpu() ? 24U << 20 : 1U << 20)
@@ -60,6 +61,7 @@ static void trip_plan(struct rank *r, struct round_trip *t, enum placing placing
 	job->scale_count = per_expert ? 0 : 2;
 	job->rows_in_place = job->scales_in_place = job->answers_in_place = ALL;
 	job->array_shift_bytes = SHIFT_BYTES;
+	inside_set_in_place(r, IN_PLACE_BYTES);
 	CHECK(r, each[3] * reference_payload_bytes(job) >= IN_PLACE_BYTES, "too few tokens");
 }
 

@@ -1,9 +1,10 @@
 /* SPDX-License-Identifier: MIT */
 /*
  * Combines of so few tokens that nothing is staged. Their results are those of any other combine,
- * so only the number of a group's writes shows which path a call took.
+ * so these tests look at a rank's count of reduce steps to see which path it took.
  */
 #include "test/support/fakes.h"
+#include "test/support/inside.h"
 #include "test/support/round_trip.h"
 #include <math.h>
 #include <stdio.h>
@@ -18,7 +19,6 @@ enum {
 	TOPK = 8,
 	LIMIT = 2 * BATCH_SLOTS / TOPK,
 	LOOSE_BOUND = 128, /* no rank has rows for so many tokens of every source */
-	COUNT_TRIES = 10000,
 };
 
 /* Bits of a trip's kind. */
@@ -29,160 +29,58 @@ enum {
 	KINDS = 1 << 3,
 };
 
-/* ---- The group's writes ---- */
+/* ---- The path that a combine took ---- */
 
-static _Thread_local uint64_t writes_due;
+static _Thread_local uint64_t steps_seen;
 
-static uint64_t writes_made(struct rank *r)
+/* After the end of each combine. One is direct only if that spares it a wait. */
+static void path_check(struct rank *r, const struct round_trip *t)
 {
-	uint64_t own = rank_stats(r).writes, all[MOST_RANKS], sum = 0;
-
-	rank_gather(r, &own, all, sizeof(own));
-	for (uint32_t rank = 0; rank < r->ranks; rank++)
-		sum += all[rank];
-	return sum;
-}
-
-/* A rank has a link to its forwarder on each other node, and to those that it forwards for. */
-static uint32_t links_of(const struct job *job)
-{
-	uint32_t local_rank[MOST_RANKS], size[MOST_RANKS] = {0}, links = 0;
-
-	for (uint32_t rank = 0; rank < job->ranks; rank++)
-		local_rank[rank] = size[job->node_of[rank]]++;
-	for (uint32_t a = 0; a < job->ranks; a++)
-		for (uint32_t b = 0; b < job->ranks; b++)
-			if (job->node_of[a] != job->node_of[b] &&
-			    (local_rank[a] % size[job->node_of[b]] == local_rank[b] ||
-			     local_rank[b] % size[job->node_of[a]] == local_rank[a]))
-				links++;
-	return links;
-}
-
-/*
- * After each call's end: the group has made the writes that are due. A credit on each link counts
- * among them. It leaves a little later, and would merge with the next call's.
- */
-static void writes_check(struct rank *r, const struct job *job)
-{
-	uint64_t made;
-	char text[64];
-
-	/* Signals that go by message count too, in batches of any size. */
-	if (!strcmp(rank_stats(r).signal, "message"))
-		return;
-	stream_wait(r->stream);
-	writes_due += links_of(job);
-	made = writes_made(r);
-	for (uint32_t tries = 0; made < writes_due && tries < COUNT_TRIES; tries++) {
-		rank_sleep_ms(1);
-		made = writes_made(r);
-	}
-	snprintf(text, sizeof(text), "%llu writes, not %llu", (unsigned long long)made,
-		 (unsigned long long)writes_due);
-	/*
-	 * Only the first rail has credits, so a link's others now and then say what they have read.
-	 */
-	if (strchr(rank_stats(r).nics, ',') && made > writes_due &&
-	    made - writes_due <= links_of(job))
-		writes_due = made;
-	CHECK(r, made == writes_due, text);
-}
-
-static uint64_t headers_of(struct rank *r)
-{
-	return (uint64_t)r->ranks * (rank_stats(r).nodes - 1);
-}
-
-/* A header and one chunk for each other node. */
-static void dispatch_expect(struct rank *r)
-{
-	writes_due += 2 * headers_of(r);
-}
-
-/* The ranks of other nodes that have rows of these tokens, or else those nodes. */
-static uint32_t senders_of(const struct job *job, uint32_t source, uint32_t first, uint32_t end,
-			   bool are_ranks)
-{
-	uint32_t senders = 0;
-
-	for (size_t at = job_slots(job, source, first); at < job_slots(job, source, end); at++) {
-		const uint32_t rank = reference_owner(job, job->ids[at]);
-
-		if (job->ids[at] >= 0 && job->node_of[rank] != job->node_of[source])
-			senders |= 1U << (are_ranks ? rank : job->node_of[rank]);
-	}
-	return (uint32_t)__builtin_popcount(senders);
-}
-
-/* A direct combine has a write from each rank for each batch, and a staged one from each node. */
-static void combine_expect(struct rank *r, const struct job *job, bool has_new_weights)
-{
-	const uint32_t batch = BATCH_SLOTS / job->topk;
-	bool is_direct = has_new_weights || rank_stats(r).nodes < r->ranks;
+	bool is_direct = t->x.combine.flags & FERRY_NEW_WEIGHTS || rank_stats(r).nodes < r->ranks;
+	uint64_t steps = 0;
 
 	for (uint32_t source = 0; source < r->ranks; source++)
-		is_direct &= job_tokens(job, source) <= 2 * batch;
-	writes_due += headers_of(r);
-	for (uint32_t source = 0; source < r->ranks; source++) {
-		const uint32_t tokens = job_tokens(job, source);
-		const uint32_t split = is_direct && tokens > batch ? batch : tokens;
-
-		writes_due += senders_of(job, source, 0, split, is_direct) +
-			      senders_of(job, source, split, tokens, is_direct);
-	}
-}
-
-static void dispatch_run(struct rank *r, struct round_trip *t)
-{
-	DISPATCH(r, t, NULL);
-	dispatch_expect(r);
-	writes_check(r, &t->job);
+		is_direct &= job_tokens(&t->job, source) <= 2 * (BATCH_SLOTS / t->job.topk);
+	for (uint32_t channel = 0; channel < CHANNELS; channel++)
+		steps += inside_word(r, &inside_transport(r, channel).own_channel->reduce_steps);
+	CHECK(r, (steps == steps_seen) == is_direct, "the combine took the other path");
+	steps_seen = steps;
 }
 
 static void combine_run(struct rank *r, struct round_trip *t)
 {
 	COMBINE(r, t, NULL);
-	combine_expect(r, &t->job, t->x.combine.flags & FERRY_NEW_WEIGHTS);
-	writes_check(r, &t->job);
+	path_check(r, t);
 }
 
-static void call_complete(struct rank *r, struct round_trip *t, uint32_t call)
+static void combine_complete(struct rank *r, struct round_trip *t, uint32_t call)
 {
 	OK(r, ferry_complete(r->group, call, r->stream));
-	writes_check(r, &t->job);
+	path_check(r, t);
 }
 
 static void trip_run(struct rank *r, struct round_trip *t)
 {
-	dispatch_run(r, t);
+	DISPATCH(r, t, NULL);
 	combine_run(r, t);
 	round_trip_check(r, t);
 }
 
 /* ---- Teams and trips ---- */
 
-static void body_run(struct rank *r)
+/* With this window, no call is stamped. */
+static void boxless_run(struct team team, void (*body)(struct rank *r))
 {
-	void (*const *body)(struct rank * r) = r->team->arg;
-
-	writes_due = writes_made(r);
-	(*body)(r);
-}
-
-static void counted_run(struct team team, void (*body)(struct rank *r))
-{
-	team.arg = &body;
 	team.window_bytes = 16 << 20;
-	team_run(team, body_run);
+	team_run(team, body);
 }
 
 static void teams_run(void (*body)(struct rank *r))
 {
-	counted_run((struct team){.per_node = 4, .sms = 2}, body);
-	counted_run((struct team){.per_node = 2}, body);
-	counted_run((struct team){.ranks = 5, .nodes = (uint32_t[]){0, 1, 0, 2, 0}}, body);
-	counted_run((struct team){.ranks = 3, .per_node = 1, .sms = 3}, body);
+	boxless_run((struct team){.per_node = 4, .sms = 2}, body);
+	boxless_run((struct team){.per_node = 2}, body);
+	boxless_run((struct team){.ranks = 5, .nodes = (uint32_t[]){0, 1, 0, 2, 0}}, body);
+	boxless_run((struct team){.ranks = 3, .per_node = 1, .sms = 3}, body);
 }
 
 /* Uneven batches of real values, with some slots empty. Rank 1 has no tokens. */
@@ -264,7 +162,7 @@ static void ids_change(struct rank *r)
 		whole.x.combine.ids = fewer.x.dispatch.ids;
 		whole.x.combine.weights = fewer.x.combine.weights;
 		whole.x.combine.out = fewer.x.combine.out;
-		dispatch_run(r, &whole);
+		DISPATCH(r, &whole, NULL);
 		for (int turn = 0; turn < 2; turn++) {
 			combine_run(r, &whole);
 			COMBINED(r, &fewer);
@@ -304,13 +202,12 @@ static void weights_are_kept(struct rank *r)
 		combine_with_kept_weights(r, &t);
 
 		/* A new route has the dispatch's weights again. */
-		dispatch_run(r, &t);
+		DISPATCH(r, &t, NULL);
 		COMBINE(r, &t, &call);
-		combine_expect(r, &t.job, true);
 		weights = &t.x.buffers[IN_LATE_WEIGHTS];
 		stream_fill(r->stream, weights->at, 0xff, weights->rows * weights->row_bytes);
 		combine_with_kept_weights(r, &t);
-		call_complete(r, &t, call);
+		combine_complete(r, &t, call);
 		COMBINED(r, &t);
 		round_trip_close(r, &t);
 	}
@@ -338,21 +235,17 @@ static void rows_are_dropped(struct rank *r)
 
 	for (size_t i = 0; i < LENGTH(kinds); i++) {
 		for (uint32_t most = LIMIT; most <= LIMIT + 1; most++) {
-			struct round_trip t, sent; /* a dropped row is still sent back */
+			struct round_trip t;
 
-			trip_plan(r, &sent, kinds[i], TOPK, most);
 			trip_plan(r, &t, kinds[i], TOPK, most);
 			t.job.rows = kinds[i] & PER_EXPERT ? 12 : 9;
 			t.job.weighted = t.job.bare = true;
 			round_trip_open_losing(r, &t, job_lose_with_odd_weights);
 			exchange_drop(&t.x);
 			rank_meet(r);
-			dispatch_run(r, &t);
-			COMBINE(r, &t, NULL);
-			combine_expect(r, &sent.job, t.job.late_weights);
-			writes_check(r, &t.job);
+			DISPATCH(r, &t, NULL);
+			combine_run(r, &t);
 			round_trip_check(r, &t);
-			job_free(&sent.job);
 			round_trip_close(r, &t);
 		}
 	}
@@ -376,17 +269,14 @@ static void halves_run(struct rank *r)
 		trip_plan(r, &t[1], KINDS - 1 - kind, TOPK, LIMIT + kind % 2);
 		for (int i = 0; i < 2; i++)
 			round_trip_open(r, &t[i]);
-		for (int i = 0; i < 2; i++) {
+		for (int i = 0; i < 2; i++)
 			DISPATCH(r, &t[i], &calls[i]);
-			dispatch_expect(r);
-		}
 		for (int i = 0; i < 2; i++) {
-			call_complete(r, &t[i], calls[i]);
+			OK(r, ferry_complete(r->group, calls[i], r->stream));
 			COMBINE(r, &t[i], &calls[i]);
-			combine_expect(r, &t[i].job, t[i].job.late_weights);
 		}
 		for (int i = 2; i--;) {
-			call_complete(r, &t[i], calls[i]);
+			combine_complete(r, &t[i], calls[i]);
 			round_trip_check(r, &t[i]);
 		}
 		round_trip_close(r, &t[0]);

@@ -3,7 +3,8 @@
  * Calls of a few tokens on one node, which travel in stamped cells. Their results are those of any
  * other call, so these tests look into a rank's window to see which path it took.
  */
-#include "api/group.h"
+#include "proto/chunks.h"
+#include "test/support/inside.h"
 #include "test/support/round_trip.h"
 #include <errno.h>
 #include <stdio.h>
@@ -24,35 +25,21 @@ enum {
 	PACKED = 1 << 1,
 	LATE_WEIGHTS = 1 << 2,
 	KINDS = 1 << 3,
+	IN_PLACE = KINDS, /* every rank has enough tokens for that */
 };
 
-/* ---- A rank's window ---- */
-
-static struct transport transport_for(struct rank *r, uint32_t channel)
-{
-	struct transport t = {r->group->comm->dev, .channel = channel};
-
-	stream_wait(r->stream);
-	transport_aim(&t);
-	return t;
-}
-
-static uint64_t word_read(struct rank *r, const uint64_t *at)
-{
-	uint64_t word;
-
-	stream_copy(r->stream, &word, at, sizeof(word));
-	return word;
-}
+/* With and without IN_PLACE. */
+#define each_late_kind(kind)                                                                       \
+	for (uint32_t kind = LATE_WEIGHTS; (kind) < 2 * KINDS; (kind) = ((kind) + 1) | LATE_WEIGHTS)
 
 /* A call that goes by its work list sends a header, also to its own rank. */
 static bool was_stamped(struct rank *r, uint32_t channel)
 {
-	const struct transport t = transport_for(r, channel);
+	const struct transport t = inside_transport(r, channel);
 	const uint64_t header =
-		word_read(r, &t.signals[(size_t)r->id * CHANNELS].seq[SIGNAL_HEADER]);
+		inside_word(r, &t.signals[(size_t)r->id * CHANNELS].seq[SIGNAL_HEADER]);
 
-	return header / 2 + SEQ_PER_CALL <= word_read(r, &t.own_channel->seq);
+	return header / 2 + SEQ_PER_CALL <= inside_word(r, &t.own_channel->seq);
 }
 
 static void trip_run(struct rank *r, struct round_trip *t, bool dispatch, bool combine)
@@ -80,7 +67,9 @@ static void nodes_run(void (*body)(struct rank *r))
 static void trip_plan(struct rank *r, struct round_trip *t, uint32_t kind, struct shape shape)
 {
 	const uint32_t most = shape.tokens;
-	const uint32_t each[BOX_RANKS] = {most / 2, most, 0, 1, most - 1, most, most, 1};
+	const uint32_t few = kind & IN_PLACE ? 2 : 0;
+	const uint32_t each[BOX_RANKS] = {most / 2, most, few,	few + 1,
+					  most - 1, most, most, few + 1};
 	struct job *job = &t->job;
 
 	snprintf(r->note, sizeof(r->note), ", kind %u, %u tokens of top-%u and hidden %u", kind,
@@ -98,6 +87,8 @@ static void trip_plan(struct rank *r, struct round_trip *t, uint32_t kind, struc
 	job->weighted = job->late_weights || most % 2;
 	job->zero_pad = most % 3 == 0;
 	job->max_tokens = most;
+	job->answers_in_place = kind & IN_PLACE ? JOB_ALL_RANKS : 0;
+	inside_set_in_place(r, 2 * HIDDEN * sizeof(uint16_t));
 	if (kind & PACKED)
 		job->rows = r->ranks * most * shape.topk;
 	else
@@ -106,7 +97,8 @@ static void trip_plan(struct rank *r, struct round_trip *t, uint32_t kind, struc
 
 static void trip_plan_usual(struct rank *r, struct round_trip *t, uint32_t kind)
 {
-	trip_plan(r, t, kind, (struct shape){BOX_TOKENS, HIDDEN, .topk = TOPK});
+	trip_plan(r, t, kind,
+		  (struct shape){kind & IN_PLACE ? 19 : BOX_TOKENS, HIDDEN, .topk = TOPK});
 }
 
 static void trip_once(struct rank *r, struct round_trip *t, bool dispatch, bool combine)
@@ -186,6 +178,58 @@ static void bytes_run(struct rank *r)
 Test(stamped, rows_and_scales_may_have_any_bits)
 {
 	nodes_run(bytes_run);
+}
+
+static void loans_run(struct rank *r)
+{
+	static const uint32_t tokens[] = {4, BOX_TOKENS + 1, 37, SHORT_TOKENS, SHORT_TOKENS + 1};
+	struct round_trip t;
+
+	for (uint32_t kind = 0; kind < KINDS; kind++) {
+		for (uint32_t i = 0; i < LENGTH(tokens); i++) {
+			const uint32_t topk = tokens[i] < SHORT_TOKENS ? TOPK + kind % 3 : 2;
+
+			if (tokens[i] >= SHORT_TOKENS && (kind + r->ranks) % 3)
+				continue;
+			trip_plan(r, &t, IN_PLACE | kind,
+				  (struct shape){tokens[i], HIDDEN, .topk = topk});
+			trip_once(r, &t, tokens[i] <= BOX_TOKENS, tokens[i] <= SHORT_TOKENS);
+		}
+		trip_plan_usual(r, &t, IN_PLACE | kind);
+		t.job.answers_in_place &= ~(UINT64_C(1) << ODD_RANK);
+		trip_once(r, &t, false, false);
+	}
+}
+
+Test(stamped, a_combine_of_more_tokens_borrows_its_rows_if_all_ranks_lend)
+{
+	nodes_run(loans_run);
+}
+
+/* Each caller overwrites its answers as soon as its stream lets it. */
+static void answers_are_reused(struct rank *r)
+{
+	struct round_trip t;
+
+	trip_plan_usual(r, &t, IN_PLACE | PER_EXPERT);
+	round_trip_open(r, &t);
+	for (uint32_t late = 0; late < r->ranks; late++) {
+		const struct buffer *answers = &t.x.buffers[IN_ANSWERS];
+
+		round_trip_renew(&t);
+		DISPATCH(r, &t, NULL);
+		rank_sleep_ms(r->id == late ? 10 : 0);
+		COMBINE(r, &t, NULL);
+		stream_fill(r->stream, answers->at, 0xff, answers->rows * answers->row_bytes);
+		round_trip_check(r, &t);
+		CHECK(r, was_stamped(r, 1), "the combine took the other path");
+	}
+	round_trip_close(r, &t);
+}
+
+Test(stamped, a_lender_stays_until_its_rows_have_been_read)
+{
+	nodes_run(answers_are_reused);
 }
 
 /* ---- Ranks that differ ---- */
@@ -304,12 +348,12 @@ Test(stamped, calls_may_follow_each_other_on_a_channel_while_a_rank_is_late)
 
 static void route_is_kept(struct rank *r)
 {
-	for (uint32_t kind = LATE_WEIGHTS; kind < KINDS; kind++) {
+	each_late_kind (kind) {
 		struct round_trip t, later;
 
 		trip_plan_usual(r, &t, kind);
 		round_trip_open(r, &t);
-		trip_run(r, &t, true, true);
+		trip_run(r, &t, !(kind & IN_PLACE), true);
 		later = t;
 		later.x.combine.flags &= ~FERRY_NEW_WEIGHTS;
 		later.x.combine.weights = NULL;
@@ -334,7 +378,7 @@ Test(stamped, any_later_call_can_use_the_route_and_its_new_weights)
 /* The second trip has the same tokens, and gives the ids, the weights and the sums to expect. */
 static void ids_change(struct rank *r)
 {
-	for (uint32_t kind = LATE_WEIGHTS; kind < KINDS; kind++) {
+	each_late_kind (kind) {
 		struct round_trip whole, fewer;
 
 		trip_plan_usual(r, &whole, kind);
@@ -369,6 +413,7 @@ enum mistake {
 	OTHER_FORMAT,
 	SHORT_STRIDE,
 	OTHER_FLAG,
+	LENDERS_FLAG,
 	NO_COMBINE,
 	MISTAKES,
 };
@@ -418,10 +463,10 @@ static void mistake_is_made(struct rank *r)
 	const enum mistake mistake = *(const enum mistake *)r->team->arg;
 	struct round_trip t;
 
-	trip_plan_usual(r, &t, PER_EXPERT);
+	trip_plan_usual(r, &t, mistake == LENDERS_FLAG ? IN_PLACE | PER_EXPERT : PER_EXPERT);
 	t.job.format = FERRY_FP8;
 	round_trip_open(r, &t);
-	trip_run(r, &t, true, true);
+	trip_run(r, &t, mistake != LENDERS_FLAG, true);
 	snprintf(r->note, sizeof(r->note), ", mistake %d", mistake);
 	rank_meet(r);
 	if (mistake < OTHER_FLAG)
@@ -448,7 +493,7 @@ static void channels_move_to(struct rank *r, uint64_t seq)
 {
 	rank_meet(r);
 	for (uint32_t channel = 0; channel < CHANNELS; channel++) {
-		const struct transport t = transport_for(r, channel);
+		const struct transport t = inside_transport(r, channel);
 
 		stream_copy(r->stream, &t.own_channel->seq, &seq, sizeof(seq));
 		for (size_t rank = 0; rank < r->ranks; rank++)
@@ -465,7 +510,7 @@ static size_t cells_in_use(struct rank *r)
 	size_t used = 0;
 
 	rank_meet(r);
-	stream_copy(r->stream, cells, transport_for(r, 0).boxes, n * sizeof(*cells));
+	stream_copy(r->stream, cells, inside_transport(r, 0).boxes, n * sizeof(*cells));
 	rank_meet(r);
 	for (size_t i = 0; i < n; i++)
 		used += cells[i] != 0;

@@ -48,6 +48,7 @@ static void trips_run(struct rank *r)
 		{3, DECODE, .late_weights = true, .in_halves = true},
 		{40, DECODE, .late_weights = true},
 		{40, DECODE, .registered = true},
+		{40, DECODE, .late_weights = true, .registered = true},
 		{40, PREFILL, .registered = true},
 	};
 

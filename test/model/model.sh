@@ -84,6 +84,8 @@ model=stamped search RANKS=2 CALLS=5
 mutant NO_CREDIT_WAIT overwrite
 mutant NO_SWEEP 'wrong chunk'
 mutant NO_INTENT deadlock
+model=stamped search RANKS=2 CALLS=3 LENDS=1
+mutant NO_LOAN_WAIT 'stray access'
 
 if [[ ${TEST_LONG:-} == 1 ]]; then
 	optimise=-O1

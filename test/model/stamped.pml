@@ -5,25 +5,31 @@
  *
  *   - all ranks end their calls, so none waits on one path for a rank that took the other;
  *   - a cell with the right stamp is of the right call, though stamps come round again;
- *   - no cell is written while an earlier call may still read it.
+ *   - no cell is written while an earlier call may still read it;
+ *   - with LENDS, a row is read only during the launch that lends it.
  *
  * A work list is here only its headers: protocol.pml has the rest. Left out are a rank's box with
  * itself, and a combine's wait for new weights, which only makes its rows later.
  *
  * Parameters, for -D:
  *   RANKS, CALLS
+ *   LENDS  1 if the calls are combines in place, whose cells lead to the rows
  *   EPOCH  the calls after which stamps come round
  *
  * Mutants, as in protocol.pml:
  *   NO_CREDIT_WAIT  a rank does not wait for its peers' progress
  *   NO_SWEEP        it does not empty its boxes in a new epoch
  *   NO_INTENT       it sends no intent unless it tries
+ *   NO_LOAN_WAIT    a lender does not wait for its peers to end the call
  */
 #ifndef RANKS
 #define RANKS 2
 #endif
 #ifndef CALLS
 #define CALLS 5
+#endif
+#ifndef LENDS
+#define LENDS 0
 #endif
 #ifndef EPOCH
 #define EPOCH 2
@@ -50,11 +56,13 @@
 
 byte words[RANKS * RANKS * PARTS]; /* a cell has 1 + the call that wrote it, or 0 */
 byte progress[RANKS];		   /* the calls that each has ended */
-hidden byte no_credit_wait, no_sweep, no_intent, i, overwrite, wrong_chunk;
+byte left[RANKS];		   /* and whose launches it has left */
+hidden byte no_credit_wait, no_sweep, no_intent, no_loan_wait, i, overwrite, wrong_chunk, stray;
 
 #define HAS_STAMP(at) (words[at] && STAMP(words[at] - 1) == STAMP(call))
 #define PEERS_HAVE(test) (test(0) && test(PEERS - 1))
 #define CREDITED(nth) (progress[PEER(nth)] >= call)
+#define RETURNED(nth) (progress[PEER(nth)] > call)
 #define HEADER_CAME(nth) (words[AT(me, PEER(nth), HEADER)] > call)
 
 inline stores_add(part)
@@ -102,6 +110,8 @@ inline peer_step(nth)
 	:: d_step {
 		!slots_due && agrees && rows_due >> nth & 1 && HAS_STAMP(AT(me, PEER(nth), ROW)) ->
 		cell_check(AT(me, PEER(nth), ROW));
+		stray = LENDS && left[PEER(nth)] > call;
+		assert(!stray);
 		rows_due = rows_due & ~(1 << nth)
 	}
 	fi
@@ -161,8 +171,9 @@ proctype rank(byte me)
 			(agrees -> !rows_due : has_list && PEERS_HAVE(HEADER_CAME)) ->
 			progress[me]++
 		}
-		:: progress[me] > call && !stores -> break
+		:: progress[me] > call && !stores && (!LENDS || no_loan_wait || PEERS_HAVE(RETURNED)) -> break
 		od;
+		left[me]++;
 		rows_due = 0;
 		has_list = false
 	}
@@ -174,6 +185,7 @@ init
 		no_credit_wait = MUTANT(NO_CREDIT_WAIT);
 		no_sweep = MUTANT(NO_SWEEP);
 		no_intent = MUTANT(NO_INTENT);
+		no_loan_wait = MUTANT(NO_LOAN_WAIT);
 		run rank(0);
 		run rank(1);
 #if RANKS > 2

@@ -93,9 +93,8 @@ static void round_trip_draw(struct rank *r, uint64_t *state, struct round_trip *
 		job->max_tokens = most;
 		job->sums = job->biases = job->gap_bytes = 0;
 		job->grads = job->sorted = false;
-	} else {
-		arrays_draw(job->seed, job);
 	}
+	arrays_draw(job->seed, job);
 }
 
 struct team team_draw(uint64_t *state, uint32_t least_ranks, uint32_t nodes[MOST_RANKS])

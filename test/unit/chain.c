@@ -27,7 +27,7 @@ static struct paper_call deepseek(enum call_kind kind, uint32_t tokens)
 				   tokens,
 				   7168,
 				   8,
-				   .device = {132, 4, 50 << 20, GPU_WAIT_BYTES},
+				   .device = {132, 4, 50 << 20, PAPER_IN_PLACE},
 				   .max_tokens = tokens};
 }
 
@@ -186,7 +186,9 @@ Test(chain, rows_are_in_place_from_the_devices_threshold_if_they_are_aligned)
 	call.unaligned = false;
 	call.tokens--;
 	CHOOSES(cluster, call, "short short short");
-	call.device.wait_bytes = call.tokens * call.hidden * BF16_BYTES;
+	call.device.in_place.loan = call.tokens * call.hidden * BF16_BYTES;
+	CHOOSES(cluster, call, "short short short+");
+	call.device.in_place.offer = call.device.in_place.loan;
 	CHOOSES(cluster, call, "short+ short+ short+");
 }
 

@@ -7,9 +7,7 @@
 #include "plan/route_layout.h"
 #include "plan/schedule.h"
 
-enum {
-	GPU_WAIT_BYTES = 256 << 10
-};
+#define PAPER_IN_PLACE ((struct in_place_bytes){256 << 10, 256 << 10})
 
 struct cluster {
 	const char *nodes; /* a letter for each rank */

@@ -193,7 +193,7 @@ Test(plan, chunks_are_as_long_as_the_wire_the_node_and_the_buffer_allow)
 	for (size_t i = 0; i < ARRAY_LENGTH(cases); i++) {
 		const struct paper_call call = {
 			cases[i].kind,	 HALF_BOTH,	128,
-			cases[i].hidden, cases[i].topk, .device = {1, 1, 1 << 20, GPU_WAIT_BYTES}};
+			cases[i].hidden, cases[i].topk, .device = {1, 1, 1 << 20, PAPER_IN_PLACE}};
 		struct kernel_args args;
 
 		cluster_map(cases[i].cluster, 0, &map);
@@ -230,7 +230,7 @@ Test(plan, a_decode_gets_wide_coops_and_a_prefill_narrow_ones_that_spare_the_cac
 			cases[i].tokens,
 			7168,
 			8,
-			.device = {cases[i].sms, 4, 50 << 20, GPU_WAIT_BYTES},
+			.device = {cases[i].sms, 4, 50 << 20, PAPER_IN_PLACE},
 			.max_tokens = cases[i].tokens};
 		struct schedule s;
 

@@ -97,7 +97,7 @@ static void list_check(const char *nodes, struct paper_call call, const char *li
 
 	call.hidden = OR_DEFAULT(call.hidden, 64);
 	call.topk = OR_DEFAULT(call.topk, 2);
-	call.device = (struct device_share){1, 1, 16 << 20, GPU_WAIT_BYTES};
+	call.device = (struct device_share){1, 1, 16 << 20, PAPER_IN_PLACE};
 	cluster_map(cluster, 0, &ranks->map);
 	args = cluster_call(cluster, &ranks->map, call);
 	most_tokens = MAX(call.tokens, call.max_tokens);
@@ -595,7 +595,7 @@ static struct paper_call rank_call(struct paper_call call, uint32_t rank, uint32
 	call.registered = (rank + seed) % 5 != 0;
 	call.stride = (rank + seed) % 7 < 2 ? call.max_tokens : 0;
 	call.device = (struct device_share){sms[(rank + seed) % ARRAY_LENGTH(sms)], 4,
-					    1 << (18 + seed % 8), GPU_WAIT_BYTES};
+					    1 << (18 + seed % 8), PAPER_IN_PLACE};
 	return call;
 }
 

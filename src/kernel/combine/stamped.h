@@ -1,38 +1,45 @@
 /* SPDX-License-Identifier: MIT */
 /*
  * A stamped combine: see kernel/stamped.h. Any new weights come with the slots. Each rank then
- * posts its rank sums to their tokens' ranks, which add them up.
+ * posts its rank sums to their tokens' ranks, which add them up. borrow.h has the case in place.
  */
 #ifndef FERRY_KERNEL_COMBINE_STAMPED_H
 #define FERRY_KERNEL_COMBINE_STAMPED_H
 
-#include "kernel/combine/terms.h"
-#include "kernel/stamped.h"
+#include "kernel/combine/borrow.h"
+
+static_assert(BOX_RANKS * BOX_TOKENS == 64, "two words have a bit for each rank sum");
 
 enum {
 	FINAL_SUMS_AT = BOX_RANKS * BOX_TOKENS,
 	FINAL_OPERANDS_AT = BOX_RANKS * BOX_SLOTS,
 };
 
-DEV_INLINE uint32_t boxed_tokens(const struct coop *coop, uint32_t source)
-{
-	return MIN(source_tokens(coop, source), coop->shmem->most_tokens);
-}
-
-DEV_INLINE void combine_slots_post(const struct coop *coop)
+/* Loads any new weights while the coop's ticket is on its way. A barrier must follow. */
+DEV_INLINE void box_sums_begin(const struct coop *coop)
 {
 	const struct kernel_args *args = coop->args;
-	const struct route *route = &args->route;
 
-	intent_send(coop, INTENT_STAMPED + route->tokens);
-	coop_for (p, BOX_SLOTS) {
-		const struct division at = divide(p, route->by_own_topk);
-		float weight = 0;
+	if (is_first_thread())
+		coop->shmem->box_sums.present[0] = coop->shmem->box_sums.present[1] = 0;
+	/* The warps at either end and in the middle have other loads. */
+	coop_for (nth, COOP_THREADS / 4 + BOX_SLOTS) {
+		const uint32_t p = nth - COOP_THREADS / 4;
+		const struct division at = divide(p, args->route.by_own_topk);
+		const bool is_new = args->chunk.header_weights && at.quotient < args->route.tokens;
 
-		if (args->chunk.header_weights && at.quotient < route->tokens)
-			weight = own_weight(args, at.quotient, at.remainder);
-		slot_post(coop, p, 0, weight);
+		if (p < BOX_SLOTS)
+			coop->shmem->arrivals.weight[p] =
+				is_new ? own_weight(args, at.quotient, at.remainder) : 0;
 	}
+}
+
+/* The route tells all ranks' tokens. */
+DEV_INLINE void combine_slots_post(const struct coop *coop)
+{
+	intent_send(coop, INTENT_STAMPED);
+	coop_for (p, BOX_SLOTS)
+		slot_post(coop, p, 0, coop->shmem->arrivals.weight[p]);
 }
 
 /* For a warp. A sum whose rows were all dropped is still sent. */
@@ -52,19 +59,20 @@ DEV_INLINE void rank_sums_list(const struct coop *coop, uint32_t source, struct 
 	adding = warp_bits(adding);
 	lane_for (p, b.slots) {
 		const struct slot slot = slot_of(b, p);
+		const uint32_t nth = source * BOX_TOKENS + slot.i;
 		const struct term term = terms[lane_turn(p)];
 		const struct operand operand = {term.row, term.weight, 0};
-		const struct sum sum = {present & slot.siblings
-						? (char *)box_row(args, source, comm->rank, slot.i)
-						: NULL,
+		const struct sum sum = {(char *)box_row(args, source, comm->rank, slot.i),
 					source * BOX_SLOTS + slot.i * b.width.n,
 					(uint16_t)bit_count(adding & slot.siblings), SUM_WEIGHTED};
 
 		if (term.adds)
 			tables->operand[sum.first + bits_before(adding & slot.siblings, p)] =
 				operand;
-		if (slot.k == 0)
-			tables->sum[slot.i * comm->ranks + source] = sum;
+		if (slot.k == 0 && present & slot.siblings) {
+			tables->sum[nth] = sum;
+			coop_atomic_or(&tables->present[nth / 32], 1U << nth % 32);
+		}
 	}
 }
 
@@ -164,21 +172,32 @@ DEV_INLINE bool slots_agree(const struct coop *coop)
 	return coop_all(agrees);
 }
 
+/* For a warp: where the n-th of these bits is, if they count from 0. */
+DEV_INLINE uint32_t nth_bit(uint32_t bits, uint32_t n)
+{
+	uint32_t earlier = 0;
+
+	lane_for (i, 32)
+		earlier |= vote(bits_before(bits, i + 1) <= n, i);
+	return bit_count(warp_bits(earlier));
+}
+
 /* Sends a part of the pieces of the rank sums. */
 DEV_INLINE void sums_post(const struct coop *coop, uint32_t part)
 {
 	const struct kernel_args *args = coop->args;
-	const struct dev_comm *comm = comm_of(args);
 	const struct box_sums *tables = &coop->shmem->box_sums;
-	const uint32_t sums = coop->shmem->most_tokens * comm->ranks;
+	const uint32_t low = tables->present[0], high = tables->present[1];
+	const uint32_t sums = bit_count(low) + bit_count(high);
 
 	warp_of_coops_for (unit, sums * args->chunk.box_pieces.n, part, stamped_sends(args)) {
 		const struct division at = divide(unit, args->chunk.box_pieces);
-		const struct division of = divide(at.quotient, comm->by_local_ranks);
+		const bool is_low = at.quotient < bit_count(low);
+		const uint32_t nth =
+			nth_bit(is_low ? low : high, at.quotient - (is_low ? 0 : bit_count(low)));
 
-		if (of.quotient < boxed_tokens(coop, of.remainder) && tables->sum[at.quotient].to)
-			sum_post(flow_of_cells(coop, flow_of(args, 1, 0)), tables->operand,
-				 tables->sum[at.quotient], at.remainder);
+		sum_post(flow_of_cells(coop, flow_of(args, 1, 0)), tables->operand,
+			 tables->sum[is_low ? nth : 32 + nth], at.remainder);
 	}
 }
 
@@ -210,25 +229,52 @@ DEV_INLINE void sums_fetch(const struct coop *coop, uint32_t part)
 	}
 }
 
+/* Both go on from the slots' post, if the rank `tries`. */
+DEV_INLINE bool sums_exchange(struct coop *coop, struct coop_place place, bool tries)
+{
+	const bool has_sums = tries && box_sums_list(coop, place.last);
+
+	ROLLED
+	for (uint32_t nth; send_take(coop, &nth); coop_sync())
+		if (has_sums)
+			sums_post(coop, nth);
+	if (!has_sums || (!coop->args->chunk.header_weights && !slots_agree(coop)))
+		return false;
+	stream_release();
+	sums_fetch(coop, place.index);
+	return true;
+}
+
+DEV_INLINE bool loans_exchange(struct coop *coop, struct coop_place place, bool tries)
+{
+	ROLLED
+	for (uint32_t nth; send_take(coop, &nth); coop_sync())
+		if (tries)
+			loans_post(coop, nth);
+	if (!tries || !slots_agree(coop))
+		return false;
+	loans_sum(coop, place);
+	return true;
+}
+
 /* As stamped_dispatch(). */
 DEV_INLINE bool stamped_combine(struct coop *coop, struct coop_place place)
 {
-	bool is_stamped = stamped_begin(coop);
+	const struct kernel_args *args = coop->args;
+	const uint32_t box_tokens = args->chunk.box_tokens;
+	const bool tries =
+		stamped_begin(coop, args->schedule.in_place ? (uint32_t)SHORT_TOKENS : box_tokens);
+	bool is_done;
 
-	if (is_stamped && ticket_drawn(coop) == 0)
+	if (tries && ticket_drawn(coop) == 0)
 		combine_slots_post(coop);
-	is_stamped = is_stamped && box_sums_list(coop, place.last);
-	ROLLED
-	for (uint32_t nth; send_take(coop, &nth); coop_sync())
-		if (is_stamped)
-			sums_post(coop, nth);
-	if (!is_stamped || (!coop->args->chunk.header_weights && !slots_agree(coop)))
-		return false;
-	stream_release();
-	if (place.last)
-		own_weights_keep(coop->args);
-	sums_fetch(coop, place.index);
-	return true;
+	if (coop->shmem->most_tokens <= box_tokens)
+		is_done = sums_exchange(coop, place, tries);
+	else
+		is_done = loans_exchange(coop, place, tries);
+	if (is_done && place.last)
+		own_weights_keep(args);
+	return is_done;
 }
 
 #endif
