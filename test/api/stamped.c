@@ -88,7 +88,7 @@ static void trip_plan(struct rank *r, struct round_trip *t, uint32_t kind, struc
 	job->zero_pad = most % 3 == 0;
 	job->max_tokens = most;
 	job->answers_in_place = kind & IN_PLACE ? JOB_ALL_RANKS : 0;
-	inside_set_in_place(r, 2 * HIDDEN * sizeof(uint16_t));
+	inside_set_in_place(r, sizeof(uint16_t) * 2 * HIDDEN);
 	if (kind & PACKED)
 		job->rows = r->ranks * most * shape.topk;
 	else
