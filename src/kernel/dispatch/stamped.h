@@ -183,12 +183,6 @@ DEV_INLINE void tokens_fetch(const struct coop *coop, uint32_t part, uint32_t pa
 	}
 }
 
-DEV_NOINLINE void box_sections_pack(struct coop coop)
-{
-	sections_pack(&coop);
-	coop_sync();
-}
-
 /* The last coop reports the plan, the one before it records the tokens, and the first have rows. */
 DEV_INLINE void stamped_receive(const struct coop *coop, struct coop_place place)
 {
@@ -198,8 +192,10 @@ DEV_INLINE void stamped_receive(const struct coop *coop, struct coop_place place
 	const uint32_t fill = rotate(before_last, coops - MIN(coops, 2U), coops);
 	const bool has_rows = place.index < workers, records = before_last == MIN(coops - 1, 1U);
 
-	if (!args->route.stride)
-		box_sections_pack(*coop);
+	if (!args->route.stride) {
+		sections_pack(coop);
+		coop_sync();
+	}
 	if (has_rows || records)
 		slots_seat(coop, records);
 	if (has_rows)
