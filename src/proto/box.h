@@ -5,9 +5,9 @@
  * and read whole, so it needs neither a fence nor a signal, and its data may have any bits.
  *
  *   box    BOX_SLOTS slots | row 0 | row 1 | ...       (one for each token)
- *   slot   a field of the shape | dst_index, in two | weight
+ *   slot   dst_index, in two | a field of the shape | weight
  *   row    piece 0 | piece 1 | ...
- *   piece  PIECE_STRIPS strips | scales, in a dispatch
+ *   piece  PIECE_STRIPS strips | scales, in a dispatch. A combine's strips follow each other.
  */
 #ifndef FERRY_PROTO_BOX_H
 #define FERRY_PROTO_BOX_H
@@ -37,7 +37,7 @@ enum {
  * these.
  */
 enum {
-	INTENT_STAMPED = 1, /* plus its tokens */
+	INTENT_STAMPED = 1, /* plus its tokens, in a dispatch */
 	INTENT_UNSTAMPED = INTENT_STAMPED + BOX_TOKENS + 1,
 };
 

@@ -5,7 +5,7 @@
 
 #include "kernel/arch/cpu_rows.h"
 
-/* The data of a piece's cells. A quantised one has a float for each block. */
+/* The data of a piece's cells. */
 struct piece {
 	union {
 		uint32_t words[PIECE_CELLS];
