@@ -104,16 +104,19 @@ DEV_INLINE void batches_deliver(const struct coop *coop, uint32_t source, uint32
 				char *rows, struct slice s)
 {
 	const struct route *route = &coop->args->route;
+	const bool looks_ahead = BUILD == BUILD_LONG; /* the others lack the registers */
 	struct arrival arrivals[LANE_TURNS] = {{0, 0, 0}}, next[LANE_TURNS] = {{0, 0, 0}};
 	struct batch b = batch_first(route, 0, s.n);
 
-	if (b.slots)
+	if (looks_ahead && b.slots)
 		arrivals_load(coop, chunk, rows, s.offset, b, arrivals);
 	ROLLED
 	while (b.slots) {
 		const struct batch after = batch_next(route, b, s.n);
 
-		if (after.slots)
+		if (!looks_ahead)
+			arrivals_load(coop, chunk, rows, s.offset, b, arrivals);
+		else if (after.slots)
 			arrivals_load(coop, chunk, rows, s.offset, after, next);
 		if (RARELY(!deliver(coop, source, b, arrivals)) && !lane())
 			token_refuse(transport_of(coop), coop->shmem->seq, source);
