@@ -38,10 +38,10 @@ FABRIC_FILES = src/fabric/endpoint.c src/fabric/endpoint.h src/fabric/immediates
 	src/fabric/rules.c src/fabric/rules.h src/fabric/send.c src/fabric/state.h
 TOPO_FILES = src/topo/deal.c src/topo/deal.h src/topo/lease.c src/topo/lease.h src/topo/topo.c \
 	src/topo/topo.h
-PLAN_FILES = src/plan/chain.c src/plan/chain.h \
+PLAN_FILES = src/plan/chain.c src/plan/chain.h src/plan/items.h \
 	src/plan/chunking.c src/plan/chunking.h src/plan/rank_map.c src/plan/rank_map.h \
 	src/plan/route_layout.c src/plan/route_layout.h src/plan/schedule.c src/plan/schedule.h \
-	src/plan/window_plan.c src/plan/window_plan.h
+	src/plan/unlisted.c src/plan/unlisted.h src/plan/window_plan.c src/plan/window_plan.h
 KERNEL_FILES = src/kernel/arch.h src/kernel/batch.h src/kernel/chunk.h src/kernel/coop.h \
 	src/kernel/counters.h src/kernel/counts.h src/kernel/echo.h src/kernel/flow.h \
 	src/kernel/fp8.h src/kernel/header.h src/kernel/kernel.h src/kernel/launch.h \

@@ -3,16 +3,15 @@
 #include "plan/schedule.h"
 #include "plan/chain.h"
 #include "plan/chunking.h"
+#include "plan/items.h"
+#include "plan/unlisted.h"
 
 enum {
 	COOP_BYTES = 256 << 10,	 /* with less to move, an SM is better off as one wide coop */
 	ITEM_BYTES = 256 << 10,	 /* with less, a large call's coops spend their time on tables */
-	SHARE_BYTES = 2 << 10,	 /* the least of a row that is worth a coop */
 	HASTY_BYTES = 128 << 10, /* with less, a rank's rows are ready about when its header is */
 	SOLO_BYTES = 32 << 10,	 /* with less, a chunk is done sooner than parts can be counted */
 	LEAST_TURNS = 4,	 /* items of each kind, for a coop of a long call */
-	COOP_PIECES = 4,	 /* of a stamped call, that are worth a coop */
-	PIECE_LOANS = 128,	 /* that take as long as one of those */
 	SPARE_LEAD = 2,		 /* chunks, since a pack takes longer than a pull */
 	CACHED_CALLS = 8, /* with room for fewer, the rows of a round trip push out its code */
 	HURRIED_CHUNKS = 4,
@@ -47,8 +46,7 @@ static uint32_t parts_for(struct load load, uint64_t items)
 {
 	const uint32_t parts = (uint32_t)MIN(MAX(load.coops / items, 1), load.chunk_tokens);
 
-	/* A chunk's tokens are a power of two, and a lasting call is better off with equal parts.
-	 */
+	/* A chunk's tokens are a power of two, and a lasting call does best with equal parts. */
 	if (is_lasting(load) && !load.hurries)
 		return 0x80000000U >> __builtin_clz(parts);
 	return parts;
@@ -86,33 +84,9 @@ static struct load load_less(struct load load, uint64_t items)
 	return load;
 }
 
-/* Where coops outnumber the sums that go to the output, several share the columns of each. */
-static uint32_t shares_for(const struct kernel_args *args, uint32_t coops, uint64_t sums)
-{
-	return (uint32_t)MIN(MAX(coops / sums, 1), DIV_UP(args->row.payload_bytes, SHARE_BYTES));
-}
-
 static bool is_solo(const struct kernel_args *args, struct load load)
 {
 	return load.chunk_tokens * args->row.payload_bytes <= SOLO_BYTES;
-}
-
-/* Ids alone are little work, and must leave the coops to the rows. */
-static uint32_t fills_for(const struct kernel_args *args, uint32_t coops)
-{
-	if (args->call.flags & FERRY_ZERO_PAD)
-		return MIN(args->route.sections + 1, coops);
-	if (args->dispatch.out_ids)
-		return MIN(args->route.sections + 1, DIV_UP(coops, 4));
-	return 0;
-}
-
-static bool sections_are_fixed(const struct kernel_args *args)
-{
-	const struct route *route = &args->route;
-
-	return (!route->per_expert || comm_of(args)->ranks == 1) && route->stride &&
-	       route->dense_tokens && !args->dispatch.out_places;
 }
 
 /* Beside its rows, a call has an item for each header, and one that checks them. */
@@ -259,75 +233,6 @@ static uint32_t coops_for(const struct kernel_args *args, struct device_share sh
 	return coops;
 }
 
-/* A combine needs the rest only to search a route. */
-static uint32_t plan_words_for(const struct kernel_args *args, enum chain chain)
-{
-	const struct route *route = &args->route;
-	const uint32_t ranks = comm_of(args)->ranks;
-	const uint32_t room = chain == CHAIN_LONG ? COOP_PLAN_WORDS : SHORT_PLAN_WORDS;
-	const bool needs_all = kind_of(args) != CALL_COMBINE || !route->dense_tokens;
-
-	if (kind_of(args) == CALL_BARRIER)
-		return 0;
-	if (needs_all && route->plan_words <= room)
-		return route->plan_words;
-	return ranks <= room ? ranks : 0;
-}
-
-/* A token or a few for each of so many coops. A sum may share out its columns. */
-static void tokens_share(const struct kernel_args *args, uint32_t workers, struct schedule *s)
-{
-	const struct route *route = &args->route;
-	const uint32_t tokens = MAX(route->tokens, 1);
-	const uint32_t shares =
-		kind_of(args) == CALL_COMBINE ? shares_for(args, workers, tokens) : 1;
-
-	s->lone_tokens = MIN(DIV_UP(tokens, workers), route->group_tokens.n);
-	s->lone_shares = divisor_of(shares);
-	s->lone_items = DIV_UP(route->tokens, s->lone_tokens) * shares;
-	s->lone_workers = MIN(s->lone_items, workers);
-}
-
-/* One coop has the route. */
-static struct schedule lone_schedule(const struct kernel_args *args, struct device_share share)
-{
-	struct schedule s = {.chain = CHAIN_LONE, .plan_words = plan_words_for(args, CHAIN_LONE)};
-
-	tokens_share(args, MAX(share.sms - 1, 1), &s);
-	if (kind_of(args) != CALL_COMBINE) {
-		s.fills = fills_for(args, share.sms);
-		s.fixed_sections = sections_are_fixed(args);
-	}
-	s.sms = s.coops = MIN(s.lone_workers + MAX(s.fills, 1), share.sms);
-	return s;
-}
-
-/* Of the coops but those that are `busy`, as many as so many pieces are worth. */
-static uint32_t coops_for_pieces(uint32_t pieces, uint32_t coops, uint32_t busy)
-{
-	return MIN(DIV_UP(pieces, COOP_PIECES), MAX(coops, busy + 1) - busy);
-}
-
-/* The last coop starts late, so it sends nothing. A dispatch's first send is its slots alone. */
-static void stamped_schedule(const struct kernel_args *args, struct schedule *s)
-{
-	const uint32_t own = MAX(args->route.tokens, 1) * args->chunk.box_pieces.n;
-	const uint32_t all = comm_of(args)->ranks * own;
-
-	if (s->in_place) {
-		const uint32_t loans =
-			comm_of(args)->ranks * args->route.tokens * args->route.own_topk;
-
-		s->stamped_sends = coops_for_pieces(DIV_UP(loans, PIECE_LOANS), s->coops, 1);
-		tokens_share(args, s->coops, s);
-	} else if (kind_of(args) == CALL_COMBINE) {
-		s->stamped_sends = coops_for_pieces(all, s->coops, 1);
-	} else {
-		s->stamped_sends = 1 + coops_for_pieces(own, s->coops, 2);
-		s->stamped_workers = coops_for_pieces(all, s->coops, 2);
-	}
-}
-
 struct schedule schedule_make(const struct kernel_args *args, struct device_share share)
 {
 	const struct dev_comm *comm = comm_of(args);
@@ -345,7 +250,7 @@ struct schedule schedule_make(const struct kernel_args *args, struct device_shar
 			     .in_place = chain_is_in_place(args, share.in_place)};
 
 	if (s.chain == CHAIN_LONE)
-		return lone_schedule(args, share);
+		return lone_schedule(args, share.sms);
 	s.plan_words = plan_words_for(args, s.chain);
 	/* A coop needs its block to itself to make its own route, and to run the smaller builds. */
 	if (s.chain == CHAIN_SHORT)

@@ -36,7 +36,7 @@ struct row_layout {
 
 struct chunk_layout {
 	uint32_t header_weights; /* a combine's new weights ride in its headers */
-	uint32_t forwards;	 /* a combine has no node sums: see combine/forward.h */
+	uint32_t forwards;	 /* a combine has no node sums: see combine/sum.h */
 	uint32_t slots_apart;	 /* and no rank sums either */
 	uint32_t token_rows;	 /* the rows that one token can have in a slot */
 	uint32_t offer_at;	 /* in the header of a dispatch on one node */
@@ -80,8 +80,7 @@ enum {
 	DIRECT_BATCHES = 2,  /* the most that a rank has in a direct combine */
 };
 
-/* With less in a rank's own tokens, a copy takes a device less time than the waits that spare it.
- */
+/* With less in a rank's own tokens, a copy is quicker than the waits that spare it. */
 struct in_place_bytes {
 	uint32_t offer, loan;
 };
@@ -108,8 +107,7 @@ struct schedule {
 	uint32_t in_place;   /* local peers write the caller's `out`, or read its `x` */
 	uint32_t uncached;   /* both ends, if the call's rows are too many for a GPU's cache */
 
-	/* The lone chain's, and a stamped combine's in place. An item is one of the shares of the
-	 * columns of a slice. */
+	/* The lone chain's and a borrowing combine's. An item is a share of a slice's columns. */
 	uint32_t lone_workers, lone_items, lone_tokens;
 	struct divisor lone_shares;
 

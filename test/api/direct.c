@@ -145,7 +145,6 @@ Test(direct, a_batch_may_have_spare_slots_or_a_single_token)
 
 /* ---- Weights and ids that come with the combine ---- */
 
-/* The second trip has the same tokens, and gives the ids, the weights and the sums to expect. */
 static void ids_change(struct rank *r)
 {
 	for (uint32_t kind = LATE_WEIGHTS; kind < KINDS; kind++) {
@@ -153,15 +152,7 @@ static void ids_change(struct rank *r)
 
 		trip_plan(r, &whole, kind, TOPK, LIMIT);
 		trip_plan(r, &fewer, kind, TOPK, LIMIT);
-		/* Rank 0's first token loses all of its slots. */
-		for (size_t at = 0; at < job_slots(&fewer.job, r->ranks, 0); at++)
-			if (at < TOPK || at % 5 < 2)
-				fewer.job.ids[at] = -1;
-		round_trip_open(r, &whole);
-		round_trip_open(r, &fewer);
-		whole.x.combine.ids = fewer.x.dispatch.ids;
-		whole.x.combine.weights = fewer.x.combine.weights;
-		whole.x.combine.out = fewer.x.combine.out;
+		round_trip_open_with_late_drops(r, &whole, &fewer);
 		DISPATCH(r, &whole, NULL);
 		for (int turn = 0; turn < 2; turn++) {
 			combine_run(r, &whole);

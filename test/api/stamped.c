@@ -375,7 +375,6 @@ Test(stamped, any_later_call_can_use_the_route_and_its_new_weights)
 	nodes_run(route_is_kept);
 }
 
-/* The second trip has the same tokens, and gives the ids, the weights and the sums to expect. */
 static void ids_change(struct rank *r)
 {
 	each_late_kind (kind) {
@@ -383,15 +382,7 @@ static void ids_change(struct rank *r)
 
 		trip_plan_usual(r, &whole, kind);
 		trip_plan_usual(r, &fewer, kind);
-		/* Rank 0's first token loses all of its slots. */
-		for (size_t at = 0; at < job_slots(&fewer.job, r->ranks, 0); at++)
-			if (at < TOPK || at % 5 < 2)
-				fewer.job.ids[at] = -1;
-		round_trip_open(r, &whole);
-		round_trip_open(r, &fewer);
-		whole.x.combine.ids = fewer.x.dispatch.ids;
-		whole.x.combine.weights = fewer.x.combine.weights;
-		whole.x.combine.out = fewer.x.combine.out;
+		round_trip_open_with_late_drops(r, &whole, &fewer);
 		DISPATCH(r, &whole, NULL);
 		COMBINE(r, &whole, NULL);
 		COMBINED(r, &fewer);

@@ -78,6 +78,20 @@ void job_lose_overflow(struct job *job)
 	}
 }
 
+void round_trip_open_with_late_drops(struct rank *r, struct round_trip *whole,
+				     struct round_trip *fewer)
+{
+	/* Rank 0's first token loses all of its slots. */
+	for (size_t at = 0; at < job_slots(&fewer->job, r->ranks, 0); at++)
+		if (at < fewer->job.topk || at % 5 < 2)
+			fewer->job.ids[at] = -1;
+	round_trip_open(r, whole);
+	round_trip_open(r, fewer);
+	whole->x.combine.ids = fewer->x.dispatch.ids;
+	whole->x.combine.weights = fewer->x.combine.weights;
+	whole->x.combine.out = fewer->x.combine.out;
+}
+
 void round_trip_close(struct rank *r, struct round_trip *t)
 {
 	rank_meet(r);

@@ -43,6 +43,13 @@ void round_trip_open_losing(struct rank *r, struct round_trip *t, void (*lose)(s
 /* For that: the slots that FERRY_DROP loses, if `rows` is a multiple of the alignment. */
 void job_lose_overflow(struct job *job);
 
+/*
+ * Opens two trips that were planned alike. `fewer` loses some slots, and `whole`'s combine takes
+ * its ids, weights and output: so run `whole`, and check the sums of `fewer`.
+ */
+void round_trip_open_with_late_drops(struct rank *r, struct round_trip *whole,
+				     struct round_trip *fewer);
+
 void round_trip_renew(struct round_trip *t); /* new values, in the same places */
 
 /* Gives the route `own_topk`, and leaves only so many columns of the ids and weights. */

@@ -6,7 +6,7 @@
 #include "kernel/dispatch/sums.h"
 #include "kernel/tile.h"
 
-/* Counts up to `run_tokens` of them, as a tile of their own. */
+/* Counts up to `run_tokens` tokens, as a tile of their own. */
 DEV_INLINE struct tile run_count(const struct kernel_args *args, struct shmem *shmem,
 				 const void *ids, uint32_t token, uint32_t tokens)
 {
