@@ -45,20 +45,20 @@ PLAN_FILES = src/plan/chain.c src/plan/chain.h src/plan/items.h \
 KERNEL_FILES = src/kernel/arch.h src/kernel/batch.h src/kernel/chunk.h src/kernel/coop.h \
 	src/kernel/counters.h src/kernel/counts.h src/kernel/echo.h src/kernel/flow.h \
 	src/kernel/fp8.h src/kernel/header.h src/kernel/kernel.h src/kernel/launch.h \
-	src/kernel/lone.h src/kernel/masks.h src/kernel/rows.h src/kernel/shmem.h \
+	src/kernel/lone.h src/kernel/slices.h src/kernel/masks.h src/kernel/rows.h src/kernel/shmem.h \
 	src/kernel/spoil.h src/kernel/stamped.h src/kernel/tile.h src/kernel/weights.h \
 	src/kernel/arch/cpu.h src/kernel/arch/cpu_cells.h src/kernel/arch/cpu_coop.h \
 	src/kernel/arch/cpu_rows.h src/kernel/arch/cuda.cuh src/kernel/arch/cuda_cells.cuh \
 	src/kernel/arch/cuda_move.cuh src/kernel/arch/cuda_pieces.cuh src/kernel/arch/cuda_sum.cuh \
-	src/kernel/combine/borrow.h src/kernel/combine/combine.h src/kernel/combine/direct.h src/kernel/combine/direct_sum.h \
+	src/kernel/combine/combine.h src/kernel/combine/direct.h src/kernel/combine/direct_sum.h \
 	src/kernel/combine/final.h src/kernel/combine/grads.h src/kernel/combine/lend.h \
 	src/kernel/combine/lone.h src/kernel/combine/reduce.h src/kernel/combine/staging.h \
-	src/kernel/combine/stamped.h src/kernel/combine/sum.h src/kernel/combine/terms.h \
+	src/kernel/combine/stamped.h src/kernel/combine/sum.h src/kernel/combine/tagged.h src/kernel/combine/terms.h \
 	src/kernel/combine/work.h src/kernel/dispatch/count.h src/kernel/dispatch/deliver.h \
 	src/kernel/dispatch/dispatch.h src/kernel/dispatch/lone.h src/kernel/dispatch/offer.h \
 	src/kernel/dispatch/outputs.h src/kernel/dispatch/pack.h src/kernel/dispatch/plan.h \
 	src/kernel/dispatch/pull.h src/kernel/dispatch/report.h src/kernel/dispatch/row.h \
-	src/kernel/dispatch/stamped.h src/kernel/dispatch/sums.h src/kernel/dispatch/tally.h \
+	src/kernel/dispatch/stamped.h src/kernel/dispatch/sums.h src/kernel/dispatch/tagged.h src/kernel/dispatch/tally.h \
 	src/kernel/dispatch/work.h src/kernel/transport/buffers.h src/kernel/transport/credit.h \
 	src/kernel/transport/fail.h src/kernel/transport/places.h src/kernel/transport/put.h \
 	src/kernel/transport/signal.h src/kernel/transport/wait.h src/kernel/transport/windows.h

@@ -41,13 +41,16 @@ struct cpu_coop {
 static void thread_run(void *arg)
 {
 	struct cpu_coop *coop = arg;
+	const enum kernel kernel = kernel_of(coop->args);
 
-	switch (kernel_of(coop->args)) {
+	switch (kernel) {
 	case KERNEL_DISPATCH:
-		dispatch_run(coop->args, &coop->shmem, coop->place);
+	case KERNEL_STAMPED_DISPATCH:
+		dispatch_run(coop->args, &coop->shmem, coop->place, kernel != KERNEL_DISPATCH);
 		break;
 	case KERNEL_COMBINE:
-		combine_run(coop->args, &coop->shmem, coop->place);
+	case KERNEL_STAMPED_COMBINE:
+		combine_run(coop->args, &coop->shmem, coop->place, kernel != KERNEL_COMBINE);
 		break;
 	case KERNEL_LONE_DISPATCH:
 	case KERNEL_LONE_COMBINE:

@@ -27,15 +27,27 @@ DEV_INLINE struct coop_place own_place(const struct kernel_args &args)
 
 KERNEL ferry_dispatch_kernel(const __grid_constant__ struct kernel_args args)
 {
-	dispatch_run(&args, own_shmem(), own_place(args));
+	dispatch_run(&args, own_shmem(), own_place(args), false);
 }
 
 KERNEL ferry_combine_kernel(const __grid_constant__ struct kernel_args args)
 {
-	combine_run(&args, own_shmem(), own_place(args));
+	combine_run(&args, own_shmem(), own_place(args), false);
 }
 
-/* A call that needs the full build does not take the lone chain. */
+/* A call that needs a larger build is neither stamped nor lone. */
+KERNEL ferry_stamped_dispatch_kernel(const __grid_constant__ struct kernel_args args)
+{
+	if (!HAS_LONG_CHAIN && may_be_stamped(&args) && args.call.new_route)
+		dispatch_run(&args, own_shmem(), own_place(args), true);
+}
+
+KERNEL ferry_stamped_combine_kernel(const __grid_constant__ struct kernel_args args)
+{
+	if (!HAS_LONG_CHAIN && may_be_stamped(&args))
+		combine_run(&args, own_shmem(), own_place(args), true);
+}
+
 KERNEL ferry_lone_dispatch_kernel(const __grid_constant__ struct kernel_args args)
 {
 	if (!HAS_LONG_CHAIN)

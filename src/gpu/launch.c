@@ -46,6 +46,8 @@ static CUresult build_load(struct kernels *k, enum build build)
 	static const char *const names[KERNELS] = {
 		[KERNEL_DISPATCH] = "ferry_dispatch_kernel",
 		[KERNEL_COMBINE] = "ferry_combine_kernel",
+		[KERNEL_STAMPED_DISPATCH] = "ferry_stamped_dispatch_kernel",
+		[KERNEL_STAMPED_COMBINE] = "ferry_stamped_combine_kernel",
 		[KERNEL_LONE_DISPATCH] = "ferry_lone_dispatch_kernel",
 		[KERNEL_LONE_COMBINE] = "ferry_lone_combine_kernel",
 		[KERNEL_LOCAL] = "ferry_local_kernel",

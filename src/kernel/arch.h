@@ -33,7 +33,7 @@
  *   desc_fence(), desc_store(to, desc)
  *
  * A launch may start while the one before it in its stream is ending:
- *   stream_await()           waits for that. Until then, a kernel touches no device memory.
+ *   stream_await()           waits for that. Until then, a kernel may only prefetch.
  *   stream_release()         lets the next launch start
  *
  * And the rest:

@@ -6,14 +6,6 @@
 #include "kernel/coop.h"
 #include "kernel/transport/credit.h"
 
-/* The tokens of one part of a chunk. */
-struct slice {
-	uint32_t token;	 /* the first */
-	uint32_t offset; /* its position in the chunk */
-	uint32_t n;
-	uint32_t chunk_n; /* all parts' */
-};
-
 /* Of a rank that has `tokens` in all. */
 DEV_INLINE struct slice slice_of(const struct chunk_layout *layout, uint32_t chunk, uint32_t part,
 				 struct divisor parts, uint32_t tokens)

@@ -27,7 +27,9 @@ enum coop_state {
 	HAS_PLAN = 4,
 	HAS_OFFERS = 8,
 	HAS_INTENT = 16, /* its rank has told the node */
-	CREDITED = 32,	 /* times 1 + this call's rounds that everyone has consumed */
+	TRIES = 32,	 /* a stamped call, and has not yet found a rank that does not */
+	HAS_AGREED = 64, /* all ranks try the same */
+	CREDITED = 128,	 /* times 1 + this call's rounds that everyone has consumed */
 };
 
 /* Each thread has its own copy, and all copies are equal. */
@@ -35,6 +37,7 @@ struct coop {
 	const struct kernel_args *args;
 	struct shmem *shmem;
 	bool stages;	/* it has a combine with local peers, or may */
+	bool stamps;	/* its rank is to try a stamped call */
 	uint32_t state; /* enum coop_state, in one register */
 };
 
@@ -135,21 +138,16 @@ DEV_INLINE bool coop_next(struct coop *coop)
 	return !has_drawn || !coop->shmem->is_last_item[coop->state & ODD_TICKET];
 }
 
-/* A stamped call's sends come before the work list. */
-DEV_INLINE uint32_t stamped_sends(const struct kernel_args *args)
-{
-	return HAS_STAMPED_CALLS ? args->schedule.stamped_sends : 0;
-}
-
 DEV_INLINE uint64_t ticket_drawn(const struct coop *coop)
 {
 	return narrowed(coop->shmem->ticket[coop->state & ODD_TICKET]);
 }
 
-/* Its number in the work list. */
+/* Its number in the work list, which follows a stamped call's sends. */
 DEV_INLINE uint64_t coop_ticket(const struct coop *coop)
 {
-	return narrowed(ticket_drawn(coop) - stamped_sends(coop->args));
+	return narrowed(ticket_drawn(coop) -
+			(coop->stamps ? coop->args->schedule.stamped_sends : 0));
 }
 
 /* Gives each thread the sum of what those before it have. A barrier must come before the next. */

@@ -15,16 +15,17 @@
 #include "kernel/dispatch/tally.h"
 #include "kernel/launch.h"
 
+/* `stamps` is a constant, so other calls jump over none of that code. */
 DEV_INLINE void dispatch_run(const struct kernel_args *args, struct shmem *shmem,
-			     struct coop_place place)
+			     struct coop_place place, bool stamps)
 {
-	struct coop coop = coop_of(args, shmem, false);
-	const bool counts = makes_own_route(args) && args->call.halves & HALF_SEND;
+	struct coop coop = coop_of(args, shmem, false, stamps);
+	const bool counts = stamps || (makes_own_route(args) && args->call.halves & HALF_SEND);
 	struct ids_in_flight ids = {{0}};
 	bool has_credits;
 
-	if (stamped_sends(args))
-		stamped_plan_clear(&coop);
+	if (stamps)
+		stamped_dispatch_begin(&coop);
 	if (counts)
 		own_tile_clear(&coop);
 	launch_begin(args, place);
@@ -34,7 +35,7 @@ DEV_INLINE void dispatch_run(const struct kernel_args *args, struct shmem *shmem
 	if (counts)
 		own_tile_fill(&coop, ids);
 	if (coop_begin(&coop, has_credits)) {
-		if (counts && may_be_stamped(args) && stamped_dispatch(&coop, place)) {
+		if (stamps && stamped_dispatch(&coop, place)) {
 			coop_end(&coop, 0, 0);
 			return;
 		}
@@ -44,16 +45,16 @@ DEV_INLINE void dispatch_run(const struct kernel_args *args, struct shmem *shmem
 }
 
 DEV_INLINE void combine_run(const struct kernel_args *args, struct shmem *shmem,
-			    struct coop_place place)
+			    struct coop_place place, bool stamps)
 {
-	struct coop coop = coop_of(args, shmem, true);
+	struct coop coop = coop_of(args, shmem, true, stamps);
 	uint32_t chunks;
 
 	launch_begin(args, place);
-	if (stamped_sends(args))
+	if (stamps)
 		box_sums_begin(&coop);
 	if (coop_begin(&coop, coop_load(&coop))) {
-		if (may_be_stamped(args) && stamped_combine(&coop, place)) {
+		if (stamps && stamped_combine(&coop, place)) {
 			coop_end(&coop, 0, 0);
 			return;
 		}
@@ -70,10 +71,10 @@ DEV_INLINE void combine_run(const struct kernel_args *args, struct shmem *shmem,
 DEV_INLINE void lone_run(const struct kernel_args *args, struct shmem *shmem,
 			 struct coop_place place, bool combines)
 {
-	struct coop coop = coop_of(args, shmem, false);
+	struct coop coop = coop_of(args, shmem, false, false);
 
 	if (!combines)
-		own_tile_clear(&coop);
+		lone_dispatch_begin(&coop, place);
 	launch_begin(args, place);
 	stream_release();
 	if (combines)

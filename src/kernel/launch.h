@@ -29,13 +29,15 @@ DEV_INLINE void launch_begin(const struct kernel_args *args, struct coop_place p
 		coop_sync();
 }
 
-DEV_INLINE struct coop coop_of(const struct kernel_args *args, struct shmem *shmem, bool stages)
+DEV_INLINE struct coop coop_of(const struct kernel_args *args, struct shmem *shmem, bool stages,
+			       bool stamps)
 {
 	struct coop coop;
 
 	coop.args = args;
 	coop.shmem = shmem;
 	coop.stages = stages;
+	coop.stamps = stamps;
 	coop.state = 0;
 	if (!args->call.new_route || !args->route.tiles)
 		coop.state |= HAS_COUNTS;
@@ -61,7 +63,7 @@ DEV_INLINE bool coop_load(struct coop *coop)
 	if (is_last_thread()) {
 		seq = channel->seq;
 		reduce_steps = channel->reduce_steps;
-		if (HAS_STAMPED_CALLS)
+		if (coop->stamps)
 			swept = load_relaxed_gpu(&channel->swept);
 		failed = load_relaxed_gpu(&own_control(&t->comm)->failed);
 	}

@@ -10,6 +10,8 @@
  *   rows_sum(flow, operands, sums, share)
  *       Begins with a barrier, by which both tables must be filled. There are up to 32 sums.
  *   rows_fill(at, bytes, byte)
+ *   rows_prefetch(flow, from)
+ *       Starts rows on their way to the cache, for a rows_move() that must first count.
  *
  * A warp calls these, for the n-th piece or strip of an aligned row in a box. A post writes all of
  * its cells. A fetch does nothing unless all that it needs have the flow's stamp.

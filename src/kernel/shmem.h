@@ -10,6 +10,14 @@ struct places {
 	uint32_t first, n;
 };
 
+/* The tokens of one part of a chunk. */
+struct slice {
+	uint32_t token;	 /* the first */
+	uint32_t offset; /* its position in the chunk */
+	uint32_t n;
+	uint32_t chunk_n; /* all parts' */
+};
+
 /* One chunk of one source, on its way back: see combine/work.h. */
 struct reduce_step {
 	uint64_t seq; /* counts the channel's steps, from 1 */
@@ -84,6 +92,7 @@ struct shmem {
 	uint32_t inexact;	 /* the coop's own tile is */
 	uint32_t in_place_peers; /* a bit for each local rank that has offered or lent its arrays */
 	struct reduce_step step; /* a sum needs nearly all registers, and would spill this */
+	struct slice part;	 /* likewise */
 
 	/* Nothing in these outlives a work item. */
 	union {
@@ -102,6 +111,13 @@ struct shmem {
 	/* On a GPU, only a coop that has its block to itself has room past COOP_PLAN_WORDS. */
 	struct own_route own;
 	struct box_arrivals arrivals;
+
+	/* What the ranks of a stamped call have said, once they agree. */
+	uint32_t intents[BOX_RANKS]; /* beyond INTENT_STAMPED */
+	union {
+		struct offer offer; /* with no stride if there is none */
+		uint64_t words[OFFER_WORDS];
+	} offers[BOX_RANKS];
 };
 
 #endif

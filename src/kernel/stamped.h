@@ -1,6 +1,7 @@
 /* SPDX-License-Identifier: MIT */
 /*
- * A stamped call: a few tokens on one node, which travel in the boxes of proto/box.h.
+ * A stamped call: a decode on one node, by the boxes of proto/box.h. If no rank has more than a
+ * few tokens, they travel in the boxes. Otherwise they go by the buffers, and the boxes have tags.
  *
  * No rank knows what the others have, so one that could make such a call tries. It sends its intent
  * and its slots to every rank, and waits for theirs. If all have tried the same call, they all
@@ -22,7 +23,7 @@ static_assert((int)SHAPE_FIELDS < 32, "the first batch's slots carry the whole s
 struct boxed_slot {
 	uint64_t dst_index;
 	float weight;
-	uint32_t tokens; /* all of its source's */
+	uint32_t intent; /* its source's, beyond INTENT_STAMPED */
 };
 
 DEV_INLINE uint64_t *box_of(const struct transport *t, uint32_t holder, uint32_t sender)
@@ -35,7 +36,7 @@ DEV_INLINE uint64_t *box_row(const struct kernel_args *args, uint32_t holder, ui
 			     uint32_t token)
 {
 	return box_of(&args->transport, holder, sender) +
-	       (BOX_SLOTS * SLOT_CELLS + token * args->chunk.box_pieces.n * PIECE_CELLS);
+	       (BOX_ROWS_AT + token * args->chunk.box_pieces.n * PIECE_CELLS);
 }
 
 /* In a combine. A route that has been overwritten must not lead out of a box. */
@@ -57,43 +58,58 @@ DEV_NOINLINE void boxes_sweep(const struct transport *t, uint64_t seq)
 		store_release_sys(&own_channel(t)->swept, seq + 1);
 }
 
-/* The first implies the others. Told of them, the compiler drops the code for other cases. */
+/* It holds for any stamped call. Told of it, the compiler drops the code for other cases. */
 DEV_INLINE bool may_be_stamped(const struct kernel_args *args)
 {
-	return stamped_sends(args) && comm_of(args)->nodes == 1 &&
-	       comm_of(args)->ranks <= BOX_RANKS && !comm_of(args)->links &&
-	       args->call.halves == HALF_BOTH;
+	return comm_of(args)->nodes == 1 && comm_of(args)->ranks <= BOX_RANKS &&
+	       !comm_of(args)->links && args->call.halves == HALF_BOTH;
 }
 
-/*
- * Whether the rank tries, if it has `room` for so many tokens of each. All its coops find the same,
- * unless the group fails.
- */
-DEV_INLINE bool stamped_begin(struct coop *coop, uint32_t room)
+/* Finds out whether the rank tries. All its coops find the same, unless the group fails. */
+DEV_INLINE void stamped_begin(struct coop *coop)
 {
 	const struct shmem *shmem = coop->shmem;
 
 	if (!await_room(coop, 0))
-		return false;
+		return;
 	if (RARELY(shmem->swept > shmem->seq || (shmem->swept ^ shmem->seq) >= EPOCH_SEQS)) {
 		if (ticket_drawn(coop) == 0)
 			boxes_sweep(transport_of(coop), shmem->seq);
-		return false;
+	} else if (shmem->most_tokens <= coop->args->chunk.tagged_tokens) {
+		coop->state |= HAS_INTENT | TRIES;
 	}
-	if (shmem->most_tokens > room)
-		return false;
-	coop->state |= HAS_INTENT;
-	return true;
 }
 
-/* True if the coop's ticket is for a send. It then draws the next, and a barrier must follow. */
-DEV_INLINE bool send_take(struct coop *coop, uint32_t *nth)
+DEV_INLINE bool is_trying(const struct coop *coop)
+{
+	return coop->state & TRIES;
+}
+
+/*
+ * True if the coop's ticket is for one of the sends before `end`. It then draws the next, and a
+ * barrier must follow.
+ */
+DEV_INLINE bool send_take(struct coop *coop, uint32_t end, uint32_t *nth)
 {
 	*nth = (uint32_t)ticket_drawn(coop);
-	if (*nth >= stamped_sends(coop->args))
+	if (*nth >= end)
 		return false;
 	ticket_draw(coop, is_spare_thread());
 	return true;
+}
+
+/* The sends whose cells need no fence come first. */
+#define boxed_send_for(nth, coop)                                                                  \
+	ROLLED                                                                                     \
+	for (uint32_t nth; send_take(coop, (coop)->args->schedule.boxed_sends, &(nth)); coop_sync())
+
+/* The same as send_take() for the others, which count from 0. */
+DEV_INLINE bool tagged_send_take(struct coop *coop, uint32_t *nth)
+{
+	const bool is_send = send_take(coop, coop->args->schedule.stamped_sends, nth);
+
+	*nth -= coop->args->schedule.boxed_sends;
+	return is_send;
 }
 
 /* Shares out 0 to n - 1 among the warps of so many coops, of which this is the n-th. */
@@ -140,8 +156,8 @@ DEV_INLINE bool slot_fetch(const struct coop *coop, uint32_t source, uint32_t p,
 
 		slot->dst_index = pair_data(index);
 		slot->weight = float_of((uint32_t)rest.second);
-		slot->tokens = (uint32_t)(intent.value - least);
-		if (intent.outcome != WAIT_DONE || slot->tokens > coop->args->chunk.box_tokens)
+		slot->intent = (uint32_t)(intent.value - least);
+		if (intent.outcome != WAIT_DONE || slot->intent > TAGGED_TOKENS)
 			return false;
 		if (!(pair_staleness(index, stamp) | pair_staleness(rest, stamp)))
 			return (uint32_t)rest.first == shape;
@@ -152,7 +168,76 @@ DEV_INLINE bool slot_fetch(const struct coop *coop, uint32_t source, uint32_t p,
 	}
 }
 
+/* A barrier, which says whether all ranks try the same call. If not, the coop gives up. */
+DEV_INLINE bool ranks_agree(struct coop *coop)
+{
+	const struct dev_comm *comm = comm_of(coop->args);
+	bool agrees = is_trying(coop);
+
+	coop_for_from_last (nth, coop->state & HAS_AGREED ? 0 : comm->ranks * 32) {
+		const uint32_t source = nth / 32, p = nth % 32;
+		struct boxed_slot slot;
+
+		agrees = agrees && slot_fetch(coop, source, p, &slot);
+		if (agrees && !p)
+			coop->shmem->intents[source] = slot.intent;
+		if (agrees && !coop->stages && p < OFFER_WORDS && source != comm->rank)
+			coop->shmem->offers[source].words[p] = slot.dst_index;
+	}
+	agrees = coop_all(agrees);
+	coop->state = agrees ? coop->state | HAS_AGREED : coop->state & ~TRIES;
+	return agrees;
+}
+
+/* The same, with no barrier if the coop knows it. Its first warp may be at a fence. */
+DEV_INLINE bool ranks_have_agreed(struct coop *coop)
+{
+	return coop->state & HAS_AGREED || ranks_agree(coop);
+}
+
+/* ---- Single cells. Any one thread may call these. ---- */
+
+/* A word needs no fence, since it vouches for nothing else. */
+DEV_INLINE void word_post(const struct coop *coop, uint32_t holder, uint32_t nth, uint32_t word)
+{
+	const struct transport *t = transport_of(coop);
+
+	store_after_reads_sys(box_of(t, holder, t->comm.rank) + (BOX_WORDS_AT + nth),
+			      cell_of(stamp_of(coop->shmem->seq), word));
+}
+
+/* After a barrier. A tag vouches for the whole coop's writes. */
+DEV_INLINE void tag_post(const struct coop *coop, uint32_t holder, uint32_t token, uint32_t tag)
+{
+	const struct transport *t = transport_of(coop);
+
+	store_release_sys(box_of(t, holder, t->comm.rank) + (BOX_TAGS_AT + token),
+			  cell_of(stamp_of(coop->shmem->seq), tag));
+}
+
+/* Once the ranks agree: waits for the cell `at` of a sender's box. False if the group has failed.
+ */
+DEV_INLINE bool cell_fetch(const struct coop *coop, uint32_t sender, uint32_t at,
+			   enum fault_code code, uint32_t *data)
+{
+	const struct transport *t = transport_of(coop);
+	const struct wait_result seen =
+		wait_value(t, box_of(t, t->comm.rank, sender) + at,
+			   cell_of(stamp_of(coop->shmem->seq), 0), code, sender);
+
+	*data = (uint32_t)seen.value;
+	return seen.outcome == WAIT_DONE;
+}
+
 /* ---- Rows ---- */
+
+/* In the buffer that `writer` fills at `holder`. */
+DEV_INLINE char *tagged_row(const struct kernel_args *args, uint32_t holder, uint32_t writer,
+			    uint32_t token)
+{
+	return buffer_local(&args->transport, holder, writer) +
+	       (args->chunk.tagged_at + token * args->row.bytes);
+}
 
 DEV_INLINE struct flow flow_of_cells(const struct coop *coop, struct flow flow)
 {

@@ -1,6 +1,7 @@
 /* SPDX-License-Identifier: MIT */
 #include "plan/chain.h"
 #include "plan/chunking.h"
+#include "plan/items.h"
 
 static bool fits_buffers(const struct kernel_args *args)
 {
@@ -76,14 +77,13 @@ bool chain_is_in_place(const struct kernel_args *args, struct in_place_bytes lea
 
 bool chain_is_stamped(const struct kernel_args *args, bool in_place)
 {
-	const bool fits = args->route.tokens <= args->chunk.box_tokens;
-
-	if (!args->chunk.box_pieces.n || args->call.halves != HALF_BOTH || needs_full_build(args))
+	if (!args->chunk.tagged_tokens || args->route.tokens > args->chunk.tagged_tokens ||
+	    args->call.halves != HALF_BOTH || needs_full_build(args))
 		return false;
 	if (kind_of(args) == CALL_COMBINE)
-		return (fits || in_place) && !args->combine.biases;
+		return !args->combine.biases;
 	/* A box has only the slots that a rank's ids have, and so not the weights of the rest. */
 	if (args->call.flags & FERRY_ALL_WEIGHTS && args->route.own_topk < args->route.topk)
 		return false;
-	return fits && !in_place && args->call.new_route;
+	return args->call.new_route && (!in_place || can_offer_sections(args));
 }

@@ -147,16 +147,23 @@ static void direct_plan(const struct rank_map *map, const struct route *route,
 	}
 }
 
-static void box_plan(const struct route *route, struct chunk_request request,
+/* Tagged rows take a buffer's second half, so that a work list can have the first meanwhile. */
+static void box_plan(const struct route *route, struct chunk_request request, struct sizes s,
 		     struct chunk_layout *chunk)
 {
+	const uint32_t half = (uint32_t)ROUND_UP(s.buffer / 2, LINE_BYTES);
+	const uint32_t chunks = (half - MIN(chunk->header_bytes, half)) / chunk->slot_bytes;
 	const uint32_t pieces = (uint32_t)MAX(DIV_UP(request.payload_bytes, PIECE_BYTES),
 					      DIV_UP(request.scale_count, PIECE_SCALE_CELLS));
 
+	chunk->tagged_at = half;
+	chunk->tagged_tokens =
+		MIN(MIN(TAGGED_TOKENS, TAGGED_SLOTS / route->topk), chunks * chunk->tokens);
 	chunk->box_batch_tokens = BOX_SLOTS / BOX_BATCHES / route->own_topk;
 	chunk->box_pieces = divisor_of(pieces);
 	chunk->box_tokens = MIN(MIN(BOX_PIECES / pieces, BOX_TOKENS),
 				MIN(BOX_BATCHES * chunk->box_batch_tokens, chunk->tokens));
+	chunk->box_tokens = MIN(chunk->box_tokens, chunk->tagged_tokens);
 }
 
 int chunking_make(const struct rank_map *map, const struct window_plan *window,
@@ -196,6 +203,6 @@ int chunking_make(const struct rank_map *map, const struct window_plan *window,
 	};
 	direct_plan(map, route, request, s, chunk);
 	if (window->device.boxes_at && request.payload_bytes)
-		box_plan(route, request, chunk);
+		box_plan(route, request, s, chunk);
 	return 0;
 }

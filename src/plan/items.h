@@ -33,6 +33,12 @@ static inline bool sections_are_fixed(const struct kernel_args *args)
 	       route->dense_tokens && !args->dispatch.out_places;
 }
 
+/* Such an offer needs no grant, so a stamped dispatch can make it. */
+static inline bool can_offer_sections(const struct kernel_args *args)
+{
+	return args->call.registered && !args->route.per_expert && args->route.stride;
+}
+
 /* A combine needs the rest only to search a route. */
 static inline uint32_t plan_words_for(const struct kernel_args *args, enum chain chain)
 {

@@ -248,9 +248,14 @@ struct schedule schedule_make(const struct kernel_args *args, struct device_shar
 			    .cache_bytes = share.cache_bytes};
 	struct schedule s = {.chain = chain_choose(args),
 			     .in_place = chain_is_in_place(args, share.in_place)};
+	bool is_stamped;
 
 	if (s.chain == CHAIN_LONE)
 		return lone_schedule(args, share.sms);
+	is_stamped = s.chain == CHAIN_SHORT && chain_is_stamped(args, s.in_place);
+	/* A stamped dispatch has its own offer, and none if it must go on with its work list. */
+	if (is_stamped && kind_of(args) != CALL_COMBINE)
+		s.in_place = false;
 	s.plan_words = plan_words_for(args, s.chain);
 	/* A coop needs its block to itself to make its own route, and to run the smaller builds. */
 	if (s.chain == CHAIN_SHORT)
@@ -274,7 +279,7 @@ struct schedule schedule_make(const struct kernel_args *args, struct device_shar
 		combine_schedule(args, load, &s);
 	else
 		dispatch_schedule(args, load, &s);
-	if (s.chain == CHAIN_SHORT && chain_is_stamped(args, s.in_place))
+	if (is_stamped)
 		stamped_schedule(args, &s);
 	return s;
 }

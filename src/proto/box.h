@@ -4,10 +4,13 @@
  * each of which has 32 bits of data below the stamp of the call that wrote it. A cell is written
  * and read whole, so it needs neither a fence nor a signal, and its data may have any bits.
  *
- *   box    BOX_SLOTS slots | row 0 | row 1 | ...       (one for each token)
+ *   box    BOX_SLOTS slots | BOX_TOKENS rows | tags | words | loans
  *   slot   dst_index, in two | a field of the shape | weight
  *   row    piece 0 | piece 1 | ...
  *   piece  PIECE_STRIPS strips | scales, in a dispatch. A combine's strips follow each other.
+ *
+ * With more tokens the rows lie elsewhere. A box then has a tag for each token, which follows a
+ * fence; a word for each count or new weight; and a pair of cells for each slot whose row is lent.
  */
 #ifndef FERRY_PROTO_BOX_H
 #define FERRY_PROTO_BOX_H
@@ -29,7 +32,15 @@ enum {
 	PIECE_CELLS = PIECE_STRIPS * STRIP_CELLS + PIECE_SCALE_CELLS,
 
 	BOX_PIECES = BOX_TOKENS * 16,
-	BOX_CELLS = BOX_SLOTS * SLOT_CELLS + BOX_PIECES * PIECE_CELLS,
+
+	TAGGED_TOKENS = 256,
+	TAGGED_SLOTS = 11 * TAGGED_TOKENS,
+
+	BOX_ROWS_AT = BOX_SLOTS * SLOT_CELLS,
+	BOX_TAGS_AT = BOX_ROWS_AT + BOX_PIECES * PIECE_CELLS,
+	BOX_WORDS_AT = BOX_TAGS_AT + TAGGED_TOKENS,
+	BOX_LOANS_AT = BOX_WORDS_AT + TAGGED_SLOTS,
+	BOX_CELLS = BOX_LOANS_AT + 2 * TAGGED_SLOTS,
 };
 
 /*
@@ -37,8 +48,8 @@ enum {
  * these.
  */
 enum {
-	INTENT_STAMPED = 1, /* plus its tokens, in a dispatch */
-	INTENT_UNSTAMPED = INTENT_STAMPED + BOX_TOKENS + 1,
+	INTENT_STAMPED = 1, /* plus a dispatch's tokens, or 1 for a combine that lends */
+	INTENT_UNSTAMPED = INTENT_STAMPED + TAGGED_TOKENS + 1,
 };
 
 /* Stamps rise from 1 throughout an epoch of a channel's sequence numbers. */

@@ -48,6 +48,7 @@ struct chunk_layout {
 	/* For a stamped call, in which all ranks have the same `own_topk`: see box.h. */
 	uint32_t box_tokens, box_batch_tokens;
 	struct divisor box_pieces;
+	uint32_t tagged_tokens, tagged_at; /* the most of a rank, and their place in a buffer */
 };
 
 /* In a staging ring, a row may have one of these for each slot, in place of their sum. */
@@ -107,13 +108,16 @@ struct schedule {
 	uint32_t in_place;   /* local peers write the caller's `out`, or read its `x` */
 	uint32_t uncached;   /* both ends, if the call's rows are too many for a GPU's cache */
 
-	/* The lone chain's and a borrowing combine's. An item is a share of a slice's columns. */
-	uint32_t lone_workers, lone_items, lone_tokens;
-	struct divisor lone_shares;
+	/* The lone chain's and a tagged combine's: see kernel/slices.h. */
+	uint32_t slice_workers, slice_items, slice_tokens;
+	struct divisor slice_shares;
 
-	/* A stamped call's. It has no sends unless the rank is to try one. */
-	uint32_t stamped_sends;
-	uint32_t stamped_workers; /* that copy what a dispatch receives */
+	/* A stamped call's sends, without a fence and then in all. None, unless the rank is to try.
+	 */
+	uint32_t boxed_sends, stamped_sends;
+	uint32_t stamped_offer;			 /* what `in_place` is to a dispatch's work list */
+	uint32_t stamped_workers;		 /* that copy the rows of a dispatch's boxes */
+	struct divisor send_parts, source_parts; /* of a rank's tokens, if they are tagged */
 
 	/* A dispatch's. */
 	uint32_t fixed_sections; /* a received token's row follows from its source's count alone */

@@ -74,4 +74,8 @@ struct offer {
 	uint32_t rows, stride, per_expert;
 };
 
+enum {
+	OFFER_WORDS = sizeof(struct offer) / sizeof(uint64_t)
+};
+
 #endif

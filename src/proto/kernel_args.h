@@ -95,6 +95,8 @@ DEV_INLINE enum call_kind kind_of(const struct kernel_args *args)
 enum kernel {
 	KERNEL_DISPATCH,
 	KERNEL_COMBINE,
+	KERNEL_STAMPED_DISPATCH,
+	KERNEL_STAMPED_COMBINE,
 	KERNEL_LONE_DISPATCH,
 	KERNEL_LONE_COMBINE,
 	KERNEL_LOCAL,
@@ -103,11 +105,15 @@ enum kernel {
 
 static inline enum kernel kernel_of(const struct kernel_args *args)
 {
+	const bool combines = kind_of(args) == CALL_COMBINE;
+
 	if (kind_of(args) >= COLLECTIVE_KINDS || args->call.halves & HALF_SPOIL)
 		return KERNEL_LOCAL;
 	if (args->schedule.chain == CHAIN_LONE)
-		return kind_of(args) == CALL_COMBINE ? KERNEL_LONE_COMBINE : KERNEL_LONE_DISPATCH;
-	return kind_of(args) == CALL_COMBINE ? KERNEL_COMBINE : KERNEL_DISPATCH;
+		return combines ? KERNEL_LONE_COMBINE : KERNEL_LONE_DISPATCH;
+	if (args->schedule.stamped_sends)
+		return combines ? KERNEL_STAMPED_COMBINE : KERNEL_STAMPED_DISPATCH;
+	return combines ? KERNEL_COMBINE : KERNEL_DISPATCH;
 }
 
 DEV_INLINE bool has_long_chain(const struct kernel_args *args)

@@ -197,6 +197,8 @@ Test(arrays, rows_in_place_leave_no_copy_in_any_window)
 	if (team_on_gpu())
 		cr_skip_test("it reads the windows of CPU ranks");
 	team_run((struct team){.per_node = 4, .window_bytes = WINDOW_BYTES}, windows_are_searched);
+	/* With room for boxes, these calls are stamped. */
+	team_run((struct team){.per_node = 4, .window_bytes = 70 << 20}, windows_are_searched);
 }
 
 static void some_are_in_place(struct rank *r)

@@ -1,6 +1,6 @@
 /* SPDX-License-Identifier: MIT */
 /*
- * Calls of a few tokens on one node, which travel in stamped cells. Their results are those of any
+ * Stamped calls, whose rows travel in boxes or are tagged there. Their results are those of any
  * other call, so these tests look into a rank's window to see which path it took.
  */
 #include "proto/chunks.h"
@@ -24,13 +24,14 @@ enum {
 	PER_EXPERT = 1 << 0,
 	PACKED = 1 << 1,
 	LATE_WEIGHTS = 1 << 2,
-	KINDS = 1 << 3,
-	IN_PLACE = KINDS, /* every rank has enough tokens for that */
+	FEW_KINDS = 1 << 3,
+	MANY = FEW_KINDS,  /* more tokens than a box holds */
+	IN_PLACE = 1 << 4, /* and ranks lend their rows, and offer their fixed sections */
+	KINDS = IN_PLACE + FEW_KINDS,
 };
 
-/* With and without IN_PLACE. */
 #define each_late_kind(kind)                                                                       \
-	for (uint32_t kind = LATE_WEIGHTS; (kind) < 2 * KINDS; (kind) = ((kind) + 1) | LATE_WEIGHTS)
+	for (uint32_t kind = LATE_WEIGHTS; (kind) < KINDS; (kind) = ((kind) + 1) | LATE_WEIGHTS)
 
 /* A call that goes by its work list sends a header, also to its own rank. */
 static bool was_stamped(struct rank *r, uint32_t channel)
@@ -47,6 +48,15 @@ static void trip_run(struct rank *r, struct round_trip *t, bool dispatch, bool c
 	round_trip_run(r, t);
 	CHECK(r, was_stamped(r, 0) == dispatch, "the dispatch took the other path");
 	CHECK(r, was_stamped(r, 1) == combine, "the combine took the other path");
+}
+
+/* For the odd rank, which has the most tokens: whether the first has had a tag from rank `from`. */
+static bool was_tagged(struct rank *r, uint32_t channel, size_t from)
+{
+	const struct transport t = inside_transport(r, channel);
+	const uint64_t tag = inside_word(r, &t.boxes[from * CHANNELS * BOX_CELLS + BOX_TAGS_AT]);
+
+	return tag >> 32 == stamp_of(inside_word(r, &t.own_channel->seq) - SEQ_PER_CALL);
 }
 
 /* ---- Teams and trips ---- */
@@ -67,9 +77,7 @@ static void nodes_run(void (*body)(struct rank *r))
 static void trip_plan(struct rank *r, struct round_trip *t, uint32_t kind, struct shape shape)
 {
 	const uint32_t most = shape.tokens;
-	const uint32_t few = kind & IN_PLACE ? 2 : 0;
-	const uint32_t each[BOX_RANKS] = {most / 2, most, few,	few + 1,
-					  most - 1, most, most, few + 1};
+	const uint32_t each[BOX_RANKS] = {most / 2, most, 0, 1, most - 1, most, most, most / 3};
 	struct job *job = &t->job;
 
 	snprintf(r->note, sizeof(r->note), ", kind %u, %u tokens of top-%u and hidden %u", kind,
@@ -88,6 +96,8 @@ static void trip_plan(struct rank *r, struct round_trip *t, uint32_t kind, struc
 	job->zero_pad = most % 3 == 0;
 	job->max_tokens = most;
 	job->answers_in_place = kind & IN_PLACE ? JOB_ALL_RANKS : 0;
+	if (kind == IN_PLACE || kind == (IN_PLACE | LATE_WEIGHTS))
+		job->rows_in_place = job->scales_in_place = JOB_ALL_RANKS;
 	inside_set_in_place(r, sizeof(uint16_t) * 2 * HIDDEN);
 	if (kind & PACKED)
 		job->rows = r->ranks * most * shape.topk;
@@ -97,8 +107,7 @@ static void trip_plan(struct rank *r, struct round_trip *t, uint32_t kind, struc
 
 static void trip_plan_usual(struct rank *r, struct round_trip *t, uint32_t kind)
 {
-	trip_plan(r, t, kind,
-		  (struct shape){kind & IN_PLACE ? 19 : BOX_TOKENS, HIDDEN, .topk = TOPK});
+	trip_plan(r, t, kind, (struct shape){kind >= MANY ? 19 : BOX_TOKENS, HIDDEN, .topk = TOPK});
 }
 
 static void trip_once(struct rank *r, struct round_trip *t, bool dispatch, bool combine)
@@ -110,25 +119,52 @@ static void trip_once(struct rank *r, struct round_trip *t, bool dispatch, bool 
 
 /* ---- Shapes ---- */
 
+static const uint32_t formats[] = {FERRY_BF16, FERRY_FP8, FERRY_FP8_POW2, FERRY_FP8_UE8M0,
+				   FERRY_BYTES};
+
 static void sizes_run(struct rank *r)
 {
-	static const uint32_t formats[] = {FERRY_BF16, FERRY_FP8, FERRY_FP8_POW2, FERRY_FP8_UE8M0,
-					   FERRY_BYTES};
 	struct round_trip t;
 
-	for (uint32_t kind = 0; kind < KINDS; kind++) {
-		for (uint32_t most = 1; most <= BOX_TOKENS + 1; most += 1 + (kind + most < 7)) {
+	for (uint32_t kind = 0; kind < FEW_KINDS; kind++) {
+		for (uint32_t most = 1; most <= BOX_TOKENS; most += 1 + (kind + most < 7)) {
 			trip_plan(r, &t, kind, (struct shape){most, HIDDEN, .topk = TOPK});
 			t.job.format = formats[(kind + most) % LENGTH(formats)];
 			t.job.column_scales = kind % 3 == 0;
-			trip_once(r, &t, most <= BOX_TOKENS, most <= BOX_TOKENS);
+			trip_once(r, &t, true, true);
 		}
 	}
 }
 
-Test(stamped, every_kind_and_format_is_exact_from_one_token_to_past_the_limit)
+Test(stamped, every_kind_and_format_is_exact_in_boxes)
 {
 	nodes_run(sizes_run);
+}
+
+static void tags_run(struct rank *r)
+{
+	static const uint32_t tokens[] = {BOX_TOKENS + 1, 37, 70, TAGGED_TOKENS, TAGGED_TOKENS + 1};
+	struct round_trip t;
+
+	for (uint32_t kind = MANY; kind < KINDS; kind++) {
+		for (uint32_t i = 0; i < LENGTH(tokens); i++) {
+			const uint32_t topk = tokens[i] < TAGGED_TOKENS ? TOPK + kind % 4 : 2;
+
+			if (tokens[i] > 37 && (kind + i + r->ranks) % 4)
+				continue;
+			trip_plan(r, &t, kind, (struct shape){tokens[i], HIDDEN, .topk = topk});
+			t.job.format = formats[(kind + i) % LENGTH(formats)];
+			t.job.column_scales = kind % 3 == 0;
+			t.job.answers_in_place &= ~((uint64_t)(i % 2) << ODD_RANK);
+			t.job.rows_in_place &= ~(uint64_t)(kind == IN_PLACE && i % 2);
+			trip_once(r, &t, tokens[i] <= TAGGED_TOKENS, tokens[i] <= TAGGED_TOKENS);
+		}
+	}
+}
+
+Test(stamped, more_tokens_are_tagged_up_to_the_limit_whoever_offers_or_lends)
+{
+	nodes_run(tags_run);
 }
 
 static void limits_run(struct rank *r)
@@ -144,7 +180,11 @@ static void limits_run(struct rank *r)
 
 		shape.tokens += i % 2;
 		trip_plan(r, &t, LATE_WEIGHTS | i / 2 % 4, shape);
-		trip_once(r, &t, i % 2 == 0, i % 2 == 0);
+		trip_once(r, &t, true, true);
+		if (r->id == ODD_RANK)
+			CHECK(r,
+			      was_tagged(r, 0, ODD_RANK) == i % 2 && was_tagged(r, 1, 0) == i % 2,
+			      "the rows took the other path");
 	}
 }
 
@@ -165,7 +205,7 @@ static void bytes_run(struct rank *r)
 	struct round_trip t;
 
 	for (uint32_t scale_bytes = 1; scale_bytes <= 4; scale_bytes *= 2) {
-		trip_plan_usual(r, &t, scale_bytes % KINDS);
+		trip_plan_usual(r, &t, scale_bytes);
 		t.job.format = FERRY_BYTES;
 		t.job.edit = stamps_imitate;
 		t.job.scale_bytes = scale_bytes;
@@ -178,32 +218,6 @@ static void bytes_run(struct rank *r)
 Test(stamped, rows_and_scales_may_have_any_bits)
 {
 	nodes_run(bytes_run);
-}
-
-static void loans_run(struct rank *r)
-{
-	static const uint32_t tokens[] = {4, BOX_TOKENS + 1, 37, SHORT_TOKENS, SHORT_TOKENS + 1};
-	struct round_trip t;
-
-	for (uint32_t kind = 0; kind < KINDS; kind++) {
-		for (uint32_t i = 0; i < LENGTH(tokens); i++) {
-			const uint32_t topk = tokens[i] < SHORT_TOKENS ? TOPK + kind % 3 : 2;
-
-			if (tokens[i] >= SHORT_TOKENS && (kind + r->ranks) % 3)
-				continue;
-			trip_plan(r, &t, IN_PLACE | kind,
-				  (struct shape){tokens[i], HIDDEN, .topk = topk});
-			trip_once(r, &t, tokens[i] <= BOX_TOKENS, tokens[i] <= SHORT_TOKENS);
-		}
-		trip_plan_usual(r, &t, IN_PLACE | kind);
-		t.job.answers_in_place &= ~(UINT64_C(1) << ODD_RANK);
-		trip_once(r, &t, false, false);
-	}
-}
-
-Test(stamped, a_combine_of_more_tokens_borrows_its_rows_if_all_ranks_lend)
-{
-	nodes_run(loans_run);
 }
 
 /* Each caller overwrites its answers as soon as its stream lets it. */
@@ -258,7 +272,7 @@ static void odd_rank_runs(struct rank *r)
 	const bool is_odd = r->id == ODD_RANK;
 	struct round_trip t;
 
-	for (uint32_t kind = 0; kind < KINDS; kind++) {
+	for (uint32_t kind = 0; kind < IN_PLACE; kind += 1 + 2 * (kind >= MANY)) {
 		trip_plan_usual(r, &t, kind);
 		t.job.gap_bytes = is_odd ? 2 : 0;
 		trip_once(r, &t, false, false);
@@ -291,12 +305,12 @@ Test(stamped, all_ranks_take_their_work_lists_if_one_must)
 /* DeepEP's low-latency calls have room for 11 slots. Here the ranks have 8, or the odd one 9. */
 static void widths_run(struct rank *r)
 {
-	for (uint32_t kind = 0; kind < 2 * KINDS; kind++) {
-		const bool are_equal = kind < KINDS;
+	for (uint32_t kind = 0; kind < KINDS; kind++) {
+		const bool are_equal = kind % 3;
+		const uint32_t few = are_equal ? 8 : 5;
 		struct round_trip t;
 
-		trip_plan(r, &t, kind % KINDS,
-			  (struct shape){are_equal ? 8 : 5, HIDDEN, .topk = 11});
+		trip_plan(r, &t, kind, (struct shape){kind >= MANY ? 19 : few, HIDDEN, .topk = 11});
 		for (size_t at = 0; at < job_slots(&t.job, r->ranks, 0); at++) {
 			const bool is_odd = at >= job_slots(&t.job, ODD_RANK, 0) &&
 					    at < job_slots(&t.job, ODD_RANK + 1, 0);
@@ -317,11 +331,11 @@ Test(stamped, a_route_may_have_more_slots_than_the_ids_if_all_ranks_have_as_many
 	nodes_run(widths_run);
 }
 
-static void late_rank_runs(struct rank *r)
+static void late_rank_run(struct rank *r, uint32_t kind)
 {
 	struct round_trip t;
 
-	trip_plan_usual(r, &t, PER_EXPERT | LATE_WEIGHTS);
+	trip_plan_usual(r, &t, kind);
 	round_trip_open(r, &t);
 	for (uint32_t turn = 0; turn < 3 * r->ranks; turn++) {
 		round_trip_renew(&t);
@@ -339,6 +353,12 @@ static void late_rank_runs(struct rank *r)
 	round_trip_close(r, &t);
 }
 
+static void late_rank_runs(struct rank *r)
+{
+	late_rank_run(r, PER_EXPERT | LATE_WEIGHTS);
+	late_rank_run(r, MANY | PER_EXPERT | LATE_WEIGHTS);
+}
+
 Test(stamped, calls_may_follow_each_other_on_a_channel_while_a_rank_is_late)
 {
 	nodes_run(late_rank_runs);
@@ -353,7 +373,7 @@ static void route_is_kept(struct rank *r)
 
 		trip_plan_usual(r, &t, kind);
 		round_trip_open(r, &t);
-		trip_run(r, &t, !(kind & IN_PLACE), true);
+		trip_run(r, &t, true, true);
 		later = t;
 		later.x.combine.flags &= ~FERRY_NEW_WEIGHTS;
 		later.x.combine.weights = NULL;
@@ -404,9 +424,13 @@ enum mistake {
 	OTHER_FORMAT,
 	SHORT_STRIDE,
 	OTHER_FLAG,
-	LENDERS_FLAG,
 	NO_COMBINE,
 	MISTAKES,
+};
+
+struct trial {
+	enum mistake mistake;
+	uint32_t kind;
 };
 
 static void dispatch_fails(struct rank *r, struct round_trip *t, enum mistake mistake)
@@ -451,14 +475,15 @@ static void combine_fails(struct rank *r, struct round_trip *t, enum mistake mis
 
 static void mistake_is_made(struct rank *r)
 {
-	const enum mistake mistake = *(const enum mistake *)r->team->arg;
+	const struct trial *trial = r->team->arg;
+	const enum mistake mistake = trial->mistake;
 	struct round_trip t;
 
-	trip_plan_usual(r, &t, mistake == LENDERS_FLAG ? IN_PLACE | PER_EXPERT : PER_EXPERT);
+	trip_plan_usual(r, &t, trial->kind);
 	t.job.format = FERRY_FP8;
 	round_trip_open(r, &t);
-	trip_run(r, &t, mistake != LENDERS_FLAG, true);
-	snprintf(r->note, sizeof(r->note), ", mistake %d", mistake);
+	trip_run(r, &t, true, true);
+	snprintf(r->note, sizeof(r->note), ", kind %u, mistake %d", trial->kind, mistake);
 	rank_meet(r);
 	if (mistake < OTHER_FLAG)
 		dispatch_fails(r, &t, mistake);
@@ -469,13 +494,20 @@ static void mistake_is_made(struct rank *r)
 
 Test(stamped, a_mistake_fails_the_group_as_in_any_call)
 {
-	for (enum mistake mistake = team_on_gpu() ? BAD_ID : OTHER_FORMAT; mistake < MISTAKES;
-	     mistake++)
-		team_run((struct team){.per_node = 4,
-				       .sms = 2,
-				       .timeout_ms = mistake == NO_COMBINE ? 1000 : 0,
-				       .arg = &mistake},
-			 mistake_is_made);
+	static const uint32_t kinds[] = {PER_EXPERT, MANY | PER_EXPERT, IN_PLACE | PER_EXPERT};
+
+	for (uint32_t i = 0; i < LENGTH(kinds); i++) {
+		struct trial trial = {team_on_gpu() ? BAD_ID : OTHER_FORMAT, kinds[i]};
+
+		if (trial.kind & IN_PLACE)
+			trial.mistake = OTHER_FLAG;
+		for (; trial.mistake < MISTAKES; trial.mistake++)
+			team_run((struct team){.per_node = 4,
+					       .sms = 2,
+					       .timeout_ms = trial.mistake == NO_COMBINE ? 1000 : 0,
+					       .arg = &trial},
+				 mistake_is_made);
+	}
 }
 
 /* ---- Stamps that come round again ---- */

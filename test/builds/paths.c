@@ -9,9 +9,9 @@
 TestSuite(paths, .timeout = 600);
 
 struct trip {
-	uint32_t tokens; /* the most of a rank; 8 can be direct or stamped, and 16 in place */
+	uint32_t tokens; /* the most of a rank; 8 can be direct or boxed, and 16 in place */
 	enum mode mode;
-	bool late_weights, registered, in_halves;
+	bool late_weights, registered, in_halves, by_rank;
 };
 
 static void trip_run(struct rank *r, struct trip trip)
@@ -25,6 +25,10 @@ static void trip_run(struct rank *r, struct trip trip)
 	t.job.plain = false;
 	t.job.late_weights = trip.late_weights;
 	t.job.max_tokens = trip.mode == DECODE ? trip.tokens : 0;
+	if (trip.by_rank) {
+		t.job.layout = FERRY_PER_RANK;
+		t.job.stride = trip.tokens;
+	}
 	if (trip.registered)
 		t.job.rows_in_place = t.job.answers_in_place = JOB_ALL_RANKS;
 	round_trip_open(r, &t);
@@ -48,6 +52,7 @@ static void trips_run(struct rank *r)
 		{3, DECODE, .late_weights = true, .in_halves = true},
 		{40, DECODE, .late_weights = true},
 		{40, DECODE, .registered = true},
+		{40, DECODE, .registered = true, .by_rank = true},
 		{40, DECODE, .late_weights = true, .registered = true},
 		{40, PREFILL, .registered = true},
 	};

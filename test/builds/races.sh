@@ -51,7 +51,7 @@ calls_relaxed() {
 
 # The last run took each of these. coops/kernel/arch/cpu_coop.h says what they are.
 paths_check() {
-	for path in lone short long stamped direct staged offer loan; do
+	for path in lone short long boxed tagged tagged-offer direct staged offer loan; do
 		if ! grep -qx "path: $path" log; then
 			echo "races.sh: no call took the path '$path'" >&2
 			exit 1

@@ -86,6 +86,8 @@ mutant NO_SWEEP 'wrong chunk'
 mutant NO_INTENT deadlock
 model=stamped search RANKS=2 CALLS=3 LENDS=1
 mutant NO_LOAN_WAIT 'stray access'
+model=stamped search RANKS=2 CALLS=3 OFFERS=1
+mutant NO_OFFER_WAIT 'stray access'
 
 if [[ ${TEST_LONG:-} == 1 ]]; then
 	optimise=-O1

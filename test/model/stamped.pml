@@ -6,14 +6,16 @@
  *   - all ranks end their calls, so none waits on one path for a rank that took the other;
  *   - a cell with the right stamp is of the right call, though stamps come round again;
  *   - no cell is written while an earlier call may still read it;
- *   - with LENDS, a row is read only during the launch that lends it.
+ *   - with LENDS, a row is read only during the launch that lends it;
+ *   - with OFFERS, a row is written only during the launch that offers its place.
  *
- * A work list is here only its headers: protocol.pml has the rest. Left out are a rank's box with
- * itself, and a combine's wait for new weights, which only makes its rows later.
+ * A work list is here only its headers: protocol.pml has the rest. A row is its cells, or the tag
+ * that follows it, and a rank may hold it back until all agree. Left out is a rank's box with itself.
  *
  * Parameters, for -D:
  *   RANKS, CALLS
  *   LENDS  1 if the calls are combines in place, whose cells lead to the rows
+ *   OFFERS 1 if they are dispatches in place
  *   EPOCH  the calls after which stamps come round
  *
  * Mutants, as in protocol.pml:
@@ -21,6 +23,7 @@
  *   NO_SWEEP        it does not empty its boxes in a new epoch
  *   NO_INTENT       it sends no intent unless it tries
  *   NO_LOAN_WAIT    a lender does not wait for its peers to end the call
+ *   NO_OFFER_WAIT   a rank writes rows in place before all agree
  */
 #ifndef RANKS
 #define RANKS 2
@@ -30,6 +33,9 @@
 #endif
 #ifndef LENDS
 #define LENDS 0
+#endif
+#ifndef OFFERS
+#define OFFERS 0
 #endif
 #ifndef EPOCH
 #define EPOCH 2
@@ -55,9 +61,11 @@
 #define UNSTAMPED(call) (2 * (call) + 2)
 
 byte words[RANKS * RANKS * PARTS]; /* a cell has 1 + the call that wrote it, or 0 */
-byte progress[RANKS];		   /* the calls that each has ended */
+byte begun[RANKS];		   /* the calls that each has begun */
+byte progress[RANKS];		   /* and ended */
 byte left[RANKS];		   /* and whose launches it has left */
-hidden byte no_credit_wait, no_sweep, no_intent, no_loan_wait, i, overwrite, wrong_chunk, stray;
+hidden byte no_credit_wait, no_sweep, no_intent, no_loan_wait, no_offer_wait;
+hidden byte i, overwrite, wrong_chunk, stray;
 
 #define HAS_STAMP(at) (words[at] && STAMP(words[at] - 1) == STAMP(call))
 #define PEERS_HAVE(test) (test(0) && test(PEERS - 1))
@@ -77,6 +85,8 @@ inline store(part, nth)
 		stores = stores & ~(1 << (part) * PEERS + (nth));
 		overwrite = part != HEADER && progress[PEER(nth)] < call;
 		assert(!overwrite);
+		stray = OFFERS && part == ROW && (begun[PEER(nth)] <= call || left[PEER(nth)] > call);
+		assert(!stray);
 		words[AT(PEER(nth), me, part)] =
 			(part == INTENT -> (tries -> STAMPED(call) : UNSTAMPED(call)) : call + 1)
 	}
@@ -130,12 +140,17 @@ inline call_begin()
 		tries = false
 	:: else
 	fi;
+	begun[me]++;
 	agrees = tries;
+	holds_rows = tries && (holds_rows || OFFERS) && !no_offer_wait;
 	if
 	:: tries ->
 		stores_add(INTENT);
 		stores_add(SLOT);
-		stores_add(ROW);
+		if
+		:: !holds_rows -> stores_add(ROW)
+		:: else
+		fi;
 		slots_due = ALL_PEERS;
 		rows_due = ALL_PEERS
 	:: !tries && !no_intent -> stores_add(INTENT)
@@ -146,11 +161,12 @@ inline call_begin()
 proctype rank(byte me)
 {
 	byte call, swept, stores, slots_due, rows_due;
-	bool tries, agrees, has_list;
+	bool tries, agrees, holds_rows, has_list;
 
 	each_in (call, 0, CALLS) {
 		if
 		:: tries = true
+		:: d_step { tries = true; holds_rows = true }
 		:: tries = false
 		fi;
 		d_step {
@@ -162,19 +178,25 @@ proctype rank(byte me)
 		:: peer_step(1)
 #endif
 		:: d_step {
+			!slots_due && agrees && holds_rows ->
+			stores_add(ROW);
+			holds_rows = false
+		}
+		:: d_step {
 			!slots_due && !agrees && !has_list ->
 			stores_add(HEADER);
 			has_list = true
 		}
 		:: d_step {
 			progress[me] == call && !slots_due &&
-			(agrees -> !rows_due : has_list && PEERS_HAVE(HEADER_CAME)) ->
+			(agrees -> !rows_due && !holds_rows : has_list && PEERS_HAVE(HEADER_CAME)) ->
 			progress[me]++
 		}
 		:: progress[me] > call && !stores && (!LENDS || no_loan_wait || PEERS_HAVE(RETURNED)) -> break
 		od;
 		left[me]++;
 		rows_due = 0;
+		holds_rows = false;
 		has_list = false
 	}
 }
@@ -186,6 +208,7 @@ init
 		no_sweep = MUTANT(NO_SWEEP);
 		no_intent = MUTANT(NO_INTENT);
 		no_loan_wait = MUTANT(NO_LOAN_WAIT);
+		no_offer_wait = MUTANT(NO_OFFER_WAIT);
 		run rank(0);
 		run rank(1);
 #if RANKS > 2

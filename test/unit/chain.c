@@ -282,8 +282,7 @@ Test(chain, a_combine_of_a_few_tokens_is_direct_as_far_as_its_slots_fit)
 	}
 }
 
-/* With short rows the buffers have room, and the signals set the limit. */
-Test(chain, a_few_tokens_are_stamped_in_a_whole_call_on_one_node_with_a_roomy_window)
+Test(chain, a_decode_is_stamped_in_a_whole_call_on_one_node_with_a_roomy_window)
 {
 	static const struct {
 		struct cluster cluster;
@@ -294,7 +293,8 @@ Test(chain, a_few_tokens_are_stamped_in_a_whole_call_on_one_node_with_a_roomy_wi
 		{{.nodes = "aaaaaaaa"}, BOX_TOKENS, HALF_BOTH, true},
 		{{"aaaa", .window_bytes = 70 << 20}, 1, HALF_BOTH, true},
 		{{"aaaa", .window_bytes = 64 << 20}, 1, HALF_BOTH, false},
-		{{.nodes = "aaaa"}, BOX_TOKENS + 1, HALF_BOTH, false},
+		{{.nodes = "aaaaaaaa"}, TAGGED_TOKENS, HALF_BOTH, true},
+		{{.nodes = "aaaa"}, TAGGED_TOKENS + 1, HALF_BOTH, false},
 		{{.nodes = "aaaa"}, 1, HALF_SEND, false},
 		{{.nodes = "a"}, 1, HALF_BOTH, false},
 		{{.nodes = "aaaaaaaaa"}, 1, HALF_BOTH, false},
@@ -314,6 +314,7 @@ Test(chain, a_few_tokens_are_stamped_in_a_whole_call_on_one_node_with_a_roomy_wi
 	}
 }
 
+/* With short rows the buffers have room, and the signals set the limit. */
 Test(chain, a_large_node_has_signals_for_only_one_batch_of_each_rank)
 {
 	const uint32_t most = MAX_BUF_SLOTS / DIRECT_BATCHES;

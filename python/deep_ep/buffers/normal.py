@@ -69,12 +69,16 @@ class Normal(Base):
         # An id that is out of range stays, to be refused.
         return torch.where(wanted | (ids != known), ids, -1)
 
+    def _counting(self, x: Tensor) -> Dispatching | Waiting:
+        core, ranks = self.core, self.core.ranks
+        front = Front(core, Shape(ranks, ranks, ranks, 1))
+        return dispatching_of(core, front, x, None, 0, 1, Arriving.like(x, None), ranks)
+
     def _experts_count(self, per_expert: Tensor) -> Tensor:
         """Without ids the route knows no experts, so each rank is sent the counts of its own."""
         core, ranks = self.core, self.core.ranks
         x, ids = per_expert.view(ranks, -1), torch.arange(ranks, device=self._device)[:, None]
-        front = Front(core, Shape(ranks, ranks, ranks, 1))
-        form = dispatching_of(core, front, x, None, 0, 1, Arriving.like(x, None), ranks)
+        form = self._forms.of(Normal._counting, self, (), x)
         counts: Tensor = form.run(core, x, None, ids, None)[1][0]
         return counts.sum(0)
 

@@ -10,7 +10,6 @@
 #include "util/interrupt.h"
 #include <string.h>
 
-#define HAS_STAMPED_CALLS true
 #define UNROLL
 #define ROLLED
 

@@ -25,6 +25,12 @@ DEV_INLINE uint16_t bf16_round(float value)
 	return (uint16_t)((bits + 0x7fff + (bits >> 16 & 1)) >> 16);
 }
 
+/* A CPU's own prefetcher sees to that. */
+DEV_INLINE void rows_prefetch(struct flow f, struct array from)
+{
+	(void)f, (void)from;
+}
+
 DEV_INLINE void rows_fill(char *at, uint32_t bytes, uint8_t byte)
 {
 	if (bytes && is_last_thread())

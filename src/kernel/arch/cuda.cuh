@@ -10,7 +10,6 @@
 
 #define COOP_THREADS (HAS_LONG_CHAIN ? blockDim.x : (uint32_t)BLOCK_THREADS)
 #define COOP_IN_BLOCK (HAS_LONG_CHAIN ? threadIdx.y : 0)
-#define HAS_STAMPED_CALLS (!HAS_LONG_CHAIN)
 #define UNROLL _Pragma("unroll")
 /* A small call runs each instruction about once, so its time follows the size of its code. */
 #define ROLLED _Pragma("unroll 1")

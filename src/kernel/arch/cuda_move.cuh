@@ -24,6 +24,18 @@ DEV_INLINE void rows_fill(char *at, uint32_t bytes, uint8_t byte)
 		vec_store(how, at, offset, bytes, make_uint4(word, word, word, word));
 }
 
+DEV_INLINE void rows_prefetch(struct flow f, struct array from)
+{
+	const uint32_t bytes = f.format == FERRY_BYTES ? f.bytes : BF16_BYTES * f.bytes;
+
+	warp_for (i, f.rows) {
+		ROLLED
+		for (uint32_t at = lane() * LINE_BYTES; at < bytes; at += LANES * LINE_BYTES)
+			asm volatile(
+				"prefetch.global.L2 [%0];" ::"l"(array_row(&from, i).row + at));
+	}
+}
+
 /* How a row is cut. Each use has constants, or its pieces would spill. */
 struct cut {
 	uint32_t vecs; /* that a thread writes */

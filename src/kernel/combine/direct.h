@@ -12,6 +12,7 @@
 #define FERRY_KERNEL_COMBINE_DIRECT_H
 
 #include "kernel/combine/sum.h"
+#include "kernel/slices.h"
 
 DEV_INLINE bool is_direct(const struct coop *coop)
 {
@@ -35,10 +36,8 @@ DEV_INLINE uint32_t direct_slot_at(const struct kernel_args *args, uint32_t slot
 DEV_INLINE struct slice direct_slice(const struct route *route, uint32_t batch, uint32_t tokens)
 {
 	const uint32_t token = batch * route->batch_tokens;
-	const uint32_t n = count_within(tokens, token, route->batch_tokens);
-	const struct slice s = {token, 0, n, n};
 
-	return s;
+	return slice_at(token, count_within(tokens, token, route->batch_tokens));
 }
 
 /* For a warp: makes each row a sum of its own. The head has a bit for each that was dropped. */

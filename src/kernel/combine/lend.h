@@ -14,6 +14,12 @@ DEV_INLINE struct loan *row_loans(char *row)
 	return (struct loan *)row;
 }
 
+/* Where a row lies among the node's registered arrays. */
+DEV_INLINE uint64_t loan_at(const struct dev_comm *comm, const char *row)
+{
+	return (uintptr_t)row - arrays_of(comm, 0);
+}
+
 /* For a warp, in place of a batch's rank sums. `rows` is the slot's first. */
 DEV_INLINE void loans_write(const struct kernel_args *args, struct batch b,
 			    const struct term *terms, char *rows)
@@ -21,19 +27,18 @@ DEV_INLINE void loans_write(const struct kernel_args *args, struct batch b,
 	slot_for (p, b) {
 		const struct slot slot = slot_of(b, p);
 		const struct term term = terms[lane_turn(p)];
-		const struct loan loan = {(uintptr_t)term.row - arrays_of(comm_of(args), 0),
-					  term.weight, term.adds};
+		const struct loan loan = {loan_at(comm_of(args), term.row), term.weight, term.adds};
 
 		if (term.kind != TERM_NONE)
 			row_loans(rows + (size_t)(slot.i * args->row.bytes))[slot.k] = loan;
 	}
 }
 
-DEV_INLINE char *lent_row(const struct dev_comm *comm, struct loan loan)
+DEV_INLINE char *lent_row(const struct dev_comm *comm, uint64_t at)
 {
 	if (comm->arrays)
-		return comm->arrays + loan.at;
-	return own_host_ctrl(comm)->arrays + loan.at;
+		return comm->arrays + at;
+	return own_host_ctrl(comm)->arrays + at;
 }
 
 /* One thread, for a slot whose partial sum has turned out to be loans. */
@@ -43,7 +48,7 @@ DEV_INLINE void term_make_lent(const struct dev_comm *comm, struct slot slot, st
 
 	term->kind = TERM_LENT;
 	term->adds = loan.adds;
-	term->row = lent_row(comm, loan);
+	term->row = lent_row(comm, loan.at);
 	term->weight = loan.weight;
 }
 

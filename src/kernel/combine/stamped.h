@@ -1,12 +1,13 @@
 /* SPDX-License-Identifier: MIT */
 /*
- * A stamped combine: see kernel/stamped.h. Any new weights come with the slots. Each rank then
- * posts its rank sums to their tokens' ranks, which add them up. borrow.h has the case in place.
+ * A stamped combine of a few tokens: see kernel/stamped.h. Any new weights come with the slots.
+ * Each rank then posts its rank sums to their tokens' ranks, which add them up. tagged.h has the
+ * case of more.
  */
 #ifndef FERRY_KERNEL_COMBINE_STAMPED_H
 #define FERRY_KERNEL_COMBINE_STAMPED_H
 
-#include "kernel/combine/borrow.h"
+#include "kernel/combine/tagged.h"
 
 static_assert(BOX_RANKS * BOX_TOKENS == 64, "two words have a bit for each rank sum");
 
@@ -37,7 +38,7 @@ DEV_INLINE void box_sums_begin(const struct coop *coop)
 /* The route tells all ranks' tokens. */
 DEV_INLINE void combine_slots_post(const struct coop *coop)
 {
-	intent_send(coop, INTENT_STAMPED);
+	intent_send(coop, INTENT_STAMPED + coop->args->schedule.in_place);
 	coop_for (p, BOX_SLOTS)
 		slot_post(coop, p, 0, coop->shmem->arrivals.weight[p]);
 }
@@ -162,16 +163,6 @@ DEV_INLINE bool box_sums_list(const struct coop *coop, bool keeps_weights)
 	return coop_all(agrees);
 }
 
-DEV_INLINE bool slots_agree(const struct coop *coop)
-{
-	struct boxed_slot slot;
-	bool agrees = true;
-
-	coop_for_from_last (nth, comm_of(coop->args)->ranks * 32)
-		agrees = agrees && slot_fetch(coop, nth / 32, nth % 32, &slot);
-	return coop_all(agrees);
-}
-
 /* For a warp: where the n-th of these bits is, if they count from 0. */
 DEV_INLINE uint32_t nth_bit(uint32_t bits, uint32_t n)
 {
@@ -190,7 +181,8 @@ DEV_INLINE void sums_post(const struct coop *coop, uint32_t part)
 	const uint32_t low = tables->present[0], high = tables->present[1];
 	const uint32_t sums = bit_count(low) + bit_count(high);
 
-	warp_of_coops_for (unit, sums * args->chunk.box_pieces.n, part, stamped_sends(args)) {
+	warp_of_coops_for (unit, sums * args->chunk.box_pieces.n, part,
+			   args->schedule.boxed_sends) {
 		const struct division at = divide(unit, args->chunk.box_pieces);
 		const bool is_low = at.quotient < bit_count(low);
 		const uint32_t nth =
@@ -229,52 +221,34 @@ DEV_INLINE void sums_fetch(const struct coop *coop, uint32_t part)
 	}
 }
 
-/* Both go on from the slots' post, if the rank `tries`. */
-DEV_INLINE bool sums_exchange(struct coop *coop, struct coop_place place, bool tries)
+/* As tagged_combine(). */
+DEV_INLINE bool boxed_combine(struct coop *coop, struct coop_place place)
 {
-	const bool has_sums = tries && box_sums_list(coop, place.last);
+	const bool has_sums = is_trying(coop) && box_sums_list(coop, place.last);
 
-	ROLLED
-	for (uint32_t nth; send_take(coop, &nth); coop_sync())
-		if (has_sums)
-			sums_post(coop, nth);
-	if (!has_sums || (!coop->args->chunk.header_weights && !slots_agree(coop)))
+	boxed_send_for(nth, coop) if (has_sums) sums_post(coop, nth);
+	if (RARELY(!has_sums || (!coop->args->chunk.header_weights && !ranks_agree(coop)))) {
+		ROLLED
+		for (uint32_t nth; tagged_send_take(coop, &nth);)
+			coop_sync();
 		return false;
+	}
 	stream_release();
 	sums_fetch(coop, place.index);
-	return true;
-}
-
-DEV_INLINE bool loans_exchange(struct coop *coop, struct coop_place place, bool tries)
-{
-	ROLLED
-	for (uint32_t nth; send_take(coop, &nth); coop_sync())
-		if (tries)
-			loans_post(coop, nth);
-	if (!tries || !slots_agree(coop))
-		return false;
-	loans_sum(coop, place);
+	if (place.last)
+		own_weights_keep(coop->args);
 	return true;
 }
 
 /* As stamped_dispatch(). */
 DEV_INLINE bool stamped_combine(struct coop *coop, struct coop_place place)
 {
-	const struct kernel_args *args = coop->args;
-	const uint32_t box_tokens = args->chunk.box_tokens;
-	const bool tries =
-		stamped_begin(coop, args->schedule.in_place ? (uint32_t)SHORT_TOKENS : box_tokens);
-	bool is_done;
-
-	if (tries && ticket_drawn(coop) == 0)
+	stamped_begin(coop);
+	if (is_trying(coop) && ticket_drawn(coop) == 0)
 		combine_slots_post(coop);
-	if (coop->shmem->most_tokens <= box_tokens)
-		is_done = sums_exchange(coop, place, tries);
-	else
-		is_done = loans_exchange(coop, place, tries);
-	if (is_done && place.last)
-		own_weights_keep(args);
-	return is_done;
+	if (coop->shmem->most_tokens <= coop->args->chunk.box_tokens)
+		return boxed_combine(coop, place);
+	return tagged_combine(coop, place);
 }
 
 #endif

@@ -216,8 +216,8 @@ DEV_INLINE uint32_t position_of(const struct kernel_args *args, uint32_t i, uint
 }
 
 /* For a batch of this rank's own tokens. */
-DEV_INLINE const struct send_entry *sent_entry_at(const struct route *route, struct slice s,
-						  struct slot slot)
+DEV_INLINE struct send_entry *sent_entry_at(const struct route *route, struct slice s,
+					    struct slot slot)
 {
 	return &route->send_entries[(size_t)(s.token - s.offset + slot.i) * route->topk + slot.k];
 }

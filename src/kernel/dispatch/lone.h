@@ -46,19 +46,31 @@ DEV_INLINE void lone_deliver(const struct coop *coop, struct slice s)
 		  args->route.topk);
 }
 
+/* Before the launch may begin. */
+DEV_INLINE void lone_dispatch_begin(const struct coop *coop, struct coop_place place)
+{
+	const struct kernel_args *args = coop->args;
+
+	if (place.index < args->schedule.slice_workers) {
+		const struct slice s = own_slice(args, place.index);
+
+		rows_prefetch(flow_of_tokens(args, s.n, 0), array_from(args->in, s.token));
+	}
+	own_tile_clear(coop);
+}
+
 DEV_INLINE void lone_dispatch(struct coop *coop, struct coop_place place)
 {
 	const struct kernel_args *args = coop->args;
 	const struct ids_in_flight ids = own_ids_load(args);
-	const uint32_t fill = args->schedule.coops - 1 - place.index;
+	const uint32_t fill = fill_of(args, place, 1);
 
 	lone_load(coop, true);
 	own_tile_fill(coop, ids);
 	coop_sync();
 	if (place.last || fill < args->schedule.fills || !has_fixed_sections(args))
 		lone_plan(coop);
-	lone_for (nth, args, place)
-		lone_deliver(coop, lone_slice(args, nth));
+	slice_for(nth, args, place) lone_deliver(coop, own_slice(args, nth));
 	if (fill < args->schedule.fills)
 		padding_fill(coop, fill);
 	if (place.last) {

@@ -40,11 +40,10 @@ DEV_INLINE struct array array_moved(struct array array, uintptr_t by)
 	return array;
 }
 
-/* One thread, for the header. */
-DEV_INLINE void offer_make(const struct kernel_args *args)
+/* One thread. */
+DEV_INLINE void offer_make(const struct kernel_args *args, struct offer *offer)
 {
 	const struct dev_comm *comm = comm_of(args);
-	struct offer *offer = offer_of(args, comm->rank);
 
 	offer->out = array_moved(args->out, -arrays_of(comm, comm->local_rank));
 	offer->rows = args->route.rows;
@@ -103,18 +102,30 @@ DEV_INLINE bool await_offers(struct coop *coop)
 	return coop_all(ok);
 }
 
+/* Whether this rank and that both have. In a stamped call, a few tokens leave no slots for it. */
 DEV_INLINE bool has_offered(const struct coop *coop, uint32_t rank)
 {
-	return is_in_place(coop->args) && has_bit(coop->shmem->in_place_peers, rank);
+	const struct shmem *shmem = coop->shmem;
+
+	if (!coop->stamps)
+		return has_bit(shmem->in_place_peers, rank);
+	return coop->args->schedule.stamped_offer &&
+	       shmem->intents[rank] > coop->args->chunk.box_tokens &&
+	       shmem->offers[rank].offer.stride;
+}
+
+DEV_INLINE struct offer *offer_from(const struct coop *coop, uint32_t rank)
+{
+	return coop->stamps ? &coop->shmem->offers[rank].offer : offer_of(coop->args, rank);
 }
 
 /*
  * One thread: where a slot's row goes in its rank's arrays. One that has no room there gets NULL.
  */
-DEV_INLINE struct row_ref offered_row(const struct kernel_args *args, struct send_entry entry)
+DEV_INLINE struct row_ref offered_row(const struct kernel_args *args, struct offer *offer,
+				      struct send_entry entry)
 {
 	const struct dev_comm *comm = comm_of(args);
-	struct offer *offer = offer_of(args, entry.rank);
 	const uint32_t *first_rows = offer_first_rows(args, offer, comm->rank);
 	const struct row_ref none = {NULL, NULL, 0};
 	uint32_t section = comm->rank, row = dst_in_rank(entry.dst_index);

@@ -80,6 +80,14 @@ DEV_INLINE void padding_fill(const struct coop *coop, uint32_t nth)
 	}
 }
 
+/* Without a work list, fills count back from the last coop, past so many that are `busy`. */
+DEV_INLINE uint32_t fill_of(const struct kernel_args *args, struct coop_place place, uint32_t busy)
+{
+	const uint32_t coops = args->schedule.coops;
+
+	return rotate(coops - 1 - place.index, coops - MIN(coops, busy), coops);
+}
+
 DEV_INLINE void rows_void(const struct kernel_args *args, uint32_t section, uint32_t offset,
 			  uint32_t n)
 {

@@ -36,7 +36,7 @@ DEV_INLINE bool dispatch_header_send(struct coop *coop, uint32_t node)
 		counts[p] = own_count(coop, rank_in_node(comm, to, at.quotient), at.remainder);
 	}
 	if (is_in_place(args) && is_spare_thread())
-		offer_make(args);
+		offer_make(args, offer_of(args, comm->rank));
 	header_end(coop, node, n);
 	if (makes_own_route(args) && node == comm->node)
 		own_tile_keep(coop);
@@ -74,17 +74,13 @@ struct departure {
 	uint32_t of_node;	 /* a bit for each of its token's slots that go to the same */
 	uint32_t row;		 /* in that node's slot */
 	uint32_t *head;		 /* of that slot */
+	char *at;
 };
 
 DEV_INLINE uint32_t *send_head(const struct kernel_args *args, uint32_t node, uint32_t chunk)
 {
 	return chunk_head(args, buffer_for_node(&args->transport, node, SEND_BUFFER),
 			  chunk_buf_slot(&args->chunk, chunk));
-}
-
-DEV_INLINE char *send_row(const struct kernel_args *args, struct departure d)
-{
-	return (char *)d.head + CHUNK_HEAD_BYTES + (size_t)(d.row * args->row.bytes);
 }
 
 /* Returns a bit for each token's first slot on each node. What crosses a wire is packed. */
@@ -107,6 +103,8 @@ DEV_INLINE uint32_t departures_find(const struct coop *coop, uint32_t chunk, str
 			d->row = bits_before(chunk_token_bits(coop, chunk, d->entry.node), d->row);
 			d->head = send_head(coop->args, d->entry.node, chunk);
 		}
+		d->at = (char *)d->head + CHUNK_HEAD_BYTES +
+			(size_t)(d->row * coop->args->row.bytes);
 		keys[lane_turn(p)] = slot_key(slot, d->entry.node);
 	}
 	warp_match(keys, b.slots, same);
@@ -150,9 +148,9 @@ DEV_INLINE void copies_list_on_node(const struct coop *coop, uint32_t chunk, str
 	coop_sync();
 }
 
-/* In place, a token has a copy for each row that was offered, and one for all other ranks. */
-DEV_INLINE void copies_list_in_place(const struct coop *coop, struct batch b,
-				     const struct departure *departures)
+/* On one node, a token has a copy for each row that was offered, and one for all other ranks. */
+DEV_INLINE void copies_list_by_offers(const struct coop *coop, struct batch b,
+				      const struct departure *departures)
 {
 	const struct kernel_args *args = coop->args;
 	struct row_ref copies[LANE_TURNS] = {{NULL, NULL, 0}};
@@ -163,11 +161,12 @@ DEV_INLINE void copies_list_in_place(const struct coop *coop, struct batch b,
 		uint32_t what = d.entry.node == NOBODY ? 0 : 1;
 
 		if (what && has_offered(coop, d.entry.rank)) {
-			copies[lane_turn(p)] = offered_row(args, d.entry);
-			what = 2 + d.entry.rank +
-			       (offer_of(args, d.entry.rank)->per_expert ? p * IN_PLACE_RANKS : 0);
+			struct offer *offer = offer_from(coop, d.entry.rank);
+
+			copies[lane_turn(p)] = offered_row(args, offer, d.entry);
+			what = 2 + d.entry.rank + (offer->per_expert ? p * IN_PLACE_RANKS : 0);
 		} else if (what) {
-			copies[lane_turn(p)] = buffer_row(args, send_row(args, d));
+			copies[lane_turn(p)] = buffer_row(args, d.at);
 		}
 		keys[lane_turn(p)] = slot_key(slot_of(b, p), what);
 	}
@@ -213,23 +212,22 @@ DEV_INLINE void pack_batch(const struct coop *coop, uint32_t chunk, struct slice
 	const struct route *route = &args->route;
 	char **tails = &coop->shmem->pack.tail[(size_t)b.first * route->topk];
 	uint32_t *words = &coop->shmem->pack.word[(size_t)b.first * route->topk];
-	struct departure departures[LANE_TURNS] = {{{0, 0, 0, 0}, 0, 0, NULL}};
+	struct departure departures[LANE_TURNS] = {{{0, 0, 0, 0}, 0, 0, NULL, NULL}};
 	const uint32_t firsts = departures_find(coop, chunk, s, b, departures);
 
 	slot_for (p, b) {
 		const struct slot slot = slot_of(b, p);
 		const struct departure d = departures[lane_turn(p)];
-		char *row = send_row(args, d);
 
-		tails[p] = row;
+		tails[p] = d.at;
 		if (!IN_FULL(d.entry.node == NOBODY))
 			words[p] = head_rank_bit(local_rank_of(comm_of(args), d.entry.rank));
 		if (comm_of(args)->nodes > 1)
-			copy_list(coop, slot, firsts, buffer_row(args, row));
+			copy_list(coop, slot, firsts, buffer_row(args, d.at));
 		heads_clear(args, chunk, s.offset + slot.i, slot.k, route->topk);
 	}
 	if (is_in_place(args))
-		copies_list_in_place(coop, b, departures);
+		copies_list_by_offers(coop, b, departures);
 	warp_sync();
 	slot_for (p, b) {
 		const struct slot slot = slot_of(b, p);

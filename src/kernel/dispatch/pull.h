@@ -54,12 +54,12 @@ DEV_INLINE bool pull_list(const struct coop *coop, uint32_t source, uint32_t chu
 	return ok;
 }
 
-/* A route with a place for every token must say which of a chunk's have not come. */
-DEV_INLINE void pull_record_absent(const struct coop *coop, uint32_t source, uint32_t chunk)
+/* A route with a place for every token must say which of so many from `token` have not come. */
+DEV_INLINE void pull_record_absent(const struct coop *coop, uint32_t source, uint32_t token,
+				   uint32_t tokens)
 {
 	const struct route *route = &coop->args->route;
-	const uint32_t each = coop->args->chunk.tokens, token = chunk * each;
-	const uint32_t n = count_within(route->dense_tokens, token, each);
+	const uint32_t n = count_within(route->dense_tokens, token, tokens);
 	const struct recv_entry absent = {-1, 0};
 	struct recv_entry *entries =
 		route->recv_entries + ((size_t)source * route->dense_tokens + token) * route->topk;
@@ -80,9 +80,11 @@ DEV_NOINLINE void token_refuse(const struct transport *t, uint64_t seq, uint32_t
 		fail(&t->comm, FAULT_GARBLED, source);
 }
 
-/* For a warp. The batch counts from the `first` of the listed tokens; `rows` is the slot's first.
+/*
+ * For a warp. The batch counts from the `first` of the listed tokens, and those from `token` and
+ * from `rows`.
  */
-DEV_INLINE void arrivals_load(const struct coop *coop, uint32_t chunk, char *rows, uint32_t first,
+DEV_INLINE void arrivals_load(const struct coop *coop, uint32_t token, char *rows, uint32_t first,
 			      struct batch b, struct arrival *arrivals)
 {
 	const struct kernel_args *args = coop->args;
@@ -91,16 +93,16 @@ DEV_INLINE void arrivals_load(const struct coop *coop, uint32_t chunk, char *row
 	slot_for (p, b) {
 		const struct slot slot = slot_of(b, p);
 		char *row = rows + (size_t)(tables->row[first + slot.i] * args->row.bytes);
-		const struct arrival a = {
-			row_dst_indices(args, row)[slot.k], row_weights(args, row)[slot.k],
-			chunk * args->chunk.tokens + tables->token[first + slot.i]};
+		const struct arrival a = {row_dst_indices(args, row)[slot.k],
+					  row_weights(args, row)[slot.k],
+					  token + tables->token[first + slot.i]};
 
 		arrivals[lane_turn(p)] = a;
 	}
 }
 
 /* A narrow coop's warps have several batches each, so they load the next while they deliver one. */
-DEV_INLINE void batches_deliver(const struct coop *coop, uint32_t source, uint32_t chunk,
+DEV_INLINE void batches_deliver(const struct coop *coop, uint32_t source, uint32_t token,
 				char *rows, struct slice s)
 {
 	const struct route *route = &coop->args->route;
@@ -109,15 +111,15 @@ DEV_INLINE void batches_deliver(const struct coop *coop, uint32_t source, uint32
 	struct batch b = batch_first(route, 0, s.n);
 
 	if (looks_ahead && b.slots)
-		arrivals_load(coop, chunk, rows, s.offset, b, arrivals);
+		arrivals_load(coop, token, rows, s.offset, b, arrivals);
 	ROLLED
 	while (b.slots) {
 		const struct batch after = batch_next(route, b, s.n);
 
 		if (!looks_ahead)
-			arrivals_load(coop, chunk, rows, s.offset, b, arrivals);
+			arrivals_load(coop, token, rows, s.offset, b, arrivals);
 		else if (after.slots)
-			arrivals_load(coop, chunk, rows, s.offset, after, next);
+			arrivals_load(coop, token, rows, s.offset, after, next);
 		if (RARELY(!deliver(coop, source, b, arrivals)) && !lane())
 			token_refuse(transport_of(coop), coop->shmem->seq, source);
 		b = after;
@@ -135,11 +137,12 @@ DEV_INLINE void pull_part(const struct coop *coop, uint32_t source, uint32_t chu
 	const struct slice s = slice_of(&args->chunk, 0, part, args->schedule.pull_parts,
 					bit_count(tables->token_bits));
 	const struct array from = buffer_rows(args, head + CHUNK_HEAD_BYTES);
+	const uint32_t token = chunk * args->chunk.tokens;
 	struct flow flow = flow_of(args, s.n, TO_CALLER);
 
-	batches_deliver(coop, source, chunk, from.rows, s);
+	batches_deliver(coop, source, token, from.rows, s);
 	if (part == 0)
-		pull_record_absent(coop, source, chunk);
+		pull_record_absent(coop, source, token, args->chunk.tokens);
 	if (is_in_place(args) && s.n && tables->in_place)
 		flow.rows = 0;
 	rows_move(flow, &from, &tables->row[s.offset], &tables->moves, args->route.topk);

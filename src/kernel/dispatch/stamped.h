@@ -1,14 +1,11 @@
 /* SPDX-License-Identifier: MIT */
-/* A stamped dispatch: see kernel/stamped.h. */
+/* A stamped dispatch of a few tokens: see kernel/stamped.h. tagged.h has the other case. */
 #ifndef FERRY_KERNEL_DISPATCH_STAMPED_H
 #define FERRY_KERNEL_DISPATCH_STAMPED_H
 
-#include "kernel/dispatch/deliver.h"
-#include "kernel/dispatch/pack.h"
-#include "kernel/dispatch/report.h"
-#include "kernel/stamped.h"
+#include "kernel/dispatch/tagged.h"
 
-/* Before the launch may begin: makes the plan of a call without tokens. A barrier must follow. */
+/* Makes the plan of a call without tokens. */
 DEV_INLINE void stamped_plan_clear(const struct coop *coop)
 {
 	const struct route *route = &coop->args->route;
@@ -22,6 +19,21 @@ DEV_INLINE void stamped_plan_clear(const struct coop *coop)
 			arrivals->token[i].copies = 0;
 	if (is_spare_thread())
 		arrivals->most_tokens = 0;
+}
+
+/* Before the launch may begin. A barrier must follow. */
+DEV_INLINE void stamped_dispatch_begin(const struct coop *coop)
+{
+	const struct kernel_args *args = coop->args;
+	struct offer *offer = offer_from(coop, comm_of(args)->rank);
+
+	if (args->schedule.boxed_sends) {
+		stamped_plan_clear(coop);
+	} else if (is_spare_thread()) {
+		offer_make(args, offer);
+		if (!args->schedule.stamped_offer)
+			offer->stride = 0;
+	}
 }
 
 /* It also keeps the route's send part, which may have more slots than the ids. */
@@ -96,13 +108,14 @@ DEV_INLINE bool dispatch_slots_fetch(const struct coop *coop)
 		struct boxed_slot slot;
 		uint32_t expert;
 
-		if (!slot_fetch(coop, source, p, &slot))
+		if (!slot_fetch(coop, source, p, &slot) ||
+		    slot.intent > coop->args->chunk.box_tokens)
 			return false;
 		arrivals->dst_index[nth] = slot.dst_index;
 		arrivals->weight[nth] = slot.weight;
 		if (!p) {
-			shmem->own.plan[source] = slot.tokens;
-			coop_atomic_max(&arrivals->most_tokens, slot.tokens);
+			shmem->own.plan[source] = slot.intent;
+			coop_atomic_max(&arrivals->most_tokens, slot.intent);
 		}
 		expert = local_expert(route, slot.dst_index);
 		if (expert >= route->local_experts)
@@ -184,12 +197,12 @@ DEV_INLINE void tokens_fetch(const struct coop *coop, uint32_t part, uint32_t pa
 }
 
 /* The last coop reports the plan, the one before it records the tokens, and the first have rows. */
-DEV_INLINE void stamped_receive(const struct coop *coop, struct coop_place place)
+DEV_INLINE void boxed_receive(const struct coop *coop, struct coop_place place)
 {
 	const struct kernel_args *args = coop->args;
 	const uint32_t coops = args->schedule.coops, workers = args->schedule.stamped_workers;
 	const uint32_t before_last = coops - 1 - place.index;
-	const uint32_t fill = rotate(before_last, coops - MIN(coops, 2U), coops);
+	const uint32_t fill = fill_of(args, place, 2);
 	const bool has_rows = place.index < workers, records = before_last == MIN(coops - 1, 1U);
 
 	if (!args->route.stride) {
@@ -209,19 +222,20 @@ DEV_INLINE void stamped_receive(const struct coop *coop, struct coop_place place
 /* False if the coop is to go on with the work list, from the ticket that it has. */
 DEV_INLINE bool stamped_dispatch(struct coop *coop, struct coop_place place)
 {
-	const bool tries = stamped_begin(coop, coop->args->chunk.box_tokens);
+	const uint32_t sends = coop->args->schedule.boxed_sends;
 
-	ROLLED
-	for (uint32_t nth; send_take(coop, &nth); coop_sync()) {
-		if (tries && nth)
-			tokens_post(coop, nth - 1, stamped_sends(coop->args) - 1);
-		else if (tries)
+	stamped_begin(coop);
+	boxed_send_for(nth, coop)
+	{
+		if (is_trying(coop) && nth)
+			tokens_post(coop, nth - 1, sends - 1);
+		else if (is_trying(coop))
 			dispatch_slots_post(coop);
 	}
-	if (!tries || !coop_all(dispatch_slots_fetch(coop)))
-		return false;
+	if (!sends || !is_trying(coop) || !coop_all(dispatch_slots_fetch(coop)))
+		return tagged_dispatch(coop, place);
 	stream_release();
-	stamped_receive(coop, place);
+	boxed_receive(coop, place);
 	return true;
 }
 

@@ -81,6 +81,7 @@ static inline void test_coop_run(void (*run)(void *), void *arg)
 		const struct kernel_args *a = (coop)->args;                                        \
 		const bool dispatches = kernel_of(a) == KERNEL_DISPATCH && a->call.moves;          \
 		const bool combines = kernel_of(a) == KERNEL_COMBINE;                              \
+		const bool stamps = a->schedule.stamped_sends;                                     \
 		const bool has_peers = comm_of(a)->local_ranks > 1;                                \
 		const struct shmem *s = &(coop)->shmem;                                            \
                                                                                                    \
@@ -88,7 +89,9 @@ static inline void test_coop_run(void (*run)(void *), void *arg)
 		PATH_NOTE("lone", kernel_of(a) == KERNEL_LONE_DISPATCH);                           \
 		PATH_NOTE("short", dispatches && a->schedule.chain == CHAIN_SHORT);                \
 		PATH_NOTE("long", dispatches && a->schedule.chain == CHAIN_LONG);                  \
-		PATH_NOTE("stamped", a->schedule.stamped_sends);                                   \
+		PATH_NOTE("boxed", stamps && s->most_tokens <= a->chunk.box_tokens);               \
+		PATH_NOTE("tagged", stamps && s->most_tokens > a->chunk.box_tokens);               \
+		PATH_NOTE("tagged-offer", a->schedule.stamped_offer);                              \
 		PATH_NOTE("direct", combines && s->most_tokens - 1 < a->chunk.direct_tokens);      \
 		PATH_NOTE("staged",                                                                \
 			  combines &&has_peers && s->most_tokens > a->chunk.direct_tokens);        \
