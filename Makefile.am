@@ -65,7 +65,7 @@ KERNEL_FILES = src/kernel/arch.h src/kernel/batch.h src/kernel/chunk.h src/kerne
 PROXY_FILES = src/proxy/ctrl_msg.c src/proxy/proxy.c src/proxy/proxy.h src/proxy/rail.c \
 	src/proxy/rail.h src/proxy/rest.h
 SETUP_FILES = src/setup/bootstrap.c src/setup/bootstrap.h src/setup/comm.c src/setup/comm.h \
-	src/setup/host_info.c src/setup/host_info.h src/setup/net.c src/setup/net.h \
+	src/setup/host_info.c src/setup/host_info.h src/setup/mirror.c src/setup/mirror.h src/setup/net.c src/setup/net.h \
 	src/setup/peer_info.c src/setup/peer_info.h src/setup/rails.c src/setup/rails.h \
 	src/setup/echo.c src/setup/echo.h src/setup/reach.c src/setup/reach.h src/setup/windows.c \
 	src/setup/windows.h src/setup/heap.c src/setup/heap.h

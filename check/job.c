@@ -70,3 +70,19 @@ void job_route_evenly(struct job *job, uint64_t seed)
 		job->weights[at] = (float)(1 + random_below(&seed, 0xffffff)) * 0x1p-24F;
 	}
 }
+
+void job_mirror(struct job *job, uint32_t node_ranks)
+{
+	const size_t node_slots = job_slots(job, node_ranks, 0);
+	const int64_t node_experts = job->experts / (job->ranks / node_ranks);
+
+	job->mirrored_ranks = node_ranks;
+	for (uint32_t rank = 0; rank < job->ranks; rank++)
+		job->node_of[rank] = rank / node_ranks;
+	for (size_t at = node_slots; at < job_slots(job, job->ranks, 0); at++) {
+		const int64_t id = job->ids[at - node_slots];
+
+		job->ids[at] = id < 0 ? id : (id + node_experts) % job->experts;
+		job->weights[at] = job->weights[at - node_slots];
+	}
+}

@@ -19,6 +19,7 @@ struct job {
 	int64_t *ids;	   /* [tokens][topk] */
 	float *weights;
 
+	uint32_t mirrored_ranks; /* of each node, if job_mirror() has made all like the first */
 	uint64_t seed;
 	bool plain; /* values are integers from 1 to 7, and experts return them as they are */
 	void (*edit)(uint32_t rank, uint32_t token, uint16_t *row); /* optional; changes a token */
@@ -49,6 +50,12 @@ void job_free(struct job *job);
 
 /* Distinct experts for each token, all equally likely, with weights in (0, 1). */
 void job_route_evenly(struct job *job, uint64_t seed);
+
+/*
+ * Puts the ranks in nodes of so many, and gives each node the first one's tokens and weights. Their
+ * experts lie as far after its own. All nodes must have as many experts and tokens.
+ */
+void job_mirror(struct job *job, uint32_t node_ranks);
 
 static inline uint32_t job_tokens(const struct job *job, uint32_t rank)
 {

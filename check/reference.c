@@ -127,14 +127,26 @@ void token_close(struct token *t)
 		free(t->sums[i]);
 }
 
+/* The token of the first node that this one mirrors, or else itself. */
+static struct token token_original(const struct token *t)
+{
+	struct token original = *t;
+
+	if (t->job->mirrored_ranks) {
+		original.rank %= t->job->mirrored_ranks;
+		original.ids = t->job->ids + job_slots(t->job, original.rank, t->index);
+	}
+	return original;
+}
+
 /* Random bytes that depend on the seed, the token and what they are for. */
 static void token_random(const struct token *t, uint32_t purpose, void *to, size_t bytes)
 {
 	uint64_t state = t->job->seed;
 
 	random_fill(to, bytes,
-		    random_next(&state) ^
-			    ((uint64_t)t->rank << 40 | (uint64_t)t->index << 8 | purpose));
+		    random_next(&state) ^ ((uint64_t)token_original(t).rank << 40 |
+					   (uint64_t)t->index << 8 | purpose));
 }
 
 /* Magnitudes span 2^-14 to 4, so that a block has FP8 subnormals and sums lose bits. */
@@ -199,7 +211,10 @@ const uint16_t *token_answer(struct token *t, uint32_t slot)
 	const struct job *job = t->job;
 	uint32_t rank = reference_owner(job, t->ids[slot]);
 	bool per_expert = job->layout == FERRY_PER_EXPERT;
-	float gain = job->plain ? 1 : 1 + (float)((per_expert ? t->ids[slot] : rank) % 13) / 16;
+	int64_t id = token_original(t).ids[slot];
+	float gain = job->plain
+			     ? 1
+			     : 1 + (float)((per_expert ? id : reference_owner(job, id)) % 13) / 16;
 	float weight = 0;
 
 	for (uint32_t other = 0; other < job->topk; other++)

@@ -37,7 +37,7 @@ struct result {
 
 struct bench {
 	const struct options *o;
-	uint32_t rank, ranks;
+	uint32_t rank, ranks; /* of MPI. With --mirror the job has more. */
 	bool timed[MOVERS];
 	struct stream *stream;
 	struct ferry_group *group;

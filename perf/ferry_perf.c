@@ -1,7 +1,7 @@
 /* SPDX-License-Identifier: MIT */
 /* ferry_perf: makes a group from the command line, and measures each case on it. */
+#include "api/group.h"
 #include "perf/bench.h"
-#include "setup/comm.h"
 #include <ferry_mpi.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -151,6 +151,10 @@ static int cases_run(struct bench *b, const struct trace *t)
 
 static const char *options_problem(const struct options *o, const struct trace *t, int32_t device)
 {
+	const uint32_t all_ranks = (uint32_t)ranks * MAX(o->nodes, 1);
+
+	if (o->nodes && t->experts % all_ranks)
+		return "with --mirror, --experts must be a multiple of all nodes' ranks";
 	if (device == FERRY_DEVICE_CPU && o->device && !strcmp(o->device, "gpu"))
 		return HAVE_CUDA ? "--device gpu: CUDA finds no GPU"
 				 : "--device gpu: this ferry was built without CUDA";
@@ -158,16 +162,30 @@ static const char *options_problem(const struct options *o, const struct trace *
 		return "--graph needs a GPU, and these are CPU ranks";
 	if (o->spreads != 1U << REPLAYED && t->topk > t->experts)
 		return "--topk is larger than --experts";
-	if ((uint64_t)o->most_tokens * (uint64_t)ranks *
-		    (options_mode(o, o->most_tokens) == MODE_DECODE
-			     ? t->experts / (uint32_t)ranks + 1
-			     : 1) >
+	if ((uint64_t)o->most_tokens * all_ranks *
+		    (options_mode(o, o->most_tokens) == MODE_DECODE ? t->experts / all_ranks + 1
+								    : 1) >
 	    INT32_MAX)
 		return "--tokens is too large: a rank can receive 2147483647 rows at most";
 	if (4.0 * o->most_tokens * o->hidden > (double)sysconf(_SC_PHYS_PAGES) * getpagesize())
 		return "--tokens and --hidden are too large: the tokens and their sums, which the "
 		       "check keeps on the host, exceed this machine's memory";
 	return NULL;
+}
+
+static int group_open(struct bench *b, struct ferry_opts opts)
+{
+	MPI_Comm world = MPI_COMM_WORLD;
+	struct settings settings = {0};
+	int err;
+
+	opts.rank = b->rank;
+	opts.ranks = b->ranks;
+	opts.allgather = ferry_mpi_allgather;
+	opts.context = &world;
+	err = settings_read(&settings, &opts);
+	settings.mirrored_nodes = b->o->nodes;
+	return group_create(&opts, &settings, err, &b->group);
 }
 
 static int set_up(const struct options *o, struct trace *t)
@@ -185,8 +203,7 @@ static int set_up(const struct options *o, struct trace *t)
 		return EXIT_USAGE;
 	if (opts.device != FERRY_DEVICE_CPU)
 		b.stream = stream_open(opts.device - FERRY_DEVICE_GPU(0));
-	if (!refused(ferry_group_create_mpi(MPI_COMM_WORLD, &opts, &b.group) ? ferry_last_error()
-									     : NULL))
+	if (!refused(group_open(&b, opts) ? ferry_last_error() : NULL))
 		status = rivals_open(&b) ? cases_run(&b, t) : EXIT_USAGE;
 	nccl_close();
 	comm_close(b.raw);

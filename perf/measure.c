@@ -112,7 +112,7 @@ static void ranks_mean(const struct bench *b, double values[ROUND_TRIP])
 {
 	ranks_reduce(values, ROUND_TRIP, MPI_SUM);
 	for (enum phase phase = DISPATCH; phase <= COMBINE; phase++)
-		values[phase] /= b->job.ranks;
+		values[phase] /= b->ranks;
 }
 
 void measure(struct bench *b, struct timing *t)

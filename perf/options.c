@@ -53,6 +53,7 @@ static const char help[] =
 	"                    nccl-allgather: all-gather and reduce-scatter of BF16 rows.\n"
 	"                    nccl-alltoall, mpi: a packed row for each token and rank.\n"
 	"                    raw: ferry's rows between nodes, as bare writes.\n"
+	"  --mirror NODES    the ranks are one node, and stand for so many: see docs/performance.md\n"
 	"  --link-gb-per-s X what a rank's NICs carry each way, in 10^9 bytes a second\n"
 	"  --link-latency-us X\n"
 	"                    is reported beside the wire limit, and is no part of it\n"
@@ -81,6 +82,7 @@ static const struct option flags[] = {
 	{"routing", required_argument, NULL, 'R'},
 	{"late-weights", no_argument, NULL, 'w'},
 	{"against", required_argument, NULL, 'a'},
+	{"mirror", required_argument, NULL, 'n'},
 	{"link-gb-per-s", required_argument, NULL, 'b'},
 	{"link-latency-us", required_argument, NULL, 'l'},
 	{"json", no_argument, NULL, 'j'},
@@ -214,6 +216,8 @@ static int option_read(struct options *o, int flag)
 		return number_read("topk", FERRY_MAX_TOPK, &o->topk);
 	case 's':
 		return number_read("sms", UINT16_MAX, &o->sms);
+	case 'n':
+		return number_read("mirror", FERRY_MAX_RANKS, &o->nodes);
 	case 'i':
 		return number_read("iters", MAX_ITERS, &o->iters);
 	case 'b':
@@ -270,6 +274,8 @@ static int options_settle(struct options *o)
 	if (!o->routes != !(o->spreads & 1U << REPLAYED))
 		return refuse("%s", o->routes ? "--routes is unused: add replayed to --routing"
 					      : "--routing replayed needs --routes");
+	if (o->nodes && (o->against || o->against_all))
+		return refuse("--against needs real nodes, and --mirror has only one");
 	if (o->late_weights && !decodes)
 		return refuse("--late-weights needs --mode decode: no other combine has weights");
 	return OPTIONS_RUN;

@@ -45,7 +45,7 @@ struct options {
 	enum mode mode;		     /* MODES if not given */
 	uint32_t tokens[MAX_SWEEP], sweep, most_tokens;
 	uint32_t hidden, iters;
-	uint32_t experts, topk, sms;	       /* 0 if not given */
+	uint32_t experts, topk, sms, nodes;    /* 0 if not given */
 	double link_gb_per_s, link_latency_us; /* the same */
 	uint32_t spreads, against;	       /* a bit for each that is named */
 	bool against_all, late_weights, fp8, graph, in_place, json;

@@ -60,8 +60,9 @@ static void json_case(const struct bench *b, const struct ferry_stats *s)
 	print_bool("gpudirect", s->gpudirect);
 	print_text("mode", "%s", mode_names[b->mode]);
 	print_text("routing", "%s", spread_names[b->spread]);
-	print_number("ranks", b->ranks);
+	print_number("ranks", b->job.ranks);
 	print_number("nodes", s->nodes);
+	print_bool("mirrored", b->o->nodes);
 	print_number("sms", s->sms);
 	print_number("tokens", job_tokens(&b->job, b->rank));
 	print_number("max_tokens", b->job.max_tokens);
@@ -117,8 +118,10 @@ static void table_head(const struct bench *b, const struct ferry_stats *s)
 	bool cpu = s->device == FERRY_DEVICE_CPU;
 
 	printf("# ferry %s  ranks %u  nodes %u  device %s  %s %u  provider %s  window %.1f MiB\n",
-	       ferry_version(), b->ranks, s->nodes, cpu ? "cpu" : "gpu", cpu ? "threads" : "SMs",
-	       s->sms, s->provider, (double)s->window_bytes / (1 << 20));
+	       ferry_version(), b->job.ranks, s->nodes, cpu ? "cpu" : "gpu",
+	       cpu ? "threads" : "SMs", s->sms, s->provider, (double)s->window_bytes / (1 << 20));
+	if (o->nodes)
+		printf("# emulated: only the first node is real, and the others mirror it\n");
 	if (s->nodes > 1)
 		printf("# rank 0's NICs %s  signal %s  GPUDirect %s\n", s->nics, s->signal,
 		       s->gpudirect ? "yes" : "no");

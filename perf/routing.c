@@ -77,16 +77,19 @@ static uint32_t stride_for(const struct job *job)
 void job_make(struct bench *b, const struct trace *t, uint32_t tokens)
 {
 	struct ferry_stats stats = {.size = sizeof(stats)};
+	const uint32_t ranks = b->ranks * (b->o->nodes ? b->o->nodes : 1);
 	uint32_t each[FERRY_MAX_RANKS];
 	struct job *job = &b->job;
 
-	*job = (struct job){b->ranks, t->experts, t->topk, b->o->hidden, .max_tokens = tokens};
-	for (uint32_t i = 0; i < b->ranks; i++)
+	*job = (struct job){ranks, t->experts, t->topk, b->o->hidden, .max_tokens = tokens};
+	for (uint32_t i = 0; i < ranks; i++)
 		each[i] = tokens;
 	job_alloc(job, each);
 	ferry_group_stats(b->group, &stats);
 	MPI_Allgather(&stats.node, 1, MPI_UINT32_T, job->node_of, 1, MPI_UINT32_T, MPI_COMM_WORLD);
 	job_route(job, b->spread, t, stats.nodes);
+	if (b->o->nodes)
+		job_mirror(job, b->ranks);
 	if (b->mode == MODE_DECODE) {
 		job->format = b->o->fp8 ? FERRY_FP8 : FERRY_BF16;
 		job->layout = FERRY_PER_EXPERT;

@@ -29,7 +29,10 @@ static void load_count(const struct bench *b, uint32_t chunk_tokens, struct load
 	l->rows[b->group->comm->map.node] = l->chunks[b->group->comm->map.node] = 0;
 }
 
-/* A combine's rows retrace the dispatch's, so the same rank is the busiest in both. */
+/*
+ * A combine's rows retrace the dispatch's, so the same rank is the busiest in both. A mirrored rank
+ * forwards what it sends.
+ */
 void wire_count(struct bench *b)
 {
 	const struct comm *g = b->group->comm;

@@ -221,6 +221,7 @@ int settings_read(struct settings *s, const struct ferry_opts *opts)
 					  [SET_SMS] = o.sms};
 	int err = 0;
 
+	s->mirrored_nodes = 0;
 	for (enum setting_id id = 0; !err && id < SETTINGS; id++) {
 		const char *text = getenv(setting_table[id].name);
 		char number[24];

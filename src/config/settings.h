@@ -52,6 +52,8 @@ enum {
 struct settings {
 	uint64_t number[SETTINGS];	    /* 0 if the text is empty */
 	char text[SETTINGS][SETTING_BYTES]; /* tidied, so that equal values have equal texts */
+	uint32_t
+		mirrored_nodes; /* no variable has it, and only a benchmark sets it: see mirror.h */
 };
 
 struct setting {

@@ -30,8 +30,9 @@ struct reduce_step {
 
 struct pack_tables {
 	struct moves moves;
-	char *tail[GROUP_SLOTS];    /* of each token's first slot on a node: its row there */
-	uint32_t word[GROUP_SLOTS]; /* each slot's share of a word of a head */
+	char *tail[GROUP_SLOTS]; /* of each token's first slot on a node: its row there */
+	uint16_t first_expert[GROUP_SLOTS]; /* and the expert that is 0 there */
+	uint32_t word[GROUP_SLOTS];	    /* each slot's share of a word of a head */
 };
 
 struct pull_tables {

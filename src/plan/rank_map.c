@@ -168,6 +168,14 @@ static void sources_count(struct rank_map *map)
 	}
 }
 
+static bool is_regular(const struct rank_map *map)
+{
+	for (uint32_t rank = 0; rank < map->ranks; rank++)
+		if (map->places[rank].node != rank / map->most_local_ranks)
+			return false;
+	return !map->masks && map->ranks % map->most_local_ranks == 0;
+}
+
 void rank_map_make(struct rank_map *map, uint32_t rank, uint32_t ranks, const uint16_t *domain_of,
 		   bool masks)
 {
@@ -180,14 +188,7 @@ void rank_map_make(struct rank_map *map, uint32_t rank, uint32_t ranks, const ui
 	nodes_list(map);
 	links_list(map);
 	sources_count(map);
-}
-
-static bool is_regular(const struct rank_map *map)
-{
-	for (uint32_t rank = 0; rank < map->ranks; rank++)
-		if (map->places[rank].node != rank / map->most_local_ranks)
-			return false;
-	return !map->masks && map->ranks % map->most_local_ranks == 0;
+	map->regular = is_regular(map);
 }
 
 void rank_map_counts(const struct rank_map *map, struct dev_comm *comm)
@@ -200,7 +201,7 @@ void rank_map_counts(const struct rank_map *map, struct dev_comm *comm)
 	comm->local_ranks = map->local_ranks;
 	comm->links = map->links;
 	comm->net_links = map->net_links;
-	comm->regular = is_regular(map);
+	comm->regular = map->regular;
 	comm->by_local_ranks = divisor_of(map->local_ranks);
 	comm->steps_per_chunk = map->steps_per_chunk;
 }

@@ -44,7 +44,7 @@ struct rank_map {
 	uint32_t rank, ranks, node, nodes, local_rank, local_ranks, links, net_links;
 	uint32_t steps_per_chunk;
 	uint32_t p2p_rank, p2p_ranks; /* this rank's place in its domain, and the size of that */
-	bool masks;
+	bool masks, regular;
 
 	/* The most of any rank, so that all can size their windows alike. */
 	uint32_t most_local_ranks, most_p2p_ranks, most_links, most_net_links;

@@ -59,6 +59,9 @@ static void shape_derive(const struct rank_map *map, const struct ferry_route *f
 		.expert_align = MAX(from->expert_align, 1),
 	};
 	r->first_expert = route_first_expert(r, map->rank);
+	r->first_in_node = r->first_expert;
+	if (map->regular)
+		r->first_in_node -= route_first_expert(r, map->rank - map->local_rank);
 	r->local_experts = route_first_expert(r, map->rank + 1) - r->first_expert;
 	r->columns = divisor_of(1 + r->local_experts);
 	r->sections = r->per_expert ? r->local_experts : map->ranks;

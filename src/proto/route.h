@@ -18,6 +18,7 @@ enum {
 /*
  * A dst_index says where a slot goes. From the lowest bits: its expert, its token's position among
  * those that the source sends to that rank, and its own among the source's rows for that expert.
+ * In a regular group's rows, experts count from the receiving node's first: see setup/mirror.h.
  */
 enum {
 	DST_NO_EXPERT = 0x7fff,
@@ -76,6 +77,7 @@ struct route {
 	uint32_t key, tokens, experts, topk, id_bytes, per_expert, align, stride, rows;
 	uint32_t share, extra;		      /* experts / ranks, and the remainder */
 	uint32_t first_expert, local_experts; /* this rank's */
+	uint32_t first_in_node; /* its first, as the rows that come to its node name it */
 	uint32_t sections, flags, extent_bytes;
 	uint32_t recv_room;    /* tokens that the receive part holds */
 	uint32_t dense_tokens; /* max_tokens, if it holds as many for every source; else 0 */

@@ -6,6 +6,7 @@
 #include "setup/bootstrap.h"
 #include "setup/echo.h"
 #include "setup/host_info.h"
+#include "setup/mirror.h"
 #include "setup/reach.h"
 #include "util/clock.h"
 #include "util/error.h"
@@ -80,7 +81,9 @@ static int stage_nodes(struct setup *s)
 	if (err)
 		return err;
 	reach_warn(&c->config, s->all, &c->map);
-	if (c->map.net_links)
+	if (c->config.settings.mirrored_nodes)
+		err = mirror_map(&c->map, c->config.settings.mirrored_nodes);
+	if (!err && c->map.net_links)
 		err = rails_survey(&c->rails, &c->config, c->device, &c->placement);
 	c->device->nics_on_switch = c->rails.claim.nearness == NEAR_SWITCH;
 	return err;
@@ -170,8 +173,11 @@ static int stage_hosts(struct setup *s)
 {
 	struct comm *c = s->comm;
 	const struct host_info own = host_info_find(&c->config, c->device, &c->rails);
+	int err = bootstrap_gather(&c->config.opts, &own, sizeof(own), (void **)&c->hosts);
 
-	return bootstrap_gather(&c->config.opts, &own, sizeof(own), (void **)&c->hosts);
+	if (err)
+		return err;
+	return mirror_gathered(&c->map, c->config.opts.ranks, sizeof(own), (void **)&c->hosts);
 }
 
 static int net_stages_run(struct comm *c)

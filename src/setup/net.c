@@ -2,6 +2,7 @@
 #include "setup/net.h"
 #include "fabric/library.h"
 #include "setup/bootstrap.h"
+#include "setup/mirror.h"
 #include "util/clock.h"
 #include "util/error.h"
 #include "util/interrupt.h"
@@ -156,6 +157,8 @@ int net_connect(struct net *net, const struct config *config, const struct rank_
 	for (uint32_t i = 0; !err && i < rails; i++)
 		err = bootstrap_gather(&config->opts, &net->addresses[i], sizeof(**all),
 				       (void **)&all[i]);
+	for (uint32_t i = 0; !err && i < rails; i++)
+		err = mirror_gathered(map, config->opts.ranks, sizeof(**all), (void **)&all[i]);
 	if (!err)
 		err = signal_choose(config, room_of(all, rails, map->ranks), &peers);
 	for (uint32_t i = 0; !err && i < rails; i++) {

@@ -1,6 +1,7 @@
 /* SPDX-License-Identifier: MIT */
 /* Endpoints, with their address vectors and completion queues. */
 #include "test/standin/lane.h"
+#include "util/clock.h"
 
 enum {
 	OPT_CUDA_API_PERMITTED = 10
@@ -72,9 +73,13 @@ static ssize_t cq_take(struct cq *cq, struct fi_cq_data_entry *out, size_t count
 static ssize_t cq_read(struct fid_cq *fid, void *out, size_t count)
 {
 	struct cq *cq = (struct cq *)fid;
+	ssize_t n;
 
 	pace_progress(cq->endpoint);
-	return cq_take(cq, out, count);
+	n = cq_take(cq, out, count);
+	if (n > 0)
+		pace_charge(clock_ns(), (uint64_t)n * cq->endpoint->domain->plan->entry_ns);
+	return n;
 }
 
 static ssize_t cq_read_error(struct fid_cq *fid, struct fi_cq_err_entry *out, uint64_t flags)

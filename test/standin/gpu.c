@@ -18,6 +18,18 @@
 __asm__(".pushsection .rodata\n.balign 16\nengine_image: .incbin \"standin.fatbin\"\n.popsection");
 extern const char engine_image[] __attribute__((visibility("hidden")));
 
+enum {
+	ENGINE_MB_PER_S = 25000, /* that one SM can copy while the card is busy */
+	MOST_ENGINES = 4,
+};
+
+/* Copies take the engines in turn. */
+struct engine {
+	CUstream stream;
+	struct engine_queue *queue;
+	uint64_t posted;
+};
+
 struct gpu {
 	void *driver, *staging;
 	CUcontext context;
@@ -26,9 +38,9 @@ struct gpu {
 	CUmemAccessDesc access;
 	const struct standin_plan *plan;
 	CUmodule module;
-	CUstream engine_stream;
-	CUfunction engine;
-	struct engine_queue *queue;
+	CUfunction kernel;
+	struct engine engine[MOST_ENGINES];
+	uint32_t engines;
 	uint64_t posted;
 	uint32_t mappings;
 	struct {
@@ -55,29 +67,35 @@ static void engine_open(struct gpu *g)
 	int least, most;
 
 	MUST(cuCtxGetStreamPriorityRange, &least, &most);
-	MUST(cuStreamCreateWithPriority, &g->engine_stream, CU_STREAM_NON_BLOCKING, most);
 	MUST(cuCtxGetDevice, &g->access.location.id);
 	MUST(cuDeviceGetUuid, &g->uuid, g->access.location.id);
 	g->access.location.type = CU_MEM_LOCATION_TYPE_DEVICE;
 	g->access.flags = CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
 	MUST(cuModuleLoadData, &g->module, engine_image);
-	MUST(cuModuleGetFunction, &g->engine, g->module, "standin_engine");
-	MUST(cuMemHostAlloc, (void **)&g->queue, sizeof(*g->queue), CU_MEMHOSTALLOC_DEVICEMAP);
-	memset(g->queue, 0, sizeof(*g->queue));
-	g->queue->state = 1;
+	MUST(cuModuleGetFunction, &g->kernel, g->module, "standin_engine");
+	g->engines = MIN(DIV_UP(g->plan->mb_per_s, ENGINE_MB_PER_S), MOST_ENGINES);
+	for (struct engine *e = g->engine; e < g->engine + g->engines; e++) {
+		MUST(cuStreamCreateWithPriority, &e->stream, CU_STREAM_NON_BLOCKING, most);
+		MUST(cuMemHostAlloc, (void **)&e->queue, sizeof(*e->queue),
+		     CU_MEMHOSTALLOC_DEVICEMAP);
+		memset(e->queue, 0, sizeof(*e->queue));
+		e->queue->state = 1;
+	}
 }
 
 /* The kernel leaves by itself. */
 static void engine_close(struct gpu *g)
 {
-	MUST(cuStreamSynchronize, g->engine_stream);
+	for (struct engine *e = g->engine; e < g->engine + g->engines; e++) {
+		MUST(cuStreamSynchronize, e->stream);
+		MUST(cuStreamDestroy, e->stream);
+		MUST(cuMemFreeHost, e->queue);
+	}
 	for (uint32_t i = 0; i < g->mappings; i++) {
 		MUST(cuMemUnmap, g->mapping[i].at, g->mapping[i].bytes);
 		MUST(cuMemAddressFree, g->mapping[i].at, g->mapping[i].bytes);
 	}
-	MUST(cuStreamDestroy, g->engine_stream);
 	MUST(cuModuleUnload, g->module);
-	MUST(cuMemFreeHost, g->queue);
 }
 
 struct gpu *gpu_open(const void *at, const struct standin_plan *plan)
@@ -158,29 +176,44 @@ uint64_t gpu_post(struct gpu *g, uint64_t to, const void *from, uint64_t bytes)
 {
 	const uint64_t words[COPY_WORDS] = {
 		[COPY_TO] = to, [COPY_FROM] = (uintptr_t)from, [COPY_BYTES] = bytes};
+	struct engine *e = &g->engine[g->posted % g->engines];
 
 	/* Relaxed: each word vouches for itself, and the source never left the GPU. */
 	for (int i = 0; i < COPY_WORDS; i++)
-		__atomic_store_n(&g->queue->copies[g->posted % ENGINE_COPIES][i],
-				 words[i] | lap_of(g->posted), __ATOMIC_RELAXED);
+		__atomic_store_n(&e->queue->copies[e->posted % ENGINE_COPIES][i],
+				 words[i] | lap_of(e->posted), __ATOMIC_RELAXED);
+	e->posted++;
 	return ++g->posted;
 }
 
-/* A copy that was posted as the engine left is not lost: the next engine starts with it. */
-uint64_t gpu_done(struct gpu *g, uint64_t *launches)
+/* A copy that was posted as the kernel left is not lost: the next one starts with it. */
+static uint64_t engine_done(struct gpu *g, struct engine *e, uint64_t *launches)
 {
 	/* Pairs with the fence in copies_report(). */
-	uint64_t state = __atomic_load_n(&g->queue->state, __ATOMIC_ACQUIRE), done = state / 2;
+	uint64_t state = __atomic_load_n(&e->queue->state, __ATOMIC_ACQUIRE), done = state / 2;
 	uint64_t idle_ns;
 
-	if (state % 2 && done != g->posted) {
+	if (state % 2 && done != e->posted) {
 		idle_ns = g->plan->idle_us * UINT64_C(1000);
-		__atomic_store_n(&g->queue->state, 2 * done, __ATOMIC_SEQ_CST);
+		__atomic_store_n(&e->queue->state, 2 * done, __ATOMIC_SEQ_CST);
 		MUST(cuCtxPushCurrent, g->context);
-		MUST(cuLaunchKernel, g->engine, 1, 1, 1, 32, ENGINE_LANES / 32, 1, 0,
-		     g->engine_stream, ((void *[]){&g->queue, &done, &idle_ns}), NULL);
+		MUST(cuLaunchKernel, g->kernel, 1, 1, 1, 32, ENGINE_LANES / 32, 1, 0, e->stream,
+		     ((void *[]){&e->queue, &done, &idle_ns}), NULL);
 		leave(g);
 		++*launches;
+	}
+	return done;
+}
+
+uint64_t gpu_done(struct gpu *g, uint64_t *launches)
+{
+	uint64_t done = UINT64_MAX;
+
+	for (uint32_t i = 0; i < g->engines; i++) {
+		const uint64_t first_left =
+			engine_done(g, &g->engine[i], launches) * g->engines + i;
+
+		done = MIN(done, first_left);
 	}
 	return done;
 }

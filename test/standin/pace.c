@@ -10,6 +10,7 @@
 #include <stdio.h>
 #include <unistd.h>
 
+#define LOOKAHEAD_NS 2000
 #define COPY_LIMIT_NS (3000 * NS_PER_MS)
 
 static uint64_t wire_ns(const struct endpoint *e, uint64_t bytes)
@@ -17,6 +18,12 @@ static uint64_t wire_ns(const struct endpoint *e, uint64_t bytes)
 	uint64_t mb_per_s = e->domain->plan->mb_per_s;
 
 	return DIV_UP(bytes * 1000, mb_per_s);
+}
+
+void pace_charge(uint64_t began_ns, uint64_t ns)
+{
+	while (ns && clock_ns() - began_ns < ns)
+		;
 }
 
 bool pace_has_room(const struct endpoint *e, const struct peer *peer)
@@ -136,16 +143,21 @@ static void ops_advance(struct endpoint *e, uint64_t now_ns)
 {
 	const struct region *r = e->domain->on_gpu;
 	uint64_t copies = r ? gpu_done(r->gpu, &e->pace.launches) : 0;
+	struct op *kept = NULL;
 
 	for (struct op **at = &e->ops, *op; (op = *at);) {
+		/* Those behind it are still further from their end. */
+		if (op->copy_number && op->due_ns > now_ns + LOOKAHEAD_NS)
+			return;
 		if (!op->fetched && op->head.kind == PACKET_READ)
 			op_read(e, op);
 		op->fetched = op->fetched || op_move(e, op, copies, now_ns);
 		if (op->fetched && op_is_over(e, op, now_ns))
 			op_complete(e, at);
 		else
-			at = &op->next;
+			at = &(kept = op)->next;
 	}
+	e->last_op = kept;
 }
 
 static struct flight *flight_next(struct lane *l)

@@ -26,6 +26,8 @@ enum standin_refusal {
 	X(bad_post, 0)	   /* the n-th write from now is refused with FI_EIO */                    \
 	X(mb_per_s, 25000) /* of each endpoint, in each direction */                               \
 	X(latency_ns, 0)   /* from a byte's leaving to its arrival */                              \
+	X(post_ns, 0)	   /* that the caller's core spends on each post */                        \
+	X(entry_ns, 0)	   /* and on each entry that it reads from a completion queue */           \
 	X(idle_us, 5000)   /* after which a NIC's kernel leaves the GPU */                         \
 	X(report, 0)	   /* an endpoint prints how late it was, as it closes */
 

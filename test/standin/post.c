@@ -1,6 +1,7 @@
 /* SPDX-License-Identifier: MIT */
 /* Checks each operation, and queues it. */
 #include "test/standin/standin.h"
+#include "util/clock.h"
 
 enum {
 	SMALL_BYTES = 256
@@ -29,7 +30,8 @@ static ssize_t post(struct fid_ep *fid, struct head head, void *at, void *desc, 
 		[PACKET_WRITE] = FI_WRITE, [PACKET_MESSAGE] = FI_SEND, [PACKET_READ] = FI_READ};
 	struct endpoint *e = ((struct handle *)fid)->endpoint;
 	struct op op = {.head = head, .source = at, .context = context, .peer = (uint32_t)to};
-	struct op **last = &e->ops;
+	const uint64_t began_ns = clock_ns();
+	struct op *queued;
 
 	op.region = region_of(e, at, head.total, desc, access[head.kind]);
 	RULE(to < e->av->peers && e->av->peer[to].inserted,
@@ -43,11 +45,12 @@ static ssize_t post(struct fid_ep *fid, struct head head, void *at, void *desc, 
 		return -FI_EIO;
 	if (head.flags & FI_INJECT)
 		memcpy(op.copy, at, head.total);
+	queued = memcpy(zeroed(sizeof(op)), &op, sizeof(op));
+	*(e->ops ? &e->last_op->next : &e->ops) = queued;
+	e->last_op = queued;
+	pace_charge(began_ns, e->domain->plan->post_ns);
 	if (head.kind != PACKET_READ)
-		pace_post(e, &op);
-	while (*last)
-		last = &(*last)->next;
-	*last = memcpy(zeroed(sizeof(op)), &op, sizeof(op));
+		pace_post(e, queued);
 	e->outstanding++;
 	return 0;
 }

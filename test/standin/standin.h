@@ -126,7 +126,7 @@ struct endpoint {
 	char name[NAME_BYTES];
 	bool enabled, cuda_forbidden;
 	uint32_t outstanding, receives;
-	struct op *ops;
+	struct op *ops, *last_op;
 	struct receive receive[MAX_RECEIVES];
 	struct pace pace;
 	int listener;
@@ -156,6 +156,7 @@ extern struct fi_ops_rma rma_ops;
 /* pace.c */
 bool pace_has_room(const struct endpoint *e, const struct peer *peer);
 void pace_post(struct endpoint *e, struct op *op);
+void pace_charge(uint64_t began_ns, uint64_t ns); /* spins until so long after that */
 void pace_progress(struct endpoint *e);
 void pace_close(struct endpoint *e);
 

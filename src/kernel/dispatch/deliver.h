@@ -26,7 +26,7 @@ struct seat {
 
 DEV_INLINE uint32_t local_expert(const struct route *route, uint64_t dst_index)
 {
-	return dst_expert(dst_index) - route->first_expert;
+	return dst_expert(dst_index) - route->first_in_node;
 }
 
 /* One thread: the n-th row that a source sends to a section, or UINT32_MAX if it sends fewer. */

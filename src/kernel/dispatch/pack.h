@@ -212,6 +212,7 @@ DEV_INLINE void pack_batch(const struct coop *coop, uint32_t chunk, struct slice
 	const struct route *route = &args->route;
 	char **tails = &coop->shmem->pack.tail[(size_t)b.first * route->topk];
 	uint32_t *words = &coop->shmem->pack.word[(size_t)b.first * route->topk];
+	uint16_t *first_experts = &coop->shmem->pack.first_expert[(size_t)b.first * route->topk];
 	struct departure departures[LANE_TURNS] = {{{0, 0, 0, 0}, 0, 0, NULL, NULL}};
 	const uint32_t firsts = departures_find(coop, chunk, s, b, departures);
 
@@ -220,6 +221,7 @@ DEV_INLINE void pack_batch(const struct coop *coop, uint32_t chunk, struct slice
 		const struct departure d = departures[lane_turn(p)];
 
 		tails[p] = d.at;
+		first_experts[p] = (uint16_t)node_first_expert(args, d.entry.node);
 		if (!IN_FULL(d.entry.node == NOBODY))
 			words[p] = head_rank_bit(local_rank_of(comm_of(args), d.entry.rank));
 		if (comm_of(args)->nodes > 1)
@@ -237,7 +239,8 @@ DEV_INLINE void pack_batch(const struct coop *coop, uint32_t chunk, struct slice
 		for (uint32_t rest = firsts & slot.siblings; rest; rest &= rest - 1) {
 			char *row = tails[lowest_bit(rest)];
 
-			row_dst_indices(args, row)[slot.k] = d.entry.dst_index;
+			row_dst_indices(args, row)[slot.k] =
+				d.entry.dst_index - first_experts[lowest_bit(rest)];
 			row_weights(args, row)[slot.k] = d.entry.weight;
 		}
 		if (has_bit(firsts, p))

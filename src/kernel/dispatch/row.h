@@ -15,6 +15,14 @@ DEV_INLINE float *row_weights(const struct kernel_args *args, char *row)
 	return (float *)(row_dst_indices(args, row) + args->route.topk);
 }
 
+/* The expert that a row's slots count from. Other nodes' slots may come out as anything else. */
+DEV_INLINE uint32_t node_first_expert(const struct kernel_args *args, uint32_t node)
+{
+	if (IN_FULL(!comm_of(args)->regular))
+		return 0;
+	return route_first_expert(&args->route, node * comm_of(args)->local_ranks);
+}
+
 DEV_INLINE struct row_ref buffer_row(const struct kernel_args *args, char *row)
 {
 	const struct row_ref ref = {row, row + args->row.scales_at, args->row.scale_bytes};
