@@ -1,7 +1,6 @@
 /* SPDX-License-Identifier: MIT */
 /* Endpoints, with their address vectors and completion queues. */
 #include "test/standin/lane.h"
-#include "util/clock.h"
 
 enum {
 	OPT_CUDA_API_PERMITTED = 10
@@ -73,12 +72,11 @@ static ssize_t cq_take(struct cq *cq, struct fi_cq_data_entry *out, size_t count
 static ssize_t cq_read(struct fid_cq *fid, void *out, size_t count)
 {
 	struct cq *cq = (struct cq *)fid;
-	ssize_t n;
+	const uint64_t began_ns = pace_progress(cq->endpoint);
+	const ssize_t n = cq_take(cq, out, count);
 
-	pace_progress(cq->endpoint);
-	n = cq_take(cq, out, count);
 	if (n > 0)
-		pace_charge(clock_ns(), (uint64_t)n * cq->endpoint->domain->plan->entry_ns);
+		pace_charge(began_ns, (uint64_t)n * cq->endpoint->domain->plan->entry_ns);
 	return n;
 }
 

@@ -14,8 +14,9 @@ enum {
 	MOVERS = ENGINE_LANES / WARP - 2,
 	LOADS = 8, /* that a lane has in flight */
 	PIECE_BYTES = WARP * LOADS * sizeof(uint4),
-	FETCH = WARP / COPY_WORDS, /* copies that one poll can find */
-	HELD = 2 * FETCH,
+	FETCH = WARP / COPY_WORDS, /* copies that one load can find */
+	BURST = 4,		   /* loads of a poll, if the last has found some */
+	HELD = 4 * BURST * FETCH,
 };
 
 /* Counts start with the launch. `last` is the final count of copies plus one, once it is known. */
@@ -74,23 +75,31 @@ DEV_INLINE void copies_fetch(const struct engine_queue *q, uint64_t first, uint6
 {
 	const uint32_t ahead = threadIdx.x / COPY_WORDS, word = threadIdx.x % COPY_WORDS;
 	uint64_t busy_ns = clock_ns();
-	uint32_t n = 0;
+	uint32_t n = 0, loads = 1;
 
 	do {
-		uint64_t at = first + n + ahead, value;
-		uint32_t stale, found;
+		const uint32_t before = n;
+		uint64_t values[BURST];
 
-		if (n - count_agreed(&done) > HELD - FETCH) {
-			__nanosleep(100);
+		if (n - count_agreed(&done) > HELD - BURST * FETCH)
 			continue;
+#pragma unroll
+		for (uint32_t i = 0; i < BURST; i++) {
+			const uint64_t at = first + n + i * FETCH + ahead;
+
+			values[i] = i < loads ? host_get(&q->copies[at % ENGINE_COPIES][word]) : 0;
 		}
-		value = host_get(&q->copies[at % ENGINE_COPIES][word]) ^ lap_of(at);
-		stale = __ballot_sync(ALL, value >> LAP_SHIFT != 0);
-		found = stale ? (__ffs(stale) - 1) / COPY_WORDS : FETCH;
-		if (ahead < found)
+#pragma unroll
+		for (uint32_t i = 0; i < BURST && n == before + i * FETCH; i++) {
+			const uint64_t value = values[i] ^ lap_of(first + n + ahead);
+			const uint32_t stale = __ballot_sync(ALL, value >> LAP_SHIFT != 0);
+
 			held[(n + ahead) % HELD][word] = value;
-		if (found) {
-			count_set(&fetched, n += found);
+			n += stale ? (__ffs(stale) - 1) / COPY_WORDS : FETCH;
+		}
+		loads = n == before ? 1 : BURST;
+		if (n != before) {
+			count_set(&fetched, n);
 			busy_ns = clock_ns();
 		}
 	} while (__any_sync(ALL, clock_ns() - busy_ns < idle_ns));
@@ -121,16 +130,20 @@ DEV_INLINE void copies_move(uint32_t mover)
 {
 	uint32_t at = mover * PIECE_BYTES;
 
-	for (uint32_t n = 0;; count_set(&moved[mover], ++n)) {
+	for (uint32_t n = 0, known = 0;; n++) {
 		const uint64_t *copy = held[n % HELD];
 		uint32_t bytes;
 
-		while (count_agreed(&fetched) == n) {
+		if (n == known)
+			count_set(&moved[mover], n);
+		while (n == known && (known = count_agreed(&fetched)) == n) {
 			if (count_agreed(&last) == n + 1)
 				return;
 			__nanosleep(40);
 		}
 		bytes = (uint32_t)copy[COPY_BYTES];
+		if (at < bytes)
+			count_set(&moved[mover], n);
 		for (; at < bytes; at += MOVERS * PIECE_BYTES)
 			piece_move((char *)copy[COPY_TO] + at, (char *)copy[COPY_FROM] + at,
 				   MIN(bytes - at, (uint32_t)PIECE_BYTES));

@@ -49,12 +49,12 @@ static uint64_t copy_post(struct endpoint *e, const struct peer *peer, const str
 	return gpu_post(op->region->gpu, peer->region + offset, op->source, h->total);
 }
 
-void pace_post(struct endpoint *e, struct op *op)
+void pace_post(struct endpoint *e, struct op *op, uint64_t posted_ns)
 {
 	struct peer *peer = &e->av->peer[op->peer];
 	struct lane *l = peer->out;
 	struct flight *f = &l->flights[l->posted % LANE_FLIGHTS];
-	uint64_t now_ns = clock_ns(), start_ns = MAX(now_ns, e->pace.egress_ns);
+	const uint64_t start_ns = MAX(posted_ns, e->pace.egress_ns);
 
 	if (op->region->gpu) {
 		op->copy_number = copy_post(e, peer, op);
@@ -241,7 +241,7 @@ static bool arrival_end(struct endpoint *e, uint64_t now_ns)
 	return true;
 }
 
-void pace_progress(struct endpoint *e)
+uint64_t pace_progress(struct endpoint *e)
 {
 	uint64_t now_ns;
 
@@ -250,6 +250,7 @@ void pace_progress(struct endpoint *e)
 	ops_advance(e, now_ns);
 	while ((e->pace.lane || arrival_begin(e, now_ns)) && arrival_end(e, now_ns))
 		;
+	return now_ns;
 }
 
 void pace_close(struct endpoint *e)

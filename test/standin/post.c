@@ -48,10 +48,10 @@ static ssize_t post(struct fid_ep *fid, struct head head, void *at, void *desc, 
 	queued = memcpy(zeroed(sizeof(op)), &op, sizeof(op));
 	*(e->ops ? &e->last_op->next : &e->ops) = queued;
 	e->last_op = queued;
-	pace_charge(began_ns, e->domain->plan->post_ns);
 	if (head.kind != PACKET_READ)
-		pace_post(e, queued);
+		pace_post(e, queued, began_ns + e->domain->plan->post_ns);
 	e->outstanding++;
+	pace_charge(began_ns, e->domain->plan->post_ns);
 	return 0;
 }
 

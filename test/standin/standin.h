@@ -155,9 +155,9 @@ extern struct fi_ops_rma rma_ops;
 
 /* pace.c */
 bool pace_has_room(const struct endpoint *e, const struct peer *peer);
-void pace_post(struct endpoint *e, struct op *op);
+void pace_post(struct endpoint *e, struct op *op, uint64_t posted_ns);
 void pace_charge(uint64_t began_ns, uint64_t ns); /* spins until so long after that */
-void pace_progress(struct endpoint *e);
+uint64_t pace_progress(struct endpoint *e);	  /* returns when it began */
 void pace_close(struct endpoint *e);
 
 /* gpu.c */
