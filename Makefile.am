@@ -45,16 +45,16 @@ PLAN_FILES = src/plan/chain.c src/plan/chain.h src/plan/items.h \
 KERNEL_FILES = src/kernel/arch.h src/kernel/batch.h src/kernel/chunk.h src/kernel/coop.h \
 	src/kernel/counters.h src/kernel/counts.h src/kernel/echo.h src/kernel/flow.h \
 	src/kernel/fp8.h src/kernel/header.h src/kernel/kernel.h src/kernel/launch.h \
-	src/kernel/lone.h src/kernel/slices.h src/kernel/masks.h src/kernel/rows.h src/kernel/shmem.h \
+	src/kernel/lone.h src/kernel/slices.h src/kernel/masks.h src/kernel/roster.h src/kernel/rows.h src/kernel/shmem.h \
 	src/kernel/spoil.h src/kernel/stamped.h src/kernel/tile.h src/kernel/weights.h \
 	src/kernel/arch/cpu.h src/kernel/arch/cpu_cells.h src/kernel/arch/cpu_coop.h \
 	src/kernel/arch/cpu_rows.h src/kernel/arch/cuda.cuh src/kernel/arch/cuda_cells.cuh \
 	src/kernel/arch/cuda_move.cuh src/kernel/arch/cuda_pieces.cuh src/kernel/arch/cuda_sum.cuh \
 	src/kernel/combine/combine.h src/kernel/combine/direct.h src/kernel/combine/direct_sum.h \
-	src/kernel/combine/final.h src/kernel/combine/grads.h src/kernel/combine/lend.h \
-	src/kernel/combine/lone.h src/kernel/combine/reduce.h src/kernel/combine/staging.h \
+	src/kernel/combine/final.h src/kernel/combine/grads.h src/kernel/combine/headers.h src/kernel/combine/lend.h \
+	src/kernel/combine/lone.h src/kernel/combine/lots.h src/kernel/combine/reduce.h src/kernel/combine/sparse.h src/kernel/combine/staging.h \
 	src/kernel/combine/stamped.h src/kernel/combine/sum.h src/kernel/combine/tagged.h src/kernel/combine/terms.h \
-	src/kernel/combine/work.h src/kernel/dispatch/count.h src/kernel/dispatch/deliver.h \
+	src/kernel/combine/work.h src/kernel/dispatch/arrivals.h src/kernel/dispatch/count.h src/kernel/dispatch/deliver.h \
 	src/kernel/dispatch/dispatch.h src/kernel/dispatch/lone.h src/kernel/dispatch/offer.h \
 	src/kernel/dispatch/outputs.h src/kernel/dispatch/pack.h src/kernel/dispatch/plan.h \
 	src/kernel/dispatch/pull.h src/kernel/dispatch/report.h src/kernel/dispatch/row.h \
@@ -62,7 +62,7 @@ KERNEL_FILES = src/kernel/arch.h src/kernel/batch.h src/kernel/chunk.h src/kerne
 	src/kernel/dispatch/work.h src/kernel/transport/buffers.h src/kernel/transport/credit.h \
 	src/kernel/transport/fail.h src/kernel/transport/places.h src/kernel/transport/put.h \
 	src/kernel/transport/signal.h src/kernel/transport/wait.h src/kernel/transport/windows.h
-PROXY_FILES = src/proxy/ctrl_msg.c src/proxy/proxy.c src/proxy/proxy.h src/proxy/rail.c \
+PROXY_FILES = src/proxy/credits.c src/proxy/ctrl_msg.c src/proxy/proxy.c src/proxy/proxy.h src/proxy/rail.c \
 	src/proxy/rail.h src/proxy/rest.h
 SETUP_FILES = src/setup/bootstrap.c src/setup/bootstrap.h src/setup/comm.c src/setup/comm.h \
 	src/setup/host_info.c src/setup/host_info.h src/setup/mirror.c src/setup/mirror.h src/setup/net.c src/setup/net.h \
@@ -187,7 +187,7 @@ bin_PROGRAMS = ferry_info
 ferry_info_SOURCES = src/tools/ranks.c src/tools/ranks.h src/tools/ferry_info.c \
 	src/tools/info.h src/tools/check_raw.c src/tools/selftest.c src/tools/status.c \
 	src/tools/check_calls.c src/tools/survey.c src/tools/check.h src/tools/bug_report.c \
-	src/tools/facts.c src/tools/facts.h src/tools/launcher.c src/tools/launcher.h \
+	src/tools/facts.c src/tools/facts.h src/tools/forecast.c src/tools/forecast.h src/tools/launcher.c src/tools/launcher.h \
 	src/tools/processes.c src/tools/processes.h src/tools/rendezvous.c src/tools/rendezvous.h \
 	src/tools/results.c src/tools/results.h src/tools/tcp.c src/tools/tcp.h
 ferry_info_LDADD = $(TOOL_LIBS)
@@ -285,8 +285,8 @@ check_PROGRAMS += ferry_unit
 TESTS += ferry_unit test/support/filters.sh
 ferry_unit_SOURCES = test/support/main.c test/unit/blame.c test/unit/chain.c test/unit/cluster.c \
 	test/unit/cluster.h test/unit/cores.c test/unit/divisors.c test/unit/fabric.c test/support/fakes.c \
-	test/unit/fp8.c test/unit/plan.c test/unit/work.c
-ferry_unit_LDADD = libinner.la $(CRITERION_LIBS) -ldl
+	test/unit/fp8.c test/unit/plan.c test/unit/scale.c test/unit/work.c src/tools/forecast.c
+ferry_unit_LDADD = $(TOOL_LIBS) $(CRITERION_LIBS) -ldl
 
 check_PROGRAMS += ferry_test
 TESTS += ferry_test
@@ -304,7 +304,7 @@ ferry_test_SOURCES = $(TEAM_TESTS) test/api/agreement.c test/api/counters.c test
 	test/api/reuse.c test/api/settings.c test/api/shapes.c test/api/signals.c \
 	test/faults/strangers.c test/api/threads.c test/api/weights.c test/api/wire.c
 ferry_test_SOURCES += test/support/main.c test/tools/trace.c test/api/allocation.c \
-	test/api/arrays.c test/api/direct.c test/api/stamped.c test/support/inside.c test/support/inside.h
+	test/api/arrays.c test/api/direct.c test/api/many.c test/api/stamped.c test/support/inside.c test/support/inside.h
 ferry_test_LDADD = libtrace.la libcheck.la libferry.la $(CRITERION_LIBS) -ldl
 ferry_test_LDFLAGS = -Wl,--export-dynamic-symbol=InitializeInjectionNvtx2
 ferry_test_SOURCES += test/tools/nccl_host.c test/tools/nccl_host.h
@@ -400,7 +400,7 @@ dist_plots_DATA = docs/plots/paced.svg docs/plots/rivals.svg docs/plots/scaling.
 	docs/plots/sweep.svg docs/plots/wire.svg docs/plots/report.png
 EXTRA_DIST = src/gpu/echo.cu src/gpu/kernels.cu CONTRIBUTING.md test/builds/coops test/builds/cxx.cc \
 	test/builds/cxx.sh test/support/filters.sh .clang-format .clang-tidy CHANGELOG.md \
-	MANIFEST.in README perf/measuring.py perf/model.py perf/overlap.py perf/plots.py \
+	MANIFEST.in README perf/measuring.py perf/overlap.py perf/plots.py \
 	perf/profile_check.py perf/step_time.py \
 	perf/ring.cu pyproject.toml python scripts setup.py src/libferry.map test/builds/aarch64.sh \
 	test/fuzz/fuzz.sh test/providers/hosts.sh test/tools/info.py test/builds/installed.sh \

@@ -69,7 +69,7 @@ struct ferry_opts {
 
 	/* Where these are zero, the variable beside each decides. ferry_info --env lists all. */
 	const char *provider;	 /* FERRY_PROVIDER: a libfabric provider */
-	uint64_t window_bytes;	 /* FERRY_WINDOW_BYTES: the rank's memory budget; 256 MiB */
+	uint64_t window_bytes;	 /* FERRY_WINDOW_BYTES: the rank's memory budget; see below */
 	uint32_t timeout_ms;	 /* FERRY_TIMEOUT_MS: the deadline of each wait; 100 s */
 	uint32_t ranks_per_node; /* FERRY_RANKS_PER_NODE: splits a machine into nodes */
 
@@ -78,7 +78,8 @@ struct ferry_opts {
 
 	/*
 	 * A group serves calls of any shape. Give the one you expect, and create checks that all
-	 * ranks expect the same and that a BF16 row of it fits the window.
+	 * ranks expect the same and that a BF16 row of it fits the window. Without a budget, the
+	 * window is 256 MiB at most, unless a larger one lets that shape fit its send half.
 	 */
 	uint32_t max_tokens, hidden, experts, topk;
 
@@ -101,7 +102,7 @@ struct ferry_opts {
  */
 int ferry_group_create(const struct ferry_opts *opts, struct ferry_group **group);
 
-/* Local. The most that a rank of such a group allocates, on any nodes, as the variables stand. */
+/* Local. The most that a rank allocates if it gives no shape, on any nodes, as variables stand. */
 int ferry_window_bytes(uint32_t ranks, uint64_t *bytes);
 
 /* Waits for the GPU and for this rank's last writes, then frees the group. Accepts NULL. */

@@ -8,7 +8,7 @@
 enum {
 	RING_LINKS = 32,
 	RING_SLOTS = RING_LINKS * MAX_BUF_SLOTS, /* a signal each, and a descriptor of the ring */
-	MAX_SEQ = 1 << (31 - IMM_SEQ_SHIFT), /* that imm_data can mean while no round is consumed */
+	MAX_SEQ = IMM_ROUNDS / 2, /* that imm_data can mean while no round is consumed */
 };
 
 /* All of a run's host memory. */

@@ -50,7 +50,7 @@ static ssize_t write_message(struct fid_ep *ep, const struct fi_msg_rma *m, uint
 	const uint64_t data = m->data, to = m->rma_iov->addr, bytes = m->msg_iov->iov_len;
 	uint32_t slot =
 		(uint8_t)(data >> IMM_SIGNAL_SHIFT) * RING_LINKS + (uint32_t)(data & LINK_MASK);
-	uint32_t seq = (uint32_t)data >> IMM_SEQ_SHIFT;
+	uint32_t seq = (uint32_t)data >> IMM_ROUND_SHIFT;
 
 	(void)ep, (void)flags;
 	if (echo.gate && !echo.counts.writes) {

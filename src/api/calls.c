@@ -93,6 +93,9 @@ static int channel_choose(const struct open_calls *open, struct kernel_args *arg
 		return error_set(EBUSY,
 				 "two calls are open, which is the limit: complete one first");
 	args->transport.channel = channel;
+	/* Calls that have taken the channels in turn will probably go on so. */
+	args->call.credit_rides = kind_of(args) >= CALL_DISPATCH && channel != open->last_channel &&
+				  !open->ids[!channel];
 	other = &open->args[!channel];
 	if (open->ids[!channel] && other->route.head == args->route.head &&
 	    (args->call.new_route || other->call.new_route))
@@ -110,6 +113,7 @@ static int call_resume(const struct kernel_args *route, struct request *r)
 	if (r->id)
 		return error_set(EINVAL, "a dispatch that its route has announced runs whole");
 	r->args.transport.channel = route->transport.channel;
+	call->credit_rides = route->call.credit_rides;
 	call->shape[SHAPE_KIND] = CALL_ROUTE_AND_DISPATCH;
 	call->vote = route->call.vote;
 	if (memcmp(call->shape, route->call.shape, sizeof(call->shape)) != 0)
@@ -181,6 +185,7 @@ static int call_start(struct ferry_group *g, struct request *r)
 	if (err)
 		return err;
 	g->open.paused = false;
+	g->open.last_channel = r->args.transport.channel;
 	err = launch_outcome(g, r);
 	if (!err && r->id)
 		*r->id = call_keep_open(&g->open, &r->args);

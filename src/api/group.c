@@ -21,6 +21,7 @@ static int proxy_start(struct ferry_group *g)
 		.local_ranks = c->map.local_ranks,
 		.links = c->map.net_links,
 		.masks = c->map.masks,
+		.regular = c->map.regular,
 		.peers = c->map.peers,
 		.back_links = c->map.back_links,
 		.timeout_ms = c->config.opts.timeout_ms,
@@ -124,6 +125,7 @@ int group_create(const struct ferry_opts *opts, const struct settings *settings,
 		group_free(g);
 		return err;
 	}
+	g->open.last_channel = 1;
 	g->meetings = (struct meetings){.comm = g->comm, .health = &g->health};
 	group_report(g->comm);
 	budget_join(&g->budget, g->comm);

@@ -11,7 +11,7 @@
 
 /* Calls that have had a launch, and still need another. */
 struct open_calls {
-	uint32_t last_id;
+	uint32_t last_id, last_channel;
 	uint32_t ids[CHANNELS]; /* or 0 */
 	struct kernel_args args[CHANNELS];
 	bool paused; /* a route has announced a dispatch, which has yet to come */

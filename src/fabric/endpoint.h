@@ -15,6 +15,7 @@ enum {
 	ENDPOINT_BATCH = 32, /* immediates that one poll can return */
 	/* The low bits of imm_data are the link that it leaves or arrives by. */
 	ENDPOINT_LINK_BITS = 11,
+	ENDPOINT_OWN_BITS = 12,	 /* those, and one that the caller leaves 0 */
 	CTRL_PAYLOAD_BYTES = 24, /* at most */
 };
 

@@ -73,9 +73,7 @@ static int message_read(struct endpoint *ep, const struct ctrl_msg *msg)
 	l = &ep->links[msg->link];
 	l->heard = true;
 	l->pause_ends_ns = 0;
-	/* Messages may overtake each other. */
-	if (msg->taken - l->acked <= l->sent - l->acked)
-		l->acked = msg->taken;
+	count_learn(&l->acked, msg->taken, l->sent);
 	if (msg->kind == CTRL_GOODBYE)
 		goodbye_take(ep, msg->link);
 	else if (msg->kind && ep->listener.received)
@@ -223,7 +221,10 @@ static uint32_t arrivals_take(struct endpoint *ep, uint32_t imm_data[ENDPOINT_BA
 		imm_data[n] = ep->arrivals[ep->returned++ % MAX_UNREAD];
 		l = &ep->links[link_of(imm_data[n])];
 		l->taken++;
-		/* Messages that go anyway usually say so sooner. */
+		if (imm_data[n] & IMM_ACK)
+			count_learn(&l->acked, l->acks_got += ack_step(ep), l->sent);
+		imm_data[n] &= ~(uint32_t)IMM_ACK;
+		/* Writes and messages that go anyway usually say so sooner. */
 		if (l->taken - l->taken_told >= DIV_UP(ep->quota, 2))
 			message_make_due(ep, link_of(imm_data[n]));
 	}

@@ -28,12 +28,13 @@ static int write_submit(struct endpoint *ep, uint32_t imm_data, uint64_t from, u
 			uint64_t bytes)
 {
 	struct link *l = &ep->links[link_of(imm_data)];
+	const bool acks = ep->peers.immediates && l->taken - l->acks_sent >= ack_step(ep);
 	struct op *op;
 	int err;
 
 	if (link_is_full(ep, l))
 		return -EAGAIN;
-	op = op_take(ep, OP_WRITE, imm_data, ESSENTIAL);
+	op = op_take(ep, OP_WRITE, imm_data | (acks ? IMM_ACK : 0), ESSENTIAL);
 	if (!op)
 		return -EAGAIN;
 	op->bytes = bytes;
@@ -43,6 +44,8 @@ static int write_submit(struct endpoint *ep, uint32_t imm_data, uint64_t from, u
 	if (err)
 		return err;
 	l->sent++;
+	if (acks)
+		count_learn(&l->taken_told, l->acks_sent += ack_step(ep), l->taken);
 	traffic_count(ep, bytes);
 	return 0;
 }

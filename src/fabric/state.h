@@ -14,10 +14,11 @@ enum {
 	LEAST_OPS = 256,
 	MOST_OPS = 4096,
 
-	MAX_UNREAD = 4096,	  /* imm_data on their way to one endpoint, from all its peers */
-	MAX_QUOTA = 512,	  /* from one peer */
-	CTRL_IMM_DATA = 4,	  /* in one message, which efa-direct can then inject */
-	CTRL_GOODBYE = UINT8_MAX, /* the kind of a link's last message */
+	MAX_UNREAD = 4096, /* imm_data on their way to one endpoint, from all its peers */
+	MAX_QUOTA = 512,   /* from one peer */
+	IMM_ACK = 1 << ENDPOINT_LINK_BITS, /* its sender has taken ack_step() more */
+	CTRL_IMM_DATA = 4,		   /* in one message, which efa-direct can then inject */
+	CTRL_GOODBYE = UINT8_MAX,	   /* the kind of a link's last message */
 };
 
 /* The only message. With no payload and no imm_data, it is a handshake, or only says `taken`. */
@@ -78,6 +79,7 @@ struct link {
 	uint32_t sent, acked;		/* accepted for the peer; those that it has taken */
 	uint32_t lost;			/* of those sent, the ones that it will never take */
 	uint32_t taken, taken_told;	/* from the peer; those that it knows to be taken */
+	uint32_t acks_sent, acks_got;	/* what the IMM_ACK of all writes each way add up to */
 	uint32_t pending[IMPORTANCES];	/* operations */
 	uint32_t queued, *queue;	/* [quota] imm_data that await a message */
 	bool due;			/* it needs a message, */
@@ -165,6 +167,19 @@ static inline size_t ops_bytes(const struct endpoint *ep)
 static inline uint32_t receive_room(const struct endpoint *ep)
 {
 	return ep->receives / 2;
+}
+
+/* With as many writes each way, these acks suffice, and no message need tell what was taken. */
+static inline uint32_t ack_step(const struct endpoint *ep)
+{
+	return DIV_UP(ep->quota, 4);
+}
+
+/* Counts may overtake each other, so this only ever moves `known` on, as far as `limit`. */
+static inline void count_learn(uint32_t *known, uint32_t told, uint32_t limit)
+{
+	if (told - *known <= limit - *known)
+		*known = told;
 }
 
 /*

@@ -78,6 +78,11 @@
 	ROLLED                                                                                     \
 	for (uint32_t i = warp(); (i) < (n); (i) += WARPS)
 
+/* The same from the last warp. */
+#define warp_for_from_last(i, n)                                                                   \
+	ROLLED                                                                                     \
+	for (uint32_t i = WARPS - 1 - warp(); (i) < (n); (i) += WARPS)
+
 /*
  * Shares out up to 32 among a warp's lanes. A lane keeps what it has for each in an array of
  * LANE_TURNS, at lane_turn(i): on a GPU, that is one register.
@@ -129,6 +134,11 @@ DEV_INLINE bool is_spare_thread(void)
 	return tid() == COOP_THREADS - 1 - COOP_THREADS / 4;
 }
 
+DEV_INLINE bool is_spare_warp(void)
+{
+	return warp() == (COOP_THREADS - 1 - COOP_THREADS / 4) / LANES;
+}
+
 /* Barriers that tell whether something holds for every thread, or for any. */
 DEV_INLINE bool coop_all(bool yes)
 {
@@ -167,6 +177,17 @@ DEV_INLINE uint32_t bits_to_count(uint32_t n)
 DEV_INLINE uint32_t bits_before(uint32_t bits, uint32_t n)
 {
 	return bit_count(bits & bits_below(n));
+}
+
+/* Where the n-th of these bits is, if they count from 0. */
+DEV_INLINE uint32_t nth_bit(uint32_t bits, uint32_t n)
+{
+	uint32_t at = 0;
+
+	UNROLL
+	for (uint32_t step = 16; step; step /= 2)
+		at += bits_before(bits, at + step) <= n ? step : 0;
+	return at;
 }
 
 /* Of `all` things, how many are among the `most` from `first`. */

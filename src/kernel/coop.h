@@ -26,10 +26,12 @@ enum coop_state {
 	HAS_COUNTS = 2,
 	HAS_PLAN = 4,
 	HAS_OFFERS = 8,
-	HAS_INTENT = 16, /* its rank has told the node */
-	TRIES = 32,	 /* a stamped call, and has not yet found a rank that does not */
-	HAS_AGREED = 64, /* all ranks try the same */
-	CREDITED = 128,	 /* times 1 + this call's rounds that everyone has consumed */
+	HAS_INTENT = 16,   /* its rank has told the node */
+	TRIES = 32,	   /* a stamped call, and has not yet found a rank that does not */
+	HAS_AGREED = 64,   /* all ranks try the same */
+	HAS_HEADERS = 128, /* those of all other nodes */
+	HAS_FIRSTS = 256,  /* and their first chunks */
+	CREDITED = 512,	   /* times 1 + this call's rounds that everyone has consumed */
 };
 
 /* Each thread has its own copy, and all copies are equal. */

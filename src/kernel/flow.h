@@ -126,6 +126,24 @@ DEV_INLINE struct row_ref array_row(const struct array *array, uint32_t row)
 	return ref;
 }
 
+/* Moves an array's addresses by so many bytes, modulo 2^64. */
+DEV_INLINE struct array array_moved(struct array array, uintptr_t by)
+{
+	/* NOLINTBEGIN(performance-no-int-to-ptr) */
+	array.rows = (char *)((uintptr_t)array.rows + by);
+	array.scales = (char *)((uintptr_t)array.scales + by);
+	/* NOLINTEND(performance-no-int-to-ptr) */
+	return array;
+}
+
+/* The row that lies so many bytes after its first, modulo 2^64, as do its scales. */
+DEV_INLINE struct row_ref array_row_at(const struct array *array, uint64_t offset)
+{
+	const struct array moved = array_moved(*array, offset);
+
+	return array_row(&moved, 0);
+}
+
 /* The array's rows from one of them on. */
 DEV_INLINE struct array array_from(struct array array, uint32_t row)
 {

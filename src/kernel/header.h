@@ -3,7 +3,7 @@
 #ifndef FERRY_KERNEL_HEADER_H
 #define FERRY_KERNEL_HEADER_H
 
-#include "kernel/chunk.h"
+#include "kernel/slices.h"
 #include "kernel/transport/buffers.h"
 #include "kernel/transport/put.h"
 
@@ -41,47 +41,113 @@ DEV_INLINE void intent_send(const struct coop *coop, uint32_t intent)
 				      coop->shmem->seq + intent);
 }
 
-/* Starts on the header for a node, once its buffer has room. Returns where its body goes. */
-DEV_INLINE void *header_begin(const struct coop *coop, uint32_t node)
+DEV_INLINE struct node_span nodes_part(uint32_t nodes, uint32_t part, struct divisor parts)
 {
-	const struct kernel_args *args = coop->args;
-	struct header *header =
-		(struct header *)buffer_for_node(&args->transport, node, SEND_BUFFER);
+	const struct slice s = part_of(nodes, part, parts);
+	const struct node_span span = {s.token, s.token + s.n};
 
-	if (args->transport.boxes && !(coop->state & HAS_INTENT))
-		intent_send(coop, INTENT_UNSTAMPED);
-	coop_for_from_last (field, SHAPE_FIELDS)
-		header->shape[field] = own_shape(coop, field);
-	if (is_spare_thread()) {
-		header->tokens = args->route.tokens;
-		header->vote = args->call.vote;
-		header->in_place = args->schedule.in_place;
-	}
-	return header + 1;
+	return span;
 }
 
-/* Sends it, with a body of so many 32-bit words. */
-DEV_INLINE void header_end(const struct coop *coop, uint32_t node, uint32_t words)
+DEV_INLINE bool span_has_node(const struct dev_comm *comm, struct node_span span, uint32_t node)
+{
+	return rotate(node, comm->nodes - 1 - comm->node, comm->nodes) - span.first <
+	       span.end - span.first;
+}
+
+/* One thread: the header for a node, or NULL if that is masked. With masks, a node is a rank. */
+DEV_INLINE struct header *header_for(const struct transport *t, uint32_t node)
+{
+	if (node != t->comm.node && is_masked(&t->comm, node))
+		return NULL;
+	return (struct header *)buffer_for_node(t, node, SEND_BUFFER);
+}
+
+/* The same for each of a span's nodes that is `step` after the last, from its n-th. */
+#define header_for_each(header, t, span, nth, step)                                                \
+	ROLLED                                                                                     \
+	for (uint32_t header##_nth = (span).first + (nth); header##_nth < (span).end;              \
+	     header##_nth += (step))                                                               \
+		for (struct header *header = header_for(t, header_node(&(t)->comm, header##_nth)); \
+		     header; (header) = NULL)
+
+/* Fills in the headers for some nodes, once their buffers have room. A body follows each. */
+DEV_INLINE void headers_begin(const struct coop *coop, struct node_span span)
+{
+	const struct kernel_args *args = coop->args;
+	const struct transport *t = &args->transport;
+
+	if (t->boxes && !(coop->state & HAS_INTENT))
+		intent_send(coop, INTENT_UNSTAMPED);
+	coop_for_from_middle (p, (span.end - span.first) * SHAPE_FIELDS)
+		header_for_each (header, t, span, p / SHAPE_FIELDS, t->comm.nodes)
+			header->shape[p % SHAPE_FIELDS] = own_shape(coop, p % SHAPE_FIELDS);
+	if (is_spare_warp()) {
+		const uint32_t credit = t->comm.links ? credit_to_carry(t) : 0;
+
+		header_for_each (header, t, span, lane(), LANES) {
+			header->tokens = args->route.tokens;
+			header->vote = args->call.vote;
+			header->in_place = args->schedule.in_place;
+			header->credit = credit;
+		}
+	}
+}
+
+/* Sends them by themselves. */
+DEV_INLINE void headers_send(const struct coop *coop, struct node_span span, uint32_t bytes)
 {
 	const struct transport *t = transport_of(coop);
 
 	coop_sync();
-	if (node == t->comm.node)
+	coop_for_from_middle (i, MIN(span.end, t->comm.nodes - 1) - span.first)
+		put_signal(t, node_info_of(&t->comm, header_node(&t->comm, span.first + i)).link,
+			   SIGNAL_HEADER, header_seq(coop), 0, bytes);
+	if (span.end == t->comm.nodes)
 		signal_local(t, SIGNAL_HEADER, header_seq(coop));
-	else if (is_first_thread())
-		put_signal(t, node_info_of(&t->comm, node).link, SIGNAL_HEADER, header_seq(coop), 0,
-			   (uint32_t)sizeof(struct header) + 4 * words);
 }
 
-/* With masks, a node is a rank. */
-DEV_INLINE bool node_is_masked(const struct dev_comm *comm, uint32_t node)
+/*
+ * Before a wait for all headers. Hundreds of threads that each polled a link's would clog the bus,
+ * so this awaits each proxy's word for all of them. If that takes long, it leaves them to the
+ * single waits, which know whom to blame.
+ */
+DEV_INLINE void headers_gather(struct coop *coop)
 {
-	return node != comm->node && coop_is_masked(comm, node);
+	const struct transport *t = transport_of(coop);
+	const struct dev_comm *comm = &t->comm;
+	uint64_t least = UINT64_MAX;
+
+	if (comm->nodes == 1 || needs_tables(comm) || IN_FULL(t->wait_ns) ||
+	    coop->state & HAS_HEADERS)
+		return;
+	coop_for (holder, comm->local_ranks) {
+		uint64_t *copy =
+			own_signal_copy(t, rank_of_local(comm, holder), SIGNAL_ALL_HEADERS);
+		const uint64_t seen =
+			copy_wait(t, copy,
+				  signal_in_host(comm, holder, 0, t->channel, SIGNAL_ALL_HEADERS),
+				  header_seq(coop), FAULT_NONE, link_peer(comm, 0))
+				.value;
+
+		least = MIN(least, seen);
+	}
+	if (coop_all(least > header_seq(coop)))
+		coop->state |= HAS_HEADERS | HAS_FIRSTS;
+	else if (coop_all(least >= header_seq(coop)))
+		coop->state |= HAS_HEADERS;
 }
 
-/* Any one thread. */
+/* Any one thread, as is the next. */
+DEV_INLINE bool is_remote(const struct coop *coop, uint32_t source)
+{
+	return place_of(comm_of(coop->args), source).node != comm_of(coop->args)->node;
+}
+
 DEV_INLINE bool header_wait(const struct coop *coop, uint32_t source)
 {
+	if (coop->state & HAS_HEADERS && is_remote(coop, source))
+		return true;
 	return source_wait(transport_of(coop), source, SIGNAL_HEADER, header_seq(coop),
 			   FAULT_WAIT_HEADER);
 }
@@ -124,13 +190,15 @@ DEV_NOINLINE void peers_mask_if_excluded(const struct dev_comm *comm)
 }
 
 /* Waits for every header before any is judged, so that every rank can find the same difference. */
-DEV_INLINE bool headers_await(const struct coop *coop, enum header_scope scope)
+DEV_INLINE bool headers_await(struct coop *coop, enum header_scope scope)
 {
 	const struct dev_comm *comm = comm_of(coop->args);
 	bool ok = true;
 
 	if (IN_FULL(comm->masks) && scope == HEADERS_OF_ALL)
 		peers_mask_if_excluded(comm);
+	if (scope == HEADERS_OF_ALL)
+		headers_gather(coop);
 	coop_for (i, scope_ranks(comm, scope))
 		ok = ok && header_wait(coop, scope_rank(comm, i));
 	if (!coop_all(ok))

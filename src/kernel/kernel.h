@@ -74,7 +74,7 @@ DEV_INLINE void lone_run(const struct kernel_args *args, struct shmem *shmem,
 	struct coop coop = coop_of(args, shmem, false, false);
 
 	if (!combines)
-		lone_dispatch_begin(&coop, place);
+		own_tile_clear(&coop);
 	launch_begin(args, place);
 	stream_release();
 	if (combines)

@@ -106,7 +106,8 @@ DEV_NOINLINE void masks_end(const struct kernel_args *args, struct shmem *shmem)
 }
 
 /* For the last coop of a call: moves the channel on, and reports all its rounds as consumed. */
-DEV_INLINE void call_end(const struct coop *coop, uint64_t reduce_steps, bool reads_only)
+DEV_INLINE void call_end(const struct coop *coop, uint64_t reduce_steps, bool in_rounds,
+			 bool reads_only)
 {
 	const struct kernel_args *args = coop->args;
 	struct channel *channel = own_channel(&args->transport);
@@ -120,6 +121,9 @@ DEV_INLINE void call_end(const struct coop *coop, uint64_t reduce_steps, bool re
 		channel->reduce_steps = coop->shmem->reduce_steps + reduce_steps;
 	}
 	credit_report(&args->transport, seq, reads_only);
+	if (comm_of(args)->links && (in_rounds || !args->call.credit_rides) && is_spare_thread())
+		store_after_reads_sys(
+			&own_host_ctrl(comm_of(args))->credit_due[args->transport.channel], seq);
 	if (IN_FULL(comm_of(args)->masks))
 		masks_end(args, coop->shmem);
 	else
@@ -161,7 +165,7 @@ DEV_INLINE bool launch_end(const struct coop *coop, uint64_t reduce_steps, bool 
 		if (is_first_thread())
 			channel->counted = channel->planned = 0;
 	} else if (args->call.halves & HALF_COMPLETE) {
-		call_end(coop, reduce_steps, reads_only);
+		call_end(coop, reduce_steps, in_rounds, reads_only);
 	} else if (combines && !in_rounds) {
 		loans_return(coop);
 	}

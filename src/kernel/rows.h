@@ -3,15 +3,13 @@
  * The operations that touch the rows' bytes. Each device defines them in arch/, and cuts rows into
  * pieces as it likes.
  *
- *   rows_move(flow, from, order, moves, width)
- *       Copies or quantises the rows of the array `from`, or those that `order` names. Unless the
- *       flow is listed, it has a barrier between its first loads and its first look at `moves`. So
+ *   rows_move(flow, from, offsets, moves, width)
+ *       Copies or quantises the rows of the array `from`, or those at so many bytes from it. Unless
+ * the flow is listed, it has a barrier between its first loads and its first look at `moves`. So
  *       some warps can fill that table while the others load. `width` is the most copies of a row.
  *   rows_sum(flow, operands, sums, share)
  *       Begins with a barrier, by which both tables must be filled. There are up to 32 sums.
  *   rows_fill(at, bytes, byte)
- *   rows_prefetch(flow, from)
- *       Starts rows on their way to the cache, for a rows_move() that must first count.
  *
  * A warp calls these, for the n-th piece or strip of an aligned row in a box. A post writes all of
  * its cells. A fetch does nothing unless all that it needs have the flow's stamp.

@@ -18,28 +18,47 @@ struct slice {
 	uint32_t chunk_n; /* all parts' */
 };
 
-/* One chunk of one source, on its way back: see combine/work.h. */
+/* Some of the nodes, by their numbers for header_node(). */
+struct node_span {
+	uint32_t first, end;
+};
+
+/* One chunk of one source, or of several from that one, on its way back: see combine/work.h. */
 struct reduce_step {
 	uint64_t seq; /* counts the channel's steps, from 1 */
 	uint32_t chunk, ring_slot;
-	uint32_t forwarder; /* the local rank that makes its node sum */
+	uint32_t forwarder;    /* the local rank that makes its node sum */
+	uint32_t first_source; /* its number among those of the forwarder */
 	uint32_t source;
 	uint32_t tokens; /* all of the source's; 0 if it has no such chunk, or if there is none */
 	struct places places; /* of that source */
 };
 
+/* Up to 32 consecutive tokens of a source: see roster.h. Each set has a bit for each token. */
+struct lot {
+	uint32_t source, token;
+	uint32_t listed; /* those that the work item is for */
+	uint32_t held; /* those that have a row in a pull's slot, or a place in a combine's route */
+	uint32_t place; /* a combine's: of the first of those */
+};
+
+struct slot_target {
+	uint16_t local_rank;
+	uint16_t first_expert; /* that counts as 0 at its node */
+};
+
 struct pack_tables {
 	struct moves moves;
 	char *tail[GROUP_SLOTS]; /* of each token's first slot on a node: its row there */
-	uint16_t first_expert[GROUP_SLOTS]; /* and the expert that is 0 there */
-	uint32_t word[GROUP_SLOTS];	    /* each slot's share of a word of a head */
+	struct slot_target target[GROUP_SLOTS];
 };
 
 struct pull_tables {
 	struct moves moves;
-	uint32_t token_bits, in_place;
-	uint8_t token[GROUP_TOKENS], row[GROUP_TOKENS]; /* of those, in order */
-	uint32_t in_rank[GROUP_TOKENS];
+	uint32_t in_place;
+	/* Of the tokens in hand. */
+	uint64_t at[GROUP_TOKENS]; /* from this rank's own buffer */
+	uint32_t source[GROUP_TOKENS], token[GROUP_TOKENS], in_rank[GROUP_TOKENS];
 	uint16_t sort_key[GROUP_SLOTS];
 };
 
@@ -93,7 +112,9 @@ struct shmem {
 	uint32_t inexact;	 /* the coop's own tile is */
 	uint32_t in_place_peers; /* a bit for each local rank that has offered or lent its arrays */
 	struct reduce_step step; /* a sum needs nearly all registers, and would spill this */
-	struct slice part;	 /* likewise */
+	struct slice part;	 /* and these */
+	struct node_span nodes;
+	struct lot roster[ROSTER_LOTS];
 
 	/* Nothing in these outlives a work item. */
 	union {

@@ -9,11 +9,7 @@
 /* The bits of the weight of a slot that a combine's ids leave out: a NaN that no sum makes. */
 #define WEIGHT_DROPPED 0xffa5a5a5U
 
-enum {
-	WEIGHTS_IN_FLIGHT = 3 /* a coop of 512 then takes 128 tokens at once */
-};
-
-/* One thread, as are all but the last two functions here. */
+/* One thread, as are all but the last function here. */
 DEV_INLINE float given_weight(const struct kernel_args *args, uint32_t token, uint32_t slot)
 {
 	uint32_t own_topk = args->route.own_topk;
@@ -90,43 +86,6 @@ DEV_INLINE void own_weights_keep(const struct kernel_args *args)
 		const struct division at = divide(p, route->by_topk);
 
 		route->send_entries[p].weight = own_weight(args, at.quotient, at.remainder);
-	}
-}
-
-/*
- * Copies the first n weights. Every rank waits for this, so each thread has several loads in
- * flight, and only then looks for slots that have changed.
- */
-DEV_INLINE void weights_copy(const struct kernel_args *args, float *to, uint32_t n)
-{
-	const struct divisor by_topk = args->route.by_topk;
-
-	ROLLED
-	for (uint32_t first = tid(); first < n; first += WEIGHTS_IN_FLIGHT * COOP_THREADS) {
-		float weights[WEIGHTS_IN_FLIGHT];
-		uint32_t changed = 0;
-
-		UNROLL
-		for (uint32_t u = 0; u < WEIGHTS_IN_FLIGHT; u++) {
-			struct division at = divide(MIN(first + u * COOP_THREADS, n - 1), by_topk);
-
-			weights[u] = given_weight(args, at.quotient, at.remainder);
-			if (args->call.late_ids)
-				changed |= bit_if(slot_has_changed(args, at.quotient, at.remainder),
-						  u);
-		}
-		UNROLL
-		for (uint32_t u = 0; u < WEIGHTS_IN_FLIGHT; u++)
-			if (first + u * COOP_THREADS < n)
-				to[first + u * COOP_THREADS] = weights[u];
-		ROLLED
-		for (; changed; changed &= changed - 1) {
-			uint32_t p = first + lowest_bit(changed) * COOP_THREADS;
-			struct division at = divide(p, by_topk);
-
-			if (p < n)
-				to[p] = weight_moved(args, at.quotient, at.remainder);
-		}
 	}
 }
 

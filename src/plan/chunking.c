@@ -10,8 +10,11 @@ enum {
 	FEWEST_SLOTS = 2 * ROUNDS,
 	STEP_ROWS = 256, /* the most that one node sum reads: they should still be cached */
 	FEWEST_STEP_TOKENS = 8,
+	SPARSE_NODES = 8, /* from which a chunk's writes are many, and have few rows */
+	STEP_SUMS = 64,	  /* the most node sums that a step of several sources should have */
 	DIRECT_BYTES =
 		128 << 10, /* of a rank's tokens: with more, node sums save more than they cost */
+	HASTY_BYTES = 128 << 10, /* with less, a rank's rows are ready about when its header is */
 	WEIGHT_BYTES = 44 << 10, /* the most in a header: one coop copies them */
 };
 
@@ -104,7 +107,8 @@ static bool chunk_is_too_long(const struct rank_map *map, const struct route *ro
 {
 	/* Without a wire, large chunks only save fences. With one, small chunks only add writes. */
 	const bool wired = map->nodes > 1;
-	const uint64_t wanted_slots = wired ? FEWEST_SLOTS : WANTED_SLOTS;
+	const uint64_t wired_slots = map->nodes < SPARSE_NODES ? FEWEST_SLOTS : ROUNDS;
+	const uint64_t wanted_slots = wired ? wired_slots : WANTED_SLOTS;
 	double rows_per_token = even_share(map->nodes, route->topk);
 
 	if (request.slots_apart)
@@ -121,30 +125,62 @@ static bool chunk_is_too_long(const struct rank_map *map, const struct route *ro
 	       s.header + wanted_slots * slot_bytes(s, tokens) > s.buffer;
 }
 
-/* A direct combine's buffer has a slot for each batch of each rank of a node. */
+/* Headers that go ahead cost a post for each node, but the plan is then ready for the rows. */
+static uint32_t riding_tokens(const struct rank_map *map, struct sizes s, uint32_t chunk_tokens)
+{
+	if (map->nodes < SPARSE_NODES || !s.row)
+		return 1;
+	return (uint32_t)MIN(MAX(HASTY_BYTES / s.row, 1), chunk_tokens);
+}
+
+/* A direct combine's buffer must have room for every row of every token of a node. */
 static void direct_plan(const struct rank_map *map, const struct route *route,
 			struct chunk_request request, struct sizes s, struct chunk_layout *chunk)
 {
-	const uint32_t token_rows = request.header_weights ? route->topk : 1;
-	const bool spares_a_wait =
-		map->most_local_ranks > 1 || (request.header_weights && map->nodes > 1);
+	const uint32_t token_rows = request.header_weights ? route->topk : 1,
+		       ranks = map->most_local_ranks;
+	const uint32_t batches = MIN(ROSTER_LOTS / ranks, DIRECT_BATCHES);
 
-	if (!request.allows_direct || !spares_a_wait || map->masks)
+	if (!request.allows_direct || map->ranks == 1 || map->masks)
 		return;
-	for (uint32_t tokens = (uint32_t)MIN(DIRECT_BYTES / s.row,
-					     (uint64_t)DIRECT_BATCHES * route->batch_tokens);
+	for (uint32_t tokens =
+		     (uint32_t)MIN(DIRECT_BYTES / s.row, (uint64_t)batches * route->batch_tokens);
 	     tokens; tokens--) {
-		const uint32_t batches = DIV_UP(tokens, route->batch_tokens),
-			       slots = map->most_local_ranks * batches;
-		const uint64_t bytes = slot_bytes(s, MIN(tokens, route->batch_tokens) * token_rows);
+		const uint64_t weights =
+			request.header_weights ? weight_bytes(tokens, route->topk) : 0;
+		const uint64_t rows_at = ROUND_UP(sizeof(struct header) + weights +
+							  ROSTER_LOTS * sizeof(struct direct_lot),
+						  LINE_BYTES);
+		const uint32_t rows = ranks * tokens * token_rows;
 
-		if (slots <= MAX_BUF_SLOTS && s.header + slots * bytes <= s.buffer) {
+		if (rows_at + rows * s.row < s.buffer) {
 			chunk->direct_tokens = tokens;
-			chunk->direct_batches = batches;
-			chunk->direct_slot_bytes = (uint32_t)bytes;
+			chunk->direct_rows_at = (uint32_t)rows_at;
+			chunk->direct_rows = rows;
+			chunk->direct_ranks = divisor_of(ranks);
 			return;
 		}
 	}
+}
+
+/* Among many nodes a step has several sources, as far as their sums stay few and the ring long. */
+static void steps_plan(const struct rank_map *map, const struct window_plan *window,
+		       const struct route *route, struct chunk_layout *chunk)
+{
+	const uint32_t slots =
+		(window->device.ring_bytes - chunk->header_bytes) / chunk->slot_bytes;
+	const double sums = even_share(map->nodes, route->topk) * chunk->tokens;
+	const bool stages = map->most_local_ranks > 1;
+	uint32_t sources = 1;
+
+	while (map->nodes >= SPARSE_NODES && !map->masks && !chunk->forwards &&
+	       sources < ROSTER_LOTS && 2 * sources * sums <= STEP_SUMS &&
+	       2 * sources <= map->nodes && (!stages || 2 * sources * ROUNDS <= slots))
+		sources *= 2;
+	chunk->step_sources = sources;
+	chunk->chunk_steps = divisor_of(DIV_UP(map->most_sources, sources));
+	chunk->ring_steps =
+		divisor_of(stages ? MIN(slots / sources, MAX_BUF_SLOTS) : MAX_BUF_SLOTS);
 }
 
 /* Tagged rows take a buffer's second half, so that a work list can have the first meanwhile. */
@@ -198,9 +234,11 @@ int chunking_make(const struct rank_map *map, const struct window_plan *window,
 		.header_bytes = (uint32_t)s.header,
 		.slot_bytes = (uint32_t)slot_bytes(s, tokens),
 		.tokens = tokens,
+		.riding_tokens = riding_tokens(map, s, tokens),
 		.buf_slots = divisor_of(round_chunks * ROUNDS),
 		.round_chunks = divisor_of(round_chunks),
 	};
+	steps_plan(map, window, route, chunk);
 	direct_plan(map, route, request, s, chunk);
 	if (window->device.boxes_at && request.payload_bytes)
 		box_plan(route, request, s, chunk);

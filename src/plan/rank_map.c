@@ -158,13 +158,13 @@ static void sources_count(struct rank_map *map)
 {
 	uint16_t sources[FERRY_MAX_RANKS] = {0};
 
-	map->steps_per_chunk = 1;
+	map->most_sources = 1;
 	for (uint32_t rank = 0; rank < map->ranks; rank++) {
 		struct rank_place place = map->places[rank];
 
 		if (place.node != map->node)
 			sources[place.forwarder]++;
-		map->steps_per_chunk = MAX(map->steps_per_chunk, sources[place.forwarder] + 1U);
+		map->most_sources = MAX(map->most_sources, sources[place.forwarder] + 1U);
 	}
 }
 
@@ -203,7 +203,7 @@ void rank_map_counts(const struct rank_map *map, struct dev_comm *comm)
 	comm->net_links = map->net_links;
 	comm->regular = map->regular;
 	comm->by_local_ranks = divisor_of(map->local_ranks);
-	comm->steps_per_chunk = map->steps_per_chunk;
+	comm->most_sources = map->most_sources;
 }
 
 /*
@@ -212,7 +212,7 @@ void rank_map_counts(const struct rank_map *map, struct dev_comm *comm)
  */
 void rank_map_sources(const struct rank_map *map, uint16_t *sources)
 {
-	const uint32_t steps = map->steps_per_chunk;
+	const uint32_t steps = map->most_sources;
 	uint16_t listed[FERRY_MAX_RANKS] = {0};
 
 	for (uint32_t i = 0; i < map->local_ranks * steps; i++)

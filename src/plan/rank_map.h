@@ -42,7 +42,7 @@ void domains_split(const struct rank_set *const *unreached, uint32_t ranks, uint
 struct rank_map {
 	/* These and the tables of the same names are as in struct dev_comm. */
 	uint32_t rank, ranks, node, nodes, local_rank, local_ranks, links, net_links;
-	uint32_t steps_per_chunk;
+	uint32_t most_sources;
 	uint32_t p2p_rank, p2p_ranks; /* this rank's place in its domain, and the size of that */
 	bool masks, regular;
 

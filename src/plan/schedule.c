@@ -7,13 +7,15 @@
 #include "plan/unlisted.h"
 
 enum {
-	COOP_BYTES = 256 << 10,	 /* with less to move, an SM is better off as one wide coop */
-	ITEM_BYTES = 256 << 10,	 /* with less, a large call's coops spend their time on tables */
-	HASTY_BYTES = 128 << 10, /* with less, a rank's rows are ready about when its header is */
-	SOLO_BYTES = 32 << 10,	 /* with less, a chunk is done sooner than parts can be counted */
-	LEAST_TURNS = 4,	 /* items of each kind, for a coop of a long call */
-	SPARE_LEAD = 2,		 /* chunks, since a pack takes longer than a pull */
+	COOP_BYTES = 256 << 10, /* with less to move, an SM is better off as one wide coop */
+	ITEM_BYTES = 256 << 10, /* with less, a large call's coops spend their time on tables */
+	SOLO_BYTES = 32 << 10,	/* with less, a chunk is done sooner than parts can be counted */
+	LEAST_TURNS = 4,	/* items of each kind, for a coop of a long call */
+	SPARE_LEAD = 2,		/* chunks, since a pack takes longer than a pull */
 	CACHED_CALLS = 8, /* with room for fewer, the rows of a round trip push out its code */
+	HEADER_ITEMS =
+		2, /* beside its rows, a call has one that sends headers, and one that checks */
+	HURRIED_SUMS = 8, /* that a part should have at most, if a wire waits for it */
 	HURRIED_CHUNKS = 4,
 	WIRED_CHUNKS = 8, /* in hand: the wire idles until the first of them is done */
 };
@@ -89,16 +91,10 @@ static bool is_solo(const struct kernel_args *args, struct load load)
 	return load.chunk_tokens * args->row.payload_bytes <= SOLO_BYTES;
 }
 
-/* Beside its rows, a call has an item for each header, and one that checks them. */
-static uint32_t header_items(const struct kernel_args *args)
-{
-	return comm_of(args)->nodes + 1;
-}
-
 /* The coops that a call's first rows have. */
-static struct load load_of_first(const struct kernel_args *args, struct load load, enum chain chain)
+static struct load load_of_first(struct load load, enum chain chain)
 {
-	return chain == CHAIN_SHORT ? load_beside(load, header_items(args)) : load;
+	return chain == CHAIN_SHORT ? load_beside(load, HEADER_ITEMS) : load;
 }
 
 static void packs_schedule(const struct kernel_args *args, struct load load, struct schedule *s)
@@ -106,7 +102,7 @@ static void packs_schedule(const struct kernel_args *args, struct load load, str
 	const uint32_t buf_slots = args->chunk.buf_slots.n;
 	const uint32_t own_chunks =
 		args->call.moves ? DIV_UP(MAX(args->route.tokens, 1), args->chunk.tokens) : 0;
-	uint32_t items = comm_of(args)->ranks * s->pull_parts.n, early_chunks = buf_slots;
+	uint32_t items = s->chunk_pulls, early_chunks = buf_slots;
 
 	s->pack_lead = buf_slots / 2;
 	if (comm_of(args)->nodes == 1 && s->chain == CHAIN_LONG && !s->in_place) {
@@ -128,31 +124,48 @@ static void packs_schedule(const struct kernel_args *args, struct load load, str
 	s->chunk_items_in_rounds = divisor_of(items + 1);
 }
 
+/* Where sources outnumber the coops, a pull takes several, as far as their rows fit its tables. */
+static uint32_t pull_sources_for(const struct kernel_args *args, struct load load)
+{
+	const struct dev_comm *comm = comm_of(args);
+	const double rows = even_share(comm->ranks, args->route.own_topk) * load.chunk_tokens;
+	const uint64_t pulls = (load.hurries ? 1 : load.chunks) * comm->ranks;
+	const uint32_t fit = (uint32_t)(0.75 * args->route.group_tokens.n / rows);
+
+	if (comm->nodes == 1 || comm->masks)
+		return 1;
+	return (uint32_t)MAX(MIN(DIV_UP(pulls, load.coops), MIN(fit, ROSTER_LOTS)), 1);
+}
+
 static void dispatch_schedule(const struct kernel_args *args, struct load load, struct schedule *s)
 {
 	const uint32_t tokens = tokens_expected(args), fills = fills_for(args, load.coops);
 	const uint32_t ranks = comm_of(args)->ranks;
-	uint32_t packs = is_solo(args, load)
-				 ? 1
-				 : parts_for(load_of_first(args, load, s->chain), load.chunks);
-	uint32_t pulls =
-		parts_for(load_less(load, header_items(args) + packs * load.chunks + fills),
-			  (load.hurries ? 1 : load.chunks) * ranks);
+	uint32_t packs =
+		is_solo(args, load) ? 1 : parts_for(load_of_first(load, s->chain), load.chunks);
+	uint32_t pulls = parts_for(load_less(load, HEADER_ITEMS + packs * load.chunks + fills),
+				   (load.hurries ? 1 : load.chunks) * ranks);
 
 	/* With no wire to feed, packs need not fill the coops by themselves. */
 	if (comm_of(args)->nodes == 1 && is_lasting(load) && !s->in_place)
 		packs = pulls = parts_cached(load, load.chunks * ranks, 0);
 	s->pack_parts = divisor_of(packs);
 	s->pull_parts = divisor_of(pulls);
+	s->pull_sources = pull_sources_for(args, load_beside(load, HEADER_ITEMS));
+	s->chunk_pulls = DIV_UP(ranks, s->pull_sources) * pulls;
 	packs_schedule(args, load, s);
 	s->pull_chunks = MIN(DIV_UP(tokens, args->chunk.tokens), args->chunk.buf_slots.n);
-	s->pull_first = (uint64_t)tokens * args->row.bytes <= HASTY_BYTES;
-	s->plan_first = load.coops >= 4 || s->in_place;
+	s->pull_first = tokens <= args->chunk.riding_tokens;
+	/* Otherwise they go ahead, so that the plan is ready when the first rows come. */
+	s->headers_ride = comm_of(args)->nodes > 1 && args->call.moves &&
+			  !(args->call.halves & HALF_RESUME) &&
+			  args->route.tokens <= args->chunk.riding_tokens;
+	s->plan_first = !s->headers_ride && (load.coops >= 4 || s->in_place);
 	s->fills = fills;
 	s->fixed_sections = sections_are_fixed(args);
 	s->one_item_each =
 		s->chain == CHAIN_SHORT &&
-		header_items(args) + s->early_packs + fills + s->pull_chunks * s->chunk_items.n <=
+		HEADER_ITEMS + s->early_packs + fills + s->pull_chunks * s->chunk_items.n <=
 			load.coops;
 }
 
@@ -160,24 +173,28 @@ static void steps_schedule(const struct kernel_args *args, struct load load, str
 {
 	const struct dev_comm *comm = comm_of(args);
 	const uint32_t local_peers = comm->local_ranks - 1;
-	const uint64_t steps = load.chunks * comm->steps_per_chunk;
-	const double bytes = even_share(comm->ranks, args->route.own_topk) * args->chunk.slot_bytes;
+	const struct chunk_layout *chunk = &args->chunk;
+	const uint64_t steps = load.chunks * chunk->chunk_steps.n;
+	const double bytes = even_share(comm->ranks, args->route.own_topk) * chunk->slot_bytes *
+			     chunk->step_sources;
+	const double sums = even_share(comm->nodes, args->route.own_topk) * load.chunk_tokens *
+			    chunk->step_sources;
 	const uint32_t rank_parts = s->in_place || is_solo(args, load)
 					    ? 1
-					    : parts_cached(load_of_first(args, load, s->chain),
+					    : parts_cached(load_of_first(load, s->chain),
 							   steps * MAX(local_peers, 1), bytes);
-	const struct load late =
-		load_less(load, header_items(args) + steps * local_peers * rank_parts);
+	const struct load late = load_less(load, HEADER_ITEMS + steps * local_peers * rank_parts);
 	/* A node sum reads from all its ranks, but writes less. */
-	const uint32_t node_parts = parts_cached(late, steps, bytes * comm->local_ranks / 2);
+	uint32_t node_parts = parts_cached(late, steps, bytes * comm->local_ranks / 2);
 	const bool shares = comm->nodes == 1 && late.coops < load.coops;
 
+	if (load.hurries)
+		node_parts = MAX(node_parts, MIN((uint32_t)(sums / HURRIED_SUMS), load.coops / 2));
 	s->rank_parts = divisor_of(rank_parts);
 	s->node_slices = divisor_of(node_parts);
 	s->node_shares =
 		divisor_of(shares ? shares_for(args, late.coops, tokens_expected(args)) : 1);
 	s->node_parts = divisor_of(node_parts * s->node_shares.n);
-	s->chunk_steps = divisor_of(comm->steps_per_chunk);
 	s->step_rank_items = divisor_of(local_peers * rank_parts);
 	s->step_items = divisor_of(s->step_rank_items.n + s->node_parts.n);
 	if (!local_peers)
@@ -189,31 +206,65 @@ static void steps_schedule(const struct kernel_args *args, struct load load, str
 	s->node_lag = MAX(load.coops / s->step_items.n, 1);
 	if (s->chain == CHAIN_SHORT && comm->nodes == 1)
 		s->node_lag = (uint32_t)steps;
-	s->node_lag = MIN(s->node_lag, args->chunk.buf_slots.n / (comm->nodes > 1 ? ROUNDS : 2));
+	s->node_lag = MIN(s->node_lag, chunk->ring_steps.n / 2);
+	if (comm->nodes > 1)
+		s->node_lag = MIN(s->node_lag, chunk->buf_slots.n / ROUNDS * chunk->chunk_steps.n);
+}
+
+/* Returns the sends, if no rank has more tokens. */
+static uint32_t direct_schedule(const struct kernel_args *args, struct load load,
+				struct schedule *s)
+{
+	const struct dev_comm *comm = comm_of(args);
+	const uint32_t tokens = MIN(tokens_expected(args), args->chunk.direct_tokens);
+	const uint32_t topk = args->route.own_topk;
+	const double token_rows = args->chunk.header_weights ? (double)topk / comm->ranks
+							     : even_share(comm->ranks, topk);
+	uint32_t bits, runs, parts;
+
+	for (uint32_t batches = 0; batches < DIRECT_BATCHES; batches++) {
+		const uint32_t lots = args->chunk.direct_ranks.n << batches;
+
+		for (bits = 0;
+		     comm->nodes > load.coops << bits && lots << (bits + 1) <= ROSTER_LOTS;)
+			bits++;
+		s->direct_node_bits[batches] = bits;
+	}
+	bits = s->direct_node_bits[tokens > args->route.batch_tokens];
+	runs = DIV_UP(comm->nodes, 1U << bits);
+	parts = (uint32_t)(token_rows * tokens * (comm->local_ranks << bits) * args->row.bytes /
+			   SOLO_BYTES) +
+		1;
+	parts = comm->nodes > MAX_BUF_SLOTS ? 1 : MIN(parts, MAX(load.coops / runs, 1));
+	s->direct_parts = divisor_of(parts);
+	s->direct_shares =
+		divisor_of(shares_for(args, load_less(load, runs * parts + 1).coops, tokens));
+	return runs * parts;
 }
 
 static void combine_schedule(const struct kernel_args *args, struct load load, struct schedule *s)
 {
 	const struct dev_comm *comm = comm_of(args);
-	const uint32_t tokens = tokens_expected(args), final_parts = parts_for(load, load.chunks);
-	const uint64_t direct_sends =
-		(uint64_t)comm->ranks * DIV_UP(tokens, args->route.batch_tokens);
+	const uint32_t tokens = tokens_expected(args), steps = args->chunk.chunk_steps.n;
+	const uint32_t final_parts = parts_for(load, load.hurries ? 1 : load.chunks);
+	const uint32_t sends = args->chunk.direct_tokens ? direct_schedule(args, load, s) : 0;
 	uint64_t items;
 
 	steps_schedule(args, load, s);
+	s->header_parts = divisor_of(
+		args->chunk.header_weights ? MIN(comm->nodes, DIV_UP(load.coops, 2)) : 1);
+	s->headers_ride =
+		args->chunk.step_sources > 1 && comm->regular && !args->chunk.header_weights;
 	s->final_slices = divisor_of(final_parts);
 	s->final_shares = divisor_of(shares_for(args, load.coops / 2, tokens));
 	s->chunk_items = s->final_parts = divisor_of(final_parts * s->final_shares.n);
-	s->chunk_items_in_rounds =
-		divisor_of(s->final_parts.n + 1 + comm->steps_per_chunk * s->step_items.n);
-	s->direct_shares = divisor_of(
-		shares_for(args, load_less(load, header_items(args) + direct_sends).coops, tokens));
-	items = comm->steps_per_chunk * s->step_items.n +
+	s->chunk_items_in_rounds = divisor_of(s->final_parts.n + 1 + steps * s->step_items.n);
+	items = s->header_parts.n + steps * s->step_items.n +
 		(comm->nodes > 1 ? 1 + s->final_parts.n : 0);
 	if (tokens <= args->chunk.direct_tokens)
-		items = direct_sends + (uint64_t)tokens * s->direct_shares.n;
-	s->one_item_each = s->chain == CHAIN_SHORT && tokens <= args->chunk.tokens &&
-			   header_items(args) + items <= load.coops;
+		items = sends + (uint64_t)tokens * s->direct_shares.n;
+	s->one_item_each =
+		s->chain == CHAIN_SHORT && tokens <= args->chunk.tokens && items < load.coops;
 }
 
 /* Wide coops end a few items soonest. Narrow ones overlap the waits of many. */

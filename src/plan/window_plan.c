@@ -1,14 +1,22 @@
 /* SPDX-License-Identifier: MIT */
 #include "plan/window_plan.h"
+#include "proto/chunks.h"
+#include "proto/format.h"
 #include "util/error.h"
 #include <inttypes.h>
 
 #define GPU_PAGE_BYTES (UINT64_C(2) << 20)
+#define MOST_PREFILL_BYTES (UINT64_C(1) << 30)
 
 enum {
 	MIN_BUFFER_BYTES = 4 << 10,
 	MAX_BUFFER_BYTES = 16 << 20,  /* MAX_BUF_SLOTS chunks of the usual size */
 	ROOMY_BUFFER_BYTES = 8 << 20, /* smaller ones give up nothing for boxes */
+	RING_SLOT_BYTES = 512 << 10,  /* a whole chunk of the usual size */
+	MOST_RING_SLOTS = 64,
+	NODE_RING_SLOTS = 8 * MOST_RING_SLOTS, /* of all a rank's rings together */
+	ROUND_TOKENS = ROUNDS * GROUP_TOKENS,  /* a whole chunk for each round */
+	DECODE_TOKENS = 1024,
 	BOX_BYTES = BOX_CELLS * sizeof(uint64_t),
 };
 
@@ -61,29 +69,102 @@ static bool can_stamp(const struct rank_map *map)
 	return map->nodes == 1 && !map->masks && map->ranks > 1 && map->ranks <= BOX_RANKS;
 }
 
-/* What is left of the budget goes to the buffers, in equal parts. Each may have a box too. */
-static int buffers_size(const struct rank_map *map, struct window_plan *plan)
+/* A staging ring has a slot for each node, even where a link's buffer has only one for each round.
+ */
+static uint64_t ring_bytes_for(const struct window_plan *plan, uint64_t buffer_bytes)
 {
-	const uint64_t budget = plan->budget_bytes;
-	uint64_t fixed = plan->host.bytes + plan->device.buffers_at + 2 * (uint64_t)PAGE_BYTES;
-	uint64_t least = fixed + (uint64_t)plan->buffers * MIN_BUFFER_BYTES, each;
+	const uint64_t slot_bytes = MIN(buffer_bytes / ROUNDS, RING_SLOT_BYTES);
 
-	if (budget < least)
+	return MAX(buffer_bytes, ROUND_UP(plan->ring_slots * slot_bytes, MIN_WRITE_BYTES));
+}
+
+static uint64_t all_buffers_bytes(const struct window_plan *plan, uint64_t buffer_bytes)
+{
+	return plan->net_buffers * buffer_bytes +
+	       plan->local_buffers * ring_bytes_for(plan, buffer_bytes);
+}
+
+/* The largest buffers that so many bytes are enough for. */
+static uint32_t buffer_bytes_within(const struct window_plan *plan, uint64_t bytes)
+{
+	uint32_t each = 0;
+
+	for (uint32_t step = MAX_BUFFER_BYTES; step >= MIN_WRITE_BYTES; step /= 2)
+		if (each + step <= MAX_BUFFER_BYTES &&
+		    all_buffers_bytes(plan, each + step) <= bytes)
+			each += step;
+	return each;
+}
+
+/*
+ * A buffer that holds so many BF16 tokens in either direction, however they are cut into chunks,
+ * and a round of tokens with a row for each slot.
+ */
+static uint64_t buffer_bytes_for(const struct rank_map *map, struct window_request request,
+				 uint32_t tokens)
+{
+	const uint64_t row_bytes = (uint64_t)BF16_BYTES * request.hidden +
+				   FERRY_MAX_TOPK * (sizeof(uint64_t) + sizeof(float)) +
+				   CHUNK_HEAD_BYTES;
+	const uint64_t counts =
+		map->most_local_ranks * (2 + (uint64_t)FERRY_MAX_EXPERTS / map->ranks);
+	uint32_t rows = ROUNDS * MAX(request.topk, 1);
+
+	while (rows < MIN(tokens, ROUND_TOKENS) || rows & (rows - 1))
+		rows += rows & -rows;
+	rows = MAX(rows, tokens > ROUND_TOKENS ? ROUND_UP(tokens, ROUND_TOKENS) : 0);
+	/* A header has either the counts or the weights. */
+	return ROUND_UP(rows * row_bytes +
+				sizeof(uint32_t) * MAX(counts, (uint64_t)tokens * FERRY_MAX_TOPK) +
+				LINE_BYTES,
+			PAGE_BYTES / 16);
+}
+
+/* A decode is to fit its send half. A prefill runs in rounds anyway, and needs whole chunks. */
+static uint64_t budget_for_shape(const struct rank_map *map, struct window_request request,
+				 const struct window_plan *plan, uint64_t fixed_bytes)
+{
+	const uint64_t whole = buffer_bytes_for(map, request, request.max_tokens);
+	const uint64_t in_rounds =
+		MIN(buffer_bytes_for(map, request, ROUND_TOKENS), MAX_BUFFER_BYTES);
+	uint64_t bytes = MIN(all_buffers_bytes(plan, in_rounds), MOST_PREFILL_BYTES);
+
+	if (!request.max_tokens || !request.hidden || map->nodes == 1)
+		return DEFAULT_WINDOW_BYTES;
+	if (request.max_tokens <= DECODE_TOKENS && whole <= MAX_BUFFER_BYTES)
+		bytes = all_buffers_bytes(plan, whole);
+	bytes = MAX(bytes, all_buffers_bytes(
+				   plan, MIN(buffer_bytes_for(map, request, 1), MAX_BUFFER_BYTES)));
+	return MAX(fixed_bytes + GPU_PAGE_BYTES + bytes, DEFAULT_WINDOW_BYTES);
+}
+
+/* What is left of the budget goes to the buffers. Each may have a box too. */
+static int buffers_size(const struct rank_map *map, struct window_request request,
+			struct window_plan *plan)
+{
+	const uint64_t fixed =
+		plan->host.bytes + plan->device.buffers_at + 2 * (uint64_t)PAGE_BYTES;
+	const uint64_t least = fixed + all_buffers_bytes(plan, MIN_BUFFER_BYTES);
+	const uint64_t boxes = (uint64_t)plan->local_buffers * BOX_BYTES;
+	uint64_t left;
+
+	plan->budget_bytes =
+		OR_DEFAULT(request.budget_bytes, budget_for_shape(map, request, plan, fixed));
+	if (plan->budget_bytes < least)
 		return error_set(ENOBUFS,
 				 "a window of %" PRIu64 " bytes is too small for these nodes: set "
 				 "FERRY_WINDOW_BYTES to %" PRIu64 " or more",
-				 budget, least);
+				 plan->budget_bytes, least);
+	left = plan->budget_bytes - fixed;
 	/* A GPU rounds up to whole pages. Leave room for that, unless the budget is only a few. */
-	if (budget - least > 4 * GPU_PAGE_BYTES)
-		fixed += GPU_PAGE_BYTES;
-	each = (budget - fixed) / plan->buffers;
-	if (can_stamp(map) && each >= ROOMY_BUFFER_BYTES + BOX_BYTES) {
-		plan->device.boxes_at =
-			region_take(&plan->device.buffers_at, (uint64_t)plan->buffers * BOX_BYTES);
-		each -= BOX_BYTES;
+	if (plan->budget_bytes - least > 4 * GPU_PAGE_BYTES)
+		left -= GPU_PAGE_BYTES;
+	if (can_stamp(map) && left >= all_buffers_bytes(plan, ROOMY_BUFFER_BYTES) + boxes) {
+		plan->device.boxes_at = region_take(&plan->device.buffers_at, boxes);
+		left -= boxes;
 	}
-	each = MIN(each, MAX_BUFFER_BYTES);
-	plan->host.buffer_bytes = (uint32_t)(each - each % MIN_WRITE_BYTES);
+	plan->host.buffer_bytes = buffer_bytes_within(plan, left);
+	plan->device.ring_bytes = (uint32_t)ring_bytes_for(plan, plan->host.buffer_bytes);
 	return 0;
 }
 
@@ -96,17 +177,20 @@ int window_plan_make(const struct rank_map *map, struct window_request request,
 	int err;
 
 	*plan = (struct window_plan){
-		.budget_bytes = request.budget_bytes,
-		.buffers = (uint32_t)(local_buffers + net_buffers),
+		.net_buffers = (uint32_t)net_buffers,
+		.local_buffers = (uint32_t)local_buffers,
 		.direct = request.direct,
 	};
+	if (map->most_local_ranks > 1)
+		plan->ring_slots = MIN(MIN(map->nodes, MOST_RING_SLOTS),
+				       NODE_RING_SLOTS / map->most_local_ranks);
 	host_place(map, request.rails, &plan->host);
 	device_place(map, plan);
-	err = buffers_size(map, plan);
+	err = buffers_size(map, request, plan);
 	if (err)
 		return err;
 	plan->device.bytes = ROUND_UP(
-		plan->device.buffers_at + local_buffers * plan->host.buffer_bytes, PAGE_BYTES);
+		plan->device.buffers_at + local_buffers * plan->device.ring_bytes, PAGE_BYTES);
 	/* A flush reads one more word. */
 	if (net_buffers)
 		plan->net_buffers_bytes = ROUND_UP(
@@ -119,13 +203,14 @@ int window_plan_make(const struct rank_map *map, struct window_request request,
 
 uint64_t window_budget_for(const struct window_plan *plan, uint64_t buffer_bytes)
 {
-	uint64_t more = ROUND_UP(buffer_bytes, MIN_WRITE_BYTES) - plan->host.buffer_bytes;
+	uint64_t more = all_buffers_bytes(plan, ROUND_UP(buffer_bytes, MIN_WRITE_BYTES)) -
+			all_buffers_bytes(plan, plan->host.buffer_bytes);
 
 	if (buffer_bytes > MAX_BUFFER_BYTES)
 		return 0;
 	if (buffer_bytes > ROOMY_BUFFER_BYTES)
-		more += BOX_BYTES;
-	return plan->budget_bytes + more * plan->buffers + GPU_PAGE_BYTES;
+		more += (uint64_t)plan->local_buffers * BOX_BYTES;
+	return plan->budget_bytes + more + GPU_PAGE_BYTES;
 }
 
 uint64_t window_most_bytes(uint32_t ranks, uint64_t budget_bytes)
@@ -137,5 +222,6 @@ uint64_t window_most_bytes(uint32_t ranks, uint64_t budget_bytes)
 	uint64_t useful =
 		buffers * MAX_BUFFER_BYTES + (uint64_t)ranks * PAGE_BYTES + 2 * GPU_PAGE_BYTES;
 
-	return ROUND_UP(MIN(useful, budget_bytes), GPU_PAGE_BYTES);
+	return ROUND_UP(MIN(useful, OR_DEFAULT(budget_bytes, DEFAULT_WINDOW_BYTES)),
+			GPU_PAGE_BYTES);
 }

@@ -5,9 +5,12 @@
 
 #include "plan/rank_map.h"
 
+#define DEFAULT_WINDOW_BYTES (UINT64_C(256) << 20)
+
 struct window_request {
-	uint64_t budget_bytes;
-	uint64_t granule_bytes; /* of the device */
+	uint64_t budget_bytes;		   /* if 0, the default or what the shape needs */
+	uint32_t max_tokens, hidden, topk; /* as in struct ferry_opts */
+	uint64_t granule_bytes;		   /* of the device */
 	uint32_t rails;
 	bool direct; /* the NICs reach the device window */
 };
@@ -16,7 +19,8 @@ struct window_plan {
 	struct device_layout device;
 	struct host_layout host;
 	uint64_t budget_bytes;
-	uint32_t buffers; /* of both windows */
+	uint32_t net_buffers, local_buffers;
+	uint32_t ring_slots; /* that a staging ring should have */
 
 	/*
 	 * The net links' buffers are registered, so they have whole pages of one window or the

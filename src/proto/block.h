@@ -7,7 +7,7 @@
 enum {
 	BLOCK_THREADS = 512, /* one coop, or split evenly among several */
 	COOPS_PER_SM = 4,
-	SHMEM_BYTES = 60 << 10, /* which is more than a kernel can declare */
+	SHMEM_BYTES = 63 << 10, /* which is more than a kernel can declare */
 };
 
 #endif

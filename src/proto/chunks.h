@@ -22,7 +22,6 @@ enum {
 /* In a dispatch it is 0 if the node does not want the token, and otherwise has these. */
 enum {
 	HEAD_RANK_BITS = 24, /* a bit for each local rank that does; those of a large node share */
-	HEAD_ROW_SHIFT = HEAD_RANK_BITS, /* which of the slot's rows it has */
 	HEAD_IN_PLACE =
 		1 << 30, /* its payload has gone straight to the ranks that offered arrays */
 };
@@ -43,8 +42,13 @@ struct chunk_layout {
 	uint32_t header_bytes, slot_bytes;
 	uint32_t tokens; /* of a chunk: a power of two */
 	struct divisor buf_slots, round_chunks;
+	uint32_t riding_tokens; /* the most whose first chunk a dispatch's headers wait for */
+	/* A combine's step has a chunk of so many sources, and a staging ring so many steps. */
+	uint32_t step_sources;
+	struct divisor chunk_steps, ring_steps;
 	/* A combine is direct if no rank has more tokens than this: see combine/direct.h. */
-	uint32_t direct_tokens, direct_batches, direct_slot_bytes;
+	uint32_t direct_tokens, direct_rows, direct_rows_at;
+	struct divisor direct_ranks; /* of the largest node */
 	/* For a stamped call, in which all ranks have the same `own_topk`: see box.h. */
 	uint32_t box_tokens, box_batch_tokens;
 	struct divisor box_pieces;
@@ -56,6 +60,12 @@ struct loan {
 	alignas(16) uint64_t at; /* where the slot's row lies among the node's registered arrays */
 	float weight;
 	uint32_t adds; /* 0 if it is left out */
+};
+
+/* A direct combine's rows follow one of these for each batch of each rank of their node. */
+struct direct_lot {
+	alignas(8) uint32_t first_row;
+	uint32_t dropped; /* a bit for each slot whose row is only zeros */
 };
 
 /*
@@ -78,6 +88,7 @@ enum chain {
 
 enum {
 	IN_PLACE_RANKS = 32, /* the most on a node whose rows are used in place */
+	ROSTER_LOTS = 16,    /* see kernel/roster.h */
 	DIRECT_BATCHES = 2,  /* the most that a rank has in a direct combine */
 };
 
@@ -88,7 +99,7 @@ struct in_place_bytes {
 
 /* The most that a call of the short chain may have. */
 enum {
-	SHORT_RANKS = 64,
+	SHORT_RANKS = 256,
 	SHORT_TOKENS = 256,
 	SHORT_SLOTS = 2816, /* of those */
 	SHORT_BINS = 4096,  /* for all of their groups */
@@ -122,11 +133,14 @@ struct schedule {
 	/* A dispatch's. */
 	uint32_t fixed_sections; /* a received token's row follows from its source's count alone */
 	uint32_t early_packs;
-	uint32_t fills;	      /* work items that mark the rows which receive nothing */
-	uint32_t pack_lead;   /* chunks that packs lead pulls by */
-	uint32_t plan_first;  /* there are coops to spare for the waits on headers */
-	uint32_t pull_chunks; /* in the short chain's list; a pull goes on to every so many */
-	uint32_t pull_first;  /* the first chunk may come as soon as the headers do */
+	uint32_t fills;	       /* work items that mark the rows which receive nothing */
+	uint32_t pack_lead;    /* chunks that packs lead pulls by */
+	uint32_t plan_first;   /* there are coops to spare for the waits on headers */
+	uint32_t pull_chunks;  /* in the short chain's list; a pull goes on to every so many */
+	uint32_t pull_first;   /* the first chunk may come as soon as the headers do */
+	uint32_t headers_ride; /* to other nodes, in the writes of the first chunk */
+	uint32_t pull_sources; /* that a pull takes together */
+	uint32_t chunk_pulls;
 	struct divisor pack_parts, pull_parts;
 
 	/* A combine's. */
@@ -134,9 +148,10 @@ struct schedule {
 	struct divisor rank_parts, node_parts, final_parts;
 	/* A part of those two is a share of the columns of a slice. */
 	struct divisor node_slices, node_shares, final_slices, final_shares, direct_shares;
-	struct divisor chunk_steps;
-	struct divisor step_rank_items; /* a step's rank sums */
-	struct divisor step_items;	/* those, and its node sum */
+	struct divisor header_parts, direct_parts;
+	uint32_t direct_node_bits[DIRECT_BATCHES]; /* by batches: a send has 2^this nodes */
+	struct divisor step_rank_items;		   /* a step's rank sums */
+	struct divisor step_items;		   /* those, and its node sum */
 
 	/*
 	 * The complete half's work items for each chunk, if the call fits its buffers and if not.

@@ -36,8 +36,8 @@ struct dev_comm {
 	uint32_t rank, ranks, node, nodes, local_rank, local_ranks, links, net_links;
 	uint32_t regular; /* its nodes are equal runs of ranks, and it has no masks */
 	struct divisor by_local_ranks;
-	uint32_t steps_per_chunk; /* of a combine: 1 + the most sources of any local rank */
-	uint32_t traps;		  /* a failed kernel does, after `trap_turn` others on its GPU */
+	uint32_t most_sources; /* that a local rank makes node sums for, itself included */
+	uint32_t traps;	       /* a failed kernel does, after `trap_turn` others on its GPU */
 	uint32_t trap_turn;
 	uint64_t timeout_ns;
 	uint64_t *masks; /* [ranks] as the kernels know them, then the clears so far; or NULL */
@@ -54,7 +54,7 @@ struct dev_comm {
 	const struct node_info *node_infos; /* [nodes] */
 	const uint16_t *members;	    /* [ranks] by node */
 	const uint16_t *local_members;	    /* [local_ranks] those of this node */
-	/* [local_ranks][steps_per_chunk] whom each forwards for: remote ranks, then itself. */
+	/* [local_ranks][most_sources] whom each forwards for: remote ranks, then itself. */
 	const uint16_t *sources;
 	const struct link_info *link_infos; /* [links] */
 
@@ -87,7 +87,8 @@ static inline void transport_aim(struct transport *t)
 	t->own_channel = &((struct control *)window)->channel[t->channel];
 	t->local_peers = (struct local_peer *)(window + comm->device.local_peers_at) + t->channel;
 	t->signals = (struct signals *)(window + comm->device.signals_at) + t->channel;
-	t->buffers = window + comm->device.buffers_at + buffer_at;
+	t->buffers =
+		window + comm->device.buffers_at + (uint64_t)t->channel * comm->device.ring_bytes;
 	t->net_buffers = comm->net_buffers + buffer_at;
 	if (comm->device.boxes_at)
 		t->boxes = (uint64_t *)(window + comm->device.boxes_at) +

@@ -13,6 +13,7 @@ struct device_layout {
 	uint64_t boxes_at;	 /* [local rank][channel], or 0 if there are none: see box.h */
 	/* [local rank][channel]: its staging ring here, or this rank's buffer */
 	uint64_t buffers_at;
+	uint32_t ring_bytes; /* of each of those */
 };
 
 /*

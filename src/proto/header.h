@@ -54,6 +54,7 @@ struct header {
 	alignas(64) uint32_t shape[SHAPE_FIELDS];
 	uint32_t tokens, vote;
 	uint32_t in_place; /* a dispatch's header has an offer, and its rank takes up the others' */
+	uint32_t credit;   /* the calls that its node has ended on the other channel, modulo 2^32 */
 };
 
 /* Rows and their scales in the caller's memory. Steps are in bytes. */

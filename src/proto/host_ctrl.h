@@ -13,6 +13,8 @@ struct host_ctrl {
 	/* Written by the kernels. */
 	alignas(LINE_BYTES)
 		uint64_t progress[CHANNELS]; /* the last round that they have consumed */
+	uint64_t credit_due[CHANNELS];	     /* the last call's end that no header will tell of */
+	uint64_t credit_asked[CHANNELS];     /* the last for which a kernel lacks a link's credit */
 	alignas(LINE_BYTES) struct fault fault;
 	uint64_t faulted; /* set after `fault` */
 	uint64_t routed;  /* 1 + the rows of ferry_route(), after its counts; cleared by the host */

@@ -32,6 +32,7 @@ struct call {
 	uint32_t aligned;    /* the caller's rows start and end on 16-byte boundaries */
 	uint32_t registered; /* a dispatch's outputs, or a combine's rows, lie in registered arrays
 			      */
+	uint32_t credit_rides; /* the next call's headers are expected to tell of this one's end */
 	uint32_t send_all, vote;
 	int32_t *out_vote;
 	const float *weights; /* [tokens][own_topk] new ones for the route, or NULL */

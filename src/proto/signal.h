@@ -18,7 +18,13 @@ enum {
 	SIGNAL_HEADER = MAX_BUF_SLOTS,
 	SIGNAL_CREDIT, /* the rounds that the other end's node has consumed */
 	SIGNAL_GRANT,  /* see struct offer */
+	/*
+	 * Only a first link's: the headers of all its rank's links have come. It rises one further
+	 * if each had a first chunk with it.
+	 */
+	SIGNAL_ALL_HEADERS,
 	SIGNALS,
+	SIGNAL_HEADER_AND_FIRST = SIGNALS, /* only of a write: it raises that, and slot 0's */
 };
 
 struct signals {
@@ -26,21 +32,25 @@ struct signals {
 };
 
 /*
- * A write's 32 bits of immediate data name the signal that it raises. From the lowest: the link,
- * the channel, the signal, and the low bits of the sequence number. The link has the sender's
- * number in a descriptor, and the receiver's once it has arrived.
+ * A write's 32 bits of immediate data name the signal that it raises. From the lowest: the link, a
+ * bit of the endpoint's, the channel, the signal, the low bits of the round, and whether the call
+ * is an odd one. The link has the sender's number in a descriptor, and the receiver's once it has
+ * arrived.
  */
 enum {
 	IMM_LINK_BITS = 11,
-	IMM_CHANNEL_SHIFT = 11,
-	IMM_SIGNAL_SHIFT = 12,
-	IMM_SEQ_SHIFT = 20,
+	IMM_CHANNEL_SHIFT = 12,
+	IMM_SIGNAL_SHIFT = 13,
+	IMM_ROUND_SHIFT = 21,
+	IMM_CALL_SHIFT = 31,
+	IMM_ROUNDS = 1 << (IMM_CALL_SHIFT - IMM_ROUND_SHIFT),
 };
 
 DEV_INLINE uint32_t imm_make(uint32_t link, uint32_t channel, uint32_t signal, uint64_t seq)
 {
 	return link | channel << IMM_CHANNEL_SHIFT | signal << IMM_SIGNAL_SHIFT |
-	       (uint32_t)seq << IMM_SEQ_SHIFT;
+	       (uint32_t)seq % IMM_ROUNDS << IMM_ROUND_SHIFT |
+	       (uint32_t)seq / SEQ_PER_CALL << IMM_CALL_SHIFT;
 }
 
 static inline uint32_t imm_link(uint32_t imm_data)
@@ -58,16 +68,19 @@ static inline uint32_t imm_signal(uint32_t imm_data)
 	return (uint8_t)(imm_data >> IMM_SIGNAL_SHIFT);
 }
 
-/* The sequence number with these low bits that is closest to `near`. */
+/* Its sequence number: close to `near` if that is of its call, and otherwise early in the next. */
 static inline int64_t imm_seq(uint32_t imm_data, uint64_t near)
 {
-	int32_t ahead = (int32_t)(imm_data - ((uint32_t)near << IMM_SEQ_SHIFT)) >> IMM_SEQ_SHIFT;
+	uint32_t ahead;
 
-	return (int64_t)near + ahead;
+	if (near / SEQ_PER_CALL % 2 != imm_data >> IMM_CALL_SHIFT)
+		near += SEQ_PER_CALL - near % SEQ_PER_CALL;
+	ahead = ((imm_data >> IMM_ROUND_SHIFT) - (uint32_t)near + IMM_ROUNDS / 2) % IMM_ROUNDS;
+	return (int64_t)near + ahead - IMM_ROUNDS / 2;
 }
 
 static_assert(sizeof(struct signals) == 1152, "C and CUDA agree on the signals");
-static_assert(SIGNALS <= 1 << (IMM_SEQ_SHIFT - IMM_SIGNAL_SHIFT), "imm_data can name any signal");
+static_assert(SIGNALS < 1 << (IMM_ROUND_SHIFT - IMM_SIGNAL_SHIFT), "imm_data can name any signal");
 static_assert(FERRY_MAX_RANKS <= 1 << IMM_LINK_BITS, "and any link");
 static_assert(FERRY_MAX_TOKENS < SEQ_PER_CALL, "a call has room for a round a token");
 

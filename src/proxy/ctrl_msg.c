@@ -3,14 +3,8 @@
 #include "proxy/rail.h"
 #include <string.h>
 
-enum ctrl_kind {
-	CTRL_CREDITS = 1,
-	CTRL_HEARTBEAT,
-	CTRL_ERROR,
-};
-
 union payload {
-	uint64_t credits[CHANNELS];
+	struct credits credits;
 	struct heartbeat heartbeat;
 	struct fault error;
 };
@@ -56,10 +50,7 @@ static void ctrl_received(void *rail, uint32_t link, uint32_t kind, const void *
 	else if (kind == CTRL_ERROR)
 		error_received(r, link, payload.error);
 	else if (kind == CTRL_CREDITS && r->index == 0 && !link_is_own(r->proxy, link))
-		for (uint32_t channel = 0; channel < CHANNELS; channel++)
-			signal_raise(signal_of(r->proxy, r->proxy->o.local_rank, link, channel,
-					       SIGNAL_CREDIT),
-				     payload.credits[channel]);
+		credits_received(r, link, payload.credits);
 }
 
 static void link_failed(void *rail, uint32_t link, int code)
@@ -76,41 +67,6 @@ void ctrl_listen(struct rail *r)
 }
 
 /* ---- Sending ---- */
-
-/*
- * Tells the peers how many rounds the whole node has consumed. A kernel could not: it may be gone
- * before its local peers finish. A credit may be lost if its peer has made its last call and left;
- * if that peer has not, its own deadline will pass.
- */
-static int credits_send(struct rail *r)
-{
-	const struct proxy *p = r->proxy;
-	uint64_t credits[CHANNELS];
-	const struct ctrl_payload payload = {CTRL_CREDITS, credits, sizeof(credits),
-					     .is_traffic = true};
-	bool refused = false;
-	int sent = 0;
-
-	for (uint32_t channel = 0; channel < CHANNELS; channel++)
-		credits[channel] = node_progress(p, channel);
-	if (!memcmp(r->all_credited, credits, sizeof(credits)))
-		return 0;
-	for (uint32_t link = 0; link < p->o.links; link++) {
-		uint64_t *credited = r->peers[link].credited;
-
-		if (!memcmp(credited, credits, sizeof(credits)) || link_is_masked(p, link))
-			continue;
-		if (endpoint_ctrl_send(r->endpoint, link, payload)) {
-			refused = true;
-		} else {
-			memcpy(credited, credits, sizeof(credits));
-			sent++;
-		}
-	}
-	if (!refused)
-		memcpy(r->all_credited, credits, sizeof(credits));
-	return sent;
-}
 
 /*
  * At each tick of the watchdog. The rail also asks itself, at first to learn if its NIC allows

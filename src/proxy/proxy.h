@@ -22,6 +22,7 @@ struct proxy_opts {
 	char *windows; /* the node's host windows */
 	uint32_t local_rank, local_ranks, links;
 	bool masks;
+	bool regular;		    /* then each link brings a header in every call */
 	const uint16_t *peers;	    /* [links] ranks */
 	const uint16_t *back_links; /* [links] this rank's link at each peer */
 	uint32_t timeout_ms;

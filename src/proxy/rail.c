@@ -4,8 +4,9 @@
 #include "util/clock.h"
 #include <stdio.h>
 
-static_assert((int)IMM_LINK_BITS == (int)ENDPOINT_LINK_BITS,
-	      "a descriptor's link is the endpoint's");
+static_assert((int)IMM_LINK_BITS == (int)ENDPOINT_LINK_BITS &&
+		      (int)IMM_CHANNEL_SHIFT == (int)ENDPOINT_OWN_BITS,
+	      "a descriptor's low bits are the endpoint's");
 
 enum {
 	PARK_MS = 5 /* a full queue has room again sooner */
@@ -92,24 +93,50 @@ bool rail_has_sent(const struct rail *r, uint32_t link)
 	return !ring_peek(r, &(struct desc){0}) && !r->peers[link].parked;
 }
 
+static void node_signal(struct proxy *p, uint32_t link, uint32_t channel, uint32_t signal,
+			uint64_t seq)
+{
+	for (uint32_t reader = 0; reader < p->o.local_ranks; reader++)
+		signal_raise(signal_of(p, reader, link, channel, signal), seq);
+}
+
 /*
- * A peer writes in the call of this node's slowest rank, and within a few rounds of its progress,
- * so the low bits say which round it means. This rank may have ended that call. A masked peer may
- * be anywhere.
+ * Counts a call's headers, and above FERRY_MAX_RANKS those that came alone. Any rail may have the
+ * last, so it acquires what the others have seen. None of the next call's can come before it.
+ */
+static void headers_count(struct proxy *p, uint32_t channel, uint64_t seq, bool came_alone)
+{
+	const uint32_t count = __atomic_add_fetch(
+		&p->headers[channel], 1 + came_alone * FERRY_MAX_RANKS, __ATOMIC_ACQ_REL);
+
+	if (count % FERRY_MAX_RANKS != p->o.links)
+		return;
+	__atomic_store_n(&p->headers[channel], 0, __ATOMIC_RELAXED);
+	node_signal(p, 0, channel, SIGNAL_ALL_HEADERS, seq + (count < FERRY_MAX_RANKS));
+}
+
+/*
+ * A peer writes within a few rounds of the progress of this node's slowest rank, so the low bits
+ * say which round it means. A header's credit can be sooner than the host's word, so that may still
+ * be of the call before. A masked peer may be anywhere.
  */
 static int arrival_signal(struct proxy *p, uint32_t imm_data)
 {
 	uint32_t link = imm_link(imm_data), channel = imm_channel(imm_data);
+	uint32_t signal = imm_signal(imm_data);
 	int64_t seq = imm_seq(imm_data, node_progress(p, channel));
 
-	if (imm_signal(imm_data) > SIGNAL_HEADER)
+	if (signal > SIGNAL_HEADER && signal != SIGNAL_HEADER_AND_FIRST)
 		return error_set(EPROTO, "rank %u sent the signal %#x, which no peer should send",
 				 p->o.peers[link], imm_data);
 	if (seq <= 0 || link_is_masked(p, link))
 		return 0;
-	for (uint32_t reader = 0; reader < p->o.local_ranks; reader++)
-		signal_raise(signal_of(p, reader, link, channel, imm_signal(imm_data)),
-			     (uint64_t)seq);
+	/* The count comes first: once the header's own signal has risen, its call can end. */
+	if (signal >= SIGNAL_HEADER && p->o.regular)
+		headers_count(p, channel, (uint64_t)seq, signal == SIGNAL_HEADER);
+	if (signal == SIGNAL_HEADER_AND_FIRST)
+		node_signal(p, link, channel, 0, (uint64_t)seq);
+	node_signal(p, link, channel, MIN(signal, SIGNAL_HEADER), (uint64_t)seq);
 	return 0;
 }
 

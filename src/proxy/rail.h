@@ -1,6 +1,6 @@
 /* SPDX-License-Identifier: MIT */
 /*
- * A proxy's state. proxy.c starts and ends its threads, and rail.c and ctrl_msg.c are their work.
+ * A proxy's state. proxy.c starts and ends its threads, and the other files are their work.
  */
 #ifndef FERRY_PROXY_RAIL_H
 #define FERRY_PROXY_RAIL_H
@@ -10,16 +10,37 @@
 #include "util/error.h"
 #include "util/exit.h"
 
+enum ctrl_kind {
+	CTRL_CREDITS = 1,
+	CTRL_HEARTBEAT,
+	CTRL_ERROR,
+};
+
+struct credits {
+	uint64_t rounds[CHANNELS]; /* that the sender's node has consumed */
+	uint64_t asks;		   /* a bit for each channel on which it awaits as many */
+};
+
 /* What a rail keeps about a link. Other threads read the first two. */
 struct peer {
 	struct heartbeat heard;
 	int write_error;
-	uint32_t parked;	     /* writes */
-	uint64_t refused_in;	     /* the last pass over the parked writes that it refused */
-	uint64_t credited[CHANNELS]; /* by the first rail, which sends all credits */
-	bool ask_due, answer_due;    /* a heartbeat that wants an answer, or that is one */
+	uint32_t parked;     /* writes */
+	uint64_t refused_in; /* the last pass over the parked writes that it refused */
+	/* By the first rail, which has all credits: the last that it has sent, and each side's
+	 * asks. */
+	uint64_t credited[CHANNELS], asked[CHANNELS], has_asked[CHANNELS];
+	bool ask_due, answer_due; /* a heartbeat that wants an answer, or that is one */
 	bool error_due, error_heard;
 	bool knows_mask; /* it is masked, and has had the one heartbeat that says so */
+};
+
+/* What decides on a channel's credit messages, but for each link's own state. */
+struct credit_state {
+	struct {
+		uint64_t progress; /* of the node */
+		uint64_t due, asked;
+	} of[CHANNELS];
 };
 
 struct rail {
@@ -31,9 +52,10 @@ struct rail {
 	uint64_t head;		   /* descriptors taken */
 	uint64_t refused_since_ns; /* for the one at the head, or 0 */
 	uint64_t passes;
-	struct desc *park;  /* as many as the ring holds */
-	struct peer *peers; /* [links + 1] */
-	uint64_t all_credited[CHANNELS], beat;
+	struct desc *park;		  /* as many as the ring holds */
+	struct peer *peers;		  /* [links + 1] */
+	struct credit_state credits_done; /* for which no link needs a message */
+	uint64_t beat;
 	bool messages_due, spreads_error;
 
 	/* For other threads. Each flag follows what it vouches for, which is then never changed. */
@@ -50,7 +72,8 @@ struct proxy {
 	struct host_ctrl *ctrl;
 	uint32_t started, joined;
 	uint64_t closing_ns;
-	uint32_t closing_ms; /* the most that it waits from then */
+	uint32_t closing_ms;	    /* the most that it waits from then */
+	uint32_t headers[CHANNELS]; /* see headers_count() */
 	bool exited;
 	bool settled; /* by the first rail: no rows are on their way in either direction */
 	struct rail rails[MAX_RAILS];
@@ -89,18 +112,26 @@ static inline uint64_t *signal_of(const struct proxy *p, uint32_t reader, uint32
 }
 
 /*
- * Pairs with wait_long(). A signal has one writer at a time, but credits may overtake each other.
+ * Pairs with wait_long(). Credits may overtake each other, and a rail that has counted a call's
+ * header may still be raising its signal when another has the next call's.
  */
 static inline void signal_raise(uint64_t *signal, uint64_t seq)
 {
-	if (seq > __atomic_load_n(signal, __ATOMIC_RELAXED))
-		__atomic_store_n(signal, seq, __ATOMIC_RELEASE);
+	uint64_t was = __atomic_load_n(signal, __ATOMIC_RELAXED);
+
+	while (was < seq && !__atomic_compare_exchange_n(signal, &was, seq, true, __ATOMIC_RELEASE,
+							 __ATOMIC_RELAXED))
+		;
 }
 
 /* rail.c. A poll returns how much it did, or an error. */
 int rail_poll(struct rail *r);
 bool rail_has_sent(const struct rail *r, uint32_t link);
 void rail_keep_error_text(struct rail *r);
+
+/* credits.c. Sending returns the messages that it sent. */
+int credits_send(struct rail *r);
+void credits_received(struct rail *r, uint32_t link, struct credits credits);
 
 /* ctrl_msg.c. Sending returns the credits that it sent. */
 void ctrl_listen(struct rail *r);

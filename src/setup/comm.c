@@ -111,6 +111,9 @@ static int windows_plan(struct comm *c)
 {
 	const struct window_request request = {
 		.budget_bytes = c->config.settings.number[SET_WINDOW_BYTES],
+		.max_tokens = c->config.opts.max_tokens,
+		.hidden = c->config.opts.hidden,
+		.topk = c->config.opts.topk,
 		.granule_bytes = c->device->granule_bytes,
 		.rails = c->rails.count,
 		.direct = c->rails.direct,

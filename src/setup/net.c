@@ -51,7 +51,7 @@ int net_open(struct net *net, const struct config *config, const struct rails *r
 		.bytes = windows->plan.net_buffers_bytes,
 		.recv_buffers_at = net_buffer_at(layout, 0, 0, RECV_BUFFER),
 		.smallest_write = MIN_WRITE_BYTES,
-		.largest_write = layout->buffer_bytes / ROUNDS,
+		.largest_write = layout->buffer_bytes,
 		.links = layout->side_buffers / CHANNELS,
 		.gpu = -1,
 		.dmabuf = -1,

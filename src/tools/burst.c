@@ -11,7 +11,7 @@
 #include <string.h>
 
 enum {
-	IMM_WRITE = 1 << ENDPOINT_LINK_BITS,
+	IMM_WRITE = 1 << ENDPOINT_OWN_BITS,
 	POLLS_PER_YIELD = 8,
 };
 
@@ -39,7 +39,7 @@ struct progress {
 /* The other bits of the n-th write's imm_data. They take every value in turn. */
 static uint32_t imm_data_of(uint32_t n)
 {
-	return IMM_WRITE | ~n * 0x9e3779b1 << (ENDPOINT_LINK_BITS + 1);
+	return IMM_WRITE | ~n * 0x9e3779b1 << (ENDPOINT_OWN_BITS + 1);
 }
 
 static uint32_t flow_room(const struct burst *b, struct flow f)

@@ -1,5 +1,6 @@
 /* SPDX-License-Identifier: MIT */
 /* ferry_info: reads the command line and the settings. */
+#include "tools/forecast.h"
 #include "tools/info.h"
 #include "tools/launcher.h"
 #include "tools/print.h"
@@ -7,6 +8,7 @@
 #include "util/error.h"
 #include "util/log.h"
 #include <getopt.h>
+#include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -29,6 +31,9 @@ static const char help[] =
 	"      --meet-host HOST   where the self-test's processes find process 0,\n"
 	"      --meet-port PORT   and on which TCP port. By default both follow from the launcher.\n"
 	"      --status           show your live groups on this machine, and whom they wait for\n"
+	"      --plan             show what a cluster would do with a shape, and run nothing:\n"
+	"        --nodes N  --ranks-per-node N (8)  --masks  --link-gb-per-s X\n"
+	"        --tokens N (128)  --hidden N (7168)  --experts N (256)  --topk N (8)  --fp8\n"
 	"      --bug-report FILE  write all that a bug report needs, with any self-test's lines\n"
 	"      --json             print one line of JSON\n"
 	"  -h, --help, --version\n"
@@ -45,6 +50,16 @@ static const struct option flags[] = {
 	{"meet-host", required_argument, NULL, 'H'},
 	{"meet-port", required_argument, NULL, 'P'},
 	{"bug-report", required_argument, NULL, 'b'},
+	{"plan", no_argument, NULL, 'l'},
+	{"nodes", required_argument, NULL, 'N'},
+	{"ranks-per-node", required_argument, NULL, 'R'},
+	{"masks", no_argument, NULL, 'M'},
+	{"link-gb-per-s", required_argument, NULL, 'G'},
+	{"tokens", required_argument, NULL, 'T'},
+	{"hidden", required_argument, NULL, 'D'},
+	{"experts", required_argument, NULL, 'E'},
+	{"topk", required_argument, NULL, 'K'},
+	{"fp8", no_argument, NULL, '8'},
 	{"json", no_argument, NULL, 'j'},
 	{"help", no_argument, NULL, 'h'},
 	{"version", no_argument, NULL, 'V'},
@@ -75,7 +90,7 @@ static const char *flag_name(int letter)
 
 static int options_check(const bool given[128])
 {
-	static const char *const clashes[] = {"es", "ts", "te", "be", "bt"};
+	static const char *const clashes[] = {"es", "ts", "te", "be", "bt", "ls", "le", "lt", "lb"};
 
 	for (size_t i = 0; i < ARRAY_LENGTH(clashes); i++)
 		if (given[(int)clashes[i][0]] && given[(int)clashes[i][1]])
@@ -84,6 +99,11 @@ static int options_check(const bool given[128])
 	for (const char *letter = "cHP"; *letter; letter++)
 		if (given[(int)*letter] && !given['s'])
 			return error_set(EINVAL, "--%s needs --selftest", flag_name(*letter));
+	for (const char *letter = "NRMGTDEK8"; *letter; letter++)
+		if (given[(int)*letter] && !given['l'])
+			return error_set(EINVAL, "--%s needs --plan", flag_name(*letter));
+	if (given['l'] && !given['N'])
+		return error_set(EINVAL, "--plan needs --nodes");
 	if (given['b'] && given['j'] && !given['s'])
 		return error_set(EINVAL, "--json cannot go with --bug-report, which is text");
 	return 0;
@@ -165,6 +185,57 @@ static int launched_run(const struct settings *s, const struct options *o)
 	return complain(EXIT_SUCCESS);
 }
 
+static int question_read(const struct options *o, struct question *q)
+{
+	const struct {
+		int letter;
+		uint32_t most, *to;
+	} numbers[] = {
+		{'N', FERRY_MAX_RANKS, &q->nodes},     {'R', FERRY_MAX_RANKS, &q->node_ranks},
+		{'T', FERRY_MAX_TOKENS, &q->tokens},   {'D', 1 << 24, &q->hidden},
+		{'E', FERRY_MAX_EXPERTS, &q->experts}, {'K', FERRY_MAX_TOPK, &q->topk},
+	};
+	char *end = "";
+
+	for (size_t i = 0; i < ARRAY_LENGTH(numbers); i++) {
+		const char *text = o->text[numbers[i].letter];
+
+		if (text && whole_number(text, numbers[i].most) < 1)
+			return error_set(EINVAL, "--%s %.40s: expected from 1 to %u",
+					 flag_name(numbers[i].letter), text, numbers[i].most);
+		if (text)
+			*numbers[i].to = (uint32_t)whole_number(text, numbers[i].most);
+	}
+	if (o->text['G'])
+		q->gb_per_s = strtod(o->text['G'], &end);
+	if (*end || q->gb_per_s < 0.001 || q->gb_per_s > 1e6 ||
+	    (o->text['G'] && isnan(q->gb_per_s)))
+		return error_set(EINVAL, "--link-gb-per-s %.40s: expected from 0.001 to 1000000",
+				 o->text['G']);
+	return 0;
+}
+
+static int plan_run(const struct settings *s, const struct options *o)
+{
+	struct question q = {.node_ranks = 8,
+			     .tokens = 128,
+			     .hidden = 7168,
+			     .experts = 256,
+			     .topk = 8,
+			     .fp8 = o->given['8'],
+			     .masks = o->given['M'],
+			     .gb_per_s = NAN,
+			     .budget_bytes = s->number[SET_WINDOW_BYTES]};
+	struct forecast f;
+
+	if (question_read(o, &q) || forecast_make(&q, &f))
+		return complain(EXIT_USAGE);
+	print_begin(o->given['j']);
+	forecast_print(&q, &f);
+	print_end();
+	return EXIT_SUCCESS;
+}
+
 static int listing_run(const struct settings *s, const bool given[128])
 {
 	int status;
@@ -208,5 +279,5 @@ int main(int argc, char **argv)
 		return complain(EXIT_USAGE);
 	if (o.given['s'] || o.given['b'])
 		return launched_run(&s, &o);
-	return listing_run(&s, o.given);
+	return o.given['l'] ? plan_run(&s, &o) : listing_run(&s, o.given);
 }

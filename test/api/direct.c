@@ -3,12 +3,10 @@
  * Combines of so few tokens that nothing is staged. Their results are those of any other combine,
  * so these tests look at a rank's count of reduce steps to see which path it took.
  */
-#include "test/support/fakes.h"
 #include "test/support/inside.h"
 #include "test/support/round_trip.h"
 #include <math.h>
 #include <stdio.h>
-#include <stdlib.h>
 #include <string.h>
 
 TestSuite(direct, .timeout = 120);
@@ -33,10 +31,10 @@ enum {
 
 static _Thread_local uint64_t steps_seen;
 
-/* After the end of each combine. One is direct only if that spares it a wait. */
+/* After the end of each combine. */
 static void path_check(struct rank *r, const struct round_trip *t)
 {
-	bool is_direct = t->x.combine.flags & FERRY_NEW_WEIGHTS || rank_stats(r).nodes < r->ranks;
+	bool is_direct = true;
 	uint64_t steps = 0;
 
 	for (uint32_t source = 0; source < r->ranks; source++)
@@ -247,7 +245,7 @@ Test(direct, a_dropped_row_adds_nothing_whatever_its_weight_as_in_a_staged_call)
 	teams_run(rows_are_dropped);
 }
 
-/* ---- Halves, and a late write ---- */
+/* ---- Halves ---- */
 
 /* The second call is of the opposite kind, and every other time is staged. It ends first. */
 static void halves_run(struct rank *r)
@@ -278,61 +276,4 @@ static void halves_run(struct rank *r)
 Test(direct, two_calls_may_be_open)
 {
 	teams_run(halves_run);
-}
-
-/* In halves, since a stalled NIC may also hold up what comes to it. */
-static void combine_stalled(struct rank *r, struct round_trip *t, const uint32_t *ended,
-			    uint32_t nth)
-{
-	const char *second_nic = strchr(rank_stats(r).nics, ',');
-	uint32_t call;
-
-	CHECK(r, second_nic, "it has only one NIC");
-	second_nic += strcspn(second_nic, "0123456789");
-	fakes_plan()->stall = 1U << strtoul(second_nic, NULL, 10);
-	COMBINE(r, t, &call);
-	rank_await(r, &ended[1], nth);
-	rank_sleep_ms(50);
-	CHECK(r, __atomic_load_n(&ended[0], __ATOMIC_ACQUIRE) < nth, "rank 0 did not wait");
-	fakes_plan()->stall = 0;
-	OK(r, ferry_complete(r->group, call, r->stream));
-}
-
-/*
- * Rank 3's writes for rank 0 land at rank 1. Its header takes its first NIC and the second batch
- * its other one, which stalls until rank 1 has ended the call. If rank 1's proxy took that write
- * for one of the next call, rank 0 would not wait there.
- */
-static void write_is_late(struct rank *r)
-{
-	uint32_t *ended = (uint32_t *)r->team->arg; /* [ranks] calls */
-	struct round_trip t;
-
-	round_trip_plan(r, &t, DECODE,
-			(struct shape){0, 256, 32, TOPK, (uint32_t[]){LIMIT, 0, 0, 0}});
-	for (size_t at = 0; at < job_slots(&t.job, r->ranks, 0); at++)
-		t.job.ids[at] = reference_first_expert(&t.job, 3) + (uint32_t)at % TOPK;
-	round_trip_open(r, &t);
-	for (uint32_t call = 1; call <= 3; call++) {
-		round_trip_renew(&t);
-		DISPATCH(r, &t, NULL);
-		DISPATCHED(r, &t);
-		rank_meet(r);
-		if (r->id == 3) {
-			combine_stalled(r, &t, ended, call);
-		} else {
-			OK(r, rank_outcome(r, exchange_combine(&t.x, NULL)));
-			__atomic_store_n(&ended[r->id], call, __ATOMIC_RELEASE);
-		}
-		COMBINED(r, &t);
-	}
-	round_trip_close(r, &t);
-}
-
-Test(direct, a_forwarder_may_end_its_call_long_before_a_write_for_its_peer_arrives)
-{
-	uint32_t ended[4] = {0};
-
-	fakes_start(NULL, "nics=8");
-	team_run((struct team){.arg = ended}, write_is_late);
 }

@@ -97,7 +97,7 @@ Test(settings, ranks_that_differ_fail_create_and_name_the_setting)
 		 "FERRY_SIGNAL is message on rank 2, but auto on"},
 		{"FERRY_GDR", "0", "", "FERRY_GDR is off on rank 2, but auto on rank 0"},
 		{"FERRY_P2P_DISABLE", "1", "no", "FERRY_P2P_DISABLE is on on rank 2, but off"},
-		{"FERRY_WINDOW_BYTES", "1G", "262144k", "is 1073741824 on rank 2, but 268435456"},
+		{"FERRY_WINDOW_BYTES", "1048576k", "", "is 1073741824 on rank 2, but unset on"},
 		{"FERRY_DEBUG", "loud", "none", "rank 2: FERRY_DEBUG=loud"},
 	};
 

@@ -16,7 +16,7 @@ struct trip {
 
 static void trip_run(struct rank *r, struct trip trip)
 {
-	const uint32_t each[] = {trip.tokens, trip.tokens / 2, 0, 1};
+	const uint32_t each[8] = {trip.tokens, trip.tokens / 2, 0, 1};
 	struct round_trip t;
 	uint32_t call;
 
@@ -63,6 +63,11 @@ static void trips_run(struct rank *r)
 	}
 }
 
+static void sparse_trip_run(struct rank *r)
+{
+	trip_run(r, (struct trip){40, .mode = DECODE});
+}
+
 Test(paths, are_exact)
 {
 	static const struct team teams[] = {
@@ -75,4 +80,6 @@ Test(paths, are_exact)
 
 	for (size_t i = 0; i < LENGTH(teams); i++)
 		team_run(teams[i], trips_run);
+	team_run((struct team){.ranks = 8, .per_node = 1, .sms = 2, .window_bytes = 2 << 20},
+		 sparse_trip_run);
 }

@@ -51,7 +51,7 @@ calls_relaxed() {
 
 # The last run took each of these. coops/kernel/arch/cpu_coop.h says what they are.
 paths_check() {
-	for path in lone short long boxed tagged tagged-offer direct staged offer loan; do
+	for path in lone short long boxed tagged tagged-offer direct staged sparse offer loan; do
 		if ! grep -qx "path: $path" log; then
 			echo "races.sh: no call took the path '$path'" >&2
 			exit 1
@@ -88,7 +88,7 @@ calls_released 0 2 3 ${TEST_LONG:+$(seq 4 40)}
 calls_relaxed paths 0 2 ${TEST_LONG:+$(seq 3 40)}
 soak a_fault_is_blamed_on_its_rank_and_the_rest_make_a_new_group 2 4 ${TEST_LONG:+0 1 3 5 6 7}
 soak with_masks_the_rest_stay_exact_and_readmit_it 6 ${TEST_LONG:+0 1 2 3 4 5 7}
-mutant calls_released combine/direct.h '/tables->sum, whole_rows());/{n;d}'
+mutant calls_released combine/direct.h '/combine_headers_write(coop, span);/{n;d}'
 mutant calls_relaxed dispatch/report.h 's/store_release_gpu/store_after_reads_sys/'
 if [[ -n ${TEST_LONG:-} ]]; then
 	FERRY_WINDOW_BYTES=2M FAKE_NIC='efa-write nics=8' LD_PRELOAD=$fake sanitized ./ferry_info --selftest -p efa

@@ -92,7 +92,7 @@ static void buffer_spoil(uint32_t channel, const uint8_t *data, size_t bytes)
 	char *window = w->device + (choices & MASKS ? 0 : w->plan.device.bytes);
 
 	spoil(window + w->plan.device.buffers_at +
-		      ((size_t)CHANNELS + channel) * w->plan.host.buffer_bytes,
+		      ((size_t)CHANNELS + channel) * w->plan.device.ring_bytes,
 	      chunk->header_bytes + 2 * chunk->slot_bytes, data, bytes);
 }
 

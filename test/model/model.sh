@@ -62,10 +62,10 @@ search NODES=21 CALLS=in_a_row LARGE=125 SMALL=101 SHORT=101 FIXED=100 IN_PLACE=
 mutant NO_CREDIT_WAIT overwrite
 mutant KERNEL_CREDIT deadlock
 mutant LOAN_IN_ROUNDS deadlock
-# Rank 2's rows for rank 1 land at rank 0, which does not wait for them.
 search NODES=21 CALLS=decodes LARGE=1 SMALL=20 DIRECT=2 IN_PLACE=100 SPLIT=010
-mutant NO_IDLE_WAIT 'late write'
-mutant OWN_PROGRESS 'late write'
+mutant NO_ASKING deadlock
+search NODES=11 CALLS=in_a_row LARGE=62 SMALL=10 SHORT=10 RIDING=11
+mutant EARLY_PLAN deadlock
 # Only from 2+2 on does a credit speak for a local peer that has no link to the sender.
 search NODES=22 CALLS=layer LARGE=3000 ROUNDS=2
 # Ranks 0 and 1 offer fixed sections in the small dispatch, and make grants in the large one.
@@ -104,6 +104,7 @@ if [[ ${TEST_LONG:-} == 1 ]]; then
 	search NODES=111 CALLS=in_a_row LARGE=413 SMALL=120 ROUNDS=2
 	search NODES=22 CALLS=in_a_row LARGE=3013 SMALL=1200 ROUNDS=2 IN_PLACE=1011 SPLIT=0010
 	search NODES=22 CALLS=layer LARGE=5001
+	search NODES=22 CALLS=layer LARGE=1020 RIDING=1101 IN_PLACE=0110
 	search NODES=31 CALLS=in_a_row LARGE=3013 SMALL=1201 ROUNDS=2
 	search NODES=11 CALLS=decodes LARGE=53 SMALL=21 DIRECT=2
 	search NODES=21 CALLS=decodes LARGE=103 SMALL=121 DIRECT=2 SHORT=100 FIXED=100

@@ -16,8 +16,8 @@
  * A move of a rank is some waits, and all that it does before its next wait. A write lands and
  * raises its signal in one move too. This hides no fault, because signals only rise, which is checked.
  *
- * Left out: memory ordering and the copies of signals; time, failures and masks; several coops on a
- * rank, and so a chunk's parts and the counters that join them; a group of one rank; what rows and
+ * Left out: memory ordering and the copies of signals; time, failures and masks; steps of several
+ * sources; several coops on a rank, and so a chunk's parts and the counters that join them; a group of one rank; what rows and
  * headers hold; the descriptor ring, the quota of immediates, and the arithmetic that widens
  * their sequence numbers.
  * With one coop the list's order alone protects a staging ring, so the waits for its slots are
@@ -28,13 +28,14 @@
  *   CALLS         one of the programs of calls.pml
  *   LARGE, SMALL  each rank's chunks in the program's two routes, a digit each
  *   ROUNDS, EACH  the rounds of a buffer, and the chunks of a round
- *   DIRECT        the most chunks of a direct combine, in which each stands for a batch
- *   EARLY_CREDITS credits also land while nobody awaits them: more states, and the same verdict
+ *   DIRECT        the most chunks of a direct combine
+ *   EARLY_CREDITS credits also land unasked, as those in headers do: more states, and the same verdict
  *
  * Each rank's own choices. These have a digit for each rank, which is 1 if it
  *   SHORT         takes the short chain in a dispatch that fits the buffers
  *   FIXED         has a fixed section for each source in such a dispatch, so that rows need no plan
  *   IN_PLACE      offers its arrays and lends its rows, where the call allows it
+ *   RIDING        sends other nodes their headers with its first chunk; in equal nodes only
  *   SPLIT         runs the program's whole calls as a send half and a complete half
  *
  * Mutants. A variable of that name in the search's environment selects one, so they share its build:
@@ -54,8 +55,8 @@
  *   LOAN_IN_ROUNDS  a send half lends, though it leaves steps to the complete half
  *   NO_LATER_PULL   a pull of the short chain does not go on to later chunks
  *   NO_SOURCE_WAIT  with fixed sections, it does not wait for its source's header
- *   NO_IDLE_WAIT    a direct combine's source does not wait for rows that add nothing
- *   OWN_PROGRESS    a proxy places a write by its own rank's progress, not its node's
+ *   EARLY_PLAN      a rank whose headers ride plans before it packs
+ *   NO_ASKING       a rank does not ask for a credit that is held back
  */
 #ifndef NODES
 #define NODES 11
@@ -87,6 +88,9 @@
 #ifndef IN_PLACE
 #define IN_PLACE 0
 #endif
+#ifndef RIDING
+#define RIDING 0
+#endif
 #ifndef SPLIT
 #define SPLIT 0
 #endif
@@ -114,13 +118,13 @@
 #define MUTANT(name) c_expr { !!(getenv)(#name) }
 
 /* These act during the search, so init looks them up once. */
-hidden byte kernel_credit, lone_credit, trusted_order, own_progress;
+hidden byte kernel_credit, lone_credit, trusted_order, no_asking;
 
 /* Nodes. Each is known by its first rank. */
 
 typedef RankMap {
 	byte node[RANKS], size[RANKS]; /* of each rank's node */
-	byte num_sources[RANKS], steps_per_chunk[RANKS], sources[RANKS * RANKS]
+	byte num_sources[RANKS], most_sources[RANKS], sources[RANKS * RANKS]
 }
 hidden RankMap map;
 
@@ -140,9 +144,8 @@ hidden RankMap map;
 
 byte holds[CELLS];
 byte readers[CELLS]; /* a bit a rank; in a link's send buffer, those of a write that is on its way */
-#define ONLY_NIC 128 /* of such a write, if no rank will read it */
 
-#define LABELS 32 /* of a call: its header, then its chunks, reduce steps or direct slots */
+#define LABELS 32 /* of a call: its header, then its chunks or reduce steps */
 #define HEADER_OF(id) ((id) * LABELS)
 #define CHUNK_OF(id, number) ((id) * LABELS + 1 + (number))
 
@@ -171,6 +174,7 @@ byte shared_in[RANKS];
 #define MOVES 512
 #define WAITS 4 /* in a move */
 #define ACTS 2048
+#define MOST_ROUNDS 32 /* of a channel */
 
 mtype = { WRITE, READ, RELEASE, RAISE, SEND_CREDIT, SHARE, USE, BARRIER, DISPATCH, COMBINE, WEIGHTED };
 
@@ -179,6 +183,7 @@ typedef Lists {
 	short first_move[RANKS + 1], first_act[MOVES + 1];
 	short signal[MOVES * WAITS], want[MOVES * WAITS];
 	short verb[ACTS], object[ACTS], value[ACTS], ranks[ACTS];
+	byte is_held[CHANNELS * MOST_ROUNDS]; /* its credit: it ends a call that fits the buffers */
 	byte seq[256] /* in the imm_data of each label's write */
 }
 hidden Lists lists;
@@ -234,7 +239,7 @@ inline rank_map_make()
 			fi
 		}
 		each_local (i, me) {
-			map.steps_per_chunk[i] = MAX(map.steps_per_chunk[i], map.num_sources[me] + 1)
+			map.most_sources[i] = MAX(map.most_sources[i], map.num_sources[me] + 1)
 		}
 	}
 	each_in (me, 0, RANKS) {
@@ -324,10 +329,9 @@ inline land(place)
 		readers[SEND_BUFFER(ch, from, to) + place] ->
 		cell = RECV_BUFFER(ch, from, to) + place;
 		doing = SEND_BUFFER(ch, from, to) + place;
-		cell_write(cell, holds[doing], (readers[doing] & ~ONLY_NIC));
+		cell_write(cell, holds[doing], readers[doing]);
 		readers[doing] = 0;
-		late_write = (own_progress -> signals[CONSUMED_BY(ch, to)] >= lists.seq[holds[cell]]
-					   : CONSUMED(ch, to, lists.seq[holds[cell]]));
+		late_write = CONSUMED(ch, to, lists.seq[holds[cell]]);
 		assert(!late_write);
 		signal_raise(ARRIVED(ch, to, from, place), lists.seq[holds[cell]]);
 		if
@@ -342,7 +346,11 @@ inline land(place)
 #ifdef EARLY_CREDITS
 #define AWAITED true
 #else
-#define AWAITED (LACKS(0) || LACKS(1) || LACKS(2) || LACKS(3))
+#define NEXT_CREDIT (signals[CREDIT(ch, to, from)] + 1)
+#define ASKED (!no_asking && CONSUMED(ch, to, NEXT_CREDIT))
+#define AWAITED \
+	((LACKS(0) || LACKS(1) || LACKS(2) || LACKS(3)) && \
+	 (!lists.is_held[ch * MOST_ROUNDS + NEXT_CREDIT] || ASKED))
 #endif
 
 /*
@@ -350,7 +358,8 @@ inline land(place)
  *
  * A proxy may send a credit at any time, also after its rank's last call, and the signal keeps the
  * highest that has come. So in whatever order they come, it takes some of the values up to what the
- * node has consumed. Only a wait can tell when, so a credit lands only while it is awaited.
+ * node has consumed. Only a wait can tell when, so a credit lands only while it is awaited. At worst
+ * no header carries one that is held back, and a proxy asks for that once its own node is as far.
  */
 proctype net_link(byte ch, from, to)
 {
@@ -386,7 +395,7 @@ init
 			kernel_credit = MUTANT(KERNEL_CREDIT);
 			lone_credit = MUTANT(LONE_CREDIT);
 			trusted_order = MUTANT(TRUSTED_ORDER);
-			own_progress = MUTANT(OWN_PROGRESS);
+			no_asking = MUTANT(NO_ASKING);
 			rank_map_make();
 			CALLS();
 			skip

@@ -16,8 +16,9 @@
 /* src/plan/chain.c and chunking.c. A combine's list is the same in both chains. */
 #define FITS (chunks <= SLOTS)
 #define IS_SHORT (OF_RANK(SHORT, me) && kind == DISPATCH && FITS)
-#define SPARES_A_WAIT (kind == WEIGHTED || kind == COMBINE && !ONE_NODE && NODES != 11 && NODES != 111)
-#define IS_DIRECT (SPARES_A_WAIT && chunks > 0 && chunks <= DIRECT)
+#define IS_DIRECT (COMBINES(kind) && chunks > 0 && chunks <= DIRECT)
+#define CAN_RIDE (kind == DISPATCH || kind == COMBINE && chunks > 0 && !IS_DIRECT)
+#define RIDES (OF_RANK(RIDING, me) && !ONE_NODE && CAN_RIDE)
 #define IS_FIXED(r) (OF_RANK(FIXED, r) && FITS)
 #define RUNS_WHOLE(r) (program.whole[id] && !OF_RANK(SPLIT, r))
 #define OFFERS(r) (OF_RANK(IN_PLACE, r) && kind == DISPATCH && ONE_NODE && RUNS_WHOLE(r))
@@ -67,12 +68,22 @@ inline round_credit(chunk)
 	fi
 }
 
-/* A header or a chunk: one write for each node. */
+inline header_ride(to)
+{
+	act(WRITE, SEND_BUFFER(ch, me, to) + HEADER, HEADER_OF(id), WHOLE_NODE(to))
+}
+
+/* A header or a chunk: one write for each node, but for headers that ride. */
 inline broadcast(chunk, place, label)
 {
 	each_in (other, 0, RANKS) {
 		if
-		:: FORWARDER(me, other) == other ->
+		:: FORWARDER(me, other) == other && RIDES && label == CHUNK_OF(id, 0) && other != me ->
+			header_ride(other)
+		:: else
+		fi;
+		if
+		:: FORWARDER(me, other) == other && !(RIDES && place == HEADER && other != me) ->
 			act(WRITE, SEND_BUFFER(ch, me, other) + place, label, WHOLE_NODE(other))
 		:: else
 		fi
@@ -178,14 +189,16 @@ inline pull(chunk)
 #define EARLY_CHUNKS (ONE_NODE && halves == WHOLE && !IS_SHORT -> PACK_LEAD : SLOTS)
 
 /*
- * Where a rank's plan comes. One that offers plans first, and of the others the odd ones choose to.
+ * Where a rank's plan comes. One that offers plans first, and of the others the odd ones choose to,
+ * unless their headers ride.
  * In the short chain with fixed sections no pull waits for it, so there it comes as late as if a
  * second, slow coop had the item.
  */
 #define BEFORE_PACKS 0
 #define AFTER_PACKS 1
 #define AFTER_PULLS (MAX(chunks, 1) + 1)
-#define PLANS_FIRST ((me % 2 || OFFERS(me)) && !MUTANT(LATE_GRANT))
+#define MAY_PLAN_FIRST (!RIDES && (me % 2 || OFFERS(me)) || MUTANT(EARLY_PLAN))
+#define PLANS_FIRST (MAY_PLAN_FIRST && !MUTANT(LATE_GRANT))
 #define PLAN_COMES \
 	(IS_SHORT && IS_FIXED(me) -> AFTER_PULLS : (PLANS_FIRST -> BEFORE_PACKS : AFTER_PACKS))
 
@@ -212,7 +225,7 @@ inline dispatch_run()
 	}
 }
 
-#define CHUNK_STEPS map.steps_per_chunk[me]
+#define CHUNK_STEPS map.most_sources[me]
 #define NODE_LAG (map.size[me] > 1 -> SLOTS / (ONE_NODE -> 2 : 4) : 0)
 #define STEP_SEQ(number) (step_base[id] + (number) + 1)
 
@@ -244,6 +257,11 @@ inline reduce_node(number)
 		:: else
 		fi
 	}
+	at = SOURCE(me, number % CHUNK_STEPS);
+	if
+	:: RIDES && n == 0 && at != me -> header_ride(at)
+	:: else
+	fi;
 	if
 	:: !ONE_NODE && source != NOBODY && WANTED(source, n, me) ->
 		act(WRITE, SEND_BUFFER(ch, me, source) + n % SLOTS, CHUNK_OF(id, n), 1 << source)
@@ -322,65 +340,13 @@ inline combine_complete()
 	}
 }
 
-#define DIRECT_SLOT(source, batch) (((source) - map.node[source]) * DIRECT + (batch))
-/* Some ranks have no row of some batches. With new weights, some have only rows that add nothing. */
-#define ANSWERS(r, source, batch) ((batch) < sent[source] && ((source) + (batch) + 2 * (r)) % 5 != 3)
-#define IS_IDLE(r, source, batch) (kind == WEIGHTED && ((source) + (batch) + (r)) % 2)
-
-/* The slot lies in the buffer that a dispatch fills for the source's node, but has only one reader. */
-inline direct_send()
-{
-	each_in (i, 0, RANKS * chunks) {
-		source = (map.node[me] + map.size[me] + i / chunks) % RANKS;
-		n = DIRECT_SLOT(source, i % chunks);
-		assert(n < SLOTS);
-		lists.seq[CHUNK_OF(id, n)] = SEQ(0);
-		other = (IS_IDLE(me, source, i % chunks) -> (LOCAL(me, source) -> 0 : ONLY_NIC)
-							 : 1 << source);
-		if
-		:: ANSWERS(me, source, i % chunks) ->
-			act(WRITE, SEND_BUFFER(ch, me, FORWARDER(me, source)) + n, CHUNK_OF(id, n), other);
-			if
-			:: LOCAL(me, source) -> act(RAISE, SENT(ch, source, me, n), SEQ(0), 0)
-			:: else
-			fi
-		:: else
-		fi
-	}
-}
-
-inline direct_sum(batch)
-{
-	n = DIRECT_SLOT(me, batch);
-	each_in (at, 0, RANKS) {
-		if
-		:: ANSWERS(at, me, batch) && !(IS_IDLE(at, me, batch) && MUTANT(NO_IDLE_WAIT)) ->
-			wait_for(SENT(ch, me, at, n), SEQ(0))
-		:: else
-		fi
-	}
-	each_in (at, 0, RANKS) {
-		if
-		:: ANSWERS(at, me, batch) && !IS_IDLE(at, me, batch) ->
-			act(RELEASE, SOURCE_BUFFER(at) + n, CHUNK_OF(id, n), 0)
-		:: else
-		fi
-	}
-}
-
+/* A direct combine's rows are in its headers' writes, and are read until the call ends. */
 inline direct_run()
 {
 	if
-	:: halves & SEND -> direct_send()
+	:: halves & COMPLETE || kind == WEIGHTED -> headers_agree(true)
 	:: else
-	fi;
-	if
-	:: halves & (kind == WEIGHTED -> SEND : COMPLETE) -> headers_agree(true)
-	:: else
-	fi;
-	each_in (j, 0, (halves & COMPLETE -> chunks : 0)) {
-		direct_sum(j)
-	}
+	fi
 }
 
 /*
@@ -407,6 +373,7 @@ inline coop_begin()
 		each_in (i, 0, MAX(chunks, 1) + 1) {
 			lists.seq[HEADER_OF(id) + i] = SEQ(MAX(i, 1) - 1)
 		}
+		lists.is_held[ch * MOST_ROUNDS + LAST_SEQ] = FITS;
 		await_room(0);
 		if
 		:: LENDS(me) || OFFERS(me) && IS_FIXED(me) -> act(SHARE, me, id + 1, 0)

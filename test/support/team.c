@@ -15,7 +15,7 @@
 #include <unistd.h>
 
 enum {
-	MAX_RANKS = 65,
+	MAX_RANKS = 128,
 	NOTE_BYTES = 1024,
 	/* Only tests of deadlines should reach one, however busy the machine is. */
 	TIMEOUT_MS = 20000,

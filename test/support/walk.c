@@ -56,7 +56,8 @@ static void round_trip_draw(struct rank *r, uint64_t *state, struct round_trip *
 	/* With masks a rank works each sum out twice, and must still keep the deadline. */
 	uint32_t large = r->team->masks ? 200 : 700;
 	const bool for_boxes = !r->team->window_bytes && !one_in(state, 4);
-	uint32_t each[MOST_RANKS], most = for_boxes ? 8 : (small || one_in(state, 3) ? 10 : large);
+	uint32_t each[MOST_WALKERS],
+		most = for_boxes ? 8 : (small || one_in(state, 3) ? 10 : large);
 	struct shape shape = {.each = each, .experts = 1 + random_below(state, 300)};
 	uint32_t sums = one_in(state, 3) ? FERRY_NO_NODE_SUM << random_below(state, 2) : 0;
 	struct job *job = &t->job;

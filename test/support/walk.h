@@ -9,7 +9,8 @@
 #include "test/support/survivors.h"
 
 enum {
-	MOST_RANKS = 8,
+	MOST_RANKS = 8, /* that team_draw() gives */
+	MOST_WALKERS = 20,
 	TRIPS = 3,
 };
 

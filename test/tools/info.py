@@ -59,6 +59,36 @@ class Scratch(unittest.TestCase):
         self.addCleanup(shutil.rmtree, self.folder)
 
 
+class Plan(unittest.TestCase):
+    CLUSTER = ("--plan", "--nodes", "64", "--ranks-per-node", "4")
+
+    def test_a_decode_fits_its_send_half_unless_the_budget_forbids(self):
+        found = report(*self.CLUSTER, "--fp8", "--link-gb-per-s", "25")
+        self.assertEqual((found["ranks"], found["window_bytes"] >> 20), (256, 697))
+        rows = 128 * 63 * (1 - (63 / 64) ** 8)
+        for call, row_bytes in zip(found["calls"], (7392, 14336), strict=True):
+            self.assertTrue(call["fits_send_half"])
+            self.assertAlmostEqual(call["wire_limit_us"], rows * row_bytes / 25e3, delta=0.1)
+        found = report(*self.CLUSTER, FERRY_WINDOW_BYTES="256M")
+        self.assertLessEqual(found["window_bytes"], 256 << 20)
+        self.assertGreater(found["calls"][1]["rounds_after_credit"], 0)
+
+    def test_a_token_has_a_write_for_each_other_node(self):
+        found = report(*self.CLUSTER, "--tokens", "1")
+        self.assertEqual([call["writes"] for call in found["calls"]], [63, 63])
+
+    def test_bad_questions_are_refused(self):
+        for args, words in (
+            (["--plan"], "--plan needs --nodes"),
+            (["--nodes", "4"], "--nodes needs --plan"),
+            (["--plan", "--nodes", "512"], "the limit is 2048 ranks"),
+            ([*self.CLUSTER, "--topk", "33"], "expected from 1 to 32"),
+            ([*self.CLUSTER, "--link-gb-per-s", "nan"], "--link-gb-per-s nan"),
+            ([*self.CLUSTER, "--hidden", "4000000"], "a limit of 16 MiB"),
+        ):
+            self.assertIn(words, run(*args, status=2).stderr)
+
+
 class Pairing(Scratch):
     def pair(self, machine, model, **variables):
         """Each GPU's NICs, by their place in the machine. The provider lists them backwards."""

@@ -78,7 +78,7 @@ Test(chain, a_decode_is_short_and_a_prefill_long)
 	};
 
 	for (size_t i = 0; i < ARRAY_LENGTH(cases); i++) {
-		const struct cluster cluster = even_cluster(cases[i].ranks, cases[i].per_node);
+		struct cluster cluster = even_cluster(cases[i].ranks, cases[i].per_node);
 		const char *const registered[] = {cases[i].few, cases[i].few, cases[i].many,
 						  cases[i].many, cases[i].prefill};
 
@@ -87,6 +87,8 @@ Test(chain, a_decode_is_short_and_a_prefill_long)
 			const char *plain =
 				tokens[n] == 4096 ? "long long long" : "short short short";
 
+			cluster.max_tokens = tokens[n];
+			cluster.hidden = call.hidden;
 			cr_expect_str_eq(choices(cluster, call), plain, "case %zu, %u tokens: %s",
 					 i, tokens[n], choices(cluster, call));
 			call.registered = true;
@@ -233,40 +235,35 @@ Test(chain, a_combine_lends_only_for_node_sums_and_if_a_row_can_hold_its_loans)
 
 /* ---- Direct combines ---- */
 
-/* Returns the most tokens that are direct, once it has checked that their slots fit. */
+/* Returns the most tokens that are direct, once it has checked that their rows fit. */
 static uint32_t direct_tokens(struct cluster cluster, struct paper_call call)
 {
 	static struct rank_map map;
 	const struct kernel_args args = args_of(cluster, call);
 	const struct chunk_layout *chunk = &args.chunk;
-	const uint32_t rows = MIN(chunk->direct_tokens, args.route.batch_tokens) *
-			      (chunk->header_weights ? call.topk : 1);
+	const uint32_t rows = chunk->direct_tokens * (chunk->header_weights ? call.topk : 1);
 	struct window_plan window;
-	uint64_t slots;
 
 	if (!chunk->direct_tokens)
 		return 0;
 	cluster_map(cluster, 0, &map);
 	cr_assert_eq(cluster_window(cluster, &map, &window), 0);
-	slots = (uint64_t)map.most_local_ranks * chunk->direct_batches;
-	cr_expect_leq(chunk->direct_batches, DIRECT_BATCHES);
-	cr_expect_geq(chunk->direct_batches * args.route.batch_tokens, chunk->direct_tokens);
-	cr_expect_geq(chunk->direct_slot_bytes, CHUNK_HEAD_BYTES + rows * args.row.bytes);
-	cr_expect_geq(chunk->direct_slot_bytes, MIN_WRITE_BYTES);
-	cr_expect_leq(chunk->header_bytes + slots * chunk->direct_slot_bytes,
-		      window.host.buffer_bytes);
-	cr_expect_leq(slots, SIGNAL_HEADER, "a slot would have the header's signal");
+	cr_expect_leq(map.most_local_ranks * DIV_UP(chunk->direct_tokens, args.route.batch_tokens),
+		      ROSTER_LOTS);
+	cr_expect_leq(chunk->direct_tokens, DIRECT_BATCHES * args.route.batch_tokens);
+	cr_expect_lt(chunk->direct_rows_at + map.most_local_ranks * rows * args.row.bytes,
+		     window.host.buffer_bytes);
 	return chunk->direct_tokens;
 }
 
-Test(chain, a_combine_of_a_few_tokens_is_direct_as_far_as_its_slots_fit)
+Test(chain, a_combine_of_a_few_tokens_is_direct_as_far_as_its_rows_fit)
 {
 	static const struct {
 		uint32_t ranks, per_node;
 		uint32_t sums, raw_rows; /* the most tokens without new weights, and with them */
 	} cases[] = {
 		{4, 4, 8, 8},  {8, 8, 8, 8},  {8, 4, 8, 8},   {16, 4, 8, 8},  {16, 8, 8, 8},
-		{64, 4, 8, 8}, {64, 8, 8, 4}, {256, 4, 8, 2}, {256, 8, 8, 2},
+		{64, 4, 8, 7}, {64, 8, 8, 6}, {256, 4, 8, 1}, {256, 8, 8, 1},
 	};
 
 	for (size_t i = 0; i < ARRAY_LENGTH(cases); i++) {
@@ -314,25 +311,24 @@ Test(chain, a_decode_is_stamped_in_a_whole_call_on_one_node_with_a_roomy_window)
 	}
 }
 
-/* With short rows the buffers have room, and the signals set the limit. */
-Test(chain, a_large_node_has_signals_for_only_one_batch_of_each_rank)
+/* With short rows the buffers have room, and a roster sets the limit. */
+Test(chain, a_large_node_is_direct_with_one_batch_of_each_rank_or_not_at_all)
 {
-	const uint32_t most = MAX_BUF_SLOTS / DIRECT_BATCHES;
+	const uint32_t most = ROSTER_LOTS / DIRECT_BATCHES;
 	struct paper_call call = deepseek(CALL_COMBINE, 8);
 
 	call.hidden = 16;
 	cr_expect_eq(direct_tokens(even_cluster(2 * most, most), call), 8);
 	cr_expect_eq(direct_tokens(even_cluster(2 * most + 2, most + 1), call), 4);
+	cr_expect_eq(direct_tokens(even_cluster(ROSTER_LOTS + 1, ROSTER_LOTS + 1), call), 0);
 }
 
-Test(chain, a_combine_is_not_direct_with_masks_or_where_that_would_spare_no_wait)
+Test(chain, a_combine_is_not_direct_with_masks_or_on_one_rank)
 {
-	struct paper_call call = deepseek(CALL_COMBINE, 8);
+	const struct paper_call call = deepseek(CALL_COMBINE, 8);
 
-	cr_expect_eq(direct_tokens((struct cluster){.nodes = "abcd"}, call), 0);
-	cr_expect_eq(direct_tokens((struct cluster){.nodes = "abbc"}, call), 8);
-	call.new_weights = true;
 	cr_expect_eq(direct_tokens((struct cluster){.nodes = "abcd"}, call), 8);
+	cr_expect_eq(direct_tokens((struct cluster){.nodes = "abbc"}, call), 8);
 	cr_expect_eq(direct_tokens((struct cluster){.nodes = "a"}, call), 0);
 	cr_expect_eq(direct_tokens((struct cluster){"aabb", .masks = true}, call), 0);
 }
@@ -381,8 +377,8 @@ Test(chain, each_bound_of_the_short_chain_is_refused_just_past_it)
 		bool per_expert;
 		const char *choices; /* the last three bounds matter only to a new route */
 	} cases[] = {
-		{RANKS, 0, 64, 8, 8, 8, 256, false, "short short short"},
-		{RANKS, 1, 65, 5, 8, 8, 256, false, "long long long"},
+		{RANKS, 0, 256, 8, 8, 8, 256, false, "short short short"},
+		{RANKS, 3, 259, 7, 8, 8, 256, false, "long long long"},
 		{TOKENS, 0, 4, 4, 256, 2, 256, false, "short short short"},
 		{TOKENS, 1, 4, 4, 257, 2, 256, false, "long long long"},
 		{SLOTS, 0, 4, 4, 256, 11, 256, false, "short short short"},

@@ -18,7 +18,10 @@ void cluster_map(struct cluster cluster, uint32_t rank, struct rank_map *map)
 int cluster_window(struct cluster cluster, const struct rank_map *map, struct window_plan *window)
 {
 	const struct window_request request = {
-		.budget_bytes = OR_DEFAULT(cluster.window_bytes, 256 << 20),
+		.budget_bytes = cluster.window_bytes,
+		.max_tokens = cluster.max_tokens,
+		.hidden = cluster.hidden,
+		.topk = cluster.topk,
 		.granule_bytes = 0,
 		.rails = 1,
 		.direct = true,

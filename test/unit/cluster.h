@@ -12,7 +12,8 @@
 struct cluster {
 	const char *nodes; /* a letter for each rank */
 	bool masks;
-	uint64_t window_bytes; /* 256 MiB if 0 */
+	uint64_t window_bytes;		   /* the default if 0 */
+	uint32_t max_tokens, hidden, topk; /* that create is told of */
 };
 
 struct paper_call {

@@ -96,7 +96,7 @@ Test(rank_map, gives_a_rank_its_links_and_its_nodes_sources)
 		rank_map_sources(&map, sources);
 		cr_assert_eq(map.net_links, cases[i].net_links, "case %zu", i);
 		cr_assert_str_eq(digits(map.peers, map.links), cases[i].peers, "case %zu", i);
-		cr_assert_str_eq(digits(sources, map.local_ranks * map.steps_per_chunk),
+		cr_assert_str_eq(digits(sources, map.local_ranks * map.most_sources),
 				 cases[i].sources, "case %zu", i);
 	}
 }
@@ -154,7 +154,8 @@ Test(plan, a_window_has_two_buffers_for_each_local_rank_and_four_for_each_net_li
 	for (size_t i = 0; i < ARRAY_LENGTH(cases); i++) {
 		cluster_map(cases[i].cluster, 0, &map);
 		cr_assert_eq(cluster_window(cases[i].cluster, &map, &window), 0);
-		cr_assert_eq(window.buffers, cases[i].buffers, "case %zu", i);
+		cr_assert_eq(window.net_buffers + window.local_buffers, cases[i].buffers,
+			     "case %zu", i);
 		cr_assert_eq(window.host.buffer_bytes >> 20, cases[i].buffer_mib, "case %zu", i);
 		cr_assert_leq(window_plan_bytes(&window), window.budget_bytes);
 		cr_assert_leq(window_plan_bytes(&window),

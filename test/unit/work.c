@@ -13,7 +13,7 @@
 TestSuite(work, .timeout = 120);
 
 enum {
-	RANKS = 8,
+	RANKS = 20,
 	CHUNKS = 160,
 	STEPS = CHUNKS * RANKS,
 	DIRECT_TOKENS = DIRECT_BATCHES * GROUP_TOKENS,
@@ -25,11 +25,11 @@ struct rank {
 	uint64_t ticket;
 	uint32_t counted, rounds_credited;
 	uint32_t packed[CHUNKS], pulled[CHUNKS], summed[CHUNKS];
-	uint32_t reduced[RANKS][STEPS];	      /* by forwarder */
-	uint32_t taken[RANKS][CHUNKS];	      /* by source: the pulls that found a chunk there */
-	uint32_t sent[RANKS][DIRECT_BATCHES]; /* by source */
-	uint32_t shares[DIRECT_TOKENS];	      /* a bit for each */
-	uint32_t agreements;		      /* with all */
+	uint32_t reduced[RANKS][STEPS]; /* by forwarder */
+	uint32_t taken[RANKS][CHUNKS];	/* by source: the pulls that found a chunk there */
+	uint32_t sent[RANKS];		/* by run of nodes: the parts of a direct send */
+	uint32_t shares[DIRECT_TOKENS]; /* a bit for each */
+	uint32_t agreements;		/* with all */
 	struct rank_map map;
 	uint16_t sources[RANKS * RANKS];
 	bool header_sent[RANKS]; /* by node */
@@ -61,10 +61,10 @@ static struct combine_item combine_item_find(const struct kernel_args *args, uin
 
 static const char *list_text(const struct kernel_args *args)
 {
-	static const char *const dispatch_forms[] = {"-",	  "count%u",	 "header%u",
+	static const char *const dispatch_forms[] = {"-",	  "count%u",	 "headers",
 						     "plan",	  "pack%.0u%u",	 "fill%u",
 						     "pull%u.%u", "credit%.0u%u"};
-	static const char *const combine_forms[] = {"-",	"header%u",    "agree",
+	static const char *const combine_forms[] = {"-",	"headers%u",   "agree",
 						    "all",	"reduce%u.%u", "final%u",
 						    "credit%u", "send%u.%u",   "sum%u"};
 	static char text[1024];
@@ -116,15 +116,14 @@ Test(work, lists_are_in_the_order_that_their_headers_give)
 		const char *list;
 	} cases[] = {
 		{"aa", CALL_ROUTE_AND_DISPATCH, HALF_BOTH,
-		 "count0 count1 header0 pack0 pack1 plan pull0.0 pull1.0 pull0.1 pull1.1"},
-		{"ab", CALL_DISPATCH, HALF_SEND, "header1 header0 pack0 pack1"},
+		 "count0 count1 headers pack0 pack1 plan pull0.0 pull1.0 pull0.1 pull1.1"},
+		{"ab", CALL_DISPATCH, HALF_SEND, "headers pack0 pack1"},
 		{"ab", CALL_DISPATCH, HALF_COMPLETE, "plan pull0.0 pull1.0 pull0.1 pull1.1"},
 		{"a", CALL_DISPATCH, HALF_BOTH | HALF_RESUME, "pack0 pack1 plan pull0.0 pull0.1"},
-		{"a", CALL_COMBINE, HALF_BOTH, "header0 reduce0.0 reduce0.1"},
+		{"a", CALL_COMBINE, HALF_BOTH, "headers0 reduce0.0 reduce0.1"},
 		{"aa", CALL_COMBINE, HALF_BOTH,
-		 "header0 agree reduce1.0 reduce1.1 reduce0.0 reduce0.1"},
-		{"ab", CALL_COMBINE, HALF_SEND,
-		 "header1 header0 reduce0.0 reduce0.1 reduce0.2 reduce0.3"},
+		 "headers0 agree reduce1.0 reduce1.1 reduce0.0 reduce0.1"},
+		{"ab", CALL_COMBINE, HALF_SEND, "headers0 reduce0.0 reduce0.1 reduce0.2 reduce0.3"},
 		{"ab", CALL_COMBINE, HALF_COMPLETE, "all final0 final1"},
 	};
 
@@ -138,20 +137,20 @@ Test(work, the_short_chain_has_no_count_items)
 {
 	const struct paper_call call = {CALL_ROUTE_AND_DISPATCH, HALF_BOTH, 64, .max_tokens = 64};
 
-	list_check("aa", call, "header0 pack0 pack1 plan pull0.0 pull1.0 pull0.1 pull1.1");
+	list_check("aa", call, "headers pack0 pack1 plan pull0.0 pull1.0 pull0.1 pull1.1");
 }
 
 Test(work, the_short_chain_lists_pulls_for_as_many_chunks_as_its_rank_expects)
 {
 	struct paper_call call = {CALL_ROUTE_AND_DISPATCH, HALF_COMPLETE, 1, .max_tokens = 96};
 
-	list_check("ab", call, "plan pull0.0 pull1.0");
+	list_check("ab", call, "plan pull0.0"); /* of both sources */
 	call.tokens = 0;
 	list_check("ab", call, "plan pull0.0 pull1.0 pull0.1 pull1.1 pull0.2 pull1.2");
 }
 
 /* Rank 0 has two tokens. With top-8, a batch is four. */
-Test(work, a_direct_combine_sends_to_other_nodes_first_and_agrees_early_for_new_weights)
+Test(work, a_direct_combine_sends_no_headers_apart_and_agrees_early_for_new_weights)
 {
 	static const struct {
 		const char *nodes;
@@ -159,13 +158,12 @@ Test(work, a_direct_combine_sends_to_other_nodes_first_and_agrees_early_for_new_
 		bool new_weights;
 		const char *list;
 	} cases[] = {
-		{"aabb", HALF_BOTH, 4, false,
-		 "header1 header0 send2.0 send3.0 send0.0 send1.0 all sum0 sum1"},
-		{"aabb", HALF_SEND, 4, false, "header1 header0 send2.0 send3.0 send0.0 send1.0"},
+		{"aabb", HALF_BOTH, 4, false, "send0.0 all sum0 sum1"},
+		{"aabb", HALF_SEND, 4, false, "send0.0"},
 		{"aabb", HALF_COMPLETE, 4, false, "all sum0 sum1"},
-		{"aabb", HALF_SEND, 4, true, "header1 header0 send2.0 send3.0 send0.0 send1.0 all"},
+		{"aabb", HALF_SEND, 4, true, "send0.0 all"},
 		{"aabb", HALF_COMPLETE, 4, true, "sum0 sum1"},
-		{"aa", HALF_BOTH, 5, true, "header0 send0.0 send0.1 send1.0 send1.1 all sum0 sum1"},
+		{"aa", HALF_BOTH, 5, true, "send0.0 all sum0 sum1"},
 	};
 
 	for (size_t i = 0; i < ARRAY_LENGTH(cases); i++)
@@ -180,9 +178,9 @@ Test(work, a_rank_without_tokens_packs_a_first_chunk)
 {
 	struct paper_call call = {CALL_ROUTE_AND_DISPATCH, HALF_SEND, .tokens = 0};
 
-	list_check("abc", call, "header1 header2 header0 pack0");
+	list_check("abc", call, "headers pack0");
 	call.max_tokens = 64;
-	list_check("abc", call, "header1 header2 header0 pack0");
+	list_check("abc", call, "headers pack0");
 }
 
 Test(work, a_rank_that_offers_its_arrays_plans_before_it_packs)
@@ -190,7 +188,7 @@ Test(work, a_rank_that_offers_its_arrays_plans_before_it_packs)
 	const struct paper_call call = {CALL_DISPATCH, HALF_BOTH,	 64,
 					2048,	       .max_tokens = 64, .registered = true};
 
-	list_check("aa", call, "header0 plan pack0 pack1 pull0.0 pull1.0 pull0.1 pull1.1");
+	list_check("aa", call, "headers plan pack0 pack1 pull0.0 pull1.0 pull0.1 pull1.1");
 }
 
 /* ---- What items wait for. Each of these says whether that has happened. ---- */
@@ -202,7 +200,9 @@ static struct rank *local_peer(const struct rank *r, uint32_t local_rank)
 
 static uint32_t source_of(const struct rank *r, uint32_t forwarder, uint32_t nth)
 {
-	return r->sources[forwarder * r->map.steps_per_chunk + nth];
+	if (nth >= r->map.most_sources)
+		return NOBODY;
+	return r->sources[forwarder * r->map.most_sources + nth];
 }
 
 static bool has_chunk(uint32_t rank, uint32_t chunk)
@@ -276,7 +276,8 @@ static bool node_has_summed(const struct rank *r, uint32_t node, uint32_t chunk)
 	while (source_of(forwarder, forwarder->map.local_rank, nth) != r->map.rank)
 		nth++;
 	return is_reduced(forwarder, forwarder->map.local_rank,
-			  (uint64_t)chunk * forwarder->map.steps_per_chunk + nth);
+			  combine_steps(&forwarder->args, chunk) +
+				  nth / forwarder->args.chunk.step_sources);
 }
 
 /* ---- Items. Each of these does one, or returns false if it must wait. ---- */
@@ -319,20 +320,39 @@ static bool can_place_rows(const struct rank *r, uint32_t source)
 }
 
 /* A pull that goes on holds its coop until the last of its chunks has come. */
-static bool pull_try(struct rank *r, uint32_t source, uint32_t first)
+static bool pull_try(struct rank *r, uint32_t first_source, uint32_t first)
 {
 	const uint32_t step = has_long_chain(&r->args) ? CHUNKS : r->args.schedule.pull_chunks;
+	const uint32_t end = MIN(first_source + r->args.schedule.pull_sources, r->map.ranks);
 
-	if (!can_place_rows(r, source))
-		return false;
-	for (uint32_t chunk = first; sends_chunk(source, chunk); chunk += step)
-		if (!is_packed(source, chunk))
+	for (uint32_t nth = first_source; nth < end; nth++) {
+		const uint32_t source = pull_source(comm_of(&r->args), nth);
+
+		if (!can_place_rows(r, source))
 			return false;
+		for (uint32_t chunk = first; sends_chunk(source, chunk); chunk += step)
+			if (!is_packed(source, chunk))
+				return false;
+	}
 	if (!consume(r, r->pulled, first))
 		return false;
-	for (uint32_t chunk = first; sends_chunk(source, chunk); chunk += step) {
-		r->taken[source][chunk]++;
-		r->went_on |= chunk != first;
+	for (uint32_t nth = first_source; nth < end; nth++) {
+		const uint32_t source = pull_source(comm_of(&r->args), nth);
+
+		for (uint32_t chunk = first; sends_chunk(source, chunk); chunk += step) {
+			r->taken[source][chunk]++;
+			r->went_on |= chunk != first;
+		}
+	}
+	return true;
+}
+
+/* By their numbers for header_node(). */
+static bool headers_send(struct rank *r, uint32_t first, uint32_t end)
+{
+	for (uint32_t nth = first; nth < MIN(end, r->map.nodes); nth++) {
+		cr_assert_not(r->header_sent[header_node(comm_of(&r->args), nth)]);
+		r->header_sent[header_node(comm_of(&r->args), nth)] = true;
 	}
 	return true;
 }
@@ -345,8 +365,9 @@ static bool dispatch_try(struct rank *r, struct dispatch_item item)
 	case DISPATCH_COUNT:
 		r->counted++;
 		return true;
-	case DISPATCH_SEND_HEADER:
-		return r->header_sent[item.index] = counted;
+	case DISPATCH_SEND_HEADERS:
+		return counted &&
+		       headers_send(r, r->args.schedule.headers_ride ? r->map.nodes - 1 : 0, RANKS);
 	case DISPATCH_PLAN:
 		return r->planned = has_headers(r, true);
 	case DISPATCH_PACK:
@@ -355,11 +376,13 @@ static bool dispatch_try(struct rank *r, struct dispatch_item item)
 		if (r->args.schedule.in_place && !has_offers(r))
 			return false;
 		r->packed[item.chunk]++;
+		if (!item.chunk && is_packed(r->map.rank, 0) && r->args.schedule.headers_ride)
+			headers_send(r, 0, r->map.nodes - 1);
 		return true;
 	case DISPATCH_PULL:
 		return pull_try(r, item.index, item.chunk);
 	case DISPATCH_CREDIT:
-		return credit(r, item.chunk, r->pulled, dispatch_pulls(&r->args));
+		return credit(r, item.chunk, r->pulled, r->args.schedule.chunk_pulls);
 	default:
 		return true;
 	}
@@ -367,24 +390,34 @@ static bool dispatch_try(struct rank *r, struct dispatch_item item)
 
 static bool reduce_try(struct rank *r, uint32_t forwarder, uint64_t step)
 {
-	const uint32_t ring_slots = r->args.chunk.buf_slots.n,
-		       chunk = (uint32_t)(step / r->map.steps_per_chunk);
-	const uint32_t source = source_of(r, forwarder, step % r->map.steps_per_chunk);
+	const struct chunk_layout *layout = &r->args.chunk;
+	const uint32_t ring_steps = layout->ring_steps.n,
+		       chunk = (uint32_t)(step / layout->chunk_steps.n);
+	const uint32_t first = step % layout->chunk_steps.n * layout->step_sources;
+	bool has_rows = layout->step_sources > 1;
 
-	if (step >= ring_slots &&
-	    !is_reduced(local_peer(r, forwarder), forwarder, step - ring_slots))
+	if (step >= ring_steps &&
+	    !is_reduced(local_peer(r, forwarder), forwarder, step - ring_steps))
 		return false;
-	if (r->args.chunk.header_weights && has_chunk(source, chunk) &&
-	    !ranks[source].header_sent[r->map.node])
-		return false;
+	for (uint32_t nth = first; nth < first + layout->step_sources; nth++) {
+		const uint32_t source = source_of(r, forwarder, nth);
+
+		has_rows |= has_chunk(source, chunk);
+		if (layout->header_weights && has_chunk(source, chunk) &&
+		    !ranks[source].header_sent[r->map.node])
+			return false;
+	}
 	if (forwarder == r->map.local_rank) {
-		if (r->map.nodes > 1 && has_chunk(source, chunk) && !has_room(r, chunk))
+		if (r->map.nodes > 1 && has_rows && !has_room(r, chunk))
 			return false;
 		for (uint32_t i = 0; i < r->map.local_ranks; i++)
 			if (i != forwarder && !is_reduced(local_peer(r, i), forwarder, step))
 				return false;
 	}
 	r->reduced[forwarder][step]++;
+	if (r->args.schedule.headers_ride && !chunk && forwarder == r->map.local_rank &&
+	    is_reduced(r, forwarder, step))
+		headers_send(r, first, MIN(first + layout->step_sources, r->map.nodes - 1));
 	return true;
 }
 
@@ -393,19 +426,34 @@ static bool direct_sum_try(struct rank *r, uint32_t token, uint32_t part)
 {
 	const uint32_t share = 1U << part % r->args.schedule.direct_shares.n;
 
-	for (uint32_t rank = 0; rank < r->map.ranks; rank++)
-		if (!ranks[rank].sent[r->map.rank][token / r->args.route.batch_tokens])
-			return false;
+	if (!has_headers(r, true))
+		return false;
 	cr_assert(token < r->args.route.tokens && !(r->shares[token] & share));
 	r->shares[token] |= share;
 	return true;
 }
 
+static bool direct_send_try(struct rank *r, uint32_t run)
+{
+	const uint32_t bits = direct_node_bits(&r->args, most_tokens);
+	const uint32_t batches = DIV_UP(most_tokens, r->args.route.batch_tokens);
+
+	cr_assert_leq(r->map.most_local_ranks * batches << bits, ROSTER_LOTS);
+	if (++r->sent[run] == r->args.schedule.direct_parts.n)
+		headers_send(r, run << bits, (run + 1) << bits);
+	return true;
+}
+
 static bool combine_try(struct rank *r, struct combine_item item)
 {
+	const uint32_t nodes = r->map.nodes, parts = r->args.schedule.header_parts.n;
+
 	switch (item.action) {
-	case COMBINE_SEND_HEADER:
-		return r->header_sent[item.index] = true;
+	case COMBINE_SEND_HEADERS:
+		if (r->args.schedule.headers_ride)
+			return headers_send(r, nodes - 1, nodes);
+		return headers_send(r, item.index * nodes / parts,
+				    (item.index + 1) * nodes / parts);
 	case COMBINE_AGREE_NODE:
 		return has_headers(r, false);
 	case COMBINE_AGREE_ALL:
@@ -414,8 +462,7 @@ static bool combine_try(struct rank *r, struct combine_item item)
 		r->agreements++;
 		return true;
 	case COMBINE_DIRECT_SEND:
-		r->sent[item.index][item.part]++;
-		return true;
+		return direct_send_try(r, item.index);
 	case COMBINE_DIRECT_SUM:
 		return direct_sum_try(r, item.index, item.part);
 	case COMBINE_REDUCE:
@@ -484,7 +531,7 @@ static void dispatch_check(const struct rank *r)
 	for (uint32_t chunk = 0; chunk < chunks; chunk++) {
 		if (r->packed[chunk] != (sends_chunk(r->map.rank, chunk) ? s->pack_parts.n : 0))
 			cr_assert_fail("rank %u, pack %u", r->map.rank, chunk);
-		if (has_long_chain(&r->args) && r->pulled[chunk] != dispatch_pulls(&r->args))
+		if (has_long_chain(&r->args) && r->pulled[chunk] != r->args.schedule.chunk_pulls)
 			cr_assert_fail("rank %u, the readers of chunk %u", r->map.rank, chunk);
 		for (uint32_t source = 0; source < r->map.ranks; source++)
 			if (r->taken[source][chunk] !=
@@ -495,7 +542,7 @@ static void dispatch_check(const struct rank *r)
 
 static void staged_check(const struct rank *r)
 {
-	for (uint32_t step = 0; step < chunks * r->map.steps_per_chunk; step++)
+	for (uint32_t step = 0; step < combine_steps(&r->args, chunks); step++)
 		for (uint32_t forwarder = 0; forwarder < r->map.local_ranks; forwarder++)
 			if (!is_reduced(r, forwarder, step))
 				cr_assert_fail("rank %u, step %u", r->map.rank, step);
@@ -506,13 +553,10 @@ static void staged_check(const struct rank *r)
 
 static void direct_check(const struct rank *r)
 {
-	const uint32_t batches = DIV_UP(most_tokens, r->args.route.batch_tokens);
-
 	cr_assert_eq(r->agreements, 1);
-	for (uint32_t source = 0; source < r->map.ranks; source++)
-		for (uint32_t batch = 0; batch < DIRECT_BATCHES; batch++)
-			if (r->sent[source][batch] != (batch < batches ? 1 : 0))
-				cr_assert_fail("rank %u, send %u.%u", r->map.rank, source, batch);
+	for (uint32_t run = 0; run < r->map.nodes; run++)
+		if (r->sent[run] % r->args.schedule.direct_parts.n)
+			cr_assert_fail("rank %u, send %u", r->map.rank, run);
 	for (uint32_t token = 0; token < r->args.route.tokens; token++)
 		if (r->shares[token] != bits_below(r->args.schedule.direct_shares.n))
 			cr_assert_fail("rank %u, sum %u", r->map.rank, token);
@@ -534,7 +578,9 @@ static void rank_check(const struct rank *r)
 static struct {
 	uint32_t mixed_chains[2], in_place[2];
 	uint32_t rounds, grants, loans_in_halves;
+	uint32_t sparse_steps[2]; /* without rounds, and with them */
 	/* These count ranks. */
+	uint32_t shared_pulls;
 	uint32_t pulls_that_go_on[2]; /* without fixed sections, and with them */
 	struct {
 		uint32_t whole, in_halves, two_batches, shared_sums;
@@ -626,17 +672,28 @@ static void group_run(struct cluster cluster, struct paper_call call, uint32_t s
 	}
 	for (uint32_t rank = 0; rank < n; rank++) {
 		rank_check(&ranks[rank]);
+		seen.shared_pulls += ranks[rank].args.schedule.pull_sources > 1;
 		if (ranks[rank].went_on)
 			seen.pulls_that_go_on[ranks[rank].args.schedule.fixed_sections]++;
 	}
 	if (ranks->rounds_credited)
 		seen.rounds++;
+	if (call.kind == CALL_COMBINE && !is_direct(&ranks->args) &&
+	    ranks->args.chunk.step_sources > 1)
+		seen.sparse_steps[ranks->rounds_credited > 0]++;
 }
 
 Test(work, an_item_awaits_only_earlier_ones_and_each_runs_once)
 {
-	static const char *const layouts[] = {"a",    "aaaa",	 "ab",	    "aabb",
-					      "aaab", "abcabca", "aabbccdd"};
+	static const char *const layouts[] = {"a",
+					      "aaaa",
+					      "ab",
+					      "aabb",
+					      "aaab",
+					      "abcabca",
+					      "aabbccdd",
+					      "aabbccddeeffgghhiijj",
+					      "abcdefghijaab"};
 	/* From 64 tokens a rank may be in place, and beyond SHORT_TOKENS its chain is long. */
 	static const struct {
 		uint32_t tokens, max_tokens, window_mib;
@@ -645,8 +702,9 @@ Test(work, an_item_awaits_only_earlier_ones_and_each_runs_once)
 
 	for (size_t i = 0; i < ARRAY_LENGTH(layouts) * ARRAY_LENGTH(loads); i++) {
 		const size_t load = i % ARRAY_LENGTH(loads);
-		const struct cluster cluster = {layouts[i / ARRAY_LENGTH(loads)],
-						.window_bytes = loads[load].window_mib << 20};
+		const char *nodes = layouts[i / ARRAY_LENGTH(loads)];
+		const uint64_t window_mib = loads[load].window_mib * DIV_UP(strlen(nodes), 8);
+		const struct cluster cluster = {nodes, .window_bytes = window_mib << 20};
 		struct paper_call call = {.tokens = loads[load].tokens,
 					  .hidden = 2048,
 					  .topk = 2,
@@ -670,6 +728,9 @@ Test(work, an_item_awaits_only_earlier_ones_and_each_runs_once)
 	}
 	for (int fixed = 0; fixed < 2; fixed++)
 		cr_assert_gt(seen.pulls_that_go_on[fixed], 40);
+	cr_assert_gt(seen.shared_pulls, 200);
+	for (int rounds = 0; rounds < 2; rounds++)
+		cr_assert_gt(seen.sparse_steps[rounds], 100);
 	cr_assert_gt(seen.rounds, 200);
 	cr_assert_gt(seen.grants, 20);
 	cr_assert_gt(seen.loans_in_halves, 20);

@@ -25,12 +25,6 @@ DEV_INLINE uint16_t bf16_round(float value)
 	return (uint16_t)((bits + 0x7fff + (bits >> 16 & 1)) >> 16);
 }
 
-/* A CPU's own prefetcher sees to that. */
-DEV_INLINE void rows_prefetch(struct flow f, struct array from)
-{
-	(void)f, (void)from;
-}
-
 DEV_INLINE void rows_fill(char *at, uint32_t bytes, uint8_t byte)
 {
 	if (bytes && is_last_thread())
@@ -83,13 +77,14 @@ DEV_INLINE void row_quantise(struct flow f, const uint16_t *from, const struct r
 	}
 }
 
-DEV_INLINE void rows_move(struct flow f, const struct array *from, const uint8_t *order,
+DEV_INLINE void rows_move(struct flow f, const struct array *from, const uint64_t *offsets,
 			  const struct moves *moves, uint32_t width)
 {
 	if (!f.is_listed)
 		coop_sync();
 	coop_for (i, f.rows) {
-		const struct row_ref row = array_row(from, order ? order[i] : i);
+		const struct row_ref row =
+			offsets ? array_row_at(from, offsets[i]) : array_row(from, i);
 		const struct row_ref *to = &moves->copy[(size_t)i * width];
 
 		if (format_quantises(f.format) && moves->copies[i])

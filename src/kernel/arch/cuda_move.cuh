@@ -24,18 +24,6 @@ DEV_INLINE void rows_fill(char *at, uint32_t bytes, uint8_t byte)
 		vec_store(how, at, offset, bytes, make_uint4(word, word, word, word));
 }
 
-DEV_INLINE void rows_prefetch(struct flow f, struct array from)
-{
-	const uint32_t bytes = f.format == FERRY_BYTES ? f.bytes : BF16_BYTES * f.bytes;
-
-	warp_for (i, f.rows) {
-		ROLLED
-		for (uint32_t at = lane() * LINE_BYTES; at < bytes; at += LANES * LINE_BYTES)
-			asm volatile(
-				"prefetch.global.L2 [%0];" ::"l"(array_row(&from, i).row + at));
-	}
-}
-
 /* How a row is cut. Each use has constants, or its pieces would spill. */
 struct cut {
 	uint32_t vecs; /* that a thread writes */
@@ -242,16 +230,19 @@ DEV_INLINE void codes_write(struct cut cut, const struct piece *p, struct flow f
 
 /* The warps take the pieces in turn, and count on from one row into the next. */
 DEV_INLINE void pieces_move(struct cut cut, struct flow f, const struct array *from,
-			    const uint8_t *order, const struct moves *moves, uint32_t width)
+			    const uint64_t *offsets, const struct moves *moves, uint32_t width)
 {
 	const uint32_t pieces = pieces_of(cut, f), units = f.rows * pieces;
-	const uint32_t own_row = order && lane() < f.rows ? order[lane()] : 0;
+	const uint64_t own_at = offsets && lane() < f.rows ? offsets[lane()] : 0;
 
 	if (warp() >= units && !f.is_listed)
 		coop_sync();
 	warp_for (unit, units) {
 		const uint32_t i = small_quotient(unit, pieces), nth = unit - i * pieces;
-		const struct row_ref row = array_row(from, order ? from_lane(own_row, i) : i);
+		const struct row_ref row =
+			offsets ? array_row_at(from, (uint64_t)from_lane(own_at >> 32, i) << 32 |
+							     from_lane(own_at, i))
+				: array_row(from, i);
 		struct piece p;
 
 		/* A load is three instructions unless the compiler sees that a warp is in step. */
@@ -271,25 +262,25 @@ DEV_INLINE void pieces_move(struct cut cut, struct flow f, const struct array *f
 	}
 }
 
-DEV_INLINE void rows_move(struct flow f, const struct array *from, const uint8_t *order,
+DEV_INLINE void rows_move(struct flow f, const struct array *from, const uint64_t *offsets,
 			  const struct moves *moves, uint32_t width)
 {
 	const bool quantises = f.format != FERRY_BYTES;
 
 	if (!f.aligned && quantises)
-		pieces_move({1, true, true}, f, from, order, moves, width);
+		pieces_move({1, true, true}, f, from, offsets, moves, width);
 	else if (!f.aligned)
-		pieces_move({1, false, true}, f, from, order, moves, width);
+		pieces_move({1, false, true}, f, from, offsets, moves, width);
 	else if (!rows_are_many(f) && quantises)
-		pieces_move({SHORT_VECS, true, false}, f, from, order, moves, width);
+		pieces_move({SHORT_VECS, true, false}, f, from, offsets, moves, width);
 	else if (!rows_are_many(f))
-		pieces_move({SHORT_VECS, false, false}, f, from, order, moves, width);
+		pieces_move({SHORT_VECS, false, false}, f, from, offsets, moves, width);
 	else if (quantises)
-		pieces_move({QUANTISE_VECS, true, false}, f, from, order, moves, width);
+		pieces_move({QUANTISE_VECS, true, false}, f, from, offsets, moves, width);
 	else if (pieces_are_whole(f) && f.scale_count <= PIECE_SCALES * LANES)
-		pieces_move({PIECE_VECS, false, false, true}, f, from, order, moves, width);
+		pieces_move({PIECE_VECS, false, false, true}, f, from, offsets, moves, width);
 	else
-		pieces_move({PIECE_VECS, false, false}, f, from, order, moves, width);
+		pieces_move({PIECE_VECS, false, false}, f, from, offsets, moves, width);
 }
 
 #endif

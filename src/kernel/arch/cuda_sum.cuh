@@ -13,6 +13,7 @@
 enum {
 	SUM_LOADS = 16, /* in flight, for a thread */
 	SHORT_OPERANDS = SUM_LOADS / SHORT_VECS,
+	DIRECT_OPERANDS = HAS_LONG_CHAIN ? 4 : SHORT_OPERANDS, /* the larger builds would spill */
 };
 
 DEV_INLINE uint32_t pair_round(float low, float high)
@@ -344,9 +345,9 @@ DEV_INLINE void rows_sum(struct flow f, const struct operand *operands, const st
 	if (!f.aligned)
 		rows_sum_ragged(f, operands, sums, share);
 	else if (f.is_nested)
-		rows_sum_any(f, operands, sums, share, PASSING, SHORT_OPERANDS, true);
+		rows_sum_any(f, operands, sums, share, PASSING, DIRECT_OPERANDS, true);
 	else if (f.is_urgent)
-		rows_sum_any(f, operands, sums, share, PASSING, SHORT_OPERANDS, false);
+		rows_sum_any(f, operands, sums, share, PASSING, DIRECT_OPERANDS, false);
 	else
 		rows_sum_aligned(f, __cvta_generic_to_shared(operands),
 				 __cvta_generic_to_shared(sums), share);

@@ -5,14 +5,18 @@
  * rank then rounds as the node sums would have. With new weights even the rank sums are left to it,
  * and each slot's row travels as it is, so that no row waits for its weight.
  *
- * A buffer has a slot for each batch of each rank of its node, whose rows are packed.
+ * A node gets one write, with a lot for each batch of each of its ranks:
+ *
+ *   header | new weights | struct direct_lot [ranks][batches] | the lots' rows, packed
+ *
  * This file has the sending side, and direct_sum.h the other.
  */
 #ifndef FERRY_KERNEL_COMBINE_DIRECT_H
 #define FERRY_KERNEL_COMBINE_DIRECT_H
 
-#include "kernel/combine/sum.h"
-#include "kernel/slices.h"
+#include "kernel/combine/headers.h"
+#include "kernel/combine/lots.h"
+#include "kernel/combine/work.h"
 
 DEV_INLINE bool is_direct(const struct coop *coop)
 {
@@ -21,15 +25,20 @@ DEV_INLINE bool is_direct(const struct coop *coop)
 	return BUILD == BUILD_LONG ? RARELY(direct) : direct;
 }
 
-/* It is also the number of the slot's signal. */
-DEV_INLINE uint32_t direct_slot(const struct kernel_args *args, uint32_t local_rank, uint32_t batch)
+/* 1 if each rank has a second batch. */
+DEV_INLINE uint32_t direct_batch_bits(const struct coop *coop)
 {
-	return local_rank * args->chunk.direct_batches + batch;
+	return coop->shmem->most_tokens > coop->args->route.batch_tokens;
 }
 
-DEV_INLINE uint32_t direct_slot_at(const struct kernel_args *args, uint32_t slot)
+DEV_INLINE struct direct_lot *direct_lots(const struct kernel_args *args, char *buffer)
 {
-	return args->chunk.header_bytes + slot * args->chunk.direct_slot_bytes;
+	return (struct direct_lot *)(buffer + args->chunk.direct_rows_at) - ROSTER_LOTS;
+}
+
+DEV_INLINE char *direct_row(const struct kernel_args *args, char *buffer, uint32_t row)
+{
+	return buffer + (args->chunk.direct_rows_at + row * args->row.bytes);
 }
 
 /* Of a rank that has `tokens` in all. */
@@ -40,100 +49,189 @@ DEV_INLINE struct slice direct_slice(const struct route *route, uint32_t batch, 
 	return slice_at(token, count_within(tokens, token, route->batch_tokens));
 }
 
-/* For a warp: makes each row a sum of its own. The head has a bit for each that was dropped. */
-DEV_INLINE void rows_list_raw(const struct coop *coop, struct batch b, const struct term *terms,
-			      char *head)
+/* The nodes of the n-th send. */
+DEV_INLINE struct node_span direct_span(const struct coop *coop, uint32_t nth)
 {
-	struct sum_tables *tables = &coop->shmem->sum;
-	uint32_t own = 0, dropped = 0;
+	const uint32_t bits = direct_node_bits(coop->args, coop->shmem->most_tokens);
+	const struct node_span span = {nth << bits,
+				       MIN((nth + 1) << bits, comm_of(coop->args)->nodes)};
 
-	slot_for (p, b) {
-		own |= vote(terms[lane_turn(p)].kind != TERM_NONE, p);
-		dropped |= vote(terms[lane_turn(p)].kind == TERM_DROPPED, p);
+	return span;
+}
+
+/* The lots of so many nodes. */
+DEV_INLINE uint32_t lots_of_nodes(const struct coop *coop, uint32_t nodes)
+{
+	return nodes * coop->args->chunk.direct_ranks.n << direct_batch_bits(coop);
+}
+
+/* Where one of a send's lots belongs. */
+struct lot_place {
+	uint32_t node, local_rank, batch;
+	uint32_t nth; /* among its node's */
+};
+
+DEV_INLINE struct lot_place lot_place_of(const struct coop *coop, struct node_span span,
+					 uint32_t lot)
+{
+	const uint32_t bits = direct_batch_bits(coop);
+	const struct division at = divide(lot >> bits, coop->args->chunk.direct_ranks);
+	const struct lot_place place = {header_node(comm_of(coop->args), span.first + at.quotient),
+					at.remainder, lot & bits,
+					at.remainder << bits | (lot & bits)};
+
+	return place;
+}
+
+DEV_INLINE char *lot_buffer(const struct coop *coop, struct lot_place place)
+{
+	return buffer_for_node(transport_of(coop), place.node, SEND_BUFFER);
+}
+
+/* For a warp: lists the tokens that this rank has rows of, or with new weights those slots. */
+DEV_INLINE void direct_lot_list(const struct coop *coop, struct node_span span, uint32_t nth,
+				bool is_first_part)
+{
+	const struct kernel_args *args = coop->args;
+	const struct route *route = &args->route;
+	const struct lot_place place = lot_place_of(coop, span, nth);
+	const struct node_info node = node_info_of(comm_of(args), place.node);
+	const bool exists = !IN_FULL(place.local_rank >= node.size);
+	const uint32_t source = rank_in_node(comm_of(args), node, exists ? place.local_rank : 0);
+	const struct slice s =
+		direct_slice(route, place.batch, exists ? source_tokens(coop, source) : 0);
+	const struct batch b = batch_at(route, 0, s.n);
+	struct lot *lot = &coop->shmem->roster[nth];
+	uint32_t slots = 0, dropped = 0, tokens = 0;
+
+	lot_locate(coop, source, s.token, s.n, lot);
+	lane_for (p, b.slots) {
+		const uint32_t row =
+			(uint32_t)lot_term(args, lot, slot_of(b, p).i, slot_of(b, p).k).own_row;
+
+		slots |= vote(row < route_row_limit(route), p);
+		dropped |=
+			vote(IN_FULL(row - route->rows < route_row_limit(route) - route->rows), p);
 	}
-	own = warp_bits(own) & bits_below(b.slots);
+	slots = warp_bits(slots);
 	dropped = warp_bits(dropped);
-	slot_for (p, b) {
-		const uint32_t nth = bits_before(own, p);
-		const struct operand operand = {terms[lane_turn(p)].row, 1, ENDS_GROUP};
-		const struct sum sum = {head + CHUNK_HEAD_BYTES +
-						(size_t)(nth * coop->args->row.bytes),
-					nth, !has_bit(dropped, p), SUM_PLAIN};
+	lane_for (i, s.n)
+		tokens |= vote(slots >> i * route->topk & bits_below(route->topk), i);
+	tokens = warp_bits(tokens);
+	if (!lane())
+		lot->listed = args->chunk.header_weights ? slots : tokens;
+	if (!lane() && is_first_part)
+		direct_lots(args, lot_buffer(coop, place))[place.nth].dropped = dropped;
+}
 
-		if (has_bit(own, p)) {
-			tables->operand[nth] = operand;
-			tables->sum[nth] = sum;
-		}
-	}
-	if (!lane()) {
-		tables->rows_packed = bit_count(own);
-		*(uint32_t *)head = dropped;
+/* One thread: where the row of a listed token or slot goes. */
+DEV_INLINE char *pick_row(const struct coop *coop, struct pick pick)
+{
+	const struct lot_place place = lot_place_of(coop, coop->shmem->nodes, pick.lot);
+
+	return direct_row(coop->args, lot_buffer(coop, place),
+			  roster_count(coop, pick.lot - place.nth, pick.lot) + pick.nth);
+}
+
+/* Makes the row of each of a run of listed slots a sum of its own. */
+DEV_INLINE void rows_list_raw(const struct coop *coop, struct slice s)
+{
+	const struct kernel_args *args = coop->args;
+
+	coop_for_from_last (i, s.n) {
+		const struct pick pick = roster_pick(coop, s.token + i);
+		const struct division at = divide(pick.i, args->route.by_topk);
+		const uint32_t row = (uint32_t)lot_term(args, &coop->shmem->roster[pick.lot],
+							at.quotient, at.remainder)
+					     .own_row;
+		const struct operand operand = {args->in.rows + row * args->in.row_step, 1,
+						ENDS_GROUP};
+		const struct sum sum = {pick_row(coop, pick), i, row < args->route.rows, SUM_PLAIN};
+
+		coop->shmem->sum.operand[i] = operand;
+		coop->shmem->sum.sum[i] = sum;
 	}
 }
 
-/* One thread. Only the source reads the slot. */
+DEV_INLINE void rank_sums_list_direct(const struct coop *coop, struct slice s)
+{
+	batch_for (b, &coop->args->route, 0, s.n) {
+		struct pick picks[LANE_TURNS] = {{0, 0, 0}};
+		struct term terms[LANE_TURNS] = {no_term()};
+		char *rows[LANE_TURNS] = {NULL};
+
+		terms_pick(coop, s, b, picks, terms);
+		slot_for (p, b)
+			rows[lane_turn(p)] = pick_row(coop, picks[lane_turn(p)]);
+		terms_add_own(coop->args, b, terms);
+		terms_list_to(coop, s, b, terms, rows);
+	}
+}
+
+DEV_INLINE void direct_lots_write(const struct coop *coop, uint32_t lots)
+{
+	coop_for_from_middle (lot, lots) {
+		const struct lot_place place = lot_place_of(coop, coop->shmem->nodes, lot);
+
+		direct_lots(coop->args, lot_buffer(coop, place))[place.nth].first_row =
+			roster_count(coop, lot - place.nth, lot);
+	}
+}
+
+/* Once all parts are done. */
 DEV_INLINE void direct_signal(const struct coop *coop)
 {
-	const uint32_t source = coop->shmem->step.source, slot = coop->shmem->step.ring_slot;
-	const uint32_t rows = coop->shmem->sum.rows_packed;
-	const struct transport *t = transport_of(coop);
-	const struct rank_place place = place_of(&t->comm, source);
+	const struct kernel_args *args = coop->args;
+	const struct transport *t = &args->transport;
+	const struct node_span span = coop->shmem->nodes;
+	const uint32_t each = lots_of_nodes(coop, 1);
 
-	if (place.node == t->comm.node)
-		signal_local_rank(t, place.local_rank, slot, header_seq(coop));
-	else
-		put_signal(t, node_info_of(&t->comm, place.node).link, slot, header_seq(coop),
-			   direct_slot_at(coop->args, slot),
-			   CHUNK_HEAD_BYTES + rows * coop->args->row.bytes);
+	coop_for_from_middle (i, MIN(span.end, t->comm.nodes - 1) - span.first)
+		put_signal(t, node_info_of(&t->comm, header_node(&t->comm, span.first + i)).link,
+			   SIGNAL_HEADER, header_seq(coop), 0,
+			   args->chunk.direct_rows_at +
+				   roster_count(coop, i * each, (i + 1) * each) * args->row.bytes);
+	if (span.end == t->comm.nodes)
+		signal_local(t, SIGNAL_HEADER, header_seq(coop));
+	header_weights_keep(args, span);
 }
 
 /*
- * Send: what this rank has for one batch of a source's tokens, if anything.
+ * Send: a part of what this rank has for the n-th run of nodes. The first part has their headers.
  *
- * Waits for  the buffer's credit
+ * Waits for  the buffers' credit
  * Reads      the route's receive part, and the experts' rows
- * Writes     the slot in the send buffer for the source's node, and its signal
+ * Writes     the send buffers for those nodes, and then their headers' signals
  */
-DEV_INLINE bool direct_send(struct coop *coop, uint32_t source, uint32_t batch)
+DEV_INLINE bool direct_send(struct coop *coop, uint32_t nth, uint32_t part)
 {
 	const struct kernel_args *args = coop->args;
-	const struct rank_place place = place_of(comm_of(args), source);
-	const struct slice s = direct_slice(&args->route, batch, source_tokens(coop, source));
-	const struct batch b = batch_first(&args->route, 0, s.n);
-	const uint32_t slot = direct_slot(args, place.local_rank, batch);
-	const struct sum_tables *tables = &coop->shmem->sum;
-	char *head = buffer_for_node(&args->transport, place.node, SEND_BUFFER) +
-		     direct_slot_at(args, slot);
+	const struct node_span span = direct_span(coop, nth);
+	const uint32_t lots = lots_of_nodes(coop, span.end - span.first);
+	struct shmem *shmem = coop->shmem;
 
 	if (!await_room(coop, 0))
 		return false;
-	if (!s.n)
-		return true;
-	if (is_first_thread()) {
-		coop->shmem->step.source = source;
-		coop->shmem->step.ring_slot = slot;
-	}
-	if (IN_LONG(!args->route.dense_tokens))
-		places_find(coop, places_of(coop, source), source_tokens(coop, source), s);
-	if (b.slots) {
-		struct term terms[LANE_TURNS] = {no_term()};
-
-		terms_load(coop, source, s, b, terms);
-		terms_add_own(args, b, terms);
-		if (args->chunk.header_weights)
-			rows_list_raw(coop, b, terms, head);
-		else
-			terms_list(coop, s, b, terms, TO_BUFFER, head + CHUNK_HEAD_BYTES);
-	}
-	coop_sync();
-	if (!args->chunk.header_weights)
-		sums_pack(coop, s.n, head + CHUNK_HEAD_BYTES);
-	if (!tables->rows_packed)
-		return true;
-	rows_sum(flow_of(args, args->chunk.header_weights ? tables->rows_packed : s.n, FROM_CALLER),
-		 tables->operand, tables->sum, whole_rows());
-	coop_sync();
 	if (is_first_thread())
+		shmem->nodes = span;
+	warp_for_from_last (lot, lots)
+		direct_lot_list(coop, span, lot, !part);
+	if (!part)
+		combine_headers_write(coop, span);
+	coop_sync();
+	if (!part)
+		direct_lots_write(coop, lots);
+	sum_run_for (s, coop, roster_part(coop, lots, part, args->schedule.direct_parts)) {
+		if (args->chunk.header_weights)
+			rows_list_raw(coop, s);
+		else
+			rank_sums_list_direct(coop, s);
+		rows_sum(flow_of(args, s.n, FROM_CALLER), shmem->sum.operand, shmem->sum.sum,
+			 whole_rows());
+	}
+	if (coop_finishes(
+		    &own_channel(&args->transport)->parts_done[shmem->nodes.first % MAX_BUF_SLOTS],
+		    args->schedule.direct_parts.n))
 		direct_signal(coop);
 	return true;
 }

@@ -9,7 +9,7 @@
 struct answer {
 	uint32_t rank;		       /* or NOBODY */
 	uint32_t rank_last, node_last; /* of its token's slots there */
-	const char *head;
+	char *buffer;
 };
 
 /* One thread. By a call's second half the caller's weights may be gone, but its header has them. */
@@ -22,10 +22,9 @@ DEV_INLINE float late_weight(const struct kernel_args *args, uint32_t token, uin
 	return ((const float *)(header + 1))[token * args->route.topk + slot];
 }
 
-/* For a warp. The route tells where the rows will be, so they need not be there. */
-DEV_INLINE void answers_find(const struct kernel_args *args, uint32_t slot_in_buffer,
-			     struct slice s, struct batch b, struct answer *answers,
-			     struct term *terms)
+/* For a warp. The route tells where the rows will be in their lots, so they need not be there. */
+DEV_INLINE void answers_find(const struct kernel_args *args, struct slice s, struct batch b,
+			     struct answer *answers, struct term *terms)
 {
 	const struct route *route = &args->route;
 	const bool raw = args->chunk.header_weights;
@@ -58,14 +57,12 @@ DEV_INLINE void answers_find(const struct kernel_args *args, uint32_t slot_in_bu
 
 		if (!has_bit(sent, p))
 			continue;
-		a->head = buffer_from_source(&args->transport, a->rank) +
-			  direct_slot_at(args, slot_in_buffer);
+		a->buffer = buffer_from_source(&args->transport, a->rank);
 		term->kind = TERM_PARTIAL;
 		term->last = comm_of(args)->nodes > 1 ? a->node_last : a->rank_last;
 		term->adds = bits_of(term->weight) != WEIGHT_DROPPED;
 		term->row =
-			(char *)a->head + CHUNK_HEAD_BYTES +
-			(size_t)(bits_before(sent & of_rank[lane_turn(p)], p) * args->row.bytes);
+			direct_row(args, a->buffer, bits_before(sent & of_rank[lane_turn(p)], p));
 	}
 }
 
@@ -102,19 +99,54 @@ DEV_INLINE void operands_nest(const struct coop *coop, struct batch b, const str
 	}
 }
 
-/*
- * For a warp: waits for the rows of the batch's token i, even those that add nothing, or they could
- * land in a later call. Each lane has its own result.
- */
-DEV_INLINE bool answers_await(const struct coop *coop, uint32_t slot_in_buffer, struct batch b,
-			      uint32_t i, const struct answer *answers, const struct term *terms)
+/* One thread: waits for what an answer's rank says of this rank's lot. */
+DEV_INLINE bool lot_await(const struct coop *coop, uint32_t batch, struct answer a,
+			  struct direct_lot *lot)
 {
+	const uint32_t nth = comm_of(coop->args)->local_rank << direct_batch_bits(coop) | batch;
+	const bool ok = source_wait(transport_of(coop), a.rank, SIGNAL_HEADER, header_seq(coop),
+				    FAULT_WAIT_SUMS);
+
+	*lot = direct_lots(coop->args, a.buffer)[nth];
+	return ok;
+}
+
+/*
+ * For a warp: waits for the rows of the batch's token i, and moves their operands to where their
+ * lots have turned out to be. Each lane has its own result.
+ */
+DEV_INLINE bool operands_place(const struct coop *coop, uint32_t batch, struct batch b, uint32_t i,
+			       const struct answer *answers, const struct term *terms)
+{
+	const struct kernel_args *args = coop->args;
+	struct operand *operands[LANE_TURNS] = {NULL};
 	bool ok = true;
 
-	lane_for (p, b.slots)
-		if (ok && terms[lane_turn(p)].kind != TERM_NONE && slot_of(b, p).i == i)
-			ok = source_wait(transport_of(coop), answers[lane_turn(p)].rank,
-					 slot_in_buffer, header_seq(coop), FAULT_WAIT_SUMS);
+	warp_sync();
+	lane_for (p, b.slots) {
+		struct operand *operand =
+			&coop->shmem->sum.operand[first_operand(&args->route, slot_of(b, p))];
+
+		if (!terms[lane_turn(p)].adds || slot_of(b, p).i != i)
+			continue;
+		ROLLED
+		while (operand->row != terms[lane_turn(p)].row)
+			operand++;
+		operands[lane_turn(p)] = operand;
+	}
+	warp_sync();
+	lane_for (p, b.slots) {
+		struct direct_lot lot;
+		uint64_t room;
+
+		if (!operands[lane_turn(p)])
+			continue;
+		ok &= lot_await(coop, batch, answers[lane_turn(p)], &lot);
+		/* The buffer of a rank that is in another call may say anything. */
+		room = direct_row(args, answers[lane_turn(p)].buffer, args->chunk.direct_rows - 1) -
+		       terms[lane_turn(p)].row;
+		operands[lane_turn(p)]->row += MIN((uint64_t)lot.first_row * args->row.bytes, room);
+	}
 	return ok;
 }
 
@@ -133,29 +165,33 @@ DEV_INLINE bool direct_list(const struct coop *coop, uint32_t batch, struct slic
 			    uint32_t i)
 {
 	const struct kernel_args *args = coop->args;
-	const uint32_t slot_in_buffer = direct_slot(args, comm_of(args)->local_rank, batch);
 	struct term terms[LANE_TURNS] = {no_term()};
 	struct answer answers[LANE_TURNS] = {{0, 0, 0, NULL}};
+	bool ok = true;
 
-	answers_find(args, slot_in_buffer, s, b, answers, terms);
+	answers_find(args, s, b, answers, terms);
 	if (RARELY(!weights_are_finite(b, terms))) {
-		if (!warp_all(answers_await(coop, slot_in_buffer, b, i, answers, terms)))
+		slot_for (p, b) {
+			struct direct_lot lot;
+
+			if (!terms[lane_turn(p)].adds || slot_of(b, p).i != i)
+				continue;
+			ok &= lot_await(coop, batch, answers[lane_turn(p)], &lot);
+			terms[lane_turn(p)].adds = !has_bit(lot.dropped, p);
+		}
+		if (!warp_all(ok))
 			return false;
-		slot_for (p, b)
-			if (terms[lane_turn(p)].adds && slot_of(b, p).i == i)
-				terms[lane_turn(p)].adds =
-					!has_bit(*(const uint32_t *)answers[lane_turn(p)].head, p);
 	}
 	terms_list(coop, s, b, terms, TO_OUTPUT, NULL);
 	if (args->chunk.header_weights && comm_of(args)->nodes > 1)
 		operands_nest(coop, b, answers, terms);
-	return answers_await(coop, slot_in_buffer, b, i, answers, terms);
+	return operands_place(coop, batch, b, i, answers, terms);
 }
 
 /*
  * Sum: adds up a share of the columns of one of this rank's tokens.
  *
- * Waits for  the slot's signal from each rank that has one of its rows
+ * Waits for  the header of each rank that has one of its rows
  * Reads      the route's send entries, any new weights, the node's buffers and the biases
  * Writes     the caller's row
  */

@@ -125,7 +125,9 @@ DEV_INLINE bool reduce_final(struct coop *coop, uint32_t chunk, uint32_t part)
 	const bool foresees = !IN_FULL(comm_of(args)->masks || args->call.flags & FERRY_GRADS);
 
 	if (!s.n)
-		return true;
+		return chunk_consume(coop, chunk);
+	if (IN_LONG(is_first_thread()))
+		coop->shmem->step.chunk = chunk;
 	if (!foresees && !node_sums_await(coop, chunk, s))
 		return false;
 	final_list(coop, chunk, s);
@@ -134,7 +136,7 @@ DEV_INLINE bool reduce_final(struct coop *coop, uint32_t chunk, uint32_t part)
 	else if (!node_sums_await(coop, chunk, s))
 		return false;
 	sums_run(coop, s, TO_OUTPUT, NULL, share_of(part, args->schedule.final_shares));
-	return true;
+	return chunk_consume(coop, coop->shmem->step.chunk);
 }
 
 #endif

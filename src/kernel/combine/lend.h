@@ -20,18 +20,13 @@ DEV_INLINE uint64_t loan_at(const struct dev_comm *comm, const char *row)
 	return (uintptr_t)row - arrays_of(comm, 0);
 }
 
-/* For a warp, in place of a batch's rank sums. `rows` is the slot's first. */
-DEV_INLINE void loans_write(const struct kernel_args *args, struct batch b,
-			    const struct term *terms, char *rows)
+/* One thread, in place of a slot's share of the rank sum that would go to `row`. */
+DEV_INLINE void loan_write(const struct dev_comm *comm, char *row, uint32_t slot, struct term term)
 {
-	slot_for (p, b) {
-		const struct slot slot = slot_of(b, p);
-		const struct term term = terms[lane_turn(p)];
-		const struct loan loan = {loan_at(comm_of(args), term.row), term.weight, term.adds};
+	const struct loan loan = {loan_at(comm, term.row), term.weight, term.adds};
 
-		if (term.kind != TERM_NONE)
-			row_loans(rows + (size_t)(slot.i * args->row.bytes))[slot.k] = loan;
-	}
+	if (term.kind != TERM_NONE)
+		row_loans(row)[slot] = loan;
 }
 
 DEV_INLINE char *lent_row(const struct dev_comm *comm, uint64_t at)

@@ -26,7 +26,7 @@ DEV_INLINE void lone_combine(const struct coop *coop, struct coop_place place)
 	const struct kernel_args *args = coop->args;
 
 	lone_load(coop, place.last);
-	slice_for(nth, args, place)
+	slice_for (nth, args, place)
 		lone_sum(coop, own_slice(args, nth), share_of(nth, args->schedule.slice_shares));
 	if (place.last)
 		own_weights_keep(args);

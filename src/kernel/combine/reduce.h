@@ -7,25 +7,36 @@
 #include "kernel/combine/sum.h"
 #include "kernel/combine/work.h"
 
+/* The same step, with what it has of its n-th source. */
+DEV_INLINE struct reduce_step step_of_source(const struct coop *coop, struct reduce_step step,
+					     uint32_t nth)
+{
+	const struct dev_comm *comm = comm_of(coop->args);
+
+	nth += step.first_source;
+	step.source = nth < comm->most_sources ? forwarded_source(comm, step.forwarder, nth)
+					       : (uint32_t)NOBODY;
+	step.tokens = source_tokens(coop, step.source == NOBODY ? 0 : step.source);
+	step.places = places_of(coop, step.source == NOBODY ? 0 : step.source);
+	if (step.source == NOBODY || step.chunk * coop->args->chunk.tokens >= step.tokens)
+		step.tokens = 0;
+	return step;
+}
+
 /* A step as one forwarder has it. */
 DEV_INLINE struct reduce_step reduce_step_of(const struct coop *coop, uint64_t number,
 					     uint32_t forwarder)
 {
 	const struct kernel_args *args = coop->args;
-	const struct dev_comm *comm = comm_of(args);
-	struct division at = divide_long(number, args->schedule.chunk_steps);
+	struct division at = divide_long(number, args->chunk.chunk_steps);
 	struct reduce_step step;
 
 	step.seq = coop->shmem->reduce_steps + number + 1;
 	step.chunk = at.quotient;
-	step.ring_slot = divide_long(number, args->chunk.buf_slots).remainder;
+	step.ring_slot = divide_long(number, args->chunk.ring_steps).remainder;
 	step.forwarder = forwarder;
-	step.source = forwarded_source(comm, forwarder, at.remainder);
-	step.tokens = source_tokens(coop, step.source == NOBODY ? 0 : step.source);
-	step.places = places_of(coop, step.source == NOBODY ? 0 : step.source);
-	if (step.source == NOBODY || step.chunk * args->chunk.tokens >= step.tokens)
-		step.tokens = 0;
-	return step;
+	step.first_source = at.remainder * args->chunk.step_sources;
+	return step_of_source(coop, step, 0);
 }
 
 /* A part of a step, and where its sums go. */
@@ -34,8 +45,8 @@ struct reduction {
 	struct slice s;
 	struct share share;
 	enum sum_target target;
-	char *head;    /* of their slot */
-	bool foresees; /* its terms can be listed before they have come */
+	uint32_t *head; /* of their slot */
+	bool foresees;	/* its terms can be listed before they have come */
 };
 
 /* For a warp: waits for all that a step needs. */
@@ -71,15 +82,19 @@ DEV_INLINE void reduce_batch(const struct coop *coop, const struct reduction *r,
 	terms_reweigh(args, r->step.source, r->s, b, terms, r->share.nth == 0);
 	terms_add_own(args, b, terms);
 	if (r->target == TO_STAGING)
-		staged_head_write(args, b, terms, (uint32_t *)r->head);
+		staged_head_write(args, b, terms, r->head);
 	else if (r->foresees)
 		terms_add_foreseen(args, r->step, b, sent, terms);
 	else
-		terms_add_staged(args, r->step, b, terms, lenders);
+		slot_for (p, b)
+			term_add_staged(args, r->step, 0, slot_of(b, p), lenders,
+					&terms[lane_turn(p)]);
 	if (r->target == TO_STAGING && args->schedule.in_place)
-		loans_write(args, b, terms, r->head + CHUNK_HEAD_BYTES);
+		slot_for (p, b)
+			loan_write(comm_of(args), head_row(args, r->head, slot_of(b, p).i),
+				   slot_of(b, p).k, terms[lane_turn(p)]);
 	else
-		terms_list(coop, r->s, b, terms, r->target, r->head + CHUNK_HEAD_BYTES);
+		terms_list(coop, r->s, b, terms, r->target, head_row(args, r->head, 0));
 }
 
 /*
@@ -126,56 +141,72 @@ DEV_INLINE bool reduce_begin(const struct coop *coop, struct reduction *r)
 	}
 }
 
-/* One thread, once all parts of a node sum are done: sends it, and frees its ring slot. */
-DEV_INLINE void node_sum_send(const struct coop *coop, const struct reduce_step *step)
+/* One thread: sends a source its node sums of a chunk. It knows which are empty, and needs none. */
+DEV_INLINE void node_sums_send(const struct coop *coop, uint32_t source, uint32_t chunk,
+			       uint32_t rows)
 {
 	const struct kernel_args *args = coop->args;
 	const struct transport *t = &args->transport;
-	const struct dev_comm *comm = &t->comm;
-	uint32_t buf_slot = chunk_buf_slot(&args->chunk, step->chunk);
-	const uint32_t rows =
-		step->tokens && step->source != comm->rank ? coop->shmem->sum.rows_packed : 0;
-	uint64_t next_in_slot = step->seq - coop->shmem->reduce_steps + args->chunk.buf_slots.n;
+	const uint32_t buf_slot = chunk_buf_slot(&args->chunk, chunk);
 
-	if (step->source != comm->rank) {
-		/* The source knows which chunks are empty, so those need no write. */
-		if (rows)
-			put_signal(t, place_of(comm, step->source).link, buf_slot,
-				   chunk_seq(coop, step->chunk), row_at(args, buf_slot, 0),
-				   rows * args->row.bytes);
-	} else if (step->tokens && comm->nodes > 1) {
-		store_release_gpu(own_signal_copy(t, comm->rank, buf_slot),
-				  copy_of(chunk_seq(coop, step->chunk)));
-	}
-	if (next_in_slot <= combine_steps(args, call_chunks(coop)))
-		store_release_node(comm, &own_channel(t)->freed[step->ring_slot], step->seq);
+	if (rows && source != t->comm.rank)
+		put_signal(t, place_of(&t->comm, source).link, buf_slot, chunk_seq(coop, chunk),
+			   row_at(args, buf_slot, 0), rows * args->row.bytes);
+	else if (rows)
+		store_release_gpu(own_signal_copy(t, source, buf_slot),
+				  copy_of(chunk_seq(coop, chunk)));
 }
 
-/* Counts a part of the step in shared memory as done. The last part passes the step on. */
-DEV_INLINE void reduce_end(const struct coop *coop)
+/* Whether a later step of the call needs the ring slot of the one in shared memory. */
+DEV_INLINE bool ring_slot_is_reused(const struct coop *coop)
 {
-	const struct kernel_args *args = coop->args;
-	const struct transport *t = &args->transport;
-	const struct reduce_step *step = &coop->shmem->step;
-	const bool node_sum = is_node_sum(&t->comm, step);
-	uint64_t *parts_done = own_channel(t)->parts_done;
-	uint32_t parts = args->schedule.node_parts.n;
+	const uint64_t next =
+		coop->shmem->step.seq - coop->shmem->reduce_steps + coop->args->chunk.ring_steps.n;
 
-	if (node_sum && t->comm.nodes == 1 &&
-	    step->chunk + args->chunk.buf_slots.n >= call_chunks(coop))
-		return; /* it is in the output, and nobody will ask for the ring slot */
-	if (!node_sum) {
+	return next <= combine_steps(coop->args, call_chunks(coop));
+}
+
+/* Counts a part of that step as done. True only for the first thread of the last part. */
+DEV_INLINE bool step_finishes(const struct coop *coop)
+{
+	const struct transport *t = transport_of(coop);
+	const struct reduce_step *step = &coop->shmem->step;
+	uint64_t *parts_done = own_channel(t)->parts_done;
+	uint32_t parts = coop->args->schedule.node_parts.n;
+
+	if (!is_node_sum(&t->comm, step)) {
 		parts_done = local_peer_of(t, t->comm.local_rank, step->forwarder)->parts_done;
-		parts = args->schedule.rank_parts.n;
+		parts = coop->args->schedule.rank_parts.n;
 	}
-	if (!thread_finishes(&parts_done[step->ring_slot], parts))
-		return;
-	if (node_sum)
-		node_sum_send(coop, step);
-	else
+	return thread_finishes(&parts_done[step->ring_slot], parts);
+}
+
+/* That thread then passes the ring slot on: to the forwarder, or back from it. */
+DEV_INLINE void ring_slot_pass(const struct coop *coop)
+{
+	const struct transport *t = transport_of(coop);
+	const struct reduce_step *step = &coop->shmem->step;
+
+	if (!is_node_sum(&t->comm, step))
 		store_release_sys(&local_peer_of(t, step->forwarder, t->comm.local_rank)
 					   ->staged[step->ring_slot],
-				  staged_of(step->seq, args->schedule.in_place));
+				  staged_of(step->seq, coop->args->schedule.in_place));
+	else if (ring_slot_is_reused(coop))
+		store_release_node(&t->comm, &own_channel(t)->freed[step->ring_slot], step->seq);
+}
+
+DEV_INLINE void reduce_end(const struct coop *coop)
+{
+	const struct dev_comm *comm = comm_of(coop->args);
+	const struct reduce_step *step = &coop->shmem->step;
+	const bool node_sum = is_node_sum(comm, step);
+
+	/* On one node such sums are in the output. */
+	if ((node_sum && comm->nodes == 1 && !ring_slot_is_reused(coop)) || !step_finishes(coop))
+		return;
+	if (node_sum && comm->nodes > 1 && step->tokens)
+		node_sums_send(coop, step->source, step->chunk, coop->shmem->sum.rows_packed);
+	ring_slot_pass(coop);
 }
 
 DEV_INLINE enum sum_target reduce_target(const struct dev_comm *comm, struct reduce_step step)
@@ -185,22 +216,21 @@ DEV_INLINE enum sum_target reduce_target(const struct dev_comm *comm, struct red
 	return comm->nodes > 1 && step.tokens ? TO_BUFFER : TO_OUTPUT;
 }
 
-DEV_INLINE char *reduce_head(const struct kernel_args *args, struct reduce_step step,
-			     enum sum_target target)
+/* The head of the slot from which a source gets its node sums of a chunk. */
+DEV_INLINE uint32_t *node_sums_head(const struct kernel_args *args, uint32_t source, uint32_t chunk)
 {
 	const struct transport *t = &args->transport;
-	char *buffer = buffer_local(t, step.forwarder, t->comm.local_rank);
+	char *buffer = buffer_local(t, t->comm.local_rank, t->comm.local_rank);
 
-	if (target != TO_BUFFER)
-		return (char *)chunk_head(args, buffer, step.ring_slot);
-	if (step.source != t->comm.rank)
-		buffer = buffer_of_link(t, t->comm.local_rank, place_of(&t->comm, step.source).link,
+	if (source != t->comm.rank)
+		buffer = buffer_of_link(t, t->comm.local_rank, place_of(&t->comm, source).link,
 					SEND_BUFFER);
-	return (char *)chunk_head(args, buffer, chunk_buf_slot(&args->chunk, step.chunk));
+	return chunk_head(args, buffer, chunk_buf_slot(&args->chunk, chunk));
 }
 
 /*
- * One part of a step. The two levels share one body, since a decode's time follows its code.
+ * One part of a step that has one source. The two levels share one body, since a decode's time
+ * follows its code.
  *
  * Rank sum, if the forwarder is a local peer: adds up or lends this rank's rows of each token.
  *   Waits for  the slot of this rank's staging ring there, and any header with new weights
@@ -219,8 +249,9 @@ DEV_INLINE bool reduce(struct coop *coop, struct reduce_step step, uint32_t part
 	struct reduction r;
 
 	r.target = reduce_target(comm, step);
-	r.head = reduce_head(args, step, r.target);
+	r.head = staged_head(args, step, comm->local_rank, 0);
 	if (r.target == TO_BUFFER) {
+		r.head = node_sums_head(args, step.source, step.chunk);
 		if (!await_room(coop, step.chunk))
 			return false;
 		if (coop_is_masked(comm, step.source))
@@ -243,7 +274,7 @@ DEV_INLINE bool reduce(struct coop *coop, struct reduce_step step, uint32_t part
 	if (!reduce_begin(coop, &r))
 		return false;
 	if (r.target != TO_STAGING || !args->schedule.in_place)
-		sums_run(coop, r.s, r.target, r.head + CHUNK_HEAD_BYTES, r.share);
+		sums_run(coop, r.s, r.target, head_row(args, r.head, 0), r.share);
 	reduce_end(coop);
 	return true;
 }

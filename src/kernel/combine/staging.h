@@ -22,7 +22,7 @@ DEV_INLINE bool is_node_sum(const struct dev_comm *comm, const struct reduce_ste
 DEV_INLINE bool ring_slot_wait(const struct coop *coop, struct reduce_step step)
 {
 	const struct transport *t = transport_of(coop);
-	const uint32_t ring_slots = coop->args->chunk.buf_slots.n;
+	const uint32_t ring_slots = coop->args->chunk.ring_steps.n;
 	const bool own = is_node_sum(&t->comm, &step);
 	const bool used_in_this_call = step.seq - coop->shmem->reduce_steps > ring_slots;
 	const uint64_t *word = &local_peer_of(t, t->comm.local_rank, step.forwarder)->progress;
@@ -84,51 +84,68 @@ DEV_INLINE bool staged_await(const struct coop *coop, struct reduce_step step, u
 	return true;
 }
 
-DEV_INLINE char *staged_row(const struct kernel_args *args, struct reduce_step step, uint32_t peer,
-			    uint32_t position)
+/* The head of the slot that a step's n-th source has in a local rank's ring. */
+DEV_INLINE uint32_t *staged_head(const struct kernel_args *args, struct reduce_step step,
+				 uint32_t writer, uint32_t nth)
 {
-	return buffer_local(&args->transport, step.forwarder, peer) +
-	       row_at(args, step.ring_slot, position);
+	return chunk_head(args, buffer_local(&args->transport, step.forwarder, writer),
+			  step.ring_slot * args->chunk.step_sources + nth);
 }
 
-/* Once they have been staged. */
-DEV_INLINE void terms_add_staged(const struct kernel_args *args, struct reduce_step step,
-				 struct batch b, struct term *terms, uint32_t lenders)
+DEV_INLINE char *head_row(const struct kernel_args *args, uint32_t *head, uint32_t position)
 {
-	const struct dev_comm *comm = comm_of(args);
+	return (char *)head + CHUNK_HEAD_BYTES + (size_t)(position * args->row.bytes);
+}
 
-	slot_for (p, b) {
-		const struct slot slot = slot_of(b, p);
-		const uint32_t position = position_of(args, slot.i, slot.k);
-		struct term *term = &terms[lane_turn(p)];
-		uint32_t group = 0, holder = 0, last;
+/* What the local peers have staged at one position. */
+struct staged {
+	uint32_t slots;	 /* of all of them */
+	uint32_t group;	 /* of the one that has a given slot, or 0 */
+	uint32_t holder; /* that one */
+};
 
-		ROLLED
-		for (uint32_t first = 0; first < comm->local_ranks; first += HEADS_IN_FLIGHT) {
-			UNROLL
-			for (uint32_t peer = first; peer < first + HEADS_IN_FLIGHT; peer++) {
-				char *ring = buffer_local(&args->transport, step.forwarder, peer);
-				const bool stages =
-					peer < comm->local_ranks && peer != step.forwarder;
-				const uint32_t word =
-					stages ? chunk_head(args, ring, step.ring_slot)[position]
-					       : 0;
+/* One thread, as is the next, once they have been staged. */
+DEV_INLINE struct staged staged_find(const struct kernel_args *args, struct reduce_step step,
+				     uint32_t nth, uint32_t position, uint32_t slot)
+{
+	const uint32_t local_ranks = comm_of(args)->local_ranks;
+	struct staged found = {0, 0, 0};
 
-				if (has_bit(word, slot.k)) {
-					group = word;
-					holder = peer;
-				}
+	ROLLED
+	for (uint32_t first = 0; first < local_ranks; first += HEADS_IN_FLIGHT) {
+		UNROLL
+		for (uint32_t peer = first; peer < first + HEADS_IN_FLIGHT; peer++) {
+			const bool stages = peer < local_ranks && peer != step.forwarder;
+			const uint32_t word =
+				stages ? staged_head(args, step, peer, nth)[position] : 0;
+
+			found.slots |= word;
+			if (has_bit(word, slot)) {
+				found.group = word;
+				found.holder = peer;
 			}
 		}
-		if (!group)
-			continue;
-		last = highest_bit(group & bits_below(args->route.topk));
-		term_make_partial(slot, last,
-				  staged_row(args, step, holder, position_of(args, slot.i, last)),
-				  term);
-		if (RARELY(lenders) && has_bit(lenders, holder))
-			term_make_lent(comm, slot, term);
 	}
+	return found;
+}
+
+/* For a slot of a token of the step's n-th source. */
+DEV_INLINE void term_add_staged(const struct kernel_args *args, struct reduce_step step,
+				uint32_t nth, struct slot slot, uint32_t lenders, struct term *term)
+{
+	const struct staged found =
+		staged_find(args, step, nth, position_of(args, slot.i, slot.k), slot.k);
+	uint32_t last;
+
+	if (!found.group)
+		return;
+	last = highest_bit(found.group & bits_below(args->route.topk));
+	term_make_partial(slot, last,
+			  head_row(args, staged_head(args, step, found.holder, nth),
+				   position_of(args, slot.i, last)),
+			  term);
+	if (RARELY(lenders) && has_bit(lenders, found.holder))
+		term_make_lent(comm_of(args), slot, term);
 }
 
 /* For this rank's own tokens, whose route tells what will be staged unless it is lent. */
@@ -152,9 +169,12 @@ DEV_INLINE void terms_add_foreseen(const struct kernel_args *args, struct reduce
 		const uint32_t rank = ranks[lane_turn(p)];
 
 		if (rank != comm->rank)
-			term_make_partial(slot, highest_bit(same[lane_turn(p)]) - slot.shift,
-					  staged_row(args, step, local_rank_of(comm, rank), slot.i),
-					  &terms[lane_turn(p)]);
+			term_make_partial(
+				slot, highest_bit(same[lane_turn(p)]) - slot.shift,
+				head_row(args,
+					 staged_head(args, step, local_rank_of(comm, rank), 0),
+					 slot.i),
+				&terms[lane_turn(p)]);
 	}
 }
 

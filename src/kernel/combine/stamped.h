@@ -163,16 +163,6 @@ DEV_INLINE bool box_sums_list(const struct coop *coop, bool keeps_weights)
 	return coop_all(agrees);
 }
 
-/* For a warp: where the n-th of these bits is, if they count from 0. */
-DEV_INLINE uint32_t nth_bit(uint32_t bits, uint32_t n)
-{
-	uint32_t earlier = 0;
-
-	lane_for (i, 32)
-		earlier |= vote(bits_before(bits, i + 1) <= n, i);
-	return bit_count(warp_bits(earlier));
-}
-
 /* Sends a part of the pieces of the rank sums. */
 DEV_INLINE void sums_post(const struct coop *coop, uint32_t part)
 {
@@ -226,7 +216,9 @@ DEV_INLINE bool boxed_combine(struct coop *coop, struct coop_place place)
 {
 	const bool has_sums = is_trying(coop) && box_sums_list(coop, place.last);
 
-	boxed_send_for(nth, coop) if (has_sums) sums_post(coop, nth);
+	boxed_send_for (nth, coop)
+		if (has_sums)
+			sums_post(coop, nth);
 	if (RARELY(!has_sums || (!coop->args->chunk.header_weights && !ranks_agree(coop)))) {
 		ROLLED
 		for (uint32_t nth; tagged_send_take(coop, &nth);)

@@ -27,9 +27,8 @@ DEV_INLINE void weights_post(const struct coop *coop, uint32_t part)
 {
 	const struct kernel_args *args = coop->args;
 
-	thread_of_coops_for(p, args->route.tokens * args->route.topk, part,
-			    args->schedule.boxed_sends)
-	{
+	thread_of_coops_for (p, args->route.tokens * args->route.topk, part,
+			     args->schedule.boxed_sends) {
 		const struct division at = divide(p, args->route.by_topk);
 		const float weight = own_weight(args, at.quotient, at.remainder);
 
@@ -106,8 +105,7 @@ DEV_INLINE void sums_stage(struct coop *coop, uint32_t nth)
 		ranks_agree(coop);
 	else
 		coop_sync();
-	run_for(s, &args->route, shmem->part)
-	{
+	run_for (s, &args->route, shmem->part) {
 		if (s.token > shmem->part.token)
 			coop_sync();
 		if (is_trying(coop) && !run_stage(coop, shmem->step.source, s))
@@ -132,8 +130,8 @@ DEV_INLINE uint32_t peer_slot_bits(const struct coop *coop)
 
 /* Shares out the other ranks' slots, as thread_of_coops_for() does. */
 #define peer_slot_for(nth, coop, part, parts)                                                      \
-	thread_of_coops_for(nth, (comm_of((coop)->args)->ranks - 1) << peer_slot_bits(coop), part, \
-			    parts)
+	thread_of_coops_for (nth, (comm_of((coop)->args)->ranks - 1) << peer_slot_bits(coop),      \
+			     part, parts)
 
 DEV_INLINE struct peer_slot peer_slot_at(const struct coop *coop, uint32_t nth)
 {
@@ -160,8 +158,7 @@ DEV_INLINE void loans_post(const struct coop *coop, uint32_t part)
 	const struct kernel_args *args = coop->args;
 	const struct dev_comm *comm = comm_of(args);
 
-	peer_slot_for(nth, coop, part, args->schedule.boxed_sends)
-	{
+	peer_slot_for (nth, coop, part, args->schedule.boxed_sends) {
 		const struct peer_slot slot = peer_slot_at(coop, nth);
 		const uint32_t row = slot.kept ? (uint32_t)slot.kept->row : UINT32_MAX;
 		const uint64_t at = loan_at(comm, args->in.rows + row * args->in.row_step) +
@@ -176,8 +173,7 @@ DEV_INLINE void loans_post(const struct coop *coop, uint32_t part)
 /* A lender needs the others' new weights only for later calls. A thread may fail alone. */
 DEV_INLINE void lent_weights_keep(const struct coop *coop, uint32_t part)
 {
-	peer_slot_for(nth, coop, part, coop->args->schedule.coops)
-	{
+	peer_slot_for (nth, coop, part, coop->args->schedule.coops) {
 		const struct peer_slot slot = peer_slot_at(coop, nth);
 		float weight;
 
@@ -273,8 +269,7 @@ DEV_INLINE void home_sum(const struct coop *coop, struct coop_place place)
 {
 	const struct kernel_args *args = coop->args;
 
-	slice_for(nth, args, place)
-	{
+	slice_for (nth, args, place) {
 		const struct slice s = own_slice(args, nth);
 		const struct share share = share_of(nth, args->schedule.slice_shares);
 		bool ok = true;
@@ -294,8 +289,7 @@ DEV_INLINE bool tagged_combine(struct coop *coop, struct coop_place place)
 {
 	const struct kernel_args *args = coop->args;
 
-	boxed_send_for(nth, coop)
-	{
+	boxed_send_for (nth, coop) {
 		if (is_trying(coop) && args->schedule.in_place)
 			loans_post(coop, nth);
 		if (is_trying(coop) && args->chunk.header_weights)

@@ -122,27 +122,35 @@ DEV_INLINE float weight_if_asked(const struct kernel_args *args, float weight)
 	return args->call.flags & FERRY_WEIGHTED ? weight : 1;
 }
 
-/* Begins a batch's terms with what the route says of them, which needs no wait. */
+/* One thread: begins a slot's term with what the route says of it, if its token has a place. */
+DEV_INLINE struct term term_load(const struct kernel_args *args, bool has_place, uint32_t place,
+				 uint32_t slot)
+{
+	struct term term = {TERM_NONE, 0, false, NULL, 1, -1, NULL};
+
+	if (has_place) {
+		term.kept = &args->route.recv_entries[(size_t)place * args->route.topk + slot];
+		term.own_row = term.kept->row;
+		if (!args->chunk.header_weights)
+			term.weight = term.kept->weight;
+	}
+	return term;
+}
+
+/* The same for a batch of a source's tokens, which needs no wait. */
 DEV_INLINE void terms_load(const struct coop *coop, uint32_t source, struct slice s, struct batch b,
 			   struct term *terms)
 {
-	const struct kernel_args *args = coop->args;
-	const struct route *route = &args->route;
+	const struct route *route = &coop->args->route;
 
 	slot_for (p, b) {
 		const struct slot slot = slot_of(b, p);
-		struct term term = {TERM_NONE, 0, false, NULL, 1, -1, NULL};
 		uint32_t place = source * route->dense_tokens + s.token - s.offset + slot.i;
 
 		if (IN_LONG(!route->dense_tokens))
 			place = coop->shmem->sum.place[slot.i];
-		if (!IN_LONG(place == UINT32_MAX)) {
-			term.kept = &route->recv_entries[(size_t)place * route->topk + slot.k];
-			term.own_row = term.kept->row;
-			if (!args->chunk.header_weights)
-				term.weight = term.kept->weight;
-		}
-		terms[lane_turn(p)] = term;
+		terms[lane_turn(p)] =
+			term_load(coop->args, !IN_LONG(place == UINT32_MAX), place, slot.k);
 	}
 }
 

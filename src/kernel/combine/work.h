@@ -6,19 +6,19 @@
  * forwarder for the token's source; and the nodes' sums, at the source. With one node the last two
  * are the same.
  *
- * A reduce step is one chunk of the n-th source of each local rank. Steps are numbered by chunk,
- * and then by n. The items that go with step s are:
+ * A reduce step is one chunk of the n-th run of sources of each local rank. Steps are numbered by
+ * chunk, and then by n. The items that go with step s are:
  *
  *   reduce(s)  this rank's sums of step s, for each local peer; its node sum of step s - node_lag
  *
- *   send       a header for each node; agree with the node;
+ *   send       the headers; agree with the node;
  *              reduce(s) for the steps whose chunks fit the buffers
  *   complete   agree with all; then for each chunk i:
  *              final sum i; credit; reduce(s) for the steps of chunk i + buf_slots / 2
  *
  * A direct combine has no steps. It agrees in its send half if it has new weights to keep.
  *
- *   send       a header for each node; a send for each batch of each rank
+ *   send       a send for each run of nodes, with their headers
  *   complete   agree with all; a sum for each own token
  *
  * As in a dispatch, an item waits only for items that come earlier in this order.
@@ -32,13 +32,13 @@
 enum combine_action {
 	COMBINE_END,
 	COMBINE_SKIP = 1 << 0,
-	COMBINE_SEND_HEADER = 1 << 1, /* `index` is a node */
+	COMBINE_SEND_HEADERS = 1 << 1, /* `index` is a part */
 	COMBINE_AGREE_NODE = 1 << 2,
 	COMBINE_AGREE_ALL = 1 << 3,
 	COMBINE_REDUCE = 1 << 4,       /* the step's forwarder: a node sum if that is this rank */
 	COMBINE_REDUCE_FINAL = 1 << 5, /* a chunk */
 	COMBINE_CREDIT = 1 << 6,       /* a chunk */
-	COMBINE_DIRECT_SEND = 1 << 7,  /* a rank, and `part` its batch */
+	COMBINE_DIRECT_SEND = 1 << 7,  /* a run of nodes */
 	COMBINE_DIRECT_SUM = 1 << 8,   /* a token */
 };
 
@@ -72,7 +72,7 @@ DEV_INLINE bool combine_has_rounds(const struct kernel_args *args, uint32_t chun
 
 DEV_INLINE uint64_t combine_steps(const struct kernel_args *args, uint32_t chunks)
 {
-	return narrowed((uint64_t)chunks * comm_of(args)->steps_per_chunk);
+	return narrowed((uint64_t)chunks * args->chunk.chunk_steps.n);
 }
 
 /* The steps of the send half. */
@@ -173,13 +173,12 @@ DEV_INLINE struct combine_item combine_item_at(const struct kernel_args *args, u
 	uint64_t nth = ticket;
 
 	if (args->call.halves & HALF_SEND) {
-		const uint32_t headers = comm->nodes;
+		const uint32_t headers = args->schedule.header_parts.n;
 		const uint64_t steps = combine_early_steps(args, chunks);
 		const uint64_t reduces = narrowed(steps * args->schedule.step_items.n);
 
 		if (nth < headers)
-			return combine_item(COMBINE_SEND_HEADER, header_node(comm, (uint32_t)nth),
-					    0);
+			return combine_item(COMBINE_SEND_HEADERS, (uint32_t)nth, 0);
 		nth -= headers;
 		if (comm->local_ranks > 1) {
 			if (nth == 0)
@@ -195,27 +194,26 @@ DEV_INLINE struct combine_item combine_item_at(const struct kernel_args *args, u
 	return combine_item(COMBINE_END, 0, 0);
 }
 
-/* The other nodes' ranks come first, since their rows have a wire to cross. */
+/* A direct send has 2^this nodes. */
+DEV_INLINE uint32_t direct_node_bits(const struct kernel_args *args, uint32_t most_tokens)
+{
+	return args->schedule.direct_node_bits[most_tokens > args->route.batch_tokens];
+}
+
 DEV_INLINE struct combine_item direct_item_at(const struct kernel_args *args, uint32_t most_tokens,
 					      uint32_t nth)
 {
-	const struct dev_comm *comm = comm_of(args);
-	const uint32_t two_batches = most_tokens > args->route.batch_tokens;
 	const uint32_t agreeing_half = args->chunk.header_weights ? HALF_SEND : HALF_COMPLETE;
 	const uint32_t agreements = args->call.halves & agreeing_half ? 1 : 0;
 
 	if (args->call.halves & HALF_SEND) {
-		const uint32_t after_node = comm->rank - comm->local_rank + comm->local_ranks;
+		const uint32_t runs =
+			((comm_of(args)->nodes - 1) >> direct_node_bits(args, most_tokens)) + 1;
+		const struct division at = divide(nth, args->schedule.direct_parts);
 
-		if (nth < comm->nodes)
-			return combine_item(COMBINE_SEND_HEADER, header_node(comm, nth), 0);
-		nth -= comm->nodes;
-		if (nth < comm->ranks << two_batches)
-			return combine_item(COMBINE_DIRECT_SEND,
-					    rotate(needs_tables(comm) ? 0 : after_node,
-						   nth >> two_batches, comm->ranks),
-					    nth & two_batches);
-		nth -= comm->ranks << two_batches;
+		if (at.quotient < runs)
+			return combine_item(COMBINE_DIRECT_SEND, at.quotient, at.remainder);
+		nth -= runs * args->schedule.direct_parts.n;
 	}
 	if (nth < agreements)
 		return combine_item(COMBINE_AGREE_ALL, 0, 0);

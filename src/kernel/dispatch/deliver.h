@@ -13,7 +13,7 @@
 struct arrival {
 	uint64_t dst_index;
 	float weight;
-	uint32_t token; /* at its source */
+	uint32_t source, token;
 };
 
 /* Where it goes. */
@@ -47,30 +47,29 @@ DEV_INLINE uint32_t planned_row(const struct coop *coop, uint32_t source, uint32
 }
 
 /* One thread. `in_rank` is the token's position among those that its source sends here. */
-DEV_INLINE struct seat seat_of(const struct coop *coop, uint32_t source, struct arrival a,
-			       uint32_t in_rank)
+DEV_INLINE struct seat seat_of(const struct coop *coop, struct arrival a, uint32_t in_rank)
 {
 	const struct route *route = &coop->args->route;
 	const uint32_t expert = local_expert(route, a.dst_index);
 	struct seat seat = {UINT32_MAX, in_rank, expert < route->local_experts, false};
 
 	if (!route->per_expert)
-		seat.row = planned_row(coop, source, source, in_rank);
+		seat.row = planned_row(coop, a.source, a.source, in_rank);
 	else if (seat.own)
-		seat.row = planned_row(coop, source, expert, dst_in_expert(a.dst_index));
+		seat.row = planned_row(coop, a.source, expert, dst_in_expert(a.dst_index));
 	if (!has_fixed_sections(coop->args))
-		seat.place += *plan_offsets(route, plan_of(coop), source);
+		seat.place += *plan_offsets(route, plan_of(coop), a.source);
 	seat.kept = seat.own && seat.row < route->rows;
 	return seat;
 }
 
-DEV_INLINE struct row_ref seat_row(const struct kernel_args *args, uint32_t source,
-				   struct arrival a, struct seat seat)
+DEV_INLINE struct row_ref seat_row(const struct kernel_args *args, struct arrival a,
+				   struct seat seat)
 {
 	const struct route *route = &args->route;
 
 	return array_row_in(&args->out, seat.row,
-			    route->per_expert ? local_expert(route, a.dst_index) : source);
+			    route->per_expert ? local_expert(route, a.dst_index) : a.source);
 }
 
 /* One thread: whether a slot lies within the caller's arrays and the route. */
@@ -94,8 +93,8 @@ DEV_NOINLINE uint32_t slot_sorted(const uint16_t *keys, uint32_t topk, uint32_t 
 }
 
 /* One thread: gives the caller the id, weight and source of a slot whose token has a row. */
-DEV_INLINE void slot_output(const struct coop *coop, uint32_t source, struct slot slot,
-			    struct arrival a, struct seat seat)
+DEV_INLINE void slot_output(const struct coop *coop, struct slot slot, struct arrival a,
+			    struct seat seat)
 {
 	const struct kernel_args *args = coop->args;
 	const struct dispatch_args *dispatch = &args->dispatch;
@@ -119,14 +118,14 @@ DEV_INLINE void slot_output(const struct coop *coop, uint32_t source, struct slo
 		dispatch->out_weights[at] =
 			seat.kept || args->call.flags & FERRY_ALL_WEIGHTS ? a.weight : 0;
 	if (dispatch->out_sources && (route->per_expert || slot.k == 0)) {
-		dispatch->out_sources[2 * (size_t)seat.row] = (int32_t)source;
+		dispatch->out_sources[2 * (size_t)seat.row] = (int32_t)a.source;
 		dispatch->out_sources[2 * (size_t)seat.row + 1] = (int32_t)a.token;
 	}
 }
 
 /* One thread: records a slot in the route's receive part, and fills the small outputs. */
-DEV_INLINE void slot_record(const struct coop *coop, uint32_t source, struct slot slot,
-			    struct arrival a, struct seat seat, bool token_is_kept)
+DEV_INLINE void slot_record(const struct coop *coop, struct slot slot, struct arrival a,
+			    struct seat seat, bool token_is_kept)
 {
 	const struct kernel_args *args = coop->args;
 	const struct route *route = &args->route;
@@ -134,7 +133,7 @@ DEV_INLINE void slot_record(const struct coop *coop, uint32_t source, struct slo
 	size_t place = seat.place;
 
 	if (route->dense_tokens)
-		place = (size_t)source * route->dense_tokens + a.token;
+		place = (size_t)a.source * route->dense_tokens + a.token;
 	else if (!token_is_kept)
 		return;
 	else if (slot.k == 0)
@@ -143,7 +142,7 @@ DEV_INLINE void slot_record(const struct coop *coop, uint32_t source, struct slo
 	if (token_is_kept && args->dispatch.out_places)
 		args->dispatch.out_places[(size_t)seat.place * route->topk + slot.k] = entry.row;
 	if (route->per_expert ? seat.kept : token_is_kept)
-		slot_output(coop, source, slot, a, seat);
+		slot_output(coop, slot, a, seat);
 }
 
 /* Tells all of a token's slots what only its own ones know. */
@@ -174,9 +173,8 @@ DEV_INLINE void own_slots_share(const struct coop *coop, struct batch b,
 	warp_sync();
 }
 
-/* Lists the batch's moves, and records it. False, with no move listed, if a slot has no seat. */
-DEV_INLINE bool deliver(const struct coop *coop, uint32_t source, struct batch b,
-			const struct arrival *arrivals)
+/* Lists the batch's moves, and records it, unless it returns a bit for each slot without a seat. */
+DEV_INLINE uint32_t deliver(const struct coop *coop, struct batch b, const struct arrival *arrivals)
 {
 	const struct kernel_args *args = coop->args;
 	const struct route *route = &args->route;
@@ -187,7 +185,7 @@ DEV_INLINE bool deliver(const struct coop *coop, uint32_t source, struct batch b
 	own_slots_share(coop, b, arrivals);
 	slot_for (p, b) {
 		const struct arrival a = arrivals[lane_turn(p)];
-		const struct seat seat = seat_of(coop, source, a, tables->in_rank[slot_of(b, p).i]);
+		const struct seat seat = seat_of(coop, a, tables->in_rank[slot_of(b, p).i]);
 
 		seats[lane_turn(p)] = seat;
 		kept |= vote(seat.kept, p);
@@ -206,13 +204,13 @@ DEV_INLINE bool deliver(const struct coop *coop, uint32_t source, struct batch b
 			copies &= -copies;
 		if (has_bit(copies, p))
 			tables->moves.copy[slot.i * route->topk + bits_before(copies, p)] =
-				seat_row(args, source, a, seat);
+				seat_row(args, a, seat);
 		if (slot.k == 0)
 			tables->moves.copies[slot.i] = (uint8_t)bit_count(copies);
 		if (!lost)
-			slot_record(coop, source, slot, a, seat, copies);
+			slot_record(coop, slot, a, seat, copies);
 	}
-	return !lost;
+	return lost & bits_below(b.slots);
 }
 
 #endif

@@ -16,8 +16,8 @@ DEV_INLINE bool dispatch_item_run(struct coop *coop, struct dispatch_item item)
 	if (item.action & DISPATCH_PULL)
 		return pull(coop, item.index, item.chunk, item.part) &&
 		       chunk_consume(coop, item.chunk);
-	if (item.action & DISPATCH_SEND_HEADER)
-		return dispatch_header_send(coop, item.index);
+	if (item.action & DISPATCH_SEND_HEADERS)
+		return dispatch_headers_send(coop);
 	if (item.action & DISPATCH_PLAN)
 		return plan(coop);
 	if (item.action & DISPATCH_FILL) {
@@ -28,7 +28,7 @@ DEV_INLINE bool dispatch_item_run(struct coop *coop, struct dispatch_item item)
 	if (IN_LONG(item.action & DISPATCH_COUNT))
 		count_tile(coop, item.index);
 	if (IN_LONG(item.action & DISPATCH_CREDIT))
-		return round_credit(coop, item.chunk, dispatch_pulls(coop->args));
+		return round_credit(coop, item.chunk, coop->args->schedule.chunk_pulls);
 	return true;
 }
 

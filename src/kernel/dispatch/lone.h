@@ -31,32 +31,20 @@ DEV_INLINE void lone_deliver(const struct coop *coop, struct slice s)
 	const struct array from = array_from(args->in, s.token);
 
 	batch_for (b, &args->route, 0, s.n) {
-		struct arrival arrivals[LANE_TURNS] = {{0, 0, 0}};
+		struct arrival arrivals[LANE_TURNS] = {{0, 0, 0, 0}};
 
 		slot_for (p, b) {
 			const struct slot slot = slot_of(b, p);
 			const struct send_entry entry = entry_send(coop, s.token + slot.i, slot.k);
-			const struct arrival a = {entry.dst_index, entry.weight, s.token + slot.i};
+			const struct arrival a = {entry.dst_index, entry.weight, 0,
+						  s.token + slot.i};
 
 			arrivals[lane_turn(p)] = a;
 		}
-		deliver(coop, 0, b, arrivals);
+		deliver(coop, b, arrivals);
 	}
 	rows_move(flow_of_tokens(args, s.n, TO_CALLER), &from, NULL, &coop->shmem->pull.moves,
 		  args->route.topk);
-}
-
-/* Before the launch may begin. */
-DEV_INLINE void lone_dispatch_begin(const struct coop *coop, struct coop_place place)
-{
-	const struct kernel_args *args = coop->args;
-
-	if (place.index < args->schedule.slice_workers) {
-		const struct slice s = own_slice(args, place.index);
-
-		rows_prefetch(flow_of_tokens(args, s.n, 0), array_from(args->in, s.token));
-	}
-	own_tile_clear(coop);
 }
 
 DEV_INLINE void lone_dispatch(struct coop *coop, struct coop_place place)
@@ -70,7 +58,8 @@ DEV_INLINE void lone_dispatch(struct coop *coop, struct coop_place place)
 	coop_sync();
 	if (place.last || fill < args->schedule.fills || !has_fixed_sections(args))
 		lone_plan(coop);
-	slice_for(nth, args, place) lone_deliver(coop, own_slice(args, nth));
+	slice_for (nth, args, place)
+		lone_deliver(coop, own_slice(args, nth));
 	if (fill < args->schedule.fills)
 		padding_fill(coop, fill);
 	if (place.last) {

@@ -30,16 +30,6 @@ DEV_INLINE bool offer_needs_grant(const struct offer *offer)
 	return offer->per_expert || !offer->stride;
 }
 
-/* Moves an array's addresses by so many bytes, modulo 2^64. */
-DEV_INLINE struct array array_moved(struct array array, uintptr_t by)
-{
-	/* NOLINTBEGIN(performance-no-int-to-ptr) */
-	array.rows = (char *)((uintptr_t)array.rows + by);
-	array.scales = (char *)((uintptr_t)array.scales + by);
-	/* NOLINTEND(performance-no-int-to-ptr) */
-	return array;
-}
-
 /* One thread. */
 DEV_INLINE void offer_make(const struct kernel_args *args, struct offer *offer)
 {

@@ -11,34 +11,47 @@
 #include "kernel/rows.h"
 #include "kernel/weights.h"
 
+/* With a new route's counts. */
+DEV_INLINE void dispatch_headers_write(const struct coop *coop, struct node_span span)
+{
+	const struct kernel_args *args = coop->args;
+	const struct divisor columns = args->route.header_columns;
+
+	headers_begin(coop, span);
+	coop_for (p, args->call.new_route ? comm_of(args)->ranks * columns.n : 0) {
+		const struct division at = divide(p, columns);
+		const struct rank_place place = place_of(comm_of(args), at.quotient);
+		struct header *header;
+
+		if (span_has_node(comm_of(args), span, place.node) &&
+		    (header = header_for(&args->transport, place.node)))
+			((uint32_t *)(header + 1))[place.local_rank * columns.n + at.remainder] =
+				own_count(coop, at.quotient, at.remainder);
+	}
+}
+
 /*
- * Header: tells a node what this call is. Every call sends one to each, even with no tokens.
+ * Headers: tell every node what this call is, even with no tokens. Those that ride with the first
+ * chunk are left to its packs.
  *
- * Waits for  the buffer's credit, and a new route's counts
- * Writes     the start of the send buffer for that node, with those counts, and its signal
+ * Waits for  the buffers' credit, and a new route's counts
+ * Writes     the start of the send buffers, with those counts, and their signals
  */
-DEV_INLINE bool dispatch_header_send(struct coop *coop, uint32_t node)
+DEV_INLINE bool dispatch_headers_send(struct coop *coop)
 {
 	const struct kernel_args *args = coop->args;
 	const struct dev_comm *comm = comm_of(args);
-	const struct node_info to = node_info_of(comm, node);
-	const uint32_t n = args->call.new_route ? to.size * args->route.header_columns.n : 0;
-	uint32_t *counts;
+	const struct node_span span = {args->schedule.headers_ride ? comm->nodes - 1 : 0,
+				       comm->nodes};
 
 	if (!await_room(coop, 0) || !await_counts(coop))
 		return false;
-	if (node_is_masked(comm, node))
-		return true;
-	counts = (uint32_t *)header_begin(coop, node);
-	coop_for (p, n) {
-		const struct division at = divide(p, args->route.header_columns);
-
-		counts[p] = own_count(coop, rank_in_node(comm, to, at.quotient), at.remainder);
-	}
-	if (is_in_place(args) && is_spare_thread())
+	dispatch_headers_write(coop, span);
+	if (is_in_place(args) && is_last_thread())
 		offer_make(args, offer_of(args, comm->rank));
-	header_end(coop, node, n);
-	if (makes_own_route(args) && node == comm->node)
+	headers_send(coop, span,
+		     args->call.new_route ? args->chunk.offer_at : sizeof(struct header));
+	if (makes_own_route(args))
 		own_tile_keep(coop);
 	return true;
 }
@@ -191,15 +204,15 @@ DEV_INLINE void heads_clear(const struct kernel_args *args, uint32_t chunk, uint
 			send_head(args, node, chunk)[i] = 0;
 }
 
-/* One thread, for a token's first slot on a node. `words` are the batch's. */
+/* One thread, for a token's first slot on a node. `targets` are the batch's. */
 DEV_INLINE uint32_t head_word(const struct kernel_args *args, struct departure d,
-			      const uint32_t *words)
+			      const struct slot_target *targets)
 {
-	uint32_t word = d.row << HEAD_ROW_SHIFT | (is_in_place(args) ? (uint32_t)HEAD_IN_PLACE : 0);
+	uint32_t word = is_in_place(args) ? (uint32_t)HEAD_IN_PLACE : 0;
 
 	ROLLED
 	for (uint32_t rest = d.of_node; rest; rest &= rest - 1)
-		word |= words[lowest_bit(rest)];
+		word |= head_rank_bit(targets[lowest_bit(rest)].local_rank);
 	return word;
 }
 
@@ -211,8 +224,7 @@ DEV_INLINE void pack_batch(const struct coop *coop, uint32_t chunk, struct slice
 	const struct kernel_args *args = coop->args;
 	const struct route *route = &args->route;
 	char **tails = &coop->shmem->pack.tail[(size_t)b.first * route->topk];
-	uint32_t *words = &coop->shmem->pack.word[(size_t)b.first * route->topk];
-	uint16_t *first_experts = &coop->shmem->pack.first_expert[(size_t)b.first * route->topk];
+	struct slot_target *targets = &coop->shmem->pack.target[(size_t)b.first * route->topk];
 	struct departure departures[LANE_TURNS] = {{{0, 0, 0, 0}, 0, 0, NULL, NULL}};
 	const uint32_t firsts = departures_find(coop, chunk, s, b, departures);
 
@@ -221,9 +233,10 @@ DEV_INLINE void pack_batch(const struct coop *coop, uint32_t chunk, struct slice
 		const struct departure d = departures[lane_turn(p)];
 
 		tails[p] = d.at;
-		first_experts[p] = (uint16_t)node_first_expert(args, d.entry.node);
+		targets[p].first_expert = (uint16_t)node_first_expert(args, d.entry.node);
 		if (!IN_FULL(d.entry.node == NOBODY))
-			words[p] = head_rank_bit(local_rank_of(comm_of(args), d.entry.rank));
+			targets[p].local_rank =
+				(uint16_t)local_rank_of(comm_of(args), d.entry.rank);
 		if (comm_of(args)->nodes > 1)
 			copy_list(coop, slot, firsts, buffer_row(args, d.at));
 		heads_clear(args, chunk, s.offset + slot.i, slot.k, route->topk);
@@ -240,11 +253,11 @@ DEV_INLINE void pack_batch(const struct coop *coop, uint32_t chunk, struct slice
 			char *row = tails[lowest_bit(rest)];
 
 			row_dst_indices(args, row)[slot.k] =
-				d.entry.dst_index - first_experts[lowest_bit(rest)];
+				d.entry.dst_index - targets[lowest_bit(rest)].first_expert;
 			row_weights(args, row)[slot.k] = d.entry.weight;
 		}
 		if (has_bit(firsts, p))
-			d.head[s.offset + slot.i] = head_word(args, d, words);
+			d.head[s.offset + slot.i] = head_word(args, d, targets);
 	}
 }
 
@@ -254,14 +267,16 @@ DEV_INLINE void chunk_send(const struct coop *coop, uint32_t chunk)
 	const struct kernel_args *args = coop->args;
 	const struct transport *t = &args->transport;
 	const uint32_t buf_slot = chunk_buf_slot(&args->chunk, chunk);
+	const bool has_header = args->schedule.headers_ride;
+	const uint32_t from = has_header ? 0 : buf_slot_at(&args->chunk, buf_slot);
 
 	coop_for_from_middle (i, t->comm.nodes - 1) {
-		const uint32_t node = rotate(t->comm.node, i + 1, t->comm.nodes);
+		const uint32_t node = header_node(&t->comm, i);
 		const uint32_t rows = bit_count(chunk_token_bits(coop, chunk, node));
 
-		put_signal(t, node_info_of(&t->comm, node).link, buf_slot, chunk_seq(coop, chunk),
-			   buf_slot_at(&args->chunk, buf_slot),
-			   CHUNK_HEAD_BYTES + rows * args->row.bytes);
+		put_signal(t, node_info_of(&t->comm, node).link,
+			   has_header ? (uint32_t)SIGNAL_HEADER_AND_FIRST : buf_slot,
+			   chunk_seq(coop, chunk), from, row_at(args, buf_slot, rows) - from);
 	}
 	signal_local(t, buf_slot, chunk_seq(coop, chunk));
 }
@@ -272,7 +287,8 @@ DEV_INLINE void chunk_send(const struct coop *coop, uint32_t chunk)
  *
  * Waits for  the slot's credit, a new route's counts, and in place the node's offers
  * Reads      the caller's rows, scales and weights, and the route's send entries
- * Writes     the chunk's slot in every send buffer, and then their signals
+ * Writes     the chunk's slot in every send buffer, any headers that ride with it, and then their
+ * signals
  */
 DEV_INLINE bool pack(struct coop *coop, uint32_t chunk, uint32_t part)
 {
@@ -290,6 +306,8 @@ DEV_INLINE bool pack(struct coop *coop, uint32_t chunk, uint32_t part)
 		copies_list_on_node(coop, chunk, s);
 	batch_for (b, &args->route, 0, s.n)
 		pack_batch(coop, chunk, s, b);
+	if (args->schedule.headers_ride)
+		dispatch_headers_write(coop, nodes_part(comm_of(args)->nodes - 1, part, parts));
 	/* No node wants a token beyond the last. */
 	if (part == 0)
 		coop_for_from_middle (i, args->chunk.tokens - s.chunk_n)

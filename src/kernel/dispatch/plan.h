@@ -8,7 +8,8 @@
 #include "kernel/header.h"
 
 enum {
-	COUNTS_IN_FLIGHT = 8
+	COUNTS_IN_FLIGHT = 8,
+	FEW_SOURCES = 32, /* whose counts one thread sums sooner than a warp */
 };
 
 /* Where a source's count lies until it is summed. */
@@ -58,28 +59,38 @@ DEV_INLINE bool plan_collect(const struct coop *coop, bool has_headers)
 	return ok;
 }
 
-/* One thread: sums a column over the sources. It saturates, so it cannot pass for one that fits. */
-DEV_INLINE void column_sum(const struct route *route, uint32_t *plan, uint32_t ranks,
-			   uint32_t column)
+/* One thread: sums a run of a column's counts on from `sum`. It saturates, so that none can pass
+ * for one that fits. */
+DEV_INLINE void counts_sum(uint32_t *at, uint32_t columns, uint32_t sources, uint32_t sum)
 {
-	const uint32_t columns = route->columns.n;
-	uint32_t *at = plan + route->offsets_at + column, sum = 0;
-
-	*at = 0;
 	ROLLED
-	for (uint32_t left = ranks; left; left -= MIN(left, (uint32_t)COUNTS_IN_FLIGHT)) {
+	for (uint32_t left = sources; left; left -= MIN(left, (uint32_t)COUNTS_IN_FLIGHT)) {
 		uint32_t n[COUNTS_IN_FLIGHT];
 
 		UNROLL
 		for (uint32_t u = 0; u < COUNTS_IN_FLIGHT && u < left; u++)
-			n[u] = at[(size_t)((u + 1) * columns)];
+			n[u] = at[(size_t)(u * columns)];
 		UNROLL
 		for (uint32_t u = 0; u < COUNTS_IN_FLIGHT && u < left; u++) {
 			sum += MIN(n[u], UINT32_MAX - sum);
-			at += columns;
 			*at = sum;
+			at += columns;
 		}
 	}
+}
+
+/* For a warp: sums a column over many sources, a run of them to a lane. */
+DEV_INLINE void column_sum_by_runs(const struct route *route, uint32_t *plan, uint32_t ranks,
+				   uint32_t column)
+{
+	const uint32_t each = DIV_UP(ranks, LANES), n = count_within(ranks, lane() * each, each);
+	uint32_t *at = plan_unsummed(route, plan, MIN(lane() * each, ranks), column);
+	uint64_t own = 0, earlier;
+
+	thread_for (i, 0, n)
+		own += at[(size_t)(i * route->columns.n)];
+	earlier = warp_sum_through(own) - own;
+	counts_sum(at, route->columns.n, n, (uint32_t)MIN(earlier, UINT32_MAX));
 }
 
 /* Lays the sections end to end, a run of them to a thread. */
@@ -110,8 +121,15 @@ DEV_INLINE void plan_sum(struct coop *coop)
 	const uint32_t ranks = comm_of(coop->args)->ranks;
 	uint32_t *plan = plan_of(coop);
 
-	coop_for (column, route->columns.n)
-		column_sum(route, plan, ranks, column);
+	coop_for_from_last (column, route->columns.n)
+		plan[route->offsets_at + column] = 0;
+	if (ranks > FEW_SOURCES)
+		warp_for (column, route->columns.n)
+			column_sum_by_runs(route, plan, ranks, column);
+	else
+		coop_for (column, route->columns.n)
+			counts_sum(plan_unsummed(route, plan, 0, column), route->columns.n, ranks,
+				   0);
 	if (route->stride) {
 		coop_for_from_middle (i, route->sections + 1)
 			plan[route->starts_at + i] = i * route->stride;
@@ -154,6 +172,7 @@ DEV_INLINE bool await_plan(struct coop *coop)
 {
 	if (coop->state & HAS_PLAN)
 		return true;
+	headers_gather(coop);
 	if (!coop_all(plan_collect(coop, false)))
 		return false;
 	plan_sum(coop);

@@ -3,160 +3,21 @@
 #ifndef FERRY_KERNEL_DISPATCH_PULL_H
 #define FERRY_KERNEL_DISPATCH_PULL_H
 
-#include "kernel/dispatch/deliver.h"
+#include "kernel/dispatch/arrivals.h"
 #include "kernel/dispatch/offer.h"
 #include "kernel/dispatch/plan.h"
-#include "kernel/dispatch/row.h"
+#include "kernel/dispatch/work.h"
+
+/* Sources, by their numbers for pull_source(). */
+struct sources {
+	uint32_t first, n;
+};
 
 /* Where a source's chunk lies on this node. */
 DEV_INLINE char *chunk_from_source(const struct kernel_args *args, uint32_t source, uint32_t chunk)
 {
 	return (char *)chunk_head(args, buffer_from_source(&args->transport, source),
 				  chunk_buf_slot(&args->chunk, chunk));
-}
-
-/*
- * For the last warp: waits for a chunk, and lists the tokens that its head gives this rank. Each
- * thread has its own result, and a barrier must follow.
- */
-DEV_INLINE bool pull_list(const struct coop *coop, uint32_t source, uint32_t chunk,
-			  const char *head)
-{
-	const struct kernel_args *args = coop->args;
-	const struct transport *t = &args->transport;
-	const uint32_t own_bit = head_rank_bit(t->comm.local_rank);
-	struct pull_tables *tables = &coop->shmem->pull;
-	uint32_t words[LANE_TURNS] = {0}, token_bits = 0, n = args->chunk.tokens;
-	bool ok = true;
-
-	if (!lane())
-		ok = source_wait(t, source, chunk_buf_slot(&args->chunk, chunk),
-				 chunk_seq(coop, chunk), FAULT_WAIT_ROWS);
-	if (!warp_all(lane() || (ok && !is_masked(&t->comm, source))))
-		n = 0;
-	lane_for (i, n) {
-		words[lane_turn(i)] = ((const uint32_t *)head)[i];
-		token_bits |= vote(words[lane_turn(i)] & own_bit, i);
-	}
-	token_bits = warp_bits(token_bits);
-	lane_for (i, n) {
-		const uint32_t nth = bits_before(token_bits, i), word = words[lane_turn(i)];
-
-		if (!has_bit(token_bits, i))
-			continue;
-		tables->token[nth] = (uint8_t)i;
-		tables->row[nth] = (uint8_t)(word >> HEAD_ROW_SHIFT & (n - 1));
-		if (is_in_place(args) && !nth)
-			tables->in_place = word & HEAD_IN_PLACE;
-	}
-	if (!lane())
-		tables->token_bits = token_bits;
-	return ok;
-}
-
-/* A route with a place for every token must say which of so many from `token` have not come. */
-DEV_INLINE void pull_record_absent(const struct coop *coop, uint32_t source, uint32_t token,
-				   uint32_t tokens)
-{
-	const struct route *route = &coop->args->route;
-	const uint32_t n = count_within(route->dense_tokens, token, tokens);
-	const struct recv_entry absent = {-1, 0};
-	struct recv_entry *entries =
-		route->recv_entries + ((size_t)source * route->dense_tokens + token) * route->topk;
-
-	coop_for (p, n * route->topk)
-		if (!has_bit(coop->shmem->pull.token_bits, divide(p, route->by_topk).quotient))
-			entries[p] = absent;
-}
-
-/*
- * One thread, for a token that has no seat. Its source is at fault only if the plan item finds
- * nothing wrong, which in the short chain it may have yet to do.
- */
-DEV_NOINLINE void token_refuse(const struct transport *t, uint64_t seq, uint32_t source)
-{
-	if (wait_for(t, &own_channel(t)->planned, seq + SEQ_PER_CALL, FAULT_WAIT_SELF,
-		     t->comm.rank))
-		fail(&t->comm, FAULT_GARBLED, source);
-}
-
-/*
- * For a warp. The batch counts from the `first` of the listed tokens, and those from `token` and
- * from `rows`.
- */
-DEV_INLINE void arrivals_load(const struct coop *coop, uint32_t token, char *rows, uint32_t first,
-			      struct batch b, struct arrival *arrivals)
-{
-	const struct kernel_args *args = coop->args;
-	const struct pull_tables *tables = &coop->shmem->pull;
-
-	slot_for (p, b) {
-		const struct slot slot = slot_of(b, p);
-		char *row = rows + (size_t)(tables->row[first + slot.i] * args->row.bytes);
-		const struct arrival a = {row_dst_indices(args, row)[slot.k],
-					  row_weights(args, row)[slot.k],
-					  token + tables->token[first + slot.i]};
-
-		arrivals[lane_turn(p)] = a;
-	}
-}
-
-/* A narrow coop's warps have several batches each, so they load the next while they deliver one. */
-DEV_INLINE void batches_deliver(const struct coop *coop, uint32_t source, uint32_t token,
-				char *rows, struct slice s)
-{
-	const struct route *route = &coop->args->route;
-	const bool looks_ahead = BUILD == BUILD_LONG; /* the others lack the registers */
-	struct arrival arrivals[LANE_TURNS] = {{0, 0, 0}}, next[LANE_TURNS] = {{0, 0, 0}};
-	struct batch b = batch_first(route, 0, s.n);
-
-	if (looks_ahead && b.slots)
-		arrivals_load(coop, token, rows, s.offset, b, arrivals);
-	ROLLED
-	while (b.slots) {
-		const struct batch after = batch_next(route, b, s.n);
-
-		if (!looks_ahead)
-			arrivals_load(coop, token, rows, s.offset, b, arrivals);
-		else if (after.slots)
-			arrivals_load(coop, token, rows, s.offset, after, next);
-		if (RARELY(!deliver(coop, source, b, arrivals)) && !lane())
-			token_refuse(transport_of(coop), coop->shmem->seq, source);
-		b = after;
-		slot_for (p, b)
-			arrivals[lane_turn(p)] = next[lane_turn(p)];
-	}
-}
-
-/* Delivers a part of the listed tokens. */
-DEV_INLINE void pull_part(const struct coop *coop, uint32_t source, uint32_t chunk, uint32_t part,
-			  char *head)
-{
-	const struct kernel_args *args = coop->args;
-	const struct pull_tables *tables = &coop->shmem->pull;
-	const struct slice s = slice_of(&args->chunk, 0, part, args->schedule.pull_parts,
-					bit_count(tables->token_bits));
-	const struct array from = buffer_rows(args, head + CHUNK_HEAD_BYTES);
-	const uint32_t token = chunk * args->chunk.tokens;
-	struct flow flow = flow_of(args, s.n, TO_CALLER);
-
-	batches_deliver(coop, source, token, from.rows, s);
-	if (part == 0)
-		pull_record_absent(coop, source, token, args->chunk.tokens);
-	if (is_in_place(args) && s.n && tables->in_place)
-		flow.rows = 0;
-	rows_move(flow, &from, &tables->row[s.offset], &tables->moves, args->route.topk);
-}
-
-/* In place of a plan, where each source has a fixed section. Each thread has its own result. */
-DEV_INLINE bool source_tokens_await(const struct coop *coop, uint32_t source)
-{
-	if (!is_first_thread())
-		return true;
-	if (!header_wait(coop, source))
-		return false;
-	coop->shmem->own.plan[source] = header_from(transport_of(coop), source)->tokens;
-	return true;
 }
 
 /* Each source sends a first chunk. The short chain has not checked what it says of others. */
@@ -169,42 +30,147 @@ DEV_INLINE bool source_has_chunk(const struct coop *coop, uint32_t source, uint3
 	return !chunk || chunk * layout->tokens < source_tokens(coop, source);
 }
 
-/*
- * Pull: takes this rank's rows from a part of one source's chunk, wherever on the node that lies.
- *
- * Waits for  the chunk's signal, and the plan; with fixed sections, only that source's header
- * Reads      the chunk, and the plan
- * Writes     the caller's rows and small outputs, and the route's receive part
- */
-DEV_INLINE bool pull(struct coop *coop, uint32_t source, uint32_t chunk, uint32_t part)
+/* The last of them to send such a chunk, or NOBODY. */
+DEV_INLINE uint32_t last_with_chunk(const struct coop *coop, struct sources from, uint32_t chunk)
+{
+	ROLLED
+	for (uint32_t nth = from.first + from.n; nth-- > from.first;)
+		if (source_has_chunk(coop, pull_source(comm_of(coop->args), nth), chunk))
+			return pull_source(comm_of(coop->args), nth);
+	return NOBODY;
+}
+
+/* Any one thread. */
+DEV_INLINE bool chunk_wait(const struct coop *coop, uint32_t source, uint32_t chunk)
+{
+	if (!chunk && coop->state & HAS_FIRSTS && is_remote(coop, source))
+		return true;
+	return source_wait(transport_of(coop), source, chunk_buf_slot(&coop->args->chunk, chunk),
+			   chunk_seq(coop, chunk), FAULT_WAIT_ROWS);
+}
+
+/* For a warp: waits for a source's chunk, and lists the tokens that its head gives this rank. */
+DEV_INLINE bool lot_pull(const struct coop *coop, uint32_t source, uint32_t chunk, struct lot *to)
 {
 	const struct kernel_args *args = coop->args;
-	char *head = chunk_from_source(args, source, chunk);
+	const struct transport *t = &args->transport;
+	const uint32_t *head = (const uint32_t *)chunk_from_source(args, source, chunk);
+	struct lot lot = {source, chunk * args->chunk.tokens, 0, 0, 0};
+	uint32_t n = source_has_chunk(coop, source, chunk) ? args->chunk.tokens : 0, in_place = 0;
+	bool ok = true;
+
+	if (!lane() && n)
+		ok = chunk_wait(coop, source, chunk);
+	if (!warp_all(lane() || (ok && !is_masked(&t->comm, source))))
+		n = 0;
+	lane_for (i, n) {
+		lot.listed |= vote(head[i] & head_rank_bit(t->comm.local_rank), i);
+		/* What crosses a wire is packed. */
+		lot.held |= vote(head[i] || !is_remote(coop, source), i);
+		in_place |= vote(is_in_place(args) && head[i] & HEAD_IN_PLACE, i);
+	}
+	lot.listed = warp_bits(lot.listed);
+	lot.held = warp_bits(lot.held);
+	in_place = is_in_place(args) ? warp_bits(in_place) : 0;
+	if (!lane())
+		*to = lot;
+	if (!lane() && is_in_place(args))
+		coop->shmem->pull.in_place = in_place;
+	return ok;
+}
+
+/* Each thread has its own result, and a barrier must follow. */
+DEV_INLINE bool lots_pull(const struct coop *coop, struct sources from, uint32_t chunk)
+{
+	bool ok = true;
+
+	/* With a thread polling for each source, the bus would clog. */
+	if (from.n > 1 && (chunk || !(coop->state & HAS_FIRSTS)) &&
+	    !coop_all(!is_last_thread() ||
+		      chunk_wait(coop, last_with_chunk(coop, from, chunk), chunk)))
+		return false;
+	warp_for_from_last (lot, from.n)
+		ok &= lot_pull(coop, pull_source(comm_of(coop->args), from.first + lot), chunk,
+			       &coop->shmem->roster[lot]);
+	return ok;
+}
+
+/* Delivers a part of the listed tokens. */
+DEV_INLINE void pull_part(const struct coop *coop, uint32_t lots, uint32_t chunk, uint32_t nth)
+{
+	const struct kernel_args *args = coop->args;
+	const struct lot *roster = coop->shmem->roster;
+	const struct slice part = roster_part(coop, lots, nth, args->schedule.pull_parts);
+
+	run_for (s, &args->route, part) {
+		if (s.token > part.token)
+			coop_sync();
+		coop_for_from_last (i, s.n) {
+			const struct pick pick = roster_pick(coop, s.token + i);
+
+			token_take(coop, i, roster[pick.lot], pick.i,
+				   chunk_from_source(args, roster[pick.lot].source, chunk) +
+					   CHUNK_HEAD_BYTES);
+		}
+		coop_sync();
+		batches_deliver(coop, s.n, true);
+		if (!is_in_place(args) || !coop->shmem->pull.in_place)
+			arrivals_move(coop, s.n);
+	}
+	warp_for (lot, nth ? 0 : lots)
+		absent_record(&args->route, roster[lot], args->chunk.tokens);
+}
+
+/* In place of a plan, where each source has a fixed section. Each thread has its own result. */
+DEV_INLINE bool source_tokens_await(const struct coop *coop, struct sources from)
+{
+	coop_for (nth, from.n) {
+		const uint32_t source = pull_source(comm_of(coop->args), from.first + nth);
+
+		if (!header_wait(coop, source))
+			return false;
+		coop->shmem->own.plan[source] = header_from(transport_of(coop), source)->tokens;
+	}
+	return true;
+}
+
+/*
+ * Pull: takes this rank's rows from a part of some sources' chunks, wherever on the node those lie.
+ *
+ * Waits for  the chunks' signals, and the plan; with fixed sections, only the headers
+ * Reads      the chunks, and the plan
+ * Writes     the caller's rows and small outputs, and the route's receive part
+ */
+DEV_INLINE bool pull(struct coop *coop, uint32_t first, uint32_t chunk, uint32_t part)
+{
+	const struct kernel_args *args = coop->args;
+	const struct sources from = {
+		first, MIN(args->schedule.pull_sources, comm_of(args)->ranks - first)};
 	bool is_listed = false, ok = true;
 
 	if (!(coop->state & HAS_PLAN)) {
 		const bool plans = !has_fixed_sections(args);
 
+		if (plans || from.n > 1)
+			headers_gather(coop);
 		is_listed = !chunk && args->schedule.pull_first;
-		if (is_listed && is_last_warp())
-			ok = pull_list(coop, source, chunk, head);
-		ok &= plans ? plan_collect(coop, false) : source_tokens_await(coop, source);
+		if (is_listed)
+			ok = lots_pull(coop, from, chunk);
+		ok &= plans ? plan_collect(coop, false) : source_tokens_await(coop, from);
 		if (!coop_all(ok))
 			return false;
 		if (plans)
 			plan_sum(coop);
 	}
-	if (!source_has_chunk(coop, source, chunk))
+	if (last_with_chunk(coop, from, chunk) == NOBODY)
 		return true;
 	for (;; is_listed = false) {
-		if (!is_listed &&
-		    !coop_all(!is_last_warp() || pull_list(coop, source, chunk, head)))
+		if (!is_listed && !coop_all(lots_pull(coop, from, chunk)))
 			return false;
-		pull_part(coop, source, chunk, part, head);
+		pull_part(coop, from.n, chunk, part);
 		chunk += args->schedule.pull_chunks;
-		if (has_long_chain(args) || !source_has_chunk(coop, source, chunk))
+		if (has_long_chain(args) || last_with_chunk(coop, from, chunk) == NOBODY)
 			return true;
-		head = chunk_from_source(args, source, chunk);
 		coop_sync();
 	}
 }

@@ -177,7 +177,7 @@ DEV_INLINE bool plan(struct coop *coop)
 		offer_grant(args, plan_of(coop), header_seq(coop));
 	if (args->call.new_route)
 		plan_report(coop);
-	credits_copy(&args->transport);
+	credits_take(&args->transport);
 	if (PROFILED(comm_of(args)) && args->row.payload_bytes)
 		counters_add_rows(args, plan_of(coop));
 	return true;

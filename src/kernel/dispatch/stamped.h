@@ -144,7 +144,7 @@ DEV_INLINE void slots_seat(const struct coop *coop, bool records)
 		const uint32_t token = at.quotient, source = of.remainder;
 		const struct slot slot = {of.quotient, at.remainder, 0, 0};
 		const uint32_t p = source * BOX_SLOTS + slot.i * route->own_topk + slot.k;
-		struct arrival a = {DST_NO_EXPERT, 0, slot.i};
+		struct arrival a = {DST_NO_EXPERT, 0, source, slot.i};
 		uint32_t own_slots;
 		struct seat seat;
 
@@ -155,16 +155,16 @@ DEV_INLINE void slots_seat(const struct coop *coop, bool records)
 			a.weight = arrivals->weight[p];
 		}
 		own_slots = arrivals->token[token].own_slots;
-		seat = seat_of(coop, source, a, arrivals->token[token].in_rank);
+		seat = seat_of(coop, a, arrivals->token[token].in_rank);
 		if (own_slots && (seat.place >= route->recv_room ||
 				  (seat.row >= route->rows && (seat.own || !route->per_expert))))
 			continue;
 		if (seat.own && (route->per_expert || slot.k == lowest_bit(own_slots)))
 			coop->shmem->box_copy[p - slot.k +
 					      coop_atomic_add(&arrivals->token[token].copies, 1)] =
-				seat_row(args, source, a, seat);
+				seat_row(args, a, seat);
 		if (records)
-			slot_record(coop, source, slot, a, seat, own_slots);
+			slot_record(coop, slot, a, seat, own_slots);
 	}
 	coop_sync();
 }
@@ -225,8 +225,7 @@ DEV_INLINE bool stamped_dispatch(struct coop *coop, struct coop_place place)
 	const uint32_t sends = coop->args->schedule.boxed_sends;
 
 	stamped_begin(coop);
-	boxed_send_for(nth, coop)
-	{
+	boxed_send_for (nth, coop) {
 		if (is_trying(coop) && nth)
 			tokens_post(coop, nth - 1, sends - 1);
 		else if (is_trying(coop))

@@ -7,8 +7,8 @@
 #ifndef FERRY_KERNEL_DISPATCH_TAGGED_H
 #define FERRY_KERNEL_DISPATCH_TAGGED_H
 
+#include "kernel/dispatch/arrivals.h"
 #include "kernel/dispatch/pack.h"
-#include "kernel/dispatch/pull.h"
 #include "kernel/dispatch/report.h"
 #include "kernel/slices.h"
 #include "kernel/stamped.h"
@@ -96,11 +96,10 @@ DEV_INLINE bool counts_fetch(const struct coop *coop)
 	return ok;
 }
 
-/* As pull_list(), for a run of a source's tokens. */
+/* For a warp: waits for the tags of a run of a source's tokens, and takes those wanted in hand. */
 DEV_INLINE bool tags_list(const struct coop *coop, uint32_t source, struct slice s)
 {
-	struct pull_tables *tables = &coop->shmem->pull;
-	uint32_t token_bits = 0;
+	struct lot lot = {source, s.token, 0, ~0U, 0};
 	bool ok = true;
 
 	lane_for (i, s.n) {
@@ -108,39 +107,30 @@ DEV_INLINE bool tags_list(const struct coop *coop, uint32_t source, struct slice
 
 		ok = ok && cell_fetch(coop, source, BOX_TAGS_AT + s.token + i, FAULT_WAIT_ROWS,
 				      &is_wanted);
-		token_bits |= vote(is_wanted, i);
+		lot.listed |= vote(is_wanted, i);
 	}
-	token_bits = warp_bits(token_bits);
+	lot.listed = warp_bits(lot.listed);
 	lane_for (i, s.n)
-		if (has_bit(token_bits, i))
-			tables->token[bits_before(token_bits, i)] =
-				tables->row[bits_before(token_bits, i)] = (uint8_t)i;
+		if (has_bit(lot.listed, i))
+			token_take(coop, bits_before(lot.listed, i), lot, i,
+				   tagged_row(coop->args, source, source, s.token));
 	if (!lane())
-		tables->token_bits = token_bits;
+		*coop->shmem->roster = lot;
 	return ok;
 }
 
-/* A batch with a slot that has no seat is left out, and the report fails the group. */
+/* If a token has no seat, the report fails the group. */
 DEV_INLINE bool run_pull(const struct coop *coop, uint32_t source, struct slice s)
 {
-	const struct kernel_args *args = coop->args;
-	const struct pull_tables *tables = &coop->shmem->pull;
-	const struct array from = buffer_rows(args, tagged_row(args, source, source, s.token));
-	uint32_t wanted;
+	const struct lot *lot = coop->shmem->roster;
 
 	if (!coop_all(!is_last_warp() || tags_list(coop, source, s)))
 		return false;
-	wanted = bit_count(tables->token_bits);
-	batch_for (b, &args->route, 0, wanted) {
-		struct arrival arrivals[LANE_TURNS] = {{0, 0, 0}};
-
-		arrivals_load(coop, s.token, from.rows, 0, b, arrivals);
-		deliver(coop, source, b, arrivals);
-	}
-	pull_record_absent(coop, source, s.token, s.n);
+	batches_deliver(coop, bit_count(lot->listed), false);
 	if (!has_offered(coop, source))
-		rows_move(flow_of(args, wanted, TO_CALLER), &from, tables->row, &tables->moves,
-			  args->route.topk);
+		arrivals_move(coop, bit_count(lot->listed));
+	if (is_spare_warp())
+		absent_record(&coop->args->route, *lot, s.n);
 	coop_sync();
 	return true;
 }
@@ -164,7 +154,9 @@ DEV_INLINE void tagged_receive(struct coop *coop, struct coop_place place)
 		const struct slice part = part_of(coop->shmem->intents[at.remainder], at.quotient,
 						  schedule->source_parts);
 
-		run_for(s, &args->route, part) if (!run_pull(coop, at.remainder, s)) return;
+		run_for (s, &args->route, part)
+			if (!run_pull(coop, at.remainder, s))
+				return;
 	}
 	if (fill < schedule->fills)
 		padding_fill(coop, fill);
@@ -186,8 +178,7 @@ DEV_INLINE bool tagged_dispatch(struct coop *coop, struct coop_place place)
 			counts_post(coop);
 		if (args->schedule.stamped_offer)
 			ranks_agree(coop);
-		run_for(s, &args->route, part)
-		{
+		run_for (s, &args->route, part) {
 			if (s.token > part.token)
 				coop_sync();
 			if (is_trying(coop))

@@ -3,9 +3,9 @@
  * The work list of a dispatch, as a pure function of a ticket. A route or a barrier is a dispatch
  * without rows.
  *
- *   early  count each tile; a header for each node;
+ *   early  count each tile; the headers;
  *          in either order: { pack the first chunks } and { plan }
- *   late   fill; then for each chunk i: pull i from every source; credit; pack i + pack_lead
+ *   late   fill; then for each chunk i: pull i from each run of sources; credit; pack i + pack_lead
  *
  * The send half has the counts, the headers and the early packs, and the complete half the rest.
  * Only the plan tells how many chunks the other ranks have, but each has at least one. The short
@@ -24,12 +24,12 @@
 enum dispatch_action {
 	DISPATCH_END,
 	DISPATCH_SKIP = 1 << 0,
-	DISPATCH_COUNT = 1 << 1,       /* `index` is a tile */
-	DISPATCH_SEND_HEADER = 1 << 2, /* a node */
+	DISPATCH_COUNT = 1 << 1, /* `index` is a tile */
+	DISPATCH_SEND_HEADERS = 1 << 2,
 	DISPATCH_PLAN = 1 << 3,
 	DISPATCH_PACK = 1 << 4,
 	DISPATCH_FILL = 1 << 5, /* which of the fills */
-	DISPATCH_PULL = 1 << 6, /* a rank */
+	DISPATCH_PULL = 1 << 6, /* the first source, by its number for pull_source() */
 	DISPATCH_CREDIT = 1 << 7,
 };
 
@@ -65,7 +65,7 @@ DEV_INLINE struct dispatch_list dispatch_list(const struct kernel_args *args)
 		if (has_long_chain(args) && args->call.new_route)
 			list.counts = args->route.tiles;
 		if (!(halves & HALF_RESUME))
-			list.headers = comm_of(args)->nodes;
+			list.headers = 1;
 		list.packs = args->schedule.early_packs;
 	}
 	if (halves & HALF_COMPLETE)
@@ -88,10 +88,10 @@ DEV_INLINE struct dispatch_item dispatch_early_item(const struct kernel_args *ar
 		return dispatch_item(DISPATCH_COUNT, nth, 0, 0);
 	nth -= list.counts;
 	if (nth < list.headers)
-		return dispatch_item(DISPATCH_SEND_HEADER, header_node(comm_of(args), nth), 0, 0);
+		return dispatch_item(DISPATCH_SEND_HEADERS, 0, 0, 0);
 	nth -= list.headers;
 
-	/* The plan waits for no pack, and only a pack in place waits for a plan. */
+	/* The plan waits for packs only if headers ride, and only a pack in place for a plan. */
 	if (args->schedule.plan_first) {
 		first_plan = 0;
 		first_pack = list.plans;
@@ -102,16 +102,19 @@ DEV_INLINE struct dispatch_item dispatch_early_item(const struct kernel_args *ar
 	return dispatch_item(DISPATCH_PACK, 0, pack.quotient, pack.remainder);
 }
 
-/* The items that read each chunk. */
-DEV_INLINE uint32_t dispatch_pulls(const struct kernel_args *args)
+/* The sources in the order in which their chunks come: this node, and then those before it. */
+DEV_INLINE uint32_t pull_source(const struct dev_comm *comm, uint32_t nth)
 {
-	return comm_of(args)->ranks * args->schedule.pull_parts.n;
+	const uint32_t first = comm->nodes > 1
+				       ? comm->rank - comm->local_rank + comm->local_ranks - 1
+				       : comm->rank;
+
+	return rotate(first, comm->ranks - nth, comm->ranks);
 }
 
 DEV_INLINE struct dispatch_item dispatch_late_item(const struct kernel_args *args, uint32_t chunks,
 						   uint64_t late)
 {
-	const struct dev_comm *comm = comm_of(args);
 	const struct schedule *schedule = &args->schedule;
 	bool in_rounds = has_long_chain(args) && chunks > args->chunk.buf_slots.n;
 	struct divisor each = in_rounds ? schedule->chunk_items_in_rounds : schedule->chunk_items;
@@ -127,12 +130,12 @@ DEV_INLINE struct dispatch_item dispatch_late_item(const struct kernel_args *arg
 	chunk = at.quotient;
 	nth = at.remainder;
 
-	if (!has_long_chain(args) || nth < dispatch_pulls(args)) {
+	if (!has_long_chain(args) || nth < schedule->chunk_pulls) {
 		at = divide(nth, schedule->pull_parts);
-		return dispatch_item(DISPATCH_PULL, rotate(comm->rank, at.quotient, comm->ranks),
-				     chunk, at.remainder);
+		return dispatch_item(DISPATCH_PULL, at.quotient * schedule->pull_sources, chunk,
+				     at.remainder);
 	}
-	nth -= dispatch_pulls(args);
+	nth -= schedule->chunk_pulls;
 	if (in_rounds) {
 		if (nth == 0)
 			return dispatch_item(DISPATCH_CREDIT, 0, chunk, 0);

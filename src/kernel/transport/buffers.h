@@ -11,7 +11,7 @@
  */
 DEV_INLINE char *buffer_local(const struct transport *t, uint32_t holder, uint32_t writer)
 {
-	const uint32_t writer_bytes = CHANNELS * t->comm.host.buffer_bytes;
+	const uint32_t writer_bytes = CHANNELS * t->comm.device.ring_bytes;
 
 	return at_holder(&t->comm, holder, t->buffers + (uint64_t)writer * writer_bytes);
 }

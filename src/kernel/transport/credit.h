@@ -1,12 +1,15 @@
 /* SPDX-License-Identifier: MIT */
 /*
  * Flow control between ranks. A rank reports the last round that it has consumed, and a sender
- * waits for those reports before it writes a slot again.
+ * waits for those reports before it writes a slot again. Between nodes, the report of a call's end
+ * rides in the headers of the next call on the other channel, unless it is due sooner or asked for.
  */
 #ifndef FERRY_KERNEL_TRANSPORT_CREDIT_H
 #define FERRY_KERNEL_TRANSPORT_CREDIT_H
 
+#include "kernel/transport/buffers.h"
 #include "kernel/transport/signal.h"
+#include "proto/header.h"
 
 /* Each thread looks once at its share of what credit_wait() awaits before a call's first round. */
 DEV_INLINE bool credits_have_come(const struct transport *t)
@@ -30,6 +33,20 @@ DEV_INLINE bool credits_have_come(const struct transport *t)
 	return have_come;
 }
 
+/* One thread, before it waits for a link's credit for the last call. The peer may be holding it. */
+DEV_INLINE void credit_ask(const struct transport *t, uint32_t link, uint64_t seq)
+{
+	const struct dev_comm *comm = &t->comm;
+
+	if (IN_FULL(comm->masks) ||
+	    copy_seq(load_acquire_sys(own_signal_copy(t, link_peer(comm, link), SIGNAL_CREDIT))) >=
+		    seq)
+		return;
+	if (load_acquire_sys(
+		    signal_in_host(comm, comm->local_rank, link, t->channel, SIGNAL_CREDIT)) < seq)
+		store_after_reads_sys(&own_host_ctrl(comm)->credit_asked[t->channel], seq);
+}
+
 /*
  * Waits until all who read this rank's buffers have consumed the round `seq`: each local rank, and
  * by its proxy each linked rank's whole node. This rank counts among them if it has `own` rounds.
@@ -43,9 +60,11 @@ DEV_NOINLINE bool credit_wait(const struct transport *t, uint64_t seq, bool own)
 		if (ok && (i != comm->local_rank || own))
 			ok = wait_for(t, &local_peer_of(t, comm->local_rank, i)->progress, seq,
 				      FAULT_WAIT_CREDIT, rank_of_local(comm, i));
-	coop_for_from_last (link, comm->links)
-		if (ok)
-			ok = link_wait(t, link, SIGNAL_CREDIT, seq, FAULT_WAIT_CREDIT);
+	coop_for_from_last (link, comm->links) {
+		if (!own)
+			credit_ask(t, link, seq);
+		ok = ok && link_wait(t, link, SIGNAL_CREDIT, seq, FAULT_WAIT_CREDIT);
+	}
 	return coop_all(ok);
 }
 
@@ -76,6 +95,63 @@ DEV_INLINE void credit_report(const struct transport *t, uint64_t seq, bool read
 	if (IN_FULL(comm->masks))
 		coop_for_from_last (i, comm->links - comm->net_links)
 			signal_p2p(t, comm->net_links + i, SIGNAL_CREDIT, seq);
+}
+
+/* ---- The other channel's credits. None of its launches runs meanwhile. ---- */
+
+DEV_INLINE uint64_t other_channel_seq(const struct transport *t)
+{
+	return own_control(&t->comm)->channel[!t->channel].seq;
+}
+
+/* For a warp: what a header can say. If a local peer is late, the proxy must tell instead. */
+DEV_INLINE uint32_t credit_to_carry(const struct transport *t)
+{
+	const struct dev_comm *comm = &t->comm;
+	const uint64_t seq = other_channel_seq(t);
+	bool has_ended = true;
+
+	ROLLED
+	for (uint32_t i = lane(); i < comm->local_ranks; i += LANES) {
+		const struct local_peer *peer =
+			local_peer_of(t, comm->local_rank, i) - t->channel + !t->channel;
+
+		has_ended &= load_acquire_sys(&peer->progress) >= seq || i == comm->local_rank;
+	}
+	if (warp_all(has_ended))
+		return (uint32_t)(seq / SEQ_PER_CALL);
+	if (!lane())
+		store_after_reads_sys(&own_host_ctrl(comm)->credit_due[!t->channel], seq);
+	return (uint32_t)(seq / SEQ_PER_CALL) - 1;
+}
+
+/* Once all headers have come: takes up their credits, or else any that a proxy has. */
+DEV_INLINE void credits_take(const struct transport *t)
+{
+	const struct dev_comm *comm = &t->comm;
+	struct signals *others = t->signals - t->channel + !t->channel;
+
+	coop_for (link, comm->net_links) {
+		const uint32_t peer = link_peer(comm, link);
+		const uint64_t own = other_channel_seq(t);
+		uint64_t seq = 0;
+
+		if (!IN_FULL(comm->masks)) {
+			const uint32_t calls =
+				((const struct header *)buffer_from_source(t, peer))->credit;
+
+			seq = own + (int64_t)(int32_t)(calls - (uint32_t)(own / SEQ_PER_CALL)) *
+					    SEQ_PER_CALL;
+		}
+		if (seq < own) {
+			const uint64_t told = load_acquire_sys(signal_in_host(
+				comm, comm->local_rank, link, !t->channel, SIGNAL_CREDIT));
+
+			seq = MAX(seq, told);
+		}
+		store_release_gpu(&others[(size_t)peer * CHANNELS].seq[SIGNAL_CREDIT],
+				  copy_of(seq));
+	}
 }
 
 #endif

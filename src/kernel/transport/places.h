@@ -75,7 +75,7 @@ DEV_INLINE uint32_t link_peer(const struct dev_comm *comm, uint32_t link)
 DEV_INLINE uint32_t forwarded_source(const struct dev_comm *comm, uint32_t forwarder, uint32_t nth)
 {
 	if (needs_tables(comm))
-		return comm->sources[forwarder * comm->steps_per_chunk + nth];
+		return comm->sources[forwarder * comm->most_sources + nth];
 	return rotate(comm->node, nth + 1, comm->nodes) * comm->local_ranks + forwarder;
 }
 

@@ -37,10 +37,14 @@ DEV_INLINE void put_signal(const struct transport *t, uint32_t link, uint32_t si
 
 	if (IN_FULL(comm->masks) && is_masked(comm, comm->link_infos[link].peer))
 		return;
-	if (link_is_p2p(comm, link))
-		signal_p2p(t, link, signal, seq);
-	else
+	if (!link_is_p2p(comm, link)) {
 		put_by_proxy(t, link, signal, seq, offset, bytes);
+	} else if (signal == SIGNAL_HEADER_AND_FIRST) {
+		signal_p2p(t, link, 0, seq);
+		signal_p2p(t, link, SIGNAL_HEADER, seq);
+	} else {
+		signal_p2p(t, link, signal, seq);
+	}
 }
 
 #endif

@@ -51,28 +51,29 @@ DEV_INLINE bool copy_is_locked(uint64_t copy)
 	return copy & 1;
 }
 
-DEV_NOINLINE bool copy_wait(const struct transport *t, uint64_t *at, const uint64_t *in_host,
-			    uint64_t want, enum fault_code code, uint32_t awaited)
+/* Any one thread: as wait_value(), on a signal in the host window whose copy is `at`. */
+DEV_NOINLINE struct wait_result copy_wait(const struct transport *t, uint64_t *at,
+					  const uint64_t *in_host, uint64_t want,
+					  enum fault_code code, uint32_t awaited)
 {
 	struct wait_result seen = {0, WAIT_DONE};
 
-	while (seen.outcome == WAIT_DONE) {
+	while (seen.outcome == WAIT_DONE && seen.value < want) {
 		const uint64_t copy = load_acquire_sys(at);
-		bool polls;
 
-		if (copy_seq(copy) >= want)
+		seen.value = copy_seq(copy);
+		if (seen.value >= want)
 			break;
-		polls = !copy_is_locked(copy) && cas_relaxed_gpu(at, copy, copy_locked(copy));
-		seen = wait_long(t, polls ? in_host : at,
-				 polls ? copy_seq(copy) + 1 : copy + copy_is_locked(copy), code,
-				 awaited);
-		if (polls)
+		if (!copy_is_locked(copy) && cas_relaxed_gpu(at, copy, copy_locked(copy))) {
+			seen = wait_long(t, in_host, copy_seq(copy) + 1, code, awaited);
 			store_release_gpu(at,
 					  seen.outcome == WAIT_DONE ? copy_of(seen.value) : copy);
-		if ((polls ? seen.value : copy_seq(seen.value)) >= want)
-			break;
+		} else {
+			seen = wait_long(t, at, copy + copy_is_locked(copy), code, awaited);
+			seen.value = copy_seq(seen.value);
+		}
 	}
-	return seen.outcome != WAIT_FAILED;
+	return seen;
 }
 
 /* Any one thread: as wait_for(), on a signal whose `sender` reaches this node at `place`. */
@@ -86,7 +87,8 @@ DEV_INLINE bool signal_wait(const struct transport *t, uint32_t sender, struct r
 		return wait_for(t, copy, copy_of(want), code, sender);
 	return copy_wait(t, copy,
 			 signal_in_host(comm, place.forwarder, place.link, t->channel, signal),
-			 want, code, sender);
+			 want, code, sender)
+		       .outcome != WAIT_FAILED;
 }
 
 /* For a rank's header or one of its chunks, which come to its forwarder. */
@@ -103,26 +105,6 @@ DEV_INLINE bool link_wait(const struct transport *t, uint32_t link, uint32_t sig
 	const struct rank_place place = {NOBODY, (uint16_t)t->comm.local_rank, (uint16_t)link, 0};
 
 	return signal_wait(t, link_peer(&t->comm, link), place, signal, want, code);
-}
-
-/*
- * Once all ranks have begun this call, most credits for the one before have come. Copying them now
- * spares the next call a read of host memory. That call is on the other channel, so nobody polls.
- */
-DEV_INLINE void credits_copy(const struct transport *t)
-{
-	const struct dev_comm *comm = &t->comm;
-	const uint32_t other = !t->channel, own = comm->local_rank;
-	struct signals *others = t->signals - t->channel + other;
-
-	coop_for (link, comm->net_links) {
-		uint64_t seq =
-			load_acquire_sys(signal_in_host(comm, own, link, other, SIGNAL_CREDIT));
-
-		store_release_gpu(
-			&others[(size_t)link_peer(comm, link) * CHANNELS].seq[SIGNAL_CREDIT],
-			copy_of(seq));
-	}
 }
 
 /* ---- Raising. Each follows a barrier, and then vouches for the whole coop's writes. ---- */

@@ -21,7 +21,8 @@ enum {
 enum wait_outcome {
 	WAIT_FAILED, /* the group has */
 	WAIT_DONE,
-	WAIT_MASKED, /* the awaited rank is */
+	WAIT_MASKED,   /* the awaited rank is */
+	WAIT_GIVEN_UP, /* one with FAULT_NONE, which has nobody to blame, ends at its first check */
 	WAIT_GOES_ON,
 };
 
@@ -69,6 +70,8 @@ DEV_INLINE enum wait_outcome wait_check(const struct dev_comm *comm, struct long
 	bool for_peer = w->code != FAULT_WAIT_SELF;
 	uint64_t gap_ns, beat;
 
+	if (w->code == FAULT_NONE)
+		return WAIT_GIVEN_UP;
 	if (load_acquire_sys(&own_control(comm)->failed) || load_acquire_sys(&ctrl->abort)) {
 		fail(comm, FAULT_ABORTED, comm->rank);
 		return WAIT_FAILED;

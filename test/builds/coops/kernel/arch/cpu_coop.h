@@ -95,6 +95,8 @@ static inline void test_coop_run(void (*run)(void *), void *arg)
 		PATH_NOTE("direct", combines && s->most_tokens - 1 < a->chunk.direct_tokens);      \
 		PATH_NOTE("staged",                                                                \
 			  combines &&has_peers && s->most_tokens > a->chunk.direct_tokens);        \
+		PATH_NOTE("sparse", combines && a->schedule.headers_ride &&                        \
+					    s->most_tokens > a->chunk.direct_tokens);              \
 		PATH_NOTE("offer",                                                                 \
 			  dispatches && s->in_place_peers & ~(1U << comm_of(a)->local_rank));      \
 		PATH_NOTE("loan", combines && s->in_place_peers);                                  \
