@@ -2,6 +2,7 @@
 
 import errno
 import time
+from array import array
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -69,6 +70,12 @@ def refusals_hear(peers: Peers) -> None:
     for rank in range(peers.ranks):
         if words := heard[rank * _WORDS_BYTES :][:_WORDS_BYTES].rstrip(b"\0"):
             raise Error(f"rank {rank}: {words.decode(errors='replace')}", errno.EINVAL)
+
+
+def largest_of(peers: Peers, *numbers: int) -> list[int]:
+    """Collective: for each of these, the largest that any rank has."""
+    heard = array("I", peers.gather(array("I", numbers).tobytes()))
+    return [max(heard[nth :: len(numbers)]) for nth in range(len(numbers))]
 
 
 @contextmanager

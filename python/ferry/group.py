@@ -15,7 +15,7 @@ import torch
 
 from . import _arrays, _checks, _library
 from ._blanks import Allocator, allocators
-from ._bootstrap import Peers, job_rank, peers_of, refusal_shared, refusals_hear
+from ._bootstrap import Peers, job_rank, largest_of, peers_of, refusal_shared, refusals_hear
 from ._compiler import anchors_on
 from ._forms import Forms
 from ._library import lib
@@ -50,7 +50,7 @@ def destroyed() -> _library.Error:
 
 
 def window_bytes(ranks: int) -> int:
-    """The most memory that a rank of such a group takes, as the variables stand."""
+    """The most memory that a rank takes if its group is given no shape, as the variables stand."""
     found = ctypes.c_uint64()
     if result := lib.ferry_window_bytes(_checks.whole("ranks", ranks), found):
         raise _library.failure(result)
@@ -125,6 +125,7 @@ class Group:
     `group` is a torch.distributed group (the world by default) or an mpi4py communicator, and
     serves during creation only. `device` is the current GPU by default, or the CPU if there is
     none. The other options are as in `struct ferry_opts`; 0 leaves each to its variable.
+    The window follows the largest `max_tokens` and `hidden` that any rank gives.
 
     All ranks make the same calls in the same order. Calls go on the current stream, and any thread
     may make one. While a call blocks, signals' handlers run, and one that raises aborts the group.
@@ -140,6 +141,8 @@ class Group:
         timeout_ms: int = 0,
         ranks_per_node: int = 0,
         sms: int = 0,
+        max_tokens: int = 0,
+        hidden: int = 0,
         masks: bool = False,
         profile: bool = False,
         traps: bool = False,
@@ -156,6 +159,8 @@ class Group:
                 timeout_ms=_checks.whole("timeout_ms", timeout_ms, most=2**32 - 1),
                 ranks_per_node=_checks.whole("ranks_per_node", ranks_per_node),
                 sms=_checks.whole("sms", sms),
+                max_tokens=_checks.whole("max_tokens", max_tokens),
+                hidden=_checks.whole("hidden", hidden),
                 masks=bool(masks),
                 profile=bool(profile),
                 traps=bool(traps),
@@ -164,6 +169,7 @@ class Group:
         peers = peers_of(group, self.device)
         self.rank, self.ranks = peers.rank, peers.ranks
         refusals_hear(peers)
+        opts.max_tokens, opts.hidden = largest_of(peers, opts.max_tokens, opts.hidden)
         self._handle = _create(opts, peers, self._raised)
         # A call holds the first while it waits, so whatever must not wait takes the second.
         self._locks: list[Any] = [threading.RLock(), threading.RLock()]

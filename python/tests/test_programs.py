@@ -49,6 +49,15 @@ def test_the_hints_add_up_to_the_window(monkeypatch):
         assert near + far == 64 << 20 and (far == 0) == (ranks <= 8)
 
 
+def test_a_hint_stands_for_its_shape_and_covers_its_window():
+    import deep_ep
+    from deep_ep.buffers.hints import hinted
+
+    size = deep_ep.Buffer.get_low_latency_rdma_size_hint(128, 7168, 256, 256)
+    assert hinted(size) == (128, 7168) and size > 697 << 20
+    assert hinted(size + 1) == (0, 0)
+
+
 def test_an_events_hook_fires_once():
     from deep_ep import EventHandle, EventOverlap
 

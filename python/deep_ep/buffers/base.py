@@ -16,6 +16,7 @@ from ..utils.compiler import uncompiled
 from ..utils.event import EventOverlap
 from .combining import Adding
 from .handles import origin_of
+from .hints import Expected
 from .overlap import Event, placed
 from .plan import Plan
 
@@ -46,11 +47,17 @@ class Runtime:
 
 class Base:
     def __init__(
-        self, group: Any, asked_bytes: int, timeout_ms: int = 0, masks: bool = False
+        self,
+        group: Any,
+        asked_bytes: int,
+        expected: Expected,
+        timeout_ms: int = 0,
+        masks: bool = False,
     ) -> None:
         """Variables win over arguments, which callers seldom mean for ferry.
 
-        A caller that asks for more than the default window gets it, as far as ferry can use it.
+        The window follows the shape that is expected. Without one, a caller that asks for more than
+        the default window gets it, as far as ferry can use it.
         DeepEP's callers never ask whether a call has failed, so without masks a failure traps.
         """
         with refusal_shared(group):
@@ -59,7 +66,9 @@ class Base:
         #: The ferry group, whose check() and stats() may be of use.
         self.core = ferry.Group(
             group,
-            window_bytes=asked_bytes if larger else 0,
+            window_bytes=asked_bytes if larger and not all(expected) else 0,
+            max_tokens=expected.max_tokens,
+            hidden=expected.hidden,
             timeout_ms=0 if os.environ.get("FERRY_TIMEOUT_MS", "").strip() else timeout_ms,
             masks=masks,
             traps=not masks,

@@ -16,6 +16,7 @@ from ..utils.event import EventHandle, EventOverlap
 from .base import Base, Rows, handle_of, pair_of, rows_of
 from .dispatching import Arriving, Dispatching, Redispatching, Waiting, dispatching_of
 from .handles import EPHandle, Settings
+from .hints import hinted, size_hint
 from .overlap import Event, placed
 from .plan import Front
 from .relayout import unexpanding
@@ -89,10 +90,11 @@ class ElasticBuffer(Base):
             self.num_max_tokens_per_rank = _checks.whole(
                 "num_max_tokens_per_rank", num_max_tokens_per_rank
             )
-            hint = ferry.window_bytes(ranks_of(group))
+            hint = size_hint(ranks_of(group), num_max_tokens_per_rank, hidden)
             self.num_bytes = (
                 hint if num_bytes is None else _checks.whole("num_bytes", num_bytes, most=1 << 40)
             )
+            expected = hinted(self.num_bytes)
             timeout_ms = 1000 * _deadline(num_cpu_timeout_secs, num_gpu_timeout_secs)
         self.deterministic = deterministic
         self.allow_hybrid_mode = allow_hybrid_mode
@@ -100,7 +102,7 @@ class ElasticBuffer(Base):
         self.prefer_overlap_with_compute = prefer_overlap_with_compute
         self.explicitly_destroy = explicitly_destroy
         self.num_allocated_qps = num_allocated_qps or 1
-        super().__init__(group, self.num_bytes, timeout_ms)
+        super().__init__(group, self.num_bytes, expected, timeout_ms)
         self.rank_idx, self.num_ranks = self.core.rank, self.core.ranks
         self.num_rdma_ranks, self.num_nvlink_ranks = self.get_physical_domain_size()
         self.num_scaleout_ranks, self.num_scaleup_ranks = self.get_logical_domain_size()
@@ -119,8 +121,8 @@ class ElasticBuffer(Base):
         allow_hybrid_mode: bool = True,
         allow_multiple_reduction: bool = True,
     ) -> int:
-        """ferry's window does not depend on the shape: larger calls run in rounds."""
-        return ferry.window_bytes(ranks_of(group))
+        """A buffer that is made with these bytes gets a window for this shape."""
+        return size_hint(ranks_of(group), num_max_tokens_per_rank, hidden)
 
     @staticmethod
     def capture() -> EventHandle:

@@ -5,13 +5,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-import ferry
 from ferry import _checks
 from ferry._bootstrap import refusal_shared
 
 from ..config import Config
 from ..utils.compiler import uncompiled
 from ..utils.event import EventHandle, EventOverlap
+from .hints import hinted, size_hint
 from .low_latency import LowLatency
 from .normal import Normal
 from .scratch import Untouched
@@ -47,7 +47,8 @@ class Buffer(Normal, LowLatency):
             self.num_rdma_bytes = _checks.whole("num_rdma_bytes", num_rdma_bytes, most=1 << 39)
         self.low_latency_mode = low_latency_mode
         self.explicitly_destroy = explicitly_destroy
-        super().__init__(self.group, self.num_nvl_bytes + self.num_rdma_bytes, enable_shrink)
+        asked = self.num_nvl_bytes + self.num_rdma_bytes
+        super().__init__(self.group, asked, hinted(self.num_rdma_bytes), enable_shrink)
         self.rank, self.group_size = self.core.rank, self.core.ranks
         self._scratch: dict[bool, Tensor] = {}
 
@@ -76,8 +77,8 @@ class Buffer(Normal, LowLatency):
     def get_low_latency_rdma_size_hint(
         num_max_dispatch_tokens_per_rank: int, hidden: int, num_ranks: int, num_experts: int
     ) -> int:
-        """ferry's window does not depend on the shape: larger calls run in rounds."""
-        return ferry.window_bytes(num_ranks)
+        """A buffer that is made with these bytes gets a window for this shape."""
+        return size_hint(num_ranks, num_max_dispatch_tokens_per_rank, hidden)
 
     @uncompiled
     def get_local_buffer_tensor(

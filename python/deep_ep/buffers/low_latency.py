@@ -18,6 +18,7 @@ from .base import Base, Rows, handle_of, rows_of
 from .combining import Weighing
 from .dispatching import Arriving, Dispatching
 from .handles import LowLatencyHandle
+from .hints import Expected
 from .overlap import Arguments, Result, placed
 from .plan import Front
 
@@ -51,8 +52,10 @@ def _busy_until_end(area: Area, hook: _Hook | None, event: EventHandle | None) -
 
 
 class LowLatency(Base):
-    def __init__(self, group: Any, asked_bytes: int, enable_shrink: bool) -> None:
-        super().__init__(group, asked_bytes, masks=enable_shrink)
+    def __init__(
+        self, group: Any, asked_bytes: int, expected: Expected, enable_shrink: bool
+    ) -> None:
+        super().__init__(group, asked_bytes, expected, masks=enable_shrink)
         self.enable_shrink = enable_shrink
         self._areas = Areas(self.core)
         #: What the next combine with `zero_copy` reads.
