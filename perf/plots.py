@@ -1,18 +1,34 @@
-"""Draws the results of scripts/bench, a plot for each part that has run, and prints the model."""
+"""Draws the results of scripts/bench, a plot for each part that has run, and prints its tables."""
 
 import argparse
+import json
+import sys
 from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import NullFormatter
 
-from model import CALLS, Line, load, project
-
+Line = dict[str, Any]
 Points = dict[str, list[tuple[float, float]]]
+
+CALLS = ("dispatch", "combine")
+
+
+def load(results: Path, part: str) -> list[Line]:
+    """A part's cases, less those whose results were wrong. A part that has not run has none."""
+    path = results / f"{part}.jsonl"
+    try:
+        lines = [json.loads(line) for line in path.read_text().splitlines() if line.strip()]
+    except FileNotFoundError:
+        return []
+    except (OSError, ValueError) as problem:
+        sys.exit(f"cannot read {path} as lines of JSON: {problem}")
+    return [line for line in lines if line.get("correct", True)]
 
 
 def curves(axes: Axes, points: Points, x_label: str, y_label: str) -> None:
@@ -58,6 +74,8 @@ def paced(figure: Figure, lines: list[Line]) -> None:
     for x in lines:
         if not x["wire_limit_us"] or x["late_weights"] or x["against"]:
             continue
+        if x["nodes"] != lines[0]["nodes"]:
+            continue
         for call in CALLS:
             points[call].append((x["tokens"], x[f"{call}_us"]))
             points[f"{call}, wire limit"].append((x["tokens"], x[f"{call}_wire_limit_us"]))
@@ -100,6 +118,18 @@ def scaling(figure: Figure, lines: list[Line]) -> None:
     axes.set(yscale="linear", ylim=(0, 1.1 * max(y for p in points.values() for _, y in p)))
 
 
+def cluster_rows(lines: list[Line]) -> None:
+    """Markdown: a row for each cluster, with its decodes and the prefill's share of the link."""
+    rows: dict[str, list[str]] = defaultdict(list)
+    for x in lines:
+        us, limit = x["round_trip_us"], x["wire_limit_us"]
+        cluster = f"{x['nodes']} nodes of {x['ranks'] // x['nodes']}, {x['link_gb_per_s']:g} GB/s"
+        decodes = x["mode"] == "decode"
+        rows[cluster].append(f"{us:,.0f} ({limit:,.0f})" if decodes else f"{limit / us:.1%}")
+    for cluster, cells in rows.items():
+        print(f"| {cluster} | {' | '.join(cells)} |")
+
+
 PLOTS: list[Callable[[Figure, list[Line]], None]] = [sweep, paced, wire, rivals, scaling]
 
 
@@ -120,7 +150,7 @@ def main() -> None:
             figure = Figure(figsize=(6, 3), layout="constrained")
             draw(figure, lines)
             figure.savefig(out / f"{draw.__name__}.{args.format}", metadata={"Date": None})
-    print(f"\n{project(args.results)}")
+    cluster_rows(load(args.results, "cluster"))
 
 
 if __name__ == "__main__":

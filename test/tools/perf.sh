@@ -68,6 +68,11 @@ grep -q 'in place yes$' "$scratch/out"
 grep -q '^# sections, uniform' "$scratch/out"
 grep -Eq '^ +3 ferry +round trip' "$scratch/out"
 
+# One node stands for 64. A rank that is late with a credit sends that apart.
+ranks=2 holds "correct and (ranks, nodes) == (128, 64) and [line['tokens'] for line in lines] == [1, 40, 300]
+	and wire_bytes > least_wire_bytes > 0 and (tokens > 1 or 2 * 63 <= writes <= 4 * 63)" \
+	--mirror 64 --tokens 1,40,300 --hidden 64
+
 # A token's 32 experts fill 4 of the 6 nodes, its own or not.
 ranks=6 FERRY_RANKS_PER_NODE=1 holds "correct and 3 <= dispatch_least_wire_bytes / (50 * 128) <= 4" \
 	--routing node-limited --tokens 50 --hidden 64 --experts 48 --topk 32
@@ -111,6 +116,7 @@ refuses 2 "--mode is 'section'" --mode section
 refuses 2 "--late-weights needs --mode decode" --late-weights --mode sections
 refuses 2 "--routing has 'even'" --routing skewed,even
 refuses 2 "--routing replayed needs --routes" --routing replayed
+refuses 2 "--against needs real nodes" --mirror 4 --against mpi
 refuses 2 "--link-gb-per-s is 'nan'" --link-gb-per-s nan
 refuses 2 "--late-weights needs --mode decode" --late-weights --tokens 129
 refuses 2 "cannot time nccl-alltoall: NCCL needs GPUs" --device cpu --against nccl-alltoall
@@ -118,14 +124,16 @@ refuses 2 "exceed this machine's memory" --tokens 4000000 --hidden 1000000
 refuses 2 "needs a GPU" --device cpu --graph
 FERRY_RANKS_PER_NODE=1 FERRY_PROVIDER=nonesuch refuses 1 "no usable provider 'nonesuch'"
 
-# The benchmarks' script, its plots and its model. Here tcp stands in for the emulated link.
+# The benchmarks' script, its plots and its table. Here tcp stands in for the emulated link.
 "$top/scripts/bench" -t -b . -o "$scratch" sweep rivals >/dev/null 2>"$scratch/error" ||
 	{ cat "$scratch/error" >&2 && false; }
 "$launch" 4 "${perf[@]}" --json --tokens 8,200 --hidden 256 --link-gb-per-s 1 >"$scratch/paced.jsonl"
-python3 "$top/perf/model.py" "$scratch" | grep -E '^\| EFA.* \| 16 \| 19/37 \|' >/dev/null
+cp "$scratch/paced.jsonl" "$scratch/cluster.jsonl"
 python=$(PATH=venv/bin:$PATH command -v python3)
 if "$python" -c 'import matplotlib' 2>/dev/null; then
-	"$python" -B "$top/perf/plots.py" "$scratch" | grep -F '10 tokens take' >/dev/null
+	"$python" -B "$top/perf/plots.py" "$scratch" >"$scratch/out"
+	grep -qF '10 tokens take' "$scratch/out"
+	grep -Eq '^\| 2 nodes of 2, 1 GB/s \| [0-9,]+ \([0-9]+\) \| [0-9.]+% \|$' "$scratch/out"
 	for plot in sweep rivals paced; do
 		grep -qF '</svg>' "$scratch/$plot.svg"
 	done
