@@ -68,7 +68,8 @@ DEV_INLINE struct header *header_for(const struct transport *t, uint32_t node)
 	ROLLED                                                                                     \
 	for (uint32_t header##_nth = (span).first + (nth); header##_nth < (span).end;              \
 	     header##_nth += (step))                                                               \
-		for (struct header *header = header_for(t, header_node(&(t)->comm, header##_nth)); \
+		for (struct header * (header) =                                                    \
+			     header_for(t, header_node(&(t)->comm, header##_nth));                 \
 		     header; (header) = NULL)
 
 /* Fills in the headers for some nodes, once their buffers have room. A body follows each. */

@@ -18,6 +18,13 @@ enum build {
 #define BUILD BUILD_FULL
 #endif
 
+/* For sm_100 the compiler keeps more in registers, so some loops have fewer loads in flight. */
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 1000
+#define IS_SHORT_OF_REGISTERS true
+#else
+#define IS_SHORT_OF_REGISTERS false
+#endif
+
 /* A condition that can hold only in some builds. The others lose the code that it guards. */
 #define HAS_LONG_CHAIN (BUILD >= BUILD_LONG)
 #define IN_LONG(condition) (HAS_LONG_CHAIN && (condition))

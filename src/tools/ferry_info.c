@@ -188,8 +188,8 @@ static int launched_run(const struct settings *s, const struct options *o)
 static int question_read(const struct options *o, struct question *q)
 {
 	const struct {
-		int letter;
-		uint32_t most, *to;
+		int letter, most;
+		uint32_t *to;
 	} numbers[] = {
 		{'N', FERRY_MAX_RANKS, &q->nodes},     {'R', FERRY_MAX_RANKS, &q->node_ranks},
 		{'T', FERRY_MAX_TOKENS, &q->tokens},   {'D', 1 << 24, &q->hidden},
@@ -201,7 +201,7 @@ static int question_read(const struct options *o, struct question *q)
 		const char *text = o->text[numbers[i].letter];
 
 		if (text && whole_number(text, numbers[i].most) < 1)
-			return error_set(EINVAL, "--%s %.40s: expected from 1 to %u",
+			return error_set(EINVAL, "--%s %.40s: expected from 1 to %d",
 					 flag_name(numbers[i].letter), text, numbers[i].most);
 		if (text)
 			*numbers[i].to = (uint32_t)whole_number(text, numbers[i].most);

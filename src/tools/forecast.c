@@ -38,12 +38,13 @@ static int paper_make(const struct question *q, struct paper *p)
 static double link_writes(const struct question *q, const struct paper *p, bool combines,
 			  const struct chunk_layout *chunk)
 {
+	const uint32_t chunks = DIV_UP(q->tokens, chunk->tokens);
 	uint32_t later = q->tokens, whole;
 
 	if (q->tokens <= (combines ? chunk->direct_tokens : chunk->riding_tokens))
 		return 1;
 	if (!combines)
-		return 1 + DIV_UP(q->tokens, chunk->tokens);
+		return 1 + chunks;
 	if (chunk->step_sources > 1) /* the first chunk rides with the header */
 		later -= MIN(later, chunk->tokens);
 	whole = later / chunk->tokens;

@@ -112,7 +112,8 @@ static void link_check(struct cluster cluster, uint32_t link, struct link_info i
 		cr_assert_eq(map.p2p_members[(int32_t)map.p2p_rank + info.windows_away], info.peer);
 	cr_assert(!cluster_window(cluster, &map, &own) &&
 		  !cluster_window(cluster, &other, &theirs));
-	cr_assert(!memcmp(&own.device, &theirs.device, sizeof(own.device)));
+	cr_assert(!memcmp(&own.device, &theirs.device, offsetof(struct device_layout, ring_bytes)));
+	cr_assert_eq(own.device.ring_bytes, theirs.device.ring_bytes);
 	cr_assert(!memcmp(&own.host, &theirs.host, sizeof(own.host)));
 }
 

@@ -13,6 +13,7 @@
 enum {
 	SUM_LOADS = 16, /* in flight, for a thread */
 	SHORT_OPERANDS = SUM_LOADS / SHORT_VECS,
+	GROUPED_OPERANDS = SHORT_OPERANDS - (IS_SHORT_OF_REGISTERS && HAS_LONG_CHAIN),
 	DIRECT_OPERANDS = HAS_LONG_CHAIN ? 4 : SHORT_OPERANDS, /* the larger builds would spill */
 };
 
@@ -177,17 +178,17 @@ DEV_INLINE void groups_add(struct running *sums, const struct flight *f, uint32_
 	}
 }
 
-/* Up to SHORT_OPERANDS. It adds a vector at a time, so the sums take few registers. */
+/* Up to GROUPED_OPERANDS. It adds a vector at a time, so the sums take few registers. */
 DEV_INLINE void sum_of_groups(struct run r)
 {
 	struct flight f;
 
-	flight_load(&f, r, PASSING, 0, SHORT_OPERANDS, SHORT_VECS);
+	flight_load(&f, r, PASSING, 0, GROUPED_OPERANDS, SHORT_VECS);
 	UNROLL
 	for (uint32_t u = 0; u < SHORT_VECS; u++) {
 		struct running sums = {};
 
-		groups_add(&sums, &f, r.count, SHORT_OPERANDS, SHORT_VECS, u, false);
+		groups_add(&sums, &f, r.count, GROUPED_OPERANDS, SHORT_VECS, u, false);
 		f.v[u] = vec_round(sums.total);
 	}
 	run_store(r, PASSING, f.v, SHORT_VECS);
@@ -225,7 +226,7 @@ DEV_INLINE uint32_t sum_vecs(struct sum sum)
 
 DEV_INLINE void short_run_sum(struct run r, enum sum_kind kind)
 {
-	if (RARELY(r.count > SHORT_OPERANDS)) {
+	if (RARELY(r.count > (kind == SUM_GROUPED ? GROUPED_OPERANDS : SHORT_OPERANDS))) {
 		const uint32_t first = r.nth * SHORT_VECS;
 
 		ROLLED

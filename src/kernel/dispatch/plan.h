@@ -8,7 +8,7 @@
 #include "kernel/header.h"
 
 enum {
-	COUNTS_IN_FLIGHT = 8,
+	COUNTS_IN_FLIGHT = IS_SHORT_OF_REGISTERS ? 2 : 8,
 	FEW_SOURCES = 32, /* whose counts one thread sums sooner than a warp */
 };
 
