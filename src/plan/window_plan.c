@@ -6,7 +6,7 @@
 #include <inttypes.h>
 
 #define GPU_PAGE_BYTES (UINT64_C(2) << 20)
-#define MOST_PREFILL_BYTES (UINT64_C(1) << 30)
+#define MOST_PREFILL_BYTES (UINT64_C(1380) << 20) /* cxi before 2.3 is slow past 1.5 GiB */
 
 enum {
 	MIN_BUFFER_BYTES = 4 << 10,
@@ -16,6 +16,7 @@ enum {
 	MOST_RING_SLOTS = 64,
 	NODE_RING_SLOTS = 8 * MOST_RING_SLOTS, /* of all a rank's rings together */
 	ROUND_TOKENS = ROUNDS * GROUP_TOKENS,  /* a whole chunk for each round */
+	PREFILL_TOKENS = 4 * ROUND_TOKENS,     /* in a buffer: a credit queues behind the rows */
 	DECODE_TOKENS = 1024,
 	BOX_BYTES = BOX_CELLS * sizeof(uint64_t),
 };
@@ -120,13 +121,13 @@ static uint64_t buffer_bytes_for(const struct rank_map *map, struct window_reque
 			PAGE_BYTES / 16);
 }
 
-/* A decode is to fit its send half. A prefill runs in rounds anyway, and needs whole chunks. */
+/* A decode is to fit its send half. A prefill runs in rounds anyway, and needs long ones. */
 static uint64_t budget_for_shape(const struct rank_map *map, struct window_request request,
 				 const struct window_plan *plan, uint64_t fixed_bytes)
 {
 	const uint64_t whole = buffer_bytes_for(map, request, request.max_tokens);
 	const uint64_t in_rounds =
-		MIN(buffer_bytes_for(map, request, ROUND_TOKENS), MAX_BUFFER_BYTES);
+		MIN(buffer_bytes_for(map, request, PREFILL_TOKENS), MAX_BUFFER_BYTES);
 	uint64_t bytes = MIN(all_buffers_bytes(plan, in_rounds), MOST_PREFILL_BYTES);
 
 	if (!request.max_tokens || !request.hidden || map->nodes == 1)

@@ -141,16 +141,16 @@ Test(scale, an_announced_decode_has_no_round_that_waits_for_a_credit_even_with_m
 	}
 }
 
-Test(scale, an_announced_prefill_keeps_whole_chunks_within_about_a_gib)
+Test(scale, an_announced_prefill_has_rounds_of_several_chunks_within_1410_mib)
 {
 	each_size (ranks, node_ranks) {
 		struct forecast f;
 
 		map_make(ranks, node_ranks, false);
 		f = forecast_of(PREFILL_TOKENS);
-		cr_assert_leq(f.window_bytes, 1100 << 20);
+		cr_assert_leq(f.window_bytes, 1410 << 20);
 		if (ranks <= USUAL_RANKS)
-			cr_assert_lt(f.combine.rounds, PREFILL_TOKENS / GROUP_TOKENS);
+			cr_assert_lt(f.combine.rounds, PREFILL_TOKENS / GROUP_TOKENS / 2);
 	}
 }
 
@@ -191,7 +191,7 @@ Test(scale, immediate_data_names_its_round_wherever_the_proxy_takes_its_node_to_
 			const uint32_t imm_data =
 				imm_make(FERRY_MAX_RANKS - 1, 1, 7, start + round);
 
-			cr_assert(imm_seq(imm_data, start + round - MIN(round, 2 * ROUNDS)) ==
+			cr_assert(imm_seq(imm_data, start + round - MIN(round, ROUNDS + ROUNDS)) ==
 					  (int64_t)(start + round) &&
 				  imm_seq(imm_data, start + round + ROUNDS) ==
 					  (int64_t)(start + round));
