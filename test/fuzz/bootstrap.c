@@ -75,7 +75,7 @@ static void peer_infos_try(const struct input *in, uint32_t bits)
 	if (peer_infos_read(&config, &device, all, &map, &placement))
 		return;
 	HOLDS(!window_plan_make(&map, request, &plan) &&
-	      window_plan_bytes(&plan) <= request.budget_bytes);
+	      window_plan_bytes(&plan) <= OR_DEFAULT(request.budget_bytes, DEFAULT_WINDOW_BYTES));
 	links_check(&map);
 }
 
