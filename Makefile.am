@@ -53,7 +53,8 @@ KERNEL_FILES = src/kernel/arch.h src/kernel/batch.h src/kernel/chunk.h src/kerne
 	src/kernel/combine/combine.h src/kernel/combine/direct.h src/kernel/combine/direct_sum.h \
 	src/kernel/combine/final.h src/kernel/combine/grads.h src/kernel/combine/headers.h src/kernel/combine/lend.h \
 	src/kernel/combine/lone.h src/kernel/combine/lots.h src/kernel/combine/reduce.h src/kernel/combine/sparse.h src/kernel/combine/staging.h \
-	src/kernel/combine/stamped.h src/kernel/combine/sum.h src/kernel/combine/tagged.h src/kernel/combine/terms.h \
+	src/kernel/combine/stamped.h src/kernel/combine/sum.h src/kernel/combine/tagged.h \
+	src/kernel/combine/tagged_send.h src/kernel/combine/terms.h \
 	src/kernel/combine/work.h src/kernel/dispatch/arrivals.h src/kernel/dispatch/count.h src/kernel/dispatch/deliver.h \
 	src/kernel/dispatch/dispatch.h src/kernel/dispatch/lone.h src/kernel/dispatch/offer.h \
 	src/kernel/dispatch/outputs.h src/kernel/dispatch/pack.h src/kernel/dispatch/plan.h \

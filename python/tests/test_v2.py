@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 
 import deep_ep
+import ferry
 from buffers import check_refusals
 from layer import EXPERTS, LOCAL, MOST, TOPK, Layer, same, to_fp8
 from ranks import RANKS, needs_gpu, on_ranks
@@ -120,6 +121,12 @@ def test_sums_are_rounded_where_deepep_rounds_them(rank, **options):
     assert buffer.get_physical_domain_size() == (2, 2)
     assert buffer.get_logical_domain_size() == ((2, 2) if buffer.allow_hybrid_mode else (1, 4))
     buffer.destroy()
+
+
+@on_ranks()
+def test_a_given_shape_is_announced_whatever_the_bytes(rank):
+    with pytest.raises(ferry.Error, match="limit of 16 MiB"):
+        deep_ep.ElasticBuffer(dist.group.WORLD, 1 << 20, num_max_tokens_per_rank=1, hidden=1 << 22)
 
 
 @on_ranks()

@@ -134,9 +134,10 @@ DEV_INLINE bool is_spare_thread(void)
 	return tid() == COOP_THREADS - 1 - COOP_THREADS / 4;
 }
 
+/* Nor has this one, which is not the spare thread's. */
 DEV_INLINE bool is_spare_warp(void)
 {
-	return warp() == (COOP_THREADS - 1 - COOP_THREADS / 4) / LANES;
+	return warp() == (WARPS - 1) / 2;
 }
 
 /* Barriers that tell whether something holds for every thread, or for any. */

@@ -29,7 +29,7 @@ enum coop_state {
 	HAS_INTENT = 16,   /* its rank has told the node */
 	TRIES = 32,	   /* a stamped call, and has not yet found a rank that does not */
 	HAS_AGREED = 64,   /* all ranks try the same */
-	HAS_HEADERS = 128, /* those of all other nodes */
+	HAS_HEADERS = 128, /* of all ranks */
 	HAS_FIRSTS = 256,  /* and their first chunks */
 	CREDITED = 512,	   /* times 1 + this call's rounds that everyone has consumed */
 };

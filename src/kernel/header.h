@@ -108,12 +108,23 @@ DEV_INLINE void headers_send(const struct coop *coop, struct node_span span, uin
 		signal_local(t, SIGNAL_HEADER, header_seq(coop));
 }
 
+/* One thread: waits a while for a local rank's header or first chunk. */
+DEV_INLINE bool local_signal_comes(const struct coop *coop, uint32_t local_rank, uint32_t signal)
+{
+	const struct transport *t = transport_of(coop);
+	const uint32_t rank = rank_of_local(&t->comm, local_rank);
+
+	return wait_value(t, own_signal_copy(t, rank, signal), copy_of(header_seq(coop)),
+			  FAULT_NONE, rank)
+		       .outcome == WAIT_DONE;
+}
+
 /*
- * Before a wait for all headers. Hundreds of threads that each polled a link's would clog the bus,
- * so this awaits each proxy's word for all of them. If that takes long, it leaves them to the
- * single waits, which know whom to blame.
+ * Before a wait for all headers, and perhaps for all first chunks. Hundreds of threads that each
+ * polled a link's would clog the bus, so this awaits each proxy's word for all of them, beside the
+ * node's own. If that takes long, it leaves them to the single waits, which know whom to blame.
  */
-DEV_INLINE void headers_gather(struct coop *coop)
+DEV_INLINE void headers_gather(struct coop *coop, bool with_firsts)
 {
 	const struct transport *t = transport_of(coop);
 	const struct dev_comm *comm = &t->comm;
@@ -133,21 +144,20 @@ DEV_INLINE void headers_gather(struct coop *coop)
 
 		least = MIN(least, seen);
 	}
-	if (coop_all(least > header_seq(coop)))
+	coop_for_from_middle (i, comm->local_ranks << with_firsts)
+		if (!local_signal_comes(coop, i >> with_firsts,
+					i & with_firsts ? 0 : SIGNAL_HEADER))
+			least = 0;
+	if (with_firsts && coop_all(least > header_seq(coop)))
 		coop->state |= HAS_HEADERS | HAS_FIRSTS;
 	else if (coop_all(least >= header_seq(coop)))
 		coop->state |= HAS_HEADERS;
 }
 
-/* Any one thread, as is the next. */
-DEV_INLINE bool is_remote(const struct coop *coop, uint32_t source)
-{
-	return place_of(comm_of(coop->args), source).node != comm_of(coop->args)->node;
-}
-
+/* Any one thread. */
 DEV_INLINE bool header_wait(const struct coop *coop, uint32_t source)
 {
-	if (coop->state & HAS_HEADERS && is_remote(coop, source))
+	if (coop->state & HAS_HEADERS)
 		return true;
 	return source_wait(transport_of(coop), source, SIGNAL_HEADER, header_seq(coop),
 			   FAULT_WAIT_HEADER);
@@ -199,7 +209,7 @@ DEV_INLINE bool headers_await(struct coop *coop, enum header_scope scope)
 	if (IN_FULL(comm->masks) && scope == HEADERS_OF_ALL)
 		peers_mask_if_excluded(comm);
 	if (scope == HEADERS_OF_ALL)
-		headers_gather(coop);
+		headers_gather(coop, false);
 	coop_for (i, scope_ranks(comm, scope))
 		ok = ok && header_wait(coop, scope_rank(comm, i));
 	if (!coop_all(ok))

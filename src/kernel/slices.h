@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: MIT */
-/* How coops share out tokens where they have no work list. */
+/* Cuts a rank's tokens into slices without regard to its chunks. */
 #ifndef FERRY_KERNEL_SLICES_H
 #define FERRY_KERNEL_SLICES_H
 

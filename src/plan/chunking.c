@@ -14,7 +14,7 @@ enum {
 	STEP_SUMS = 64,	  /* the most node sums that a step of several sources should have */
 	DIRECT_BYTES =
 		128 << 10, /* of a rank's tokens: with more, node sums save more than they cost */
-	HASTY_BYTES = 128 << 10, /* with less, a rank's rows are ready about when its header is */
+	HASTY_BYTES = 8 << 10,	 /* of a rank's rows, that take about as long as one more post */
 	WEIGHT_BYTES = 44 << 10, /* the most in a header: one coop copies them */
 };
 
@@ -130,7 +130,7 @@ static uint32_t riding_tokens(const struct rank_map *map, struct sizes s, uint32
 {
 	if (map->nodes < SPARSE_NODES || !s.row)
 		return 1;
-	return (uint32_t)MIN(MAX(HASTY_BYTES / s.row, 1), chunk_tokens);
+	return (uint32_t)MIN(MAX((uint64_t)HASTY_BYTES * map->nodes / s.row, 1), chunk_tokens);
 }
 
 /* A direct combine's buffer must have room for every row of every token of a node. */

@@ -18,6 +18,7 @@ enum {
 	HURRIED_SUMS = 8, /* that a part should have at most, if a wire waits for it */
 	HURRIED_CHUNKS = 4,
 	WIRED_CHUNKS = 8, /* in hand: the wire idles until the first of them is done */
+	WIRED_SHARE = 8, /* with more of a buffer in hand, a credit is the last thing on the wire */
 };
 
 /* What the choices go by, if routing is even and all ranks have as many tokens. */
@@ -323,7 +324,7 @@ struct schedule schedule_make(const struct kernel_args *args, struct device_shar
 	if (load.hurries)
 		load.chunks = MIN(chunks, HURRIED_CHUNKS);
 	else if (wired && !fits)
-		load.chunks = MIN(chunks, WIRED_CHUNKS);
+		load.chunks = MIN(MAX(buf_slots / WIRED_SHARE, 1), WIRED_CHUNKS);
 	else
 		load.chunks = MIN(chunks, buf_slots / 2);
 	if (kind_of(args) == CALL_COMBINE)

@@ -199,12 +199,13 @@ static int question_read(const struct options *o, struct question *q)
 
 	for (size_t i = 0; i < ARRAY_LENGTH(numbers); i++) {
 		const char *text = o->text[numbers[i].letter];
+		const int number = text ? whole_number(text, numbers[i].most) : 0;
 
-		if (text && whole_number(text, numbers[i].most) < 1)
+		if (text && number < 1)
 			return error_set(EINVAL, "--%s %.40s: expected from 1 to %d",
 					 flag_name(numbers[i].letter), text, numbers[i].most);
 		if (text)
-			*numbers[i].to = (uint32_t)whole_number(text, numbers[i].most);
+			*numbers[i].to = (uint32_t)number;
 	}
 	if (o->text['G'])
 		q->gb_per_s = strtod(o->text['G'], &end);

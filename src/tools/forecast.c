@@ -2,6 +2,7 @@
 #include "tools/forecast.h"
 #include "plan/chunking.h"
 #include "plan/route_layout.h"
+#include "plan/schedule.h"
 #include "proto/format.h"
 #include "tools/print.h"
 #include "util/error.h"
@@ -34,40 +35,45 @@ static int paper_make(const struct question *q, struct paper *p)
 	return window_plan_make(&p->map, request, &p->window);
 }
 
-/* A header, and each chunk; a combine leaves out empty ones. A few tokens ride with the header. */
-static double link_writes(const struct question *q, const struct paper *p, bool combines,
-			  const struct chunk_layout *chunk)
+/* A header, and each chunk that does not ride with it. A combine leaves out empty ones. */
+static double link_writes(const struct kernel_args *args)
 {
-	const uint32_t chunks = DIV_UP(q->tokens, chunk->tokens);
-	uint32_t later = q->tokens, whole;
+	const uint32_t each = args->chunk.tokens, topk = args->route.topk;
+	const uint32_t nodes = comm_of(args)->nodes, tokens = args->route.tokens;
+	const uint32_t later = tokens - (args->schedule.headers_ride ? MIN(tokens, each) : 0);
+	const uint32_t whole = later / each;
 
-	if (q->tokens <= (combines ? chunk->direct_tokens : chunk->riding_tokens))
+	if (kind_of(args) != CALL_COMBINE)
+		return 1 + DIV_UP(later, each);
+	if (tokens <= args->chunk.direct_tokens)
 		return 1;
-	if (!combines)
-		return 1 + chunks;
-	if (chunk->step_sources > 1) /* the first chunk rides with the header */
-		later -= MIN(later, chunk->tokens);
-	whole = later / chunk->tokens;
-	return 1 + whole * even_share(p->map.nodes, chunk->tokens * q->topk) +
-	       even_share(p->map.nodes, later % chunk->tokens * q->topk);
+	return 1 + whole * even_share(nodes, each * topk) + even_share(nodes, later % each * topk);
 }
 
 static int call_forecast(const struct question *q, const struct paper *p,
 			 struct chunk_request request, struct call_forecast *f)
 {
 	const uint32_t links = p->map.net_links;
-	struct row_layout row;
-	struct chunk_layout chunk;
-	int err = chunking_make(&p->map, &p->window, &p->route, request, &row, &chunk);
+	struct kernel_args args = {
+		.call.shape = {[SHAPE_KIND] = request.combines ? CALL_COMBINE : CALL_DISPATCH},
+		.call.halves = HALF_BOTH,
+		.call.moves = true,
+		.route = p->route,
+	};
+	const struct chunk_layout *chunk = &args.chunk;
+	int err = chunking_make(&p->map, &p->window, &p->route, request, &args.row, &args.chunk);
 
 	if (err)
 		return err;
-	f->chunk_tokens = chunk.tokens;
-	f->rounds = MAX(DIV_UP(q->tokens, chunk.tokens * chunk.round_chunks.n), ROUNDS) - ROUNDS;
-	f->writes = links * link_writes(q, p, request.combines, &chunk);
+	rank_map_counts(&p->map, &args.transport.comm);
+	/* No write depends on the device. */
+	args.schedule = schedule_make(&args, (struct device_share){1, 1, .cache_bytes = 1 << 20});
+	f->chunk_tokens = chunk->tokens;
+	f->rounds = MAX(DIV_UP(q->tokens, chunk->tokens * chunk->round_chunks.n), ROUNDS) - ROUNDS;
+	f->writes = links * link_writes(&args);
 	f->credit_messages = links * (f->rounds + (f->rounds || q->masks ? 1.0 : 0));
 	f->wire_bytes = links * even_share(p->map.nodes, q->topk) * q->tokens *
-			(row.payload_bytes + row.scale_count * row.scale_bytes);
+			(args.row.payload_bytes + args.row.scale_count * args.row.scale_bytes);
 	return 0;
 }
 

@@ -76,7 +76,8 @@ static ssize_t cq_read(struct fid_cq *fid, void *out, size_t count)
 	const ssize_t n = cq_take(cq, out, count);
 
 	if (n > 0)
-		pace_charge(began_ns, (uint64_t)n * cq->endpoint->domain->plan->entry_ns);
+		pace_charge(&cq->endpoint->pace, began_ns,
+			    (uint64_t)n * cq->endpoint->domain->plan->entry_ns);
 	return n;
 }
 
@@ -111,8 +112,6 @@ static int endpoint_close(struct fid *fid)
 	struct endpoint *e = (struct endpoint *)fid;
 
 	pace_close(e);
-	for (struct op *op; (op = e->ops); free(op))
-		e->ops = op->next;
 	free(e);
 	return 0;
 }
@@ -199,6 +198,7 @@ int endpoint_open(struct fid_domain *domain, struct fi_info *info, struct fid_ep
 		{FI_CLASS_EP, context, &ops}, &own, &names, &message_ops, .rma = &rma_ops};
 	e->domain = (struct domain *)domain;
 	e->listener = lanes_listen(e->name);
+	pace_open(e);
 	*out = &e->handle.fid;
 	return 0;
 }

@@ -20,10 +20,26 @@ static uint64_t wire_ns(const struct endpoint *e, uint64_t bytes)
 	return DIV_UP(bytes * 1000, mb_per_s);
 }
 
-void pace_charge(uint64_t began_ns, uint64_t ns)
+void pace_open(struct endpoint *e)
 {
-	while (ns && clock_ns() - began_ns < ns)
+	e->pace.reading_ns = UINT64_MAX;
+	for (struct op *op = e->op; op < e->op + MAX_SENDS; e->free_ops = op++) {
+		const uint64_t began_ns = clock_ns(), took_ns = clock_ns() - began_ns;
+
+		op->next = e->free_ops;
+		e->pace.reading_ns = MIN(e->pace.reading_ns, took_ns);
+	}
+}
+
+/* A spin ends up to one reading of the clock late, so the next is that much shorter. */
+void pace_charge(struct pace *p, uint64_t began_ns, uint64_t ns)
+{
+	const uint64_t due_ns = began_ns + ns - MIN(p->overpaid_ns, ns);
+	uint64_t now_ns = due_ns;
+
+	while (ns && (now_ns = clock_ns()) < due_ns)
 		;
+	p->overpaid_ns = now_ns - due_ns;
 }
 
 bool pace_has_room(const struct endpoint *e, const struct peer *peer)
@@ -75,7 +91,7 @@ void pace_post(struct endpoint *e, struct op *op, uint64_t posted_ns)
 static bool op_move(struct endpoint *e, struct op *op, uint64_t copies, uint64_t now_ns)
 {
 	struct lane *l = e->av->peer[op->peer].out;
-	const char *from = op->head.flags & FI_INJECT ? op->copy : op->source;
+	const char *from = op->source;
 	uint64_t fed;
 
 	if (!op->copy_number) {
@@ -136,7 +152,8 @@ static void op_complete(struct endpoint *e, struct op **at)
 	cq_push(e->cq, (struct fi_cq_err_entry){op->context, flags[op->head.kind], .err = op->err});
 	e->outstanding--;
 	*at = op->next;
-	free(op);
+	op->next = e->free_ops;
+	e->free_ops = op;
 }
 
 static void ops_advance(struct endpoint *e, uint64_t now_ns)

@@ -29,29 +29,31 @@ static ssize_t post(struct fid_ep *fid, struct head head, void *at, void *desc, 
 	static const uint64_t access[] = {
 		[PACKET_WRITE] = FI_WRITE, [PACKET_MESSAGE] = FI_SEND, [PACKET_READ] = FI_READ};
 	struct endpoint *e = ((struct handle *)fid)->endpoint;
-	struct op op = {.head = head, .source = at, .context = context, .peer = (uint32_t)to};
-	const uint64_t began_ns = clock_ns();
-	struct op *queued;
+	const uint64_t began_ns = clock_ns() - e->pace.reading_ns;
+	const uint32_t post_ns = e->domain->plan->post_ns;
+	struct region *region = region_of(e, at, head.total, desc, access[head.kind]);
+	struct op *op;
 
-	op.region = region_of(e, at, head.total, desc, access[head.kind]);
 	RULE(to < e->av->peers && e->av->peer[to].inserted,
 	     "a post to an address that fi_av_insert() did not give");
-	RULE(!op.region->gpu || (head.kind == PACKET_WRITE && head.total >= SMALL_BYTES),
+	RULE(!region->gpu || (head.kind == PACKET_WRITE && head.total >= SMALL_BYTES),
 	     "the CPU would copy %llu bytes of GPU memory", (long long)head.total);
-	RULE(!(head.flags & FI_INJECT) || head.total <= sizeof(op.copy), "too large to inject");
+	RULE(!(head.flags & FI_INJECT) || head.total <= INJECT_BYTES, "too large to inject");
 	if (e->outstanding == MAX_SENDS || !pace_has_room(e, &e->av->peer[to]))
 		return -FI_EAGAIN;
 	if (head.kind == PACKET_WRITE && countdown(&e->domain->plan->bad_post))
 		return -FI_EIO;
+	op = e->free_ops;
+	e->free_ops = op->next;
+	*op = (struct op){NULL, head, region, at, context, .peer = (uint32_t)to};
 	if (head.flags & FI_INJECT)
-		memcpy(op.copy, at, head.total);
-	queued = memcpy(zeroed(sizeof(op)), &op, sizeof(op));
-	*(e->ops ? &e->last_op->next : &e->ops) = queued;
-	e->last_op = queued;
+		op->source = memcpy(e->injected[op - e->op], at, head.total);
+	*(e->ops ? &e->last_op->next : &e->ops) = op;
+	e->last_op = op;
 	if (head.kind != PACKET_READ)
-		pace_post(e, queued, began_ns + e->domain->plan->post_ns);
+		pace_post(e, op, began_ns + post_ns);
 	e->outstanding++;
-	pace_charge(began_ns, e->domain->plan->post_ns);
+	pace_charge(&e->pace, began_ns, post_ns);
 	return 0;
 }
 

@@ -87,7 +87,7 @@ static struct fi_info *info_make(const struct fi_info *hints, uint32_t nic)
 	info->ep_attr->type = FI_EP_RDM;
 	info->ep_attr->max_msg_size = 1 << 30;
 	info->tx_attr->size = MAX_SENDS;
-	info->tx_attr->inject_size = sizeof(((struct op *)0)->copy);
+	info->tx_attr->inject_size = INJECT_BYTES;
 	info->rx_attr->size = MAX_RECEIVES;
 	info->domain_attr->name = strdup(name);
 	info->domain_attr->threading = FI_THREAD_DOMAIN;

@@ -17,6 +17,7 @@ enum {
 	MAX_PEERS = 256,
 	MAX_REGIONS = 8,
 	MAX_SENDS = 1024,
+	INJECT_BYTES = 192,
 	MAX_RECEIVES = 1024,
 };
 
@@ -85,7 +86,7 @@ struct op {
 	struct op *next;
 	struct head head;
 	struct region *region;
-	char *source, copy[192];
+	char *source;
 	void *context;
 	uint32_t peer;
 	uint64_t due_ns;
@@ -101,6 +102,8 @@ struct receive {
 
 struct pace {
 	uint64_t egress_ns, ingress_ns; /* when each direction of the link is free */
+	uint64_t reading_ns;		/* of the clock, which a post's own readings leave out */
+	uint64_t overpaid_ns;		/* by the last charge */
 
 	/* The arrival that has the link, if any. */
 	struct lane *lane;
@@ -126,7 +129,8 @@ struct endpoint {
 	char name[NAME_BYTES];
 	bool enabled, cuda_forbidden;
 	uint32_t outstanding, receives;
-	struct op *ops, *last_op;
+	struct op *ops, *last_op, *free_ops, op[MAX_SENDS];
+	char injected[MAX_SENDS][INJECT_BYTES];
 	struct receive receive[MAX_RECEIVES];
 	struct pace pace;
 	int listener;
@@ -156,8 +160,10 @@ extern struct fi_ops_rma rma_ops;
 /* pace.c */
 bool pace_has_room(const struct endpoint *e, const struct peer *peer);
 void pace_post(struct endpoint *e, struct op *op, uint64_t posted_ns);
-void pace_charge(uint64_t began_ns, uint64_t ns); /* spins until so long after that */
-uint64_t pace_progress(struct endpoint *e);	  /* returns when it began */
+void pace_open(struct endpoint *e);
+void pace_charge(struct pace *p, uint64_t began_ns,
+		 uint64_t ns);		    /* spins until so long after that */
+uint64_t pace_progress(struct endpoint *e); /* returns when it began */
 void pace_close(struct endpoint *e);
 
 /* gpu.c */

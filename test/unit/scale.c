@@ -166,6 +166,21 @@ Test(scale, an_announced_shape_has_room_for_masks_and_for_sums_at_home)
 	}
 }
 
+Test(scale, without_a_shape_128_ranks_have_room_for_masks_and_for_sums_at_home)
+{
+	const struct paper_call call = {CALL_COMBINE,
+					HALF_BOTH,
+					DECODE_TOKENS,
+					HIDDEN,
+					TOPK,
+					.device = {SMS, 4, 48 << 20},
+					.no_node_sum = true};
+
+	map_make(128, 4, true);
+	cr_assert_geq(cluster_call((struct cluster){.masks = true}, &map, call).chunk.buf_slots.n,
+		      ROUNDS);
+}
+
 Test(scale, without_a_shape_the_window_stays_within_256_mib)
 {
 	struct window_plan window;

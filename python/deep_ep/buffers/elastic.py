@@ -16,7 +16,7 @@ from ..utils.event import EventHandle, EventOverlap
 from .base import Base, Rows, handle_of, pair_of, rows_of
 from .dispatching import Arriving, Dispatching, Redispatching, Waiting, dispatching_of
 from .handles import EPHandle, Settings
-from .hints import hinted, size_hint
+from .hints import Expected, hinted, size_hint
 from .overlap import Event, placed
 from .plan import Front
 from .relayout import unexpanding
@@ -94,7 +94,8 @@ class ElasticBuffer(Base):
             self.num_bytes = (
                 hint if num_bytes is None else _checks.whole("num_bytes", num_bytes, most=1 << 40)
             )
-            expected = hinted(self.num_bytes)
+            given = Expected(num_max_tokens_per_rank, hidden)
+            expected = given if all(given) else hinted(self.num_bytes)
             timeout_ms = 1000 * _deadline(num_cpu_timeout_secs, num_gpu_timeout_secs)
         self.deterministic = deterministic
         self.allow_hybrid_mode = allow_hybrid_mode

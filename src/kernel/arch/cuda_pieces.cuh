@@ -35,6 +35,7 @@ DEV_NOINLINE void vec_store_ragged(char *at, uint32_t bytes, uint4 v)
 /* A constant at each use. Rows that pass through leave the cache to those that are read again. */
 enum access {
 	RAGGED,
+	NARROW, /* only a vector's first word, with a warp's side by side */
 	KEPT,
 	PASSING,
 };
@@ -55,7 +56,9 @@ DEV_INLINE uint4 vec_load(enum access how, const char *at, int32_t offset, int32
 
 	if (how == RAGGED)
 		return offset < left ? vec_load_ragged(at + offset, left - offset) : v;
-	if (how == KEPT)
+	if (how == NARROW)
+		v.x = offset < left ? *(const uint32_t *)(at + offset) : 0;
+	else if (how == KEPT)
 		VEC_LOAD(".L1::no_allocate", v, at + offset, offset < left);
 	else
 		VEC_LOAD(".cs", v, at + offset, offset < left);
@@ -68,8 +71,10 @@ DEV_INLINE void vec_store(enum access how, char *at, int32_t offset, int32_t lef
 		vec_store_ragged(at + offset, MAX(left - offset, 0), v);
 	else if (how == KEPT)
 		VEC_STORE("", v, at + offset, offset < left);
-	else
+	else if (how == PASSING)
 		VEC_STORE(".cs", v, at + offset, offset < left);
+	else if (offset < left)
+		*(uint32_t *)(at + offset) = v.x;
 }
 
 /* A thread's vectors lie WARP_BYTES apart. `vecs` is a constant too. */
@@ -91,6 +96,12 @@ DEV_INLINE void vecs_store(enum access how, const uint4 *v, uint32_t vecs, char 
 DEV_INLINE uint32_t piece_at(uint32_t nth, uint32_t vecs)
 {
 	return (nth * vecs * LANES + lane()) * VEC_BYTES;
+}
+
+/* The bytes that a thread takes of each vector. */
+DEV_INLINE uint32_t access_bytes(enum access how)
+{
+	return how == NARROW ? sizeof(uint32_t) : VEC_BYTES;
 }
 
 /* Whether short pieces would give a warp more than two. */

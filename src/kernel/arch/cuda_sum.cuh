@@ -79,11 +79,16 @@ DEV_INLINE int32_t run_left(struct run r, uint32_t at)
 	return r.whole ? INT32_MAX : r.bytes - at;
 }
 
+DEV_INLINE uint32_t run_at(struct run r, enum access how, uint32_t vecs)
+{
+	return how == NARROW ? (r.nth * LANES + lane()) * access_bytes(how) : piece_at(r.nth, vecs);
+}
+
 DEV_INLINE void run_store(struct run r, enum access how, const uint4 *v, uint32_t vecs)
 {
-	const uint32_t at = piece_at(r.nth, vecs);
+	const uint32_t at = run_at(r, how, vecs);
 
-	if (how == RAGGED || r.passing)
+	if (how != PASSING || r.passing)
 		vecs_store(how, v, vecs, r.to + at, run_left(r, at));
 	else
 		vecs_store(KEPT, v, vecs, r.to + at, run_left(r, at));
@@ -117,7 +122,7 @@ struct flight {
 DEV_INLINE void flight_load(struct flight *f, struct run r, enum access how, uint32_t first,
 			    uint32_t most, uint32_t vecs)
 {
-	const uint32_t at = piece_at(r.nth, vecs);
+	const uint32_t at = run_at(r, how, vecs);
 
 	f->ends = 0;
 	UNROLL
@@ -324,7 +329,8 @@ DEV_INLINE void rows_sum_any(struct flow f, const struct operand *operands, cons
 	thread_for (i, 0, f.rows) {
 		ROLLED
 		for (uint32_t nth = warp() * share.of + share.nth;
-		     sums[i].to && nth * WARP_BYTES < f.bytes; nth += WARPS * share.of)
+		     sums[i].to && nth * LANES * access_bytes(how) < f.bytes;
+		     nth += WARPS * share.of)
 			sum_of_any(run_of(f, operands, sums[i], nth), how, most, nested);
 	}
 }
@@ -345,6 +351,9 @@ DEV_INLINE void rows_sum(struct flow f, const struct operand *operands, const st
 	coop_sync();
 	if (!f.aligned)
 		rows_sum_ragged(f, operands, sums, share);
+	else if (!HAS_LONG_CHAIN && f.is_urgent &&
+		 f.bytes <= share.of * COOP_THREADS * access_bytes(NARROW))
+		rows_sum_any(f, operands, sums, share, NARROW, DIRECT_OPERANDS, true);
 	else if (f.is_nested)
 		rows_sum_any(f, operands, sums, share, PASSING, DIRECT_OPERANDS, true);
 	else if (f.is_urgent)

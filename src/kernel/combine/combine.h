@@ -15,12 +15,18 @@
  */
 DEV_INLINE bool headers_agree(struct coop *coop, enum header_scope scope)
 {
-	if (!headers_await(coop, scope) || !coop_all(headers_check(coop, scope)))
+	bool ok;
+
+	if (!headers_await(coop, scope))
+		return false;
+	ok = headers_check(coop, scope);
+	/* A header's credit holds whatever call it is of. */
+	if (scope == HEADERS_OF_ALL)
+		credits_take(transport_of(coop));
+	if (!coop_all(ok))
 		return false;
 	if (is_direct(coop) && coop->args->chunk.header_weights)
 		direct_weights_keep(coop);
-	if (scope == HEADERS_OF_ALL)
-		credits_take(transport_of(coop));
 	return true;
 }
 

@@ -12,7 +12,7 @@
 
 DEV_INLINE bool is_sparse(const struct kernel_args *args)
 {
-	return comm_of(args)->nodes > 1 && args->chunk.step_sources > 1;
+	return args->chunk.step_sources > 1;
 }
 
 /*
@@ -106,11 +106,15 @@ DEV_INLINE void sparse_batch(const struct coop *coop, struct slice s, struct bat
 		terms_list_to(coop, s, b, terms, rows);
 }
 
+DEV_INLINE bool takes_headers(const struct kernel_args *args, struct reduce_step step)
+{
+	return args->schedule.headers_ride && !step.chunk;
+}
+
 /* Those that a node sum takes along: its sources' nodes are in the order of headers. */
 DEV_INLINE struct node_span riding_headers(const struct kernel_args *args, struct reduce_step step)
 {
-	const uint32_t n =
-		args->schedule.headers_ride && !step.chunk ? args->chunk.step_sources : 0;
+	const uint32_t n = takes_headers(args, step) ? args->chunk.step_sources : 0;
 	const struct node_span span = {
 		step.first_source,
 		step.first_source + count_within(comm_of(args)->nodes - 1, step.first_source, n)};
@@ -155,10 +159,10 @@ DEV_INLINE bool reduce_sparse(struct coop *coop, struct reduce_step step, uint32
 
 	if (node_sum && !await_room(coop, step.chunk))
 		return false;
-	if (node_sum && !part && args->schedule.headers_ride && !step.chunk)
+	if (node_sum && !part && takes_headers(args, step))
 		headers_begin(coop, riding_headers(args, step));
 	if (args->chunk.header_weights)
-		headers_gather(coop);
+		headers_gather(coop, false);
 	warp_for_from_last (lot, args->chunk.step_sources)
 		ok = ok && lot_list(coop, step_of_source(coop, step, lot), lot, !part);
 	if (is_first_thread())

@@ -22,6 +22,7 @@ DEV_INLINE void lone_plan(struct coop *coop)
 		plan[0] = route->tokens;
 	coop_sync();
 	plan_sum(coop);
+	coop_sync();
 }
 
 /* A batch with a slot that has no seat is left out, and the report fails the group. */

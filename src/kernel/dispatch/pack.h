@@ -204,6 +204,24 @@ DEV_INLINE void heads_clear(const struct kernel_args *args, uint32_t chunk, uint
 			send_head(args, node, chunk)[i] = 0;
 }
 
+/* No node wants a token beyond the last. */
+DEV_INLINE void head_ends_clear(const struct kernel_args *args, uint32_t chunk, uint32_t tokens)
+{
+	const uint32_t node_threads = 4;
+
+	coop_for_from_middle (p, comm_of(args)->nodes * node_threads) {
+		uint32_t *head;
+
+		if (is_masked(comm_of(args), p / node_threads))
+			continue;
+		head = send_head(args, p / node_threads, chunk);
+		ROLLED
+		for (uint32_t i = tokens + p % node_threads; i < args->chunk.tokens;
+		     i += node_threads)
+			head[i] = 0;
+	}
+}
+
 /* One thread, for a token's first slot on a node. `targets` are the batch's. */
 DEV_INLINE uint32_t head_word(const struct kernel_args *args, struct departure d,
 			      const struct slot_target *targets)
@@ -308,10 +326,8 @@ DEV_INLINE bool pack(struct coop *coop, uint32_t chunk, uint32_t part)
 		pack_batch(coop, chunk, s, b);
 	if (args->schedule.headers_ride)
 		dispatch_headers_write(coop, nodes_part(comm_of(args)->nodes - 1, part, parts));
-	/* No node wants a token beyond the last. */
-	if (part == 0)
-		coop_for_from_middle (i, args->chunk.tokens - s.chunk_n)
-			heads_clear(args, chunk, s.chunk_n + i, 0, 1);
+	if (part == 0 && s.chunk_n < args->chunk.tokens)
+		head_ends_clear(args, chunk, s.chunk_n);
 	rows_move(flow, &from, NULL, &coop->shmem->pack.moves, args->route.topk);
 	if (coop_finishes(&own_channel(&args->transport)->parts_done[buf_slot], parts.n))
 		chunk_send(coop, chunk);

@@ -114,7 +114,10 @@ DEV_INLINE void sections_pack(const struct coop *coop)
 	}
 }
 
-/* Makes the plan from what was collected. That fixes every row's place: by source, then token. */
+/*
+ * Makes the plan from what was collected. That fixes every row's place: by source, then token. A
+ * barrier must follow.
+ */
 DEV_INLINE void plan_sum(struct coop *coop)
 {
 	const struct route *route = &coop->args->route;
@@ -137,7 +140,6 @@ DEV_INLINE void plan_sum(struct coop *coop)
 		coop_sync();
 		sections_pack(coop);
 	}
-	coop_sync();
 	coop->state |= HAS_PLAN;
 }
 
@@ -172,10 +174,11 @@ DEV_INLINE bool await_plan(struct coop *coop)
 {
 	if (coop->state & HAS_PLAN)
 		return true;
-	headers_gather(coop);
+	headers_gather(coop, false);
 	if (!coop_all(plan_collect(coop, false)))
 		return false;
 	plan_sum(coop);
+	coop_sync();
 	return true;
 }
 

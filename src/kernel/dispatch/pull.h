@@ -43,7 +43,7 @@ DEV_INLINE uint32_t last_with_chunk(const struct coop *coop, struct sources from
 /* Any one thread. */
 DEV_INLINE bool chunk_wait(const struct coop *coop, uint32_t source, uint32_t chunk)
 {
-	if (!chunk && coop->state & HAS_FIRSTS && is_remote(coop, source))
+	if (!chunk && coop->state & HAS_FIRSTS)
 		return true;
 	return source_wait(transport_of(coop), source, chunk_buf_slot(&coop->args->chunk, chunk),
 			   chunk_seq(coop, chunk), FAULT_WAIT_ROWS);
@@ -66,7 +66,7 @@ DEV_INLINE bool lot_pull(const struct coop *coop, uint32_t source, uint32_t chun
 	lane_for (i, n) {
 		lot.listed |= vote(head[i] & head_rank_bit(t->comm.local_rank), i);
 		/* What crosses a wire is packed. */
-		lot.held |= vote(head[i] || !is_remote(coop, source), i);
+		lot.held |= vote(head[i] || place_of(&t->comm, source).node == t->comm.node, i);
 		in_place |= vote(is_in_place(args) && head[i] & HEAD_IN_PLACE, i);
 	}
 	lot.listed = warp_bits(lot.listed);
@@ -151,14 +151,15 @@ DEV_INLINE bool pull(struct coop *coop, uint32_t first, uint32_t chunk, uint32_t
 	if (!(coop->state & HAS_PLAN)) {
 		const bool plans = !has_fixed_sections(args);
 
-		if (plans || from.n > 1)
-			headers_gather(coop);
 		is_listed = !chunk && args->schedule.pull_first;
+		if (plans || from.n > 1)
+			headers_gather(coop, is_listed);
 		if (is_listed)
 			ok = lots_pull(coop, from, chunk);
 		ok &= plans ? plan_collect(coop, false) : source_tokens_await(coop, from);
 		if (!coop_all(ok))
 			return false;
+		/* A warp takes tokens in hand meanwhile, and a barrier follows that. */
 		if (plans)
 			plan_sum(coop);
 	}

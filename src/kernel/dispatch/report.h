@@ -168,6 +168,7 @@ DEV_INLINE bool plan(struct coop *coop)
 		return false;
 	if (args->call.new_route) {
 		plan_sum(coop);
+		coop_sync();
 		head = plan_keep(coop);
 	}
 	if (!plan_check(args, head))

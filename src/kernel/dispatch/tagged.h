@@ -146,6 +146,7 @@ DEV_INLINE void tagged_receive(struct coop *coop, struct coop_place place)
 		if (!coop_all(counts_fetch(coop)))
 			return;
 		plan_sum(coop);
+		coop_sync();
 	}
 	ROLLED
 	for (uint32_t nth = place.index; nth < comm_of(args)->ranks * schedule->source_parts.n;
