@@ -151,6 +151,7 @@ def main() -> None:
             draw(figure, lines)
             figure.savefig(out / f"{draw.__name__}.{args.format}", metadata={"Date": None})
     cluster_rows(load(args.results, "cluster"))
+    cluster_rows(load(args.results, "sharing"))
 
 
 if __name__ == "__main__":

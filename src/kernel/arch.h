@@ -31,6 +31,7 @@
  *
  * A descriptor is released in two steps, so that a GPU fences while it awaits the ring's position:
  *   desc_fence(), desc_store(to, desc)
+ *   store_fenced_sys         a release too, for a thread that has just passed that fence
  *
  * A launch may start while the one before it in its stream is ending:
  *   stream_await()           waits for that. Until then, a kernel may only prefetch.
@@ -134,10 +135,9 @@ DEV_INLINE bool is_spare_thread(void)
 	return tid() == COOP_THREADS - 1 - COOP_THREADS / 4;
 }
 
-/* Nor has this one, which is not the spare thread's. */
 DEV_INLINE bool is_spare_warp(void)
 {
-	return warp() == (WARPS - 1) / 2;
+	return warp() == (COOP_THREADS - 1 - COOP_THREADS / 4) / LANES;
 }
 
 /* Barriers that tell whether something holds for every thread, or for any. */

@@ -115,10 +115,13 @@ DEV_INLINE void ticket_draw(struct coop *coop, bool by_this_thread)
  */
 DEV_INLINE bool ticket_draw_early(struct coop *coop)
 {
+	/* The spare warp may have a header to write, or one of eight batches. */
+	const bool draws = tid() == (COOP_THREADS - 1) / 2;
+
 	if (!coop->args->schedule.one_item_each)
 		return false;
-	ticket_draw(coop, is_spare_thread());
-	return is_spare_thread();
+	ticket_draw(coop, draws);
+	return draws;
 }
 
 DEV_INLINE void last_item_note(const struct coop *coop, bool is_last)

@@ -95,17 +95,23 @@ DEV_INLINE void headers_begin(const struct coop *coop, struct node_span span)
 	}
 }
 
+/* All of a span's nodes but this rank's own. */
+DEV_INLINE uint32_t span_puts(const struct dev_comm *comm, struct node_span span)
+{
+	return MIN(span.end, comm->nodes - 1) - span.first;
+}
+
 /* Sends them by themselves. */
 DEV_INLINE void headers_send(const struct coop *coop, struct node_span span, uint32_t bytes)
 {
 	const struct transport *t = transport_of(coop);
 
 	coop_sync();
-	coop_for_from_middle (i, MIN(span.end, t->comm.nodes - 1) - span.first)
+	put_for (i, span_puts(&t->comm, span))
 		put_signal(t, node_info_of(&t->comm, header_node(&t->comm, span.first + i)).link,
 			   SIGNAL_HEADER, header_seq(coop), 0, bytes);
 	if (span.end == t->comm.nodes)
-		signal_local(t, SIGNAL_HEADER, header_seq(coop));
+		signal_local_after(t, span_puts(&t->comm, span), SIGNAL_HEADER, header_seq(coop));
 }
 
 /* One thread: waits a while for a local rank's header or first chunk. */

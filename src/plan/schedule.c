@@ -184,11 +184,15 @@ static void steps_schedule(const struct kernel_args *args, struct load load, str
 					    ? 1
 					    : parts_cached(load_of_first(load, s->chain),
 							   steps * MAX(local_peers, 1), bytes);
-	const struct load late = load_less(load, HEADER_ITEMS + steps * local_peers * rank_parts);
-	/* A node sum reads from all its ranks, but writes less. */
-	uint32_t node_parts = parts_cached(late, steps, bytes * comm->local_ranks / 2);
+	struct load late = load_less(load, HEADER_ITEMS + steps * local_peers * rank_parts);
 	const bool shares = comm->nodes == 1 && late.coops < load.coops;
+	uint32_t node_parts;
 
+	/* A step of several sources can be cut finer than a chunk. */
+	if (load.hurries)
+		late.chunk_tokens = MAX(late.chunk_tokens, (uint32_t)(sums / 2));
+	/* A node sum reads from all its ranks, but writes less. */
+	node_parts = parts_cached(late, steps, bytes * comm->local_ranks / 2);
 	if (load.hurries)
 		node_parts = MAX(node_parts, MIN((uint32_t)(sums / HURRIED_SUMS), load.coops / 2));
 	s->rank_parts = divisor_of(rank_parts);

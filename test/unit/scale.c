@@ -90,7 +90,7 @@ Test(scale, a_round_trips_items_and_laps_follow_its_tokens_and_not_the_ranks)
 	static const struct {
 		uint32_t tokens, items, laps;
 	} most[] = {
-		{1, 45, 1}, {32, 180, 3}, {DECODE_TOKENS, 620, 4}, {PREFILL_TOKENS, 22000, 128}};
+		{1, 45, 1}, {32, 180, 3}, {DECODE_TOKENS, 620, 4}, {PREFILL_TOKENS, 31000, 128}};
 
 	each_size (ranks, node_ranks) {
 		const uint64_t growth = ranks <= USUAL_RANKS ? 1 : ranks / USUAL_RANKS;

@@ -102,6 +102,11 @@ DEV_INLINE void desc_fence(void)
 {
 }
 
+DEV_INLINE void store_fenced_sys(uint64_t *at, uint64_t value)
+{
+	store_release_sys(at, value);
+}
+
 DEV_INLINE void desc_store(struct desc *to, struct desc d)
 {
 	store_release_sys(&to->range, d.range);

@@ -217,6 +217,11 @@ DEV_INLINE void desc_fence(void)
 	asm volatile("fence.acq_rel.sys;" ::: "memory");
 }
 
+DEV_INLINE void store_fenced_sys(uint64_t *at, uint64_t value)
+{
+	store_after_reads_sys(at, value);
+}
+
 DEV_INLINE void desc_store(struct desc *to, struct desc d)
 {
 	asm volatile("st.relaxed.sys.global.v2.u64 [%0], {%1, %2};" ::"l"(to), "l"(d.range),

@@ -186,13 +186,13 @@ DEV_INLINE void direct_signal(const struct coop *coop)
 	const struct node_span span = coop->shmem->nodes;
 	const uint32_t each = lots_of_nodes(coop, 1);
 
-	coop_for_from_middle (i, MIN(span.end, t->comm.nodes - 1) - span.first)
+	put_for (i, span_puts(&t->comm, span))
 		put_signal(t, node_info_of(&t->comm, header_node(&t->comm, span.first + i)).link,
 			   SIGNAL_HEADER, header_seq(coop), 0,
 			   args->chunk.direct_rows_at +
 				   roster_count(coop, i * each, (i + 1) * each) * args->row.bytes);
 	if (span.end == t->comm.nodes)
-		signal_local(t, SIGNAL_HEADER, header_seq(coop));
+		signal_local_after(t, span_puts(&t->comm, span), SIGNAL_HEADER, header_seq(coop));
 	header_weights_keep(args, span);
 }
 

@@ -112,7 +112,7 @@ DEV_INLINE struct staged staged_find(const struct kernel_args *args, struct redu
 	struct staged found = {0, 0, 0};
 
 	ROLLED
-	for (uint32_t first = 0; first < local_ranks; first += HEADS_IN_FLIGHT) {
+	for (uint32_t first = 0; first < local_ranks && local_ranks > 1; first += HEADS_IN_FLIGHT) {
 		UNROLL
 		for (uint32_t peer = first; peer < first + HEADS_IN_FLIGHT; peer++) {
 			const bool stages = peer < local_ranks && peer != step.forwarder;

@@ -288,7 +288,7 @@ DEV_INLINE void chunk_send(const struct coop *coop, uint32_t chunk)
 	const bool has_header = args->schedule.headers_ride;
 	const uint32_t from = has_header ? 0 : buf_slot_at(&args->chunk, buf_slot);
 
-	coop_for_from_middle (i, t->comm.nodes - 1) {
+	put_for (i, t->comm.nodes - 1) {
 		const uint32_t node = header_node(&t->comm, i);
 		const uint32_t rows = bit_count(chunk_token_bits(coop, chunk, node));
 
@@ -296,7 +296,7 @@ DEV_INLINE void chunk_send(const struct coop *coop, uint32_t chunk)
 			   has_header ? (uint32_t)SIGNAL_HEADER_AND_FIRST : buf_slot,
 			   chunk_seq(coop, chunk), from, row_at(args, buf_slot, rows) - from);
 	}
-	signal_local(t, buf_slot, chunk_seq(coop, chunk));
+	signal_local_after(t, t->comm.nodes - 1, buf_slot, chunk_seq(coop, chunk));
 }
 
 /*

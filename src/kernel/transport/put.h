@@ -5,6 +5,10 @@
 
 #include "kernel/transport/signal.h"
 
+enum {
+	FEW_HOLDERS = 8 /* whose signals one thread raises sooner than a second fence ends */
+};
+
 /*
  * Asks a proxy for the write. A ring cannot overflow: it has room for every slot of every send
  * buffer, and a slot is credited only after its descriptor was taken.
@@ -45,6 +49,22 @@ DEV_INLINE void put_signal(const struct transport *t, uint32_t link, uint32_t si
 	} else {
 		signal_p2p(t, link, signal, seq);
 	}
+}
+
+/* Shares out a coop's n puts. */
+#define put_for(i, n) coop_for_from_middle (i, n)
+
+/* As signal_local(), right after those. An SM's fences take turns, so it uses the first put's. */
+DEV_INLINE void signal_local_after(const struct transport *t, uint32_t puts, uint32_t signal,
+				   uint64_t seq)
+{
+	if (!puts || t->comm.local_ranks > FEW_HOLDERS || IN_FULL(t->comm.masks)) {
+		signal_local(t, signal, seq);
+		return;
+	}
+	put_for (first, 1)
+		thread_for (holder, 0, t->comm.local_ranks)
+			store_fenced_sys(signal_at_holder(t, holder, signal), copy_of(seq));
 }
 
 #endif

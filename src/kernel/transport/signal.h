@@ -129,20 +129,17 @@ DEV_INLINE void store_release_node(const struct dev_comm *comm, uint64_t *word, 
 		store_release_gpu(word, value);
 }
 
-/* Any one thread: raises one of this rank's signals at a rank of its node. */
-DEV_INLINE void signal_local_rank(const struct transport *t, uint32_t holder, uint32_t signal,
-				  uint64_t seq)
+/* One of this rank's signals, at a rank of its node. */
+DEV_INLINE uint64_t *signal_at_holder(const struct transport *t, uint32_t holder, uint32_t signal)
 {
-	uint64_t *own = own_signal_copy(t, t->comm.rank, signal);
-
-	store_release_node(&t->comm, (uint64_t *)at_holder(&t->comm, holder, own), copy_of(seq));
+	return (uint64_t *)at_holder(&t->comm, holder, own_signal_copy(t, t->comm.rank, signal));
 }
 
-/* The same at all of them. */
+/* Raises it at all of them. */
 DEV_INLINE void signal_local(const struct transport *t, uint32_t signal, uint64_t seq)
 {
 	coop_for (holder, t->comm.local_ranks)
-		signal_local_rank(t, holder, signal, seq);
+		store_release_node(&t->comm, signal_at_holder(t, holder, signal), copy_of(seq));
 }
 
 #endif
