@@ -88,11 +88,11 @@ calls_released 0 2 3 ${TEST_LONG:+$(seq 4 40)}
 calls_relaxed paths 0 2 ${TEST_LONG:+$(seq 3 40)}
 soak a_fault_is_blamed_on_its_rank_and_the_rest_make_a_new_group 2 4 ${TEST_LONG:+0 1 3 5 6 7}
 soak with_masks_the_rest_stay_exact_and_readmit_it 6 ${TEST_LONG:+0 1 2 3 4 5 7}
-mutant calls_released combine/direct.h '/combine_headers_write(coop, span);/{n;d}'
-mutant calls_relaxed dispatch/report.h 's/store_release_gpu/store_after_reads_sys/'
 if [[ -n ${TEST_LONG:-} ]]; then
+	mutant calls_released combine/direct.h '/combine_headers_write(coop, span);/{n;d}'
+	mutant calls_relaxed dispatch/report.h 's/store_release_gpu/store_after_reads_sys/'
 	FERRY_WINDOW_BYTES=2M FAKE_NIC='efa-write nics=8' LD_PRELOAD=$fake sanitized ./ferry_info --selftest -p efa
 	FERRY_WINDOW_BYTES=2M sanitized ./ferry_info --selftest -p tcp
 fi
-rm -r profile mutant
-echo "ThreadSanitizer found nothing, and caught both mutants."
+rm -rf profile mutant
+echo "ThreadSanitizer found nothing${TEST_LONG:+, and caught both mutants}."
