@@ -38,17 +38,18 @@ FABRIC_FILES = src/fabric/endpoint.c src/fabric/endpoint.h src/fabric/immediates
 	src/fabric/rules.c src/fabric/rules.h src/fabric/send.c src/fabric/state.h
 TOPO_FILES = src/topo/deal.c src/topo/deal.h src/topo/lease.c src/topo/lease.h src/topo/topo.c \
 	src/topo/topo.h
-PLAN_FILES = src/plan/chain.c src/plan/chain.h src/plan/items.h \
+PLAN_FILES = src/plan/chain.c src/plan/chain.h src/plan/formats.c src/plan/formats.h src/plan/items.h \
 	src/plan/chunking.c src/plan/chunking.h src/plan/rank_map.c src/plan/rank_map.h \
 	src/plan/route_layout.c src/plan/route_layout.h src/plan/schedule.c src/plan/schedule.h \
 	src/plan/unlisted.c src/plan/unlisted.h src/plan/window_plan.c src/plan/window_plan.h
 KERNEL_FILES = src/kernel/arch.h src/kernel/batch.h src/kernel/chunk.h src/kernel/coop.h \
 	src/kernel/counters.h src/kernel/counts.h src/kernel/echo.h src/kernel/flow.h \
-	src/kernel/fp8.h src/kernel/header.h src/kernel/kernel.h src/kernel/launch.h \
+	src/kernel/floats.h src/kernel/fp8.h src/kernel/header.h src/kernel/kernel.h src/kernel/launch.h \
 	src/kernel/lone.h src/kernel/slices.h src/kernel/masks.h src/kernel/roster.h src/kernel/rows.h src/kernel/shmem.h \
 	src/kernel/spoil.h src/kernel/stamped.h src/kernel/tile.h src/kernel/weights.h \
 	src/kernel/arch/cpu.h src/kernel/arch/cpu_cells.h src/kernel/arch/cpu_coop.h \
-	src/kernel/arch/cpu_rows.h src/kernel/arch/cuda.cuh src/kernel/arch/cuda_cells.cuh \
+	src/kernel/arch/cpu_move.h src/kernel/arch/cpu_sum.h src/kernel/arch/cuda_convert.cuh \
+	src/kernel/dispatch/microscale.h src/kernel/arch/cuda.cuh src/kernel/arch/cuda_cells.cuh \
 	src/kernel/arch/cuda_move.cuh src/kernel/arch/cuda_pieces.cuh src/kernel/arch/cuda_sum.cuh \
 	src/kernel/combine/combine.h src/kernel/combine/direct.h src/kernel/combine/direct_sum.h \
 	src/kernel/combine/final.h src/kernel/combine/grads.h src/kernel/combine/headers.h src/kernel/combine/lend.h \
@@ -83,7 +84,8 @@ API_FILES = src/api/args.c src/api/args.h src/api/budget.c src/api/budget.h src/
 
 # All that nvcc may read, and what it makes of them. The slowest to compile comes first.
 NVCC_INPUTS = $(KERNEL_FILES) $(PROTO_FILES) src/util/arith.h include/ferry.h Makefile
-KERNELS = kernels-full.fatbin kernels-long.fatbin kernels-profiled.fatbin kernels-plain.fatbin
+KERNELS = kernels-full.fatbin kernels-long.fatbin kernels-profiled.fatbin kernels-plain.fatbin \
+	kernels-converting.fatbin
 
 # The tools reach inside, so the code is a library of its own first.
 noinst_LTLIBRARIES = libinner.la
@@ -91,7 +93,7 @@ libinner_la_SOURCES = $(UTIL_FILES) $(CONFIG_FILES) $(PROTO_FILES) $(FABRIC_FILE
 	$(TOPO_FILES) $(PLAN_FILES) $(KERNEL_FILES) src/cpu/arrays.c src/cpu/arrays.h src/cpu/cpu.c \
 	$(PROXY_FILES) $(SETUP_FILES) $(HEALTH_FILES) $(PROFILE_FILES) $(API_FILES)
 libinner_la_CFLAGS = $(AM_CFLAGS) -fvisibility=hidden
-libinner_la_LIBADD = $(HWLOC_LIBS) $(JSON_LIBS) -ldl
+libinner_la_LIBADD = $(HWLOC_LIBS) $(JSON_LIBS) -ldl -lm
 
 libferry_la_SOURCES =
 libferry_la_LIBADD = libinner.la
@@ -169,7 +171,8 @@ endif
 
 noinst_LTLIBRARIES += libcheck.la
 libcheck_la_SOURCES = check/exchange.c check/exchange.h check/expect.c check/job.c \
-	check/job.h check/numbers.h check/reference.c check/reference.h check/stream.c \
+	check/job.h check/numbers.h check/reference.c check/reference.h check/rows.c check/rows.h \
+	check/stream.c \
 	check/stream.h
 libcheck_la_LIBADD = $(CUDART_LIBS) -lm
 
@@ -286,7 +289,7 @@ check_PROGRAMS += ferry_unit
 TESTS += ferry_unit test/support/filters.sh
 ferry_unit_SOURCES = test/support/main.c test/unit/blame.c test/unit/chain.c test/unit/cluster.c \
 	test/unit/cluster.h test/unit/cores.c test/unit/divisors.c test/unit/fabric.c test/support/fakes.c \
-	test/unit/fp8.c test/unit/plan.c test/unit/scale.c test/unit/work.c src/tools/forecast.c
+	test/unit/floats.c test/unit/plan.c test/unit/scale.c test/unit/work.c src/tools/forecast.c
 ferry_unit_LDADD = $(TOOL_LIBS) $(CRITERION_LIBS) -ldl
 
 check_PROGRAMS += ferry_test
@@ -305,7 +308,7 @@ ferry_test_SOURCES = $(TEAM_TESTS) test/api/agreement.c test/api/counters.c test
 	test/api/reuse.c test/api/settings.c test/api/shapes.c test/api/signals.c \
 	test/faults/strangers.c test/api/threads.c test/api/weights.c test/api/wire.c
 ferry_test_SOURCES += test/support/main.c test/tools/trace.c test/api/allocation.c \
-	test/api/arrays.c test/api/direct.c test/api/many.c test/api/stamped.c test/support/inside.c test/support/inside.h
+	test/api/formats.c test/api/arrays.c test/api/direct.c test/api/many.c test/api/stamped.c test/support/inside.c test/support/inside.h
 ferry_test_LDADD = libtrace.la libcheck.la libferry.la $(CRITERION_LIBS) -ldl
 ferry_test_LDFLAGS = -Wl,--export-dynamic-symbol=InitializeInjectionNvtx2
 ferry_test_SOURCES += test/tools/nccl_host.c test/tools/nccl_host.h
@@ -391,11 +394,11 @@ inner-objects:
 lint-flags:
 	@echo $(DEFS) $(DEFAULT_INCLUDES) $(AM_CPPFLAGS) $(AM_CFLAGS)
 
-dist_doc_DATA = LICENSE README.md docs/design.md docs/efa.md docs/faults.md docs/install.md \
+dist_doc_DATA = LICENSE README.md docs/design.md docs/efa.md docs/faults.md docs/formats.md docs/install.md \
 	docs/nccl_ep.md docs/profile.md examples/nccl_ep_layer.c docs/performance.md \
 	docs/providers.md docs/python.md docs/slingshot.md docs/troubleshooting.md docs/usage.md \
 	docs/variables.md docs/verbs.md examples/efa.sbatch examples/moe_layer.c examples/slingshot.sbatch \
-	examples/train_moe.py
+	examples/pretrained_moe.py examples/train_moe.py
 plotsdir = $(docdir)/plots
 dist_plots_DATA = docs/plots/paced.svg docs/plots/rivals.svg docs/plots/scaling.svg \
 	docs/plots/sweep.svg docs/plots/wire.svg docs/plots/report.png

@@ -94,6 +94,9 @@ void ep_describe(struct ep *e, struct exchange *x, enum ep_mode mode)
 	static const ncclEpLayout_t layouts[] = {NCCL_EP_LAYOUT_EXPERT_MAJOR,
 						 NCCL_EP_LAYOUT_RANK_MAJOR, NCCL_EP_LAYOUT_FLAT,
 						 NCCL_EP_LAYOUT_EXPERT_MAJOR};
+	static const ncclDataType_t types[] = {[FERRY_BF16] = ncclBfloat16,
+					       [FERRY_FP16] = ncclFloat16,
+					       [FERRY_FP32] = ncclFloat32};
 	const struct job *job = x->job;
 	size_t slots = job->layout == FERRY_PER_EXPERT ? 0 : job->topk;
 
@@ -112,8 +115,10 @@ void ep_describe(struct ep *e, struct exchange *x, enum ep_mode mode)
 	e->handle_config.dispatch_output_per_expert_alignment = job->align;
 	own(e, IN_IDS, job->id_bytes == 4 ? ncclInt32 : ncclInt64, job->topk);
 	dispatch_describe(e, job, slots);
-	e->combine_in.tokens = received(e, IN_ANSWERS, ncclBfloat16, job->hidden);
-	e->combine_out.tokens = own(e, OUT_SUMS, ncclBfloat16, job->hidden);
+	e->combine_in.tokens = received(e, IN_ANSWERS, types[job->sum_format], job->hidden);
+	e->combine_out.tokens = own(e, OUT_SUMS, types[job->sum_format], job->hidden);
+	if (job->sums == FERRY_FP8_SUMS)
+		e->combine.quant_recipe = NCCL_EP_COMB_QUANT_NVFP4;
 	if (mode == LL_EXPERTS)
 		e->combine_out.topk_weights = own(e, IN_LATE_WEIGHTS, ncclFloat32, job->topk);
 	if (job->grads) {

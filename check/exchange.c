@@ -115,6 +115,14 @@ static size_t most_rows(const struct job *job)
 	return most;
 }
 
+size_t exchange_scale_rows(const struct job *job, size_t rows)
+{
+	const size_t each = job->stride ? job->stride : rows;
+
+	return job->tiled_scales && rows ? (rows + each - 1) / each * ((each + 127) / 128 * 128)
+					 : rows;
+}
+
 /* All ranks allocate what the largest needs, whether or not they use it. */
 static int arrays_open(struct exchange *x)
 {
@@ -122,11 +130,11 @@ static int arrays_open(struct exchange *x)
 	const size_t row_bytes[BUFFERS] = {
 		[OUT_ROWS] = reference_payload_bytes(job) + job->gap_bytes,
 		[OUT_SCALES] = (size_t)reference_scale_count(job) * reference_scale_bytes(job),
-		[IN_ANSWERS] = 2 * (size_t)job->hidden + job->gap_bytes,
+		[IN_ANSWERS] = reference_sum_bytes(job) + job->gap_bytes,
 	};
 	const size_t shift_bytes = (size_t)(job->ranks - 1) * job->array_shift_bytes;
 	const bool any = job->rows_in_place || job->scales_in_place || job->answers_in_place;
-	const size_t rows = any ? most_rows(job) : 0;
+	const size_t rows = any ? exchange_scale_rows(job, most_rows(job)) : 0;
 	int err = 0;
 
 	for (enum buffer_id id = 0; !err && id < BUFFERS; id++) {
@@ -189,7 +197,8 @@ static void dispatch_open(struct exchange *x)
 		.size = sizeof(x->dispatch),
 		.flags = (job->zero_pad ? FERRY_ZERO_PAD : 0) |
 			 (job->global_ids ? FERRY_GLOBAL_IDS : 0) |
-			 (job->all_weights ? FERRY_ALL_WEIGHTS : 0),
+			 (job->all_weights ? FERRY_ALL_WEIGHTS : 0) |
+			 (job->tiled_scales ? FERRY_TILED_SCALES : 0),
 		.out_id_bytes = job->out_id_bytes,
 		.format = job->format,
 		.hidden = job->hidden,
@@ -201,13 +210,16 @@ static void dispatch_open(struct exchange *x)
 		.scales = buffer_open(x, IN_SCALES, tokens, job->scale_count * scale_bytes),
 		.x_stride_bytes = job->gap_bytes ? x_bytes : 0,
 		.out = buffer_open(x, OUT_ROWS, rows, out_bytes),
-		.out_scales = buffer_open(x, OUT_SCALES, rows, scales * scale_bytes),
+		.out_scales = buffer_open(x, OUT_SCALES, exchange_scale_rows(job, rows),
+					  scales * scale_bytes),
 		.out_stride_bytes = job->gap_bytes ? out_bytes : 0,
 		.out_ids = buffer_open(x, OUT_IDS, listed,
 				       (job->out_id_bytes ? job->out_id_bytes : id_bytes) *
 					       row_slots(job)),
 		.out_weights = buffer_open(x, OUT_WEIGHTS, listed, sizeof(float) * row_slots(job)),
 		.out_sources = buffer_open(x, OUT_SOURCES, rows, 2 * sizeof(int32_t)),
+		.global_scale =
+			buffer_open(x, IN_GLOBAL_SCALE, job->global_scale != 0, sizeof(float)),
 	};
 	if (job->column_scales) {
 		x->dispatch.scale_strides = (struct ferry_strides){1, tokens, 0};
@@ -221,12 +233,13 @@ static void combine_open(struct exchange *x)
 	const struct job *job = x->job;
 	size_t tokens = x->route.tokens, rows = x->route.rows,
 	       slot_bytes = sizeof(float) * job->topk;
-	size_t dense = 2 * (size_t)job->hidden, bytes = dense + job->gap_bytes;
+	size_t dense = reference_sum_bytes(job), bytes = dense + job->gap_bytes;
 
 	x->combine = (struct ferry_combine){
 		.size = sizeof(x->combine),
 		.flags = (job->weighted ? FERRY_WEIGHTED : 0) | (job->grads ? FERRY_GRADS : 0) |
 			 (job->late_weights ? FERRY_NEW_WEIGHTS : 0) | job->sums,
+		.format = job->sum_format,
 		.hidden = job->hidden,
 		.x = buffer_open(x, IN_ANSWERS, rows, bytes),
 		.x_stride_bytes = job->gap_bytes ? bytes : 0,

@@ -13,6 +13,7 @@ enum buffer_id {
 	IN_LATE_WEIGHTS,
 	IN_X,
 	IN_SCALES,
+	IN_GLOBAL_SCALE,
 	IN_ANSWERS,
 	IN_GRADS,
 	IN_BIAS_0,
@@ -91,6 +92,9 @@ int exchange_combine(struct exchange *x, uint32_t *call);
 /* These wait for the stream, return how many bytes are wrong, and spoil the outputs again. */
 size_t exchange_check_dispatch(struct exchange *x);
 size_t exchange_check_combine(struct exchange *x);
+
+/* The rows that an array of received scales has room for. */
+size_t exchange_scale_rows(const struct job *job, size_t rows);
 
 /* expect.c: fills `section_rows` and `starts`, and then every buffer's `want`. */
 void expect_sections(struct exchange *x);

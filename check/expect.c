@@ -40,12 +40,27 @@ static void want_id(const struct exchange *x, enum buffer_id id, size_t row, siz
 		want_put(x, id, row, column, &value, sizeof(value));
 }
 
+static void want_tiled_scales(const struct exchange *x, size_t row, const uint8_t *scales)
+{
+	const size_t stride = x->job->stride, words = reference_scale_count(x->job);
+	const size_t r =
+		stride ? row / stride * exchange_scale_rows(x->job, stride) + row % stride : row;
+
+	for (size_t w = 0; w < words; w++)
+		want_put(x, OUT_SCALES, 0, ((r / 128 * words + w) * 32 + r % 32) * 4 + r % 128 / 32,
+			 scales + 4 * w, 4);
+}
+
 static void want_scales(const struct exchange *x, enum buffer_id id, struct ferry_strides s,
 			size_t row, const uint8_t *scales)
 {
 	size_t bytes = reference_scale_bytes(x->job), count = reference_scale_count(x->job);
 	size_t at = s.section ? row / x->job->stride * s.section + row % x->job->stride : row;
 
+	if (id == OUT_SCALES && x->job->tiled_scales) {
+		want_tiled_scales(x, row, scales);
+		return;
+	}
 	for (size_t i = 0; i < count; i++)
 		want_put(x, id, 0, s.column ? at + i * s.column : row * count + i,
 			 scales + i * bytes, bytes);
@@ -98,8 +113,9 @@ static void expect_own(const struct exchange *x, struct token *t)
 	want_put(x, IN_X, t->index, 0, t->x, reference_x_bytes(job));
 	want_scales(x, IN_SCALES, x->dispatch.scale_strides, t->index, t->scales);
 	for (uint32_t nth = 0; nth < job->biases; nth++)
-		token_bias(t, nth, (uint16_t *)want_at(x, IN_BIAS_0 + nth, t->index));
-	token_combine(t, (uint16_t *)want_at(x, OUT_SUMS, t->index));
+		want_put(x, IN_BIAS_0 + nth, t->index, 0, token_bias(t, nth),
+			 reference_sum_bytes(job));
+	token_combine(t, want_at(x, OUT_SUMS, t->index));
 }
 
 /* The slot that a sorted row shows in a column. */
@@ -126,7 +142,7 @@ static void expect_row(const struct exchange *x, struct token *t, uint32_t slot,
 	want_put(x, OUT_ROWS, row, 0, t->payload, reference_payload_bytes(x->job));
 	want_scales(x, OUT_SCALES, x->dispatch.out_scale_strides, row, t->scales);
 	want_put(x, OUT_SOURCES, row, 0, source, sizeof(source));
-	want_put(x, IN_ANSWERS, row, 0, token_answer(t, slot), 2 * (size_t)x->job->hidden);
+	want_put(x, IN_ANSWERS, row, 0, token_answer(t, slot), reference_sum_bytes(x->job));
 	for (uint32_t column = 0; column < (per_expert(x) ? 1 : x->job->topk); column++) {
 		uint32_t shown = per_expert(x)
 					 ? slot
@@ -192,6 +208,7 @@ void expect_buffers(struct exchange *x)
 	memset(want_at(x, OUT_IDS, 0), 0xff,
 	       x->buffers[OUT_IDS].rows * x->buffers[OUT_IDS].row_bytes);
 	memcpy(want_at(x, OUT_STARTS, 0), x->starts, (x->sections + 1) * sizeof(*x->starts));
+	want_put(x, IN_GLOBAL_SCALE, 0, 0, &x->job->global_scale, sizeof(float));
 	if (x->job->zero_pad)
 		expect_padding(x);
 	token_open(&t, x->job);

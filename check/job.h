@@ -26,15 +26,18 @@ struct job {
 
 	/* As in ferry.h. */
 	uint32_t format, scale_count, scale_bytes, layout, align, stride, id_bytes, out_id_bytes;
-	uint32_t biases;
-	uint32_t sums; /* 0, FERRY_NO_NODE_SUM or FERRY_SUM_AT_HOME */
+	uint32_t sum_format, biases;
+	uint32_t sums;	    /* 0, FERRY_NO_NODE_SUM, FERRY_SUM_AT_HOME or FERRY_FP8_SUMS */
+	float global_scale; /* or 0 for none */
 	bool zero_pad, weighted, late_weights, grads, global_ids, all_weights, sorted;
 
 	uint32_t spare_rows; /* beyond those needed */
 	uint32_t rows;	     /* if set, every rank has this many instead */
-	uint32_t gap_bytes;  /* between rows; even */
+	uint32_t gap_bytes;  /* between rows; a multiple of any value's size */
 	bool column_scales;  /* column-major, within each section if there is a stride */
-	bool bare;	     /* ask for no ids or weights */
+	bool as_nccl;	     /* what FERRY_COMBINE=nccl gives */
+	bool tiled_scales;
+	bool bare; /* ask for no ids or weights */
 
 	/*
 	 * The ranks whose received rows, their scales, and whose answers lie in registered arrays.

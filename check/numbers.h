@@ -1,10 +1,12 @@
 /* SPDX-License-Identifier: MIT */
 /*
- * BF16 and E4M3 by their definitions. Inline and without calls, so that loops over rows vectorise.
+ * The narrow floats by their definitions. BF16 and E4M3 fill the benchmarks' rows, so theirs make
+ * no calls, and loops over them vectorise.
  */
 #ifndef FERRY_CHECK_NUMBERS_H
 #define FERRY_CHECK_NUMBERS_H
 
+#include <math.h>
 #include <stdint.h>
 
 union single {
@@ -61,6 +63,50 @@ static inline uint8_t e4m3_nearest(float value)
 	int32_t sign = (int32_t)((union single){.value = value}.bits >> 31) & !nan;
 
 	return (uint8_t)(128 * sign + 8 * binade + steps + nan); /* NaN follows the largest code */
+}
+
+static inline float fp16_value(uint16_t bits)
+{
+	const int exponent = bits >> 10 & 31, fraction = bits & 1023;
+	float size = exponent ? (float)(1024 + fraction) * two_to_the(exponent - 25)
+			      : (float)fraction * 0x1p-24F;
+
+	if (exponent == 31)
+		size = fraction ? NAN : INFINITY;
+	return bits >> 15 ? -size : size;
+}
+
+static inline uint16_t fp16_nearest(float value)
+{
+	const int power = (single_size(value) >> 23) - 127, binade = power > -14 ? power + 14 : 0;
+	const int sign = signbit(value) ? 0x8000 : 0;
+
+	if (isnan(value))
+		return 0x7fff;
+	if (binade >= 30)
+		return (uint16_t)(sign + 0x7c00);
+	return (uint16_t)(sign + 1024 * binade +
+			  (int)rintf(fabsf(value) * two_to_the(24 - binade)));
+}
+
+static inline float e2m1_value(uint8_t code)
+{
+	static const float sizes[] = {0, 0.5F, 1, 1.5F, 2, 3, 4, 6};
+
+	return code & 8 ? -sizes[code & 7] : sizes[code & 7];
+}
+
+static inline uint8_t e2m1_nearest(float value)
+{
+	uint8_t code = 0;
+
+	for (; code < 7; code++) {
+		const float between = (e2m1_value(code) + e2m1_value(code + 1)) / 2;
+
+		if (fabsf(value) < between || (fabsf(value) == between && code % 2 == 0))
+			break;
+	}
+	return signbit(value) ? code + 8 : code;
 }
 
 #endif

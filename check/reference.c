@@ -1,69 +1,8 @@
 /* SPDX-License-Identifier: MIT */
 #include "check/reference.h"
-#include <math.h>
+#include "check/rows.h"
 #include <stdlib.h>
 #include <string.h>
-
-/*
- * A large job's time goes to the functions with this mark. The thread sanitizer cannot start them.
- */
-#if defined(__x86_64__) && defined(__GLIBC__) && !defined(__SANITIZE_THREAD__)
-#define ROW_LOOP __attribute__((target_clones("avx2", "default"))) static
-#else
-#define ROW_LOOP static
-#endif
-
-ROW_LOOP void row_round(uint16_t *to, const float *from, float gain, size_t n)
-{
-	for (size_t i = 0; i < n; i++)
-		to[i] = bf16_nearest(from[i] * gain);
-}
-
-ROW_LOOP void row_add(float *to, const uint16_t *from, float weight, size_t n)
-{
-	for (size_t i = 0; i < n; i++)
-		to[i] += weight * bf16_value(from[i]);
-}
-
-/* Rounds a sum, adds it to the next level's, and empties it. */
-ROW_LOOP void row_carry(float *restrict to, float *restrict from, size_t n)
-{
-	for (size_t i = 0; i < n; i++) {
-		to[i] += bf16_value(bf16_nearest(from[i]));
-		from[i] = 0;
-	}
-}
-
-/* The largest magnitude that is a number. */
-ROW_LOOP float row_largest(const uint16_t *row, size_t n)
-{
-	int16_t largest = 0;
-
-	for (size_t i = 0; i < n; i++) {
-		int16_t size = (int16_t)((row[i] & 0x7fff) > 0x7f80 ? 0 : row[i] & 0x7fff);
-
-		largest = (int16_t)(size > largest ? size : largest);
-	}
-	return bf16_value((uint16_t)largest);
-}
-
-ROW_LOOP void row_quantise(uint8_t *restrict codes, float *restrict values, const uint16_t *row,
-			   float factor, float scale, size_t n)
-{
-	for (size_t i = 0; i < n; i++)
-		codes[i] = e4m3_nearest(bf16_value(row[i]) * factor);
-	for (size_t i = 0; i < n; i++)
-		values[i] = e4m3_value(codes[i]) * scale;
-}
-
-/* What a row stands for, if it is BF16 or opaque bytes. */
-ROW_LOOP void row_widen(float *restrict to, const void *from, bool bytes, size_t n)
-{
-	for (size_t i = 0; bytes && i < n; i++)
-		to[i] = (float)(((const uint8_t *)from)[i] - 128) / 16;
-	for (size_t i = 0; !bytes && i < n; i++)
-		to[i] = bf16_value(((const uint16_t *)from)[i]);
-}
 
 uint32_t reference_first_expert(const struct job *job, uint32_t rank)
 {
@@ -84,19 +23,26 @@ uint32_t reference_owner(const struct job *job, int64_t id)
 
 size_t reference_x_bytes(const struct job *job)
 {
-	return (size_t)job->hidden * (job->format == FERRY_BYTES ? 1 : 2);
+	return (size_t)job->hidden * ferry_format_info(job->format)->given_bits / 8;
 }
 
 size_t reference_payload_bytes(const struct job *job)
 {
-	return (size_t)job->hidden * (job->format == FERRY_BF16 ? 2 : 1);
+	return (size_t)job->hidden * ferry_format_info(job->format)->bits / 8;
+}
+
+size_t reference_sum_bytes(const struct job *job)
+{
+	return (size_t)job->hidden * ferry_format_info(job->sum_format)->bits / 8;
 }
 
 uint32_t reference_scale_count(const struct job *job)
 {
-	if (job->format == FERRY_FP8_UE8M0)
-		return (job->hidden + 511) / 512;
-	return job->format >= FERRY_FP8 ? (job->hidden + 127) / 128 : job->scale_count;
+	const struct ferry_format_info *f = ferry_format_info(job->format);
+
+	if (!f->block)
+		return job->scale_count;
+	return ((job->hidden + f->block - 1) / f->block * f->scale_bits + 31) / 32;
 }
 
 uint32_t reference_scale_bytes(const struct job *job)
@@ -111,7 +57,8 @@ void token_open(struct token *t, const struct job *job)
 	t->payload = host_alloc(reference_payload_bytes(job));
 	t->scales = host_alloc((size_t)reference_scale_count(job) * 4);
 	t->values = host_alloc(job->hidden * sizeof(float));
-	t->answer = host_alloc(job->hidden * sizeof(uint16_t));
+	t->answer = host_alloc(job->hidden * sizeof(float));
+	t->term = host_alloc(job->hidden * sizeof(float));
 	for (int i = 0; i < 3; i++)
 		t->sums[i] = host_alloc(job->hidden * sizeof(float));
 }
@@ -123,6 +70,7 @@ void token_close(struct token *t)
 	free(t->scales);
 	free(t->values);
 	free(t->answer);
+	free(t->term);
 	for (int i = 0; i < 3; i++)
 		free(t->sums[i]);
 }
@@ -162,25 +110,6 @@ static void token_values(const struct token *t, uint32_t purpose, uint16_t *row)
 		row[i] = (uint16_t)((row[i] & 0x87ff) + (113 << 7));
 }
 
-static void block_quantise(struct token *t, uint32_t block)
-{
-	uint32_t first = block * 128, left = t->job->hidden - first, n = left < 128 ? left : 128;
-	const uint16_t *x = (uint16_t *)t->x + first;
-	float largest = fminf(fmaxf(row_largest(x, n), 1e-4F), bf16_value(0x7f7f));
-	float scale = largest * (1.0F / 448), factor = 448 / largest;
-	int power = (int)ceil(log2((double)scale));
-
-	if (t->job->format != FERRY_FP8) {
-		scale = ldexpf(1, power);
-		factor = ldexpf(1, -power);
-	}
-	if (t->job->format == FERRY_FP8_UE8M0)
-		t->scales[block] = (uint8_t)(power + 127);
-	else
-		memcpy(t->scales + block * sizeof(scale), &scale, sizeof(scale));
-	row_quantise(t->payload + first, t->values + first, x, factor, scale, n);
-}
-
 void token_load(struct token *t, uint32_t rank, uint32_t index)
 {
 	const struct job *job = t->job;
@@ -195,18 +124,21 @@ void token_load(struct token *t, uint32_t rank, uint32_t index)
 		token_values(t, 0, t->x);
 	if (job->edit)
 		job->edit(rank, index, t->x);
-	if (job->format >= FERRY_FP8) {
-		for (uint32_t block = 0; block * 128 < job->hidden; block++)
-			block_quantise(t, block);
+	row_widen(t->values, t->x, job->format == FERRY_BYTES ? FERRY_BYTES : FERRY_BF16,
+		  job->hidden);
+	if (ferry_format_info(job->format)->block) {
+		row_quantise(t->values, job->format, job->global_scale ? job->global_scale : 1,
+			     t->payload, t->scales, job->hidden);
 		return;
 	}
+	if (job->format == FERRY_FP16 || job->format == FERRY_FP32)
+		row_round(t->x, job->format, t->values, 1, job->hidden);
 	memcpy(t->payload, t->x, reference_payload_bytes(job));
 	token_random(t, 1, t->scales, (size_t)job->scale_count * reference_scale_bytes(job));
-	row_widen(t->values, t->x, job->format == FERRY_BYTES, job->hidden);
 }
 
 /* Experts scale a row, each by its own gain. They apply the weights too, unless ferry does. */
-const uint16_t *token_answer(struct token *t, uint32_t slot)
+const void *token_answer(struct token *t, uint32_t slot)
 {
 	const struct job *job = t->job;
 	uint32_t rank = reference_owner(job, t->ids[slot]);
@@ -221,7 +153,7 @@ const uint16_t *token_answer(struct token *t, uint32_t slot)
 		if (per_expert ? other == slot : reference_owner(job, t->ids[other]) == rank)
 			weight += t->weights[other];
 	gain *= job->weighted ? 1 : weight;
-	row_round(t->answer, t->values, gain, job->hidden);
+	row_round(t->answer, job->sum_format, t->values, gain, job->hidden);
 	return t->answer;
 }
 
@@ -233,9 +165,33 @@ float token_grad(const struct token *t, uint32_t slot)
 	return t->ids[slot] < 0 ? 0 : (float)(bits + 1) / 256;
 }
 
-void token_bias(const struct token *t, uint32_t nth, uint16_t *row)
+const void *token_bias(struct token *t, uint32_t nth)
 {
-	token_values(t, 2 + nth, row);
+	token_values(t, 2 + nth, t->answer);
+	row_widen(t->term, t->answer, FERRY_BF16, t->job->hidden);
+	row_round(t->answer, t->job->sum_format, t->term, 1, t->job->hidden);
+	return t->answer;
+}
+
+static void term_add(struct token *t, float *to, const void *row, float weight)
+{
+	row_widen(t->term, row, t->job->sum_format, t->job->hidden);
+	row_add(to, t->term, weight, t->job->hidden);
+}
+
+/* Rounds or quantises a sum, adds it to the next level's, and empties it. */
+static void sum_carry(struct token *t, float *to, float *from, bool as_fp8)
+{
+	const size_t n = t->job->hidden;
+
+	if (as_fp8) {
+		row_quantise_sum(from, n);
+		row_add(to, from, 1, n);
+	} else {
+		row_round(t->answer, t->job->sum_format, from, 1, n);
+		term_add(t, to, t->answer, 1);
+	}
+	memset(from, 0, n * sizeof(*from));
 }
 
 /* Level 0 is a slot's rank, and level 1 its node. */
@@ -263,17 +219,17 @@ static void rank_sum(struct token *t, uint32_t last, float *to)
 		float weight = job->weighted ? t->weights[slot] : 1;
 
 		if (slot_part(t, slot, 0) == slot_part(t, last, 0))
-			row_add(t->sums[0], token_answer(t, slot), weight, job->hidden);
+			term_add(t, t->sums[0], token_answer(t, slot), weight);
 	}
-	row_carry(to, t->sums[0], job->hidden);
+	sum_carry(t, to, t->sums[0], false);
 }
 
 static void slots_add(struct token *t, float *to)
 {
 	for (uint32_t slot = 0; slot < t->job->topk; slot++)
 		if (t->ids[slot] >= 0)
-			row_add(to, token_answer(t, slot), t->job->weighted ? t->weights[slot] : 1,
-				t->job->hidden);
+			term_add(t, to, token_answer(t, slot),
+				 t->job->weighted ? t->weights[slot] : 1);
 }
 
 /* Level 1 takes the nodes' sums, and level 0 the ranks'. */
@@ -287,11 +243,33 @@ static void parts_add(struct token *t, int level)
 			    slot_is_last(t, slot, 0))
 				rank_sum(t, slot, t->sums[level ? 1 : 2]);
 		if (level)
-			row_carry(t->sums[2], t->sums[1], t->job->hidden);
+			sum_carry(t, t->sums[2], t->sums[1],
+				  t->job->sums == FERRY_FP8_SUMS &&
+					  slot_part(t, last, 1) != t->job->node_of[t->rank]);
 	}
 }
 
-void token_combine(struct token *t, uint16_t *row)
+/* As NCCL EP's low latency: experts' rows by slot and fused, or ranks' rows by their first slots.
+ */
+static void nccl_add(struct token *t, float *to)
+{
+	const struct job *job = t->job;
+
+	for (uint32_t slot = 0; slot < job->topk; slot++) {
+		bool counts = t->ids[slot] >= 0;
+
+		for (uint32_t earlier = 0; job->layout == FERRY_PER_RANK && earlier < slot;
+		     earlier++)
+			counts &= slot_part(t, earlier, 0) != slot_part(t, slot, 0);
+		if (!counts)
+			continue;
+		row_widen(t->term, token_answer(t, slot), job->sum_format, job->hidden);
+		for (uint32_t i = 0; i < job->hidden; i++)
+			to[i] = fmaf(t->term[i], job->weighted ? t->weights[slot] : 1, to[i]);
+	}
+}
+
+void token_combine(struct token *t, void *row)
 {
 	const struct job *job = t->job;
 	bool several = false;
@@ -299,15 +277,16 @@ void token_combine(struct token *t, uint16_t *row)
 	for (uint32_t rank = 1; rank < job->ranks; rank++)
 		several |= job->node_of[rank] != job->node_of[0];
 	memset(t->sums[2], 0, job->hidden * sizeof(float));
-	for (uint32_t nth = 0; nth < job->biases; nth++) {
-		token_bias(t, nth, row);
-		row_add(t->sums[2], row, 1, job->hidden);
-	}
-	if (job->sums == FERRY_SUM_AT_HOME && (job->weighted || job->layout == FERRY_PER_EXPERT))
+	for (uint32_t nth = 0; nth < job->biases; nth++)
+		term_add(t, t->sums[2], token_bias(t, nth), 1);
+	if (job->as_nccl)
+		nccl_add(t, t->sums[2]);
+	else if (job->sums == FERRY_SUM_AT_HOME &&
+		 (job->weighted || job->layout == FERRY_PER_EXPERT))
 		slots_add(t, t->sums[2]);
 	else
-		parts_add(t, several && !job->sums);
-	row_round(row, t->sums[2], 1, job->hidden);
+		parts_add(t, several && !(job->sums & ~FERRY_FP8_SUMS));
+	row_round(row, job->sum_format, t->sums[2], 1, job->hidden);
 }
 
 size_t reference_remote_copies(const struct job *job, uint32_t rank)

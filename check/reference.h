@@ -16,7 +16,8 @@ struct token {
 	uint8_t *payload, *scales; /* as it arrives */
 	float *values;		   /* what those stand for */
 	float *sums[3];		   /* for a rank, a node and the token */
-	uint16_t *answer;
+	void *answer;
+	float *term;
 };
 
 uint32_t reference_first_expert(const struct job *job, uint32_t rank);
@@ -28,6 +29,9 @@ size_t reference_payload_bytes(const struct job *job);
 uint32_t reference_scale_count(const struct job *job);
 uint32_t reference_scale_bytes(const struct job *job);
 
+/* Of an answer, a bias or a sum. */
+size_t reference_sum_bytes(const struct job *job);
+
 /* The pairs of a token of this rank and another node that wants it. */
 size_t reference_remote_copies(const struct job *job, uint32_t rank);
 
@@ -38,10 +42,10 @@ void token_close(struct token *t);
 void token_load(struct token *t, uint32_t rank, uint32_t index);
 
 /* The row that comes back for a slot: from its expert, or from its rank if rows are per rank. */
-const uint16_t *token_answer(struct token *t, uint32_t slot);
+const void *token_answer(struct token *t, uint32_t slot);
 
 float token_grad(const struct token *t, uint32_t slot);
-void token_bias(const struct token *t, uint32_t nth, uint16_t *row);
-void token_combine(struct token *t, uint16_t *row);
+const void *token_bias(struct token *t, uint32_t nth);
+void token_combine(struct token *t, void *row);
 
 #endif

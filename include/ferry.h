@@ -249,16 +249,39 @@ int ferry_tally(struct ferry_group *group, const struct ferry_route *route, cons
 /* ---- Transfers ---- */
 
 /*
- * The FP8 formats take BF16 and deliver E4M3, with a scale for each 128 columns (the last block
- * may be shorter). With a the block's largest magnitude, at least 1e-4, the scale is a / 448.
+ * A dispatch delivers rows as they are, or takes BF16 and quantises it. Each block of columns then
+ * has a scale, by which its codes are to be multiplied. Below, a is a block's largest magnitude.
+ * Scales of one byte go four to a uint32_t, lowest byte first. docs/formats.md has the errors.
  */
 enum ferry_format {
-	FERRY_BF16,	 /* delivered as it is */
-	FERRY_BYTES,	 /* `hidden` opaque bytes, delivered as they are */
-	FERRY_FP8,	 /* float scales */
-	FERRY_FP8_POW2,	 /* float scales, rounded up to a power of two */
-	FERRY_FP8_UE8M0, /* the same as biased exponents, four to a uint32_t, lowest byte first */
+	FERRY_BF16,
+	FERRY_BYTES, /* `hidden` opaque bytes */
+
+	/* E4M3 in blocks of 128, of which the last may be shorter. a counts as at least 1e-4. */
+	FERRY_FP8,	 /* the scale is a / 448, as a float */
+	FERRY_FP8_POW2,	 /* that, rounded up to a power of two */
+	FERRY_FP8_UE8M0, /* the same as a biased exponent */
+
+	FERRY_FP16,
+	FERRY_FP32,
+
+	/*
+	 * These need a `hidden` that is a multiple of 32, and rows on 16-byte boundaries. A block
+	 * that has a NaN or an infinity gets a NaN as its scale.
+	 */
+	FERRY_MXFP8, /* E4M3 in blocks of 32; scales as in FERRY_FP8_UE8M0, for any a */
+	FERRY_NVFP4, /* E2M1 in blocks of 16, low half first; the scale is a / 6, as E4M3 */
 };
+
+struct ferry_format_info {
+	const char *name;
+	uint32_t given_bits, bits;  /* of a value, as a dispatch takes it and as it delivers it */
+	uint32_t block, scale_bits; /* 0, unless a dispatch quantises to it */
+	uint32_t combines;	    /* 1 if a combine can add up such rows */
+};
+
+/* The table of formats. NULL if there is no such format, as after the last. */
+const struct ferry_format_info *ferry_format_info(uint32_t format);
 
 /* Steps between scales, in scales. All zero is row-major. */
 struct ferry_strides {
@@ -278,9 +301,17 @@ enum ferry_flag {
 	FERRY_GLOBAL_IDS = 256,	 /* dispatch: out_ids count from expert 0 */
 	FERRY_ALL_WEIGHTS = 512, /* dispatch: out_weights has those of other ranks' slots too */
 	FERRY_ROW_WEIGHTS = 1024, /* combine: apply `weights` of the rows, not those of the route */
+	FERRY_FP8_SUMS = 2048,	  /* combine: node sums cross the network as FP8, and lose bits */
+	FERRY_TILED_SCALES = 4096, /* dispatch: out_scales lie in the tiles of a GEMM */
 };
 
-/* `format`, `hidden`, the scales' count and width, and the dtypes are the same on all ranks. */
+/*
+ * `format`, `hidden`, the scales' count and width, and the dtypes are the same on all ranks.
+ *
+ * FERRY_TILED_SCALES takes the place of out_scale_strides, for scales of 4 bytes or words of four
+ * scales. Word w of row r then lies at [r / 128][w][r % 32][r % 128 / 32], so out_scales must hold
+ * a multiple of 128 rows. With a route's stride, each section has such an array.
+ */
 struct ferry_dispatch {
 	uint32_t size;
 	uint32_t flags;
@@ -326,19 +357,28 @@ struct ferry_dispatch {
 	/* One bit of the caller's rides along. The optional output is 1 if any rank's was. */
 	uint32_t vote;
 	int32_t *out_vote;
+
+	/*
+	 * FERRY_NVFP4: optional [1]. It multiplies the scales before they are rounded, so a reader
+	 * divides by it. Outside of 2^-100 to 2^100 it makes them all NaN.
+	 */
+	const float *global_scale;
 };
 
 /*
- * Sums are FP32. A rank adds its rows of a token in slot order and rounds to BF16. With several
- * nodes, a node adds its ranks' sums and rounds. The token's rank adds the biases, then those
- * parts, and rounds. Parts are added in the order of their last slots, so the bits depend on the
- * token and the node layout alone.
+ * Sums are FP32. A rank adds its rows of a token in slot order and rounds to their format. With
+ * several nodes, a node adds its ranks' sums and rounds. The token's rank adds the biases, then
+ * those parts, and rounds. Parts are added in the order of their last slots, so the bits depend on
+ * the token and the node layout alone.
+ *
+ * With FERRY_FP8_SUMS, every node but the token's own quantises its sum instead of rounding it: as
+ * FERRY_FP8 does, except that a counts as at least 2^-100, and that an infinity becomes a NaN.
  *
  * FERRY_NO_NODE_SUM leaves out the node's sum. FERRY_SUM_AT_HOME leaves out the rank's too: the
  * token's rank adds the biases and each slot's row, in slot order, and rounds once. Both give the
  * same bits on any node layout, and send more rows.
  *
- * `hidden` and `flags` are the same on all ranks.
+ * `format`, `hidden` and `flags` are the same on all ranks.
  */
 struct ferry_combine {
 	uint32_t size;
@@ -346,13 +386,13 @@ struct ferry_combine {
 	uint32_t hidden; /* need not be the dispatch's */
 	uint32_t sms;
 
-	const void *x; /* BF16 [rows][hidden], in the places where the dispatch put the tokens */
+	const void *x; /* [rows][hidden], in the places where the dispatch put the tokens */
 	uint64_t x_stride_bytes;
-	const void *bias[2];  /* BF16 [tokens][hidden], dense, optional */
+	const void *bias[2];  /* [tokens][hidden], dense, optional */
 	const float *grads;   /* with FERRY_GRADS: shaped like out_weights of the dispatch */
 	const float *weights; /* FERRY_NEW_WEIGHTS: [tokens][topk]; FERRY_ROW_WEIGHTS: as grads */
 
-	void *out; /* BF16 [tokens][hidden] */
+	void *out; /* [tokens][hidden] */
 	uint64_t out_stride_bytes;
 	float *out_grads; /* with FERRY_GRADS: [tokens][topk], 0 where the id is -1 */
 
@@ -369,7 +409,7 @@ struct ferry_combine {
 
 	/* `x` and its like end this many rows before the route's `rows`, after the last token's. */
 	uint32_t missing_rows;
-	uint32_t reserved;
+	uint32_t format; /* of x, the biases and out: FERRY_BF16, FERRY_FP16 or FERRY_FP32 */
 };
 
 /* For C++, where the functions of these names hide the structs. */

@@ -59,7 +59,8 @@ void bench_wrong(enum mover mover, const char *problem);
 
 /* routing.c */
 void job_make(struct bench *b, const struct trace *t, uint32_t tokens);
-size_t row_bytes(const struct job *job, enum phase phase); /* with its scales */
+size_t row_bytes(const struct job *job, enum phase phase);	/* with its scales */
+size_t wire_row_bytes(const struct job *job, enum phase phase); /* as ferry sends it to a node */
 
 /* Local: adds 1 to counts[part] for each part with an expert of a token. Parts default to ranks. */
 void token_count(const struct job *job, uint32_t rank, uint32_t token, const uint32_t *part_of,

@@ -26,7 +26,9 @@ static const char help[] =
 	"  --hidden N        columns of a token (7168)\n"
 	"  --experts N       of all ranks together (256, or as in the routes)\n"
 	"  --topk N          experts of a token (8, or as in the routes)\n"
-	"  --fp8             dispatch FP8 with scales, not BF16; a combine is always BF16\n"
+	"  --fp8             dispatch FP8 with scales, not BF16\n"
+	"  --combine bf16|fp8\n"
+	"                    how node sums cross the network (bf16)\n"
 	"  --mode decode|prefill|sections\n"
 	"                    decode, the default up to 128 tokens: the dispatch makes the route\n"
 	"                    and quantises, rows are per expert, and the combine applies weights.\n"
@@ -73,6 +75,7 @@ static const struct option flags[] = {
 	{"experts", required_argument, NULL, 'e'},
 	{"topk", required_argument, NULL, 'k'},
 	{"fp8", no_argument, NULL, '8'},
+	{"combine", required_argument, NULL, 'c'},
 	{"mode", required_argument, NULL, 'm'},
 	{"sms", required_argument, NULL, 's'},
 	{"graph", no_argument, NULL, 'g'},
@@ -204,6 +207,8 @@ static int option_read(struct options *o, int flag)
 	switch (flag) {
 	case 'd':
 		return word_read("device", "cpu", "gpu", &o->device);
+	case 'c':
+		return word_read("combine", "bf16", "fp8", &o->combine);
 	case 'm':
 		return mode_read(o);
 	case 't':
@@ -287,6 +292,7 @@ int options_read(struct options *o, int argc, char **argv, bool speak)
 
 	*o = (struct options){.tokens = {DECODE_TOKENS}, .sweep = 1, .hidden = 7168, .iters = 20};
 	o->mode = MODES;
+	o->combine = "bf16";
 	opterr = speaking = speak;
 	while (status == OPTIONS_RUN && (flag = getopt_long(argc, argv, "h", flags, NULL)) != -1)
 		status = option_read(o, flag);

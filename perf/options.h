@@ -42,7 +42,8 @@ enum {
 
 struct options {
 	const char *device, *routes; /* NULL if not given */
-	enum mode mode;		     /* MODES if not given */
+	const char *combine;
+	enum mode mode; /* MODES if not given */
 	uint32_t tokens[MAX_SWEEP], sweep, most_tokens;
 	uint32_t hidden, iters;
 	uint32_t experts, topk, sms, nodes;    /* 0 if not given */

@@ -74,7 +74,7 @@ def paced(figure: Figure, lines: list[Line]) -> None:
     for x in lines:
         if not x["wire_limit_us"] or x["late_weights"] or x["against"]:
             continue
-        if x["nodes"] != lines[0]["nodes"]:
+        if x["nodes"] != lines[0]["nodes"] or x["combine"] != "bf16":
             continue
         for call in CALLS:
             points[call].append((x["tokens"], x[f"{call}_us"]))

@@ -70,6 +70,7 @@ static void json_case(const struct bench *b, const struct ferry_stats *s)
 	print_number("experts", b->job.experts);
 	print_number("topk", b->job.topk);
 	print_bool("fp8", b->o->fp8);
+	print_text("combine", "%s", b->o->combine);
 	print_bool("graph", b->o->graph);
 	print_bool("in_place", b->o->in_place);
 	print_bool("late_weights", b->job.late_weights);
@@ -125,9 +126,10 @@ static void table_head(const struct bench *b, const struct ferry_stats *s)
 	if (s->nodes > 1)
 		printf("# rank 0's NICs %s  signal %s  GPUDirect %s\n", s->nics, s->signal,
 		       s->gpudirect ? "yes" : "no");
-	printf("# hidden %u  dispatch %s  experts %u  topk %u  iters %u  graph %s  in place %s\n",
-	       o->hidden, o->fp8 ? "fp8" : "bf16", b->job.experts, b->job.topk, o->iters,
-	       o->graph ? "yes" : "no", o->in_place ? "yes" : "no");
+	printf("# hidden %u  dispatch %s  combine %s  experts %u  topk %u  iters %u  graph %s  "
+	       "in place %s\n",
+	       o->hidden, o->fp8 ? "fp8" : "bf16", o->combine, b->job.experts, b->job.topk,
+	       o->iters, o->graph ? "yes" : "no", o->in_place ? "yes" : "no");
 	if (o->link_gb_per_s > 0)
 		printf("# the limit is the busiest link's rows at %g GB/s\n", o->link_gb_per_s);
 	else if (b->timed[RAW])

@@ -3,6 +3,7 @@
 #include "check/reference.h"
 #include "perf/bench.h"
 #include <stdlib.h>
+#include <string.h>
 
 enum {
 	CHOSEN_GROUPS = 4, /* as in DeepSeek-V3 */
@@ -102,6 +103,8 @@ void job_make(struct bench *b, const struct trace *t, uint32_t tokens)
 	}
 	if (b->mode == MODE_SECTIONS)
 		job->stride = job->max_tokens = tokens > DECODE_TOKENS ? tokens : DECODE_TOKENS;
+	if (!strcmp(b->o->combine, "fp8"))
+		job->sums = FERRY_FP8_SUMS;
 	if (b->o->in_place)
 		job->rows_in_place = job->scales_in_place = job->answers_in_place = JOB_ALL_RANKS;
 }
@@ -109,8 +112,16 @@ void job_make(struct bench *b, const struct trace *t, uint32_t tokens)
 size_t row_bytes(const struct job *job, enum phase phase)
 {
 	if (phase == COMBINE)
-		return 2 * (size_t)job->hidden;
+		return reference_sum_bytes(job);
 	return reference_payload_bytes(job) + 4 * (size_t)reference_scale_count(job);
+}
+
+size_t wire_row_bytes(const struct job *job, enum phase phase)
+{
+	const struct job fp8 = {.hidden = job->hidden, .format = FERRY_FP8};
+
+	return phase == COMBINE && job->sums == FERRY_FP8_SUMS ? row_bytes(&fp8, DISPATCH)
+							       : row_bytes(job, phase);
 }
 
 void token_count(const struct job *job, uint32_t rank, uint32_t token, const uint32_t *part_of,

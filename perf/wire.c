@@ -47,7 +47,7 @@ void wire_count(struct bench *b)
 	ranks_reduce(&busiest, 1, MPI_MAX);
 	ranks_reduce(&sent, 1, MPI_SUM);
 	for (enum phase phase = DISPATCH; phase <= COMBINE; phase++) {
-		double bytes = (double)row_bytes(&b->job, phase);
+		double bytes = (double)wire_row_bytes(&b->job, phase);
 
 		b->result.least_wire_bytes[phase] = sent * bytes / b->ranks;
 		b->result.busiest_wire_bytes[phase] = busiest * bytes;
@@ -96,7 +96,7 @@ static void burst_plan(struct bench *b, enum phase phase, struct burst *burst)
 
 		if (!writes)
 			continue;
-		bytes = ROUND_UP(DIV_UP(l.rows[node] * row_bytes(&b->job, phase), writes), 64);
+		bytes = ROUND_UP(DIV_UP(l.rows[node] * wire_row_bytes(&b->job, phase), writes), 64);
 		own[g->map.node_infos[node].forwarder] =
 			(struct flow){(uint32_t)MAX(bytes, MIN_WRITE_BYTES), (uint32_t)writes};
 	}

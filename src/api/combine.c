@@ -3,6 +3,7 @@
 #include "api/args.h"
 #include "api/arrays.h"
 #include "api/sized.h"
+#include "plan/formats.h"
 #include "util/error.h"
 
 #define WITHOUT_NODE_SUMS (FERRY_NO_NODE_SUM | FERRY_SUM_AT_HOME)
@@ -10,14 +11,36 @@
 static int combine_copy(const struct ferry_combine *from, struct ferry_combine *c)
 {
 	const uint32_t known = FERRY_WEIGHTED | FERRY_GRADS | FERRY_NEW_WEIGHTS | FERRY_SUM_GRADS |
-			       FERRY_ROW_WEIGHTS | WITHOUT_NODE_SUMS;
+			       FERRY_ROW_WEIGHTS | FERRY_FP8_SUMS | WITHOUT_NODE_SUMS;
 	int err = sized_copy(c, from, SIZED_COMBINE);
 
 	if (!err)
 		err = flags_check(c->flags, known, "combine");
 	if (!err && !c->hidden)
 		err = error_set(EINVAL, "hidden is 0");
+	if (!err && !(ferry_format_info(c->format) && ferry_format_info(c->format)->combines))
+		err = error_set(EINVAL,
+				"format is %u: expected FERRY_BF16, FERRY_FP16 or FERRY_FP32",
+				c->format);
 	return err;
+}
+
+/* What FERRY_COMBINE adds to a call that has not chosen how its sums travel, and can take it. */
+static uint32_t flags_by_setting(const struct comm *comm, const struct route *route,
+				 const struct ferry_combine *c)
+{
+	const uint64_t way = comm->config.settings.number[SET_COMBINE];
+	const bool needs_node_sums =
+		c->ids || c->flags & FERRY_SUM_GRADS || route->flags & FERRY_DROP;
+
+	if (c->flags & (FERRY_FP8_SUMS | WITHOUT_NODE_SUMS))
+		return 0;
+	if (way == COMBINE_IN_FP8)
+		return FERRY_FP8_SUMS;
+	/* Low latency is what has fixed sections. */
+	if (way == COMBINE_AS_NCCL && route->stride && !needs_node_sums)
+		return FERRY_SUM_AT_HOME | FLAG_AS_NCCL;
+	return 0;
 }
 
 static int combine_check_flags(const struct route *route, const struct ferry_combine *c)
@@ -46,6 +69,8 @@ static int combine_check_flags(const struct route *route, const struct ferry_com
 		return error_set(EINVAL, "FERRY_SUM_GRADS needs a route without flags");
 	if (!node_sums && route->flags & FERRY_DROP)
 		return error_set(EINVAL, "FERRY_DROP needs node sums");
+	if (!node_sums && c->flags & FERRY_FP8_SUMS)
+		return error_set(EINVAL, "FERRY_FP8_SUMS needs node sums");
 	if (c->missing_rows > route->rows)
 		return error_set(EINVAL, "missing_rows is %u, but the route's `rows` is %u",
 				 c->missing_rows, route->rows);
@@ -56,17 +81,18 @@ static int combine_check_pointers(const struct comm *comm, const struct route *r
 				  const struct ferry_combine *c)
 {
 	const bool has_tokens = route->tokens, has_rows = route->rows > c->missing_rows;
+	const uint32_t value_bytes = format_value_bytes(c->format);
 	const bool grads = c->flags & FERRY_GRADS;
 	const bool weights = (has_tokens && c->flags & FERRY_NEW_WEIGHTS) ||
 			     (has_rows && c->flags & FERRY_ROW_WEIGHTS);
 	const struct pointer pointers[] = {
-		{"x", c->x, BF16_BYTES, has_rows},
-		{"bias[0]", c->bias[0], BF16_BYTES, false},
-		{"bias[1]", c->bias[1], BF16_BYTES, false},
+		{"x", c->x, value_bytes, has_rows},
+		{"bias[0]", c->bias[0], value_bytes, false},
+		{"bias[1]", c->bias[1], value_bytes, false},
 		{"grads", c->grads, 4, has_rows && grads},
 		{"weights", c->weights, 4, weights},
 		{"ids", c->ids, route->id_bytes, false},
-		{"out", c->out, BF16_BYTES, has_tokens},
+		{"out", c->out, value_bytes, has_tokens},
 		{"out_grads", c->out_grads, 4, has_tokens && grads},
 		{"out_vote", c->out_vote, 4, false},
 		{"wait_ns", c->wait_ns, 8, false},
@@ -81,8 +107,10 @@ static struct chunk_request request_of(const struct comm *comm, const struct ker
 	const struct route *route = &args->route;
 	const bool node_sums = !(c->flags & WITHOUT_NODE_SUMS);
 	struct chunk_request request = {.combines = true,
-					.payload_bytes = (uint64_t)BF16_BYTES * c->hidden};
+					.payload_bytes = format_row_bytes(c->format, c->hidden)};
 
+	if (c->flags & FERRY_FP8_SUMS && comm->map.nodes > 1)
+		request.fp8_columns = c->hidden;
 	/* Unweighted rows that are per rank have no sum before the node's. */
 	request.slots_apart =
 		c->flags & FERRY_SUM_AT_HOME && (route->per_expert || c->flags & FERRY_WEIGHTED);
@@ -106,6 +134,7 @@ static void combine_fill(const struct ferry_combine *c, struct chunk_request req
 {
 	struct call *call = &args->call;
 
+	call->shape[SHAPE_FORMAT] = c->format;
 	call->shape[SHAPE_HIDDEN] = c->hidden;
 	call->shape[SHAPE_FLAGS] = call->flags = c->flags;
 	if (request.slots_apart)
@@ -119,6 +148,8 @@ static void combine_fill(const struct ferry_combine *c, struct chunk_request req
 		.missing_rows = c->missing_rows,
 		.row_values = c->flags & FERRY_ROW_WEIGHTS ? c->weights : c->grads,
 		.out_grads = c->out_grads,
+		.formats = {c->format, !!(c->flags & FLAG_AS_NCCL),
+			    chunking_fp8_row(&args->route, request)},
 	};
 	for (int i = 0; i < BIASES; i++)
 		if (c->bias[i])
@@ -127,8 +158,9 @@ static void combine_fill(const struct ferry_combine *c, struct chunk_request req
 
 static int arrays_describe(const struct ferry_combine *c, struct kernel_args *args)
 {
-	const struct rows in = {"x", c->x, c->x_stride_bytes, c->hidden, BF16_BYTES};
-	const struct rows out = {"out", c->out, c->out_stride_bytes, c->hidden, BF16_BYTES};
+	const uint32_t value_bytes = format_value_bytes(c->format);
+	const struct rows in = {"x", c->x, c->x_stride_bytes, c->hidden, value_bytes};
+	const struct rows out = {"out", c->out, c->out_stride_bytes, c->hidden, value_bytes};
 
 	args->call.aligned = ((uintptr_t)c->bias[0] | (uintptr_t)c->bias[1]) % 16 == 0;
 	if (rows_describe(in, &args->in, &args->call) ||
@@ -167,6 +199,7 @@ int combine_args(const struct comm *comm, const struct ferry_route *route,
 		err = combine_check_pointers(comm, &args->route, &c);
 	if (err)
 		return err;
+	c.flags |= flags_by_setting(comm, &args->route, &c);
 	*sms = c.sms;
 	args->transport.wait_ns = c.wait_ns;
 	if (c.flags & FERRY_NEW_WEIGHTS) {

@@ -3,47 +3,78 @@
 #include "api/args.h"
 #include "api/arrays.h"
 #include "api/sized.h"
+#include "plan/formats.h"
 #include "util/error.h"
+#include <limits.h>
 #include <string.h>
+
+/* The rows that it sends. */
+static struct chunk_request request_of(const struct ferry_dispatch *d)
+{
+	return (struct chunk_request){
+		.payload_bytes = format_row_bytes(d->format, d->hidden),
+		.scale_count = OR_DEFAULT(d->scale_count, format_scale_words(d->format, d->hidden)),
+		.scale_bytes = OR_DEFAULT(d->scale_bytes, 4),
+	};
+}
+
+static int format_check(const struct ferry_dispatch *d)
+{
+	const struct ferry_format_info *format = ferry_format_info(d->format);
+	const struct ferry_strides strides = d->out_scale_strides;
+
+	if (!format)
+		return error_set(EINVAL, "format is %u, which is no enum ferry_format", d->format);
+	if (format_is_microscaled(d->format) && d->hidden % MXFP8_BLOCK)
+		return error_set(EINVAL, "hidden is %u, but %s needs a multiple of %d", d->hidden,
+				 format->name, MXFP8_BLOCK);
+	if (d->global_scale && d->format != FERRY_NVFP4)
+		return error_set(EINVAL, "global_scale is given, but only nvfp4 has one");
+	if (d->scale_bytes == 3 || d->scale_bytes > 4)
+		return error_set(EINVAL, "scale_bytes is %u: expected 1, 2 or 4", d->scale_bytes);
+	if (format->block && (d->scale_count || d->scales || d->scale_bytes % 4))
+		return error_set(EINVAL,
+				 "scales are given, but %s makes its own: "
+				 "send rows that are quantised already as FERRY_BYTES",
+				 format->name);
+	if (d->scales && !d->scale_count)
+		return error_set(EINVAL, "scales are given, but scale_count is 0");
+	if (d->flags & FERRY_TILED_SCALES &&
+	    (d->scale_bytes % 4 || strides.row || strides.column || strides.section))
+		return error_set(
+			EINVAL,
+			"FERRY_TILED_SCALES needs a scale_bytes of 4, and no out_scale_strides");
+	return 0;
+}
 
 static int dispatch_copy(const struct ferry_dispatch *from, struct ferry_dispatch *d)
 {
-	const uint32_t known =
-		FERRY_NEW_ROUTE | FERRY_ZERO_PAD | FERRY_GLOBAL_IDS | FERRY_ALL_WEIGHTS;
+	const uint32_t known = FERRY_NEW_ROUTE | FERRY_ZERO_PAD | FERRY_GLOBAL_IDS |
+			       FERRY_ALL_WEIGHTS | FERRY_TILED_SCALES;
 	int err = sized_copy(d, from, SIZED_DISPATCH);
 
 	if (!err)
 		err = flags_check(d->flags, known, "dispatch");
 	if (!err)
 		err = width_check("out_id_bytes", d->out_id_bytes);
-	if (err)
-		return err;
-	if (!d->hidden)
-		return error_set(EINVAL, "hidden is 0");
-	if (d->format >= FORMATS)
-		return error_set(EINVAL, "format is %u, which is no enum ferry_format", d->format);
-	if (d->scale_bytes == 3 || d->scale_bytes > 4)
-		return error_set(EINVAL, "scale_bytes is %u: expected 1, 2 or 4", d->scale_bytes);
-	if (format_quantises(d->format) && (d->scale_count || d->scales || d->scale_bytes % 4))
-		return error_set(EINVAL, "scales are given, but an FP8 format makes its own: "
-					 "send rows that are quantised already as FERRY_BYTES");
-	if (d->scales && !d->scale_count)
-		return error_set(EINVAL, "scales are given, but scale_count is 0");
-	return 0;
+	if (!err && !d->hidden)
+		err = error_set(EINVAL, "hidden is 0");
+	return err ? err : format_check(d);
 }
 
-/* The rows that it sends. */
-static struct chunk_request request_of(const struct ferry_dispatch *d)
+static struct rows rows_given(const struct ferry_dispatch *d)
 {
-	struct chunk_request request = {
-		.payload_bytes = (uint64_t)d->hidden * format_out_bytes(d->format),
-		.scale_count = d->scale_count,
-		.scale_bytes = OR_DEFAULT(d->scale_bytes, 4),
-	};
+	return (struct rows){"x", d->x, d->x_stride_bytes, d->hidden,
+			     ferry_format_info(d->format)->given_bits / CHAR_BIT};
+}
 
-	if (format_quantises(d->format))
-		request.scale_count = format_scale_words(d->format, d->hidden);
-	return request;
+/* Two codes that share a byte count as one element. */
+static struct rows rows_delivered(const struct ferry_dispatch *d)
+{
+	const uint32_t bytes = DIV_UP(ferry_format_info(d->format)->bits, CHAR_BIT);
+
+	return (struct rows){"out", d->out, d->out_stride_bytes,
+			     (uint32_t)(format_row_bytes(d->format, d->hidden) / bytes), bytes};
 }
 
 static void shape_fill(const struct ferry_dispatch *d, struct call *call)
@@ -86,10 +117,11 @@ static int dispatch_check_pointers(const struct comm *comm, const struct ferry_d
 	const struct pointer pointers[] = {
 		{"ids", d->ids, args->route.id_bytes, sends && args->call.new_route},
 		{"weights", d->weights, 4, false},
-		{"x", d->x, format_in_bytes(d->format), sends},
+		{"x", d->x, rows_given(d).element_bytes, sends},
 		{"scales", d->scales, request.scale_bytes, sends && d->scale_count},
-		{"out", d->out, format_out_bytes(d->format), receives},
+		{"out", d->out, rows_delivered(d).element_bytes, receives},
 		{"out_scales", d->out_scales, request.scale_bytes, receives && request.scale_count},
+		{"global_scale", d->global_scale, 4, false},
 		{"out_ids", d->out_ids, args->dispatch.out_id_bytes, false},
 		{"out_weights", d->out_weights, 4, false},
 		{"out_sources", d->out_sources, 4, false},
@@ -124,6 +156,15 @@ static void scales_describe(struct chunk_request request, const void *scales,
 			strides.section * request.scale_bytes - stride * array->scale_row_step;
 }
 
+/* received_row() adds a row's own place. */
+static void tiles_describe(struct chunk_request request, uint32_t stride, struct array *array)
+{
+	array->scale_row_step = 0;
+	array->scale_column_step = SCALE_TILE_ROWS * sizeof(uint32_t);
+	array->scale_section_gap = DIV_UP((uint64_t)stride, SCALE_TILE_ROWS) * request.scale_count *
+				   array->scale_column_step;
+}
+
 static int section_stride_refuse(const char *name)
 {
 	return error_set(EINVAL, "%s.section is only for the output of a route with a stride",
@@ -132,15 +173,13 @@ static int section_stride_refuse(const char *name)
 
 static int arrays_describe(const struct ferry_dispatch *d, struct kernel_args *args)
 {
-	const struct rows in = {"x", d->x, d->x_stride_bytes, d->hidden,
-				format_in_bytes(d->format)};
-	const struct rows out = {"out", d->out, d->out_stride_bytes, d->hidden,
-				 format_out_bytes(d->format)};
-
 	args->call.aligned = true;
-	if (rows_describe(in, &args->in, &args->call) ||
-	    rows_describe(out, &args->out, &args->call))
+	if (rows_describe(rows_given(d), &args->in, &args->call) ||
+	    rows_describe(rows_delivered(d), &args->out, &args->call))
 		return -EINVAL;
+	if (format_is_microscaled(d->format) && !args->call.aligned)
+		return error_set(EINVAL, "%s needs the rows of x and out on 16-byte boundaries",
+				 ferry_format_info(d->format)->name);
 	if (d->scale_strides.section)
 		return section_stride_refuse("scale_strides");
 	if (d->out_scale_strides.section && !args->route.stride)
@@ -148,6 +187,8 @@ static int arrays_describe(const struct ferry_dispatch *d, struct kernel_args *a
 	scales_describe(request_of(d), d->scales, d->scale_strides, 0, &args->in);
 	scales_describe(request_of(d), d->out_scales, d->out_scale_strides, args->route.stride,
 			&args->out);
+	if (d->flags & FERRY_TILED_SCALES)
+		tiles_describe(request_of(d), args->route.stride, &args->out);
 	return 0;
 }
 
@@ -166,6 +207,7 @@ static void dispatch_fill(const struct ferry_dispatch *d, struct kernel_args *ar
 		.out_weights = d->out_weights,
 		.out_sources = d->out_sources,
 		.out_places = d->out_places,
+		.global_scale = d->global_scale,
 	};
 	if (d->flags & FERRY_GLOBAL_IDS)
 		args->dispatch.first_out_id = args->route.first_expert;

@@ -94,6 +94,11 @@ static void group_report(const struct comm *c)
 		 c->map.rank, c->map.ranks, c->map.node, c->map.nodes,
 		 device_is_gpu(c->device) ? "GPU " : "CPUs", c->device->bus_id,
 		 window_plan_bytes(&c->windows.plan));
+	if (c->config.settings.number[SET_COMBINE] == COMBINE_IN_FP8 && c->map.nodes > 1 &&
+	    !c->map.rank)
+		log_warn(
+			&c->config.log,
+			"FERRY_COMBINE is fp8: sums cross the network in 8 bits, and are not exact");
 }
 
 /* Accepts one that is half built. */

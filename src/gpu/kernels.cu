@@ -27,7 +27,8 @@ DEV_INLINE struct coop_place own_place(const struct kernel_args &args)
 
 KERNEL ferry_dispatch_kernel(const __grid_constant__ struct kernel_args args)
 {
-	dispatch_run(&args, own_shmem(), own_place(args), false);
+	if (BUILD != BUILD_CONVERTING)
+		dispatch_run(&args, own_shmem(), own_place(args), false);
 }
 
 KERNEL ferry_combine_kernel(const __grid_constant__ struct kernel_args args)

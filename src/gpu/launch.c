@@ -19,6 +19,7 @@ IMAGE(plain);
 IMAGE(profiled);
 IMAGE(long);
 IMAGE(full);
+IMAGE(converting);
 IMAGE(echo);
 
 static CUresult kernel_find(CUfunction *kernel, CUmodule module, const char *name)
@@ -53,7 +54,7 @@ static CUresult build_load(struct kernels *k, enum build build)
 		[KERNEL_LOCAL] = "ferry_local_kernel",
 	};
 	const char *const images[BUILDS] = {kernels_plain, kernels_profiled, kernels_long,
-					    kernels_full};
+					    kernels_full, kernels_converting};
 	CUresult r = driver.cuModuleLoadData(&k->module, images[build]);
 
 	for (enum kernel kernel = 0; !r && kernel < KERNELS; kernel++)
@@ -102,6 +103,8 @@ int kernels_load(struct gpu *g, enum build least)
 
 	context_enter(&g->device);
 	r = build_load(&g->builds[BUILD_FULL], BUILD_FULL);
+	if (!r)
+		r = build_load(&g->builds[BUILD_CONVERTING], BUILD_CONVERTING);
 	if (!r && least != BUILD_FULL)
 		r = build_load(&g->builds[BUILD_LONG], BUILD_LONG);
 	if (!r && least != BUILD_FULL)

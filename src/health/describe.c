@@ -10,7 +10,6 @@ static const char *const shape_names[SHAPE_ROW_BYTES + 1] = {
 	[SHAPE_MAX_TOKENS] = "max_tokens",
 	[SHAPE_EXPERTS] = "experts",
 	[SHAPE_TOPK] = "topk",
-	[SHAPE_FORMAT] = "format",
 	[SHAPE_DTYPE] = "the rows' dtype",
 	[SHAPE_HIDDEN] = "hidden",
 	[SHAPE_ROW_BYTES] = "hidden, in bytes,",
@@ -122,7 +121,7 @@ static int flags_describe(const struct fault *f)
 		{FERRY_WEIGHTED, "FERRY_WEIGHTED"},	  {FERRY_GRADS, "FERRY_GRADS"},
 		{FERRY_NEW_WEIGHTS, "FERRY_NEW_WEIGHTS"}, {FERRY_SUM_GRADS, "FERRY_SUM_GRADS"},
 		{FERRY_NO_NODE_SUM, "FERRY_NO_NODE_SUM"}, {FERRY_SUM_AT_HOME, "FERRY_SUM_AT_HOME"},
-		{FERRY_ROW_WEIGHTS, "FERRY_ROW_WEIGHTS"},
+		{FERRY_ROW_WEIGHTS, "FERRY_ROW_WEIGHTS"}, {FERRY_FP8_SUMS, "FERRY_FP8_SUMS"},
 	};
 	const uint32_t differences = f->detail.shape.culprits ^ f->detail.shape.witnesses;
 
@@ -160,6 +159,11 @@ static const char *kind_text(uint32_t kind)
 	return kind < COLLECTIVE_KINDS ? call_kind_names[kind] : "something unknown";
 }
 
+static const char *format_text(uint32_t format)
+{
+	return ferry_format_info(format) ? ferry_format_info(format)->name : "unknown";
+}
+
 static int shape_describe(const struct fault *f)
 {
 	const uint32_t field = f->detail.shape.field;
@@ -169,6 +173,10 @@ static int shape_describe(const struct fault *f)
 	switch (field) {
 	case SHAPE_FLAGS:
 		return flags_describe(f);
+	case SHAPE_FORMAT:
+		return error_set(EINVAL, "format is %s on rank %u, but %s on rank %u",
+				 format_text(culprits), f->culprit, format_text(witnesses),
+				 f->witness);
 	case SHAPE_DTYPE:
 	case SHAPE_SCALE_DTYPE:
 		return error_set(EINVAL, "%s is %s on rank %u, but %s on rank %u",

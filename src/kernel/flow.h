@@ -18,6 +18,7 @@ struct flow {
 	bool is_nested; /* its sums are */
 	bool is_listed; /* a barrier has followed the listing of its moves */
 	uint8_t uncached;
+	const struct sum_formats *formats; /* a combine's */
 };
 
 /* A row and its scales. */
@@ -32,10 +33,15 @@ struct moves {
 	uint8_t copies[GROUP_TOKENS];
 };
 
-/* A sum adds up groups of operands, each rounded to BF16 first. A nested sum's have groups too. */
+/*
+ * A sum adds up groups of operands, each rounded to its format first. A nested sum's have groups
+ * too. The last operand of a group says what becomes of it.
+ */
 enum {
 	ENDS_GROUP = 1,
 	ENDS_INNER = 2,
+	ENDS_IN_FP8 = 4, /* the group is quantised and scaled back, instead of being rounded */
+	IS_FP8 = 8,	 /* so is this operand's row already, which is a group by itself */
 };
 
 struct operand {
@@ -49,6 +55,7 @@ enum sum_kind {
 	SUM_PLAIN,    /* no weights, and one group or only groups of one */
 	SUM_WEIGHTED, /* one group */
 	SUM_GROUPED,
+	SUM_TO_FP8, /* the same, but the result is quantised */
 };
 
 /* Adds up `count` operands from `first`, unless `to` is NULL. */
@@ -103,6 +110,7 @@ DEV_INLINE struct flow flow_of(const struct kernel_args *args, uint32_t rows, ui
 	f.is_listed = f.is_urgent = f.is_nested = false;
 	f.aligned = !IN_FULL(!args->call.aligned);
 	f.uncached = (uint8_t)(ends & args->schedule.uncached);
+	f.formats = &args->combine.formats;
 	return f;
 }
 
@@ -111,7 +119,7 @@ DEV_INLINE struct flow flow_of_tokens(const struct kernel_args *args, uint32_t r
 {
 	struct flow f = flow_of(args, rows, ends | FROM_CALLER);
 
-	if (format_quantises(args->call.shape[SHAPE_FORMAT]))
+	if (format_is_fp8(args->call.shape[SHAPE_FORMAT]))
 		f.format = args->call.shape[SHAPE_FORMAT];
 	return f;
 }
@@ -162,6 +170,22 @@ DEV_INLINE struct row_ref array_row_in(const struct array *array, uint32_t row, 
 		array->scales + (row * array->scale_row_step + section * array->scale_section_gap),
 		array->scale_column_step};
 
+	return ref;
+}
+
+/* A row of a dispatch's output. */
+DEV_INLINE struct row_ref received_row(const struct kernel_args *args, uint32_t row,
+				       uint32_t section)
+{
+	struct row_ref ref = array_row_in(&args->out, row, section);
+
+	if (IN_FULL(args->call.flags & FERRY_TILED_SCALES)) {
+		const uint32_t nth = row - section * args->route.stride,
+			       in_tile = nth % SCALE_TILE_ROWS;
+
+		ref.scales += sizeof(uint32_t) * ((size_t)(nth - in_tile) * args->row.scale_count +
+						  (in_tile % 32 * 4 + in_tile / 32));
+	}
 	return ref;
 }
 

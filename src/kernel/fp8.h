@@ -1,26 +1,10 @@
 /* SPDX-License-Identifier: MIT */
-/* The codes and scales of the FP8 formats, which both devices must work out to the same bits. */
+/* The scales of the FP8 formats, which both devices must work out to the same bits. */
 #ifndef FERRY_KERNEL_FP8_H
 #define FERRY_KERNEL_FP8_H
 
-#include "kernel/arch.h"
+#include "kernel/floats.h"
 #include "proto/format.h"
-
-/*
- * To the nearest E4M3, ties to even, as cvt.rn.satfinite gives it: 448 is the most, and every NaN
- * becomes 0x7f. It has no branch, since GPUs that lack that instruction run it for every value.
- */
-DEV_INLINE uint32_t e4m3_round(float value)
-{
-	uint32_t sign = bits_of(value) >> 24 & 0x80, size = bits_of(value) & 0x7fffffff;
-	uint32_t held = MIN(size, bits_of(448));
-	uint32_t binade = MAX(held & 0x7f800000, bits_of(0x1p-6F));
-	/* Floats 2^20 times as large are spaced as this binade's codes, so the adder rounds. */
-	uint32_t steps = bits_of(float_of(held) + float_of(binade + (20 << 23))) & 0xff;
-	uint32_t code = ((binade - bits_of(0x1p-6F)) >> 20) + steps;
-
-	return size > 0x7f800000 ? 0x7f : sign | code;
-}
 
 struct fp8_scale {
 	float factor; /* applied to the values */
@@ -37,6 +21,21 @@ DEV_INLINE struct fp8_scale fp8_scale_for(float largest, uint32_t format)
 	const struct fp8_scale rounded = {float_of(0x7f000000 - power), float_of(power)};
 
 	return format == FERRY_FP8 ? exact : rounded;
+}
+
+/* A sum may be a gradient, and so is scaled however small it is. `largest` is finite. */
+DEV_INLINE struct fp8_scale fp8_scale_for_sum(float largest)
+{
+	const float bounded = MAX(largest, 0x1p-100F);
+	const struct fp8_scale exact = {quotient_of(448, bounded), bounded * (1.0F / 448)};
+
+	return exact;
+}
+
+/* An infinity in a sum must not pass for a number, since loss scaling looks for those. */
+DEV_INLINE float finite_or_nan(float value)
+{
+	return magnitude_of(value) == FLOAT_INFINITY ? float_of(FLOAT_NAN) : value;
 }
 
 /* `step` is from one word of a row's scales to the next, in bytes. */

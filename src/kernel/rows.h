@@ -32,7 +32,8 @@
 #include "kernel/arch/cuda_sum.cuh"
 #else
 #include "kernel/arch/cpu_cells.h"
-#include "kernel/arch/cpu_rows.h"
+#include "kernel/arch/cpu_move.h"
+#include "kernel/arch/cpu_sum.h"
 #endif
 
 #endif

@@ -70,7 +70,7 @@ struct sum_tables {
 	uint32_t place[GROUP_TOKENS];
 	float grad[GROUP_SLOTS];
 	union {
-		char *partial;
+		const float *partial;
 		int32_t own_row;
 	} grads_in[GROUP_SLOTS];
 };

@@ -153,16 +153,38 @@ ncclResult_t ncclEpDispatch(ncclEpHandle_t handle, const ncclEpDispatchInputs_t 
 	return RESULT;
 }
 
+static uint32_t sum_format_of(unsigned types)
+{
+	if (types == TYPE(ncclFloat16))
+		return FERRY_FP16;
+	return types == FLOATS ? FERRY_FP32 : FERRY_BF16;
+}
+
+/* A node's sum has scales of its own, so those of the experts' rows are only checked. */
+static void recipe_describe(ncclEpHandle_t h, const struct ferry_route *r,
+			    const ncclEpCombineInputs_t *inputs, ncclEpCombQuant_t recipe,
+			    struct ferry_combine *d)
+{
+	struct form scales = received(h, r, FLOATS, 1);
+
+	ARGUMENT(recipe <= NCCL_EP_COMB_QUANT_NVFP4, "quant_recipe is %u", recipe);
+	ARGUMENT(recipe || !inputs->scales, "scales are given without a quant_recipe");
+	if (!recipe || !USAGE(h->fast, "only low latency quantises a combine"))
+		return;
+	(void)OPTIONAL(inputs->scales, &scales);
+	d->flags |= FERRY_FP8_SUMS;
+}
+
 static void sums_describe(ncclEpHandle_t h, const struct ferry_route *r,
 			  const ncclEpCombineInputs_t *inputs,
 			  const ncclEpCombineOutputs_t *outputs, bool backward,
 			  struct ferry_combine *d)
 {
-	struct form out = FORM(~0U, 2, r->tokens, ANY), in,
-		    slots = FORM(FLOATS, 2, r->tokens, r->topk);
+	struct form out = FORM(TYPE(ncclBfloat16) | TYPE(ncclFloat16) | FLOATS, 2, r->tokens, ANY),
+		    in, slots = FORM(FLOATS, 2, r->tokens, r->topk);
 
 	d->out = TENSOR(outputs->tokens, &out);
-	USAGE(out.types == TYPE(ncclBfloat16), "ferry combines only ncclBfloat16");
+	d->format = sum_format_of(out.types);
 	d->hidden = (uint32_t)out.sizes[1];
 	in = received(h, r, out.types, out.sizes[1]);
 	d->x = TENSOR(inputs->tokens, &in);
@@ -196,9 +218,8 @@ ncclResult_t ncclEpCombine(ncclEpHandle_t handle, const ncclEpCombineInputs_t *i
 	if (!GIVEN(handle) || !WITHIN(handle->group) || !GIVEN(inputs) || !GIVEN(outputs))
 		return RESULT;
 	r = route_of(handle, k.pass_direction, out.tokens, in.tokens);
-	USAGE(!k.quant_recipe, "ferry does not quantise a combine: use NCCL_EP_COMB_QUANT_NONE");
-	ARGUMENT(!in.scales, "scales are given without a quant_recipe");
 	sums_describe(handle, &r, &in, &out, k.pass_direction, &d);
+	recipe_describe(handle, &r, &in, k.quant_recipe, &d);
 	if (!RESULT &&
 	    !ferry_ep_note(ferry_combine(handle->group->core, &r, &d, stream,
 					 k.send_only && handle->fast ? &handle->call : NULL)))

@@ -49,7 +49,8 @@ static bool can_offer(const struct kernel_args *args)
 	const struct dev_comm *comm = comm_of(args);
 
 	return comm->nodes == 1 && !comm->masks && args->call.halves == HALF_BOTH &&
-	       (args->call.registered || comm->ranks == 1);
+	       (args->call.registered || comm->ranks == 1) &&
+	       !(args->call.flags & FERRY_TILED_SCALES);
 }
 
 /* The launch that lends the rows must see them returned, so it must have all the steps. */

@@ -1,5 +1,6 @@
 /* SPDX-License-Identifier: MIT */
 #include "plan/chunking.h"
+#include "plan/formats.h"
 #include "proto/header.h"
 #include "util/error.h"
 #include <inttypes.h>
@@ -47,6 +48,27 @@ bool chunking_fits_buffers(const struct chunk_layout *chunk, uint32_t max_tokens
 	return max_tokens && max_tokens <= chunk->buf_slots.n * chunk->tokens;
 }
 
+static uint32_t tail_bytes(const struct route *route, struct chunk_request request)
+{
+	if (!request.combines)
+		return route->topk * (sizeof(uint64_t) + sizeof(float));
+	return request.grads ? route->topk * sizeof(float) : 0;
+}
+
+struct row_layout chunking_fp8_row(const struct route *route, struct chunk_request request)
+{
+	struct row_layout row = {.payload_bytes = request.fp8_columns,
+				 .scale_count = format_scale_words(FERRY_FP8, request.fp8_columns),
+				 .scale_bytes = sizeof(float),
+				 .tail_at = ROUND_UP(request.fp8_columns, 16)};
+
+	if (!request.fp8_columns)
+		return (struct row_layout){0};
+	row.scales_at = row.tail_at + tail_bytes(route, request);
+	row.bytes = ROUND_UP(row.scales_at + row.scale_count * row.scale_bytes, SECTOR_BYTES);
+	return row;
+}
+
 /* A call's sizes, before they are known to fit 32 bits. */
 struct sizes {
 	uint64_t buffer, offer_at, header;
@@ -69,12 +91,11 @@ static struct sizes sizes_of(const struct rank_map *map, const struct window_pla
 	if (map->nodes == 1 && !request.combines)
 		s.header += sizeof(struct offer) + body;
 	s.header = ROUND_UP(s.header, MIN_WRITE_BYTES);
-	s.tail_at = s.scales_at = ROUND_UP(request.payload_bytes, 16);
-	if (!request.combines)
-		s.scales_at += route->topk * (sizeof(uint64_t) + sizeof(float));
-	else if (request.grads)
-		s.scales_at += route->topk * sizeof(float);
+	s.tail_at = ROUND_UP(request.payload_bytes, 16);
+	s.scales_at = s.tail_at + tail_bytes(route, request);
 	s.row = ROUND_UP(s.scales_at + (uint64_t)request.scale_count * request.scale_bytes, align);
+	/* With its scale, a very short row is longer in FP8. */
+	s.row = MAX(s.row, chunking_fp8_row(route, request).bytes);
 	if (request.forwards)
 		s.token_rows = route->topk;
 	return s;

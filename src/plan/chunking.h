@@ -11,6 +11,7 @@ struct chunk_request {
 	uint32_t max_tokens;
 	uint64_t payload_bytes;
 	uint32_t scale_count, scale_bytes;
+	uint32_t fp8_columns; /* of a combine's node sums, if they cross the network as FP8 */
 	bool combines, grads, allows_direct;
 	bool header_weights, forwards, slots_apart; /* as in struct chunk_layout */
 };
@@ -19,6 +20,9 @@ struct chunk_request {
 int chunking_make(const struct rank_map *map, const struct window_plan *window,
 		  const struct route *route, struct chunk_request request, struct row_layout *row,
 		  struct chunk_layout *chunk);
+
+/* The rows of a request's `fp8_columns`. They lie closer together in the same slots. */
+struct row_layout chunking_fp8_row(const struct route *route, struct chunk_request request);
 
 /* Whether a combine's new weights can ride in its headers, if a token's sums take `token_bytes`. */
 bool chunking_fits_weights(const struct window_plan *window, uint32_t max_tokens, uint32_t topk,

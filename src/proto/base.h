@@ -14,9 +14,11 @@
 /* Functions that the kernels call. Compiled as C, they serve CPU ranks and the host. */
 #ifdef __CUDACC__
 #define DEV_INLINE static __device__ __forceinline__
+#define HOST_DEV_INLINE static __host__ __device__ __forceinline__
 #define DEV_NOINLINE static __device__ __noinline__ __attribute__((unused))
 #else
 #define DEV_INLINE static inline
+#define HOST_DEV_INLINE static inline
 #define DEV_NOINLINE static __attribute__((noinline, unused))
 #endif
 

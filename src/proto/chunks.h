@@ -5,7 +5,7 @@
  *   buffer   header | slot 0 | slot 1 | ...
  *   slot     CHUNK_HEAD_BYTES | row 0 | row 1 | ...        (one chunk at a time)
  *   row      payload | dst_index[topk] | weight[topk] | scales       in a dispatch
- *            payload | gradient[topk], if any                        in a combine
+ *            payload | gradient[topk], if any | scales, if FP8       in a combine
  */
 #ifndef FERRY_PROTO_CHUNKS_H
 #define FERRY_PROTO_CHUNKS_H

@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: MIT */
-/* What each enum ferry_format means for the size of a row. */
+/* What the kernels need to know of the formats. plan/formats.c has their table. */
 #ifndef FERRY_PROTO_FORMAT_H
 #define FERRY_PROTO_FORMAT_H
 
@@ -7,33 +7,27 @@
 
 enum {
 	BF16_BYTES = 2,
-	FP8_BLOCK = 128, /* columns that share a scale */
-	FORMATS = FERRY_FP8_UE8M0 + 1,
+	/* Columns that share a scale. */
+	FP8_BLOCK = 128,
+	MXFP8_BLOCK = 32,
+	NVFP4_BLOCK = 16,
+	SCALE_TILE_ROWS = 128, /* see FERRY_TILED_SCALES */
 };
 
-DEV_INLINE bool format_quantises(uint32_t format)
+DEV_INLINE bool format_is_fp8(uint32_t format)
 {
 	return format == FERRY_FP8 || format == FERRY_FP8_POW2 || format == FERRY_FP8_UE8M0;
 }
 
-/* Of an element that a dispatch reads. */
-static inline uint32_t format_in_bytes(uint32_t format)
+HOST_DEV_INLINE bool format_is_microscaled(uint32_t format)
 {
-	return format == FERRY_BYTES ? 1 : BF16_BYTES;
+	return format == FERRY_MXFP8 || format == FERRY_NVFP4;
 }
 
-/* Of an element that it sends and delivers. */
-static inline uint32_t format_out_bytes(uint32_t format)
+/* Of a value that a combine adds up. */
+DEV_INLINE uint32_t format_value_bytes(uint32_t format)
 {
-	return format == FERRY_BF16 ? BF16_BYTES : 1;
-}
-
-/* The 32-bit words of scales that a format which quantises gives a row. */
-static inline uint32_t format_scale_words(uint32_t format, uint32_t hidden)
-{
-	uint32_t blocks = (uint32_t)DIV_UP((uint64_t)hidden, FP8_BLOCK);
-
-	return format == FERRY_FP8_UE8M0 ? DIV_UP(blocks, 4) : blocks;
+	return format == FERRY_FP32 ? 4 : 2;
 }
 
 #endif

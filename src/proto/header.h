@@ -35,7 +35,7 @@ enum shape_field {
 	SHAPE_SCALE_DTYPE,
 	SHAPE_SCALE_COUNT,
 	SHAPE_SCALE_BYTES,
-	SHAPE_FLAGS, /* a combine's, with FLAG_SLOTS_APART */
+	SHAPE_FLAGS, /* a combine's, with those below */
 	SHAPE_ROUTE, /* its id, which the device works out. The host gives the group's part. */
 	SHAPE_FIELDS,
 	SHAPE_ROW_BYTES = SHAPE_FIELDS, /* only in a fault: `hidden`, where that counts bytes */
@@ -43,7 +43,12 @@ enum shape_field {
 
 enum {
 	/* A chunk's `slots_apart` follows from the layout, in which ranks may otherwise differ. */
-	FLAG_SLOTS_APART = 1 << 30
+	FLAG_SLOTS_APART = 1 << 30,
+	/*
+	 * Beside FERRY_SUM_AT_HOME, for the bits of NCCL EP's low latency: a product is not rounded
+	 * before it is added, and ranks' rows go by their first slots.
+	 */
+	FLAG_AS_NCCL = 1 << 29,
 };
 
 /*

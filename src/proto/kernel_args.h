@@ -47,6 +47,13 @@ struct dispatch_args {
 	float *out_weights;
 	int32_t *out_sources, *out_places;
 	int32_t *host_counts; /* tokens by rank, then rows by expert */
+	const float *global_scale;
+};
+
+struct sum_formats {
+	uint32_t values;	   /* enum ferry_format */
+	uint32_t fuses;		   /* a product is not rounded before it is added */
+	struct row_layout fp8_row; /* of a node sum that crosses the network; 0 if none is FP8 */
 };
 
 struct combine_args {
@@ -54,6 +61,7 @@ struct combine_args {
 	uint32_t biases, missing_rows;
 	const float *row_values; /* of each received slot: FERRY_GRADS or FERRY_ROW_WEIGHTS */
 	float *out_grads;
+	struct sum_formats formats;
 };
 
 struct tally_args {
@@ -138,6 +146,14 @@ DEV_INLINE uint32_t token_bytes(const struct row_layout *row)
 	return row->payload_bytes + row->scale_count * row->scale_bytes;
 }
 
+static inline bool needs_converting_build(const struct kernel_args *args)
+{
+	const struct sum_formats *formats = &args->combine.formats;
+
+	return kind_of(args) == CALL_COMBINE && (formats->values != FERRY_BF16 || formats->fuses ||
+						 formats->fp8_row.bytes || !args->call.aligned);
+}
+
 /* Whether a call has code that only the full build holds, whatever its schedule. */
 static inline bool needs_full_build(const struct kernel_args *args)
 {
@@ -145,12 +161,14 @@ static inline bool needs_full_build(const struct kernel_args *args)
 
 	if (!comm_of(args)->regular || args->route.flags || args->chunk.forwards ||
 	    args->transport.wait_ns || call->out_vote ||
-	    call->flags & (FERRY_ROW_WEIGHTS | FERRY_GRADS))
+	    call->flags & (FERRY_ROW_WEIGHTS | FERRY_GRADS | FERRY_TILED_SCALES))
 		return true;
 	if (args->row.payload_bytes && !call->aligned)
 		return true;
 	if (kind_of(args) == CALL_COMBINE)
-		return args->combine.missing_rows;
+		return args->combine.missing_rows || needs_converting_build(args);
+	if (call->moves && format_is_microscaled(call->shape[SHAPE_FORMAT]))
+		return true;
 	return call->late_ids || (call->new_route && route_has_extents(&args->route));
 }
 
@@ -158,6 +176,8 @@ static inline enum build build_of(const struct kernel_args *args)
 {
 	const bool offers = args->schedule.in_place && kind_of(args) != CALL_COMBINE;
 
+	if (kernel_of(args) == KERNEL_COMBINE && needs_converting_build(args))
+		return BUILD_CONVERTING;
 	if (kernel_of(args) == KERNEL_LOCAL || needs_full_build(args))
 		return BUILD_FULL;
 	if (args->schedule.chain == CHAIN_LONG)

@@ -1,6 +1,7 @@
 /* SPDX-License-Identifier: MIT */
 #include "tools/forecast.h"
 #include "plan/chunking.h"
+#include "plan/formats.h"
 #include "plan/route_layout.h"
 #include "plan/schedule.h"
 #include "proto/format.h"
@@ -81,8 +82,8 @@ int forecast_make(const struct question *q, struct forecast *f)
 {
 	static struct paper p;
 	const uint32_t format = q->fp8 ? FERRY_FP8 : FERRY_BF16;
-	const struct chunk_request out = {q->tokens, (uint64_t)q->hidden * format_out_bytes(format),
-					  q->fp8 ? format_scale_words(format, q->hidden) : 0,
+	const struct chunk_request out = {q->tokens, format_row_bytes(format, q->hidden),
+					  format_scale_words(format, q->hidden),
 					  .scale_bytes = sizeof(float)};
 	const struct chunk_request back = {q->tokens, (uint64_t)q->hidden * BF16_BYTES,
 					   .combines = true, .allows_direct = true};

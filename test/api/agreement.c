@@ -47,6 +47,7 @@ Test(agreement, a_combine_fails_on_all_ranks_if_any_flag_differs)
 		DIFFERENCE(FERRY_WEIGHTED),    DIFFERENCE(FERRY_GRADS),
 		DIFFERENCE(FERRY_SUM_GRADS),   DIFFERENCE(FERRY_NO_NODE_SUM),
 		DIFFERENCE(FERRY_SUM_AT_HOME), DIFFERENCE(FERRY_ROW_WEIGHTS),
+		DIFFERENCE(FERRY_FP8_SUMS),
 	};
 
 	for (size_t i = 0; i < LENGTH(differences); i++)

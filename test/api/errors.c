@@ -44,7 +44,7 @@ static void bad_transfers(struct rank *r, struct round_trip *t)
 	BAD_DISPATCH(dispatch, size, 8, "ferry_dispatch.size is 8");
 	BAD_DISPATCH(dispatch, flags, FERRY_GRADS, "which a dispatch does not take");
 	BAD_DISPATCH(dispatch, out_id_bytes, 1, "out_id_bytes is 1");
-	BAD_DISPATCH(dispatch, format, 9, "format is 9");
+	BAD_DISPATCH(dispatch, format, 99, "format is 99");
 	BAD_DISPATCH(dispatch, format, FERRY_FP8, "out_scales is NULL");
 	BAD_DISPATCH(dispatch, hidden, 0, "hidden is 0");
 	BAD_DISPATCH(dispatch, ids, NULL, "ids is NULL");

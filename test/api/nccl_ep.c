@@ -24,12 +24,16 @@ static void backward_dispatch(struct ep_round_trip *p)
 	ep_round_trip_run(p);
 }
 
-/* The variants are plain; FP8 and halves, or eager; forwarded scales and global ids; MXFP8. */
+/*
+ * The variants are plain; FP8, FP16 sums and halves, or eager; forwarded scales, FP32 sums and
+ * global ids; MXFP8 and a quantised combine.
+ */
 static void layouts_run(struct rank *r)
 {
 	for (uint32_t i = 0; i < 4 * EP_MODES; i++) {
 		const uint32_t formats[] = {FERRY_BF16, FERRY_FP8 + i % 2, FERRY_BYTES,
 					    FERRY_BYTES};
+		const uint32_t sum_formats[] = {FERRY_BF16, FERRY_FP16, FERRY_FP32, FERRY_BF16};
 		uint32_t variant = i / EP_MODES;
 		enum ep_mode mode = i % EP_MODES;
 		struct ep_round_trip p;
@@ -41,6 +45,8 @@ static void layouts_run(struct rank *r)
 		p.t.job.id_bytes = variant % 2 ? 4 : 8;
 		p.t.job.global_ids = variant == 2;
 		p.t.job.grads = variant % 2;
+		p.t.job.sum_format = sum_formats[variant];
+		p.t.job.sums = variant == 3 && mode < HT_FLAT ? FERRY_FP8_SUMS : 0;
 		p.t.job.rows = variant == 1 ? 0 : p.t.job.rows;
 		/* With eager outputs, rank 3's are empty. */
 		for (size_t at = 0; variant == 1 && at < job_slots(&p.t.job, r->ranks, 0); at++)

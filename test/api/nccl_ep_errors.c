@@ -121,9 +121,9 @@ static void bad_transfers(struct rank *r, struct ep *e)
 	BAD(e->combine_in.topk_weights, &x->t, ep_combine(e), Argument,
 	    "a forward combine takes no");
 	BAD(e->combine.quant_recipe, NCCL_EP_COMB_QUANT_NVFP4, ep_combine(e), Usage,
-	    "does not quantise a combine");
-	BAD(e->tensors[OUT_SUMS].t.datatype, ncclFloat32, ep_combine(e), Usage,
-	    "only ncclBfloat16");
+	    "only low latency quantises");
+	BAD(e->tensors[OUT_SUMS].t.datatype, ncclFloat64, ep_combine(e), Argument,
+	    "outputs->tokens cannot have datatype");
 }
 
 static void bad_halves(struct rank *r, struct ep *e)

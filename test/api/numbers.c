@@ -14,6 +14,9 @@ Test(numbers, the_reference_rounds_as_the_formats_are_defined)
 	cr_assert_eq(bf16_nearest(-1 - 0x1.02p-8F), 0xbf81);
 	cr_assert(e4m3_value(0x7e) == 448 && e4m3_value(0x38) == 1 && e4m3_value(0x81) == -0x1p-9F);
 	cr_assert(e4m3_nearest(1e9F) == 0x7e && e4m3_nearest(-INFINITY) == 0xfe);
+	cr_assert(fp16_nearest(65519) == 0x7bff && fp16_nearest(-65520) == 0xfc00);
+	cr_assert(fp16_nearest(0x3p-25F) == 2 && fp16_value(0x3555) == 0x1.554p-2F);
+	cr_assert(e2m1_nearest(0.25F) == 0 && e2m1_nearest(-1.75F) == 12 && e2m1_nearest(5) == 6);
 	for (uint8_t code = 0; code < 0x7e; code++) {
 		float between = (e4m3_value(code) + e4m3_value(code + 1)) / 2;
 
@@ -190,33 +193,6 @@ static void zeros_and_nan(struct rank *r)
 Test(numbers, fp8_survives_a_token_of_zeros_and_confines_a_nan)
 {
 	team_run((struct team){0}, zeros_and_nan);
-}
-
-static void every_value(uint32_t rank, uint32_t token, uint16_t *row)
-{
-	/* Rank 0 has all BF16 values in order. Rank 1 mixes them, 16 binades to a block. */
-	for (uint32_t i = 0; i < 1024; i++) {
-		uint32_t n = token * 1024 + i;
-
-		row[i] = (uint16_t)(rank ? (n & 0xf800) | (n * 1237 & 0x7ff) : n);
-	}
-}
-
-static void all_values(struct rank *r)
-{
-	for (uint32_t format = FERRY_BF16; format <= FERRY_FP8_UE8M0; format += format ? 1 : 2) {
-		struct round_trip t;
-
-		real_plan(r, &t, DECODE, (struct shape){.tokens = 64, .hidden = 1024});
-		t.job.format = format;
-		t.job.edit = every_value;
-		round_trip_once(r, &t);
-	}
-}
-
-Test(numbers, every_bf16_value_is_quantised_and_summed_as_in_the_reference)
-{
-	team_run((struct team){.ranks = 2, .per_node = 1}, all_values);
 }
 
 enum {

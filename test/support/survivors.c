@@ -113,7 +113,7 @@ static bool sum_is(struct token *token, uint32_t without, const char *sum, const
 {
 	const struct job *job = token->job;
 	const int64_t *whole = token->ids;
-	uint16_t *row = host_alloc(job->hidden * sizeof(*row));
+	void *row = host_alloc(reference_sum_bytes(job));
 	int64_t ids[FERRY_MAX_TOPK];
 	bool equal = true;
 
@@ -126,7 +126,7 @@ static bool sum_is(struct token *token, uint32_t without, const char *sum, const
 	for (uint32_t slot = 0; job->grads && slot < job->topk; slot++)
 		equal &= grads[slot] == token_grad(token, slot);
 	token->ids = whole;
-	equal &= !memcmp(row, sum, job->hidden * sizeof(*row));
+	equal &= !memcmp(row, sum, reference_sum_bytes(job));
 	free(row);
 	return equal;
 }

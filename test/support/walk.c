@@ -50,6 +50,31 @@ static void arrays_draw(uint64_t state, struct job *job)
 	job->array_shift_bytes = random_below(&state, 100) * (one_in(&state, 4) ? 4 : 16);
 }
 
+/* Some jobs trade the formats that they have drawn for those that only the full build holds. */
+static void formats_draw(uint64_t state, struct job *job)
+{
+	if (one_in(&state, 3))
+		job->sum_format = one_in(&state, 2) ? FERRY_FP16 : FERRY_FP32;
+	if (!job->sums && one_in(&state, 3))
+		job->sums = FERRY_FP8_SUMS;
+	if (job->format == FERRY_BF16 && one_in(&state, 2))
+		job->format = job->sum_format;
+	if (job->sum_format == FERRY_FP32) {
+		job->hidden = (job->hidden + 1) / 2;
+		job->gap_bytes *= 2;
+	}
+	if (ferry_format_info(job->format)->block && one_in(&state, 2)) {
+		job->format = one_in(&state, 2) ? FERRY_MXFP8 : FERRY_NVFP4;
+		job->hidden = (job->hidden + 31) / 32 * 32;
+		job->gap_bytes *= 8;
+		job->array_shift_bytes *= 4;
+	}
+	if (job->format == FERRY_NVFP4 && one_in(&state, 2))
+		job->global_scale = (float)(1 + random_below(&state, 100000)) / 97;
+	job->tiled_scales = job->column_scales && job->scale_bytes % 4 == 0 && one_in(&state, 2);
+	job->column_scales &= !job->tiled_scales;
+}
+
 /* Every rank draws the same job. With the default window, most are such as may be stamped. */
 static void round_trip_draw(struct rank *r, uint64_t *state, struct round_trip *t, bool small)
 {
@@ -96,6 +121,8 @@ static void round_trip_draw(struct rank *r, uint64_t *state, struct round_trip *
 		job->grads = job->sorted = false;
 	}
 	arrays_draw(job->seed, job);
+	if (!for_boxes && one_in(state, 2))
+		formats_draw(~job->seed, job);
 }
 
 struct team team_draw(uint64_t *state, uint32_t least_ranks, uint32_t nodes[MOST_RANKS])

@@ -3,7 +3,8 @@
 #ifndef FERRY_KERNEL_ARCH_CPU_CELLS_H
 #define FERRY_KERNEL_ARCH_CPU_CELLS_H
 
-#include "kernel/arch/cpu_rows.h"
+#include "kernel/arch/cpu_move.h"
+#include "kernel/arch/cpu_sum.h"
 
 /* The data of a piece's cells. */
 struct piece {
@@ -49,8 +50,11 @@ DEV_INLINE struct flow piece_flow(struct flow f, uint32_t nth, uint32_t scales)
 
 DEV_INLINE uint32_t scales_of_piece(struct flow f)
 {
-	return format_quantises(f.format) ? format_scale_words(f.format, PIECE_BYTES)
-					  : PIECE_SCALE_CELLS;
+	const uint32_t blocks = PIECE_BYTES / FP8_BLOCK;
+
+	if (!format_is_fp8(f.format))
+		return PIECE_SCALE_CELLS;
+	return f.format == FERRY_FP8_UE8M0 ? DIV_UP(blocks, 4) : blocks;
 }
 
 DEV_INLINE struct row_ref row_from_piece(struct flow f, struct row_ref row, uint32_t nth)
@@ -69,7 +73,7 @@ DEV_INLINE void piece_post(struct flow f, struct row_ref from, uint32_t nth, str
 
 	if (lane())
 		return;
-	if (format_quantises(f.format))
+	if (format_is_fp8(f.format))
 		row_quantise(own, (const uint16_t *)from.row + (size_t)nth * PIECE_BYTES, &copy, 1);
 	else
 		row_copy(own, row_from_piece(f, from, nth), copy);
@@ -98,8 +102,8 @@ DEV_INLINE void sum_post(struct flow f, const struct operand *operands, struct s
 
 	if (lane())
 		return;
-	columns_sum(operands, sum, false, nth * PIECE_BYTES / BF16_BYTES, bytes / BF16_BYTES,
-		    p.values);
+	columns_sum(f, operands, sum,
+		    (struct columns){nth * PIECE_BYTES / BF16_BYTES, bytes / BF16_BYTES}, p.values);
 	cells_store((uint64_t *)sum.to + (size_t)nth * PIECE_STRIPS * STRIP_CELLS,
 		    PIECE_STRIPS * STRIP_CELLS, f.stamp, &p);
 }
@@ -122,8 +126,8 @@ DEV_INLINE uint32_t sum_fetch(struct flow f, const struct operand *operands, str
 	}
 	sum.first = 0;
 	if (!lane() && !stale)
-		columns_sum(fetched, sum, false, 0, bytes / BF16_BYTES,
-			    (uint16_t *)(sum.to + (size_t)nth * STRIP_BYTES));
+		columns_sum(f, fetched, sum, (struct columns){0, bytes / BF16_BYTES},
+			    sum.to + (size_t)nth * STRIP_BYTES);
 	return warp_bits(stale);
 }
 

@@ -27,15 +27,13 @@ enum {
 #define LOG_WAIT_NS UINT64_C(5000000000)
 #define TRAP_TURN_NS UINT64_C(500000000)
 
-/* The small builds for sm_100 read it at each use, or they would spill what follows from it. */
+/* Some builds read it at each use, or they would spill what follows from it. */
 DEV_INLINE uint32_t tid(void)
 {
 	uint32_t x = threadIdx.x;
 
-#if __CUDA_ARCH__ >= 1000
-	if (!HAS_LONG_CHAIN)
+	if (BUILD >= BUILD_FULL || (IS_SHORT_OF_REGISTERS && !HAS_LONG_CHAIN))
 		asm volatile("mov.u32 %0, %%tid.x;" : "=r"(x));
-#endif
 	return x;
 }
 

@@ -3,10 +3,7 @@
 #ifndef FERRY_KERNEL_ARCH_CUDA_MOVE_CUH
 #define FERRY_KERNEL_ARCH_CUDA_MOVE_CUH
 
-#include "kernel/arch/cuda_pieces.cuh"
-#include "kernel/fp8.h"
-#include <cuda_bf16.h>
-#include <cuda_fp8.h>
+#include "kernel/arch/cuda_convert.cuh"
 
 enum {
 	QUANTISE_VECS = 4,
@@ -153,35 +150,19 @@ DEV_INLINE __nv_bfloat162 vec_largest(uint4 v)
 		       __hmax2(__habs2(pair_of(v.z)), __habs2(pair_of(v.w))));
 }
 
-/* The largest magnitude in a block, of which each of eight threads holds 16 values. NaNs lose. */
-DEV_INLINE float block_largest(uint4 low, uint4 high)
+/* The largest magnitude of a thread's 16 values. NaNs lose. */
+DEV_INLINE float vecs_largest(uint4 low, uint4 high)
 {
 	__nv_bfloat162 pair = __hmax2(vec_largest(low), vec_largest(high));
-	float largest = fmaxf(fmaxf(__low2float(pair), __high2float(pair)), 0);
 
-	UNROLL
-	for (uint32_t other = 1; other < 8; other *= 2)
-		largest = fmaxf(largest, __shfl_xor_sync(~0U, largest, other));
-	return largest;
+	return fmaxf(fmaxf(__low2float(pair), __high2float(pair)), 0);
 }
 
-/* Four values of a vector, from value i, as E4M3. Below sm_89, CUDA's own goes through doubles. */
-DEV_INLINE uint32_t quad_quantise(uint4 v, uint32_t i, float factor)
+/* Four values of a vector, from value i. */
+DEV_INLINE float4 vec_quad(uint4 v, uint32_t i)
 {
-#if __CUDA_ARCH__ >= 890
-	return __nv_fp8x4_e4m3(make_float4(vec_value(v, i) * factor, vec_value(v, i + 1) * factor,
-					   vec_value(v, i + 2) * factor,
-					   vec_value(v, i + 3) * factor))
-		.__x;
-#else
-	uint32_t codes = 0;
-
-	/* __fmul_rn() keeps the product from being fused with the sum that rounds it. */
-	UNROLL
-	for (uint32_t n = 0; n < 4; n++)
-		codes |= e4m3_round(__fmul_rn(vec_value(v, i + n), factor)) << 8 * n;
-	return codes;
-#endif
+	return make_float4(vec_value(v, i), vec_value(v, i + 1), vec_value(v, i + 2),
+			   vec_value(v, i + 3));
 }
 
 /*
@@ -204,13 +185,15 @@ DEV_INLINE void codes_read(struct cut cut, struct piece *p, struct flow f, const
 	UNROLL
 	for (uint32_t u = 0; u < cut.vecs; u++) {
 		const uint4 low = values[2 * u], high = values[2 * u + 1];
-		const struct fp8_scale s = fp8_scale_for(block_largest(low, high), f.format);
+		const struct fp8_scale s =
+			fp8_scale_for(block_largest(vecs_largest(low, high)), f.format);
 
 		if (u == own && p->first_scale * FP8_BLOCK < f.bytes)
 			p->scales[0] = bits_of(s.scale);
-		p->v[u] = make_uint4(
-			quad_quantise(low, 0, s.factor), quad_quantise(low, 4, s.factor),
-			quad_quantise(high, 0, s.factor), quad_quantise(high, 4, s.factor));
+		p->v[u] = make_uint4(quad_quantise(vec_quad(low, 0), s.factor),
+				     quad_quantise(vec_quad(low, 4), s.factor),
+				     quad_quantise(vec_quad(high, 0), s.factor),
+				     quad_quantise(vec_quad(high, 4), s.factor));
 	}
 }
 

@@ -7,8 +7,7 @@
 #ifndef FERRY_KERNEL_ARCH_CUDA_SUM_CUH
 #define FERRY_KERNEL_ARCH_CUDA_SUM_CUH
 
-#include "kernel/arch/cuda_pieces.cuh"
-#include <cuda_bf16.h>
+#include "kernel/arch/cuda_convert.cuh"
 
 enum {
 	SUM_LOADS = 16, /* in flight, for a thread */
@@ -16,19 +15,6 @@ enum {
 	GROUPED_OPERANDS = SHORT_OPERANDS - (IS_SHORT_OF_REGISTERS && HAS_LONG_CHAIN),
 	DIRECT_OPERANDS = HAS_LONG_CHAIN ? 4 : SHORT_OPERANDS, /* the larger builds would spill */
 };
-
-DEV_INLINE uint32_t pair_round(float low, float high)
-{
-	__nv_bfloat162_raw pair = __floats2bfloat162_rn(low, high);
-
-	return pair.x | (uint32_t)pair.y << 16;
-}
-
-DEV_INLINE uint4 vec_round(const float *f)
-{
-	return make_uint4(pair_round(f[0], f[1]), pair_round(f[2], f[3]), pair_round(f[4], f[5]),
-			  pair_round(f[6], f[7]));
-}
 
 /* Two BF16 add up to what their FP32 sum rounds to. Adding 0 does what starting from 0 does. */
 DEV_INLINE uint4 vec_add_bf16(uint4 a, uint4 b)
@@ -322,7 +308,7 @@ DEV_NOINLINE void rows_sum_aligned(struct flow f, uint32_t operands_at, uint32_t
 	}
 }
 
-/* Any sums, a vector at a time. */
+/* Sums of any kind, a vector at a time. */
 DEV_INLINE void rows_sum_any(struct flow f, const struct operand *operands, const struct sum *sums,
 			     struct share share, enum access how, uint32_t most, bool nested)
 {
@@ -335,12 +321,6 @@ DEV_INLINE void rows_sum_any(struct flow f, const struct operand *operands, cons
 	}
 }
 
-DEV_NOINLINE void rows_sum_ragged(struct flow f, const struct operand *operands,
-				  const struct sum *sums, struct share share)
-{
-	rows_sum_any(f, operands, sums, share, RAGGED, 1, true);
-}
-
 DEV_INLINE void rows_sum(struct flow f, const struct operand *operands, const struct sum *sums,
 			 struct share share)
 {
@@ -349,8 +329,8 @@ DEV_INLINE void rows_sum(struct flow f, const struct operand *operands, const st
 	 * load and store there two more instructions, which wait for each other.
 	 */
 	coop_sync();
-	if (!f.aligned)
-		rows_sum_ragged(f, operands, sums, share);
+	if (BUILD == BUILD_CONVERTING)
+		rows_sum_converting(f, operands, sums, share);
 	else if (!HAS_LONG_CHAIN && f.is_urgent &&
 		 f.bytes <= share.of * COOP_THREADS * access_bytes(NARROW))
 		rows_sum_any(f, operands, sums, share, NARROW, DIRECT_OPERANDS, true);

@@ -158,13 +158,13 @@ DEV_INLINE void rank_sums_list_direct(const struct coop *coop, struct slice s)
 	batch_for (b, &coop->args->route, 0, s.n) {
 		struct pick picks[LANE_TURNS] = {{0, 0, 0}};
 		struct term terms[LANE_TURNS] = {no_term()};
-		char *rows[LANE_TURNS] = {NULL};
+		struct sum places[LANE_TURNS] = {{NULL, 0, 0, 0}};
 
 		terms_pick(coop, s, b, picks, terms);
 		slot_for (p, b)
-			rows[lane_turn(p)] = pick_row(coop, picks[lane_turn(p)]);
+			places[lane_turn(p)].to = pick_row(coop, picks[lane_turn(p)]);
 		terms_add_own(coop->args, b, terms);
-		terms_list_to(coop, s, b, terms, rows);
+		terms_list_to(coop, s, b, terms, places);
 	}
 }
 

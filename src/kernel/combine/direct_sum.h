@@ -60,6 +60,9 @@ DEV_INLINE void answers_find(const struct kernel_args *args, struct slice s, str
 		a->buffer = buffer_from_source(&args->transport, a->rank);
 		term->kind = TERM_PARTIAL;
 		term->last = comm_of(args)->nodes > 1 ? a->node_last : a->rank_last;
+		/* The rows have come whole, but a token's bits must not depend on its batch. */
+		if (crosses_in_fp8(args, nodes[lane_turn(p)] != comm_of(args)->node))
+			term->fp8 = ENDS_IN_FP8;
 		term->adds = bits_of(term->weight) != WEIGHT_DROPPED;
 		term->row =
 			direct_row(args, a->buffer, bits_before(sent & of_rank[lane_turn(p)], p));
@@ -92,7 +95,7 @@ DEV_INLINE void operands_nest(const struct coop *coop, struct batch b, const str
 					  rank.group >> p == 1 ? (uint32_t)ENDS_INNER : 0};
 
 		if ((earlier | 1U << p) == node.group)
-			operand.ends = ENDS_GROUP;
+			operand.ends = ENDS_GROUP | term.fp8;
 		if (term.adds)
 			coop->shmem->sum.operand[first_operand(route, slot) +
 						 bit_count(node.before | earlier)] = operand;

@@ -55,15 +55,18 @@ DEV_INLINE void terms_of_nodes(const struct coop *coop, uint32_t chunk, struct s
 		rows_forwarded(b, terms, nodes, rows);
 	slot_for (p, b) {
 		struct term *term = &terms[lane_turn(p)];
+		const uint32_t node = nodes[lane_turn(p)];
+		const bool is_fp8 = crosses_in_fp8(args, node != comm_of(args)->node);
+		const uint32_t at = row_at(args, chunk_buf_slot(&args->chunk, chunk), 0) +
+				    rows[lane_turn(p)] * sum_layout(args, is_fp8)->bytes;
 
 		/* A mask may be new, and a token must lose all of a rank's slots or none. */
 		if (!(lost & same[lane_turn(p)]))
 			term_make_partial(slot_of(b, p), term->last,
-					  buffer_for_node(&args->transport, nodes[lane_turn(p)],
-							  RECV_BUFFER) +
-						  row_at(args, chunk_buf_slot(&args->chunk, chunk),
-							 rows[lane_turn(p)]),
+					  buffer_for_node(&args->transport, node, RECV_BUFFER) + at,
 					  term);
+		if (is_fp8)
+			term->fp8 = IS_FP8;
 	}
 }
 

@@ -5,9 +5,14 @@
 
 #include "kernel/combine/terms.h"
 
-DEV_INLINE float *row_grads(const struct kernel_args *args, char *row)
+DEV_INLINE float *row_grads(const struct kernel_args *args, char *row, bool is_fp8)
 {
-	return (float *)(row + args->row.tail_at);
+	return (float *)(row + sum_layout(args, is_fp8)->tail_at);
+}
+
+DEV_INLINE float *term_grads(const struct kernel_args *args, struct term term)
+{
+	return row_grads(args, term.row, term.fp8 == IS_FP8);
 }
 
 /* For a warp: gives each slot the sum of what all ranks have for it, this one's first. */
@@ -23,8 +28,8 @@ DEV_INLINE void grads_add_up(const struct coop *coop, struct batch b, const stru
 
 		if (term.kind == TERM_OWN)
 			tables->grads_in[first + p].own_row = term.own_row;
-		else
-			tables->grads_in[first + p].partial = term.row;
+		else if (term.kind == TERM_PARTIAL)
+			tables->grads_in[first + p].partial = term_grads(args, term);
 		own |= vote(term.kind == TERM_OWN, p);
 		partials |= vote(term.kind == TERM_PARTIAL && term.adds, p);
 	}
@@ -43,8 +48,7 @@ DEV_INLINE void grads_add_up(const struct coop *coop, struct batch b, const stru
 				slot.k);
 		ROLLED
 		for (uint32_t rest = partials & slot.siblings; rest; rest &= rest - 1)
-			grad += row_grads(
-				args, tables->grads_in[first + lowest_bit(rest)].partial)[slot.k];
+			grad += tables->grads_in[first + lowest_bit(rest)].partial[slot.k];
 		tables->grad[first + p] = grad;
 	}
 }
@@ -66,7 +70,7 @@ DEV_INLINE void grads_list(const struct coop *coop, struct batch b, const struct
 		if (term.kind == TERM_OWN)
 			grad = row_value(args, (size_t)term.own_row, k);
 		else if (term.kind == TERM_PARTIAL)
-			grad = row_grads(args, term.row)[k];
+			grad = term_grads(args, term)[k];
 		coop->shmem->sum.grad[b.first * args->route.topk + p] = grad;
 	}
 }
@@ -80,10 +84,10 @@ DEV_INLINE void grads_send(const struct coop *coop, struct slice s, uint32_t tok
 	coop_for (p, s.n * token_sums * args->route.topk) {
 		const struct division at = divide(p, args->route.by_topk);
 		const uint32_t i = s.offset + at.quotient / token_sums;
-		char *to = tables->sum[s.offset * token_sums + at.quotient].to;
+		const struct sum sum = tables->sum[s.offset * token_sums + at.quotient];
 
-		if (to)
-			row_grads(args, to)[at.remainder] =
+		if (sum.to)
+			row_grads(args, sum.to, sum.kind == SUM_TO_FP8)[at.remainder] =
 				tables->grad[i * args->route.topk + at.remainder];
 	}
 }

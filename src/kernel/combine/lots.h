@@ -123,14 +123,19 @@ DEV_INLINE void terms_pick(const struct coop *coop, struct slice s, struct batch
 	}
 }
 
-/* For a warp: as terms_list(), where each lane knows the row for its token's sum. */
+/* For a warp: as terms_list(), where each lane has placed its token's sum. */
 DEV_INLINE void terms_list_to(const struct coop *coop, struct slice s, struct batch b,
-			      struct term *terms, char *const *rows)
+			      struct term *terms, const struct sum *places)
 {
 	terms_list(coop, s, b, terms, TO_STAGING, coop->args->transport.buffers);
-	slot_for (p, b)
+	slot_for (p, b) {
+		struct sum *sum = &coop->shmem->sum.sum[slot_of(b, p).i];
+
 		if (slot_of(b, p).k == 0)
-			coop->shmem->sum.sum[slot_of(b, p).i].to = rows[lane_turn(p)];
+			sum->to = places[lane_turn(p)].to;
+		if (slot_of(b, p).k == 0 && IN_CONVERTING(places[lane_turn(p)].kind == SUM_TO_FP8))
+			sum->kind = SUM_TO_FP8;
+	}
 }
 
 #endif

@@ -141,6 +141,12 @@ DEV_INLINE bool reduce_begin(const struct coop *coop, struct reduction *r)
 	}
 }
 
+/* Of so many that go to another node. */
+DEV_INLINE uint32_t node_sums_bytes(const struct kernel_args *args, uint32_t rows)
+{
+	return rows * sum_layout(args, crosses_in_fp8(args, true))->bytes;
+}
+
 /* One thread: sends a source its node sums of a chunk. It knows which are empty, and needs none. */
 DEV_INLINE void node_sums_send(const struct coop *coop, uint32_t source, uint32_t chunk,
 			       uint32_t rows)
@@ -151,7 +157,7 @@ DEV_INLINE void node_sums_send(const struct coop *coop, uint32_t source, uint32_
 
 	if (rows && source != t->comm.rank)
 		put_signal(t, place_of(&t->comm, source).link, buf_slot, chunk_seq(coop, chunk),
-			   row_at(args, buf_slot, 0), rows * args->row.bytes);
+			   row_at(args, buf_slot, 0), node_sums_bytes(args, rows));
 	else if (rows)
 		store_release_gpu(own_signal_copy(t, source, buf_slot),
 				  copy_of(chunk_seq(coop, chunk)));

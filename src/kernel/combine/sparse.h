@@ -72,7 +72,7 @@ DEV_INLINE void sparse_batch(const struct coop *coop, struct slice s, struct bat
 	const bool lends = !is_node_sum(comm, &step) && args->schedule.in_place;
 	struct pick picks[LANE_TURNS] = {{0, 0, 0}};
 	struct term terms[LANE_TURNS] = {no_term()};
-	char *rows[LANE_TURNS] = {NULL};
+	struct sum places[LANE_TURNS] = {{NULL, 0, 0, 0}};
 	uint32_t own = 0;
 
 	terms_pick(coop, s, b, picks, terms);
@@ -90,20 +90,21 @@ DEV_INLINE void sparse_batch(const struct coop *coop, struct slice s, struct bat
 
 		slot.i = pick.i;
 		if (is_node_sum(comm, &step)) {
-			rows[lane_turn(p)] =
-				head_row(args, node_sums_head(args, source, step.chunk), pick.nth);
+			node_sum_place(args, source,
+				       head_row(args, node_sums_head(args, source, step.chunk), 0),
+				       pick.nth, &places[lane_turn(p)]);
 			term_add_staged(args, step, pick.lot, slot, coop->shmem->in_place_peers,
 					&terms[lane_turn(p)]);
 			continue;
 		}
-		rows[lane_turn(p)] = head_row(args, head, pick.i);
+		places[lane_turn(p)].to = head_row(args, head, pick.i);
 		if (slot.k == 0)
 			head[pick.i] = (own & slot.siblings) >> slot.shift;
 		if (lends)
-			loan_write(comm, rows[lane_turn(p)], slot.k, terms[lane_turn(p)]);
+			loan_write(comm, places[lane_turn(p)].to, slot.k, terms[lane_turn(p)]);
 	}
 	if (!lends)
-		terms_list_to(coop, s, b, terms, rows);
+		terms_list_to(coop, s, b, terms, places);
 }
 
 DEV_INLINE bool takes_headers(const struct kernel_args *args, struct reduce_step step)
@@ -132,7 +133,8 @@ DEV_INLINE void lot_send(const struct coop *coop, uint32_t nth)
 
 	if (step->first_source + nth < riding_headers(args, *step).end)
 		put_signal(&args->transport, place_of(comm_of(args), lot->source).link,
-			   SIGNAL_HEADER_AND_FIRST, header_seq(coop), 0, row_at(args, 0, rows));
+			   SIGNAL_HEADER_AND_FIRST, header_seq(coop), 0,
+			   row_at(args, 0, 0) + node_sums_bytes(args, rows));
 	else
 		node_sums_send(coop, lot->source, step->chunk, rows);
 }

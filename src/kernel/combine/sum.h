@@ -84,11 +84,27 @@ DEV_INLINE void weights_apart(const struct coop *coop, struct slice s, struct ba
 		else if (term->kind != TERM_PARTIAL)
 			continue;
 		else if (args->call.flags & FERRY_ROW_WEIGHTS) /* it has come as a gradient does */
-			term->weight = row_grads(args, term->row)[slot.k];
+			term->weight = term_grads(args, *term)[slot.k];
 		else if (args->call.weights)
 			term->weight = given_weight(args, s.token - s.offset + slot.i, slot.k);
 		else
 			term->weight = sent_entry_at(&args->route, s, slot)->weight;
+	}
+}
+
+/* For a warp: names each group by its first slot, so that groups go in the order of those. */
+DEV_INLINE void groups_rename(struct batch b, struct term *terms)
+{
+	const struct census c = census_take(b, terms);
+
+	slot_for (p, b) {
+		const struct slot slot = slot_of(b, p);
+		struct term *term = &terms[lane_turn(p)];
+		const uint32_t group =
+			order_among(&c.last, c.present & slot.siblings, term->last).group;
+
+		if (term->kind != TERM_NONE)
+			term->last = lowest_bit(group) - slot.shift;
 	}
 }
 
@@ -161,6 +177,8 @@ DEV_INLINE void terms_list(const struct coop *coop, struct slice s, struct batch
 		grads_list(coop, b, terms);
 	if (IN_FULL(args->chunk.slots_apart))
 		weights_apart(coop, s, b, terms, target);
+	if (IN_CONVERTING(args->call.flags & FLAG_AS_NCCL) && target == TO_OUTPUT)
+		groups_rename(b, terms);
 	c = census_take(b, terms);
 	slot_for (p, b) {
 		const struct slot slot = slot_of(b, p);
@@ -170,7 +188,7 @@ DEV_INLINE void terms_list(const struct coop *coop, struct slice s, struct batch
 			sums_round_once(args, target) ? c.adding & slot.siblings : order.group;
 		const uint32_t earlier = order.before | (order.group & bits_below(p));
 		const struct operand operand = {term.row, term.weight,
-						group >> p == 1 ? (uint32_t)ENDS_GROUP : 0};
+						group >> p == 1 ? ENDS_GROUP | term.fp8 : 0};
 
 		if (term.adds)
 			coop->shmem->sum
@@ -190,6 +208,17 @@ DEV_INLINE void terms_list(const struct coop *coop, struct slice s, struct batch
 	}
 }
 
+/* One thread: makes a sum the n-th of those that a source gets, which lie from `rows` on. */
+DEV_INLINE void node_sum_place(const struct kernel_args *args, uint32_t source, char *rows,
+			       uint32_t nth, struct sum *sum)
+{
+	const bool is_fp8 = crosses_in_fp8(args, source != comm_of(args)->rank);
+
+	sum->to = rows + (size_t)(nth * sum_layout(args, is_fp8)->bytes);
+	if (is_fp8)
+		sum->kind = SUM_TO_FP8;
+}
+
 /* Closes the gaps between a whole chunk's sums. */
 DEV_INLINE void sums_pack(const struct coop *coop, uint32_t positions, char *rows)
 {
@@ -202,9 +231,8 @@ DEV_INLINE void sums_pack(const struct coop *coop, uint32_t positions, char *row
 		used = warp_bits(used);
 		lane_for (position, positions)
 			if (has_bit(used, position))
-				tables->sum[position].to =
-					rows + (size_t)(bits_before(used, position) *
-							coop->args->row.bytes);
+				node_sum_place(coop->args, coop->shmem->step.source, rows,
+					       bits_before(used, position), &tables->sum[position]);
 		if (!lane())
 			tables->rows_packed = bit_count(used);
 	}

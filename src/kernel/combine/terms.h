@@ -32,13 +32,25 @@ struct term {
 	float weight;
 	int32_t own_row;
 	struct recv_entry *kept;
+	uint32_t fp8; /* 0, or for another node's: IS_FP8 or ENDS_IN_FP8 */
 };
 
 DEV_INLINE struct term no_term(void)
 {
-	const struct term term = {TERM_NONE, 0, false, NULL, 0, 0, NULL};
+	const struct term term = {TERM_NONE, 0, false, NULL, 0, 0, NULL, 0};
 
 	return term;
+}
+
+/* Whether the sums between this rank's node and another go as FP8, if it `is_another`. */
+DEV_INLINE bool crosses_in_fp8(const struct kernel_args *args, bool is_another)
+{
+	return IN_CONVERTING(args->combine.formats.fp8_row.bytes && is_another);
+}
+
+DEV_INLINE const struct row_layout *sum_layout(const struct kernel_args *args, bool is_fp8)
+{
+	return IN_CONVERTING(is_fp8) ? &args->combine.formats.fp8_row : &args->row;
 }
 
 /* A source's places in a route that has none for tokens that did not come. */
@@ -126,7 +138,7 @@ DEV_INLINE float weight_if_asked(const struct kernel_args *args, float weight)
 DEV_INLINE struct term term_load(const struct kernel_args *args, bool has_place, uint32_t place,
 				 uint32_t slot)
 {
-	struct term term = {TERM_NONE, 0, false, NULL, 1, -1, NULL};
+	struct term term = {TERM_NONE, 0, false, NULL, 1, -1, NULL, 0};
 
 	if (has_place) {
 		term.kept = &args->route.recv_entries[(size_t)place * args->route.topk + slot];

@@ -68,7 +68,7 @@ DEV_INLINE struct row_ref seat_row(const struct kernel_args *args, struct arriva
 {
 	const struct route *route = &args->route;
 
-	return array_row_in(&args->out, seat.row,
+	return received_row(args, seat.row,
 			    route->per_expert ? local_expert(route, a.dst_index) : a.source);
 }
 

@@ -22,7 +22,7 @@ DEV_INLINE void out_row_fill(const struct kernel_args *args, uint32_t row, uint3
 			     uint8_t byte)
 {
 	const uint32_t word = byte * 0x01010101U, slots = slots_per_row(&args->route);
-	const struct row_ref to = array_row_in(&args->out, row, section);
+	const struct row_ref to = received_row(args, row, section);
 
 	rows_fill(to.row, args->row.payload_bytes, byte);
 	coop_for (i, args->row.scale_count)

@@ -6,6 +6,7 @@
 #include "kernel/batch.h"
 #include "kernel/counts.h"
 #include "kernel/dispatch/count.h"
+#include "kernel/dispatch/microscale.h"
 #include "kernel/dispatch/offer.h"
 #include "kernel/dispatch/row.h"
 #include "kernel/rows.h"
@@ -328,7 +329,11 @@ DEV_INLINE bool pack(struct coop *coop, uint32_t chunk, uint32_t part)
 		dispatch_headers_write(coop, nodes_part(comm_of(args)->nodes - 1, part, parts));
 	if (part == 0 && s.chunk_n < args->chunk.tokens)
 		head_ends_clear(args, chunk, s.chunk_n);
-	rows_move(flow, &from, NULL, &coop->shmem->pack.moves, args->route.topk);
+	if (IN_FULL(args->row.payload_bytes &&
+		    format_is_microscaled(args->call.shape[SHAPE_FORMAT])))
+		tokens_microscale(args, s.token, s.n, &coop->shmem->pack.moves);
+	else
+		rows_move(flow, &from, NULL, &coop->shmem->pack.moves, args->route.topk);
 	if (coop_finishes(&own_channel(&args->transport)->parts_done[buf_slot], parts.n))
 		chunk_send(coop, chunk);
 	return true;

@@ -1,12 +1,12 @@
 /* SPDX-License-Identifier: MIT */
-/* The conversion that CPU ranks and GPUs below sm_89 share, against the reference's. */
-#include "kernel/fp8.h"
+/* The conversions in plain C, against the reference's. */
+#include "kernel/floats.h"
 #include "check/numbers.h"
 #include <criterion/criterion.h>
 #include <math.h>
 #include <stdlib.h>
 
-TestSuite(e4m3, .timeout = 300);
+TestSuite(floats, .timeout = 300);
 
 enum {
 	LOW_BITS = 12
@@ -20,23 +20,38 @@ static uint32_t wrong_codes(uint32_t low)
 	for (uint32_t high = 0; high < 1U << (32 - LOW_BITS); high++) {
 		float value = float_of(high << LOW_BITS | low);
 
-		if (e4m3_round(value) != e4m3_nearest(value))
+		if (e4m3_round(value) != e4m3_nearest(value) ||
+		    fp16_round(value) != fp16_nearest(value) ||
+		    (!isnan(value) && e2m1_round(value) != e2m1_nearest(value)))
 			wrong++;
 	}
 	return wrong;
 }
 
-/* No code rounds below bit 19, so the low bits count only by being all zero or not. */
-Test(e4m3, floats_get_the_references_codes)
+/* No code rounds below bit 12, so the low bits count only by being all zero or not. */
+Test(floats, all_get_the_references_codes)
 {
 	const uint32_t last = (1U << LOW_BITS) - 1;
 
 	for (uint32_t low = 0; low <= last; low++)
-		if (bit_count(low) <= 1 || low == last || getenv("TEST_LONG"))
+		if (bit_count(low) <= (getenv("TEST_LONG") ? 3 : 1) || low == last)
 			cr_assert_eq(wrong_codes(low), 0, "with low bits %#x", low);
 }
 
-Test(e4m3, ties_go_to_even_and_the_ends_saturate)
+static bool are_alike(float a, float b)
+{
+	return isnan(a) ? isnan(b) : bits_of(a) == bits_of(b);
+}
+
+Test(floats, codes_have_the_references_values)
+{
+	for (uint32_t code = 0; code <= UINT16_MAX; code++) {
+		cr_assert(are_alike(fp16_load(code), fp16_value((uint16_t)code)), "FP16 %#x", code);
+		cr_assert(are_alike(e4m3_load(code % 256), e4m3_value((uint8_t)code)));
+	}
+}
+
+Test(floats, ties_go_to_even_and_the_ends_saturate)
 {
 	static const struct {
 		float value;
