@@ -27,12 +27,11 @@ Experts = Callable[[Tensor, list[int]], Tensor]
 Dispatcher = Callable[[Tensor, Tensor, Tensor, int, Experts], Tensor]
 
 
-def ferry_dispatcher(group: ferry.Group) -> Dispatcher:
+def ferry_dispatcher(group: ferry.Group, fp8: bool) -> Dispatcher:
     def run(x: Tensor, ids: Tensor, weights: Tensor, experts: int, answer: Experts) -> Tensor:
-        received = ferry.dispatch(group, x, ids, weights, experts=experts)
-        return ferry.combine(
-            answer(received.x, received.expert_rows.tolist()), received, weighted=True
-        )
+        received = ferry.dispatch(group, x, ids, weights, experts=experts, fp8=fp8, dequantise=fp8)
+        answers = answer(received.x, received.expert_rows.tolist())
+        return ferry.combine(answers, received, weighted=True, fp8=fp8)
 
     return run
 
@@ -174,6 +173,7 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
     parser.add_argument("--dispatcher", choices=["ferry", "allgather"], default="ferry")
+    parser.add_argument("--fp8", action="store_true", help="ferry sends FP8 both ways, forwards")
     parser.add_argument("--text", type=Path, help="a file to learn instead")
     parser.add_argument("--json", action="store_true", help="print every loss, as one line")
     sizes = dict(steps=200, batch=16, context=128, hidden=256, layers=2, experts=16, topk=2, seed=1)
@@ -183,6 +183,8 @@ def main() -> None:
     args = parser.parse_args()
     if "LOCAL_RANK" not in os.environ:
         parser.error("start it with torchrun")
+    if args.fp8 and args.dispatcher != "ferry":
+        parser.error("--fp8 needs --dispatcher ferry")
     if min(getattr(args, name) for name in sizes) < 1 or args.topk > args.experts:
         parser.error("sizes must be positive, and --topk at most --experts")
     if args.experts % int(os.environ["WORLD_SIZE"]) or args.hidden % 32:
@@ -205,7 +207,7 @@ def main() -> None:
     corpus = torch.frombuffer(bytearray(text), dtype=torch.uint8).to(device)
     if args.dispatcher == "ferry":
         with ferry.Group() as group:
-            train(args, corpus, ferry_dispatcher(group))
+            train(args, corpus, ferry_dispatcher(group, args.fp8))
     else:
         train(args, corpus, allgather_dispatcher)
     dist.destroy_process_group()

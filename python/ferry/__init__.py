@@ -5,6 +5,7 @@ received = ferry.dispatch(group, x, ids, weights, experts=256)
 y = ferry.combine(run_experts(received.x, received.expert_rows), received, weighted=True)
 """
 
+from ._formats import dequantise
 from ._library import Error, lib
 from ._rivals import warn_of_rivals
 from .calls import Received, Route, combine, dispatch
@@ -19,6 +20,7 @@ __all__ = [
     "Route",
     "Stats",
     "combine",
+    "dequantise",
     "dispatch",
     "window_bytes",
 ]

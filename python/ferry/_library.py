@@ -7,11 +7,11 @@ from typing import Any
 
 DEVICE_CPU = -1
 PER_RANK, PER_EXPERT = 0, 1
-BF16, BYTES, FP8, FP8_POW2, FP8_UE8M0 = range(5)
+BF16, BYTES, FP8, FP8_POW2, FP8_UE8M0, FP16, FP32, MXFP8, NVFP4 = range(9)
 NEW_ROUTE, ZERO_PAD, WEIGHTED, GRADS, NEW_WEIGHTS, SUM_GRADS, NO_NODE_SUM, SUM_AT_HOME = (
     1 << bit for bit in range(8)
 )
-ROW_WEIGHTS = 1 << 10
+ROW_WEIGHTS, FP8_SUMS, TILED_SCALES = 1 << 10, 1 << 11, 1 << 12
 MAX_TOPK, MAX_TOKENS, MAX_EXPERTS = 32, 1 << 22, 1 << 14
 OPERATIONS, SIZE_RANGES = ("barrier", "route", "dispatch", "combine"), 48
 
@@ -77,6 +77,10 @@ class Counts(ctypes.Structure):
     )
 
 
+class FormatInfo(ctypes.Structure):
+    _fields_ = _fields((c_char_p, "name"), (c_uint32, "given_bits bits block scale_bits combines"))
+
+
 class Dispatch(ctypes.Structure):
     _fields_ = _fields(
         (c_uint32, "size flags format hidden scale_count scale_bytes sms out_id_bytes"),
@@ -86,7 +90,7 @@ class Dispatch(ctypes.Structure):
         (c_uint64, "out_stride_bytes out_scale_row out_scale_column out_scale_section"),
         (c_void_p, "out_ids out_weights out_sources out_places wait_ns"),
         (c_uint32, "dtype scale_dtype send_all vote"),
-        (c_void_p, "out_vote"),
+        (c_void_p, "out_vote global_scale"),
     )
 
 
@@ -100,7 +104,7 @@ class Combine(ctypes.Structure):
         (c_void_p, "out_grads wait_ns"),
         (c_uint32, "send_all vote"),
         (c_void_p, "out_vote ids"),
-        (c_uint32, "missing_rows reserved"),
+        (c_uint32, "missing_rows format"),
     )
 
 
@@ -152,6 +156,7 @@ def _load() -> ctypes.CDLL:
         getattr(library, f"ferry_{name}").argtypes = arguments
     library.ferry_group_destroy.argtypes, library.ferry_group_destroy.restype = [group], None
     library.ferry_version.restype = library.ferry_last_error.restype = c_char_p
+    library.ferry_format_info.restype = POINTER(FormatInfo)
     return library
 
 

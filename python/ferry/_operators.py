@@ -19,6 +19,7 @@ from torch import Tensor
 from . import _library
 from ._blanks import Blank, blank
 from ._compiler import partitioner_extend
+from ._formats import QUANTISED, SUMMED, TILE_ROWS, dequantise
 from ._shape import Routing, Shape, local_experts, part_bytes
 from ._transfer import Counting, Sending, Summing
 from .group import Group, destroyed, groups
@@ -38,21 +39,36 @@ def _group_of(route: list[int]) -> Group:
     return group
 
 
+def arriving(
+    x: Tensor, scales: Tensor | None, quantise: str, tiled: bool, rows: int
+) -> tuple[Blank, Blank]:
+    """The rows and their scales."""
+    hidden, scale_rows = (
+        x.shape[1],
+        (rows + TILE_ROWS - 1) // TILE_ROWS * TILE_ROWS if tiled else rows,
+    )
+    if quantise:
+        f = QUANTISED[quantise]
+        codes = blank(f.dtype, rows, f.columns(hidden))
+        return codes, blank(f.scale_dtype, scale_rows, f.scale_words(hidden))
+    if scales is None:
+        return blank(x.dtype, rows, hidden), blank(x.dtype, 0)
+    return blank(x.dtype, rows, hidden), blank(scales.dtype, scale_rows, scales.shape[1])
+
+
 def _arrivals(
-    group: Group, shape: Shape, x: Tensor, scales: Tensor | None, fp8: bool, rows: int
+    group: Group,
+    shape: Shape,
+    x: Tensor,
+    scales: Tensor | None,
+    quantise: str,
+    tiled: bool,
+    rows: int,
 ) -> tuple[Blank, ...]:
     """Rows, scales, ids and weights, and the route's receive part."""
-    hidden = x.shape[1]
     slots = (rows,) if shape.layout == _library.PER_EXPERT else (rows, shape.topk)
-    if fp8:
-        out_scales = blank(torch.float32, rows, (hidden + 127) // 128)
-    elif scales is None:
-        out_scales = blank(x.dtype, 0)
-    else:
-        out_scales = blank(scales.dtype, rows, scales.shape[1])
     return (
-        blank(torch.float8_e4m3fn if fp8 else x.dtype, rows, hidden),
-        out_scales,
+        *arriving(x, scales, quantise, tiled, rows),
         blank(shape.id_dtype, *slots),
         blank(torch.float32, *slots),
         blank(torch.uint8, part_bytes(group, shape, rows)[1]),
@@ -94,14 +110,17 @@ def _dispatching(
     group: Group,
     shape: Shape,
     rows: int | None,
-    fp8: bool,
+    quantise: str,
+    tiled: bool,
     vote: bool,
     x: Tensor,
     scales: Tensor | None,
 ) -> _Dispatching:
     flags = _padding(shape) | (0 if rows is None else _library.NEW_ROUTE)
-    sending = Sending(x, scales, flags, 0, _library.FP8 if fp8 else _library.BYTES, vote=vote)
-    arrivals = None if rows is None else _arrivals(group, shape, x, scales, fp8, rows)
+    flags |= _library.TILED_SCALES if tiled else 0
+    number = QUANTISED[quantise].number if quantise else _library.BYTES
+    sending = Sending(x, scales, flags, 0, number, vote=vote)
+    arrivals = None if rows is None else _arrivals(group, shape, x, scales, quantise, tiled, rows)
     return _Dispatching(Routing(shape), sending, _counts(group, shape), arrivals)
 
 
@@ -113,7 +132,10 @@ def dispatch_run(
     tie: Tensor | None,
     route: list[int],
     rows: int | None,
-    fp8: bool,
+    quantise: str,
+    global_scale: Tensor | None,
+    tiled: bool,
+    restores: bool,
     clear: bool,
     vote: bool,
     polls: bool,
@@ -122,9 +144,12 @@ def dispatch_run(
     """Without `rows` it waits for the counts, and the outputs just fit.
 
     `into` has the caller's own tensors for the rows and their scales, which are not cleared.
+    With `restores` the rows are dequantised here, so that their gradient has the dtype of `x`.
     """
     group, shape = _group_of(route), Shape(*route[1:])
-    form = group.forms.of(_dispatching, group, (shape, rows, fp8, vote), x, scales)
+    if quantise in ("mxfp8", "nvfp4") and (x.data_ptr() | x.stride(0) * x.element_size()) % 16:
+        x = x.clone(memory_format=torch.contiguous_format)
+    form = group.forms.of(_dispatching, group, (shape, rows, quantise, tiled, vote), x, scales)
     new = group.allocator()
     counts, starts, send_part = [new(*each) for each in form.counts]
     receipt, send = new(*_RECEIPT), send_part.data_ptr()
@@ -138,9 +163,11 @@ def dispatch_run(
             else:
                 out.append(new(*each).zero_() if clear and zeroed else new(*each))
         packed = form.routing.new(rows, send, out[4].data_ptr(), *counted)
-        filled = out[0], out[1] if fp8 or scales is not None else None, out[2], out[3]
+        filled = out[0], out[1] if quantise or scales is not None else None, out[2], out[3]
         votes = receipt if polls else None
-        form.sending.dispatch(group, packed, x, scales, ids, weights, filled, votes=votes)
+        form.sending.dispatch(
+            group, packed, x, scales, ids, weights, filled, votes=votes, global_scale=global_scale
+        )
         return out
 
     if rows is not None and form.arrivals is not None:
@@ -149,7 +176,9 @@ def dispatch_run(
         with Counting(group) as counting:
             packed = form.routing.new(0, send, 0, *counted)
             rows, _, _ = counting.count(packed, ids, len(counts), form.sending)
-            out = deliver(rows, _arrivals(group, shape, x, scales, fp8, rows), None)
+            out = deliver(rows, _arrivals(group, shape, x, scales, quantise, tiled, rows), None)
+    if restores:
+        out[0] = dequantise(out[0], out[1], quantise, global_scale).to(x.dtype)
     return out[0], out[1], out[2], out[3], counts, starts, send_part, out[4], new(*_TIE), receipt
 
 
@@ -158,7 +187,8 @@ def dispatch_run(
     "ferry::dispatch",
     mutates_args=(),
     schema="(Tensor x, Tensor? scales, Tensor ids, Tensor? weights, Tensor? tie, SymInt[] route, "
-    "SymInt? rows, bool fp8, bool clear, bool vote, bool polls, Tensor? after) "
+    "SymInt? rows, str quantise, Tensor? global_scale, bool tiled, bool restores, bool clear, "
+    "bool vote, bool polls, Tensor? after) "
     "-> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
 )
 def dispatch(
@@ -169,13 +199,17 @@ def dispatch(
     tie: Tensor | None,
     route: list[int],
     rows: int | None,
-    fp8: bool,
+    quantise: str,
+    global_scale: Tensor | None,
+    tiled: bool,
+    restores: bool,
     clear: bool,
     vote: bool,
     polls: bool,
     after: Tensor | None,
 ) -> Dispatched:
-    return dispatch_run(x, scales, ids, weights, tie, route, rows, fp8, clear, vote, polls)
+    how = quantise, global_scale, tiled, restores
+    return dispatch_run(x, scales, ids, weights, tie, route, rows, *how, clear, vote, polls)
 
 
 @dispatch.register_fake
@@ -187,7 +221,10 @@ def _(
     tie: Tensor | None,
     route: list[int],
     rows: int | None,
-    fp8: bool,
+    quantise: str,
+    global_scale: Tensor | None,
+    tiled: bool,
+    restores: bool,
     clear: bool,
     vote: bool,
     polls: bool,
@@ -196,7 +233,9 @@ def _(
     partitioner_extend()
     group, shape = _group_of(route), Shape(*route[1:])
     held: Any = torch.library.get_ctx().new_dynamic_size() if rows is None else rows
-    *arrivals, recv_part = _arrivals(group, shape, x, scales, fp8, held)
+    *arrivals, recv_part = _arrivals(group, shape, x, scales, quantise, tiled, held)
+    if restores:
+        arrivals[0] = blank(x.dtype, held, x.shape[1])
     blanks = *arrivals, *_counts(group, shape), recv_part, _TIE, _RECEIPT
     return cast(Dispatched, tuple(x.new_empty(size, dtype=dtype) for size, _, dtype in blanks))
 
@@ -244,9 +283,8 @@ def _sums(x: Tensor, with_grads: bool, shape: Shape) -> tuple[Blank, ...]:
 
 
 def _combining(
-    _: Group, shape: Shape, weighted: bool, with_grads: bool, at_home: bool, vote: bool, x: Tensor
+    _: Group, shape: Shape, weighted: bool, with_grads: bool, flags: int, vote: bool, x: Tensor
 ) -> tuple[Routing, Summing, tuple[Blank, ...]]:
-    flags = _library.SUM_AT_HOME if at_home else 0
     if weighted:
         flags |= _library.WEIGHTED | _library.ROW_WEIGHTS
     if with_grads:
@@ -262,7 +300,7 @@ def combine_run(
     send_part: Tensor,
     recv_part: Tensor,
     route: list[int],
-    at_home: bool,
+    flags: int,
     filled: Tensor | None,
     clear: bool,
     vote: bool,
@@ -270,7 +308,7 @@ def combine_run(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """`filled` marks the slots that are this rank's. It and `clear` serve the backward alone."""
     group, x = _group_of(route), x.contiguous()
-    options = Shape(*route[1:]), weights is not None, grads is not None, at_home, vote
+    options = Shape(*route[1:]), weights is not None, grads is not None, flags, vote
     routing, summing, blanks = group.forms.of(_combining, group, options, x)
     new = group.allocator()
     out, out_grads, receipt = [new(*each) for each in blanks]
@@ -291,7 +329,7 @@ def combine_run(
     "ferry::combine",
     mutates_args=(),
     schema="(Tensor x, Tensor? weights, Tensor? grads, Tensor? tie, Tensor send_part, "
-    "Tensor recv_part, SymInt[] route, bool at_home, Tensor? filled, bool clear, bool vote, "
+    "Tensor recv_part, SymInt[] route, int flags, Tensor? filled, bool clear, bool vote, "
     "bool polls, Tensor? after) -> (Tensor, Tensor, Tensor)",
 )
 def combine(
@@ -302,7 +340,7 @@ def combine(
     send_part: Tensor,
     recv_part: Tensor,
     route: list[int],
-    at_home: bool,
+    flags: int,
     filled: Tensor | None,
     clear: bool,
     vote: bool,
@@ -310,7 +348,7 @@ def combine(
     after: Tensor | None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     parts = send_part, recv_part
-    return combine_run(x, weights, grads, tie, *parts, route, at_home, filled, clear, vote, polls)
+    return combine_run(x, weights, grads, tie, *parts, route, flags, filled, clear, vote, polls)
 
 
 @combine.register_fake
@@ -322,7 +360,7 @@ def _(
     send_part: Tensor,
     recv_part: Tensor,
     route: list[int],
-    at_home: bool,
+    flags: int,
     filled: Tensor | None,
     clear: bool,
     vote: bool,
@@ -345,19 +383,19 @@ def _tie_gradient(size: int | None, receipt: Tensor) -> Tensor | None:
 
 def _dispatch_save(ctx: Any, inputs: tuple[Any, ...], output: Dispatched) -> None:
     ctx.weighted, ctx.tie, ctx.route = inputs[3] is not None, _size_of(inputs[4]), inputs[5]
-    ctx.rows_flow = output[0].dtype == torch.bfloat16
+    ctx.rows_flow = output[0].dtype in SUMMED
     ctx.save_for_backward(*output[6:8])
 
 
 def _dispatch_backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-    """Rows that are not BF16 have no gradient, so only the weights' travels."""
+    """Rows that no combine can add up have no gradient, so only the weights' travels."""
     parts = ctx.saved_tensors
     rows = grads[0] if ctx.rows_flow else grads[3].new_zeros(len(grads[3]), 8, dtype=torch.bfloat16)
     x, weights, receipt = combine(
-        rows, None, grads[3], None, *parts, ctx.route, False, None, False, False, False, None
+        rows, None, grads[3], None, *parts, ctx.route, 0, None, False, False, False, None
     )
     x, weights = x if ctx.rows_flow else None, weights if ctx.weighted else None
-    return x, None, None, weights, _tie_gradient(ctx.tie, receipt), *[None] * 7
+    return x, None, None, weights, _tie_gradient(ctx.tie, receipt), *[None] * 10
 
 
 def _combine_save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:

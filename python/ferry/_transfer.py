@@ -18,6 +18,7 @@ import torch
 from torch import Tensor
 
 from . import _library
+from ._formats import SUMMED
 from ._library import lib
 from .group import Group
 
@@ -26,8 +27,8 @@ Finish = Callable[[], None]
 #: Where a dispatch puts rows, scales, ids and weights. With a stride, sections may be a dimension.
 Arrivals = Sequence[Any]
 
-_DISPATCH = Struct("32s 4P 32s 2P 8x 3N 5P 16s P")
-_COMBINE = Struct("16s P N 5P N 2P 8s 2P I 4x")
+_DISPATCH = Struct("32s 4P 32s 2P 8x 3N 5P 16s 2P")
+_COMBINE = Struct("16s P N 5P N 2P 8s 2P 8s")
 _TWO_WORDS, _FOUR_WORDS, _EIGHT_WORDS = Struct("2I"), Struct("4I"), Struct("8I")
 _STEPS = Struct("4Q")
 
@@ -82,7 +83,7 @@ class Sending:
             row, column = scales.stride()
         # Both zero mean row-major to the library, not one value for all.
         self._spreads = scales is not None and not row and not column and scales.numel() > 1
-        self._halves = halves
+        self._halves, self._tiles = halves, flags & _library.TILED_SCALES
         self._head = _EIGHT_WORDS.pack(
             _DISPATCH.size, flags, quantise, hidden, columns, width, sms, 0
         )
@@ -91,7 +92,7 @@ class Sending:
 
     def announcement(self) -> bytes:
         """The struct without its arrays."""
-        return _DISPATCH.pack(self._head, *(0,) * 4, self._steps, *(0,) * 10, self._tail, 0)
+        return _DISPATCH.pack(self._head, *(0,) * 4, self._steps, *(0,) * 10, self._tail, 0, 0)
 
     def dispatch(
         self,
@@ -106,12 +107,13 @@ class Sending:
         places: int = 0,
         wait_ns: Tensor | None = None,
         votes: Tensor | None = None,
+        global_scale: Tensor | None = None,
     ) -> Finish | None:
         """`ids` go with NEW_ROUTE. `sources` and `places` are addresses."""
         if self._spreads and scales is not None:
             scales = scales.contiguous()
         out_x, out_scales, out_ids, out_weights = out
-        steps = (0, 0) if out_scales is None else out_scales.stride()
+        steps = (0, 0) if out_scales is None or self._tiles else out_scales.stride()
         args = _DISPATCH.pack(
             self._head,
             0 if ids is None else ids.data_ptr(),
@@ -131,9 +133,11 @@ class Sending:
             0 if wait_ns is None else wait_ns.data_ptr(),
             self._tail,
             0 if votes is None else votes.data_ptr(),
+            0 if global_scale is None else global_scale.data_ptr(),
         )
         if self._halves:
-            return _send(group, lib.ferry_dispatch, (route, args), x, scales, ids, weights, out)
+            in_use = x, scales, ids, weights, out, global_scale
+            return _send(group, lib.ferry_dispatch, (route, args), in_use)
         group.enqueue(lib.ferry_dispatch, (route, args), None)
         return None
 
@@ -151,7 +155,7 @@ class Summing:
         halves: bool = False,
         vote: bool = False,
     ) -> None:
-        self._halves, self._missing_rows = halves, missing_rows
+        self._halves, self._end = halves, _TWO_WORDS.pack(missing_rows, SUMMED[x.dtype])
         self._head = _FOUR_WORDS.pack(_COMBINE.size, flags, x.shape[-1], sms)
         self._x_step, self._out_step = _row_step(x), 0 if out is None else _row_step(out)
         self._tail = _TWO_WORDS.pack(halves, vote)
@@ -186,7 +190,7 @@ class Summing:
             self._tail,
             0 if votes is None else votes.data_ptr(),
             0 if ids is None else ids.data_ptr(),
-            self._missing_rows,
+            self._end,
         )
         if self._halves:
             in_use = x, out, weights, ids, biases, grads, out_grads

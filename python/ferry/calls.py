@@ -7,7 +7,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from . import _checks, _library, _operators
+from . import _checks, _formats, _library, _operators
 from ._compiler import frame_hook
 from ._shape import Shape, worst_rows
 from .group import Group
@@ -53,20 +53,34 @@ def _rows_of(
     out_scales: Tensor | None,
     x: Tensor,
     scales: Tensor | None,
-    fp8: bool,
+    quantise: str,
+    tiled: bool,
     rows: int | None,
 ) -> int:
     """Checks the caller's own outputs."""
-    device, hidden, dtype = x.device, x.shape[1], torch.float8_e4m3fn if fp8 else x.dtype
-    rows, _ = _checks.tensor("out", out, device, (dtype,), (rows, hidden))
-    if fp8:
-        sizes = rows, (hidden + 127) // 128
-        _checks.optional("out_scales", out_scales, device, _checks.FLOAT, sizes)
-    elif scales is not None:
-        _checks.optional("out_scales", out_scales, device, (scales.dtype,), (rows, scales.shape[1]))
+    rows, _ = _checks.tensor("out", out, x.device, None, (rows, None))
+    (size, _, dtype), (scale_size, _, scale_dtype) = _operators.arriving(
+        x, scales, quantise, tiled, rows
+    )
+    _checks.tensor("out", out, x.device, (dtype,), size)
+    if quantise or scales is not None:
+        _checks.optional("out_scales", out_scales, x.device, (scale_dtype,), scale_size)
     elif out_scales is not None:
         raise ValueError("out_scales is given, but there are no scales: pass scales= or fp8=True")
     return _checks.whole("the rows of out", rows)
+
+
+def _quantising_check(
+    quantise: str, tiled: bool, restores: bool, has_outputs: bool, has_scales: bool
+) -> None:
+    if quantise != "":
+        _formats.quantised("quantise", quantise)
+    if restores and not quantise:
+        raise ValueError("dequantise is set, but nothing is quantised: pass fp8=True or quantise=")
+    if restores and (tiled or has_outputs):
+        raise ValueError("dequantise excludes tiled_scales, out and out_scales")
+    if tiled and not (quantise or has_scales):
+        raise ValueError("tiled_scales is set, but there are no scales")
 
 
 def _route_of(
@@ -76,17 +90,25 @@ def _route_of(
     align: int,
     max_tokens: int,
     rows: int | None,
-    fp8: bool,
+    quantise: str,
+    tiled: bool,
+    restores: bool,
     x: Tensor,
     ids: Tensor,
     weights: Tensor | None,
     scales: Tensor | None,
     out: Tensor | None,
     out_scales: Tensor | None,
+    global_scale: Tensor | None,
 ) -> tuple[list[int], int | None]:
     """Checks a dispatch. Returns its route's numbers, and its rows unless it waits for them."""
-    device = group.device
-    tokens, _ = _checks.tensor("x", x, device, _checks.BF16 if fp8 else None, (None, None), "rows")
+    device, has_outputs = group.device, out is not None or out_scales is not None
+    _quantising_check(quantise, tiled, restores, has_outputs, scales is not None)
+    dtypes = _checks.BF16 if quantise else None
+    tokens, _ = _checks.tensor("x", x, device, dtypes, (None, None), "rows")
+    _checks.optional("global_scale", global_scale, device, _checks.FLOAT, ())
+    if global_scale is not None and quantise != "nvfp4":
+        raise ValueError("global_scale is given, but only nvfp4 has one")
     slots = _checks.ids("ids", ids, device, tokens)
     _checks.optional("weights", weights, device, _checks.FLOAT, slots)
     _checks.scales("scales", scales, device, tokens)
@@ -98,8 +120,8 @@ def _route_of(
         experts, align = _checks.whole("experts", experts, 1), _checks.whole("align", align, 1)
         max_tokens = _checks.whole("max_tokens", max_tokens)
         rows = None if rows is None else _checks.whole("rows", rows)
-    if out is not None or out_scales is not None:
-        rows = _rows_of(out, out_scales, x, scales, fp8, rows)
+    if has_outputs:
+        rows = _rows_of(out, out_scales, x, scales, quantise, tiled, rows)
     layout = _library.PER_EXPERT if per == "expert" else _library.PER_RANK
     shape = Shape(tokens, max_tokens, experts, slots[1], ids.element_size(), layout, align)
     if rows is None and max_tokens:
@@ -145,11 +167,25 @@ def _in_order(
     return out
 
 
-def _gradients_check(x: Tensor, scales: Tensor | None, fp8: bool) -> None:
-    if _needs_grad(x) and fp8:
-        raise TypeError("x requires a gradient, which fp8=True cannot carry: train with fp8=False")
-    if _needs_grad(x) and x.dtype != torch.bfloat16:
-        raise TypeError("x requires a gradient, which only BF16 rows carry: pass x.bfloat16()")
+def _autocast(x: Tensor, quantises: bool = False) -> Tensor:
+    """As a matrix multiply would."""
+    if not isinstance(x, Tensor) or x.dtype != torch.float32:
+        return x
+    if not torch.is_autocast_enabled(x.device.type):
+        return x
+    return x.to(torch.bfloat16 if quantises else torch.get_autocast_dtype(x.device.type))
+
+
+def _gradients_check(x: Tensor, scales: Tensor | None, delivers_codes: bool) -> None:
+    if _needs_grad(x) and delivers_codes:
+        raise TypeError(
+            "x requires a gradient, which quantised rows cannot carry: pass dequantise=True"
+        )
+    if _needs_grad(x) and x.dtype not in _formats.SUMMED:
+        raise TypeError(
+            f"x requires a gradient, which {x.dtype} rows cannot carry: "
+            "pass x.bfloat16(), x.half() or x.float()"
+        )
     if _needs_grad(scales):
         raise TypeError("scales require a gradient, which they cannot carry: send BF16 rows")
 
@@ -179,6 +215,10 @@ def dispatch(
     max_tokens: int = 0,
     rows: int | None = None,
     fp8: bool = False,
+    quantise: str | None = None,
+    global_scale: Tensor | None = None,
+    tiled_scales: bool = False,
+    dequantise: bool = False,
     scales: Tensor | None = None,
     out: Tensor | None = None,
     out_scales: Tensor | None = None,
@@ -193,21 +233,33 @@ def dispatch(
     `max_tokens`, a bound on every rank's tokens, for outputs that fit the worst case, or `rows` for
     that many. Spare rows have id -1. They are zero, or undefined under torch.no_grad().
 
-    Rows of any dtype travel as they are, with their `scales` [tokens, n]. `fp8` turns BF16 rows
-    into E4M3, with a float32 scale for each 128 columns. Gradients flow to `weights` and BF16 rows.
+    Rows of any dtype travel as they are, with their `scales` [tokens, n]. Gradients flow to
+    `weights`, and to rows of BF16, FP16 or FP32. Under autocast, FP32 rows without `scales` or
+    `out` are cast first.
+
+    `quantise` names a format of docs/formats.md for BF16 rows, and `fp8` is short for "fp8": E4M3,
+    with a float32 scale for each 128 columns. "nvfp4" takes a float32 scalar as `global_scale`.
+    `tiled_scales` lays the scales out for a block-scaled GEMM. With `dequantise` the rows arrive
+    as BF16 again, and their gradient goes back in BF16, as if they had lost nothing.
 
     `out` [rows, hidden] and `out_scales` take the rows and scales, and their spare rows stay as
     they are. The senders write straight into those from `group.empty`. Such a call does not wait,
     carries no gradient, and cannot be compiled.
     """
-    options = experts, per, align, max_tokens, rows, fp8
-    tensors = x, ids, weights, scales, out, out_scales
+    if quantise is None:
+        quantise = "fp8" if fp8 else ""
+    elif fp8:
+        raise ValueError("fp8 and quantise cannot both be given")
+    if scales is None and out is None:
+        x = _autocast(x, bool(quantise))
+    options = experts, per, align, max_tokens, rows, quantise, tiled_scales, dequantise
+    tensors = x, ids, weights, scales, out, out_scales, global_scale
     traced = _is_traced(*tensors)
     if traced:
         numbers, rows = _route_of(group, *options, *tensors)
     else:
         numbers, rows = group.forms.of(_route_of, group, options, *tensors)
-    _gradients_check(x, scales, fp8)
+    _gradients_check(x, scales, bool(quantise) and not dequantise)
     if out is not None:
         _in_place_check(traced, x, weights, out, out_scales)
     # An undefined row could hold a NaN, which would reach the gradient of an expert's weights.
@@ -215,7 +267,8 @@ def dispatch(
     vote = _needs_grad(x, weights)
     polls = not vote and _may_poll(group, rows is not None)
     tie = _tie(group, None, vote, polls)
-    args = x, scales, ids, weights, tie, numbers, rows, fp8, clear, vote, polls
+    how = quantise, global_scale, tiled_scales, dequantise
+    args = x, scales, ids, weights, tie, numbers, rows, *how, clear, vote, polls
     got: Sequence[Tensor]
     if traced or vote or polls:
         got = _in_order(group, _operators.dispatch, *args)
@@ -225,25 +278,34 @@ def dispatch(
         got = [each.detach() for each in got]
     filled = got[2] >= 0 if torch.is_grad_enabled() else None
     route = Route(group, numbers, got[6], got[7], got[2].shape, rows is not None, got[8], filled)
-    scaled = fp8 or scales is not None
+    scaled = (quantise and not dequantise) or scales is not None
     return Received(got[0], got[1] if scaled else None, got[2], got[3], got[4], got[5], route)
 
 
 def combine(
-    x: Tensor, received: Received, *, weighted: bool = False, at_home: bool = False
+    x: Tensor,
+    received: Received,
+    *,
+    weighted: bool = False,
+    at_home: bool = False,
+    fp8: bool = False,
 ) -> Tensor:
-    """Sums the experts' answers x, BF16 [rows, any hidden], at each token's own rank.
+    """Sums the experts' answers x [rows, any hidden] at each token's own rank.
+
+    They are BF16, FP16 or FP32, which autocast casts, and so is the result.
 
     `weighted` first multiplies each by its weight in `received.weights`, which the caller may have
     changed or replaced. Sums are float32, and are rounded on each rank, on each node and at home.
     With `at_home` they are rounded only there, which gives the same bits on any nodes and sends
-    more rows. Both options are the same on all ranks.
+    more rows. With `fp8` a node's sum crosses the network in half of BF16's bytes, and loses bits,
+    though its gradient does not. The options are the same on all ranks.
     """
     if not isinstance(received, Received):
         raise TypeError(f"received is {type(received).__name__}: expected what dispatch returned")
     route = received.route
     group, parts = route.group, (route._send_part, route._recv_part)
-    _checks.tensor("x", x, group.device, _checks.BF16, (route._slots[0], None), "any")
+    x = _autocast(x)
+    _checks.tensor("x", x, group.device, _formats.SUM_TYPES, (route._slots[0], None), "any")
     weights, filled = received.weights if weighted else None, None
     if weighted:
         _checks.tensor(
@@ -254,7 +316,8 @@ def combine(
     vote = _needs_grad(x, weights, route._tie)
     polls = not vote and _may_poll(group, route._spare_rows)
     tensors = x, weights, None, _tie(group, route._tie, vote, polls), *parts
-    options = route._numbers, at_home, filled, route._spare_rows, vote, polls
+    flags = (_library.SUM_AT_HOME if at_home else 0) | (_library.FP8_SUMS if fp8 else 0)
+    options = route._numbers, flags, filled, route._spare_rows, vote, polls
     if not (vote or polls or _is_traced(x, weights, *parts)):
         return _operators.combine_run(*tensors, *options)[0]
     out, _, votes = _in_order(group, _operators.combine, *tensors, *options)

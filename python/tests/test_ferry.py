@@ -246,11 +246,7 @@ def test_a_wrong_argument_is_named_and_the_group_stays_usable(rank):
         ("x", layer.x[0], r"x has shape \[256\]"),
         ("x", layer.x[:, ::2], "x has strides"),
         ("x", layer.x.to("meta"), "x is on device meta"),
-        (
-            "x",
-            layer.x.float().requires_grad_(),
-            r"x requires a gradient, .*: pass x\.bfloat16\(\)$",
-        ),
+        ("x", layer.x.double().requires_grad_(), r"x requires a gradient, .*: pass x\.bfloat16"),
         ("ids", layer.ids.short(), "ids has dtype torch.int16"),
         ("ids", layer.ids[:5], r"ids has shape \[5, 3\]: expected \[6, any\]"),
         ("weights", layer.weights.double(), "weights has dtype"),
@@ -265,8 +261,8 @@ def test_a_wrong_argument_is_named_and_the_group_stays_usable(rank):
         with pytest.raises((TypeError, ValueError), match=words):
             ferry.dispatch(shared(), **good | {name: value})
     got = ferry.dispatch(shared(), **good)
-    with pytest.raises(TypeError, match="x has dtype torch.float32"):
-        ferry.combine(got.x.float(), got)
+    with pytest.raises(TypeError, match="x has dtype torch.float64"):
+        ferry.combine(got.x.double(), got)
     with pytest.raises(ValueError, match="x has shape"):
         ferry.combine(got.x[1:], got)
     same(moe(layer, layer.x, layer.ids, layer.weights), layer.result())

@@ -74,11 +74,13 @@ def test_where_no_rank_needs_a_gradient_the_results_have_none(rank):
 @on_ranks()
 def test_the_cure_for_a_refused_gradient_keeps_it(rank):
     layer = Layer(rank)
-    x = layer.x.float().requires_grad_()
-    with pytest.raises(TypeError, match=r"pass x\.bfloat16\(\)$"):
+    x = layer.x.double().requires_grad_()
+    with pytest.raises(TypeError, match=r"pass x\.bfloat16\(\)"):
         ferry.dispatch(shared(), x, layer.ids, experts=EXPERTS)
-    with pytest.raises(TypeError, match="train with fp8=False$"):
+    with pytest.raises(TypeError, match="pass dequantise=True$"):
         ferry.dispatch(shared(), x.bfloat16(), layer.ids, experts=EXPERTS, fp8=True)
-    got = ferry.dispatch(shared(), x.bfloat16(), layer.ids, experts=EXPERTS)
+    got = ferry.dispatch(
+        shared(), x.bfloat16(), layer.ids, experts=EXPERTS, fp8=True, dequantise=True
+    )
     ferry.combine(got.x, got).sum().backward()
     assert torch.equal(x.grad[:, 0].long(), (layer.ids >= 0).sum(1))

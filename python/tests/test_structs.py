@@ -39,7 +39,7 @@ def c_member(name):
 
 @pytest.mark.parametrize("kind", STRUCTS, ids=lambda kind: kind.__name__)
 def test_a_struct_has_cs_size_and_members(kind, tmp_path):
-    struct = f"struct ferry_{kind.__name__.lower()}"
+    struct = "struct ferry" + re.sub("([A-Z])", r"_\1", kind.__name__).lower()
     assumed = {f"sizeof({struct})": ctypes.sizeof(kind)}
     for name, _ in kind._fields_:
         assumed[f"offsetof({struct}, {c_member(name)})"] = getattr(kind, name).offset
@@ -77,7 +77,7 @@ def test_a_packed_route_has_each_value_in_its_member():
 def test_packed_transfers_have_each_value_in_its_member():
     group, rows = mock.Mock(), torch.empty(5, 24, dtype=torch.bfloat16)[:, :16]
     names = "scales ids weights out out_ids out_weights wait_ns out_vote bias_0 bias_1 grads"
-    t = {name: torch.empty(5, 3) for name in [*names.split(), "out_grads"]}
+    t = {name: torch.empty(5, 3) for name in [*names.split(), "out_grads", "global_scale"]}
     t |= {"x": rows, "out_scales": torch.empty_strided((2, 5, 3), (15, 1, 5))}
 
     def addresses(kind):
@@ -86,7 +86,7 @@ def test_packed_transfers_have_each_value_in_its_member():
     out = t["out"], t["out_scales"], t["out_ids"], t["out_weights"]
     sending = _transfer.Sending(rows, t["scales"], 3, 6, halves=True, vote=True)
     sent = rows, t["scales"], t["ids"], t["weights"]
-    sending.dispatch(group, b"", *sent, out, 11, 12, t["wait_ns"], t["out_vote"])
+    sending.dispatch(group, b"", *sent, out, 11, 12, t["wait_ns"], t["out_vote"], t["global_scale"])
     tags = {"dtype": _transfer._tag(rows.dtype), "scale_dtype": _transfer._tag(torch.float32)}
     assert members_set(_library.Dispatch, group.enqueue.call_args.args[1][1]) == {
         **dict(size=ctypes.sizeof(_library.Dispatch), flags=3, format=_library.BYTES, hidden=32),
@@ -95,12 +95,14 @@ def test_packed_transfers_have_each_value_in_its_member():
         **dict(out_sources=11, out_places=12, **tags, **addresses(_library.Dispatch)),
     }
 
-    summing = _transfer.Summing(rows, rows[::2], 4, 6, 2, halves=True, vote=True)
+    summing = _transfer.Summing(
+        rows.view(torch.float16), rows[::2], 4, 6, 2, halves=True, vote=True
+    )
     first = [t[name] for name in ("x", "out", "weights", "ids", "wait_ns")]
     biases = t["bias_0"], t["bias_1"]
     summing.combine(group, b"", *first, biases, t["grads"], t["out_grads"], t["out_vote"])
     assert members_set(_library.Combine, group.enqueue.call_args.args[1][1]) == {
         **dict(size=ctypes.sizeof(_library.Combine), flags=4, hidden=16, sms=6, missing_rows=2),
-        **dict(x_stride_bytes=48, out_stride_bytes=96, send_all=1, vote=1),
+        **dict(x_stride_bytes=48, out_stride_bytes=96, send_all=1, vote=1, format=_library.FP16),
         **addresses(_library.Combine),
     }

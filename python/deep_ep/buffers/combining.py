@@ -8,6 +8,7 @@ from torch import Tensor
 import ferry
 from ferry import _checks, _library
 from ferry._blanks import blank
+from ferry._formats import SUM_TYPES
 from ferry._shape import Shape
 from ferry._transfer import Finish, Summing
 
@@ -31,15 +32,15 @@ class Adding:
         # Expanded rows may end with the last token's. The library checks that they do not before.
         device, expanded = core.device, shape.layout == _library.PER_EXPERT
         sizes = None if expanded else held, None
-        rows, hidden = _checks.tensor("x", x, device, _checks.BF16, sizes, "rows")
+        rows, hidden = _checks.tensor("x", x, device, SUM_TYPES, sizes, "rows")
         if weights is not None:
             slots = (rows,) if expanded else (rows, shape.topk)
             _checks.tensor("topk_weights", weights, device, _checks.FLOAT, slots)
             flags |= _library.GRADS
         for bias in biases:
-            _checks.optional("bias", bias, device, _checks.BF16, (shape.tokens, hidden))
+            _checks.optional("bias", bias, device, (x.dtype,), (shape.tokens, hidden))
         self._summing = Summing(x, None, flags, sms, max(held - rows, 0))
-        self._sums = blank(torch.bfloat16, shape.tokens, hidden)
+        self._sums = blank(x.dtype, shape.tokens, hidden)
         self._slots = blank(torch.float32, shape.tokens, shape.topk)
 
     def run(
@@ -71,13 +72,13 @@ class Weighing:
     ) -> None:
         device, slots = core.device, (shape.tokens, shape.own_topk)
         sizes = shape.experts // core.ranks, shape.stride, None
-        _, _, hidden = _checks.tensor("x", x, device, _checks.BF16, sizes, "rows")
+        _, _, hidden = _checks.tensor("x", x, device, SUM_TYPES, sizes, "rows")
         _checks.tensor("topk_idx", ids, device, _checks.ID_TYPES, slots, "any")
         _checks.tensor("topk_weights", weights, device, _checks.FLOAT, slots)
-        _checks.optional("out", out, device, _checks.BF16, (shape.tokens, hidden), "rows")
+        _checks.optional("out", out, device, (x.dtype,), (shape.tokens, hidden), "rows")
         flags = _library.WEIGHTED | _library.NEW_WEIGHTS
         self._summing = Summing(x, out, flags, halves=bool(halves))
-        self._sums = blank(torch.bfloat16, shape.tokens, hidden)
+        self._sums = blank(x.dtype, shape.tokens, hidden)
         self._id_type = shape.id_dtype
         self._converts = ids.dtype != self._id_type or not ids.is_contiguous()
 

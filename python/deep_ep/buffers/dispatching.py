@@ -72,10 +72,10 @@ class Dispatching:
     """A dispatch that makes its route, into so many rows. `sending` has NEW_ROUTE."""
 
     def __init__(
-        self, core: ferry.Group, front: Front, sending: Sending, arriving: Arriving, rows: int
+        self, core: ferry.Group, front: Front, sending: Sending, blanks: Blanks, rows: int
     ) -> None:
         self.front, self._back = front, Back(core, front, rows, front.bytes)
-        self._sending, self._blanks = sending, arriving.blanks(front.shape, rows)
+        self._sending, self._blanks = sending, blanks
         # Low-latency mode returns each expert's rows, and a view costs more than an allocation.
         self._counts = blank(torch.int32, front.local) if front.shape.stride else None
 
@@ -88,6 +88,7 @@ class Dispatching:
         weights: Tensor | None,
         totals: Tensor | None = None,
         wait_ns: Tensor | None = None,
+        global_scale: Tensor | None = None,
     ) -> tuple[Plan, Arrivals, Tensor | None, Finish | None]:
         front, back, new = self.front, self._back, core.allocator()
         block, out = new(*back.blank), _arrivals(new, self._blanks)
@@ -95,7 +96,7 @@ class Dispatching:
         route = front.route(back.rows, at, at + back.recv, totals, counts)
         sources, places = at + back.sources, back.places and at + back.places
         finish = self._sending.dispatch(
-            core, route, x, scales, ids, weights, out, sources, places, wait_ns
+            core, route, x, scales, ids, weights, out, sources, places, wait_ns, None, global_scale
         )
         return Plan(front, back, (block,), route, (totals, counts)), out, counts, finish
 
@@ -149,7 +150,7 @@ def dispatching_of(
     if rows is None:
         return Waiting(front, Sending(x, scales, flags, sms), arriving)
     sending = Sending(x, scales, flags | _library.NEW_ROUTE, sms)
-    return Dispatching(core, front, sending, arriving, rows)
+    return Dispatching(core, front, sending, arriving.blanks(front.shape, rows), rows)
 
 
 class Redispatching:

@@ -8,11 +8,13 @@ from torch import Tensor
 
 import ferry
 from ferry import _checks, _library
+from ferry._formats import QUANTISED, SUM_TYPES
 from ferry._shape import Shape
 from ferry._transfer import Finish, Sending
 
 from ..utils.compiler import uncompiled
 from ..utils.event import EventHandle, EventOverlap
+from . import fp4
 from .areas import Area, Areas
 from .base import Base, Rows, handle_of, rows_of
 from .combining import Weighing
@@ -80,6 +82,21 @@ class LowLatency(Base):
             raise ValueError("async_finish and return_recv_hook cannot both be set")
         return placed(work, self._stream, overlap, True)
 
+    def _low_latency_front(
+        self, most: int, experts: int, tokens: int, ids: Tensor, stats: Tensor | None
+    ) -> Front:
+        core, device, local = self.core, self._device, self._local_experts("num_experts", experts)
+        experts = local * core.ranks
+        _, topk = _checks.ids("topk_idx", ids, device, tokens)
+        limits = tokens or 1, (2**31 - 1) // experts
+        most = _checks.whole("num_max_dispatch_tokens_per_rank", most, *limits)
+        _checks.optional("cumulative_local_expert_recv_stats", stats, device, _checks.INT, (local,))
+        stride, slots = core.ranks * most, topk if core.ranks == 1 else max(topk, MOST_TOPK)
+        shape = Shape(
+            tokens, most, experts, slots, ids.element_size(), _library.PER_EXPERT, 1, stride, topk
+        )
+        return Front(core, shape, ["source_rows"])
+
     def _low_latency_dispatching(
         self,
         most: int,
@@ -87,35 +104,31 @@ class LowLatency(Base):
         use_fp8: bool,
         round_scale: bool,
         use_ue8m0: bool,
+        use_nvfp4: bool,
         halves: bool,
         x: Tensor,
         ids: Tensor,
         stats: Tensor | None,
     ) -> tuple[Dispatching, int]:
         """Also returns the hidden size."""
-        core, device, local = self.core, self._device, self._local_experts("num_experts", experts)
-        experts = local * core.ranks
-        tokens, hidden = _checks.tensor("x", x, device, _checks.BF16, (None, None), "rows")
-        _, topk = _checks.ids("topk_idx", ids, device, tokens)
-        limits = tokens or 1, (2**31 - 1) // experts
-        most = _checks.whole("num_max_dispatch_tokens_per_rank", most, *limits)
-        _checks.optional("cumulative_local_expert_recv_stats", stats, device, _checks.INT, (local,))
-        if use_fp8 and use_ue8m0 and not round_scale:
-            raise ValueError("use_ue8m0 needs round_scale")
-
-        quantise, arriving = _library.BYTES, Arriving(hidden, x.dtype)
-        if use_fp8:
-            quantise = _library.FP8 + bool(round_scale) + bool(use_ue8m0)
-            block, scale_dtype = (512, torch.int32) if use_ue8m0 else (128, torch.float32)
-            columns = (hidden + block - 1) // block
-            arriving = Arriving(hidden, torch.float8_e4m3fn, columns, scale_dtype)
-        stride, slots = core.ranks * most, topk if core.ranks == 1 else max(topk, MOST_TOPK)
-        shape = Shape(
-            tokens, most, experts, slots, ids.element_size(), _library.PER_EXPERT, 1, stride, topk
-        )
-        front = Front(core, shape, ["source_rows"])
-        sending = Sending(x, None, _library.NEW_ROUTE, 0, quantise, bool(halves))
-        return Dispatching(core, front, sending, arriving, local * stride), hidden
+        dtypes = _checks.BF16 if use_fp8 or use_nvfp4 else SUM_TYPES
+        tokens, hidden = _checks.tensor("x", x, self._device, dtypes, (None, None), "rows")
+        front = self._low_latency_front(most, experts, tokens, ids, stats)
+        rows, flags = front.local * front.shape.stride, _library.NEW_ROUTE
+        if use_nvfp4:
+            fp4.hidden_check(hidden)
+            quantise, flags = _library.NVFP4, flags | _library.TILED_SCALES
+            blanks = fp4.quantised_blanks(front.local, front.shape.stride, hidden)
+        elif use_fp8:
+            if use_ue8m0 and not round_scale:
+                raise ValueError("use_ue8m0 needs round_scale")
+            f = QUANTISED["fp8_ue8m0" if use_ue8m0 else "fp8_pow2" if round_scale else "fp8"]
+            arriving = Arriving(hidden, f.dtype, f.scale_words(hidden), f.scale_dtype)
+            quantise, blanks = f.number, arriving.blanks(front.shape, rows)
+        else:
+            quantise, blanks = _library.BYTES, Arriving(hidden, x.dtype).blanks(front.shape, rows)
+        sending = Sending(x, None, flags, 0, quantise, bool(halves))
+        return Dispatching(self.core, front, sending, blanks, rows), hidden
 
     @uncompiled
     def low_latency_dispatch(
@@ -131,20 +144,82 @@ class LowLatency(Base):
         use_ue8m0: bool = False,
         async_finish: bool = False,
         return_recv_hook: bool = False,
+        *,
+        use_nvfp4: bool = False,
+        x_global_scale: Tensor | None = None,
     ) -> tuple[Rows, Tensor, Any, EventOverlap, Finish | None]:
-        """Returns rows [local experts, ranks * M, hidden], counts, a handle, an event, a hook."""
+        """Returns rows [local experts, ranks * M, hidden], counts, a handle, an event, a hook.
+
+        With `use_nvfp4` the rows are [ranks * M, hidden / 2, local experts], and their scales tiled.
+        """
         stats, costs = cumulative_local_expert_recv_stats, dispatch_wait_recv_cost_stats
         most, describe = num_max_dispatch_tokens_per_rank, LowLatency._low_latency_dispatching
-        options = most, num_experts, use_fp8, round_scale, use_ue8m0, return_recv_hook
+        options = most, num_experts, use_fp8, round_scale, use_ue8m0, use_nvfp4, return_recv_hook
         form, hidden = self._forms.of(describe, self, options, x, topk_idx, stats)
         if costs is not None:
             costs = self._costs("dispatch_wait_recv_cost_stats", costs)
+        scale = x_global_scale if use_nvfp4 else None
+        if scale is not None:
+            fp4.global_scale_check(scale, self._device)
         overlap = EventOverlap()
         run = self._aside(form.run, overlap, return_recv_hook) if async_finish else form.run
-        plan, out, counts, finish = run(self.core, x, None, topk_idx, None, stats, costs)
+        plan, out, counts, finish = run(self.core, x, None, topk_idx, None, stats, costs, scale)
         assert counts is not None
         hook = finish and _Hook(finish, plan, costs)
         return rows_of(out), counts, LowLatencyHandle(plan, hidden, overlap), overlap, hook
+
+    def _fp4_dispatching(
+        self,
+        most: int,
+        experts: int,
+        tiled: bool,
+        halves: bool,
+        x: Tensor,
+        scales: Tensor,
+        outer: Tensor | None,
+        ids: Tensor,
+    ) -> Dispatching:
+        device, scale_types = self._device, (torch.uint8, torch.float8_e4m3fn)
+        tokens, columns = _checks.tensor("x", x, device, (torch.uint8,), (None, None), "rows")
+        hidden = 2 * columns
+        fp4.hidden_check(hidden)
+        _checks.tensor("x_sf", scales, device, scale_types, (tokens, hidden // fp4.NVFP4.block))
+        _checks.optional("per_token_scale", outer, device, _checks.FLOAT, (tokens,), "any")
+        front = self._low_latency_front(most, experts, tokens, ids, None)
+        sizes = front.local, front.shape.stride, hidden
+        blanks = fp4.forwarded_blanks(*sizes, scales.dtype, tiled, outer is not None)
+        flags = _library.NEW_ROUTE | (_library.TILED_SCALES if tiled else 0)
+        sending = Sending(x, scales.view(torch.int32), flags, halves=bool(halves))
+        return Dispatching(self.core, front, sending, blanks, front.local * front.shape.stride)
+
+    @uncompiled
+    def low_latency_dispatch_fp4(
+        self,
+        x: Tensor,
+        x_sf: Tensor,
+        topk_idx: Tensor,
+        num_max_dispatch_tokens_per_rank: int,
+        num_experts: int,
+        *,
+        per_token_scale: Tensor | None = None,
+        async_finish: bool = False,
+        return_recv_hook: bool = False,
+        swizzle_scales: bool = False,
+    ) -> tuple[tuple[Tensor, Tensor, Tensor | None], Tensor, Any, EventOverlap, Finish | None]:
+        """SGLang's, for rows that are NVFP4 already. They come with both kinds of their scales."""
+        options = num_max_dispatch_tokens_per_rank, num_experts, swizzle_scales, return_recv_hook
+        tensors = x, x_sf, per_token_scale, topk_idx
+        form = self._forms.of(LowLatency._fp4_dispatching, self, options, *tensors)
+        weights = None
+        if per_token_scale is not None:
+            weights = per_token_scale[:, None].expand(topk_idx.shape).contiguous()
+        overlap = EventOverlap()
+        run = self._aside(form.run, overlap, return_recv_hook) if async_finish else form.run
+        plan, out, counts, finish = run(self.core, x, x_sf, topk_idx, weights)
+        assert counts is not None
+        rows = out[0], out[1].view(x_sf.dtype), out[3]
+        handle = LowLatencyHandle(plan, 2 * x.shape[1], overlap)
+        return rows, counts, handle, overlap, finish and _Hook(finish, plan)
 
     @uncompiled
     def get_next_low_latency_combine_buffer(self, handle: Any) -> Tensor:
