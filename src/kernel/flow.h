@@ -16,6 +16,7 @@ struct flow {
 	bool aligned;
 	bool is_urgent; /* it is one row, and a whole call waits for it */
 	bool is_nested; /* its sums are */
+	bool is_final;	/* its sums are the caller's, and so may have rows from other nodes */
 	bool is_listed; /* a barrier has followed the listing of its moves */
 	uint8_t uncached;
 	const struct sum_formats *formats; /* a combine's */
@@ -108,6 +109,7 @@ DEV_INLINE struct flow flow_of(const struct kernel_args *args, uint32_t rows, ui
 	f.scale_bytes = args->row.scale_bytes;
 	f.stamp = 0;
 	f.is_listed = f.is_urgent = f.is_nested = false;
+	f.is_final = ends & TO_CALLER;
 	f.aligned = !IN_FULL(!args->call.aligned);
 	f.uncached = (uint8_t)(ends & args->schedule.uncached);
 	f.formats = &args->combine.formats;

@@ -35,7 +35,7 @@ DEV_INLINE struct fp8_scale fp8_scale_for_sum(float largest)
 /* An infinity in a sum must not pass for a number, since loss scaling looks for those. */
 DEV_INLINE float finite_or_nan(float value)
 {
-	return magnitude_of(value) == FLOAT_INFINITY ? float_of(FLOAT_NAN) : value;
+	return value + value * 0;
 }
 
 /* `step` is from one word of a row's scales to the next, in bytes. */

@@ -1,7 +1,7 @@
 /* SPDX-License-Identifier: MIT */
 /*
- * The sums of the converting build on a GPU: those of FP16, of FP32 or of ragged rows, and those
- * with FP8. A thread has 16 columns, so that eight threads have a block of FP8.
+ * The sums on a GPU that cuda_sum.cuh leaves out: those of FP16, of FP32 or of ragged rows, and
+ * those that read FP8. A thread has 16 columns, so that eight threads have a block of FP8.
  */
 #ifndef FERRY_KERNEL_ARCH_CUDA_CONVERT_CUH
 #define FERRY_KERNEL_ARCH_CUDA_CONVERT_CUH
@@ -199,12 +199,12 @@ DEV_INLINE bool serves_any(struct variant is)
 /* A thread's place in a row. */
 struct place_in_row {
 	uint32_t column, columns;
-	uint32_t format, vecs;
+	uint32_t format, vecs, scales_at;
 };
 
-DEV_INLINE float *fp8_scale_of(struct flow f, const char *row, struct place_in_row p)
+DEV_INLINE float *fp8_scale_of(const char *row, struct place_in_row p)
 {
-	return (float *)(row + f.formats->fp8_row.scales_at) + p.column / FP8_BLOCK;
+	return (float *)(row + p.scales_at) + p.column / FP8_BLOCK;
 }
 
 /* The bytes of a row from the thread's first column on. An FP8 row has room for a whole vector. */
@@ -215,7 +215,7 @@ DEV_INLINE int32_t bytes_from(struct place_in_row p, bool is_fp8)
 	return is_fp8 ? MIN(columns, 1) * VEC_BYTES : columns * (int32_t)p.vecs;
 }
 
-DEV_INLINE struct stored operand_load(struct variant is, struct flow f, struct place_in_row p,
+DEV_INLINE struct stored operand_load(struct variant is, struct place_in_row p,
 				      struct operand operand, bool exists)
 {
 	const bool is_fp8 = operand.ends & IS_FP8;
@@ -227,7 +227,7 @@ DEV_INLINE struct stored operand_load(struct variant is, struct flow f, struct p
 	for (uint32_t u = 0; u < (serves_any(is) ? 4 : 2); u++)
 		s.v[u] = vec_load(is.how, at, u * VEC_BYTES, u < p.vecs ? left : 0);
 	if (is_fp8 && left > 0)
-		s.weight = __ldcs(fp8_scale_of(f, operand.row, p));
+		s.weight = __ldcs(fp8_scale_of(operand.row, p));
 	return s;
 }
 
@@ -266,7 +266,7 @@ DEV_INLINE void operand_add(struct variant is, struct flow f, uint32_t format,
 	}
 }
 
-DEV_INLINE void total_store(struct variant is, struct flow f, struct place_in_row p, struct sum sum,
+DEV_INLINE void total_store(struct variant is, struct place_in_row p, struct sum sum,
 			    const struct values *total)
 {
 	if (sum.kind == SUM_TO_FP8) {
@@ -274,7 +274,7 @@ DEV_INLINE void total_store(struct variant is, struct flow f, struct place_in_ro
 
 		vec_store(KEPT, sum.to + p.column, 0, bytes_from(p, true), s.v[0]);
 		if (p.column % FP8_BLOCK == 0 && p.column < p.columns)
-			*fp8_scale_of(f, sum.to, p) = s.weight;
+			*fp8_scale_of(sum.to, p) = s.weight;
 		return;
 	}
 
@@ -301,14 +301,14 @@ DEV_INLINE void columns_sum(struct variant is, struct flow f, struct place_in_ro
 		for (uint32_t t = 0; t < is.operands; t++) {
 			const struct operand operand = operands[MIN(first + t, count - 1)];
 
-			flight[t] = operand_load(is, f, p, operand, first + t < count);
+			flight[t] = operand_load(is, p, operand, first + t < count);
 			ends |= operand.ends << 4 * t;
 		}
 		UNROLL
 		for (uint32_t t = 0; t < is.operands && first + t < count; t++)
 			operand_add(is, f, p.format, &flight[t], ends >> 4 * t & 15, &sums);
 	}
-	total_store(is, f, p, *sum, &sums.total);
+	total_store(is, p, *sum, &sums.total);
 }
 
 /* The warps take the pieces in turn, and count on from one row into the next. */
@@ -318,7 +318,8 @@ DEV_INLINE void rows_sum_as(struct variant is, struct flow f, const struct opera
 	const uint32_t format = serves_any(is) ? f.formats->values : is.format;
 	/* A value has as many bytes as 16 of them have vectors. */
 	const uint32_t vecs = format_value_bytes(format), columns = f.bytes >> vecs / 2;
-	const uint32_t pieces = DIV_UP(columns, WARP_COLUMNS);
+	const uint32_t pieces = DIV_UP(columns, WARP_COLUMNS),
+		       scales_at = f.formats->fp8_row.scales_at;
 
 	ROLLED
 	for (uint32_t unit = warp() * share.of + share.nth; unit < f.rows * pieces;
@@ -328,14 +329,22 @@ DEV_INLINE void rows_sum_as(struct variant is, struct flow f, const struct opera
 
 		warp_sync();
 		if (sums[i].to)
-			columns_sum(is, f, {column, columns, format, vecs},
+			columns_sum(is, f, {column, columns, format, vecs, scales_at},
 				    operands + sums[i].first, &sums[i]);
 	}
 }
 
-DEV_NOINLINE void rows_sum_converting(struct flow f, const struct operand *operands,
-				      const struct sum *sums, struct share share)
+DEV_INLINE bool needs_converting(struct flow f)
 {
+	return !f.aligned || f.formats->values != FERRY_BF16 || f.is_final;
+}
+
+DEV_NOINLINE void rows_sum_converting(struct flow f, uint32_t operands_at, uint32_t sums_at,
+				      struct share share)
+{
+	const struct operand *operands = (struct operand *)__cvta_shared_to_generic(operands_at);
+	const struct sum *sums = (struct sum *)__cvta_shared_to_generic(sums_at);
+
 	if (!f.aligned)
 		rows_sum_as({RAGGED, 1, ANY_FORMAT}, f, operands, sums, share);
 	else if (f.formats->values == FERRY_FP32 || f.is_urgent || f.formats->fuses)
