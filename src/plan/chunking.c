@@ -130,6 +130,7 @@ static bool chunk_is_too_long(const struct rank_map *map, const struct route *ro
 	const bool wired = map->nodes > 1;
 	const uint64_t wired_slots = map->nodes < SPARSE_NODES ? FEWEST_SLOTS : ROUNDS;
 	const uint64_t wanted_slots = wired ? wired_slots : WANTED_SLOTS;
+	const uint64_t wire_row = OR_DEFAULT(chunking_fp8_row(route, request).bytes, s.row);
 	double rows_per_token = even_share(map->nodes, route->topk);
 
 	if (request.slots_apart)
@@ -140,7 +141,7 @@ static bool chunk_is_too_long(const struct rank_map *map, const struct route *ro
 	/* A combine's chunk takes a work item of each rank of a node. */
 	if (request.combines && map->most_local_ranks > 2)
 		rows_per_token /= 2;
-	if (wired && rows_per_token * (double)(s.row * tokens) > CHUNK_BYTES)
+	if (wired && rows_per_token * (double)(wire_row * tokens) > CHUNK_BYTES)
 		return true;
 	return tokens * s.token_rows > GROUP_TOKENS ||
 	       s.header + wanted_slots * slot_bytes(s, tokens) > s.buffer;

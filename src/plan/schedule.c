@@ -247,11 +247,21 @@ static uint32_t direct_schedule(const struct kernel_args *args, struct load load
 	return runs * parts;
 }
 
+/* A wire of FP8 is too quick to hide many items, so each coop then gets about one final sum. */
+static uint32_t final_parts_for(const struct kernel_args *args, struct load load)
+{
+	const uint32_t parts = parts_for(load, load.hurries ? 1 : load.chunks);
+
+	if (load.hurries && args->combine.formats.fp8_row.bytes)
+		return (uint32_t)MIN(parts, DIV_UP(load.coops, load.all_chunks));
+	return parts;
+}
+
 static void combine_schedule(const struct kernel_args *args, struct load load, struct schedule *s)
 {
 	const struct dev_comm *comm = comm_of(args);
 	const uint32_t tokens = tokens_expected(args), steps = args->chunk.chunk_steps.n;
-	const uint32_t final_parts = parts_for(load, load.hurries ? 1 : load.chunks);
+	const uint32_t final_parts = final_parts_for(args, load);
 	const uint32_t sends = args->chunk.direct_tokens ? direct_schedule(args, load, s) : 0;
 	uint64_t items;
 

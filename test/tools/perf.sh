@@ -55,6 +55,9 @@ ranks=3 holds "correct and late_weights and [line['tokens'] for line in lines] =
 	and (tokens < 20 or busiest_wire_bytes > 1.5 * least_wire_bytes)" \
 	--tokens 0,3:20 --routing uniform,node-limited,skewed --late-weights --hidden 200 --against raw,mpi
 
+holds "correct and combine == 'fp8' and combine_least_wire_bytes == dispatch_least_wire_bytes
+	and combine_wire_bytes < 1.05 * combine_least_wire_bytes" --fp8 --combine fp8 --tokens 200 --hidden 1024
+
 holds "correct and in_place and [line['mode'] for line in lines] == ['decode', 'decode', 'prefill']" \
 	--in-place --fp8 --tokens 0,8,300 --hidden 256
 for place in '' --in-place; do
@@ -113,6 +116,7 @@ refuses 2 "--topk is '33'" --topk 33
 refuses 2 "--tokens is '12x'" --tokens 12x
 refuses 2 "--tokens is '8:4'" --tokens 8:4
 refuses 2 "--mode is 'section'" --mode section
+refuses 2 "expected bf16 or fp8" --combine fp4
 refuses 2 "--late-weights needs --mode decode" --late-weights --mode sections
 refuses 2 "--routing has 'even'" --routing skewed,even
 refuses 2 "--routing replayed needs --routes" --routing replayed
