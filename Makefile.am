@@ -49,7 +49,7 @@ KERNEL_FILES = src/kernel/arch.h src/kernel/batch.h src/kernel/chunk.h src/kerne
 	src/kernel/spoil.h src/kernel/stamped.h src/kernel/tile.h src/kernel/weights.h \
 	src/kernel/arch/cpu.h src/kernel/arch/cpu_cells.h src/kernel/arch/cpu_coop.h \
 	src/kernel/arch/cpu_move.h src/kernel/arch/cpu_sum.h src/kernel/arch/cuda_convert.cuh \
-	src/kernel/dispatch/microscale.h src/kernel/arch/cuda.cuh src/kernel/arch/cuda_cells.cuh \
+	src/kernel/arch/cuda_floats.cuh src/kernel/arch/cuda.cuh src/kernel/arch/cuda_cells.cuh \
 	src/kernel/arch/cuda_move.cuh src/kernel/arch/cuda_pieces.cuh src/kernel/arch/cuda_sum.cuh \
 	src/kernel/combine/combine.h src/kernel/combine/direct.h src/kernel/combine/direct_sum.h \
 	src/kernel/combine/final.h src/kernel/combine/grads.h src/kernel/combine/headers.h src/kernel/combine/lend.h \
@@ -57,7 +57,8 @@ KERNEL_FILES = src/kernel/arch.h src/kernel/batch.h src/kernel/chunk.h src/kerne
 	src/kernel/combine/stamped.h src/kernel/combine/sum.h src/kernel/combine/tagged.h \
 	src/kernel/combine/tagged_send.h src/kernel/combine/terms.h \
 	src/kernel/combine/work.h src/kernel/dispatch/arrivals.h src/kernel/dispatch/count.h src/kernel/dispatch/deliver.h \
-	src/kernel/dispatch/dispatch.h src/kernel/dispatch/lone.h src/kernel/dispatch/offer.h \
+	src/kernel/dispatch/dispatch.h src/kernel/dispatch/lone.h \
+	src/kernel/dispatch/microscale.h src/kernel/dispatch/offer.h \
 	src/kernel/dispatch/outputs.h src/kernel/dispatch/pack.h src/kernel/dispatch/plan.h \
 	src/kernel/dispatch/pull.h src/kernel/dispatch/report.h src/kernel/dispatch/row.h \
 	src/kernel/dispatch/stamped.h src/kernel/dispatch/sums.h src/kernel/dispatch/tagged.h src/kernel/dispatch/tally.h \

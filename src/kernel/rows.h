@@ -4,9 +4,10 @@
  * pieces as it likes.
  *
  *   rows_move(flow, from, offsets, moves, width)
- *       Copies or quantises the rows of the array `from`, or those at so many bytes from it. Unless
- * the flow is listed, it has a barrier between its first loads and its first look at `moves`. So
- *       some warps can fill that table while the others load. `width` is the most copies of a row.
+ *       Copies the rows of the array `from`, or those at so many bytes from it, or quantises them
+ *       to FP8. Unless the flow is listed, it has a barrier between its first loads and its first
+ *       look at `moves`. So some warps can fill that table while the others load. `width` is the
+ *       most copies of a row.
  *   rows_sum(flow, operands, sums, share)
  *       Begins with a barrier, by which both tables must be filled. There are up to 32 sums.
  *   rows_fill(at, bytes, byte)

@@ -3,7 +3,8 @@
 #ifndef FERRY_KERNEL_ARCH_CUDA_MOVE_CUH
 #define FERRY_KERNEL_ARCH_CUDA_MOVE_CUH
 
-#include "kernel/arch/cuda_convert.cuh"
+#include "kernel/arch/cuda_floats.cuh"
+#include "kernel/arch/cuda_pieces.cuh"
 
 enum {
 	QUANTISE_VECS = 4,
