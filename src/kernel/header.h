@@ -152,7 +152,7 @@ DEV_INLINE void headers_gather(struct coop *coop, bool with_firsts)
 	}
 	coop_for_from_middle (i, comm->local_ranks << with_firsts)
 		if (!local_signal_comes(coop, i >> with_firsts,
-					i & with_firsts ? 0 : SIGNAL_HEADER))
+					(i & with_firsts) ? 0 : SIGNAL_HEADER))
 			least = 0;
 	if (with_firsts && coop_all(least > header_seq(coop)))
 		coop->state |= HAS_HEADERS | HAS_FIRSTS;

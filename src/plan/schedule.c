@@ -208,7 +208,7 @@ static void steps_schedule(const struct kernel_args *args, struct load load, str
 	 * A node sum trails its rank sums by the steps that the coops have in hand, so that it
 	 * seldom waits. It must stay within the staging ring, and ahead of the final sum.
 	 */
-	s->node_lag = MAX(load.coops / s->step_items.n, 1);
+	s->node_lag = MAX(divide(load.coops, s->step_items).quotient, 1);
 	if (s->chain == CHAIN_SHORT && comm->nodes == 1)
 		s->node_lag = (uint32_t)steps;
 	s->node_lag = MIN(s->node_lag, chunk->ring_steps.n / 2);

@@ -45,7 +45,7 @@ static double link_writes(const struct kernel_args *args)
 	const uint32_t whole = later / each;
 
 	if (kind_of(args) != CALL_COMBINE)
-		return 1 + DIV_UP(later, each);
+		return (uint32_t)(1 + DIV_UP(later, each));
 	if (tokens <= args->chunk.direct_tokens)
 		return 1;
 	return 1 + whole * even_share(nodes, each * topk) + even_share(nodes, later % each * topk);

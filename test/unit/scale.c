@@ -173,7 +173,7 @@ Test(scale, without_a_shape_128_ranks_have_room_for_masks_and_for_sums_at_home)
 					DECODE_TOKENS,
 					HIDDEN,
 					TOPK,
-					.device = {SMS, 4, 48 << 20},
+					.device = {SMS, 4, .cache_bytes = 48 << 20},
 					.no_node_sum = true};
 
 	map_make(128, 4, true);

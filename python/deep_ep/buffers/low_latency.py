@@ -150,7 +150,7 @@ class LowLatency(Base):
     ) -> tuple[Rows, Tensor, Any, EventOverlap, Finish | None]:
         """Returns rows [local experts, ranks * M, hidden], counts, a handle, an event, a hook.
 
-        With `use_nvfp4` the rows are [ranks * M, hidden / 2, local experts], and their scales tiled.
+        With `use_nvfp4` the rows are [ranks * M, hidden / 2, local experts], with tiled scales.
         """
         stats, costs = cumulative_local_expert_recv_stats, dispatch_wait_recv_cost_stats
         most, describe = num_max_dispatch_tokens_per_rank, LowLatency._low_latency_dispatching

@@ -27,17 +27,17 @@ enum term_kind {
 struct term {
 	enum term_kind kind;
 	uint32_t last;
-	bool adds; /* its row is an operand; of slots that share one, only the last's is */
+	bool adds;    /* its row is an operand; of slots that share one, only the last's is */
+	uint32_t fp8; /* 0, or for another node's: IS_FP8 or ENDS_IN_FP8 */
 	char *row;
 	float weight;
 	int32_t own_row;
 	struct recv_entry *kept;
-	uint32_t fp8; /* 0, or for another node's: IS_FP8 or ENDS_IN_FP8 */
 };
 
 DEV_INLINE struct term no_term(void)
 {
-	const struct term term = {TERM_NONE, 0, false, NULL, 0, 0, NULL, 0};
+	const struct term term = {TERM_NONE, 0, false, 0, NULL, 0, 0, NULL};
 
 	return term;
 }
@@ -138,7 +138,7 @@ DEV_INLINE float weight_if_asked(const struct kernel_args *args, float weight)
 DEV_INLINE struct term term_load(const struct kernel_args *args, bool has_place, uint32_t place,
 				 uint32_t slot)
 {
-	struct term term = {TERM_NONE, 0, false, NULL, 1, -1, NULL, 0};
+	struct term term = {TERM_NONE, 0, false, 0, NULL, 1, -1, NULL};
 
 	if (has_place) {
 		term.kept = &args->route.recv_entries[(size_t)place * args->route.topk + slot];

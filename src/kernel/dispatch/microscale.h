@@ -17,7 +17,7 @@ struct vector {
 };
 
 struct run_values {
-	struct vector pairs[RUN_COLUMNS * BF16_BYTES / sizeof(struct vector)];
+	struct vector pairs[RUN_COLUMNS * sizeof(uint16_t) / sizeof(struct vector)];
 };
 
 /* NVFP4 fills half of it. */
