@@ -1,5 +1,6 @@
 /* SPDX-License-Identifier: MIT */
 #include "test/support/round_trip.h"
+#include <errno.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -94,9 +95,13 @@ void round_trip_open_with_late_drops(struct rank *r, struct round_trip *whole,
 
 void round_trip_close(struct rank *r, struct round_trip *t)
 {
+	int err;
+
 	rank_meet(r);
-	/* A failed group keeps its arrays until it is destroyed. */
-	CHECK(r, !exchange_close(&t->x) || ferry_group_error(t->x.group), ferry_last_error());
+	/* A failed group keeps its arrays. Freeing them may be how this rank first hears of that.
+	 */
+	err = exchange_close(&t->x);
+	CHECK(r, !err || err == -ECANCELED || ferry_group_error(t->x.group), ferry_last_error());
 	job_free(&t->job);
 	rank_meet(r);
 }
