@@ -1,12 +1,14 @@
 #!/usr/bin/env bash
 # Usage: test/providers/providers.sh [FOLDER]
 # From the build folder: efa on the fake device, and tcp, with the libfabric in FOLDER or else the
-# system's. TEST_LONG adds faults on the oldest device, more calls and shm.
+# system's. TEST_LONG adds the oldest device under a newer efa, its faults, more calls and shm.
 # shellcheck source=test/providers/suites.sh
 source "$(dirname "$0")/suites.sh"
 
 libfabric_use "${1:-}"
-on_fake 'efa-read seed=2' protocol immediate
+if ((release < 118)) || [[ -n ${TEST_LONG:-} ]]; then
+	on_fake 'efa-read seed=2' protocol immediate
+fi
 # Before 1.18 efa takes every device for the oldest, and make check has run the rest on it.
 if ((release >= 118)); then
 	on_fake 'efa-unsolicited nics=16' protocol immediate
