@@ -9,13 +9,6 @@ TestSuite(formats, .timeout = 240);
 
 static const uint32_t sum_formats[] = {FERRY_BF16, FERRY_FP16, FERRY_FP32};
 
-static void real_plan(struct rank *r, struct round_trip *t, enum mode mode, struct shape shape)
-{
-	round_trip_plan(r, t, mode, shape);
-	job_route_evenly(&t->job, 7);
-	t->job.plain = false;
-}
-
 /* Rank 0 has all BF16 values in order. Rank 1 mixes them, 16 binades to a block. */
 static void every_value(uint32_t rank, uint32_t token, uint16_t *row)
 {
@@ -44,7 +37,8 @@ static void edited_run(struct rank *r, uint32_t format, uint32_t sum_format, uin
 	for (size_t i = 0; i < LENGTH(edits); i++) {
 		struct round_trip t;
 
-		real_plan(r, &t, DECODE, (struct shape){.tokens = i ? 8 : 64, .hidden = 1024});
+		round_trip_plan_real(r, &t, DECODE,
+				     (struct shape){.tokens = i ? 8 : 64, .hidden = 1024});
 		t.job.format = format;
 		t.job.sum_format = sum_format;
 		t.job.sums = sums;
@@ -83,7 +77,7 @@ static void sums_run(struct rank *r)
 		const size_t i = n % LENGTH(shapes);
 		struct round_trip t;
 
-		real_plan(r, &t, i % 4 == 3 ? PREFILL : DECODE, shapes[i]);
+		round_trip_plan_real(r, &t, i % 4 == 3 ? PREFILL : DECODE, shapes[i]);
 		t.job.sum_format = sum_formats[n / LENGTH(shapes)];
 		t.job.sums = t.job.sum_format == FERRY_BF16 || n % 2 ? FERRY_FP8_SUMS : 0;
 		t.job.late_weights = i == 1 || i == 2;
@@ -114,8 +108,8 @@ static void tiles_run(struct rank *r)
 	for (size_t n = 0; n < 2 * LENGTH(formats); n++) {
 		struct round_trip t;
 
-		real_plan(r, &t, n % 2 ? PREFILL : DECODE,
-			  (struct shape){.tokens = 150, .hidden = 352});
+		round_trip_plan_real(r, &t, n % 2 ? PREFILL : DECODE,
+				     (struct shape){.tokens = 150, .hidden = 352});
 		t.job.format = formats[n / 2];
 		t.job.scale_count = t.job.format == FERRY_BYTES ? 3 : 0;
 		t.job.tiled_scales = true;
@@ -138,7 +132,7 @@ static uint64_t trip_bytes(struct rank *r, uint32_t sums)
 	struct round_trip t;
 	uint64_t bytes, all[8], total = 0;
 
-	real_plan(r, &t, DECODE, (struct shape){32, 7168, 256, 8, NULL});
+	round_trip_plan_real(r, &t, DECODE, (struct shape){32, 7168, 256, 8, NULL});
 	t.job.format = FERRY_FP8;
 	t.job.sums = sums;
 	t.job.stride = 0;
@@ -172,7 +166,7 @@ static void unasked_run(struct rank *r)
 	for (size_t i = 0; i < LENGTH(ways); i++) {
 		struct round_trip t;
 
-		real_plan(r, &t, DECODE, (struct shape){0});
+		round_trip_plan_real(r, &t, DECODE, (struct shape){0});
 		t.job.sums = ways[i];
 		round_trip_open(r, &t);
 		t.x.combine.flags &= ~FERRY_FP8_SUMS;
@@ -194,7 +188,8 @@ static void nccl_run(struct rank *r)
 	for (size_t n = 0; n < 2 * LENGTH(sum_formats); n++) {
 		struct round_trip t;
 
-		real_plan(r, &t, DECODE, (struct shape){.tokens = 20, .experts = 16, .topk = 7});
+		round_trip_plan_real(r, &t, DECODE,
+				     (struct shape){.tokens = 20, .experts = 16, .topk = 7});
 		t.job.sum_format = sum_formats[n / 2];
 		t.job.layout = n % 2 ? FERRY_PER_EXPERT : FERRY_PER_RANK;
 		t.job.weighted = t.job.late_weights = n % 2;
@@ -220,7 +215,7 @@ static void bad_formats(struct rank *r)
 {
 	struct round_trip trip, *t = &trip;
 
-	real_plan(r, t, DECODE, (struct shape){0});
+	round_trip_plan_real(r, t, DECODE, (struct shape){0});
 	t->job.format = FERRY_NVFP4;
 	t->job.sum_format = FERRY_FP32;
 	t->job.global_scale = -1; /* which makes every scale a NaN */

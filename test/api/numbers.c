@@ -49,13 +49,6 @@ Test(numbers, the_check_finds_one_wrong_byte)
 	team_run((struct team){.ranks = 1}, one_wrong_byte);
 }
 
-static void real_plan(struct rank *r, struct round_trip *t, enum mode mode, struct shape shape)
-{
-	round_trip_plan(r, t, mode, shape);
-	job_route_evenly(&t->job, 7);
-	t->job.plain = false;
-}
-
 static void random_delays(struct rank *r)
 {
 	uint64_t state = r->id;
@@ -63,7 +56,7 @@ static void random_delays(struct rank *r)
 	each_mode (m) {
 		struct round_trip t;
 
-		real_plan(r, &t, m, (struct shape){.tokens = 40, .topk = 6});
+		round_trip_plan_real(r, &t, m, (struct shape){.tokens = 40, .topk = 6});
 		round_trip_open(r, &t);
 		for (int run = 0; run < 20; run++) {
 			rank_sleep_ms(random_below(&state, 6));
@@ -97,7 +90,7 @@ static void token_sum(struct rank *r, enum mode mode, struct shape shape, uint32
 	struct round_trip t;
 	size_t at;
 
-	real_plan(r, &t, mode, shape);
+	round_trip_plan_real(r, &t, mode, shape);
 	t.job.edit = same_token;
 	at = job_slots(&t.job, rank, token);
 	t.job.ids[at] = 2, t.job.ids[at + 1] = 7;
@@ -152,7 +145,7 @@ static uint16_t *edited_run(struct rank *r, enum mode mode, uint32_t format,
 	int32_t *sources;
 	uint16_t *sums;
 
-	real_plan(r, &t, mode, (struct shape){0});
+	round_trip_plan_real(r, &t, mode, (struct shape){0});
 	t.job.format = format;
 	t.job.edit = edit;
 	round_trip_open(r, &t);

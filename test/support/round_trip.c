@@ -32,6 +32,13 @@ void round_trip_plan(struct rank *r, struct round_trip *t, enum mode mode, struc
 	}
 }
 
+void round_trip_plan_real(struct rank *r, struct round_trip *t, enum mode mode, struct shape shape)
+{
+	round_trip_plan(r, t, mode, shape);
+	job_route_evenly(&t->job, 7);
+	t->job.plain = false;
+}
+
 void round_trip_choose(struct round_trip *t, int64_t id0, int64_t id1)
 {
 	for (size_t at = 0; at < job_slots(&t->job, t->job.ranks, 0); at++)
@@ -98,8 +105,7 @@ void round_trip_close(struct rank *r, struct round_trip *t)
 	int err;
 
 	rank_meet(r);
-	/* A failed group keeps its arrays. Freeing them may be how this rank first hears of that.
-	 */
+	/* A failed group keeps its arrays. A rank may first hear of it as it frees them. */
 	err = exchange_close(&t->x);
 	CHECK(r, !err || err == -ECANCELED || ferry_group_error(t->x.group), ferry_last_error());
 	job_free(&t->job);

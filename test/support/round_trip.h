@@ -27,6 +27,10 @@ struct round_trip {
 
 /* Slot k of the n-th token picks expert n + k, with weight 1. Change the job, then open it. */
 void round_trip_plan(struct rank *r, struct round_trip *t, enum mode mode, struct shape shape);
+
+/* The same, but with random experts, weights and values, so that sums lose bits. */
+void round_trip_plan_real(struct rank *r, struct round_trip *t, enum mode mode, struct shape shape);
+
 void round_trip_choose(struct round_trip *t, int64_t id0,
 		       int64_t id1); /* for every token; top-2 only */
 
