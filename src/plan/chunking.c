@@ -57,13 +57,13 @@ static uint32_t tail_bytes(const struct route *route, struct chunk_request reque
 
 struct row_layout chunking_fp8_row(const struct route *route, struct chunk_request request)
 {
-	struct row_layout row = {.payload_bytes = request.fp8_columns,
-				 .scale_count = format_scale_words(FERRY_FP8, request.fp8_columns),
-				 .scale_bytes = sizeof(float),
-				 .tail_at = ROUND_UP(request.fp8_columns, 16)};
+	struct row_layout row = {.payload_bytes = request.fp8_columns};
 
 	if (!request.fp8_columns)
-		return (struct row_layout){0};
+		return row;
+	row.scale_count = format_scale_words(FERRY_FP8, request.fp8_columns);
+	row.scale_bytes = sizeof(float);
+	row.tail_at = ROUND_UP(request.fp8_columns, 16);
 	row.scales_at = row.tail_at + tail_bytes(route, request);
 	row.bytes = ROUND_UP(row.scales_at + row.scale_count * row.scale_bytes, SECTOR_BYTES);
 	return row;
