@@ -7,12 +7,14 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from . import _checks, _formats, _library, _operators
+from . import _checks, _formats, _gradients, _library, _operators
 from ._compiler import frame_hook
 from ._shape import Shape, worst_rows
 from .group import Group
 
 _ORDINARY = {Tensor, torch.nn.Parameter, type(None)}
+
+_gradients.register()
 
 
 @dataclass(frozen=True)
