@@ -56,7 +56,7 @@ enum sum_kind {
 	SUM_PLAIN,    /* no weights, and one group or only groups of one */
 	SUM_WEIGHTED, /* one group */
 	SUM_GROUPED,
-	SUM_TO_FP8, /* the same, but the result is quantised */
+	SUM_TO_FP8 = 4, /* a flag for any of them: the result is quantised */
 };
 
 /* Adds up `count` operands from `first`, unless `to` is NULL. */

@@ -11,13 +11,19 @@ struct fp8_scale {
 	float scale;  /* stored; undoes the factor */
 };
 
+/* It takes `largest` to the largest E4M3. */
+DEV_INLINE struct fp8_scale fp8_scale_exact(float largest)
+{
+	const struct fp8_scale exact = {quotient_of(448, largest), largest * (1.0F / 448)};
+
+	return exact;
+}
+
 /* The scale of a block. An infinity counts as the largest BF16, and so saturates. */
 DEV_INLINE struct fp8_scale fp8_scale_for(float largest, uint32_t format)
 {
-	float bounded = MIN(MAX(largest, 1e-4F), 0x1.fep127F);
-	const float scale = bounded * (1.0F / 448);
-	const uint32_t power = (bits_of(scale) + 0x7fffff) & 0x7f800000;
-	const struct fp8_scale exact = {quotient_of(448, bounded), scale};
+	const struct fp8_scale exact = fp8_scale_exact(MIN(MAX(largest, 1e-4F), 0x1.fep127F));
+	const uint32_t power = (bits_of(exact.scale) + 0x7fffff) & 0x7f800000;
 	const struct fp8_scale rounded = {float_of(0x7f000000 - power), float_of(power)};
 
 	return format == FERRY_FP8 ? exact : rounded;
@@ -26,10 +32,7 @@ DEV_INLINE struct fp8_scale fp8_scale_for(float largest, uint32_t format)
 /* A sum may be a gradient, and so is scaled however small it is. `largest` is finite. */
 DEV_INLINE struct fp8_scale fp8_scale_for_sum(float largest)
 {
-	const float bounded = MAX(largest, 0x1p-100F);
-	const struct fp8_scale exact = {quotient_of(448, bounded), bounded * (1.0F / 448)};
-
-	return exact;
+	return fp8_scale_exact(MAX(largest, 0x1p-100F));
 }
 
 /* An infinity in a sum must not pass for a number, since loss scaling looks for those. */

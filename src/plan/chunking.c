@@ -11,8 +11,9 @@ enum {
 	FEWEST_SLOTS = 2 * ROUNDS,
 	STEP_ROWS = 256, /* the most that one node sum reads: they should still be cached */
 	FEWEST_STEP_TOKENS = 8,
-	SPARSE_NODES = 8, /* from which a chunk's writes are many, and have few rows */
-	STEP_SUMS = 64,	  /* the most node sums that a step of several sources should have */
+	LASTING_TOKENS = 512, /* with more, it matters little how soon a first chunk leaves */
+	SPARSE_NODES = 8,     /* from which a chunk's writes are many, and have few rows */
+	STEP_SUMS = 64,	      /* the most node sums that a step of several sources should have */
 	DIRECT_BYTES =
 		128 << 10, /* of a rank's tokens: with more, node sums save more than they cost */
 	HASTY_BYTES = 8 << 10,	 /* of a rank's rows, that take about as long as one more post */
@@ -140,6 +141,10 @@ static bool chunk_is_too_long(const struct rank_map *map, const struct route *ro
 		return true;
 	/* A combine's chunk takes a work item of each rank of a node. */
 	if (request.combines && map->most_local_ranks > 2)
+		rows_per_token /= 2;
+	/* A long call's FP8 sums leave the wire too little to do beside so many items. */
+	if (request.fp8_columns &&
+	    OR_DEFAULT(request.max_tokens, FERRY_MAX_TOKENS) > LASTING_TOKENS)
 		rows_per_token /= 2;
 	if (wired && rows_per_token * (double)(wire_row * tokens) > CHUNK_BYTES)
 		return true;

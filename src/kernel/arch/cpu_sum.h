@@ -137,7 +137,7 @@ DEV_INLINE void columns_sum(struct flow f, const struct operand *operands, struc
 	float total[SUM_COLUMNS];
 
 	columns_add(f, operands, sum, c, total);
-	if (sum.kind == SUM_TO_FP8)
+	if (sum.kind & SUM_TO_FP8)
 		codes_make(out, fp8_scales_of(f, sum.to, c), total, c.n);
 	else
 		values_round(out, f.formats->values, total, c.n);
@@ -151,7 +151,7 @@ DEV_INLINE void rows_sum(struct flow f, const struct operand *operands, const st
 
 	coop_sync();
 	coop_for (i, f.rows) {
-		const size_t out_bytes = sums[i].kind == SUM_TO_FP8 ? 1 : value_bytes;
+		const size_t out_bytes = sums[i].kind & SUM_TO_FP8 ? 1 : value_bytes;
 
 		for (uint32_t at = share.nth * SUM_COLUMNS; sums[i].to && at < columns;
 		     at += share.of * SUM_COLUMNS)

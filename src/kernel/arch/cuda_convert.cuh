@@ -1,232 +1,162 @@
 /* SPDX-License-Identifier: MIT */
 /*
  * The sums on a GPU that cuda_sum.cuh leaves out: those of FP16, of FP32 or of ragged rows, and
- * those that read FP8.
+ * those that read or write FP8. They branch for each operand, and so take several vectors of it at
+ * once.
  */
 #ifndef FERRY_KERNEL_ARCH_CUDA_CONVERT_CUH
 #define FERRY_KERNEL_ARCH_CUDA_CONVERT_CUH
 
-#include "kernel/arch/cuda_floats.cuh"
 #include "kernel/arch/cuda_pieces.cuh"
+#include "kernel/arch/cuda_values.cuh"
 
 enum {
-	WARP_COLUMNS = LANES * OWN_COLUMNS,
-	MOST_OPERANDS = 4, /* in flight, for a thread */
-	ANY_FORMAT = FERRY_BYTES,
+	WARP_COLUMNS = LANES * VEC_COLUMNS,
+	WIDE_VECS = 4,
+	MOST_OPERANDS = 4,
 };
 
-/* ---- A thread's columns ---- */
-
-struct values {
-	float of[OWN_COLUMNS];
-};
-
-/* The same as a row has them. FP8 takes one vector, and only FP32 all four. */
-struct stored {
-	uint4 v[OWN_COLUMNS * sizeof(float) / VEC_BYTES];
-	float weight; /* or scale */
-};
-
-DEV_INLINE uint32_t stored_word(const struct stored *s, uint32_t i)
-{
-	const uint4 v = s->v[i / 4];
-
-	return i % 4 < 2 ? (i % 2 ? v.y : v.x) : (i % 2 ? v.w : v.z);
-}
-
-DEV_INLINE float product_add(float sum, float a, float b, bool fuses)
-{
-	return fuses ? __fmaf_rn(a, b, sum) : __fadd_rn(sum, __fmul_rn(a, b));
-}
-
-DEV_INLINE float2 stored_pair(const struct stored *s, uint32_t format, uint32_t pair)
-{
-	const uint32_t word = stored_word(s, pair);
-
-	if (format == FERRY_FP8)
-		return e4m3_pair_load(stored_word(s, pair / 2) >> pair % 2 * 16);
-	if (format == FERRY_FP32)
-		return make_float2(float_of(stored_word(s, 2 * pair)),
-				   float_of(stored_word(s, 2 * pair + 1)));
-	if (format == FERRY_FP16)
-		return __half22float2(__half2_raw{(uint16_t)word, (uint16_t)(word >> 16)});
-	return make_float2(float_of(word << 16), float_of(word & 0xffff0000));
-}
-
-/* `format` is a constant here, so that no branch is taken for each value. */
-DEV_INLINE void stored_add_as(struct values *to, const struct stored *s, uint32_t format,
-			      bool fuses)
-{
-	UNROLL
-	for (uint32_t i = 0; i < OWN_COLUMNS; i += 2) {
-		const float2 v = stored_pair(s, format, i / 2);
-
-		to->of[i] = product_add(to->of[i], s->weight, v.x, fuses);
-		to->of[i + 1] = product_add(to->of[i + 1], s->weight, v.y, fuses);
-	}
-}
-
-DEV_INLINE void stored_add(struct values *to, const struct stored *s, uint32_t format, bool fuses)
-{
-	if (format == FERRY_BF16)
-		stored_add_as(to, s, FERRY_BF16, fuses);
-	else if (format == FERRY_FP16)
-		stored_add_as(to, s, FERRY_FP16, fuses);
-	else
-		stored_add_as(to, s, FERRY_FP32, fuses);
-}
-
-DEV_INLINE struct stored values_round(const struct values *from, uint32_t format)
-{
-	struct stored s = {{}, 1};
-
-	if (format == FERRY_FP32) {
-		UNROLL
-		for (uint32_t u = 0; u < 4; u++) {
-			const float *f = from->of + 4 * u;
-
-			s.v[u] = make_uint4(bits_of(f[0]), bits_of(f[1]), bits_of(f[2]),
-					    bits_of(f[3]));
-		}
-		return s;
-	}
-	UNROLL
-	for (uint32_t u = 0; u < 2; u++) {
-		const float *f = from->of + 8 * u;
-
-		s.v[u] = format == FERRY_BF16 ? vec_round(f)
-					      : make_uint4(fp16_pair_round(f[0], f[1]),
-							   fp16_pair_round(f[2], f[3]),
-							   fp16_pair_round(f[4], f[5]),
-							   fp16_pair_round(f[6], f[7]));
-	}
-	return s;
-}
-
-/* All of a warp's threads call it. */
-DEV_INLINE struct stored values_quantise(const struct values *from)
-{
-	float f[OWN_COLUMNS], largest = 0;
-	uint32_t codes[4];
-
-	UNROLL
-	for (uint32_t i = 0; i < OWN_COLUMNS; i++) {
-		f[i] = finite_or_nan(from->of[i]);
-		largest = fmaxf(largest, fabsf(f[i]));
-	}
-
-	const struct fp8_scale s = fp8_scale_for_sum(block_largest(largest));
-
-	UNROLL
-	for (uint32_t i = 0; i < OWN_COLUMNS; i += 4)
-		codes[i / 4] =
-			quad_quantise(make_float4(f[i], f[i + 1], f[i + 2], f[i + 3]), s.factor);
-	return {{make_uint4(codes[0], codes[1], codes[2], codes[3])}, s.scale};
-}
-
-/* ---- Sums ---- */
-
-/* What a variant serves. Each use has constants. */
+/* What a variant has registers for. Each use has constants. */
 struct variant {
 	enum access how;
-	uint32_t operands; /* in flight */
-	uint32_t format;
+	uint32_t operands, vecs; /* in flight, for a thread */
+	uint32_t levels;	 /* of groups, with the total. Only three serve FP32, fusing and
+				    ENDS_IN_FP8. */
 };
 
-/* The others have two vectors for an operand, and no sum that is nested, fused or ENDS_IN_FP8. */
 DEV_INLINE bool serves_any(struct variant is)
 {
-	return is.format == ANY_FORMAT;
+	return is.levels == 3;
 }
 
 /* A thread's place in a row. */
 struct place_in_row {
 	uint32_t column, columns;
-	uint32_t format, vecs, scales_at;
+	uint32_t format, scales_at;
 };
 
-DEV_INLINE float *fp8_scale_of(const char *row, struct place_in_row p)
+/* Calls `step` with the rows' format as a constant, so that no branch is taken for each value. */
+#define WITH_FORMAT(is, format, step, ...)                                                         \
+	((format) == FERRY_BF16			     ? step(is, FERRY_BF16, __VA_ARGS__)           \
+	 : (format) == FERRY_FP16 || !serves_any(is) ? step(is, FERRY_FP16, __VA_ARGS__)           \
+						     : step(is, FERRY_FP32, __VA_ARGS__))
+
+DEV_INLINE uint32_t value_bytes_of(struct variant is, struct place_in_row p)
 {
-	return (float *)(row + p.scales_at) + p.column / FP8_BLOCK;
+	return serves_any(is) ? format_value_bytes(p.format) : BF16_BYTES;
 }
 
-/* The bytes of a row from the thread's first column on. An FP8 row has room for a whole vector. */
-DEV_INLINE int32_t bytes_from(struct place_in_row p, bool is_fp8)
+DEV_INLINE float *fp8_scale_of(const char *row, struct place_in_row p, uint32_t u)
 {
-	const int32_t columns = p.columns - p.column;
-
-	return is_fp8 ? MIN(columns, 1) * VEC_BYTES : columns * (int32_t)p.vecs;
+	return (float *)(row + p.scales_at) + p.column / FP8_BLOCK + u * WARP_COLUMNS / FP8_BLOCK;
 }
 
-DEV_INLINE struct stored operand_load(struct variant is, struct place_in_row p,
-				      struct operand operand, bool exists)
+/* An FP8 row is aligned, and has room for a thread's last columns. */
+DEV_INLINE void fp8_load(struct variant is, struct place_in_row p, const char *row, int32_t left,
+			 struct stored *s)
 {
-	const bool is_fp8 = operand.ends & IS_FP8;
-	const char *at = operand.row + p.column * (is_fp8 ? 1 : p.vecs);
-	const int32_t left = exists ? bytes_from(p, is_fp8) : 0;
-	struct stored s = {{}, operand.weight};
+	UNROLL
+	for (uint32_t u = 0; u < is.vecs; u++) {
+		const bool exists = (int32_t)(u * WARP_COLUMNS) < left;
+		const uint2 codes =
+			exists ? __ldcs((uint2 *)(row + p.column) + u * LANES) : uint2{};
+		const float scale = exists ? __ldcs(fp8_scale_of(row, p, u)) : 0;
+
+		s[u] = {{{codes.x, codes.y, bits_of(scale)}}};
+	}
+}
+
+DEV_INLINE void fp8_store(struct variant is, struct place_in_row p, char *row,
+			  const struct values *total)
+{
+	const int32_t left = p.columns - p.column;
 
 	UNROLL
-	for (uint32_t u = 0; u < (serves_any(is) ? 4 : 2); u++)
-		s.v[u] = vec_load(is.how, at, u * VEC_BYTES, u < p.vecs ? left : 0);
-	if (is_fp8 && left > 0)
-		s.weight = __ldcs(fp8_scale_of(operand.row, p));
-	return s;
+	for (uint32_t u = 0; u < is.vecs; u++) {
+		const uint4 v = values_quantise(&total[u]).v[0];
+		const bool exists = (int32_t)(u * WARP_COLUMNS) < left;
+
+		if (exists)
+			__stwb((uint2 *)(row + p.column) + u * LANES, {v.x, v.y});
+		if (exists && p.column % FP8_BLOCK == 0)
+			__stwb(fp8_scale_of(row, p, u), float_of(v.z));
+	}
 }
 
-DEV_INLINE void group_round(struct values *group, struct values *to, uint32_t format)
+/* `left` is the row's columns from the thread's first on. */
+DEV_INLINE void vectors_load(struct variant is, struct place_in_row p, const char *row,
+			     int32_t left, struct stored *s)
 {
-	const struct stored rounded = values_round(group, format);
+	const int32_t value_bytes = value_bytes_of(is, p);
+	const char *at = row + p.column * value_bytes;
 
-	stored_add(to, &rounded, format, false);
-	*group = {};
+	UNROLL
+	for (uint32_t u = 0; u < is.vecs; u++) {
+		s[u].v[0] = vec_load(is.how, at, u * WARP_BYTES, left * value_bytes);
+		if (serves_any(is))
+			s[u].v[1] = vec_load(is.how, at, VEC_BYTES,
+					     p.format == FERRY_FP32 ? left * value_bytes : 0);
+	}
 }
 
-/* The three levels of a sum under way. */
+DEV_INLINE void vectors_store(struct variant is, uint32_t format, struct place_in_row p, char *row,
+			      const struct values *total)
+{
+	const enum access how = is.how == RAGGED ? RAGGED : KEPT;
+	const int32_t value_bytes = format_value_bytes(format);
+	const int32_t left = (int32_t)(p.columns - p.column) * value_bytes;
+	char *at = row + p.column * value_bytes;
+
+	UNROLL
+	for (uint32_t u = 0; u < is.vecs; u++) {
+		const struct stored s = values_round(&total[u], format);
+
+		vec_store(how, at, u * WARP_BYTES, left, s.v[0]);
+		if (format == FERRY_FP32)
+			vec_store(how, at, VEC_BYTES, left, s.v[1]);
+	}
+}
+
+DEV_INLINE void vectors_add(struct variant is, uint32_t format, struct values *to,
+			    const struct stored *s, float weight, bool fuses)
+{
+	UNROLL
+	for (uint32_t u = 0; u < is.vecs; u++)
+		stored_add(&to[u], &s[u], format, weight, fuses);
+}
+
+DEV_INLINE void groups_pass(struct variant is, uint32_t format, struct values *groups,
+			    struct values *to)
+{
+	UNROLL
+	for (uint32_t u = 0; u < is.vecs; u++)
+		group_pass(&groups[u], &to[u], format);
+}
+
+/* A sum under way: the total, a group, and an inner group. */
 struct levels {
-	struct values inner, group, total;
+	struct values of[3][WIDE_VECS];
 };
 
 DEV_INLINE void operand_add(struct variant is, struct flow f, uint32_t format,
-			    const struct stored *s, uint32_t ends, struct levels *sums)
+			    const struct stored *s, float weight, uint32_t ends,
+			    struct levels *sums)
 {
+	struct values *total = sums->of[0], *group = sums->of[1], *inner = sums->of[2];
+
 	if (ends & IS_FP8) {
-		stored_add_as(&sums->total, s, FERRY_FP8, false);
+		vectors_add(is, FERRY_FP8, total, s, 0, false);
 		return;
 	}
-	stored_add(serves_any(is) ? &sums->inner : &sums->group, s, format,
-		   serves_any(is) && f.formats->fuses);
+	WITH_FORMAT(is, format, vectors_add, sums->of[is.levels - 1], s, weight,
+		    serves_any(is) && f.formats->fuses);
 	if (serves_any(is) && ends)
-		group_round(&sums->inner, &sums->group,
-			    f.is_nested ? format : (uint32_t)FERRY_FP32);
-	if (serves_any(is) && ends & ENDS_IN_FP8) {
-		const struct stored codes = values_quantise(&sums->group);
-
-		stored_add_as(&sums->total, &codes, FERRY_FP8, false);
-		sums->group = {};
-	} else if (ends & ENDS_GROUP) {
-		group_round(&sums->group, &sums->total, format);
-	}
-}
-
-DEV_INLINE void total_store(struct variant is, struct place_in_row p, struct sum sum,
-			    const struct values *total)
-{
-	if (sum.kind == SUM_TO_FP8) {
-		const struct stored s = values_quantise(total);
-
-		vec_store(KEPT, sum.to + p.column, 0, bytes_from(p, true), s.v[0]);
-		if (p.column % FP8_BLOCK == 0 && p.column < p.columns)
-			*fp8_scale_of(sum.to, p) = s.weight;
-		return;
-	}
-
-	const struct stored s = values_round(total, p.format);
-
-	UNROLL
-	for (uint32_t u = 0; u < (serves_any(is) ? 4 : 2); u++)
-		vec_store(is.how == RAGGED ? RAGGED : KEPT, sum.to + p.column * p.vecs,
-			  u * VEC_BYTES, u < p.vecs ? bytes_from(p, false) : 0, s.v[u]);
+		WITH_FORMAT(is, f.is_nested ? format : (uint32_t)FERRY_FP32, groups_pass, inner,
+			    group);
+	if (serves_any(is) && ends & ENDS_IN_FP8)
+		groups_pass(is, FERRY_FP8, group, total);
+	else if (is.levels > 1 && ends & ENDS_GROUP)
+		WITH_FORMAT(is, format, groups_pass, group, total);
 }
 
 DEV_INLINE void columns_sum(struct variant is, struct flow f, struct place_in_row p,
@@ -237,49 +167,119 @@ DEV_INLINE void columns_sum(struct variant is, struct flow f, struct place_in_ro
 
 	ROLLED
 	for (uint32_t first = 0; first < count; first += is.operands) {
-		struct stored flight[MOST_OPERANDS];
-		uint32_t ends = 0;
+		struct stored flight[MOST_OPERANDS][WIDE_VECS];
+		struct operand listed[MOST_OPERANDS];
 
 		UNROLL
+		for (uint32_t t = 0; t < is.operands; t++)
+			listed[t] = operands[MIN(first + t, count - 1)];
+		UNROLL
 		for (uint32_t t = 0; t < is.operands; t++) {
-			const struct operand operand = operands[MIN(first + t, count - 1)];
+			const int32_t left = first + t < count ? p.columns - p.column : 0;
 
-			flight[t] = operand_load(is, p, operand, first + t < count);
-			ends |= operand.ends << 4 * t;
+			if (listed[t].ends & IS_FP8)
+				fp8_load(is, p, listed[t].row, left, flight[t]);
+			else
+				vectors_load(is, p, listed[t].row, left, flight[t]);
 		}
 		UNROLL
 		for (uint32_t t = 0; t < is.operands && first + t < count; t++)
-			operand_add(is, f, p.format, &flight[t], ends >> 4 * t & 15, &sums);
+			operand_add(is, f, p.format, flight[t], listed[t].weight, listed[t].ends,
+				    &sums);
 	}
-	total_store(is, p, *sum, &sums.total);
+	if (sum->kind & SUM_TO_FP8)
+		fp8_store(is, p, sum->to, sums.of[0]);
+	else
+		WITH_FORMAT(is, p.format, vectors_store, p, sum->to, sums.of[0]);
+}
+
+/* A node sum of up to MOST_OPERANDS in BF16, in one trip: it adds up a vector at a time. */
+DEV_INLINE void few_to_fp8(struct place_in_row p, const struct operand *operands,
+			   const struct sum *sum)
+{
+	const struct variant wide = {PASSING, MOST_OPERANDS, WIDE_VECS, 2},
+			     narrow = {PASSING, 1, 1, 2};
+	const uint32_t count = sum->count;
+	struct stored flight[MOST_OPERANDS][WIDE_VECS];
+	float weights[MOST_OPERANDS];
+	uint32_t ends = 0;
+
+	UNROLL
+	for (uint32_t t = 0; t < MOST_OPERANDS; t++) {
+		const struct operand operand = operands[t];
+
+		vectors_load(wide, p, operand.row, t < count ? p.columns - p.column : 0, flight[t]);
+		weights[t] = operand.weight;
+		ends |= bit_if(operand.ends, t);
+	}
+	UNROLL
+	for (uint32_t u = 0; u < WIDE_VECS; u++, p.column += WARP_COLUMNS) {
+		struct values group = {}, total = {};
+
+		UNROLL
+		for (uint32_t t = 0; t < MOST_OPERANDS && t < count; t++) {
+			stored_add(&group, &flight[t][u], FERRY_BF16, weights[t], false);
+			if (has_bit(ends, t))
+				group_pass(&group, &total, FERRY_BF16);
+		}
+		fp8_store(narrow, p, sum->to, &total);
+	}
+}
+
+/* Whether no operand is weighted, or rounded with another. */
+DEV_INLINE bool is_flat(const struct operand *operands, const struct sum *sum)
+{
+	return sum->kind % SUM_TO_FP8 == SUM_PLAIN && operands[0].ends;
+}
+
+/* A piece of WIDE_VECS. Its time is that of its trips to memory, so each kind takes the fewest. */
+DEV_INLINE void wide_piece_sum(struct flow f, struct place_in_row p, const struct operand *operands,
+			       const struct sum *sum)
+{
+	if (is_flat(operands, sum)) {
+		columns_sum({PASSING, 2, WIDE_VECS, 1}, f, p, operands, sum);
+	} else if (p.format == FERRY_BF16 && sum->kind & SUM_TO_FP8 &&
+		   sum->count <= MOST_OPERANDS) {
+		few_to_fp8(p, operands, sum);
+	} else {
+		thread_for (half, 0, 2) {
+			columns_sum({PASSING, MOST_OPERANDS, WIDE_VECS / 2, 2}, f, p, operands,
+				    sum);
+			p.column += WIDE_VECS / 2 * WARP_COLUMNS;
+		}
+	}
 }
 
 /* The warps take the pieces in turn, and count on from one row into the next. */
-DEV_INLINE void rows_sum_as(struct variant is, struct flow f, const struct operand *operands,
-			    const struct sum *sums, struct share share)
+DEV_INLINE void rows_sum_as(enum access how, uint32_t vecs, struct flow f,
+			    const struct operand *operands, const struct sum *sums,
+			    struct share share)
 {
-	const uint32_t format = serves_any(is) ? f.formats->values : is.format;
-	/* A value has as many bytes as 16 of them have vectors. */
-	const uint32_t vecs = format_value_bytes(format), columns = f.bytes >> vecs / 2;
-	const uint32_t pieces = DIV_UP(columns, WARP_COLUMNS),
-		       scales_at = f.formats->fp8_row.scales_at;
+	const uint32_t format = f.formats->values, scales_at = f.formats->fp8_row.scales_at;
+	const uint32_t columns = f.bytes >> highest_bit(format_value_bytes(format));
+	const uint32_t pieces = DIV_UP(columns, vecs * WARP_COLUMNS);
 
 	ROLLED
 	for (uint32_t unit = warp() * share.of + share.nth; unit < f.rows * pieces;
 	     unit += WARPS * share.of) {
-		const uint32_t i = small_quotient(unit, pieces);
-		const uint32_t column = ((unit - i * pieces) * LANES + lane()) * OWN_COLUMNS;
+		const uint32_t i = small_quotient(unit, pieces), nth = unit - i * pieces;
+		const struct place_in_row p = {(nth * vecs * LANES + lane()) * VEC_COLUMNS, columns,
+					       format, scales_at};
 
 		warp_sync();
-		if (sums[i].to)
-			columns_sum(is, f, {column, columns, format, vecs, scales_at},
+		if (sums[i].to && vecs == WIDE_VECS)
+			wide_piece_sum(f, p, operands + sums[i].first, &sums[i]);
+		else if (sums[i].to)
+			columns_sum({how, how == RAGGED ? 1U : MOST_OPERANDS, 1, 3}, f, p,
 				    operands + sums[i].first, &sums[i]);
 	}
 }
 
-DEV_INLINE bool needs_converting(struct flow f)
+/* For a warp. */
+DEV_INLINE bool needs_converting(struct flow f, const struct sum *sums)
 {
-	return !f.aligned || f.formats->values != FERRY_BF16 || f.is_final;
+	return !f.aligned || f.formats->values != FERRY_BF16 || f.is_final ||
+	       warp_bits(lane() < f.rows && sums[lane()].kind & SUM_TO_FP8);
 }
 
 DEV_NOINLINE void rows_sum_converting(struct flow f, uint32_t operands_at, uint32_t sums_at,
@@ -289,13 +289,11 @@ DEV_NOINLINE void rows_sum_converting(struct flow f, uint32_t operands_at, uint3
 	const struct sum *sums = (struct sum *)__cvta_shared_to_generic(sums_at);
 
 	if (!f.aligned)
-		rows_sum_as({RAGGED, 1, ANY_FORMAT}, f, operands, sums, share);
+		rows_sum_as(RAGGED, 1, f, operands, sums, share);
 	else if (f.formats->values == FERRY_FP32 || f.is_urgent || f.formats->fuses)
-		rows_sum_as({PASSING, 1, ANY_FORMAT}, f, operands, sums, share);
-	else if (f.formats->values == FERRY_FP16)
-		rows_sum_as({PASSING, MOST_OPERANDS, FERRY_FP16}, f, operands, sums, share);
+		rows_sum_as(PASSING, 1, f, operands, sums, share);
 	else
-		rows_sum_as({PASSING, MOST_OPERANDS, FERRY_BF16}, f, operands, sums, share);
+		rows_sum_as(PASSING, WIDE_VECS, f, operands, sums, share);
 }
 
 #endif

@@ -8,10 +8,6 @@
 #include <cuda_fp16.h>
 #include <cuda_fp8.h>
 
-enum {
-	OWN_COLUMNS = 16 /* of a thread, where eight have a block of FP8 */
-};
-
 DEV_INLINE uint32_t pair_round(float low, float high)
 {
 	__nv_bfloat162_raw pair = __floats2bfloat162_rn(low, high);
@@ -52,15 +48,6 @@ DEV_INLINE float2 e4m3_pair_load(uint32_t codes)
 #else
 	return make_float2(e4m3_load(codes & 0xff), e4m3_load(codes >> 8 & 0xff));
 #endif
-}
-
-/* The largest of a number that each of a block's eight threads has. */
-DEV_INLINE float block_largest(float largest)
-{
-	UNROLL
-	for (uint32_t other = 1; other < FP8_BLOCK / OWN_COLUMNS; other *= 2)
-		largest = fmaxf(largest, __shfl_xor_sync(~0U, largest, other));
-	return largest;
 }
 
 #endif

@@ -166,6 +166,15 @@ DEV_INLINE float4 vec_quad(uint4 v, uint32_t i)
 			   vec_value(v, i + 3));
 }
 
+/* The largest of a number that each of a block's eight threads has. */
+DEV_INLINE float block_largest(float largest)
+{
+	UNROLL
+	for (uint32_t other = 1; other < FP8_BLOCK / VEC_BYTES; other *= 2)
+		largest = fmaxf(largest, __shfl_xor_sync(~0U, largest, other));
+	return largest;
+}
+
 /*
  * Each vector of codes comes from two of values. A block's eight threads all learn its scale, and
  * each is to store one vector's in some of the copies.

@@ -13,7 +13,6 @@ enum {
 	SUM_LOADS = 16, /* in flight, for a thread */
 	SHORT_OPERANDS = SUM_LOADS / SHORT_VECS,
 	GROUPED_OPERANDS = SHORT_OPERANDS - (IS_SHORT_OF_REGISTERS && HAS_LONG_CHAIN),
-	FP8_OPERANDS = 4 - IS_SHORT_OF_REGISTERS,
 	DIRECT_OPERANDS = HAS_LONG_CHAIN ? 4 : SHORT_OPERANDS, /* the larger builds would spill */
 };
 
@@ -187,7 +186,7 @@ DEV_INLINE void sum_of_groups(struct run r)
 }
 
 /* A piece of one vector, of any operands, `most` at a time. */
-DEV_INLINE struct running operands_add(struct run r, enum access how, uint32_t most, bool nested)
+DEV_INLINE void sum_of_any(struct run r, enum access how, uint32_t most, bool nested)
 {
 	struct running sums = {};
 
@@ -198,63 +197,10 @@ DEV_INLINE struct running operands_add(struct run r, enum access how, uint32_t m
 		flight_load(&f, r, how, first, most, 1);
 		groups_add(&sums, &f, r.count - first, most, 1, 0, nested);
 	}
-	return sums;
-}
 
-DEV_INLINE void sum_of_any(struct run r, enum access how, uint32_t most, bool nested)
-{
-	const uint4 sum = vec_round(operands_add(r, how, most, nested).total);
+	const uint4 sum = vec_round(sums.total);
 
 	run_store(r, how, &sum, 1);
-}
-
-/* Quantises the vector that a BF16 row would have `at` so many bytes. Half a warp has a block. */
-DEV_INLINE void fp8_store(struct run r, uint32_t scales_at, uint32_t at, const float *total)
-{
-	const uint32_t column = at / BF16_BYTES;
-	const bool is_low = column % (2 * FP8_BLOCK) < FP8_BLOCK;
-	float f[8], largest = 0;
-
-	UNROLL
-	for (uint32_t i = 0; i < 8; i++) {
-		f[i] = finite_or_nan(total[i]);
-		largest = fmaxf(largest, fabsf(f[i]));
-	}
-
-	const uint32_t low = __reduce_max_sync(~0U, is_low ? bits_of(largest) : 0);
-	const uint32_t high = __reduce_max_sync(~0U, is_low ? 0 : bits_of(largest));
-	const struct fp8_scale s = fp8_scale_for_sum(float_of(is_low ? low : high));
-	const uint2 codes = {quad_quantise({f[0], f[1], f[2], f[3]}, s.factor),
-			     quad_quantise({f[4], f[5], f[6], f[7]}, s.factor)};
-
-	if (at < r.bytes)
-		__stwb((uint2 *)(r.to + column), codes);
-	if (at < r.bytes && column % FP8_BLOCK == 0)
-		__stwb((float *)(r.to + scales_at) + column / FP8_BLOCK, s.scale);
-}
-
-/* A piece of SHORT_VECS or, if it has up to FP8_OPERANDS, of four vectors. */
-DEV_INLINE void sum_to_fp8(struct run r, uint32_t scales_at, uint32_t vecs)
-{
-	struct flight f;
-
-	if (vecs == SHORT_VECS) {
-		const uint32_t first = r.nth * SHORT_VECS;
-
-		ROLLED
-		for (r.nth = first; r.nth < first + SHORT_VECS; r.nth++)
-			fp8_store(r, scales_at, piece_at(r.nth, 1),
-				  operands_add(r, PASSING, SHORT_OPERANDS, false).total);
-		return;
-	}
-	flight_load(&f, r, PASSING, 0, FP8_OPERANDS, 4);
-	UNROLL
-	for (uint32_t u = 0; u < 4; u++) {
-		struct running sums = {};
-
-		groups_add(&sums, &f, r.count, FP8_OPERANDS, 4, u, false);
-		fp8_store(r, scales_at, piece_at(r.nth, 4) + u * WARP_BYTES, sums.total);
-	}
 }
 
 /* The fewer operands a row has, the longer its pieces are, so that as many loads are in flight. */
@@ -266,8 +212,6 @@ DEV_INLINE uint32_t sum_vecs(struct sum sum)
 		vecs = PIECE_VECS;
 	if (!sum.count | (sum.count > 4) | (sum.kind == SUM_GROUPED))
 		vecs = SHORT_VECS;
-	if (IN_CONVERTING(sum.kind == SUM_TO_FP8))
-		vecs = sum.count > FP8_OPERANDS ? SHORT_VECS : 4;
 	return vecs;
 }
 
@@ -290,15 +234,12 @@ DEV_INLINE void short_run_sum(struct run r, enum sum_kind kind)
 	}
 }
 
-DEV_INLINE void run_sum(struct run r, enum sum_kind kind, uint32_t vecs, bool are_whole,
-			uint32_t scales_at)
+DEV_INLINE void run_sum(struct run r, enum sum_kind kind, uint32_t vecs, bool are_whole)
 {
 	struct run whole = r;
 
 	whole.whole = true;
-	if (IN_CONVERTING(kind == SUM_TO_FP8))
-		sum_to_fp8(r, scales_at, vecs);
-	else if (vecs == SHORT_VECS)
+	if (vecs == SHORT_VECS)
 		short_run_sum(r, kind);
 	else if (vecs == PIECE_VECS && are_whole)
 		sum_of_pair(whole, 1, PIECE_VECS);
@@ -344,7 +285,6 @@ DEV_NOINLINE void rows_sum_aligned(struct flow f, uint32_t operands_at, uint32_t
 	const union lane_sum own = {{operands_at + sum.first * (uint32_t)sizeof(struct operand),
 				     sum.count, sum.kind, sum.to ? vecs : 0,
 				     (f.uncached & TO_CALLER) != 0}};
-	const uint32_t scales_at = f.formats->fp8_row.scales_at;
 	uint32_t end = (lane() + 1) * DIV_UP(f.bytes, SHORT_VECS * WARP_BYTES);
 
 	if (RARELY(rows_are_many(f)))
@@ -364,7 +304,7 @@ DEV_NOINLINE void rows_sum_aligned(struct flow f, uint32_t operands_at, uint32_t
 			run_sum({(struct operand *)__cvta_shared_to_generic(its.operands_at),
 				 its.count, sums[i].to, its.passing != 0, f.bytes,
 				 unit - from_lane(end, i - 1)},
-				(enum sum_kind)its.kind, its.vecs, pieces_are_whole(f), scales_at);
+				(enum sum_kind)its.kind, its.vecs, pieces_are_whole(f));
 	}
 }
 
@@ -389,7 +329,7 @@ DEV_INLINE void rows_sum(struct flow f, const struct operand *operands, const st
 	 * load and store there two more instructions, which wait for each other.
 	 */
 	coop_sync();
-	if (IN_CONVERTING(needs_converting(f)))
+	if (IN_CONVERTING(needs_converting(f, sums)))
 		rows_sum_converting(f, __cvta_generic_to_shared(operands),
 				    __cvta_generic_to_shared(sums), share);
 	else if (!HAS_LONG_CHAIN && f.is_urgent &&

@@ -87,7 +87,7 @@ DEV_INLINE void grads_send(const struct coop *coop, struct slice s, uint32_t tok
 		const struct sum sum = tables->sum[s.offset * token_sums + at.quotient];
 
 		if (sum.to)
-			row_grads(args, sum.to, sum.kind == SUM_TO_FP8)[at.remainder] =
+			row_grads(args, sum.to, sum.kind & SUM_TO_FP8)[at.remainder] =
 				tables->grad[i * args->route.topk + at.remainder];
 	}
 }

@@ -133,8 +133,8 @@ DEV_INLINE void terms_list_to(const struct coop *coop, struct slice s, struct ba
 
 		if (slot_of(b, p).k == 0)
 			sum->to = places[lane_turn(p)].to;
-		if (slot_of(b, p).k == 0 && IN_CONVERTING(places[lane_turn(p)].kind == SUM_TO_FP8))
-			sum->kind = SUM_TO_FP8;
+		if (slot_of(b, p).k == 0 && IN_CONVERTING(places[lane_turn(p)].kind & SUM_TO_FP8))
+			sum->kind |= SUM_TO_FP8;
 	}
 }
 

@@ -216,7 +216,7 @@ DEV_INLINE void node_sum_place(const struct kernel_args *args, uint32_t source, 
 
 	sum->to = rows + (size_t)(nth * sum_layout(args, is_fp8)->bytes);
 	if (is_fp8)
-		sum->kind = SUM_TO_FP8;
+		sum->kind |= SUM_TO_FP8;
 }
 
 /* Closes the gaps between a whole chunk's sums. */
