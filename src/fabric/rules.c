@@ -75,17 +75,21 @@ bool rules_admit(const struct rules *rules, const char *asked)
 	       names_have(rules->family, asked, core);
 }
 
+bool rules_need(const struct need *need, const struct settings *s)
+{
+	for (const struct rules *r = rules_table; r->name; r++)
+		if (!strcmp(need->family, r->family) && rules_admit(r, s->text[SET_PROVIDER]))
+			return need->applies(s);
+	return false;
+}
+
 void rules_prepare(const struct settings *s)
 {
 	if (library_has_started())
 		return;
-	for (const struct rules *r = rules_table; r->name; r++) {
-		if (!rules_admit(r, s->text[SET_PROVIDER]))
-			continue;
-		for (const struct need *n = need_table; n->name; n++)
-			if (!strcmp(n->family, r->family) && n->applies(s))
-				setenv(n->name, n->value, 0);
-	}
+	for (const struct need *need = need_table; need->name; need++)
+		if (rules_need(need, s))
+			setenv(need->name, need->value, 0);
 }
 
 bool rules_pin_through_cuda(const struct rules *rules)

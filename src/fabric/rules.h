@@ -40,6 +40,9 @@ extern const struct need need_table[];
 /* Whether FERRY_PROVIDER's text admits a provider. An empty one admits all. */
 bool rules_admit(const struct rules *rules, const char *asked);
 
+/* Whether an admitted provider has this need here. Load libfabric first, if there is one. */
+bool rules_need(const struct need *need, const struct settings *s);
+
 /*
  * Sets what the admitted providers need, where the user has not. libfabric reads it only once, so
  * after that this sets nothing: a variable that is set is one that libfabric has.

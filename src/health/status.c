@@ -65,7 +65,14 @@ void status_publish(const struct watchdog *w)
 		s.step += __atomic_load_n(&h->ctrl->progress[i], __ATOMIC_RELAXED) / SEQ_PER_CALL;
 	for_each_peer (peer, &w->seen)
 		if (mask_load(h->ctrl, peer->rank) != MASK_NONE)
-			s.masked++;
+			s.masked[peer->rank / 64] |= UINT64_C(1) << peer->rank % 64;
+	s.lapses = __atomic_load_n(&h->lapses, __ATOMIC_RELAXED);
+	for (uint32_t rail = 0; rail < h->o.rails; rail++) {
+		const struct ferry_nic nic = proxy_rail_count(h->o.proxy, rail);
+
+		s.wire_bytes += nic.bytes;
+		s.writes += nic.writes;
+	}
 	if (health_culprit(h) >= 0 && health_check(h))
 		snprintf(s.failure, sizeof(s.failure), "%s", ferry_last_error());
 	else

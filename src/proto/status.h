@@ -8,11 +8,12 @@
 
 #include "proto/base.h"
 #include "util/error.h"
+#include <ferry.h>
 
 #define STATUS_NAME "ferry-status"
 
 enum {
-	STATUS_FORMAT = 1
+	STATUS_FORMAT = 2
 };
 
 struct status {
@@ -24,7 +25,8 @@ struct status {
 	uint32_t code, awaited, depth, others; /* that it awaits too */
 	char host[65];			       /* of that rank */
 
-	uint32_t masked; /* how many */
+	uint64_t masked[FERRY_MAX_RANKS / 64]; /* a bit for each rank */
+	uint64_t lapses, wire_bytes, writes;   /* as in struct ferry_stats */
 	char failure[ERROR_BYTES];
 };
 

@@ -108,6 +108,11 @@ int proxy_rail_error(const struct proxy *p, uint32_t rail)
 	return __atomic_load_n(&p->rails[rail].error, __ATOMIC_ACQUIRE);
 }
 
+struct ferry_nic proxy_rail_count(const struct proxy *p, uint32_t rail)
+{
+	return endpoint_count(p->rails[rail].endpoint);
+}
+
 const char *proxy_strerror(int error)
 {
 	return library.fi_strerror(error);

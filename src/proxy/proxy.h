@@ -38,6 +38,9 @@ void proxy_close(struct proxy *p);
 /* The errno that stopped a rail, or 0. */
 int proxy_rail_error(const struct proxy *p, uint32_t rail);
 
+/* What a rail has given to its provider. */
+struct ferry_nic proxy_rail_count(const struct proxy *p, uint32_t rail);
+
 /* Takes the errno with which a write on a link has failed, or 0. */
 int proxy_take_write_error(struct proxy *p, uint32_t rail, uint32_t link);
 

@@ -5,6 +5,7 @@
 #include "tools/info.h"
 #include "tools/print.h"
 #include "util/clock.h"
+#include "util/names.h"
 #include <fcntl.h>
 #include <glob.h>
 #include <inttypes.h>
@@ -61,6 +62,22 @@ static bool is_stopped(const struct status *s)
 	return (int64_t)(clock_ns() - s->tick_ns) > (int64_t)(SILENT_MS * NS_PER_MS);
 }
 
+static void masks_print(const struct status *s)
+{
+	char ranks[FERRY_MAX_RANKS * sizeof(" 2047")] = "";
+	uint32_t count = 0;
+
+	for (uint32_t rank = 0; rank < FERRY_MAX_RANKS; rank++)
+		if (s->masked[rank / 64] >> rank % 64 & 1)
+			text_add(ranks, sizeof(ranks), "%s%u", count++ ? " " : "", rank);
+	if (count) {
+		print_number("ranks_masked", count);
+		print_text("masked", "%s", ranks);
+	}
+	if (s->lapses)
+		print_number("lapses", (double)s->lapses);
+}
+
 static void rank_print(const struct sighting *at)
 {
 	const struct status *s = &at->s;
@@ -82,8 +99,11 @@ static void rank_print(const struct sighting *at)
 	}
 	if (s->code && s->others)
 		print_number("other_ranks_awaited", s->others);
-	if (s->masked)
-		print_number("ranks_masked", s->masked);
+	masks_print(s);
+	if (s->writes) {
+		print_number("writes", (double)s->writes);
+		print_number("wire_bytes", (double)s->wire_bytes);
+	}
 	print_close();
 }
 

@@ -46,6 +46,7 @@ int survey_variables(const struct settings *s)
 		print_close();
 	}
 	print_close();
+	library_load();
 	print_list("libfabric_variables");
 	for (const struct need *need = need_table; need->name; need++) {
 		print_record("libfabric variable");
@@ -53,6 +54,7 @@ int survey_variables(const struct settings *s)
 		print_text("provider", "%s", need->family);
 		print_text("ferry_sets", "%s", need->value);
 		print_text("for", "%s", need->reason);
+		print_bool("needed_here", rules_need(need, s));
 		if (getenv(need->name))
 			print_text("user_set", "%s", getenv(need->name));
 		print_close();

@@ -30,7 +30,7 @@ Test(nccl_ep_errors, structs_have_the_sizes_and_offsets_of_api_2)
 
 	for (size_t i = 0; i < LENGTH(sizes); i++)
 		cr_assert_eq(sizes[i][0], sizes[i][1], "line %zu of the table", i);
-	cr_assert(!ncclEpGetVersion(&version) && version == 100);
+	cr_assert(!ncclEpGetVersion(&version) && version == 200);
 }
 
 Test(nccl_ep_errors, a_descriptor_copies_its_sizes_and_only_its_own_kind_is_destroyed)

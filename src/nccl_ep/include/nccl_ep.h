@@ -18,7 +18,7 @@ extern "C" {
 #pragma GCC visibility push(default)
 
 #define NCCL_EP_MAJOR 0
-#define NCCL_EP_MINOR 1
+#define NCCL_EP_MINOR 2
 #define NCCL_EP_PATCH 0
 #define NCCL_EP_VERSION_CODE (10000 * NCCL_EP_MAJOR + 100 * NCCL_EP_MINOR + NCCL_EP_PATCH)
 #define NCCL_EP_API_VERSION 2
