@@ -416,5 +416,5 @@ EXTRA_DIST = src/gpu/echo.cu src/gpu/kernels.cu CONTRIBUTING.md test/builds/coop
 	test/tools/launchers.py test/model/calls.pml test/model/stamped.pml test/model/work.pml
 
 dist-hook:
-	cd $(distdir)/python && rm -rf *.egg-info */*.so ferry_tools/ferry_info \
+	cd $(distdir)/python && rm -rf *.egg-info */*.so ferry/lib ferry/include ferry_tools/ferry_info \
 		$$(find . -name __pycache__)

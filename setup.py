@@ -15,7 +15,8 @@ from setuptools.command.build_py import build_py
 TOP = Path(__file__).resolve().parent
 SOURCES = "configure.ac Makefile.am README m4 include src check perf test".split()
 SOURCES += ["ferry.pc.in", "ferry-nccl-ep.pc.in"]
-PLUGIN = "libnccl-profiler-ferry"
+OPTIONS = "--prefix=/usr --libdir=/usr/lib --disable-static --without-criterion".split()
+TARGETS = "ferry_info install-libLTLIBRARIES install-nccl_eplibLTLIBRARIES".split()
 PACKAGES = "gcc make autoconf automake libtool pkg-config libfabric-dev libhwloc-dev libjson-c-dev"
 
 
@@ -26,6 +27,20 @@ def run(folder: Path, *command: str) -> None:
         raise SystemExit(
             f"cannot build libferry: {problem}\nOn Debian or Ubuntu it needs: {PACKAGES}"
         ) from None
+
+
+def products_copy(folder: Path, packages: Path) -> None:
+    """A wheel has no links, so a library that is sought by two names is there twice."""
+    installed, lib = folder / "usr/lib", packages / "ferry/lib"
+    lib.mkdir(exist_ok=True)
+    shutil.copy(installed / "libferry.so.0", lib)
+    shutil.copy(installed / "libnccl-profiler-ferry.so", packages / "ferry_tools")
+    shutil.copy(folder / "ferry_info", packages / "ferry_tools")
+    if (installed / "ferry/nccl_ep").exists():
+        for name in "libnccl_ep.so", "libnccl_ep.so.0":
+            shutil.copy(installed / "ferry/nccl_ep/lib" / name, lib)
+        headers = folder / "src/nccl_ep/include"
+        shutil.copytree(headers, packages / "ferry/include", dirs_exist_ok=True)
 
 
 class BuildWithLibrary(build_py):
@@ -44,12 +59,10 @@ class BuildWithLibrary(build_py):
                     shutil.copy(TOP / name, folder)
             flags = shlex.split(os.environ.get("CONFIGURE_FLAGS", ""))
             run(folder, "autoreconf", "--install")
-            run(folder, "./configure", "--disable-static", "--without-criterion", *flags)
+            run(folder, "./configure", *OPTIONS, *flags)
             jobs = f"-j{min(len(os.sched_getaffinity(0)), 16)}"
-            run(folder, "make", jobs, "libferry.la", "ferry_info", f"{PLUGIN}.la")
-            shutil.copy(folder / ".libs/libferry.so", packages / "ferry")
-            shutil.copy(folder / "ferry_info", packages / "ferry_tools")
-            shutil.copy(folder / f".libs/{PLUGIN}.so", packages / "ferry_tools")
+            run(folder, "make", jobs, f"DESTDIR={folder}", *TARGETS)
+            products_copy(folder, packages)
 
 
 class PlatformDistribution(Distribution):

@@ -41,7 +41,7 @@ python_install() {
 	python3 -c 'import torch' 2>/dev/null && torch=torch
 	# Only what is imported gets compiled, and then once.
 	unset PYTHONDONTWRITEBYTECODE
-	pip_install "$torch" numpy matplotlib mpi4py pytest build mypy==2.5.0 types-setuptools
+	pip_install "$torch" numpy matplotlib mpi4py pytest prometheus-client build mypy==2.5.0 types-setuptools
 }
 
 has_gpu() {

@@ -7,23 +7,24 @@ y = ferry.combine(run_experts(received.x, received.expert_rows), received, weigh
 
 from ._formats import dequantise
 from ._library import Error, lib
-from ._rivals import warn_of_rivals
 from .calls import Received, Route, combine, dispatch
 from .group import Group, Stats, window_bytes
+from .pending import Pending, combine_async, dispatch_async
 from .profile import Profile
 
 __all__ = [
     "Error",
     "Group",
+    "Pending",
     "Profile",
     "Received",
     "Route",
     "Stats",
     "combine",
+    "combine_async",
     "dequantise",
     "dispatch",
+    "dispatch_async",
     "window_bytes",
 ]
 __version__: str = lib.ferry_version().decode()
-
-warn_of_rivals()

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
 
 from ._library import Error
 
@@ -24,6 +25,15 @@ class Peers:
     gather: Callable[[bytes], bytes]
 
 
+def _group_of_mesh(mesh: DeviceMesh) -> dist.ProcessGroup:
+    if mesh.ndim != 1:
+        raise ValueError(
+            f"group is a DeviceMesh of {mesh.ndim} dimensions, {mesh.mesh_dim_names or 'unnamed'}: "
+            "give the one that the experts are spread over, as mesh[name]"
+        )
+    return mesh.get_group()
+
+
 def peers_of(communicator: Any, device: torch.device) -> Peers:
     if hasattr(communicator, "Get_rank"):
         return Peers(
@@ -34,10 +44,12 @@ def peers_of(communicator: Any, device: torch.device) -> Peers:
     if communicator is None and not dist.is_initialized():
         raise ValueError("group is None, and torch.distributed has not been initialised")
     group = dist.group.WORLD if communicator is None else communicator
+    if isinstance(group, DeviceMesh):
+        group = _group_of_mesh(group)
     if not isinstance(group, dist.ProcessGroup):
         raise TypeError(
             f"group is {group!r}: expected a torch.distributed group that this rank is in, "
-            "or an mpi4py communicator"
+            "a DeviceMesh or an mpi4py communicator"
         )
     # torch's own tables do not list a group that was built by hand.
     on_cpu = any(kind.type == "cpu" for kind in group._device_types)

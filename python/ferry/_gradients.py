@@ -8,6 +8,9 @@ from torch import Tensor
 from ._formats import SUMMED
 from ._operators import Dispatched, combine, dispatch, redispatch
 
+#: The most that exist at once. So many stay in a GPU's cache.
+PRODUCTS = 1 << 23
+
 
 def _size_of(tie: Tensor | None) -> int | None:
     return None if tie is None else len(tie)
@@ -40,14 +43,26 @@ def _combine_save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...])
     ctx.save_for_backward(send_part, recv_part, filled, weights, None if weights is None else x)
 
 
+def _dots(left: Tensor, right: Tensor) -> Tensor:
+    """Of each pair of rows, in FP32. A few at a time, since all products take twice the rows."""
+    if type(left) is not Tensor:  # A compiler's, which keeps no product.
+        return (left.float() * right.float()).sum(1)
+    dots, zero = left.new_empty(len(left), dtype=torch.float32), left.new_zeros(1).float()
+    step = max(PRODUCTS // max(left.shape[1], 1), 1)
+    for first in range(0, len(left), step):
+        some = slice(first, first + step)
+        torch.sum(torch.addcmul(zero, left[some], right[some]), 1, out=dots[some])
+    return dots
+
+
 def _combine_backward(ctx: Any, grad: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
     send_part, recv_part, filled, weights, x = ctx.saved_tensors
     rows, receipt = redispatch(grad, send_part, recv_part, ctx.route, ctx.rows, ctx.clear, None)
     slots = None
     if weights is not None:
-        dots, weights = (rows.float() * x.float()).sum(1), torch.where(filled, weights, 0)
+        dots, weights = _dots(rows, x), torch.where(filled, weights, 0)
         slots = torch.where(filled, dots if weights.dim() == 1 else dots[:, None], 0)
-        rows = (rows * (weights if weights.dim() == 1 else weights.sum(1))[:, None]).to(rows.dtype)
+        rows.mul_((weights if weights.dim() == 1 else weights.sum(1))[:, None])
     return rows, slots, None, _tie_gradient(ctx.tie, receipt), *[None] * 9
 
 

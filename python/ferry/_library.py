@@ -7,6 +7,7 @@ from typing import Any
 
 DEVICE_CPU = -1
 PER_RANK, PER_EXPERT = 0, 1
+DROP = 1
 BF16, BYTES, FP8, FP8_POW2, FP8_UE8M0, FP16, FP32, MXFP8, NVFP4 = range(9)
 NEW_ROUTE, ZERO_PAD, WEIGHTED, GRADS, NEW_WEIGHTS, SUM_GRADS, NO_NODE_SUM, SUM_AT_HOME = (
     1 << bit for bit in range(8)
@@ -123,14 +124,12 @@ def failure(result: int) -> Error:
 
 
 def _load() -> ctypes.CDLL:
-    """A wheel has the library beside this file. A checkout finds it on the library path."""
-    bundled = Path(__file__).with_name("libferry.so")
+    """A wheel has the library with it. A checkout finds it on the library path."""
+    bundled = Path(__file__).with_name("lib") / "libferry.so.0"
     try:
         library = ctypes.CDLL(str(bundled) if bundled.exists() else "libferry.so.0")
     except OSError as problem:
-        raise ImportError(
-            f"cannot load libferry, which needs hwloc and json-c: {problem}"
-        ) from None
+        raise ImportError(f"cannot load libferry: {problem}") from None
     # Conversions take time, so ferry_dispatch and ferry_combine have none: give them no bare int.
     group, stream, route = c_void_p, c_void_p, c_char_p
     signatures: dict[str, list[Any]] = {

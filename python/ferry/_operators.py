@@ -1,7 +1,7 @@
 """Dispatch and combine as torch operators, so that `_gradients` and torch.compile know them.
 
-A route passes as its two parts and a list of numbers: the group's, and then a `Shape`. An absent
-output is an empty tensor.
+A route passes as its two parts and a list of numbers: the group's, the call's SMs, and then a
+`Shape`. An absent output is an empty tensor.
 
 Every rank must make a call's backward if any does, even one whose own tensors lead to no gradient.
 So a dispatch gives an empty `tie`, which its combines take, and which either takes from the caller.
@@ -88,10 +88,6 @@ def _counts(group: Group, shape: Shape) -> tuple[Blank, ...]:
     return blank(torch.int32, local), blank(torch.int32, sections + 1), send_part
 
 
-def _padding(shape: Shape) -> int:
-    return _library.ZERO_PAD if shape.align > 1 else 0
-
-
 def _receipt(x: Tensor) -> Tensor:
     return x.new_empty(1, dtype=torch.int32)
 
@@ -107,6 +103,7 @@ class _Dispatching(NamedTuple):
 def _dispatching(
     group: Group,
     shape: Shape,
+    sms: int,
     rows: int | None,
     quantise: str,
     tiled: bool,
@@ -114,10 +111,10 @@ def _dispatching(
     x: Tensor,
     scales: Tensor | None,
 ) -> _Dispatching:
-    flags = _padding(shape) | (0 if rows is None else _library.NEW_ROUTE)
+    flags = shape.padding | (0 if rows is None else _library.NEW_ROUTE)
     flags |= _library.TILED_SCALES if tiled else 0
     number = QUANTISED[quantise].number if quantise else _library.BYTES
-    sending = Sending(x, scales, flags, 0, number, vote=vote)
+    sending = Sending(x, scales, flags, sms, number, vote=vote)
     arrivals = None if rows is None else _arrivals(group, shape, x, scales, quantise, tiled, rows)
     return _Dispatching(Routing(shape), sending, _counts(group, shape), arrivals)
 
@@ -144,10 +141,11 @@ def dispatch_run(
     `into` has the caller's own tensors for the rows and their scales, which are not cleared.
     With `restores` the rows are dequantised here, so that their gradient has the dtype of `x`.
     """
-    group, shape = _group_of(route), Shape(*route[1:])
+    group, shape = _group_of(route), Shape(*route[2:])
     if quantise in ("mxfp8", "nvfp4") and (x.data_ptr() | x.stride(0) * x.element_size()) % 16:
         x = x.clone(memory_format=torch.contiguous_format)
-    form = group.forms.of(_dispatching, group, (shape, rows, quantise, tiled, vote), x, scales)
+    options = shape, route[1], rows, quantise, tiled, vote
+    form = group.forms.of(_dispatching, group, options, x, scales)
     new = group.allocator()
     counts, starts, send_part = [new(*each) for each in form.counts]
     receipt, send = new(*_RECEIPT), send_part.data_ptr()
@@ -229,7 +227,7 @@ def _(
     after: Tensor | None,
 ) -> Dispatched:
     partitioner_extend()
-    group, shape = _group_of(route), Shape(*route[1:])
+    group, shape = _group_of(route), Shape(*route[2:])
     held: Any = torch.library.get_ctx().new_dynamic_size() if rows is None else rows
     *arrivals, recv_part = _arrivals(group, shape, x, scales, quantise, tiled, held)
     if restores:
@@ -254,10 +252,10 @@ def redispatch(
     after: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
     """Sends other rows along a route that has been made."""
-    shape, x = Shape(*route[1:]), x.contiguous()
+    shape, x = Shape(*route[2:]), x.contiguous()
     packed = Routing(shape).kept(rows, send_part.data_ptr(), recv_part.data_ptr())
     out = (x.new_zeros if clear else x.new_empty)(rows, x.shape[1])
-    sending = Sending(x, flags=_padding(shape))
+    sending = Sending(x, flags=shape.padding, sms=route[1])
     sending.dispatch(_group_of(route), packed, x, None, None, None, (out, None, None, None))
     return out, _receipt(x)
 
@@ -281,13 +279,20 @@ def _sums(x: Tensor, with_grads: bool, shape: Shape) -> tuple[Blank, ...]:
 
 
 def _combining(
-    _: Group, shape: Shape, weighted: bool, with_grads: bool, flags: int, vote: bool, x: Tensor
+    _: Group,
+    shape: Shape,
+    sms: int,
+    weighted: bool,
+    with_grads: bool,
+    flags: int,
+    vote: bool,
+    x: Tensor,
 ) -> tuple[Routing, Summing, tuple[Blank, ...]]:
     if weighted:
         flags |= _library.WEIGHTED | _library.ROW_WEIGHTS
     if with_grads:
         flags |= _library.GRADS
-    return Routing(shape), Summing(x, flags=flags, vote=vote), _sums(x, with_grads, shape)
+    return Routing(shape), Summing(x, flags=flags, sms=sms, vote=vote), _sums(x, with_grads, shape)
 
 
 def combine_run(
@@ -306,7 +311,7 @@ def combine_run(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """`filled` marks the slots that are this rank's. It and `clear` serve the backward alone."""
     group, x = _group_of(route), x.contiguous()
-    options = Shape(*route[1:]), weights is not None, grads is not None, flags, vote
+    options = Shape(*route[2:]), route[1], weights is not None, grads is not None, flags, vote
     routing, summing, blanks = group.forms.of(_combining, group, options, x)
     new = group.allocator()
     out, out_grads, receipt = [new(*each) for each in blanks]
@@ -366,6 +371,6 @@ def _(
     after: Tensor | None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     partitioner_extend()
-    blanks = _sums(x, grads is not None, Shape(*route[1:]))
+    blanks = _sums(x, grads is not None, Shape(*route[2:]))
     out, out_grads, receipt = (x.new_empty(size, dtype=dtype) for size, _, dtype in blanks)
     return out, out_grads, receipt

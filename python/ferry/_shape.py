@@ -12,8 +12,11 @@ from ._forms import plain
 from ._library import lib
 from .group import Group, groups
 
-_HEAD, _MIDDLE = struct.Struct("9I"), struct.Struct("32x I 4x 2I")
-_NEW, _KEPT = struct.Struct("36s I 6P 48s 4P"), struct.Struct("36s I 2P 32x 48s 32x")
+_HEAD, _FLAGS, _TAIL = struct.Struct("9I"), struct.Struct("2I"), struct.Struct("I 4x 2I")
+_NEW = struct.Struct("36s I 6P 8s 8x 2P 16s 4P")
+_KEPT = struct.Struct("36s I 2P 32x 8s 24x 16s 32x")
+#: Of each number in `section_sizes` and `rows_needed`.
+EXTENT_BYTES = 8
 
 
 @plain
@@ -29,18 +32,25 @@ class Shape(NamedTuple):
     align: int = 1
     stride: int = 0
     own_topk: int = 0
+    flags: int = 0
 
     @property
     def id_dtype(self) -> torch.dtype:
         return torch.int64 if self.id_bytes == 8 else torch.int32
+
+    @property
+    def padding(self) -> int:
+        """The flag that clears it, if there is any."""
+        return _library.ZERO_PAD if self.align > 1 else 0
 
 
 class Routing:
     """Packs `struct ferry_route` for a shape. The parts and the counts are addresses."""
 
     def __init__(self, shape: Shape, rank_period: int = 0, expert_align: int = 0) -> None:
-        self._head = _HEAD.pack(_NEW.size, *shape[:-1])
-        self._middle = _MIDDLE.pack(shape.own_topk, rank_period, expert_align)
+        self._head = _HEAD.pack(_NEW.size, *shape[:-2])
+        self._flags = _FLAGS.pack(shape.flags, EXTENT_BYTES)
+        self._tail = _TAIL.pack(shape.own_topk, rank_period, expert_align)
 
     def new(
         self,
@@ -55,6 +65,8 @@ class Routing:
         expert_ends: int = 0,
         expert_totals: int = 0,
         ids_copy: int = 0,
+        section_sizes: int = 0,
+        rows_needed: int = 0,
     ) -> bytes:
         return _NEW.pack(
             self._head,
@@ -65,7 +77,10 @@ class Routing:
             expert_rows,
             source_rows,
             starts,
-            self._middle,
+            self._flags,
+            section_sizes,
+            rows_needed,
+            self._tail,
             rank_sums,
             expert_ends,
             expert_totals,
@@ -73,7 +88,7 @@ class Routing:
         )
 
     def kept(self, rows: int, send_part: int, recv_part: int) -> bytes:
-        return _KEPT.pack(self._head, rows, send_part, recv_part, self._middle)
+        return _KEPT.pack(self._head, rows, send_part, recv_part, self._flags, self._tail)
 
 
 def local_experts(group: Group, experts: int) -> int:

@@ -1,7 +1,7 @@
 """Dispatch and combine, under autograd, CUDA graphs and torch.compile."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import torch
@@ -13,6 +13,7 @@ from ._shape import Shape, worst_rows
 from .group import Group
 
 _ORDINARY = {Tensor, torch.nn.Parameter, type(None)}
+_HALVES = torch.bfloat16, torch.float16
 
 _gradients.register()
 
@@ -35,19 +36,24 @@ class Route:
 
 @dataclass(frozen=True)
 class Received:
-    """What a dispatch brings. Rows are by expert (if per expert), source rank and token."""
+    """What a dispatch brings. Rows are by expert (if per expert), source rank and token.
+
+    x, scales    The rows, and their scales if they have any.
+    ids          Local expert numbers: [rows] per expert, or [rows, topk] per rank. -1 is none.
+    weights      float32, in the same places, and 0 for another rank's slot.
+    expert_rows  int32 [local experts]: the slots of each that have arrived.
+    starts       int32: the first row of each expert, or of each source rank; then the rows in use.
+    rows_needed  With `drop`, an int32 scalar: the `rows` with which nothing would be dropped.
+    """
 
     x: Tensor
     scales: Tensor | None
-    #: Local expert numbers: [rows] per expert, or [rows, topk] per rank. -1 is none of this rank's.
     ids: Tensor
-    #: In the same places, and 0 for another rank's slot.
     weights: Tensor
-    #: int32 [local experts]: the slots that name each.
     expert_rows: Tensor
-    #: int32: the first row of each expert, or of each source rank, and then the rows in use.
     starts: Tensor
     route: Route
+    rows_needed: Tensor | None = None
 
 
 def _rows_of(
@@ -85,13 +91,15 @@ def _quantising_check(
         raise ValueError("tiled_scales is set, but there are no scales")
 
 
-def _route_of(
+def _numbers_of(
     group: Group,
     experts: int,
     per: str,
     align: int,
     max_tokens: int,
     rows: int | None,
+    drop: bool,
+    sms: int,
     quantise: str,
     tiled: bool,
     restores: bool,
@@ -120,17 +128,22 @@ def _route_of(
         raise ValueError(f"align is {align}, but only rows per expert are aligned")
     if not torch.compiler.is_compiling():
         experts, align = _checks.whole("experts", experts, 1), _checks.whole("align", align, 1)
-        max_tokens = _checks.whole("max_tokens", max_tokens)
+        max_tokens, sms = _checks.whole("max_tokens", max_tokens), _checks.whole("sms", sms)
         rows = None if rows is None else _checks.whole("rows", rows)
     if has_outputs:
         rows = _rows_of(out, out_scales, x, scales, quantise, tiled, rows)
     layout = _library.PER_EXPERT if per == "expert" else _library.PER_RANK
-    shape = Shape(tokens, max_tokens, experts, slots[1], ids.element_size(), layout, align)
+    if drop and (rows is None or not max_tokens or per != "expert"):
+        raise ValueError("drop needs both rows and max_tokens, and per='expert'")
+    flags = _library.DROP if drop else 0
+    shape = Shape(
+        tokens, max_tokens, experts, slots[1], ids.element_size(), layout, align, 0, 0, flags
+    )
     if rows is None and max_tokens:
         rows = worst_rows(group, shape)
         if not torch.compiler.is_compiling():
             _checks.whole("the rows for max_tokens", rows)
-    return [group.number, *shape], rows
+    return [group.number, sms, *shape], rows
 
 
 def _is_traced(*tensors: Tensor | None) -> bool:
@@ -171,11 +184,31 @@ def _in_order(
 
 def _autocast(x: Tensor, quantises: bool = False) -> Tensor:
     """As a matrix multiply would."""
-    if not isinstance(x, Tensor) or x.dtype != torch.float32:
+    if not isinstance(x, Tensor) or x.dtype != torch.float32 or x.is_meta:
         return x
     if not torch.is_autocast_enabled(x.device.type):
         return x
     return x.to(torch.bfloat16 if quantises else torch.get_autocast_dtype(x.device.type))
+
+
+def _slots_of(slots: Any) -> Any:
+    """Routers give sliced ids, and weights in the model's dtype. The checks see to the rest."""
+    if not isinstance(slots, Tensor):
+        return slots
+    return (slots.float() if slots.dtype in _HALVES else slots).contiguous()
+
+
+def _dropped(received: Received, rows: int) -> Received:
+    """The library's counts include what it has dropped."""
+    starts = received.starts.clamp(max=rows)
+    arrived = torch.minimum(received.expert_rows, rows - starts[:-1])
+    return replace(received, expert_rows=arrived, starts=starts, rows_needed=received.starts[-1])
+
+
+def route_of(received: Received) -> Route:
+    if not isinstance(received, Received):
+        raise TypeError(f"received is {type(received).__name__}: expected what dispatch returned")
+    return received.route
 
 
 def _gradients_check(x: Tensor, scales: Tensor | None, delivers_codes: bool) -> None:
@@ -216,6 +249,8 @@ def dispatch(
     align: int = 1,
     max_tokens: int = 0,
     rows: int | None = None,
+    drop: bool = False,
+    sms: int = 0,
     fp8: bool = False,
     quantise: str | None = None,
     global_scale: Tensor | None = None,
@@ -227,13 +262,16 @@ def dispatch(
 ) -> Received:
     """Sends each token of x [tokens, hidden] to the ranks of its experts, ids [tokens, topk].
 
-    Ranks hold consecutive experts, and -1 is none. `weights` is float32, shaped like `ids`. There
-    is a row `per` token and expert, or per token and rank. Each expert's rows start at a multiple
-    of `align`, and the padding is zero.
+    Ranks hold consecutive experts, the first `experts % ranks` one more than the rest, and -1 is
+    none. `weights` is shaped like `ids`, and float32, BF16 or FP16. There is a row `per` token and
+    expert, or per token and rank. Each expert's rows start at a multiple of `align`, and the
+    padding is zero. `sms` lowers the group's SMs for the call, its combines and their backward.
 
     By default the host waits for the counts, and the outputs just fit. A graph cannot wait: give
     `max_tokens`, a bound on every rank's tokens, for outputs that fit the worst case, or `rows` for
-    that many. Spare rows have id -1. They are zero, or undefined under torch.no_grad().
+    that many. Spare rows have id -1. They are zero, or undefined under torch.no_grad(). More rows
+    than `rows` fail the group. With `drop`, which needs both numbers and is the same on all ranks,
+    the last experts lose those rows instead, and they add nothing to a combine or a gradient.
 
     Rows of any dtype travel as they are, with their `scales` [tokens, n]. Gradients flow to
     `weights`, and to rows of BF16, FP16 or FP32. Under autocast, FP32 rows without `scales` or
@@ -254,13 +292,14 @@ def dispatch(
         raise ValueError("fp8 and quantise cannot both be given")
     if scales is None and out is None:
         x = _autocast(x, bool(quantise))
-    options = experts, per, align, max_tokens, rows, quantise, tiled_scales, dequantise
+    options = experts, per, align, max_tokens, rows, drop, sms, quantise, tiled_scales, dequantise
+    ids, weights = _slots_of(ids), _slots_of(weights)
     tensors = x, ids, weights, scales, out, out_scales, global_scale
     traced = _is_traced(*tensors)
     if traced:
-        numbers, rows = _route_of(group, *options, *tensors)
+        numbers, rows = _numbers_of(group, *options, *tensors)
     else:
-        numbers, rows = group.forms.of(_route_of, group, options, *tensors)
+        numbers, rows = group.forms.of(_numbers_of, group, options, *tensors)
     _gradients_check(x, scales, bool(quantise) and not dequantise)
     if out is not None:
         _in_place_check(traced, x, weights, out, out_scales)
@@ -281,7 +320,8 @@ def dispatch(
     filled = got[2] >= 0 if torch.is_grad_enabled() else None
     route = Route(group, numbers, got[6], got[7], got[2].shape, rows is not None, got[8], filled)
     scaled = (quantise and not dequantise) or scales is not None
-    return Received(got[0], got[1] if scaled else None, got[2], got[3], got[4], got[5], route)
+    received = Received(got[0], got[1] if scaled else None, got[2], got[3], got[4], got[5], route)
+    return _dropped(received, rows) if drop and rows is not None else received
 
 
 def combine(
@@ -291,6 +331,7 @@ def combine(
     weighted: bool = False,
     at_home: bool = False,
     fp8: bool = False,
+    sms: int = 0,
 ) -> Tensor:
     """Sums the experts' answers x [rows, any hidden] at each token's own rank.
 
@@ -300,15 +341,13 @@ def combine(
     changed or replaced. Sums are float32, and are rounded on each rank, on each node and at home.
     With `at_home` they are rounded only there, which gives the same bits on any nodes and sends
     more rows. With `fp8` a node's sum crosses the network in half of BF16's bytes, and loses bits,
-    though its gradient does not. The options are the same on all ranks.
+    though its gradient does not. These are the same on all ranks. `sms` replaces the dispatch's.
     """
-    if not isinstance(received, Received):
-        raise TypeError(f"received is {type(received).__name__}: expected what dispatch returned")
-    route = received.route
+    route = route_of(received)
     group, parts = route.group, (route._send_part, route._recv_part)
     x = _autocast(x)
     _checks.tensor("x", x, group.device, _formats.SUM_TYPES, (route._slots[0], None), "any")
-    weights, filled = received.weights if weighted else None, None
+    weights, filled = _slots_of(received.weights) if weighted else None, None
     if weighted:
         _checks.tensor(
             "received.weights", weights, group.device, _checks.FLOAT, route._slots, "any"
@@ -319,7 +358,10 @@ def combine(
     polls = not vote and _may_poll(group, route._spare_rows)
     tensors = x, weights, None, _tie(group, route._tie, vote, polls), *parts
     flags = (_library.SUM_AT_HOME if at_home else 0) | (_library.FP8_SUMS if fp8 else 0)
-    options = route._numbers, flags, filled, route._spare_rows, vote, polls
+    numbers = route._numbers
+    if sms:
+        numbers = [numbers[0], _checks.whole("sms", sms), *numbers[2:]]
+    options = numbers, flags, filled, route._spare_rows, vote, polls
     if not (vote or polls or _is_traced(x, weights, *parts)):
         return _operators.combine_run(*tensors, *options)[0]
     out, _, votes = _in_order(group, _operators.combine, *tensors, *options)

@@ -19,6 +19,7 @@ from ._bootstrap import Peers, job_rank, largest_of, peers_of, refusal_shared, r
 from ._compiler import anchors_on
 from ._forms import Forms
 from ._library import lib
+from ._order import Order
 from ._signals import poll_for
 from .profile import Profile, read
 
@@ -108,23 +109,13 @@ def _locks_renew() -> None:
 os.register_at_fork(after_in_child=_locks_renew)
 
 
-def _capturing(stream: torch.cuda.Stream) -> bool:
-    with torch.cuda.stream(stream):
-        return torch.cuda.is_current_stream_capturing()
-
-
-def stream_follow(stream: torch.cuda.Stream, earlier: torch.cuda.Stream | None) -> None:
-    """A capture can neither wait for work outside it, nor be waited for from there."""
-    if earlier is not None and _capturing(earlier) == _capturing(stream):
-        stream.wait_stream(earlier)
-
-
 class Group:
     """Ranks that dispatch and combine together. Creating one is collective.
 
-    `group` is a torch.distributed group (the world by default) or an mpi4py communicator, and
-    serves during creation only. `device` is the current GPU by default, or the CPU if there is
-    none. The other options are as in `struct ferry_opts`; 0 leaves each to its variable.
+    `group` is a torch.distributed group (the world by default), a DeviceMesh of one dimension or an
+    mpi4py communicator, and serves during creation only. `device` is the current GPU by default, or
+    the CPU if there is none.
+    The other options are as in `struct ferry_opts`; 0 leaves each to its variable.
     The window follows the largest `max_tokens` and `hidden` that any rank gives.
 
     All ranks make the same calls in the same order. Calls go on the current stream, and any thread
@@ -170,18 +161,20 @@ class Group:
         self.rank, self.ranks = peers.rank, peers.ranks
         refusals_hear(peers)
         opts.max_tokens, opts.hidden = largest_of(peers, opts.max_tokens, opts.hidden)
+        #: The most tokens of a call that any rank expects, or 0.
+        self.max_tokens: int = opts.max_tokens
         self._handle = _create(opts, peers, self._raised)
         # A call holds the first while it waits, so whatever must not wait takes the second.
         self._locks: list[Any] = [threading.RLock(), threading.RLock()]
-        #: The last call's stream, its address, and that as the library takes it.
-        self._last: torch.cuda.Stream | None = None
-        self._last_address: int | None = None
-        self._last_pointer = ctypes.c_void_p()
+        self._order = Order(self.device)
         self._index: int | None = self.device.index
         #: The current stream's address. torch's public way builds an object, which is slow.
         self.stream: Callable[[], int | None] = lambda: None
+        #: Of the calls that overlap the caller's work. CPU ranks have none.
+        self.comm_stream: torch.cuda.Stream | None = None
         if self._index is not None:
             self.stream = partial(torch._C._cuda_getCurrentRawStream, self._index)
+            self.comm_stream = torch.cuda.Stream(self.device, priority=-1)
         self._allocators = allocators(self.device)
         self.forms = Forms()
         #: A list, so that `_destroy` can drop it.
@@ -331,14 +324,17 @@ class Group:
         with self._locks[0]:
             if not self._handle:
                 raise destroyed()
-            if self.stream() != self._last_address:
-                self._stream_change()
-            result = function(self._handle, *args, self._last_pointer, *more)
+            order = self._order
+            if self.stream() != order.address:
+                order.stream_change()
+            result = function(self._handle, *args, order.pointer, *more)
+            if order.stream is not None:
+                order.call_end(order.stream)
             if self._raised:
                 raise self._raised.pop()
             if result:
                 raise _library.failure(result)
-            return self._last
+            return order.stream
 
     def enqueue_on(
         self, stream: torch.cuda.Stream | None, function: Any, args: tuple[Any, ...]
@@ -348,9 +344,3 @@ class Group:
             return
         with torch.cuda.stream(stream):
             self.enqueue(function, args)
-
-    def _stream_change(self) -> None:
-        stream = torch.cuda.current_stream(self.device)
-        last, address = self._last, stream.cuda_stream
-        self._last, self._last_address, self._last_pointer.value = stream, address, address
-        stream_follow(stream, last)

@@ -39,7 +39,7 @@ def _check(value: Any, form: Any, name: str) -> None:
             _check(item, form[0], name)
 
 
-def _read(path: Path) -> Record:
+def record_read(path: Path) -> Record:
     if not path.is_file():
         raise ValueError("it is not a file")
     if path.stat().st_size > MOST_BYTES:
@@ -147,7 +147,7 @@ def load(folder: Path) -> Job:
         if path.name.startswith(".") and path.name.endswith(".json.draft"):
             continue
         try:
-            record = _read(path)
+            record = record_read(path)
             if record["source"] == "ferry":
                 name = record["group"], record["ranks"]
                 ranks = groups.setdefault(name, Group(*name)).ranks

@@ -58,6 +58,17 @@ class Layer:
     def own(self, everyones):
         return everyones[self.source == self.rank].clone()
 
+    def kept(self, room, align):
+        """For all slots: whether the row is among the first `room` of its expert's rank."""
+        kept = torch.zeros_like(self.all_ids, dtype=torch.bool)
+        for expert in range(EXPERTS):
+            if expert % LOCAL == 0:
+                left = room[expert // LOCAL]
+            tokens, slots = (self.all_ids == expert).nonzero().T
+            kept[tokens[:left], slots[:left]] = True
+            left = max(left - len(tokens) - -len(tokens) % align, 0)
+        return kept
+
     def gain(self, local_ids):
         """An expert multiplies its rows by this."""
         return torch.where(local_ids < 0, 0, (self.rank * LOCAL + local_ids) % 3 + 1)

@@ -2,31 +2,22 @@
 
 import importlib
 import json
-import os
-import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
+from commands import TOP, TORCHRUN, run
 from ranks import ON_GPU
-
-TOP = Path(__file__).resolve().parents[2]
-TORCHRUN = sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"
-
-
-def run(*command, **variables):
-    done = subprocess.run(
-        command, env=os.environ | variables, capture_output=True, text=True, timeout=400
-    )
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done
 
 
 def test_every_import_path_that_callers_use():
     for module, names in {
         "deep_ep": "Buffer Config EventOverlap topk_idx_t ElasticBuffer EPHandle EventHandle "
-        "__version__ get_physical_domain_size get_logical_domain_size",
+        "__version__ get_physical_domain_size get_logical_domain_size EPBuffer HybridEPBuffer",
+        "deep_ep_v25": "EPBuffer EPHandle EventOverlap __version__",
+        "hybrid_ep_cpp": "HybridEpConfigInstance",
+        "deep_ep.hybrid_ep_buffer": "HybridEPBuffer indices_to_map",
+        "deep_ep.buffers.ep": "EPBuffer EPHandle",
         "deep_ep_cpp": "Config EventHandle is_sm90_compiled get_low_latency_rdma_size_hint",
         "deep_ep._C": "Config EventHandle topk_idx_t",
         "deep_ep.buffer": "Buffer",
@@ -36,7 +27,6 @@ def test_every_import_path_that_callers_use():
         "deep_ep.utils.event": "EventHandle EventOverlap",
     }.items():
         assert set(names.split()) <= set(vars(importlib.import_module(module)))
-    assert not hasattr(importlib.import_module("deep_ep"), "HybridEPBuffer")
 
 
 def test_the_hints_add_up_to_the_window(monkeypatch):
@@ -69,16 +59,6 @@ def test_an_events_hook_fires_once():
     assert fired == [True] and event.event is None
     with pytest.raises(RuntimeError, match="not asynchronous"):
         event.current_stream_wait()
-
-
-def test_a_real_deepep_is_reported(tmp_path, monkeypatch):
-    from ferry._rivals import warn_of_rivals
-
-    (tmp_path / "deep_ep-1.2.1.dist-info").mkdir()
-    (tmp_path / "deep_ep-1.2.1.dist-info/METADATA").write_text("Name: deep_ep\nVersion: 1.2.1\n")
-    monkeypatch.syspath_prepend(tmp_path)
-    with pytest.warns(RuntimeWarning, match="as deep_ep 1.2.1.* gives ferry"):
-        warn_of_rivals()
 
 
 MPI_PROGRAM = """

@@ -69,6 +69,7 @@ def test_a_packed_route_has_each_value_in_its_member():
     shape = _shape.Shape(*range(101, 101 + len(_shape.Shape._fields)))
     routing = _shape.Routing(shape, 7, 9)
     fixed = {"size": ctypes.sizeof(_library.Route), "rank_period": 7, "expert_align": 9}
+    fixed["extent_bytes"] = _shape.EXTENT_BYTES
     for pack in routing.new, routing.kept:
         given = {name: 201 + i for i, name in enumerate(inspect.signature(pack).parameters)}
         assert members_set(_library.Route, pack(**given)) == fixed | shape._asdict() | given

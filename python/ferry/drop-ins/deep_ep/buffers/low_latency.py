@@ -12,6 +12,7 @@ from ferry._formats import QUANTISED, SUM_TYPES
 from ferry._shape import Shape
 from ferry._transfer import Finish, Sending
 
+from ..utils.absent import refusal
 from ..utils.compiler import uncompiled
 from ..utils.event import EventHandle, EventOverlap
 from . import fp4
@@ -26,6 +27,22 @@ from .plan import Front
 
 #: DeepEP's limit. Each rank has its own top-K, so every route has room for this many slots.
 MOST_TOPK = 11
+
+
+def _signals_refuse(
+    overlap: bool = False,
+    packed_recv_count: Any = None,
+    comp_signal: Any = None,
+    block_m: int = 0,
+    threshold: int = 0,
+    num_sms: int = 0,
+    src_signals: Any = None,
+    src_signal_expect_value: int = 0,
+) -> None:
+    """With `overlap`, the rows are not ready before their signals. Without, the rest is unused."""
+    if overlap:
+        advice = "start SGLang without --enable-single-batch-overlap"
+        refusal("low_latency_combine with overlap=True", advice)()
 
 
 class _Hook:
@@ -246,8 +263,11 @@ class LowLatency(Base):
         return_recv_hook: bool = False,
         out: Tensor | None = None,
         combine_wait_recv_cost_stats: Tensor | None = None,
+        **signals: Any,
     ) -> tuple[Tensor, EventOverlap, Finish | None]:
         """Adds the rows of the experts that `topk_idx` names, times their weights."""
+        if signals:
+            _signals_refuse(**signals)
         plan = handle_of(handle, LowLatencyHandle, "low_latency_dispatch").plan
         core, costs = self.core, combine_wait_recv_cost_stats
         area = self._area if zero_copy else None

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 import ferry
-from ferry.group import stream_follow
+from ferry._order import stream_follow
 
 
 class Area:

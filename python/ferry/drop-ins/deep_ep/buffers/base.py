@@ -75,7 +75,7 @@ class Base:
         )
         self.runtime: Runtime | None = Runtime(self.core)
         self._device, self._forms = self.core.device, self.core.forms
-        self._stream = torch.cuda.Stream(priority=-1) if self._device.type == "cuda" else None
+        self._stream = self.core.comm_stream
 
     @uncompiled
     def destroy(self) -> None:

@@ -1,6 +1,7 @@
-"""V2's `ElasticBuffer`."""
+"""The one dispatch and combine of V2, which `ElasticBuffer` and `EPBuffer` spell differently."""
 
-from typing import Any, NoReturn
+import logging
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,19 +14,20 @@ from ferry._transfer import Sending
 
 from ..utils.compiler import uncompiled
 from ..utils.event import EventHandle, EventOverlap
-from .base import Base, Rows, handle_of, pair_of, rows_of
+from .base import Base, Rows, When, handle_of, pair_of, rows_of
 from .dispatching import Arriving, Dispatching, Redispatching, Waiting, dispatching_of
 from .handles import EPHandle, Settings
 from .hints import Expected, hinted, size_hint
-from .overlap import Event, placed
+from .overlap import placed
 from .plan import Front
 from .relayout import unexpanding
-
-__all__ = ["EPHandle", "ElasticBuffer", "EventHandle", "EventOverlap"]
 
 #: The SMs of a call that is to overlap others.
 OVERLAP_SMS = 24
 CPU_TIMEOUT_SECS, GPU_TIMEOUT_SECS = 300, 100
+
+#: Rows, their local ids (None if expanded) and weights, a handle and an event.
+Dispatched = tuple[Rows, Tensor | None, Tensor | None, EPHandle, EventOverlap]
 
 
 def _domains(core: ferry.Group) -> tuple[int, int]:
@@ -55,35 +57,43 @@ def _deadline(cpu_secs: int, gpu_secs: int) -> int:
     return cpu if gpu == GPU_TIMEOUT_SECS else max(cpu, gpu)
 
 
-def _absent(name: str) -> Any:
-    def refuse(*_: Any, **__: Any) -> NoReturn:
-        raise NotImplementedError(f"ferry has no ElasticBuffer.{name}: only dispatch and combine")
+def _waste_report(hybrid_mode: bool, multiple_reduction: bool) -> None:
+    if not multiple_reduction:
+        cause, cure = (
+            "allow_multiple_reduction",
+            "In vLLM, set VLLM_DEEPEP_V2_ALLOW_MULTIPLE_REDUCTION=1.",
+        )
+    elif not hybrid_mode:
+        cause = "allow_hybrid_mode"
+        cure = (
+            "In vLLM, set VLLM_DEEPEP_V2_ALLOW_HYBRID_MODE=1; in SGLang, --deepep-v2-mode hybrid."
+        )
+    else:
+        return
+    logging.getLogger("ferry").warning(
+        "ferry: with %s=False a combine has no node sums, and sends far more bytes. %s",
+        cause,
+        cure,
+    )
 
-    return staticmethod(refuse)
 
-
-class ElasticBuffer(Base):
+class Unified(Base):
     """One ferry group. It serves any shape, with rows in one order. Creating it is collective."""
 
-    @uncompiled
     def __init__(
         self,
         group: Any,
-        num_bytes: int | None = None,
-        num_cpu_bytes: int = 0,
-        num_max_tokens_per_rank: int = 0,
-        hidden: int = 0,
-        num_topk: int = 0,
-        use_fp8_dispatch: bool = False,
-        deterministic: bool = False,
-        allow_hybrid_mode: bool = True,
-        allow_multiple_reduction: bool = True,
-        prefer_overlap_with_compute: bool = True,
-        sl_idx: int = 3,
-        num_allocated_qps: int = 0,
-        num_cpu_timeout_secs: int = CPU_TIMEOUT_SECS,
-        num_gpu_timeout_secs: int = GPU_TIMEOUT_SECS,
-        explicitly_destroy: bool = False,
+        num_bytes: int | None,
+        num_max_tokens_per_rank: int,
+        hidden: int,
+        deterministic: bool,
+        allow_hybrid_mode: bool,
+        allow_multiple_reduction: bool,
+        prefer_overlap_with_compute: bool,
+        num_allocated_qps: int,
+        num_cpu_timeout_secs: int,
+        num_gpu_timeout_secs: int,
+        explicitly_destroy: bool,
     ) -> None:
         self.group = group
         with refusal_shared(group):
@@ -111,6 +121,11 @@ class ElasticBuffer(Base):
             self.rank_idx, self.num_scaleup_ranks
         )
         self._most_sms = self.core.stats().sms
+        self._sum_flags = 0 if allow_hybrid_mode else _library.NO_NODE_SUM
+        if not allow_multiple_reduction:
+            self._sum_flags = _library.SUM_AT_HOME
+        if self.rank_idx == 0 and 1 < self.core.nodes < self.num_ranks:
+            _waste_report(allow_hybrid_mode, allow_multiple_reduction)
 
     @staticmethod
     def get_buffer_size_hint(
@@ -150,10 +165,7 @@ class ElasticBuffer(Base):
     def get_theoretical_num_qps(self, num_sms: int) -> int:
         return 1
 
-    @uncompiled
-    def barrier(
-        self, use_comm_stream: bool = True, with_cpu_sync: bool = False, sequential: bool = True
-    ) -> None:
+    def _barrier(self, with_cpu_sync: bool) -> None:
         self.core.barrier()
         if with_cpu_sync and self._stream:
             torch.cuda.synchronize(self._device)
@@ -225,39 +237,25 @@ class ElasticBuffer(Base):
         sending = Sending(x, scales, _library.ZERO_PAD if pads else 0, sms)
         return Redispatching(shape, rows, sending, arriving)
 
-    @uncompiled
-    def dispatch(
+    def _dispatch(
         self,
         x: Rows,
-        topk_idx: Tensor | None = None,
-        topk_weights: Tensor | None = None,
-        cumulative_local_expert_recv_stats: Tensor | None = None,
-        num_experts: int | None = None,
-        num_max_tokens_per_rank: int | None = None,
-        expert_alignment: int | None = None,
-        num_sms: int = 0,
-        num_qps: int = 0,
-        previous_event: Event = None,
-        previous_event_before_epilogue: Event = None,
-        async_with_compute_stream: bool = False,
-        allocate_on_comm_stream: bool = False,
-        handle: EPHandle | None = None,
-        do_handle_copy: bool = True,
-        do_cpu_sync: bool | None = None,
-        do_expand: bool = False,
-        do_zero_padding: bool = False,
-        use_tma_aligned_col_major_sf: bool = False,
-    ) -> tuple[Rows, Tensor | None, Tensor | None, EPHandle, EventOverlap]:
-        """Returns rows, their local ids (None if expanded) and weights, a handle and an event."""
-        (rows, scales), weights, overlap = pair_of(x), topk_weights, EventOverlap()
-        stats, align = cumulative_local_expert_recv_stats, expert_alignment
-        pads, by_column = do_zero_padding, use_tma_aligned_col_major_sf
-        when = (
-            async_with_compute_stream,
-            previous_event,
-            allocate_on_comm_stream,
-            previous_event_before_epilogue,
-        )
+        topk_idx: Tensor | None,
+        weights: Tensor | None,
+        stats: Tensor | None,
+        num_experts: int | None,
+        num_max_tokens_per_rank: int | None,
+        align: int | None,
+        num_sms: int,
+        when: When,
+        handle: EPHandle | None,
+        do_handle_copy: bool,
+        do_cpu_sync: bool | None,
+        do_expand: bool,
+        pads: bool,
+        by_column: bool,
+    ) -> Dispatched:
+        (rows, scales), overlap = pair_of(x), EventOverlap()
 
         if handle is not None:
             kept = handle_of(handle, EPHandle, "dispatch")
@@ -267,7 +265,7 @@ class ElasticBuffer(Base):
                 raise ValueError("do_expand needs a handle that was made with it")
             plan, sms = kept.plan, _checks.whole("num_sms", num_sms) or kept.num_sms
             route = plan.front.shape, plan.back.rows, align, sms, pads, by_column
-            describe = ElasticBuffer._redispatching
+            describe = Unified._redispatching
             again = self._forms.of(describe, self, route, rows, scales, weights, stats).run
             if kept.do_expand and not do_expand:
                 again = unexpanding(again, kept, by_column)
@@ -281,43 +279,16 @@ class ElasticBuffer(Base):
         choices = do_cpu_sync, do_expand, do_handle_copy, pads, by_column
         options = num_experts, most, align, num_sms, *choices
         form, settings = self._forms.of(
-            ElasticBuffer._dispatching, self, options, rows, scales, ids, weights, stats
+            Unified._dispatching, self, options, rows, scales, ids, weights, stats
         )
         make = placed(form.run, self._stream, overlap, *when)
         plan, out, _, _ = make(self.core, rows, scales, ids, weights, stats)
         handle = EPHandle(plan, settings, None if do_handle_copy else ids, overlap)
         return rows_of(out), out[2], out[3], handle, overlap
 
-    @uncompiled
-    def combine(
-        self,
-        x: Tensor,
-        handle: EPHandle,
-        topk_weights: Tensor | None = None,
-        bias: Tensor | tuple[Tensor, Tensor] | None = None,
-        num_sms: int = 0,
-        num_qps: int = 0,
-        previous_event: Event = None,
-        previous_event_before_epilogue: Event = None,
-        async_with_compute_stream: bool = False,
-        allocate_on_comm_stream: bool = False,
+    def _add(
+        self, x: Tensor, handle: EPHandle, weights: Tensor | None, bias: Any, sms: int, when: When
     ) -> tuple[Tensor, Tensor | None, EventOverlap]:
-        """Adds each token's rows, unweighted. A slot of `topk_weights` comes from its own rank."""
         plan = handle_of(handle, EPHandle, "dispatch").plan
-        sms = _checks.whole("num_sms", num_sms) or handle.num_sms
-        flags = 0 if self.allow_hybrid_mode else _library.NO_NODE_SUM
-        flags = flags if self.allow_multiple_reduction else _library.SUM_AT_HOME
-        when = async_with_compute_stream, previous_event, allocate_on_comm_stream
-        return self._combine(
-            plan, x, topk_weights, bias, flags, sms, (*when, previous_event_before_epilogue)
-        )
-
-
-_ABSENT = """
-    engram_write engram_fetch get_engram_storage_size_hint
-    pp_set_config pp_send pp_recv get_pp_buffer_size_hint
-    create_agrs_session destroy_agrs_session agrs_new_session agrs_set_config
-    agrs_get_inplace_tensor all_gather get_agrs_num_max_session_bytes get_agrs_buffer_size_hint
-"""
-for _name in _ABSENT.split():
-    setattr(ElasticBuffer, _name, _absent(_name))
+        sms = _checks.whole("num_sms", sms) or handle.num_sms
+        return self._combine(plan, x, weights, bias, self._sum_flags, sms, when)

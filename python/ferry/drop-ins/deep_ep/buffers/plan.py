@@ -9,7 +9,7 @@ from torch import Tensor
 
 import ferry
 from ferry import _library
-from ferry._shape import Routing, Shape, local_experts, part_bytes
+from ferry._shape import EXTENT_BYTES, Routing, Shape, local_experts, part_bytes
 
 WORD = 4
 #: The host's, by rank and by expert.
@@ -23,7 +23,8 @@ def _aligned(size: int, to: int = 256) -> int:
 class Front:
     """What is needed before the rows are known: the send part, and then the `wanted` tables.
 
-    Those are optional outputs of `struct ferry_route`, by their names there.
+    Those are optional outputs of `struct ferry_route`, by their names there. With `traces`, the
+    dispatch also notes each row's source.
     """
 
     def __init__(
@@ -33,7 +34,9 @@ class Front:
         wanted: Iterable[str] = (),
         rank_period: int = 0,
         expert_align: int = 0,
+        traces: bool = True,
     ) -> None:
+        self.traces = traces
         self.shape, self.routing = shape, Routing(shape, rank_period, expert_align)
         self.local = local = local_experts(core, shape.experts)
         words = {
@@ -43,6 +46,8 @@ class Front:
             "rank_sums": rank_period,
             "expert_ends": local,
             "ids_copy": shape.tokens * shape.topk * shape.id_bytes // WORD,
+            "section_sizes": local * EXTENT_BYTES // WORD,
+            "rows_needed": EXTENT_BYTES // WORD,
         }
         #: In words.
         self.tables: dict[str, slice] = {}
@@ -59,7 +64,9 @@ class Front:
         self, rows: int, send: int, recv: int, totals: Tensor | None, counts: Tensor | None = None
     ) -> bytes:
         """`counts` takes expert_rows in place of a table."""
-        rank_tokens, expert_rows, source_rows, rank_sums, expert_ends, ids_copy = self._offsets
+        rank_tokens, expert_rows, source_rows, rank_sums, expert_ends, ids_copy, sizes, needed = (
+            self._offsets
+        )
         return self.routing.new(
             rows,
             send,
@@ -72,6 +79,8 @@ class Front:
             expert_ends and send + expert_ends,
             0 if totals is None else totals.data_ptr(),
             ids_copy and send + ids_copy,
+            sizes and send + sizes,
+            needed and send + needed,
         )
 
 
@@ -82,11 +91,12 @@ class Back:
         shape = front.shape
         tokens = min(rows, core.ranks * shape.max_tokens) if shape.max_tokens else rows
         self.rows, self.recv = rows, start
-        self.sources = _aligned(start + part_bytes(core, shape, tokens)[1])
-        end = self.sources + 2 * WORD * rows
-        #: Only V2's expanded layout needs them. 0 means none.
-        self.places = 0
-        if shape.layout == _library.PER_EXPERT and not shape.stride:
+        end = _aligned(start + part_bytes(core, shape, tokens)[1])
+        #: 0 means none. Only V2's expanded layout needs places.
+        self.sources = self.places = 0
+        if front.traces:
+            self.sources, end = end, end + 2 * WORD * rows
+        if front.traces and shape.layout == _library.PER_EXPERT and not shape.stride:
             self.places, end = end, end + WORD * tokens * shape.topk
         self.blank = (end // WORD,), (1,), torch.int32
 

@@ -39,15 +39,18 @@ class EventOverlap:
         self.event = event
         self.extra_tensors = extra_tensors
 
-    def current_stream_wait(self, release_handle: bool = False) -> None:
+    def current_stream_wait(self, release_handle: bool = False) -> Any:
+        """Returns what the hook does, which for a deferred call is its results."""
         if self.event is None:
             raise RuntimeError("there is no event to wait for: the call was not asynchronous")
         self.event.current_stream_wait()
         hook, self._hook = self._hook, None
-        if hook is not None:
-            hook()
+        result = None if hook is None else hook()
         if release_handle:
             self.event = self.extra_tensors = None
+        return result
+
+    wait = current_stream_wait
 
     def settle(self) -> None:
         """Orders the current stream after the call, and leaves the hook alone."""
