@@ -92,9 +92,11 @@ DEV_INLINE void vectors_load(struct variant is, struct place_in_row p, const cha
 
 	UNROLL
 	for (uint32_t u = 0; u < is.vecs; u++) {
-		s[u].v[0] = vec_load(is.how, at, u * WARP_BYTES, left * value_bytes);
+		const int32_t offset = u * WARP_COLUMNS * value_bytes;
+
+		s[u].v[0] = vec_load(is.how, at, offset, left * value_bytes);
 		if (serves_any(is))
-			s[u].v[1] = vec_load(is.how, at, VEC_BYTES,
+			s[u].v[1] = vec_load(is.how, at, offset + VEC_BYTES,
 					     p.format == FERRY_FP32 ? left * value_bytes : 0);
 	}
 }
@@ -110,10 +112,11 @@ DEV_INLINE void vectors_store(struct variant is, uint32_t format, struct place_i
 	UNROLL
 	for (uint32_t u = 0; u < is.vecs; u++) {
 		const struct stored s = values_round(&total[u], format);
+		const int32_t offset = u * WARP_COLUMNS * value_bytes;
 
-		vec_store(how, at, u * WARP_BYTES, left, s.v[0]);
+		vec_store(how, at, offset, left, s.v[0]);
 		if (format == FERRY_FP32)
-			vec_store(how, at, VEC_BYTES, left, s.v[1]);
+			vec_store(how, at, offset + VEC_BYTES, left, s.v[1]);
 	}
 }
 
@@ -226,17 +229,23 @@ DEV_INLINE void few_to_fp8(struct place_in_row p, const struct operand *operands
 	}
 }
 
-/* Whether no operand is weighted, or rounded with another. */
-DEV_INLINE bool is_flat(const struct operand *operands, const struct sum *sum)
+/*
+ * For a warp: whether no operand of any sum is weighted, or rounded with another. Rows that differ
+ * in that take one variant all the same, since two would not fit the cache of instructions.
+ */
+DEV_INLINE bool sums_are_flat(struct flow f, const struct operand *operands, const struct sum *sums)
 {
-	return sum->kind % SUM_TO_FP8 == SUM_PLAIN && operands[0].ends;
+	const struct sum *sum = &sums[lane()];
+
+	return warp_all(lane() >= f.rows || !sum->to || !sum->count ||
+			(sum->kind % SUM_TO_FP8 == SUM_PLAIN && operands[sum->first].ends));
 }
 
 /* A piece of WIDE_VECS. Its time is that of its trips to memory, so each kind takes the fewest. */
 DEV_INLINE void wide_piece_sum(struct flow f, struct place_in_row p, const struct operand *operands,
-			       const struct sum *sum)
+			       const struct sum *sum, bool is_flat)
 {
-	if (is_flat(operands, sum)) {
+	if (is_flat) {
 		columns_sum({PASSING, 2, WIDE_VECS, 1}, f, p, operands, sum);
 	} else if (p.format == FERRY_BF16 && sum->kind & SUM_TO_FP8 &&
 		   sum->count <= MOST_OPERANDS) {
@@ -258,6 +267,7 @@ DEV_INLINE void rows_sum_as(enum access how, uint32_t vecs, struct flow f,
 	const uint32_t format = f.formats->values, scales_at = f.formats->fp8_row.scales_at;
 	const uint32_t columns = f.bytes >> highest_bit(format_value_bytes(format));
 	const uint32_t pieces = DIV_UP(columns, vecs * WARP_COLUMNS);
+	const bool are_flat = vecs == WIDE_VECS && sums_are_flat(f, operands, sums);
 
 	ROLLED
 	for (uint32_t unit = warp() * share.of + share.nth; unit < f.rows * pieces;
@@ -268,10 +278,9 @@ DEV_INLINE void rows_sum_as(enum access how, uint32_t vecs, struct flow f,
 
 		warp_sync();
 		if (sums[i].to && vecs == WIDE_VECS)
-			wide_piece_sum(f, p, operands + sums[i].first, &sums[i]);
+			wide_piece_sum(f, p, operands + sums[i].first, &sums[i], are_flat);
 		else if (sums[i].to)
-			columns_sum({how, how == RAGGED ? 1U : MOST_OPERANDS, 1, 3}, f, p,
-				    operands + sums[i].first, &sums[i]);
+			columns_sum({how, 1, vecs, 3}, f, p, operands + sums[i].first, &sums[i]);
 	}
 }
 
@@ -291,7 +300,7 @@ DEV_NOINLINE void rows_sum_converting(struct flow f, uint32_t operands_at, uint3
 	if (!f.aligned)
 		rows_sum_as(RAGGED, 1, f, operands, sums, share);
 	else if (f.formats->values == FERRY_FP32 || f.is_urgent || f.formats->fuses)
-		rows_sum_as(PASSING, 1, f, operands, sums, share);
+		rows_sum_as(PASSING, WIDE_VECS / 2, f, operands, sums, share);
 	else
 		rows_sum_as(PASSING, WIDE_VECS, f, operands, sums, share);
 }
