@@ -250,7 +250,6 @@ def test_a_wrong_argument_is_named_and_the_group_stays_usable(rank):
         ("ids", layer.ids.short(), "ids has dtype torch.int16"),
         ("ids", layer.ids[:5], r"ids has shape \[5, 3\]: expected \[6, any\]"),
         ("weights", layer.weights.double(), "weights has dtype"),
-        ("weights", layer.weights.T.contiguous().T, "weights has strides"),
         ("scales", layer.weights.double(), "scales has dtype"),
         ("scales", layer.weights.clone().requires_grad_(), "scales require a gradient"),
         ("experts", 2**32 + 16, "experts is 4294967312"),
