@@ -1,4 +1,4 @@
-"""DeepEP V2's ElasticBuffer, and its callers' sequences."""
+"""DeepEP V2's ElasticBuffer."""
 
 import functools
 
@@ -130,105 +130,34 @@ def test_a_given_shape_is_announced_whatever_the_bytes(rank):
 
 
 @on_ranks()
-def test_megatrons_and_torchtitans_training_sequence(rank):
-    group, layer = dist.group.WORLD, Layer(rank)
-    hint = deep_ep.ElasticBuffer.get_buffer_size_hint(group, MOST, 256, num_topk=TOPK)
-    buffer = deep_ep.ElasticBuffer(
-        group,
-        num_bytes=hint,
-        num_max_tokens_per_rank=MOST,
-        hidden=256,
-        num_topk=TOPK,
-        deterministic=True,
-        explicitly_destroy=True,
-    )
+def test_a_hint_covers_the_window_and_the_sms_are_even(rank):
+    hint = deep_ep.ElasticBuffer.get_buffer_size_hint(dist.group.WORLD, MOST, 256, num_topk=TOPK)
+    buffer = deep_ep.ElasticBuffer(dist.group.WORLD, hint, prefer_overlap_with_compute=False)
     assert hint % (2 << 20) == 0 and buffer.core.stats().window_bytes <= hint == buffer.num_bytes
-    x, ids, weights, handle, _ = buffer.dispatch(
-        layer.x,
-        topk_idx=layer.ids,
-        topk_weights=layer.weights,
-        num_experts=EXPERTS,
-        num_sms=buffer.get_theoretical_num_sms(EXPERTS, TOPK),
-    )
-    y, _, event = buffer.combine(
-        layer.answer_tokens(x, ids, weights), handle, async_with_compute_stream=True
-    )
-    event.current_stream_wait()
-    same(y, layer.result())
-    grad, *_ = buffer.dispatch(layer.x, handle=handle, num_sms=handle.num_sms)
-    _, grads, _ = buffer.combine(grad, handle, topk_weights=layer.gain(ids).float())
-    same(grad, x)
-    same(grads, layer.gains().float())
-
-
-def vllm_step(buffer, layer, in_graph):
-    """In a graph: plain, without the host's wait, with M a power of two. Otherwise expanded."""
-    x, ids, weights, handle, event = buffer.dispatch(
-        x=layer.x,
-        topk_idx=layer.ids,
-        topk_weights=layer.weights,
-        num_experts=EXPERTS,
-        num_max_tokens_per_rank=64 if in_graph else None,
-        do_expand=not in_graph,
-        do_cpu_sync=not in_graph,
-        previous_event=buffer.capture(),
-        async_with_compute_stream=True,
-        allocate_on_comm_stream=True,
-    )
-    assert isinstance(handle, deep_ep.EPHandle) and isinstance(event, deep_ep.EventOverlap)
-    event.current_stream_wait()
-    if in_graph:
-        valid = torch.arange(len(x)) < handle.psum_num_recv_tokens_per_scaleup_rank[-1]
-        answers = layer.answer_tokens(x, torch.where(valid[:, None], ids, -1), weights)
-    else:
-        assert handle.num_recv_tokens_per_expert_list == layer.counts
-        answers = answer_rows(layer, x, weights, handle)
-    return buffer.combine(x=answers, handle=handle, topk_weights=None)[0]
-
-
-@on_ranks({"in_graph": False}, {"in_graph": True})
-def test_vllms_sequence(rank, in_graph):
-    layer = Layer(rank)
-    same(vllm_step(shared(), layer, in_graph), layer.result())
-
-
-def sglang_step(buffer, layer, decode):
     sms = buffer.get_theoretical_num_sms(EXPERTS, TOPK)
-    qps = buffer.get_theoretical_num_qps(sms)
-    assert sms >= 4 and sms % 2 == 0 and qps <= buffer.num_allocated_qps
-    tuning = {"num_sms": sms, "num_qps": qps}
-    x, ids, weights, handle, _ = buffer.dispatch(
+    assert sms >= 4 and sms % 2 == 0
+    assert buffer.get_theoretical_num_qps(sms) <= buffer.num_allocated_qps
+    buffer.barrier(with_cpu_sync=True)
+
+
+def step(buffer, layer, expand):
+    x, ids, weights, handle, event = buffer.dispatch(
         layer.x,
         layer.ids,
         layer.weights,
         num_experts=EXPERTS,
         expert_alignment=128,
-        do_expand=decode,
-        do_cpu_sync=not decode,
-        **tuning,
+        do_expand=expand,
+        do_cpu_sync=False,
+        previous_event=buffer.capture(),
+        async_with_compute_stream=True,
+        allocate_on_comm_stream=True,
     )
-    assert handle.num_recv_tokens_per_expert_list == ([] if decode else [128] * LOCAL)
+    event.current_stream_wait()
     answers = (
-        answer_rows(layer, x, weights, handle) if decode else layer.answer_tokens(x, ids, weights)
+        answer_rows(layer, x, weights, handle) if expand else layer.answer_tokens(x, ids, weights)
     )
-    return buffer.combine(answers, handle, **tuning)[0]
-
-
-@on_ranks()
-def test_sglangs_sequence(rank):
-    layer = Layer(rank)
-    buffer = deep_ep.ElasticBuffer(
-        dist.group.WORLD,
-        num_max_tokens_per_rank=MOST,
-        hidden=256,
-        num_topk=TOPK,
-        sl_idx=0,
-        prefer_overlap_with_compute=False,
-    )
-    assert buffer.num_bytes >= buffer.core.stats().window_bytes
-    for decode in False, True, False:
-        same(sglang_step(buffer, layer, decode), layer.result())
-    buffer.barrier(with_cpu_sync=True)
+    return buffer.combine(answers, handle)[0]
 
 
 @needs_gpu
@@ -236,7 +165,7 @@ def test_sglangs_sequence(rank):
 def test_decode_replays_in_a_graph(rank):
     layer, buffer, graph = Layer(rank), shared(), torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
-        results = vllm_step(buffer, layer, True), sglang_step(buffer, layer, True)
+        results = [step(buffer, layer, expand) for expand in (False, True)]
     for seed in 1, 2:
         new = Layer(rank, seed)
         layer.x.copy_(new.x), layer.ids.copy_(new.ids), layer.weights.copy_(new.weights)

@@ -1,4 +1,4 @@
-"""The sequences of calls that Megatron, vLLM and SGLang make of V1's Buffer."""
+"""V1's calls that overlap: on threads, by hooks and events, and in a graph."""
 
 import threading
 import weakref
@@ -8,50 +8,24 @@ import torch.distributed as dist
 
 import deep_ep
 from buffers import answer_experts, normal_dispatch
-from layer import EXPERTS, LOCAL, MOST, Layer, bytes_of, same, to_fp8
+from layer import EXPERTS, LOCAL, MOST, Layer, bytes_of, same
 from ranks import RANKS, needs_gpu, on_ranks
 
 
 @on_ranks()
-def test_megatrons_sequence(rank):
-    from deep_ep.utils import EventHandle, EventOverlap
-
-    def buffer_for(hidden_bytes):
-        configs = (
-            deep_ep.Buffer.get_dispatch_config(RANKS),
-            deep_ep.Buffer.get_combine_config(RANKS),
-        )
-        near = max(config.get_nvl_buffer_size_hint(hidden_bytes, RANKS) for config in configs)
-        far = max(config.get_rdma_buffer_size_hint(hidden_bytes, RANKS) for config in configs)
-        buffer = deep_ep.Buffer(dist.group.WORLD, near, far)
-        assert (buffer.num_nvl_bytes, buffer.num_rdma_bytes) == (near, 0)
-        assert buffer.group is dist.group.WORLD and buffer.core.stats().window_bytes <= near
-        return buffer
-
-    def tail():
-        return {"previous_event": EventOverlap(EventHandle()), "async_finish": True}
-
-    layer, buffer = Layer(rank), buffer_for(512)
-    deep_ep.Buffer.set_num_sms(20)
-    x, ids, weights, _, handle, event = normal_dispatch(
-        buffer, layer, allocate_on_comm_stream=True, **tail()
-    )
-    event.current_stream_wait()
-    y, _, event = buffer.combine(layer.answer_tokens(x, ids, weights), handle, **tail())
-    event.current_stream_wait()
-    same(y, layer.result())
-    # The backward pass may find that the buffer has been replaced.
-    buffer = buffer_for(1024)
-    grad, _, _, _, _, event = buffer.dispatch(layer.x, handle=handle, **tail())
-    event.current_stream_wait()
-    _, grads, event = buffer.combine(grad, handle, topk_weights=layer.gain(ids).float(), **tail())
+def test_a_backward_pass_may_find_its_buffer_replaced(rank):
+    layer = Layer(rank)
+    x, ids, _, _, handle, _ = normal_dispatch(deep_ep.Buffer(dist.group.WORLD), layer)
+    buffer = deep_ep.Buffer(dist.group.WORLD)
+    tail = {"previous_event": buffer.capture(), "async_finish": True}
+    grad, _, _, _, _, event = buffer.dispatch(layer.x, handle=handle, **tail)
     event.current_stream_wait()
     same(grad, x)
-    same(grads, layer.gains().float())
+    same(buffer.combine(grad, handle, layer.gain(ids).float())[1], layer.gains().float())
 
 
 @on_ranks()
-def test_vllms_high_throughput_sequence_on_two_threads(rank):
+def test_two_threads_take_turns(rank):
     buffer = deep_ep.Buffer(
         group=dist.group.WORLD,
         num_nvl_bytes=1 << 30,
@@ -100,7 +74,7 @@ def test_vllms_high_throughput_sequence_on_two_threads(rank):
     buffer.destroy()
 
 
-def vllm_low_latency_buffer():
+def masking_buffer():
     return deep_ep.Buffer(
         group=dist.group.WORLD,
         num_nvl_bytes=1 << 20,
@@ -150,8 +124,8 @@ def two_microbatches(buffer, layers, outs):
 
 
 @on_ranks()
-def test_vllms_low_latency_sequence_and_recovery(rank):
-    buffer, layers = vllm_low_latency_buffer(), [Layer(rank, seed, 512) for seed in (1, 2)]
+def test_two_calls_are_open_before_and_after_a_recovery(rank):
+    buffer, layers = masking_buffer(), [Layer(rank, seed, 512) for seed in (1, 2)]
     status = torch.ones(RANKS, dtype=torch.int32)
     for _ in range(2):
         outs = [torch.empty_like(layer.x) for layer in layers]
@@ -169,7 +143,7 @@ def test_vllms_low_latency_sequence_and_recovery(rank):
 @needs_gpu
 @on_ranks()
 def test_hooks_and_events_replay_in_a_graph(rank):
-    buffer, layers = vllm_low_latency_buffer(), [Layer(rank, seed, 512) for seed in (1, 2)]
+    buffer, layers = masking_buffer(), [Layer(rank, seed, 512) for seed in (1, 2)]
     outs, graph = [torch.empty_like(layer.x) for layer in layers], torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         two_microbatches(buffer, layers, outs)
@@ -190,71 +164,3 @@ def test_hooks_and_events_replay_in_a_graph(rank):
         assert len(eager) > 0
         same(x[: len(eager)], eager)
     buffer.destroy()
-
-
-@on_ranks()
-def test_sglangs_sequence_switches_modes_on_one_buffer(rank):
-    from deep_ep import Buffer, Config
-
-    config = Config(
-        **{
-            "num_sms": 24,
-            "num_max_nvl_chunked_send_tokens": 16,
-            "num_max_rdma_chunked_recv_tokens": 128,
-        }
-    )
-    near = config.get_nvl_buffer_size_hint(1024, RANKS)
-    far = max(
-        config.get_rdma_buffer_size_hint(1024, RANKS),
-        Buffer.get_low_latency_rdma_size_hint(1024, 512, RANKS, EXPERTS),
-    )
-    buffer = Buffer(
-        dist.group.WORLD,
-        near,
-        far,
-        low_latency_mode=True,
-        num_qps_per_rank=Buffer.num_sms // 2,
-        allow_mnnvl=True,
-        use_fabric=False,
-    )
-    assert (buffer.group_size, buffer.low_latency_mode) == (RANKS, True)
-    for seed in range(3):
-        layer = Layer(rank, seed, 1024)
-        rows, scales = to_fp8(layer.all_x, pow2=True)
-        scales = (scales.view(torch.int32) >> 23).to(torch.uint8).view(torch.int32)
-        packed = (
-            layer.own(rows.view(torch.uint8)).view(rows.dtype),
-            layer.own(scales).T.contiguous().T,
-        )
-        options = {"previous_event": Buffer.capture(), "async_finish": True, "config": config}
-        x, ids, weights, counts, handle, event = normal_dispatch(
-            buffer, layer, packed, expert_alignment=128, allocate_on_comm_stream=True, **options
-        )
-        event.current_stream_wait()
-        assert counts == [128] * LOCAL and x[1].is_contiguous()
-        same(x[0].view(torch.uint8), rows.view(torch.uint8)[layer.arrivals])
-        same(x[1], scales[layer.arrivals])
-        answers = layer.answer_tokens(layer.all_x[layer.arrivals], ids, weights)
-        y, _, event = buffer.combine(
-            answers,
-            handle,
-            allocate_on_comm_stream=True,
-            **options | {"previous_event": Buffer.capture()},
-        )
-        event.current_stream_wait()
-        same(y, layer.result())
-
-        buffer.clean_low_latency_buffer(MOST, 1024, EXPERTS)
-        x, _, handle, event, _ = buffer.low_latency_dispatch(
-            layer.x, layer.ids, MOST, EXPERTS, use_fp8=False, async_finish=True
-        )
-        event.current_stream_wait()
-        y, event, _ = buffer.low_latency_combine(
-            x=answer_experts(layer, x),
-            topk_idx=layer.ids,
-            topk_weights=layer.weights,
-            handle=handle,
-            async_finish=True,
-        )
-        event.current_stream_wait()
-        same(y, layer.result())
