@@ -399,7 +399,8 @@ dist_doc_DATA = LICENSE README.md docs/design.md docs/efa.md docs/faults.md docs
 	docs/nccl_ep.md docs/profile.md examples/nccl_ep_layer.c docs/performance.md \
 	docs/providers.md docs/python.md docs/slingshot.md docs/troubleshooting.md docs/usage.md \
 	docs/variables.md docs/verbs.md examples/efa.sbatch examples/moe_layer.c examples/slingshot.sbatch \
-	examples/pretrained_moe.py examples/train_moe.py
+	examples/pretrained_moe.py examples/train_moe.py docs/frameworks.md docs/megatron.md docs/sglang.md \
+	docs/torchtitan.md docs/vllm.md examples/train_slingshot.sbatch examples/vllm_efa.yaml
 plotsdir = $(docdir)/plots
 dist_plots_DATA = docs/plots/paced.svg docs/plots/rivals.svg docs/plots/scaling.svg \
 	docs/plots/sweep.svg docs/plots/wire.svg docs/plots/report.png
@@ -412,7 +413,7 @@ EXTRA_DIST = src/gpu/echo.cu src/gpu/kernels.cu CONTRIBUTING.md test/builds/coop
 	test/tools/machines.py test/builds/memory.sh test/model/model.sh test/providers/mutants.sh \
 	test/builds/nccl_ep.sh test/tools/perf.sh test/model/protocol.pml test/providers/suites.sh test/providers/cxi.sh test/providers/hmem.sh \
 	test/providers/providers.sh test/builds/races.sh test/tools/report.py test/providers/roce.sh \
-	test/support/sanitizer.sh test/standin/engine.cu test/builds/wheel.sh test/tools/manual.py \
+	test/support/sanitizer.sh test/standin/engine.cu test/builds/wheel.sh test/builds/frameworks.sh test/tools/manual.py \
 	test/tools/launchers.py test/model/calls.pml test/model/stamped.pml test/model/work.pml
 
 dist-hook:

@@ -22,7 +22,7 @@ import ferry
 
 assert Path(deep_ep.__file__).is_relative_to(sys.argv[1])
 maps = Path("/proc/self/maps").read_text()
-assert f"{sys.argv[1]}/ferry/libferry.so" in maps
+assert f"{sys.argv[1]}/ferry/lib/libferry.so.0" in maps
 dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
 x = torch.randn(3, 64).bfloat16()
 got = ferry.dispatch(ferry.Group(device="cpu"), x, torch.tensor([[0, 1]] * 3), experts=2)
@@ -38,6 +38,11 @@ install_and_use() {
 	PYTHONPATH=$target FERRY_PROFILE=profile GLOO_SOCKET_IFNAME=lo python3 use.py "$target"
 	PYTHONPATH=$target "$target/bin/ferry_info" -p shm | grep -x 'provider: shm' >/dev/null
 	PYTHONPATH=$target "$target/bin/ferry_report" profile | grep dispatch >/dev/null
+	PYTHONPATH=$target "$target/bin/ferry-metrics" | grep '^ferry_ranks' >/dev/null
+	# As DeepEP's own would be installed afterwards.
+	mkdir "$target/deep_ep"
+	echo 'raise ImportError' >"$target/deep_ep/__init__.py"
+	PYTHONPATH=$target GLOO_SOCKET_IFNAME=lo "$target/bin/ferry-run" python3 use.py "$target"
 	[[ -f $target/ferry_tools/libnccl-profiler-ferry.so ]]
 	rm -rf "$target"
 	echo "  pip install ${1##*/} works"

@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 TOP = Path(__file__).resolve().parents[2]
 FIRST = ["docs/install.md", "README.md"]  # The others need what these install.
-NEVER_HERE = {"slurm", "efa", "cray", "root"}
+NEVER_HERE = {"slurm", "efa", "cray", "root", "framework"}
 HAS_GPU = subprocess.getoutput("nvidia-smi -L").startswith("GPU")
 
 
