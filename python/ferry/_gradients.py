@@ -47,7 +47,8 @@ def _dots(left: Tensor, right: Tensor) -> Tensor:
     """Of each pair of rows, in FP32. A few at a time, since all products take twice the rows."""
     if type(left) is not Tensor:  # A compiler's, which keeps no product.
         return (left.float() * right.float()).sum(1)
-    dots, zero = left.new_empty(len(left), dtype=torch.float32), left.new_zeros(1).float()
+    dots = left.new_empty(len(left), dtype=torch.float32)
+    zero = dots.new_zeros(1)
     step = max(PRODUCTS // max(left.shape[1], 1), 1)
     for first in range(0, len(left), step):
         some = slice(first, first + step)

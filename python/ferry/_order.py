@@ -51,17 +51,16 @@ class Order:
         if last is None:
             return
         self._end = self._end or torch.cuda.Event()
-        capture = _capture_of(stream)
-        if capture == self._end_capture and (capture or not self._has_graph):
+        if _capture_of(stream) == self._end_capture:
             stream.wait_event(self._end)
         else:
             stream_follow(stream, last)
         self._end_capture = None
 
     def call_end(self, stream: torch.cuda.Stream) -> None:
-        if self._end is not None:
+        is_captured = torch._C._cuda_isCurrentStreamCapturing()
+        self._has_graph |= is_captured
+        self._end_capture = None
+        if self._end is not None and (is_captured or not self._has_graph):
             self._end.record(stream)
-            self._end_capture = _capture_of(stream)
-            self._has_graph |= self._end_capture != 0
-        elif not self._has_graph:
-            self._has_graph = torch._C._cuda_isCurrentStreamCapturing()
+            self._end_capture = _capture_of(stream) if is_captured else 0

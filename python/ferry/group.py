@@ -114,9 +114,8 @@ class Group:
 
     `group` is a torch.distributed group (the world by default), a DeviceMesh of one dimension or an
     mpi4py communicator, and serves during creation only. `device` is the current GPU by default, or
-    the CPU if there is none.
-    The other options are as in `struct ferry_opts`; 0 leaves each to its variable.
-    The window follows the largest `max_tokens` and `hidden` that any rank gives.
+    the CPU if there is none. The other options are as in `struct ferry_opts`; 0 leaves each to its
+    variable. The window follows the largest `max_tokens` and `hidden` that any rank gives.
 
     All ranks make the same calls in the same order. Calls go on the current stream, and any thread
     may make one. While a call blocks, signals' handlers run, and one that raises aborts the group.

@@ -16,6 +16,8 @@ __all__ = ["EPHandle", "ElasticBuffer", "EventHandle", "EventOverlap"]
 
 
 class ElasticBuffer(Unified):
+    """Serves any shape, with rows in one order. Creating it is collective."""
+
     @uncompiled
     def __init__(
         self,
