@@ -53,7 +53,7 @@ class SpreadExperts(nn.Module):
             self.group,
             x,
             ids,
-            weights.float(),
+            weights,
             experts=self.experts,
             quantise=None if out == "bf16" else out,
             global_scale=global_scale_of(x) if out == "nvfp4" else None,

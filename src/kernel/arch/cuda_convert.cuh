@@ -20,10 +20,10 @@ enum {
 struct variant {
 	enum access how;
 	uint32_t operands, vecs; /* in flight, for a thread */
-	uint32_t levels;	 /* of groups, with the total. Only three serve FP32, fusing and
-				    ENDS_IN_FP8. */
+	uint32_t levels;	 /* the total, then groups, then inner groups */
 };
 
+/* The others serve no sum that is of FP32, is fused or ENDS_IN_FP8. */
 DEV_INLINE bool serves_any(struct variant is)
 {
 	return is.levels == 3;
