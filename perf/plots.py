@@ -124,7 +124,8 @@ def cluster_rows(lines: list[Line]) -> None:
     for x in lines:
         us, limit = x["round_trip_us"], x["wire_limit_us"]
         cluster = f"{x['nodes']} nodes of {x['ranks'] // x['nodes']}, {x['link_gb_per_s']:g} GB/s"
-        cluster += f", {x['combine']} sums"
+        if x["combine"] == "fp8":
+            cluster += ", FP8 sums"
         decodes = x["mode"] == "decode"
         rows[cluster].append(f"{us:,.0f} ({limit:,.0f})" if decodes else f"{limit / us:.1%}")
     for cluster, cells in rows.items():

@@ -183,9 +183,10 @@ Test(profile, the_status_and_the_report_name_the_rank_that_is_late)
 		own = strstr(output, words);
 		cr_assert(own, "%s", output);
 		snprintf(words, sizeof(words),
-			 "{ \"rank\": 2, \"pid\": %d, \"step\": 10, \"state\": \"not waiting\" }",
+			 "{ \"rank\": 2, \"pid\": %d, \"step\": 10, \"state\": \"not waiting\"",
 			 getpid());
 		cr_assert(strstr(own, words), "%s", output);
+		cr_assert(per_node == 4 || strstr(own, "\"wire_bytes\": "), "%s", output);
 		while (own > output && *own != '{')
 			own--;
 		cr_assert(
