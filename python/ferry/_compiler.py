@@ -6,14 +6,32 @@ own last. torch's ordered effects are meant for this, but fail with checkpointin
 or sizes that depend on data.
 """
 
+import ctypes
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
 
+
+def _frame_hook_getter() -> Callable[[], Any]:
+    """Before torch 2.8, its own gives away a reference that it does not have, also one to None."""
+    borrow = torch._C._dynamo.eval_frame.get_eval_frame_callback
+    if torch.__version__ >= "2.8":
+        return borrow
+
+    def get() -> Any:
+        hook = borrow()
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(hook))
+        return hook
+
+    torch._dynamo.eval_frame.skip_code(get.__code__)
+    return get
+
+
 #: Not None while torch.compile looks at each function that is called, even from one that it skips.
-frame_hook = torch._C._dynamo.eval_frame.get_eval_frame_callback
+frame_hook = _frame_hook_getter()
 
 
 class Anchors(NamedTuple):

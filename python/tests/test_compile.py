@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import sys
 from unittest import mock
 
 import torch
@@ -12,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 import deep_ep
 import ferry
 from buffers import answer_experts, prefill
+from ferry._compiler import frame_hook
 from ferry._library import lib
 from layer import EXPERTS, LOCAL, MOST, Layer, same
 from ranks import needs_gpu, on_ranks
@@ -184,3 +186,10 @@ def test_deep_ep_works_inside_a_compiled_function(rank, step):
         assert counts == layer.counts
         same(y, layer.result())
     buffer.destroy()
+
+
+def test_asking_for_the_compilers_hook_leaves_its_references_alone():
+    before = sys.getrefcount(None)
+    for _ in range(1000):
+        frame_hook()
+    assert abs(sys.getrefcount(None) - before) < 500
