@@ -130,7 +130,10 @@ def test_an_out_that_cannot_serve_is_refused(rank):
             send(layer.x, **change)
     for fullgraph in False, True:
         torch.compiler.reset()
-        with pytest.raises(RuntimeError, match="out cannot be given under torch.compile"):
+        # With a full graph, old releases of torch put their own words in place of any error's.
+        is_hidden = fullgraph and torch.__version__ < "2.8"
+        words = "Observed exception" if is_hidden else "out cannot be given under torch.compile"
+        with pytest.raises(RuntimeError, match=words):
             torch.compile(lambda x: send(x).x, backend="eager", fullgraph=fullgraph)(layer.x)
 
     gain = torch.ones(1, requires_grad=True)
