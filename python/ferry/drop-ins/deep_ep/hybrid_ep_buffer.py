@@ -17,7 +17,14 @@ from .buffers.dispatching import Arriving, Dispatching, Redispatching, Waiting, 
 from .buffers.handles import counts_aligned
 from .buffers.hints import Expected
 from .buffers.plan import Front, Plan
-from .buffers.routing_maps import Slots, indices_to_map, probs_of, slots_of_ids, slots_of_map
+from .buffers.routing_maps import (
+    Slots,
+    ids_check,
+    indices_to_map,
+    probs_of,
+    slots_of_ids,
+    slots_of_map,
+)
 from .buffers.unified import OVERLAP_SMS
 from .utils.absent import methods_refuse
 from .utils.compiler import uncompiled
@@ -109,9 +116,7 @@ class HybridEPBuffer(Base):
         _checks.optional("probs", probs, device, _checks.FLOAT, (tokens, experts), "any")
         if routing_map is not None:
             return slots_of_map(routing_map, probs), experts
-        types = *_checks.ID_TYPES, torch.int16
-        slots = _checks.tensor("topk_idx", ids, device, types, (tokens, None), "any")
-        _checks.optional("topk_weights", weights, device, _checks.FLOAT, slots, "any")
+        ids_check(ids, weights, device, tokens)
         return slots_of_ids(ids, weights, probs), experts
 
     def _dispatching(

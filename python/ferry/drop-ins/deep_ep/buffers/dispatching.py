@@ -94,7 +94,7 @@ class Dispatching:
         block, out = new(*back.blank), _arrivals(new, self._blanks)
         at, counts = block.data_ptr(), new(*self._counts) if self._counts else None
         route = front.route(back.rows, at, at + back.recv, totals, counts)
-        sources, places = back.sources and at + back.sources, back.places and at + back.places
+        sources, places = back.traces_in(at)
         finish = self._sending.dispatch(
             core, route, x, scales, ids, weights, out, sources, places, wait_ns, None, global_scale
         )
@@ -126,7 +126,7 @@ class Waiting:
             second, out = new(*back.blank), _arrivals(new, self._arriving.blanks(front.shape, rows))
             at = second.data_ptr()
             route = front.route(rows, send, at, totals)
-            sources, places = back.sources and at + back.sources, back.places and at + back.places
+            sources, places = back.traces_in(at)
             sending.dispatch(core, route, x, scales, None, weights, out, sources, places)
         return (
             Plan(front, back, (first, second), route, totals, (by_rank, by_expert)),

@@ -100,6 +100,10 @@ class Back:
             self.places, end = end, end + WORD * tokens * shape.topk
         self.blank = (end // WORD,), (1,), torch.int32
 
+    def traces_in(self, block: int) -> tuple[int, int]:
+        """The addresses of the sources and the places, or 0 for none."""
+        return self.sources and block + self.sources, self.places and block + self.places
+
 
 class Plan:
     """A route that has been made. Its memory holds no pointers, so any buffer can use it."""

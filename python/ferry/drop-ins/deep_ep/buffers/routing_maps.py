@@ -29,6 +29,12 @@ def _versions(*tensors: Tensor | None) -> list[int] | None:
     return None if any(map(Tensor.is_inference, given)) else [each._version for each in given]
 
 
+def ids_check(ids: Any, weights: Any, device: torch.device, tokens: int) -> None:
+    types = *_checks.ID_TYPES, torch.int16
+    sizes = _checks.tensor("topk_idx", ids, device, types, (tokens, None), "any")
+    _checks.optional("topk_weights", weights, device, _checks.FLOAT, sizes, "any")
+
+
 def slots_of_ids(ids: Tensor, weights: Tensor | None, probs: Tensor | None) -> Slots:
     ids = ids.long().contiguous()
     columns = ids.clamp(min=0)
@@ -46,9 +52,7 @@ def indices_to_map(
     topk_idx: Tensor, topk_weights: Tensor | None, num_of_tokens: int, num_of_experts: int
 ) -> tuple[Tensor, Tensor | None]:
     """A bool map and its probs, [tokens, experts]. A dispatch of these finds its way back here."""
-    types, device = (*_checks.ID_TYPES, torch.int16), topk_idx.device
-    sizes = _checks.tensor("topk_idx", topk_idx, device, types, (num_of_tokens, None), "any")
-    _checks.optional("topk_weights", topk_weights, device, _checks.FLOAT, sizes, "any")
+    ids_check(topk_idx, topk_weights, topk_idx.device, num_of_tokens)
     slots = slots_of_ids(topk_idx, topk_weights, None)
     filled = slots.ids >= 0
     routing_map: Any = probs_of(slots.columns, filled, num_of_experts)

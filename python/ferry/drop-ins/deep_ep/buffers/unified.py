@@ -121,9 +121,6 @@ class Unified(Base):
             self.rank_idx, self.num_scaleup_ranks
         )
         self._most_sms = self.core.stats().sms
-        self._sum_flags = 0 if allow_hybrid_mode else _library.NO_NODE_SUM
-        if not allow_multiple_reduction:
-            self._sum_flags = _library.SUM_AT_HOME
         if self.rank_idx == 0 and 1 < self.core.nodes < self.num_ranks:
             _waste_report(allow_hybrid_mode, allow_multiple_reduction)
 
@@ -291,4 +288,6 @@ class Unified(Base):
     ) -> tuple[Tensor, Tensor | None, EventOverlap]:
         plan = handle_of(handle, EPHandle, "dispatch").plan
         sms = _checks.whole("num_sms", sms) or handle.num_sms
-        return self._combine(plan, x, weights, bias, self._sum_flags, sms, when)
+        flags = 0 if self.allow_hybrid_mode else _library.NO_NODE_SUM
+        flags = flags if self.allow_multiple_reduction else _library.SUM_AT_HOME
+        return self._combine(plan, x, weights, bias, flags, sms, when)
