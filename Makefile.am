@@ -51,6 +51,7 @@ KERNEL_FILES = src/kernel/arch.h src/kernel/batch.h src/kernel/chunk.h src/kerne
 	src/kernel/arch/cpu_move.h src/kernel/arch/cpu_sum.h src/kernel/arch/cuda_convert.cuh src/kernel/arch/cuda_values.cuh \
 	src/kernel/arch/cuda_floats.cuh src/kernel/arch/cuda.cuh src/kernel/arch/cuda_cells.cuh \
 	src/kernel/arch/cuda_move.cuh src/kernel/arch/cuda_pieces.cuh src/kernel/arch/cuda_sum.cuh \
+	src/kernel/arch/cpu_weigh.h src/kernel/arch/cuda_weigh.cuh src/kernel/combine/weigh.h \
 	src/kernel/combine/combine.h src/kernel/combine/direct.h src/kernel/combine/direct_sum.h \
 	src/kernel/combine/final.h src/kernel/combine/grads.h src/kernel/combine/headers.h src/kernel/combine/lend.h \
 	src/kernel/combine/lone.h src/kernel/combine/lots.h src/kernel/combine/reduce.h src/kernel/combine/sparse.h src/kernel/combine/staging.h \
@@ -81,7 +82,8 @@ PROFILE_FILES = src/profile/profile.c src/profile/profile.h src/profile/profile_
 API_FILES = src/api/args.c src/api/args.h src/api/budget.c src/api/budget.h src/api/calls.c \
 	src/api/combine.c src/api/dispatch.c src/api/group.c src/api/group.h src/api/guard.c \
 	src/api/local.c src/api/masks.c src/api/route.c src/api/sized.c src/api/sized.h \
-	src/api/state.c src/api/arrays.c src/api/arrays.h src/api/meeting.c src/api/meeting.h
+	src/api/state.c src/api/arrays.c src/api/arrays.h src/api/meeting.c src/api/meeting.h \
+	src/api/weigh.c
 
 # All that nvcc may read, and what it makes of them. The slowest to compile comes first.
 NVCC_INPUTS = $(KERNEL_FILES) $(PROTO_FILES) src/util/arith.h include/ferry.h Makefile
@@ -307,7 +309,7 @@ ferry_test_SOURCES = $(TEAM_TESTS) test/api/agreement.c test/api/counters.c test
 	test/providers/paced.c test/providers/choice.c test/providers/choice.h test/providers/cxi.c test/providers/efa.c test/providers/verbs.c \
 	test/tools/plugin.c test/api/profile.c test/providers/providers.c \
 	test/api/reuse.c test/api/settings.c test/api/shapes.c test/api/signals.c \
-	test/faults/strangers.c test/api/threads.c test/api/weights.c test/api/wire.c
+	test/faults/strangers.c test/api/threads.c test/api/weigh.c test/api/weights.c test/api/wire.c
 ferry_test_SOURCES += test/support/main.c test/tools/trace.c test/api/allocation.c \
 	test/api/formats.c test/api/arrays.c test/api/direct.c test/api/many.c test/api/stamped.c test/support/inside.c test/support/inside.h
 ferry_test_LDADD = libtrace.la libcheck.la libferry.la $(CRITERION_LIBS) -ldl

@@ -412,10 +412,23 @@ struct ferry_combine {
 	uint32_t format; /* of x, the biases and out: FERRY_BF16, FERRY_FP16 or FERRY_FP32 */
 };
 
+/* What is left of a weighted combine's backward, once a dispatch has brought the sums' gradients.
+ */
+struct ferry_weigh {
+	uint32_t size;
+	uint32_t format; /* of x and grads, as in a combine */
+	uint32_t rows, hidden;
+	const void *x;	      /* [rows][hidden], dense: what the combine added up */
+	const float *weights; /* [rows] */
+	void *grads;	      /* like x. Each row is multiplied by its weight, and rounded. */
+	float *weight_grads; /* [rows] out: the dot product of x's row and that of grads as given */
+};
+
 /* For C++, where the functions of these names hide the structs. */
 typedef struct ferry_route ferry_route_t;
 typedef struct ferry_dispatch ferry_dispatch_t;
 typedef struct ferry_combine ferry_combine_t;
+typedef struct ferry_weigh ferry_weigh_t;
 
 /*
  * With `call` NULL these run a whole transfer. Otherwise they stop after the send half and set
@@ -426,6 +439,9 @@ int ferry_dispatch(struct ferry_group *group, const struct ferry_route *route,
 int ferry_combine(struct ferry_group *group, const struct ferry_route *route,
 		  const struct ferry_combine *args, void *stream, uint32_t *call);
 int ferry_complete(struct ferry_group *group, uint32_t call, void *stream);
+
+/* Local, on all SMs. The dot products' last bits differ between a GPU and a CPU. */
+int ferry_weigh(struct ferry_group *group, const struct ferry_weigh *args, void *stream);
 
 /* Ends on each rank's stream once every rank's stream has reached it. */
 int ferry_barrier(struct ferry_group *group, void *stream);

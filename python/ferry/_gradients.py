@@ -1,15 +1,15 @@
 """The operators' backward passes, each of which is the other call along the same route."""
 
+import ctypes
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ._formats import SUMMED
-from ._operators import Dispatched, combine, dispatch, redispatch
-
-#: The most that exist at once. So many stay in a GPU's cache.
-PRODUCTS = 1 << 23
+from ._library import Weigh, lib
+from ._operators import Dispatched, combine, dispatch, group_of, redispatch
+from .group import Group
 
 
 def _size_of(tie: Tensor | None) -> int | None:
@@ -43,16 +43,16 @@ def _combine_save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...])
     ctx.save_for_backward(send_part, recv_part, filled, weights, None if weights is None else x)
 
 
-def _dots(left: Tensor, right: Tensor) -> Tensor:
-    """Of each pair of rows, in FP32. A few at a time, since all products take twice the rows."""
-    if type(left) is not Tensor:  # A compiler's, which keeps no product.
-        return (left.float() * right.float()).sum(1)
-    dots = left.new_empty(len(left), dtype=torch.float32)
-    zero = dots.new_zeros(1)
-    step = max(PRODUCTS // max(left.shape[1], 1), 1)
-    for first in range(0, len(left), step):
-        some = slice(first, first + step)
-        torch.sum(torch.addcmul(zero, left[some], right[some]), 1, out=dots[some])
+def _weigh(group: Group, grads: Tensor, x: Tensor, weights: Tensor) -> Tensor:
+    """Multiplies the rows of `grads` by their weights, and returns the weights' gradient."""
+    if type(grads) is not Tensor:  # A compiler's, which fuses these.
+        dots = (grads.float() * x.float()).sum(1)
+        grads.mul_(weights[:, None])
+        return dots
+    x, weights, dots = x.contiguous(), weights.contiguous(), weights.new_empty(len(x))
+    arrays = (each.data_ptr() for each in (x, weights, grads, dots))
+    args = Weigh(ctypes.sizeof(Weigh), SUMMED[x.dtype], *x.shape, *arrays)
+    group.ask(lib.ferry_weigh, args, group.stream())
     return dots
 
 
@@ -61,9 +61,9 @@ def _combine_backward(ctx: Any, grad: Tensor, *_: Tensor) -> tuple[Tensor | None
     rows, receipt = redispatch(grad, send_part, recv_part, ctx.route, ctx.rows, ctx.clear, None)
     slots = None
     if weights is not None:
-        dots, weights = _dots(rows, x), torch.where(filled, weights, 0)
-        slots = torch.where(filled, dots if weights.dim() == 1 else dots[:, None], 0)
-        rows.mul_((weights if weights.dim() == 1 else weights.sum(1))[:, None])
+        weights, per_expert = torch.where(filled, weights, 0), weights.dim() == 1
+        dots = _weigh(group_of(ctx.route), rows, x, weights if per_expert else weights.sum(1))
+        slots = torch.where(filled, dots if per_expert else dots[:, None], 0)
     return rows, slots, None, _tie_gradient(ctx.tie, receipt), *[None] * 9
 
 

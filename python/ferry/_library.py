@@ -109,6 +109,12 @@ class Combine(ctypes.Structure):
     )
 
 
+class Weigh(ctypes.Structure):
+    _fields_ = _fields(
+        (c_uint32, "size format rows hidden"), (c_void_p, "x weights grads weight_grads")
+    )
+
+
 class Profile(ctypes.Structure):
     _fields_ = _fields(
         (c_uint32, "size nics"),
@@ -142,6 +148,7 @@ def _load() -> ctypes.CDLL:
         "route_bytes": [group, route, POINTER(c_size_t), POINTER(c_size_t)],
         "route": [group, route, c_void_p, POINTER(Counts), stream],
         "tally": [group, route, c_void_p, c_void_p, c_void_p, stream],
+        "weigh": [group, POINTER(Weigh), stream],
         "complete": [group, c_uint32, stream],
         "barrier": [group, stream],
         "array_alloc": [group, c_size_t, POINTER(c_void_p)],

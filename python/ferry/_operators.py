@@ -32,7 +32,7 @@ _RECEIPT, _TIE = blank(torch.int32, 1), blank(torch.float32, 0)
 _ZEROED = True, True, False, True, False
 
 
-def _group_of(route: list[int]) -> Group:
+def group_of(route: list[int]) -> Group:
     group = groups.get(route[0])
     if group is None:
         raise destroyed()
@@ -141,7 +141,7 @@ def dispatch_run(
     `into` has the caller's own tensors for the rows and their scales, which are not cleared.
     With `restores` the rows are dequantised here, so that their gradient has the dtype of `x`.
     """
-    group, shape = _group_of(route), Shape(*route[2:])
+    group, shape = group_of(route), Shape(*route[2:])
     if quantise in ("mxfp8", "nvfp4") and (x.data_ptr() | x.stride(0) * x.element_size()) % 16:
         x = x.clone(memory_format=torch.contiguous_format)
     options = shape, route[1], rows, quantise, tiled, vote
@@ -227,7 +227,7 @@ def _(
     after: Tensor | None,
 ) -> Dispatched:
     partitioner_extend()
-    group, shape = _group_of(route), Shape(*route[2:])
+    group, shape = group_of(route), Shape(*route[2:])
     held: Any = torch.library.get_ctx().new_dynamic_size() if rows is None else rows
     *arrivals, recv_part = _arrivals(group, shape, x, scales, quantise, tiled, held)
     if restores:
@@ -256,7 +256,7 @@ def redispatch(
     packed = Routing(shape).kept(rows, send_part.data_ptr(), recv_part.data_ptr())
     out = (x.new_zeros if clear else x.new_empty)(rows, x.shape[1])
     sending = Sending(x, flags=shape.padding, sms=route[1])
-    sending.dispatch(_group_of(route), packed, x, None, None, None, (out, None, None, None))
+    sending.dispatch(group_of(route), packed, x, None, None, None, (out, None, None, None))
     return out, _receipt(x)
 
 
@@ -310,7 +310,7 @@ def combine_run(
     polls: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """`filled` marks the slots that are this rank's. It and `clear` serve the backward alone."""
-    group, x = _group_of(route), x.contiguous()
+    group, x = group_of(route), x.contiguous()
     options = Shape(*route[2:]), route[1], weights is not None, grads is not None, flags, vote
     routing, summing, blanks = group.forms.of(_combining, group, options, x)
     new = group.allocator()

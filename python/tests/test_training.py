@@ -12,7 +12,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import ferry
-from ferry import _gradients, _library
+from ferry import _library
 from layer import EXPERTS, MOST, Layer, same
 from ranks import RANKS, needs_gpu, on_ranks
 
@@ -187,7 +187,7 @@ def test_a_weighted_backward_makes_no_copy_of_the_rows(rank):
     got = ferry.dispatch(shared(), layer.x, layer.ids, layer.weights, experts=EXPERTS)
     inputs = got.x.requires_grad_(), got.weights.requires_grad_()
     y = ferry.combine(got.x, got, weighted=True)
-    with mock.patch.object(_gradients, "PRODUCTS", 7 * 2048), Sizes() as sizes:
+    with Sizes() as sizes:
         rows, weights = torch.autograd.grad(y, inputs, layer.x)
     assert max(sizes.seen) < got.x.nbytes / 4
     assert torch.equal(rows, got.x * got.weights[:, None])

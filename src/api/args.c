@@ -42,6 +42,19 @@ int width_check(const char *name, uint32_t bytes)
 	return 0;
 }
 
+int summed_rows_check(uint32_t format, uint32_t hidden)
+{
+	const struct ferry_format_info *info = ferry_format_info(format);
+
+	if (!hidden)
+		return error_set(EINVAL, "hidden is 0");
+	if (!info || !info->combines)
+		return error_set(EINVAL,
+				 "format is %u: expected FERRY_BF16, FERRY_FP16 or FERRY_FP32",
+				 format);
+	return 0;
+}
+
 int rows_describe(struct rows rows, struct array *array, struct call *call)
 {
 	const uint64_t bytes = (uint64_t)rows.hidden * rows.element_bytes;
@@ -66,6 +79,14 @@ void args_begin(const struct comm *comm, enum call_kind kind, struct kernel_args
 	*args = (struct kernel_args){.call.shape[SHAPE_KIND] = kind};
 	memcpy(&args->transport.comm, &comm->dev, offsetof(struct dev_comm, arrays));
 	args->transport.comm.arrays = arrays_base(comm);
+}
+
+void local_schedule(const struct comm *comm, uint32_t coops, struct kernel_args *args)
+{
+	const struct device *device = comm->device;
+
+	args->schedule.sms = device_is_gpu(device) ? MIN(coops, device->sms) : 1;
+	args->schedule.coops = args->schedule.sms;
 }
 
 int args_end(const struct comm *comm, struct chunk_request request, struct kernel_args *args)

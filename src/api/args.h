@@ -22,6 +22,9 @@ int flags_check(uint32_t flags, uint32_t known, const char *call);
 /* Of an id or an extent, if it is given. */
 int width_check(const char *name, uint32_t bytes);
 
+/* Of rows that a combine adds up. */
+int summed_rows_check(uint32_t format, uint32_t hidden);
+
 /* The caller's rows of `hidden` elements. `stride_bytes` is 0 if they are dense. */
 struct rows {
 	const char *name;
@@ -35,6 +38,9 @@ int rows_describe(struct rows rows, struct array *array, struct call *call);
 
 /* Starts on a call: all is zero but its kind and the group. */
 void args_begin(const struct comm *comm, enum call_kind kind, struct kernel_args *args);
+
+/* Ends on a local one. It waits for nobody, so it may spread beyond the group's budget of SMs. */
+void local_schedule(const struct comm *comm, uint32_t coops, struct kernel_args *args);
 
 /* Ends on a collective one: checks the route's pointers, and chooses the chunks. */
 int args_end(const struct comm *comm, struct chunk_request request, struct kernel_args *args);
@@ -67,5 +73,9 @@ int dispatch_announce(const struct comm *comm, const struct ferry_dispatch *from
 int combine_args(const struct comm *comm, const struct ferry_route *route,
 		 const struct ferry_combine *from, struct kernel_args *args,
 		 struct kernel_args *weights, uint32_t *sms);
+
+/* ---- weigh.c ---- */
+
+int weigh_args(const struct comm *comm, const struct ferry_weigh *from, struct kernel_args *args);
 
 #endif

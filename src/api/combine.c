@@ -16,12 +16,8 @@ static int combine_copy(const struct ferry_combine *from, struct ferry_combine *
 
 	if (!err)
 		err = flags_check(c->flags, known, "combine");
-	if (!err && !c->hidden)
-		err = error_set(EINVAL, "hidden is 0");
-	if (!err && !(ferry_format_info(c->format) && ferry_format_info(c->format)->combines))
-		err = error_set(EINVAL,
-				"format is %u: expected FERRY_BF16, FERRY_FP16 or FERRY_FP32",
-				c->format);
+	if (!err)
+		err = summed_rows_check(c->format, c->hidden);
 	return err;
 }
 

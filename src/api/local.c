@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: MIT */
-/* The calls on a route that involve no other rank. */
+/* The calls on routes and rows that involve no other rank. */
 #include "api/args.h"
 #include "api/group.h"
 
@@ -27,6 +27,18 @@ int ferry_tally(struct ferry_group *g, const struct ferry_route *route, const vo
 	if (!err)
 		err = tally_args(g->comm, route,
 				 (struct tally_args){ids, (uint32_t *)counts, in_rank}, &args);
+	if (!err)
+		err = group_launch(g, &args, stream);
+	return err;
+}
+
+int ferry_weigh(struct ferry_group *g, const struct ferry_weigh *weigh, void *stream)
+{
+	struct kernel_args args;
+	int err = group_check(g);
+
+	if (!err)
+		err = weigh_args(g->comm, weigh, &args);
 	if (!err)
 		err = group_launch(g, &args, stream);
 	return err;

@@ -132,16 +132,6 @@ int route_args(const struct comm *comm, const struct ferry_route *route, const v
 	return err;
 }
 
-/*
- * A tally waits for nobody, and its blocks are light, so it may spread beyond the group's budget.
- */
-static uint32_t tally_coops(const struct device *device, const struct route *route)
-{
-	if (!device_is_gpu(device))
-		return 1;
-	return MIN(route->tokens / route->group_tokens.n + 1, device->sms);
-}
-
 int tally_args(const struct comm *comm, const struct ferry_route *route, struct tally_args tally,
 	       struct kernel_args *args)
 {
@@ -159,6 +149,6 @@ int tally_args(const struct comm *comm, const struct ferry_route *route, struct 
 		{"in_rank", tally.in_rank, 1, args->route.tokens},
 	};
 
-	args->schedule.sms = args->schedule.coops = tally_coops(comm->device, &args->route);
+	local_schedule(comm, args->route.tokens / args->route.group_tokens.n + 1, args);
 	return pointers_check(comm, pointers, ARRAY_LENGTH(pointers));
 }

@@ -9,7 +9,7 @@ enum {
 	MAX_STRUCT_BYTES = 4096
 };
 
-/* Each one's size in the first release, and now. */
+/* Each one's size in its first release, and now. */
 static const struct layout {
 	const char *name;
 	size_t first_bytes, bytes;
@@ -19,6 +19,7 @@ static const struct layout {
 	[SIZED_COUNTS] = {"ferry_counts", 24, sizeof(struct ferry_counts)},
 	[SIZED_DISPATCH] = {"ferry_dispatch", 184, sizeof(struct ferry_dispatch)},
 	[SIZED_COMBINE] = {"ferry_combine", 96, sizeof(struct ferry_combine)},
+	[SIZED_WEIGH] = {"ferry_weigh", 48, sizeof(struct ferry_weigh)},
 	[SIZED_PROFILE] = {"ferry_profile", 176, sizeof(struct ferry_profile)},
 };
 

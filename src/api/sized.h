@@ -9,6 +9,7 @@ enum sized_struct {
 	SIZED_COUNTS,
 	SIZED_DISPATCH,
 	SIZED_COMBINE,
+	SIZED_WEIGH,
 	SIZED_PROFILE,
 };
 

@@ -9,6 +9,7 @@
 #include "kernel/combine/combine.h"
 #include "kernel/combine/lone.h"
 #include "kernel/combine/stamped.h"
+#include "kernel/combine/weigh.h"
 #include "kernel/dispatch/dispatch.h"
 #include "kernel/dispatch/lone.h"
 #include "kernel/dispatch/stamped.h"
@@ -84,13 +85,15 @@ DEV_INLINE void lone_run(const struct kernel_args *args, struct shmem *shmem,
 	coop_end(&coop, 0, 0);
 }
 
-/* Whatever involves no other rank. Only a tally has more than one coop. */
+/* Whatever involves no other rank. Only a tally and a weighing have more than one coop. */
 DEV_INLINE void local_run(const struct kernel_args *args, struct shmem *shmem, uint32_t coop_index)
 {
 	if (args->call.halves & HALF_SPOIL)
 		failure_deliver(args);
 	else if (kind_of(args) == CALL_TALLY)
 		tally_run(args, shmem, coop_index);
+	else if (kind_of(args) == CALL_WEIGH)
+		weigh_run(args, coop_index);
 	else if (kind_of(args) == CALL_MASK_SET)
 		mask_set(comm_of(args), args->mask.rank);
 	else if (kind_of(args) == CALL_MASK_QUERY)

@@ -11,6 +11,8 @@
  *   rows_sum(flow, operands, sums, share)
  *       Begins with a barrier, by which both tables must be filled. There are up to 32 sums.
  *   rows_fill(at, bytes, byte)
+ *   row_weigh(args, at, weight)
+ *       For a warp: weighs the row that starts at that byte. The first lane gets its dot product.
  *
  * A warp calls these, for the n-th piece or strip of an aligned row in a box. A post writes all of
  * its cells. A fetch does nothing unless all that it needs have the flow's stamp.
@@ -31,10 +33,12 @@
 #include "kernel/arch/cuda_cells.cuh"
 #include "kernel/arch/cuda_move.cuh"
 #include "kernel/arch/cuda_sum.cuh"
+#include "kernel/arch/cuda_weigh.cuh"
 #else
 #include "kernel/arch/cpu_cells.h"
 #include "kernel/arch/cpu_move.h"
 #include "kernel/arch/cpu_sum.h"
+#include "kernel/arch/cpu_weigh.h"
 #endif
 
 #endif

@@ -18,6 +18,7 @@ enum call_kind {
 
 	/* These involve no other rank. */
 	CALL_TALLY = COLLECTIVE_KINDS,
+	CALL_WEIGH,
 	CALL_MASK_SET,
 	CALL_MASK_QUERY,
 	CALL_MASK_RESET,

@@ -70,6 +70,15 @@ struct tally_args {
 	uint8_t *in_rank;
 };
 
+struct weigh_args {
+	const char *x;
+	const float *weights;
+	char *grads;
+	float *weight_grads;
+	uint32_t rows, hidden, format;
+	uint32_t aligned; /* every row starts and ends on a 16-byte boundary */
+};
+
 struct mask_args {
 	uint32_t rank; /* to mask */
 	int32_t *out_masked, *out_live;
@@ -87,6 +96,7 @@ struct kernel_args {
 		struct dispatch_args dispatch;
 		struct combine_args combine;
 		struct tally_args tally;
+		struct weigh_args weigh;
 		struct mask_args mask;
 	};
 };
