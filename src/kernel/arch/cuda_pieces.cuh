@@ -15,10 +15,38 @@ enum {
 	WARP_BYTES = LANES * VEC_BYTES,
 };
 
+/* Only opaque rows can have odd addresses or lengths, and so must go byte by byte. */
+DEV_INLINE bool is_in_halves(const char *at, uint32_t bytes)
+{
+	return ((uintptr_t)at | bytes) % sizeof(uint16_t) == 0;
+}
+
+DEV_INLINE uint32_t halves_load(const char *at, uint32_t offset, uint32_t bytes)
+{
+	const uint16_t *halves = (const uint16_t *)(at + offset);
+	const uint32_t low = offset < bytes ? halves[0] : 0;
+	const uint32_t high = offset + sizeof(*halves) < bytes ? halves[1] : 0;
+
+	return low | high << 16;
+}
+
+DEV_INLINE void halves_store(char *at, uint32_t offset, uint32_t bytes, uint32_t word)
+{
+	uint16_t *halves = (uint16_t *)(at + offset);
+
+	if (offset < bytes)
+		halves[0] = (uint16_t)word;
+	if (offset + sizeof(*halves) < bytes)
+		halves[1] = (uint16_t)(word >> 16);
+}
+
 DEV_NOINLINE uint4 vec_load_ragged(const char *at, uint32_t bytes)
 {
 	uint64_t low = 0, high = 0;
 
+	if (is_in_halves(at, bytes))
+		return make_uint4(halves_load(at, 0, bytes), halves_load(at, 4, bytes),
+				  halves_load(at, 8, bytes), halves_load(at, 12, bytes));
 	thread_for (i, 0, MIN(bytes, (uint32_t)VEC_BYTES))
 		(i < 8 ? low : high) |= (uint64_t)(uint8_t)at[i] << i % 8 * 8;
 	return make_uint4(low, low >> 32, high, high >> 32);
@@ -28,6 +56,13 @@ DEV_NOINLINE void vec_store_ragged(char *at, uint32_t bytes, uint4 v)
 {
 	uint64_t low = v.x | (uint64_t)v.y << 32, high = v.z | (uint64_t)v.w << 32;
 
+	if (is_in_halves(at, bytes)) {
+		halves_store(at, 0, bytes, v.x);
+		halves_store(at, 4, bytes, v.y);
+		halves_store(at, 8, bytes, v.z);
+		halves_store(at, 12, bytes, v.w);
+		return;
+	}
 	thread_for (i, 0, MIN(bytes, (uint32_t)VEC_BYTES))
 		at[i] = (char)((i < 8 ? low : high) >> i % 8 * 8);
 }
