@@ -118,7 +118,8 @@ void ep_describe(struct ep *e, struct exchange *x, enum ep_mode mode)
 	e->combine_in.tokens = received(e, IN_ANSWERS, types[job->sum_format], job->hidden);
 	e->combine_out.tokens = own(e, OUT_SUMS, types[job->sum_format], job->hidden);
 	if (job->sums == FERRY_FP8_SUMS)
-		e->combine.quant_recipe = NCCL_EP_COMB_QUANT_NVFP4;
+		e->combine.quant_recipe =
+			mode < HT_FLAT ? NCCL_EP_COMB_QUANT_NVFP4 : NCCL_EP_COMB_QUANT_MXFP8;
 	if (mode == LL_EXPERTS)
 		e->combine_out.topk_weights = own(e, IN_LATE_WEIGHTS, ncclFloat32, job->topk);
 	if (job->grads) {

@@ -26,6 +26,18 @@ static uint32_t timeout_of(const ncclEpGroupConfig_t *config)
 	return ms < INT32_MAX ? (uint32_t)ms : INT32_MAX;
 }
 
+/* Gives each call its SMs, and returns the group's budget, which they can only lower. */
+static uint32_t sms_share(ncclEpGroupConfig_t *k)
+{
+	if (!k->max_num_sms)
+		return 0;
+	if (!k->dispatch_num_sms)
+		k->dispatch_num_sms = k->max_num_sms;
+	if (!k->combine_num_sms)
+		k->combine_num_sms = k->max_num_sms;
+	return k->dispatch_num_sms > k->combine_num_sms ? k->dispatch_num_sms : k->combine_num_sms;
+}
+
 static bool config_check(const ncclEpGroupConfig_t *k)
 {
 	bool fast = k->algorithm == NCCL_EP_ALGO_LOW_LATENCY;
@@ -53,9 +65,10 @@ ncclResult_t ncclEpCreateGroup(ncclEpGroup_t *group, ncclComm_t comm,
 
 	ENTER;
 	READ(k, config, 96);
+	const uint32_t sms = sms_share(&k);
 	const struct ferry_opts opts = {
 		.timeout_ms = timeout_of(&k),
-		.sms = k.max_num_sms,
+		.sms = sms,
 		.max_tokens = k.max_dispatch_tokens_per_rank,
 		.hidden = k.max_token_bytes / 2,
 		.experts = k.num_experts,

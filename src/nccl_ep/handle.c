@@ -5,14 +5,14 @@
 
 /* Describes the largest route of a layout. Returns the bytes of its parts. */
 static size_t handle_plan(ncclEpHandle_t h, ncclEpLayout_t layout,
-			  const ncclEpHandleConfig_t *config, int topk, size_t *send_bytes)
+			  const ncclEpHandleConfig_t *config, int topk)
 {
 	const ncclEpGroupConfig_t *k = &h->group->config;
 	uint64_t most = k->max_dispatch_tokens_per_rank, all = most * h->group->ranks;
 	bool experts = layout == NCCL_EP_LAYOUT_EXPERT_MAJOR;
 	ncclEpHandleConfig_t options = {0};
 	uint64_t rows, align;
-	size_t recv_bytes = 0;
+	size_t send_bytes = 0, recv_bytes = 0;
 
 	READ(options, config, 16);
 	h->fast = k->algorithm == NCCL_EP_ALGO_LOW_LATENCY;
@@ -45,9 +45,21 @@ static size_t handle_plan(ncclEpHandle_t h, ncclEpLayout_t layout,
 	};
 	if (!RESULT)
 		ferry_ep_note(
-			ferry_route_bytes(h->group->core, &h->route, send_bytes, &recv_bytes));
+			ferry_route_bytes(h->group->core, &h->route, &send_bytes, &recv_bytes));
 	h->route.topk = topk > 0 ? h->most_topk : 0;
-	return *send_bytes + recv_bytes;
+	return send_bytes + recv_bytes;
+}
+
+/* It depends on the route's own top-K, so that any handle over a copy finds it. */
+static void recv_part_place(ncclEpGroup_t group, struct ferry_route *r)
+{
+	struct ferry_route largest = *r;
+	size_t send_bytes = 0;
+
+	largest.tokens = r->max_tokens;
+	if (!RESULT && r->topk)
+		ferry_ep_note(ferry_route_bytes(group->core, &largest, &send_bytes, NULL));
+	r->recv_part = (char *)r->send_part + send_bytes;
 }
 
 ncclResult_t ncclEpHandleMemSize(ncclEpGroup_t group, ncclEpLayout_t layout,
@@ -56,7 +68,7 @@ ncclResult_t ncclEpHandleMemSize(ncclEpGroup_t group, ncclEpLayout_t layout,
 	ENTER;
 	if (GIVEN(group) && GIVEN(bytes))
 		*bytes = handle_plan(&(struct ncclEpHandle){.group = group}, layout, config,
-				     num_topk, &(size_t){0});
+				     num_topk);
 	return RESULT;
 }
 
@@ -71,12 +83,11 @@ ncclResult_t ncclEpInitHandle(ncclEpHandle_t *handle, ncclEpGroup_t group, ncclE
 {
 	struct ncclEpHandle h = {.group = group, .owned = !handle_mem};
 	struct form form = {TYPE(ncclUint8), 1, .slack = true};
-	size_t send_bytes = 0;
 
 	ENTER;
 	if (!GIVEN(handle) || !WITHIN(group))
 		return RESULT;
-	form.sizes[0] = handle_plan(&h, layout, config, num_topk, &send_bytes);
+	form.sizes[0] = handle_plan(&h, layout, config, num_topk);
 	h.route.send_part = OPTIONAL(handle_mem, &form);
 	if (!RESULT && h.owned)
 		ferry_ep_holds(
@@ -84,8 +95,34 @@ ncclResult_t ncclEpInitHandle(ncclEpHandle_t *handle, ncclEpGroup_t group, ncclE
 			ncclUnhandledCudaError, "cannot allocate %zu bytes", form.sizes[0]);
 	if (RESULT || !(*handle = malloc(sizeof(h))))
 		return RESULT ? RESULT : ncclSystemError;
-	h.route.recv_part = (char *)h.route.send_part + send_bytes;
+	recv_part_place(group, &h.route);
 	**handle = h;
+	return ncclSuccess;
+}
+
+ncclResult_t ncclEpImportHandle(ncclEpHandle_t *handle, ncclEpGroup_t group, ncclEpLayout_t layout,
+				const ncclEpHandleConfig_t *config,
+				const ncclEpHandleState_t *state, const ncclEpTensor_t *handle_mem)
+{
+	ncclEpHandleState_t s = {0};
+
+	ENTER;
+	READ(s, state, 20);
+	if (!GIVEN(group) || !GIVEN(state) || !GIVEN(handle_mem))
+		return RESULT;
+	USAGE(group->config.algorithm == NCCL_EP_ALGO_HIGH_THROUGHPUT,
+	      "only high throughput imports a handle");
+	ARGUMENT((unsigned)s.num_tokens <= group->config.max_dispatch_tokens_per_rank,
+		 "num_tokens is %d, but the group is for up to %u", s.num_tokens,
+		 group->config.max_dispatch_tokens_per_rank);
+	ARGUMENT(s.num_topk > 0, "num_topk is %d: expected that of the update", s.num_topk);
+	ARGUMENT(s.topk_idx_datatype == ncclInt32 || s.topk_idx_datatype == ncclInt64,
+		 "topk_idx_datatype is %d: expected ncclInt32 or ncclInt64", s.topk_idx_datatype);
+	if (RESULT || ncclEpInitHandle(handle, group, layout, config, s.num_topk, handle_mem))
+		return RESULT ? RESULT : ncclSystemError;
+	(*handle)->route.tokens = (uint32_t)s.num_tokens;
+	(*handle)->route.id_bytes = s.topk_idx_datatype == ncclInt32 ? 4 : 8;
+	(*handle)->knows_tokens = true;
 	return ncclSuccess;
 }
 
@@ -133,6 +170,7 @@ ncclResult_t ncclEpUpdateHandle(ncclEpHandle_t handle, const ncclEpTensor_t *top
 	r.tokens = (uint32_t)form.sizes[0];
 	r.topk = (uint32_t)form.sizes[1];
 	r.id_bytes = form.element_bytes;
+	recv_part_place(handle->group, &r);
 	counted = r;
 	counters_describe(handle->group->ranks, &info, &counted);
 	if (!RESULT && !handle->fast)
@@ -143,7 +181,7 @@ ncclResult_t ncclEpUpdateHandle(ncclEpHandle_t handle, const ncclEpTensor_t *top
 	handle->route = r;
 	handle->route.rows = handle->eager ? counts.rows : r.rows;
 	handle->ids = ids;
-	handle->updated = true;
+	handle->updated = handle->knows_tokens = true;
 	return ncclSuccess;
 }
 

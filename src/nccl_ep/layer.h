@@ -21,6 +21,7 @@ struct ncclEpHandle {
 	struct ferry_route route; /* its tokens and rows are each call's own */
 	uint32_t most_topk;
 	bool fast, eager, owned, updated; /* `fast` is low latency */
+	bool knows_tokens;		  /* by an update or an import */
 	const void *ids;
 	uint32_t call; /* that awaits ncclEpComplete(), or 0 */
 	cudaStream_t stream;

@@ -26,7 +26,7 @@ static struct ferry_route route_of(ncclEpHandle_t h, ncclEpPassDir_t direction,
 	struct ferry_route r = h->route;
 	size_t most = r.layout == FERRY_PER_EXPERT ? INT32_MAX : r.rows;
 
-	if (!h->updated && own && own->sizes && own->ndim)
+	if (!h->knows_tokens && own && own->sizes && own->ndim)
 		r.tokens = own->sizes[0] < UINT32_MAX ? (uint32_t)own->sizes[0] : UINT32_MAX;
 	if (!h->updated && h->eager && theirs && theirs->sizes && theirs->ndim)
 		r.rows = (uint32_t)(theirs->sizes[0] < most ? theirs->sizes[0] : most);
@@ -121,6 +121,7 @@ ncclResult_t ncclEpDispatch(ncclEpHandle_t handle, const ncclEpDispatchInputs_t 
 		return RESULT;
 	ferry_ep_warn_of_copies(handle->group);
 	r = route_of(handle, k.pass_direction, in.tokens, out.tokens);
+	d.sms = handle->group->config.dispatch_num_sms;
 	/* API 1 has no recipes: the scales that are given choose. */
 	if (handle->group->config.version < 2 && out.scales)
 		k.quant_recipe = in.scales ? NCCL_EP_DISP_QUANT_FWD : NCCL_EP_DISP_QUANT_DS_FP8E3M4;
@@ -167,9 +168,12 @@ static void recipe_describe(ncclEpHandle_t h, const struct ferry_route *r,
 {
 	struct form scales = received(h, r, FLOATS, 1);
 
-	ARGUMENT(recipe <= NCCL_EP_COMB_QUANT_NVFP4, "quant_recipe is %u", recipe);
-	ARGUMENT(recipe || !inputs->scales, "scales are given without a quant_recipe");
-	if (!recipe || !USAGE(h->fast, "only low latency quantises a combine"))
+	ARGUMENT(recipe <= NCCL_EP_COMB_QUANT_MXFP8, "quant_recipe is %u", recipe);
+	ARGUMENT(recipe == NCCL_EP_COMB_QUANT_NVFP4 || !inputs->scales,
+		 "scales are given that quant_recipe %u does not take", recipe);
+	USAGE(recipe != NCCL_EP_COMB_QUANT_NVFP4 || h->fast,
+	      "only low latency quantises a combine to NVFP4");
+	if (RESULT || !recipe)
 		return;
 	(void)OPTIONAL(inputs->scales, &scales);
 	d->flags |= FERRY_FP8_SUMS;
@@ -218,6 +222,7 @@ ncclResult_t ncclEpCombine(ncclEpHandle_t handle, const ncclEpCombineInputs_t *i
 	if (!GIVEN(handle) || !WITHIN(handle->group) || !GIVEN(inputs) || !GIVEN(outputs))
 		return RESULT;
 	r = route_of(handle, k.pass_direction, out.tokens, in.tokens);
+	d.sms = handle->group->config.combine_num_sms;
 	sums_describe(handle, &r, &in, &out, k.pass_direction, &d);
 	recipe_describe(handle, &r, &in, k.quant_recipe, &d);
 	if (!RESULT &&

@@ -26,7 +26,7 @@ static void backward_dispatch(struct ep_round_trip *p)
 
 /*
  * The variants are plain; FP8, FP16 sums and halves, or eager; forwarded scales, FP32 sums and
- * global ids; MXFP8 and a quantised combine.
+ * global ids, with SMs for each call; MXFP8 and a quantised combine.
  */
 static void layouts_run(struct rank *r)
 {
@@ -46,12 +46,14 @@ static void layouts_run(struct rank *r)
 		p.t.job.global_ids = variant == 2;
 		p.t.job.grads = variant % 2;
 		p.t.job.sum_format = sum_formats[variant];
-		p.t.job.sums = variant == 3 && mode < HT_FLAT ? FERRY_FP8_SUMS : 0;
+		p.t.job.sums = variant == 3 ? FERRY_FP8_SUMS : 0;
 		p.t.job.rows = variant == 1 ? 0 : p.t.job.rows;
 		/* With eager outputs, rank 3's are empty. */
 		for (size_t at = 0; variant == 1 && at < job_slots(&p.t.job, r->ranks, 0); at++)
 			p.t.job.ids[at] = p.t.job.ids[at] / LOCAL == 3 ? -1 : p.t.job.ids[at];
 		ep_round_trip_shape(&p, mode);
+		p.config.max_num_sms = variant == 2;
+		p.config.combine_num_sms = variant == 2 ? 2 : 0;
 		ep_round_trip_open(&p, mode);
 		p.e.dispatch.send_only = p.e.combine.send_only = variant == 1;
 		EP(r, ep_update(&p.e));
@@ -170,6 +172,47 @@ static void memory_moves(struct rank *r)
 	}
 }
 
+/* The first handle is made with no top-K. An eager one's rows are not in the state. */
+static void memory_is_imported(struct rank *r)
+{
+	for (int i = 0; i < 4; i++) {
+		const enum ep_mode mode = HT_FLAT + i % 2;
+		ncclEpHandleState_t state = NCCL_EP_HANDLE_STATE_INIT;
+		struct ep_round_trip p;
+		struct ep_tensor t;
+		size_t bytes;
+		char *memory;
+
+		ep_round_trip_plan(r, &p);
+		p.t.job.id_bytes = i < 2 ? 4 : 8;
+		p.t.job.rows = i < 2 ? 0 : p.t.job.rows;
+		ep_round_trip_shape(&p, mode);
+		ep_round_trip_open(&p, mode);
+		EP(r, ncclEpHandleMemSize(p.group, p.e.layout, &p.e.handle_config, &bytes, -1));
+		bytes += -bytes % 16;
+		memory = stream_alloc(r->stream, 2 * bytes);
+		EP(r, ncclEpHandleDestroy(p.e.handle));
+		EP(r, ncclEpInitHandle(&p.e.handle, p.group, p.e.layout, &p.e.handle_config, -1,
+				       ep_tensor(&t, ncclUint8, memory, 1, bytes, 0, 0)));
+		EP(r, ep_update(&p.e));
+		ep_round_trip_run(&p);
+		EP(r, ncclEpHandleDestroy(p.e.handle));
+		stream_copy(r->stream, memory + bytes, memory, bytes);
+		stream_fill(r->stream, memory, 0xff, bytes);
+		state.num_tokens = (int)p.e.tensors[IN_IDS].sizes[0];
+		state.num_topk = (int)p.t.job.topk;
+		state.topk_idx_datatype = p.e.tensors[IN_IDS].t.datatype;
+		EP(r,
+		   ncclEpImportHandle(&p.e.handle, p.group, p.e.layout, &p.e.handle_config, &state,
+				      ep_tensor(&t, ncclUint8, memory + bytes, 1, bytes, 0, 0)));
+		EP(r, ep_combine(&p.e));
+		COMBINED(r, &p.t);
+		backward_dispatch(&p);
+		ep_round_trip_close(&p);
+		stream_free(r->stream, memory);
+	}
+}
+
 /* What lies beyond API 1's structs is not zero here. Its FP8 scales are column-major. */
 static void first_api_runs(struct rank *r)
 {
@@ -226,6 +269,7 @@ static void everything_runs(struct rank *r)
 	layouts_run(r);
 	counts_come_first(r);
 	memory_moves(r);
+	memory_is_imported(r);
 	first_api_runs(r);
 	if (r->stream)
 		graphs_replay(r);

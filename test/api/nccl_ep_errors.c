@@ -4,13 +4,14 @@
 
 TestSuite(nccl_ep_errors, .init = ep_log_capture, .timeout = 120);
 
-Test(nccl_ep_errors, structs_have_the_sizes_and_offsets_of_api_2)
+Test(nccl_ep_errors, structs_have_the_sizes_and_offsets_of_api_3)
 {
 	const size_t sizes[][2] = {
 		{sizeof(ncclEpTensor_t), 48},
-		{sizeof(ncclEpGroupConfig_t), 112},
+		{sizeof(ncclEpGroupConfig_t), 120},
 		{sizeof(ncclEpLayoutInfo_t), 48},
 		{sizeof(ncclEpHandleConfig_t), 16},
+		{sizeof(ncclEpHandleState_t), 20},
 		{sizeof(ncclEpDispatchInputs_t), 32},
 		{sizeof(ncclEpDispatchOutputs_t), 40},
 		{sizeof(ncclEpCombineInputs_t), 32},
@@ -21,6 +22,7 @@ Test(nccl_ep_errors, structs_have_the_sizes_and_offsets_of_api_2)
 		{sizeof(ncclEpTensorAllocConfig_t), 8},
 		{offsetof(ncclEpGroupConfig_t, alloc), 56},
 		{offsetof(ncclEpGroupConfig_t, zero_copy), 96},
+		{offsetof(ncclEpGroupConfig_t, dispatch_num_sms), 112},
 		{offsetof(ncclEpLayoutInfo_t, recv_topk_idx_kind), 40},
 		{offsetof(ncclEpCombineInputs_t, scales), 24},
 		{offsetof(ncclEpDispatchConfig_t, quant_recipe), 20},
@@ -98,6 +100,24 @@ static void bad_handles(struct rank *r, struct ep_round_trip *p)
 	BAD(e->handle, NULL, ep_update(e), Argument, "handle is NULL");
 }
 
+static void bad_imports(struct rank *r, struct ep_round_trip *p)
+{
+	ncclEpHandleState_t state = {sizeof(state), NCCL_EP_MAGIC, 70, 4, ncclInt64};
+	struct ep_tensor small;
+	ncclEpTensor_t *memory =
+		ep_tensor(&small, ncclUint8, p->e.tensors[IN_IDS].t.data, 1, 64, 0, 0);
+	ncclEpHandle_t h;
+
+#define IMPORT ncclEpImportHandle(&h, p->group, p->e.layout, &p->e.handle_config, &state, memory)
+	BAD(h, NULL, IMPORT, Argument, "handle_mem has size 64");
+	BAD(memory, NULL, IMPORT, Argument, "handle_mem is NULL");
+	BAD(state.magic, 0, IMPORT, Argument, "state has size 20");
+	BAD(state.num_tokens, 71, IMPORT, Argument, "num_tokens is 71");
+	BAD(state.num_tokens, -1, IMPORT, Argument, "num_tokens is -1");
+	BAD(state.num_topk, -1, IMPORT, Argument, "expected that of the update");
+	BAD(state.topk_idx_datatype, ncclFloat32, IMPORT, Argument, "topk_idx_datatype is 7");
+}
+
 static void bad_transfers(struct rank *r, struct ep *e)
 {
 	struct ep_tensor *x = &e->tensors[IN_X], *rows = &e->tensors[OUT_ROWS];
@@ -122,6 +142,7 @@ static void bad_transfers(struct rank *r, struct ep *e)
 	    "a forward combine takes no");
 	BAD(e->combine.quant_recipe, NCCL_EP_COMB_QUANT_NVFP4, ep_combine(e), Usage,
 	    "only low latency quantises");
+	BAD(e->combine.quant_recipe, 3, ep_combine(e), Argument, "quant_recipe is 3");
 	BAD(e->tensors[OUT_SUMS].t.datatype, ncclFloat64, ep_combine(e), Argument,
 	    "outputs->tokens cannot have datatype");
 }
@@ -165,6 +186,7 @@ static void mistakes_run(struct rank *r)
 		if (!r->id && mode == HT_EXPERTS) {
 			bad_groups(r, &p);
 			bad_handles(r, &p);
+			bad_imports(r, &p);
 			bad_transfers(r, &p.e);
 		} else if (!r->id) {
 			bad_halves(r, &p.e);

@@ -22,9 +22,9 @@ dynamic=$(readelf -d "$home/lib/libnccl_ep.so")
 [[ $dynamic != *libnccl.so* && $dynamic != *libcuda* ]] || fail "it links NCCL or CUDA"
 diff <(nm -D --defined-only "$home/lib/libnccl_ep.so" | cut -d' ' -f3 | sort) <(printf 'ncclEp%s\n' \
 	GetVersion TensorAlloc TensorDestroy CreateGroup GroupDestroy HandleMemSize InitHandle \
-	UpdateHandle CreateHandle HandleDestroy Dispatch Combine Complete MaskQuery MaskUpdate \
+	ImportHandle UpdateHandle CreateHandle HandleDestroy Dispatch Combine Complete MaskQuery MaskUpdate \
 	MaskClean GetAsyncError ErrorClear FerryMemAlloc FerryMemFree | sort) ||
-	fail "it exports other names than NCCL EP's 18 and its own two"
+	fail "it exports other names than NCCL EP's 19 and its own two"
 ! nm -g --defined-only "$home/lib/libnccl_ep.a" | grep ' [A-Z] ' | grep -Ev ' (ncclEp|ferry_)' ||
 	fail "the archive defines names that a program may have"
 

@@ -21,7 +21,7 @@ extern "C" {
 #define NCCL_EP_MINOR 2
 #define NCCL_EP_PATCH 0
 #define NCCL_EP_VERSION_CODE (10000 * NCCL_EP_MAJOR + 100 * NCCL_EP_MINOR + NCCL_EP_PATCH)
-#define NCCL_EP_API_VERSION 2
+#define NCCL_EP_API_VERSION 3
 #define NCCL_EP_MAGIC 0xC00FFFEEU
 #define NCCL_EP_TENSOR_MAGIC 0xCAFECAFEU
 
@@ -39,6 +39,7 @@ extern "C" {
 #define NCCL_EP_TENSOR_ALLOC_CONFIG_INIT FERRY_EP_INIT(ncclEpTensorAllocConfig_t)
 #define NCCL_EP_LAYOUT_INFO_INIT FERRY_EP_INIT(ncclEpLayoutInfo_t)
 #define NCCL_EP_HANDLE_CONFIG_INIT FERRY_EP_INIT(ncclEpHandleConfig_t)
+#define NCCL_EP_HANDLE_STATE_INIT FERRY_EP_INIT(ncclEpHandleState_t)
 #define NCCL_EP_DISPATCH_INPUTS_INIT FERRY_EP_INIT(ncclEpDispatchInputs_t)
 #define NCCL_EP_DISPATCH_OUTPUTS_INIT FERRY_EP_INIT(ncclEpDispatchOutputs_t)
 #define NCCL_EP_DISPATCH_CONFIG_INIT FERRY_EP_INIT(ncclEpDispatchConfig_t)
@@ -91,6 +92,7 @@ typedef struct {
 	ncclEpOverflowPolicy_t overflow_policy;
 	unsigned int num_topk; /* optional bound */
 	unsigned char padding_v2[4];
+	unsigned int dispatch_num_sms, combine_num_sms; /* max_num_sms by default */
 } ncclEpGroupConfig_t;
 
 typedef struct {
@@ -104,6 +106,13 @@ typedef struct {
 	unsigned int size, magic;
 	size_t dispatch_output_per_expert_alignment;
 } ncclEpHandleConfig_t;
+
+/* The topk_idx of a handle's last update. */
+typedef struct {
+	unsigned int size, magic;
+	int num_tokens, num_topk;
+	ncclDataType_t topk_idx_datatype;
+} ncclEpHandleState_t;
 
 typedef struct {
 	unsigned int size, magic;
@@ -166,6 +175,11 @@ ncclResult_t ncclEpCreateHandle(ncclEpHandle_t *handle, ncclEpGroup_t group, ncc
 				const ncclEpLayoutInfo_t *layout_info,
 				const ncclEpHandleConfig_t *config, cudaStream_t stream);
 ncclResult_t ncclEpHandleDestroy(ncclEpHandle_t handle);
+
+/* Local, for high throughput: a handle over memory that another has updated, or over a copy. */
+ncclResult_t ncclEpImportHandle(ncclEpHandle_t *handle, ncclEpGroup_t group, ncclEpLayout_t layout,
+				const ncclEpHandleConfig_t *config,
+				const ncclEpHandleState_t *state, const ncclEpTensor_t *handle_mem);
 
 ncclResult_t ncclEpDispatch(ncclEpHandle_t handle, const ncclEpDispatchInputs_t *inputs,
 			    const ncclEpDispatchOutputs_t *outputs,

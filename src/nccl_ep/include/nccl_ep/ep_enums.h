@@ -24,7 +24,9 @@ typedef enum {
 typedef enum {
 	NCCL_EP_DISP_QUANT_NONE, NCCL_EP_DISP_QUANT_FWD, NCCL_EP_DISP_QUANT_DS_FP8E3M4
 } ncclEpDispQuant_t;
-typedef enum { NCCL_EP_COMB_QUANT_NONE, NCCL_EP_COMB_QUANT_NVFP4 } ncclEpCombQuant_t;
+typedef enum {
+	NCCL_EP_COMB_QUANT_NONE, NCCL_EP_COMB_QUANT_NVFP4, NCCL_EP_COMB_QUANT_MXFP8
+} ncclEpCombQuant_t;
 /* clang-format on */
 
 #endif
