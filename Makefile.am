@@ -408,7 +408,7 @@ dist_plots_DATA = docs/plots/paced.svg docs/plots/rivals.svg docs/plots/scaling.
 	docs/plots/sweep.svg docs/plots/wire.svg docs/plots/report.png
 EXTRA_DIST = src/gpu/echo.cu src/gpu/kernels.cu CONTRIBUTING.md test/builds/coops test/builds/cxx.cc \
 	test/builds/cxx.sh test/support/filters.sh .clang-format .clang-tidy CHANGELOG.md \
-	MANIFEST.in README perf/measuring.py perf/overlap.py perf/plots.py \
+	MANIFEST.in README perf/frameworks perf/measuring.py perf/overlap.py perf/plots.py \
 	perf/profile_check.py perf/step_time.py \
 	perf/ring.cu pyproject.toml python scripts setup.py src/libferry.map test/builds/aarch64.sh \
 	test/fuzz/fuzz.sh test/providers/hosts.sh test/tools/info.py test/builds/installed.sh \

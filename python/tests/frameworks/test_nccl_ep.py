@@ -16,29 +16,33 @@ def test_the_library_is_ferrys():
     assert ep.get_lib_path().parent.samefile(HOME / "lib")
 
 
+def struct(kind, **tensors):
+    return kind(**{name: ep.Tensor(tensor) for name, tensor in tensors.items()})
+
+
 def low_latency(group, rank, batch, y, stream):
     rows = batch.x.new_zeros(LOCAL, RANKS * MOST, HIDDEN)
     handle = group.create_handle(ep.Layout.EXPERT_MAJOR, ep.Tensor(batch.ids), stream=stream)
-    counts = ep.LayoutInfo(ep.Tensor(torch.zeros(LOCAL, dtype=torch.int32)))
-    arrays = ep.DispatchInputs(ep.Tensor(batch.x)), ep.DispatchOutputs(ep.Tensor(rows))
+    counts = struct(ep.LayoutInfo, expert_counters=torch.zeros(LOCAL, dtype=torch.int32))
+    arrays = struct(ep.DispatchInputs, tokens=batch.x), struct(ep.DispatchOutputs, tokens=rows)
     handle.dispatch(*arrays, layout_info=counts, stream=stream)
-    rows.mul_(own_gains(rank)[:, None, None])
-    sums = ep.CombineOutputs(ep.Tensor(y), ep.Tensor(batch.weights))
-    handle.combine(ep.CombineInputs(ep.Tensor(rows)), sums, stream=stream)
+    rows.copy_(rows * own_gains(rank)[:, None, None])
+    sums = struct(ep.CombineOutputs, tokens=y, topk_weights=batch.weights)
+    handle.combine(struct(ep.CombineInputs, tokens=rows), sums, stream=stream)
     return handle
 
 
 def high_throughput(group, rank, batch, y, stream):
     counts = torch.zeros(LOCAL, dtype=torch.int32)
-    layout, info = ep.Layout.EXPERT_MAJOR, ep.LayoutInfo(ep.Tensor(counts))
+    layout, info = ep.Layout.EXPERT_MAJOR, struct(ep.LayoutInfo, expert_counters=counts)
     handle = group.create_handle(layout, ep.Tensor(batch.ids), layout_info=info, stream=stream)
     rows, weights = batch.x.new_zeros(RANKS * MOST * TOPK, HIDDEN), torch.zeros(RANKS * MOST * TOPK)
-    sent = ep.DispatchInputs(ep.Tensor(batch.x), ep.Tensor(batch.weights))
-    handle.dispatch(sent, ep.DispatchOutputs(ep.Tensor(rows), ep.Tensor(weights)), stream=stream)
+    sent = struct(ep.DispatchInputs, tokens=batch.x, topk_weights=batch.weights)
+    received = struct(ep.DispatchOutputs, tokens=rows, topk_weights=weights)
+    handle.dispatch(sent, received, stream=stream)
     rows = (answers(rows, counts, rank) * weights[:, None]).bfloat16()
-    handle.combine(
-        ep.CombineInputs(ep.Tensor(rows)), ep.CombineOutputs(ep.Tensor(y)), stream=stream
-    )
+    arrays = struct(ep.CombineInputs, tokens=rows), struct(ep.CombineOutputs, tokens=y)
+    handle.combine(*arrays, stream=stream)
     return handle
 
 
