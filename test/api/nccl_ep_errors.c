@@ -106,7 +106,7 @@ static void bad_imports(struct rank *r, struct ep_round_trip *p)
 	struct ep_tensor small;
 	ncclEpTensor_t *memory =
 		ep_tensor(&small, ncclUint8, p->e.tensors[IN_IDS].t.data, 1, 64, 0, 0);
-	ncclEpHandle_t h;
+	ncclEpHandle_t h = NULL;
 
 #define IMPORT ncclEpImportHandle(&h, p->group, p->e.layout, &p->e.handle_config, &state, memory)
 	BAD(h, NULL, IMPORT, Argument, "handle_mem has size 64");
