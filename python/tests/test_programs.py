@@ -2,12 +2,15 @@
 
 import importlib
 import json
+import os
 import sys
 
 import pytest
 
 from commands import TOP, TORCHRUN, run
 from ranks import ON_GPU
+
+slow = pytest.mark.skipif(not (ON_GPU or os.environ.get("TEST_LONG")), reason="takes --long")
 
 
 def test_every_import_path_that_callers_use():
@@ -78,6 +81,7 @@ def test_a_group_may_come_from_mpi4py_and_be_left_to_the_exit():
     assert (done.stdout.count("True"), done.stdout.count("tcp")) == (2, 2)
 
 
+@slow
 def test_training_follows_the_allgather_dispatcher():
     ranks = 4 if ON_GPU else 2
     sizes = [] if ON_GPU else "--steps 25 --batch 8 --context 32 --hidden 64 --rate 0.01".split()
@@ -92,6 +96,7 @@ def test_training_follows_the_allgather_dispatcher():
     assert max(abs(a - b) / b for a, b in zip(*losses, strict=True)) < 2**-6
 
 
+@slow
 def test_the_yardstick_times_each_case_and_notices_a_wrong_result(tmp_path):
     cases = ["quantising", "expert", "rank", "prefill"]
     sizes = "--tokens=3", "--hidden=128", "--sms=2"
