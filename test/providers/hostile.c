@@ -192,8 +192,9 @@ static void write_fails(struct rank *r)
 	round_trip_open(r, &t);
 	if (r->id == 1)
 		*(getenv("STANDIN") ? &standin_own_plan()->bad_post : &fakes_plan()->bad_entry) = 1;
-	if (!exchange_dispatch(&t.x, t.routing, NULL))
-		exchange_combine(&t.x, NULL);
+	/* The NIC may start the combine's write first, which only the other node awaits. */
+	if (!exchange_dispatch(&t.x, t.routing, NULL) && !exchange_combine(&t.x, NULL))
+		ferry_barrier(r->group, r->stream);
 	stream_wait(r->stream);
 	REFUSED(r, ferry_group_error(r->group), EIO, "rank 1 (host ");
 	REFUSED(r, ferry_group_error(r->group), EIO, r->id == 1 ? words : "a write failed");
