@@ -130,6 +130,45 @@ static void counts_come_first(struct rank *r)
 	}
 }
 
+/* Every token chooses the experts of one rank, so the others receive nothing. */
+static void job_crowd(struct job *job, uint32_t rank)
+{
+	for (size_t at = 0; at < job_slots(job, job->ranks, 0); at++) {
+		const uint32_t slot = at % job->topk;
+
+		job->ids[at] = slot < LOCAL ? (int64_t)rank * LOCAL + slot : -1;
+	}
+}
+
+/* Transformer Engine keeps a handle for each address, and updates it for any layer. */
+static void eager_handles_are_updated_again(struct rank *r)
+{
+	for (enum ep_mode mode = HT_FLAT; mode < EP_MODES; mode++) {
+		struct ep_round_trip first, next;
+
+		ep_round_trip_plan(r, &first);
+		first.t.job.rows = 0;
+		ep_round_trip_shape(&first, mode);
+		ep_round_trip_open(&first, mode);
+		for (uint32_t step = 0; step < 3; step++) {
+			ep_round_trip_plan(r, &next);
+			next.t.job.rows = 0;
+			next.t.job.grads = true;
+			if (step)
+				job_crowd(&next.t.job, step);
+			ep_round_trip_shape(&next, mode);
+			round_trip_open(r, &next.t);
+			ep_describe(&next.e, &next.t.x, mode);
+			next.e.handle = first.e.handle;
+			CHECK(r, counted_update(&next, 8) == next.t.x.route.rows, "the total");
+			ep_round_trip_run(&next);
+			backward_dispatch(&next);
+			round_trip_close(r, &next.t);
+		}
+		ep_round_trip_close(&first);
+	}
+}
+
 static ncclEpHandle_t handle_over(struct ep_round_trip *p, void *memory, size_t bytes)
 {
 	ncclEpHandle_t handle = NULL;
@@ -268,6 +307,7 @@ static void everything_runs(struct rank *r)
 {
 	layouts_run(r);
 	counts_come_first(r);
+	eager_handles_are_updated_again(r);
 	memory_moves(r);
 	memory_is_imported(r);
 	first_api_runs(r);
