@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from . import _checks, _formats, _gradients, _library, _operators
+from ._arguments import gradients_check, in_place_check, needs_grad, numbers_of
 from ._compiler import frame_hook
-from ._shape import Shape, worst_rows
 from .group import Group
 
 _ORDINARY = {Tensor, torch.nn.Parameter, type(None)}
@@ -56,105 +56,11 @@ class Received:
     rows_needed: Tensor | None = None
 
 
-def _rows_of(
-    out: Tensor | None,
-    out_scales: Tensor | None,
-    x: Tensor,
-    scales: Tensor | None,
-    quantise: str,
-    tiled: bool,
-    rows: int | None,
-) -> int:
-    """Checks the caller's own outputs."""
-    rows, _ = _checks.tensor("out", out, x.device, None, (rows, None))
-    (size, _, dtype), (scale_size, _, scale_dtype) = _operators.arriving(
-        x, scales, quantise, tiled, rows
-    )
-    _checks.tensor("out", out, x.device, (dtype,), size)
-    if quantise or scales is not None:
-        _checks.optional("out_scales", out_scales, x.device, (scale_dtype,), scale_size)
-    elif out_scales is not None:
-        raise ValueError("out_scales is given, but there are no scales: pass scales= or fp8=True")
-    return _checks.whole("the rows of out", rows)
-
-
-def _quantising_check(
-    quantise: str, tiled: bool, restores: bool, has_outputs: bool, has_scales: bool
-) -> None:
-    if quantise != "":
-        _formats.quantised("quantise", quantise)
-    if restores and not quantise:
-        raise ValueError("dequantise is set, but nothing is quantised: pass fp8=True or quantise=")
-    if restores and (tiled or has_outputs):
-        raise ValueError("dequantise excludes tiled_scales, out and out_scales")
-    if tiled and not (quantise or has_scales):
-        raise ValueError("tiled_scales is set, but there are no scales")
-
-
-def _numbers_of(
-    group: Group,
-    experts: int,
-    per: str,
-    align: int,
-    max_tokens: int,
-    rows: int | None,
-    drop: bool,
-    sms: int,
-    quantise: str,
-    tiled: bool,
-    restores: bool,
-    x: Tensor,
-    ids: Tensor,
-    weights: Tensor | None,
-    scales: Tensor | None,
-    out: Tensor | None,
-    out_scales: Tensor | None,
-    global_scale: Tensor | None,
-) -> tuple[list[int], int | None]:
-    """Checks a dispatch. Returns its route's numbers, and its rows unless it waits for them."""
-    device, has_outputs = group.device, out is not None or out_scales is not None
-    _quantising_check(quantise, tiled, restores, has_outputs, scales is not None)
-    dtypes = _checks.BF16 if quantise else None
-    tokens, _ = _checks.tensor("x", x, device, dtypes, (None, None), "rows")
-    _checks.optional("global_scale", global_scale, device, _checks.FLOAT, ())
-    if global_scale is not None and quantise != "nvfp4":
-        raise ValueError("global_scale is given, but only nvfp4 has one")
-    slots = _checks.ids("ids", ids, device, tokens)
-    _checks.optional("weights", weights, device, _checks.FLOAT, slots)
-    _checks.scales("scales", scales, device, tokens)
-    if per not in ("expert", "rank"):
-        raise ValueError(f"per is {per!r}: expected 'expert' or 'rank'")
-    if per == "rank" and align != 1:
-        raise ValueError(f"align is {align}, but only rows per expert are aligned")
-    if not torch.compiler.is_compiling():
-        experts, align = _checks.whole("experts", experts, 1), _checks.whole("align", align, 1)
-        max_tokens, sms = _checks.whole("max_tokens", max_tokens), _checks.whole("sms", sms)
-        rows = None if rows is None else _checks.whole("rows", rows)
-    if has_outputs:
-        rows = _rows_of(out, out_scales, x, scales, quantise, tiled, rows)
-    layout = _library.PER_EXPERT if per == "expert" else _library.PER_RANK
-    if drop and (rows is None or not max_tokens or per != "expert"):
-        raise ValueError("drop needs both rows and max_tokens, and per='expert'")
-    flags = _library.DROP if drop else 0
-    shape = Shape(
-        tokens, max_tokens, experts, slots[1], ids.element_size(), layout, align, 0, 0, flags
-    )
-    if rows is None and max_tokens:
-        rows = worst_rows(group, shape)
-        if not torch.compiler.is_compiling():
-            _checks.whole("the rows for max_tokens", rows)
-    return [group.number, sms, *shape], rows
-
-
 def _is_traced(*tensors: Tensor | None) -> bool:
     """Whether anything but autograd needs to see the call as an operator."""
     if torch.compiler.is_compiling() or frame_hook() or torch._C._len_torch_dispatch_stack():
         return True
     return torch._C._is_tracing() or not _ORDINARY.issuperset(map(type, tensors))
-
-
-def _needs_grad(*tensors: Tensor | None) -> bool:
-    return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
 
 
 def _may_poll(group: Group, spare_rows: bool) -> bool:
@@ -209,33 +115,6 @@ def route_of(received: Received) -> Route:
     if not isinstance(received, Received):
         raise TypeError(f"received is {type(received).__name__}: expected what dispatch returned")
     return received.route
-
-
-def _gradients_check(x: Tensor, scales: Tensor | None, delivers_codes: bool) -> None:
-    if _needs_grad(x) and delivers_codes:
-        raise TypeError(
-            "x requires a gradient, which quantised rows cannot carry: pass dequantise=True"
-        )
-    if _needs_grad(x) and x.dtype not in _formats.SUMMED:
-        raise TypeError(
-            f"x requires a gradient, which {x.dtype} rows cannot carry: "
-            "pass x.bfloat16(), x.half() or x.float()"
-        )
-    if _needs_grad(scales):
-        raise TypeError("scales require a gradient, which they cannot carry: send BF16 rows")
-
-
-def _in_place_check(traced: bool, *tensors: Tensor | None) -> None:
-    if traced:
-        raise RuntimeError(
-            "out cannot be given under torch.compile or another tracer, which would not see it "
-            "change: leave it out, or make the call in a function with torch.compiler.disable"
-        )
-    if _needs_grad(*tensors):
-        raise RuntimeError(
-            "out cannot be given while x, weights or out requires a gradient: leave it out, or "
-            "make the call under torch.no_grad()"
-        )
 
 
 def dispatch(
@@ -297,15 +176,15 @@ def dispatch(
     tensors = x, ids, weights, scales, out, out_scales, global_scale
     traced = _is_traced(*tensors)
     if traced:
-        numbers, rows = _numbers_of(group, *options, *tensors)
+        numbers, rows = numbers_of(group, *options, *tensors)
     else:
-        numbers, rows = group.forms.of(_numbers_of, group, options, *tensors)
-    _gradients_check(x, scales, bool(quantise) and not dequantise)
+        numbers, rows = group.forms.of(numbers_of, group, options, *tensors)
+    gradients_check(x, scales, bool(quantise) and not dequantise)
     if out is not None:
-        _in_place_check(traced, x, weights, out, out_scales)
+        in_place_check(traced, x, weights, out, out_scales)
     # An undefined row could hold a NaN, which would reach the gradient of an expert's weights.
     clear = rows is not None and torch.is_grad_enabled()
-    vote = _needs_grad(x, weights)
+    vote = needs_grad(x, weights)
     polls = not vote and _may_poll(group, rows is not None)
     tie = _tie(group, None, vote, polls)
     how = quantise, global_scale, tiled_scales, dequantise
@@ -354,7 +233,7 @@ def combine(
         )
         if torch.is_grad_enabled():
             filled = received.ids >= 0 if route._filled is None else route._filled
-    vote = _needs_grad(x, weights, route._tie)
+    vote = needs_grad(x, weights, route._tie)
     polls = not vote and _may_poll(group, route._spare_rows)
     tensors = x, weights, None, _tie(group, route._tie, vote, polls), *parts
     flags = (_library.SUM_AT_HOME if at_home else 0) | (_library.FP8_SUMS if fp8 else 0)
