@@ -8,10 +8,10 @@ tests=$top/python/tests/frameworks python=$PWD/frameworks/bin/python
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
 unset LD_LIBRARY_PATH PYTHONPATH PYTHONDONTWRITEBYTECODE
-export PIP_DISABLE_PIP_VERSION_CHECK=1 PIP_ROOT_USER_ACTION=ignore PIP_NO_DEPS=1 PIP_QUIET=1
+export PIP_DISABLE_PIP_VERSION_CHECK=1 PIP_ROOT_USER_ACTION=ignore PIP_QUIET=1
 
 [[ -x $python ]] || micromamba create -q -y -p "$PWD/frameworks" -c conda-forge python=3.12 pip >/dev/null
-"$python" -m pip install --no-compile -r "$tests/requirements.txt"
+"$python" -m pip install --no-deps --no-compile -r "$tests/requirements.txt"
 [[ -n ${WHEEL:-} ]] || "$top/scripts/wheel" "$scratch"
 wheel=$(realpath "${WHEEL:-$(echo "$scratch"/*.whl)}")
 rival=$(grep -i '^sgl.deep.ep==' "$tests/requirements.txt")
@@ -22,7 +22,7 @@ environment_make() {
 	rm -rf venv
 	"$python" -m venv --system-site-packages venv
 	for package; do
-		venv/bin/pip install --ignore-installed "$package"
+		venv/bin/pip install --no-deps --ignore-installed "$package"
 	done
 	venv/bin/python -c 'import importlib.util as u; assert "ferry" not in u.find_spec("deep_ep").origin'
 	venv/bin/ferry-run venv/bin/python -c 'import deep_ep; assert "ferry" in deep_ep.__version__'
