@@ -15,7 +15,7 @@ endif
 
 # ---- The library ----
 
-include_HEADERS = include/ferry.h include/ferry_mpi.h include/ferry_nccl.h
+include_HEADERS = include/ferry.h include/ferry_device.cuh include/ferry_mpi.h include/ferry_nccl.h
 pkgconfig_DATA = ferry.pc
 lib_LTLIBRARIES = libferry.la
 
@@ -30,7 +30,7 @@ PROTO_FILES = src/proto/base.h src/proto/block.h src/proto/box.h src/proto/build
 	src/proto/chunks.h src/proto/counters.h src/proto/dev_comm.h src/proto/device.h \
 	src/proto/device_window.h src/proto/divisor.h src/proto/fault.h src/proto/format.h \
 	src/proto/header.h src/proto/heartbeat.h src/proto/host_ctrl.h src/proto/host_info.h \
-	src/proto/host_window.h src/proto/kernel_args.h src/proto/plan.h src/proto/route.h \
+	src/proto/host_window.h src/proto/kernel_args.h src/proto/plan.h src/proto/puts.h src/proto/route.h \
 	src/proto/signal.h src/proto/status.h
 FABRIC_FILES = src/fabric/endpoint.c src/fabric/endpoint.h src/fabric/immediates.c \
 	src/fabric/library.c src/fabric/library.h src/fabric/parting.c src/fabric/poll.c \
@@ -45,13 +45,15 @@ PLAN_FILES = src/plan/chain.c src/plan/chain.h src/plan/formats.c src/plan/forma
 KERNEL_FILES = src/kernel/arch.h src/kernel/batch.h src/kernel/chunk.h src/kernel/coop.h \
 	src/kernel/counters.h src/kernel/counts.h src/kernel/echo.h src/kernel/flow.h \
 	src/kernel/floats.h src/kernel/fp8.h src/kernel/header.h src/kernel/kernel.h src/kernel/launch.h \
-	src/kernel/lone.h src/kernel/slices.h src/kernel/masks.h src/kernel/roster.h src/kernel/rows.h src/kernel/shmem.h \
+	src/kernel/lone.h src/kernel/puts.h src/kernel/arch/public.h \
+	src/kernel/slices.h src/kernel/masks.h src/kernel/roster.h src/kernel/rows.h src/kernel/shmem.h \
 	src/kernel/spoil.h src/kernel/stamped.h src/kernel/tile.h src/kernel/weights.h \
 	src/kernel/arch/cpu.h src/kernel/arch/cpu_cells.h src/kernel/arch/cpu_coop.h \
 	src/kernel/arch/cpu_move.h src/kernel/arch/cpu_sum.h src/kernel/arch/cuda_convert.cuh src/kernel/arch/cuda_values.cuh \
 	src/kernel/arch/cuda_floats.cuh src/kernel/arch/cuda.cuh src/kernel/arch/cuda_cells.cuh \
 	src/kernel/arch/cuda_move.cuh src/kernel/arch/cuda_pieces.cuh src/kernel/arch/cuda_sum.cuh \
 	src/kernel/arch/cpu_weigh.h src/kernel/arch/cuda_weigh.cuh src/kernel/combine/weigh.h \
+	src/kernel/combine/gate.h src/kernel/dispatch/ready.h \
 	src/kernel/combine/combine.h src/kernel/combine/direct.h src/kernel/combine/direct_sum.h \
 	src/kernel/combine/final.h src/kernel/combine/grads.h src/kernel/combine/headers.h src/kernel/combine/lend.h \
 	src/kernel/combine/lone.h src/kernel/combine/lots.h src/kernel/combine/reduce.h src/kernel/combine/sparse.h src/kernel/combine/staging.h \
@@ -67,12 +69,13 @@ KERNEL_FILES = src/kernel/arch.h src/kernel/batch.h src/kernel/chunk.h src/kerne
 	src/kernel/transport/fail.h src/kernel/transport/places.h src/kernel/transport/put.h \
 	src/kernel/transport/signal.h src/kernel/transport/wait.h src/kernel/transport/windows.h
 PROXY_FILES = src/proxy/credits.c src/proxy/ctrl_msg.c src/proxy/proxy.c src/proxy/proxy.h src/proxy/rail.c \
-	src/proxy/rail.h src/proxy/rest.h
+	src/proxy/rail.h src/proxy/rest.h src/proxy/arrays.c src/proxy/arrays.h src/proxy/desc.h \
+	src/proxy/puts.c
 SETUP_FILES = src/setup/bootstrap.c src/setup/bootstrap.h src/setup/comm.c src/setup/comm.h \
 	src/setup/host_info.c src/setup/host_info.h src/setup/mirror.c src/setup/mirror.h src/setup/net.c src/setup/net.h \
 	src/setup/peer_info.c src/setup/peer_info.h src/setup/rails.c src/setup/rails.h \
 	src/setup/echo.c src/setup/echo.h src/setup/reach.c src/setup/reach.h src/setup/windows.c \
-	src/setup/windows.h src/setup/heap.c src/setup/heap.h
+	src/setup/windows.h src/setup/heap.c src/setup/heap.h src/setup/host_arrays.c
 HEALTH_FILES = src/health/blame.c src/health/blame.h src/health/describe.c \
 	src/health/describe.h src/health/first_error.c src/health/health.h src/health/masking.c \
 	src/health/observe.c src/health/presence.c src/health/presence.h src/health/rejoin.c \
@@ -83,17 +86,18 @@ API_FILES = src/api/args.c src/api/args.h src/api/budget.c src/api/budget.h src/
 	src/api/combine.c src/api/dispatch.c src/api/group.c src/api/group.h src/api/guard.c \
 	src/api/local.c src/api/masks.c src/api/route.c src/api/sized.c src/api/sized.h \
 	src/api/state.c src/api/arrays.c src/api/arrays.h src/api/meeting.c src/api/meeting.h \
-	src/api/weigh.c
+	src/api/weigh.c src/api/exposure.c src/api/exposure.h src/api/puts.c
 
 # All that nvcc may read, and what it makes of them. The slowest to compile comes first.
-NVCC_INPUTS = $(KERNEL_FILES) $(PROTO_FILES) src/util/arith.h include/ferry.h Makefile
+PUBLIC_INPUTS = include/ferry.h include/ferry_device.cuh Makefile
+NVCC_INPUTS = $(KERNEL_FILES) $(PROTO_FILES) src/util/arith.h $(PUBLIC_INPUTS)
 KERNELS = kernels-full.fatbin kernels-long.fatbin kernels-profiled.fatbin kernels-plain.fatbin \
 	kernels-converting.fatbin
 
 # The tools reach inside, so the code is a library of its own first.
 noinst_LTLIBRARIES = libinner.la
 libinner_la_SOURCES = $(UTIL_FILES) $(CONFIG_FILES) $(PROTO_FILES) $(FABRIC_FILES) \
-	$(TOPO_FILES) $(PLAN_FILES) $(KERNEL_FILES) src/cpu/arrays.c src/cpu/arrays.h src/cpu/cpu.c \
+	$(TOPO_FILES) $(PLAN_FILES) $(KERNEL_FILES) src/cpu/cpu.c \
 	$(PROXY_FILES) $(SETUP_FILES) $(HEALTH_FILES) $(PROFILE_FILES) $(API_FILES)
 libinner_la_CFLAGS = $(AM_CFLAGS) -fvisibility=hidden
 libinner_la_LIBADD = $(HWLOC_LIBS) $(JSON_LIBS) -ldl -lm
@@ -114,18 +118,21 @@ nvcc_verbose = $(nvcc_verbose_@AM_V@)
 nvcc_verbose_ = $(nvcc_verbose_@AM_DEFAULT_V@)
 nvcc_verbose_0 = @echo "  NVCC    " $@;
 FATBIN = $(nvcc_verbose)$(NVCC) -fatbin -I$(srcdir) $(INCLUDE_FLAGS) $(AM_NVCCFLAGS) $(NVCCFLAGS) -o $@
+# A caller's kernel, which links into a C program.
+CUDA_OBJECT = $(nvcc_verbose)$(NVCC) -c -I$(srcdir) -I$(srcdir)/include $(AM_NVCCFLAGS) $(NVCCFLAGS) \
+	-Xcompiler -fPIC,-fno-exceptions,-fno-threadsafe-statics -o $@
 
 # launch.c embeds the compiled kernels, so the library needs neither CUDA's runtime nor C++'s.
 KERNELS_USER = src/gpu/libinner_la-launch.lo
-$(KERNELS_USER): $(KERNELS) kernels-echo.fatbin
-kernels-echo.fatbin: src/gpu/echo.cu $(NVCC_INPUTS)
-	$(FATBIN) $(srcdir)/src/gpu/echo.cu
+$(KERNELS_USER): $(KERNELS) kernels-common.fatbin
+kernels-common.fatbin: src/gpu/common.cu $(NVCC_INPUTS)
+	$(FATBIN) $(srcdir)/src/gpu/common.cu
 # scripts/lint reads the spills from ptxas's report. All else that nvcc says is shown.
 $(KERNELS): src/gpu/kernels.cu $(NVCC_INPUTS)
 	$(FATBIN) -DBUILD=BUILD_$$(echo $@ | sed 's/.*-//; s/\..*//' | tr a-z A-Z) $(srcdir)/src/gpu/kernels.cu \
 		-Xptxas -v 2>$(@:.fatbin=.ptxas); status=$$?; \
 		grep -Ev '^ptxas info|bytes stack frame' $(@:.fatbin=.ptxas) >&2; exit $$status
-CLEANFILES = $(KERNELS) $(KERNELS:.fatbin=.ptxas) kernels-echo.fatbin ring.fatbin standin.fatbin
+CLEANFILES = $(KERNELS) $(KERNELS:.fatbin=.ptxas) kernels-common.fatbin ring.fatbin standin.fatbin
 
 # An archive shows even hidden names to the program. As one object, it can make them local.
 install-exec-hook:
@@ -227,13 +234,40 @@ ferry_ring_LDADD = libtools.la libinner.la
 ring.fatbin: perf/ring.cu perf/ring.h perf/ring_poster.h $(NVCC_INPUTS)
 	$(FATBIN) $(srcdir)/perf/ring.cu
 
+# Programs with kernels of their own.
+if HAVE_MPI
+if HAVE_CUDA
+noinst_PROGRAMS += ferry_layer_perf ferry_put_perf
+CUDA_EXAMPLES = device_alltoall overlapped_layer
+endif
+endif
+MPI_CUDA_OBJECT = $(CUDA_OBJECT) -I$(srcdir)/src -DOMPI_SKIP_MPICXX \
+	$$(for flag in $(MPI_CFLAGS); do echo -Xcompiler $$flag; done)
+LAYER_FILES = examples/expert_gemm.cuh examples/must.cuh examples/overlapped_layer.cuh
+ferry_layer_perf_SOURCES =
+ferry_layer_perf_LDADD = perf-layer.o $(TOOL_LIBS)
+perf-layer.o: perf/layer.cu perf/graphed.cuh $(LAYER_FILES) $(PUBLIC_INPUTS)
+	$(MPI_CUDA_OBJECT) $(srcdir)/perf/layer.cu
+ferry_put_perf_SOURCES =
+ferry_put_perf_LDADD = perf-put.o $(TOOL_LIBS)
+perf-put.o: perf/put.cu perf/graphed.cuh examples/must.cuh $(PUBLIC_INPUTS)
+	$(MPI_CUDA_OBJECT) $(srcdir)/perf/put.cu
+device_alltoall_SOURCES =
+device_alltoall_LDADD = example-alltoall.o libferry.la $(CUDART_LIBS) $(MPI_LIBS)
+example-alltoall.o: examples/device_alltoall.cu examples/must.cuh $(PUBLIC_INPUTS)
+	$(MPI_CUDA_OBJECT) $(srcdir)/examples/device_alltoall.cu
+overlapped_layer_SOURCES =
+overlapped_layer_LDADD = example-layer.o libferry.la $(CUDART_LIBS) $(MPI_LIBS)
+example-layer.o: examples/overlapped_layer.cu $(LAYER_FILES) $(PUBLIC_INPUTS)
+	$(MPI_CUDA_OBJECT) $(srcdir)/examples/overlapped_layer.cu
+
 # ---- Tests ----
 
 TESTS = test/tools/info.py test/tools/launchers.py test/tools/report.py ferry_ring ferry_released \
 	test/builds/cxx.sh
-EXTRA_PROGRAMS =
+EXTRA_PROGRAMS = device_alltoall overlapped_layer
 
-check_PROGRAMS = ferry_released
+check_PROGRAMS = ferry_released $(CUDA_EXAMPLES)
 ferry_released_SOURCES = test/builds/released.c test/builds/released/ferry.h
 ferry_released_LDADD = libferry.la
 
@@ -295,13 +329,20 @@ ferry_unit_SOURCES = test/support/main.c test/unit/blame.c test/unit/chain.c tes
 	test/unit/floats.c test/unit/plan.c test/unit/scale.c test/unit/work.c src/tools/forecast.c
 ferry_unit_LDADD = $(TOOL_LIBS) $(CRITERION_LIBS) -ldl
 
+if HAVE_CUDA
+PROGRAM_KERNEL = test-program.o
+endif
+test-program.o: test/device/program.cu test/device/program.h $(PUBLIC_INPUTS)
+	$(CUDA_OBJECT) $(srcdir)/test/device/program.cu
+
 check_PROGRAMS += ferry_test
 TESTS += ferry_test
 TEAM_TESTS = test/support/inject.c test/support/inject.h test/support/fakes.c \
 	test/support/fakes.h test/support/survivors.c test/support/survivors.h \
 	test/support/team.c test/support/team.h test/support/round_trip.c test/support/round_trip.h \
 	test/support/walk.c test/support/walk.h test/faults/abort.c test/faults/masks.c \
-	test/faults/soak.c
+	test/faults/soak.c test/device/program.h test/device/script.c test/device/script.h \
+	test/device/puts.c
 ferry_test_SOURCES = $(TEAM_TESTS) test/api/agreement.c test/api/counters.c test/api/crowding.c \
 	test/api/errors.c test/faults/failures.c test/faults/faults.c test/providers/gpudirect.c \
 	test/api/graphs.c test/api/groups.c test/providers/hostile.c test/api/huge.c \
@@ -312,10 +353,11 @@ ferry_test_SOURCES = $(TEAM_TESTS) test/api/agreement.c test/api/counters.c test
 	test/faults/strangers.c test/api/threads.c test/api/weigh.c test/api/weights.c test/api/wire.c
 ferry_test_SOURCES += test/support/main.c test/tools/trace.c test/api/allocation.c \
 	test/api/formats.c test/api/arrays.c test/api/direct.c test/api/many.c test/api/stamped.c test/support/inside.c test/support/inside.h
-ferry_test_LDADD = libtrace.la libcheck.la libferry.la $(CRITERION_LIBS) -ldl
+ferry_test_SOURCES += test/device/put_faults.c test/device/overlap.c
+ferry_test_LDADD = $(PROGRAM_KERNEL) libtrace.la libcheck.la libferry.la $(CRITERION_LIBS) -ldl
 ferry_test_LDFLAGS = -Wl,--export-dynamic-symbol=InitializeInjectionNvtx2
 ferry_test_SOURCES += test/tools/nccl_host.c test/tools/nccl_host.h
-EXTRA_ferry_test_DEPENDENCIES = libnccl-profiler-ferry.la
+EXTRA_ferry_test_DEPENDENCIES = $(PROGRAM_KERNEL) libnccl-profiler-ferry.la
 
 if HAVE_CUDA
 # Create and registered arrays on machines with several GPUs, which a fake driver plays.
@@ -337,7 +379,7 @@ ferry_hmem_LDFLAGS = -Wl,--wrap=provider_choose,--wrap=endpoint_open
 # test/builds/races.sh builds this one.
 EXTRA_PROGRAMS += ferry_alone
 ferry_alone_SOURCES = $(TEAM_TESTS) test/builds/paths.c test/support/alone.c
-ferry_alone_LDADD = libcheck.la libferry.la $(CRITERION_LIBS) -ldl
+ferry_alone_LDADD = $(PROGRAM_KERNEL) libcheck.la libferry.la $(CRITERION_LIBS) -ldl
 ferry_alone_LDFLAGS = -export-dynamic
 
 if HAVE_NCCL
@@ -402,20 +444,22 @@ dist_doc_DATA = LICENSE README.md docs/design.md docs/efa.md docs/faults.md docs
 	docs/providers.md docs/python.md docs/slingshot.md docs/troubleshooting.md docs/usage.md \
 	docs/variables.md docs/verbs.md examples/efa.sbatch examples/moe_layer.c examples/slingshot.sbatch \
 	examples/pretrained_moe.py examples/train_moe.py docs/frameworks.md docs/megatron.md docs/sglang.md \
-	docs/torchtitan.md docs/vllm.md examples/train_slingshot.sbatch examples/vllm_efa.yaml
+	docs/torchtitan.md docs/vllm.md examples/train_slingshot.sbatch examples/vllm_efa.yaml \
+	docs/device.md examples/device_alltoall.cu examples/overlapped_layer.cu $(LAYER_FILES)
 plotsdir = $(docdir)/plots
 dist_plots_DATA = docs/plots/paced.svg docs/plots/rivals.svg docs/plots/scaling.svg \
 	docs/plots/sweep.svg docs/plots/wire.svg docs/plots/report.png
-EXTRA_DIST = src/gpu/echo.cu src/gpu/kernels.cu CONTRIBUTING.md test/builds/coops test/builds/cxx.cc \
+EXTRA_DIST = src/gpu/common.cu src/gpu/kernels.cu CONTRIBUTING.md test/builds/coops test/builds/cxx.cc \
 	test/builds/cxx.sh test/support/filters.sh .clang-format .clang-tidy CHANGELOG.md \
 	MANIFEST.in README perf/frameworks perf/measuring.py perf/overlap.py perf/plots.py \
 	perf/profile_check.py perf/step_time.py \
+	perf/graphed.cuh perf/layer.cu perf/put.cu \
 	perf/ring.cu pyproject.toml python scripts setup.py src/libferry.map test/builds/aarch64.sh \
 	test/fuzz/fuzz.sh test/providers/hosts.sh test/tools/info.py test/builds/installed.sh \
 	test/tools/machines.py test/builds/memory.sh test/model/model.sh test/providers/mutants.sh \
 	test/builds/nccl_ep.sh test/tools/perf.sh test/model/protocol.pml test/providers/suites.sh test/providers/cxi.sh test/providers/hmem.sh \
 	test/providers/providers.sh test/builds/races.sh test/tools/report.py test/providers/roce.sh \
-	test/support/sanitizer.sh test/standin/engine.cu test/builds/wheel.sh test/builds/frameworks.sh test/tools/manual.py \
+	test/support/sanitizer.sh test/standin/engine.cu test/device/program.cu test/builds/wheel.sh test/builds/frameworks.sh test/tools/manual.py \
 	test/tools/launchers.py test/model/calls.pml test/model/stamped.pml test/model/work.pml
 
 dist-hook:

@@ -37,6 +37,7 @@ extern "C" {
 #define FERRY_MAX_EXPERTS 16384
 #define FERRY_MAX_TOPK 32
 #define FERRY_MAX_TOKENS 4194304 /* of one rank in one call */
+#define FERRY_MAX_SIGNALS 256
 
 /* The release, as "major.minor.patch". */
 const char *ferry_version(void);
@@ -93,6 +94,11 @@ struct ferry_opts {
 	/* Optional, for signals. It may read this group's error or statistics, or abort it. */
 	ferry_poll_fn *poll;
 	void *poll_context;
+
+	/* The same on all ranks: lets them put, with so many signals. See "Puts". Not with masks.
+	 */
+	uint32_t signals;
+	uint32_t reserved;
 };
 
 /*
@@ -102,7 +108,8 @@ struct ferry_opts {
  */
 int ferry_group_create(const struct ferry_opts *opts, struct ferry_group **group);
 
-/* Local. The most that a rank allocates if it gives no shape, on any nodes, as variables stand. */
+/* Local. The most that a rank allocates with no shape or signals, on any nodes, as variables stand.
+ */
 int ferry_window_bytes(uint32_t ranks, uint64_t *bytes);
 
 /* Waits for the GPU and for this rank's last writes, then frees the group. Accepts NULL. */
@@ -283,6 +290,9 @@ struct ferry_format_info {
 /* The table of formats. NULL if there is no such format, as after the last. */
 const struct ferry_format_info *ferry_format_info(uint32_t format);
 
+/* An expert's word in a dispatch's `out_ready`, once its rows are in place. */
+#define FERRY_READY 0x80000000U
+
 /* Steps between scales, in scales. All zero is row-major. */
 struct ferry_strides {
 	uint64_t row, column;
@@ -363,6 +373,14 @@ struct ferry_dispatch {
 	 * divides by it. Outside of 2^-100 to 2^100 it makes them all NaN.
 	 */
 	const float *global_scale;
+
+	/*
+	 * Optional [local experts], which the caller has zeroed. An expert's word becomes
+	 * FERRY_READY once its rows, their other outputs and the route's counts are in place, so
+	 * that a kernel on another stream can begin: see ferry_dev_expert_wait(). A failure sets
+	 * all bits. With masks or FERRY_ZERO_PAD, that is only as the call ends.
+	 */
+	uint32_t *out_ready;
 };
 
 /*
@@ -410,6 +428,14 @@ struct ferry_combine {
 	/* `x` and its like end this many rows before the route's `rows`, after the last token's. */
 	uint32_t missing_rows;
 	uint32_t format; /* of x, the biases and out: FERRY_BF16, FERRY_FP16 or FERRY_FP32 */
+
+	/*
+	 * Optional, where another stream still writes `x`: a row is read once its word has risen to
+	 * ready_value, by a release such as ferry_dev_answers_ready(). Each word is for ready_rows
+	 * rows. With a route's stride each section begins a new word, and by default has only one.
+	 */
+	const uint32_t *ready;
+	uint32_t ready_rows, ready_value;
 };
 
 /* What is left of a weighted combine's backward, once a dispatch has brought the sums' gradients.
@@ -478,6 +504,35 @@ int ferry_array_alloc(struct ferry_group *group, size_t bytes, void **array);
  * left, also those of a failed group.
  */
 int ferry_array_free(struct ferry_group *group, void *array);
+
+/* ---- Puts ---- */
+
+/*
+ * In a group with `signals`, a rank can write into any rank's registered arrays, and tell it so.
+ * ferry_device.cuh has the same calls for kernels, and says what places and signals are, and how
+ * they are ordered. For its arrays such a group differs in three ways:
+ *
+ * - Allocating and freeing are collective among all its ranks, and succeed or fail on all. Both
+ * wait for the GPU, so neither can run in a capture. A rank that does not come fails the group.
+ * - No other thread may put while an array is freed. All earlier puts are in place afterwards.
+ * - If the group has several nodes and no `gpudirect`, they lie in pinned host memory.
+ *
+ * A put can arrive as soon as its sender has allocated the array, whatever its target is doing.
+ */
+
+#define FERRY_NO_SIGNAL UINT32_MAX
+
+/* Local, in stream order: as ferry_dev_put(). Later work in the stream may change the source. */
+int ferry_put(struct ferry_group *group, uint32_t rank, void *to, uint64_t to_offset,
+	      const void *from, uint64_t from_offset, uint64_t bytes, uint32_t signal,
+	      void *stream);
+
+/*
+ * Local: holds the stream as ferry_dev_wait_next() does. It has no outputs to spoil, so check
+ * ferry_group_error() before trusting what it waited for, or create the group with `traps`.
+ */
+int ferry_wait(struct ferry_group *group, uint32_t rank, uint32_t signal, uint32_t count,
+	       void *stream);
 
 /* ---- Masks ---- */
 

@@ -1,7 +1,7 @@
 /* SPDX-License-Identifier: MIT */
 /* ferry_ring: times the ring and one proxy thread, with no NIC under them. */
 #include "perf/ring.h"
-#include "proxy/proxy.h"
+#include "proxy/arrays.h"
 #include "tools/print.h"
 #include "util/clock.h"
 #include "util/error.h"
@@ -26,6 +26,7 @@ static const char help[] =
 	"  proxy's work for each write that it sends, and each that it receives, in a burst\n"
 	"  rate         descriptors a second, each sent and received by the one thread, for several\n"
 	"               numbers of posting warps and lanes. On a CPU, a warp is a thread.\n"
+	"  puts         the same for a caller's puts of 8 bytes, each with a signal\n"
 	"\n"
 	"  --device cpu|gpu  where the posters run; default: the GPU, if there is one\n"
 	"  --json            print one line of JSON, not a table\n"
@@ -85,6 +86,7 @@ static struct echo_counts run(struct ring_load load, bool gated)
 				  .windows = (char *)&window,
 				  .local_ranks = 1,
 				  .links = RING_LINKS,
+				  .stream_links = RING_LINKS,
 				  .peers = links,
 				  .back_links = links,
 				  .timeout_ms = TIMEOUT_MS};
@@ -93,9 +95,17 @@ static struct echo_counts run(struct ring_load load, bool gated)
 	memset(&window, 0, sizeof(window));
 	for (uint32_t i = 0; i < RING_LINKS; i++)
 		links[i] = (uint16_t)i;
-	opts.rails->endpoint = echo_open(links, gated ? &window.descs[RING_SLOTS - 1].seal : NULL);
+	opts.rails->endpoint =
+		echo_open(links, gated ? &window.descs[RING_SLOTS - 1].target : NULL);
 	must(!opts.rails->endpoint);
+	if (load.puts)
+		opts.puts = (struct put_layout){.signals = 1,
+						.cells_at = offsetof(struct ring_window, cells),
+						.host_signals_at =
+							offsetof(struct ring_window, put_signals)};
 	must(proxy_open(&opts, &proxy));
+	if (load.puts)
+		must(proxy_array_expose(proxy, (struct array_pages){0, ARRAY_PAGE_BYTES, -1, -1}));
 	must(posters_run(&transport, load, on_gpu));
 	must(*proxy_error_text(proxy, 0) ? error_set(EIO, "%s", proxy_error_text(proxy, 0)) : 0);
 	proxy_close(proxy);
@@ -116,14 +126,15 @@ static void measure(struct ring_load load, bool gated, double medians[TIMES])
 
 	for (int i = 0; i < RUNS; i++) {
 		struct echo_counts seen = run(load, gated);
+		const bool timed_out = window.ctrl.faulted || window.ctrl.user_fault.is_set;
 		uint64_t began_ns = UINT64_MAX, ended_ns = 0;
 
-		if (seen.wrong || seen.writes != posts || window.ctrl.faulted)
+		if (seen.wrong || seen.writes != posts || timed_out)
 			must(error_set(EIO,
 				       "of %u descriptors from %u warps of %u lanes, %" PRIu64
 				       " came, and %" PRIu64 " were torn or out of turn%s",
 				       posts, load.warps, load.lanes, seen.writes, seen.wrong,
-				       window.ctrl.faulted ? "; a poster's wait timed out" : ""));
+				       timed_out ? "; a poster's wait timed out" : ""));
 		for (uint32_t p = 0; p < posters; p++) {
 			began_ns = MIN(began_ns, window.began_ns[p]);
 			ended_ns = MAX(ended_ns, window.ended_ns[p]);
@@ -140,7 +151,7 @@ static void measure(struct ring_load load, bool gated, double medians[TIMES])
 
 static double rates_print(uint32_t most_warps, uint32_t most_lanes)
 {
-	double best = 0, ns[TIMES];
+	double best = 0, ns[TIMES], put_ns[TIMES];
 
 	for (uint32_t lanes = 1; lanes <= most_lanes; lanes *= lanes == 1 ? 8 : 4) {
 		for (uint32_t warps = 1; warps <= most_warps && warps * lanes <= RING_SLOTS / 4;
@@ -150,15 +161,19 @@ static double rates_print(uint32_t most_warps, uint32_t most_lanes)
 			uint32_t posts =
 				MIN(MOST_POSTS / (warps * lanes), on_gpu ? 8192 : MOST_POSTS);
 
-			measure((struct ring_load){warps, lanes, slots, posts}, false, ns);
+			measure((struct ring_load){warps, lanes, slots, posts, false}, false, ns);
+			measure((struct ring_load){warps, lanes, slots, posts, true}, false,
+				put_ns);
 			if (json) {
 				print_record("rate");
 				print_number("warps", warps);
 				print_number("lanes", lanes);
 				print_number("m_per_s", 1e3 / ns[TIME_ALL]);
+				print_number("m_puts_per_s", 1e3 / put_ns[TIME_ALL]);
 				print_close();
 			} else {
-				printf("%7u %7u %10.2f\n", warps, lanes, 1e3 / ns[TIME_ALL]);
+				printf("%7u %7u %10.2f %10.2f\n", warps, lanes, 1e3 / ns[TIME_ALL],
+				       1e3 / put_ns[TIME_ALL]);
 			}
 			best = MAX(best, 1e3 / ns[TIME_ALL]);
 		}
@@ -175,7 +190,7 @@ static void times_print(double round_trip_us, double send_us, double receive_us)
 		printf("# device %s\n# Round trip   : %.3f us\n", device, round_trip_us);
 		printf("# Proxy's work : %.4f us a write sent, %.4f us a write received\n", send_us,
 		       receive_us);
-		printf("#\n# warps   lanes        M/s\n");
+		printf("#\n# warps   lanes        M/s   M puts/s\n");
 		return;
 	}
 	print_begin(true);
@@ -223,8 +238,8 @@ int main(int argc, char **argv)
 		must(err == -ENODEV && !*device ? 0 : err);
 		on_gpu = !err;
 	}
-	measure((struct ring_load){1, 1, 1, MAX_SEQ - 1}, false, trip);
-	measure((struct ring_load){1, 1, RING_SLOTS, RING_SLOTS}, true, work);
+	measure((struct ring_load){1, 1, 1, MAX_SEQ - 1, false}, false, trip);
+	measure((struct ring_load){1, 1, RING_SLOTS, RING_SLOTS, false}, true, work);
 	times_print(trip[TIME_ALL] / 1e3, work[TIME_SEND] / 1e3, work[TIME_RECEIVE] / 1e3);
 	best = on_gpu ? rates_print(512, 32) : rates_print(MIN(cpus, 16), 1);
 	if (json) {

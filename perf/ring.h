@@ -4,25 +4,38 @@
 #define FERRY_PERF_RING_H
 
 #include "proto/dev_comm.h"
+#include "proto/puts.h"
 
 enum {
 	RING_LINKS = 32,
 	RING_SLOTS = RING_LINKS * MAX_BUF_SLOTS, /* a signal each, and a descriptor of the ring */
 	MAX_SEQ = IMM_ROUNDS / 2, /* that imm_data can mean while no round is consumed */
+	PUT_BYTES = 8,
 };
 
 /* All of a run's host memory. */
 struct ring_window {
 	struct host_ctrl ctrl;
-	struct peer_state peer_state;
+	struct ferry_peer_state peer_states[RING_LINKS + 1];
 	struct signals signals[RING_LINKS * CHANNELS];
-	struct desc descs[RING_SLOTS];
+	struct ferry_desc descs[RING_SLOTS];
 	uint64_t began_ns[RING_SLOTS], ended_ns[RING_SLOTS]; /* by each poster */
+	uint64_t put_signals[RING_LINKS][FERRY_SECTOR_WORDS];
+	char cells[RAIL_CELLS_BYTES];
+};
+
+/* All of its posters' own. */
+struct ring_memory {
+	struct control control;
+	struct ferry_signal_state states[RING_LINKS];
+	uint64_t end; /* of the one array */
+	alignas(16) char array[RING_LINKS][PUT_BYTES];
 };
 
 /* A poster is a lane, or a CPU thread. It takes its own `slots` in turn, `posts` times in all. */
 struct ring_load {
 	uint32_t warps, lanes, slots, posts;
+	bool puts; /* they are a caller's puts, each with a signal. The links' ranks come first. */
 };
 
 /* A write's offset is the low half of this and its size the high one, so that a tear shows. */

@@ -23,7 +23,7 @@ struct queue {
 static struct {
 	struct endpoint endpoint;
 	struct op ops[2 * OPS], *receives[OPS];
-	uint32_t posted_receives, seqs[RING_SLOTS];
+	uint32_t posted_receives, seqs[RING_SLOTS], puts[RING_LINKS];
 	struct queue completions, arrivals;
 	const uint64_t *gate;
 	uint64_t began_ns;
@@ -45,24 +45,39 @@ static size_t queue_take(struct queue *q, struct fi_cq_data_entry *out, size_t m
 	return n;
 }
 
-static ssize_t write_message(struct fid_ep *ep, const struct fi_msg_rma *m, uint64_t flags)
+static bool put_is_wrong(const struct fi_msg_rma *m)
+{
+	const uint32_t link = m->data & LINK_MASK;
+
+	return link >= RING_LINKS || m->msg_iov->iov_len != PUT_BYTES ||
+	       m->rma_iov->addr != (uint64_t)link * PUT_BYTES ||
+	       put_imm_number((uint32_t)m->data) != echo.puts[link]++ % PUT_NUMBERS;
+}
+
+static bool chunk_is_wrong(const struct fi_msg_rma *m)
 {
 	const uint64_t data = m->data, to = m->rma_iov->addr, bytes = m->msg_iov->iov_len;
 	uint32_t slot =
 		(uint8_t)(data >> IMM_SIGNAL_SHIFT) * RING_LINKS + (uint32_t)(data & LINK_MASK);
 	uint32_t seq = (uint32_t)data >> IMM_ROUND_SHIFT;
 
+	return slot >= RING_SLOTS || seq != ++echo.seqs[slot] ||
+	       (bytes << 16 | to) != ring_mark(slot, seq) ||
+	       (uintptr_t)m->msg_iov->iov_base != (uintptr_t)echo.region + to;
+}
+
+static ssize_t write_message(struct fid_ep *ep, const struct fi_msg_rma *m, uint64_t flags)
+{
 	(void)ep, (void)flags;
 	if (echo.gate && !echo.counts.writes) {
 		if (!__atomic_load_n(echo.gate, __ATOMIC_RELAXED))
 			return -FI_EAGAIN;
 		echo.began_ns = clock_ns();
 	}
-	echo.counts.wrong += slot >= RING_SLOTS || seq != ++echo.seqs[slot] ||
-			     (bytes << 16 | to) != ring_mark(slot, seq) ||
-			     (uintptr_t)m->msg_iov->iov_base != (uintptr_t)echo.region + to;
+	if (imm_is_put((uint32_t)m->data) ? put_is_wrong(m) : chunk_is_wrong(m))
+		echo.counts.wrong++;
 	queue_push(&echo.completions, m->context, FI_RMA | FI_WRITE, 0);
-	queue_push(&echo.arrivals, NULL, FI_RMA | FI_REMOTE_WRITE | FI_REMOTE_CQ_DATA, data);
+	queue_push(&echo.arrivals, NULL, FI_RMA | FI_REMOTE_WRITE | FI_REMOTE_CQ_DATA, m->data);
 	if (++echo.counts.writes == RING_SLOTS && echo.gate)
 		echo.counts.send_ns = clock_ns() - echo.began_ns;
 	return 0;
@@ -111,6 +126,16 @@ static int address_insert(struct fid_av *av, const void *name, size_t count, fi_
 	return 1;
 }
 
+static struct fid_mr mr;
+
+static int memory_register(struct fid *domain, const struct fi_mr_attr *attr, uint64_t flags,
+			   struct fid_mr **out)
+{
+	(void)domain, (void)attr, (void)flags;
+	*out = &mr;
+	return 0;
+}
+
 struct endpoint *echo_open(const uint16_t links[RING_LINKS], const uint64_t *gate)
 {
 	static struct fi_ops_msg messages = {.recv = receive_post, .sendmsg = send_message};
@@ -120,9 +145,11 @@ struct endpoint *echo_open(const uint16_t links[RING_LINKS], const uint64_t *gat
 	static struct fid_ep ep = {.msg = &messages, .rma = &writes};
 	static struct fid_cq cq = {.ops = &reads};
 	static struct fid_av av = {.ops = &inserts};
-	static struct fid_mr mr;
+	static struct fi_ops_mr registrations = {.regattr = memory_register};
+	static struct fid_domain domain = {.mr = &registrations};
+	static struct fi_domain_attr domain_attr;
 	static struct fi_tx_attr tx = {.inject_size = sizeof(struct ctrl_msg)};
-	static struct fi_info info = {.tx_attr = &tx};
+	static struct fi_info info = {.tx_attr = &tx, .domain_attr = &domain_attr};
 	static const struct nic nic = {"echo", .info = &info};
 	static const struct rules rules;
 	static struct provider provider = {.name = "echo", .rules = &rules};
@@ -141,6 +168,7 @@ struct endpoint *echo_open(const uint16_t links[RING_LINKS], const uint64_t *gat
 	memset(&echo, 0, sizeof(echo));
 	echo.gate = gate;
 	f->o = (struct endpoint_opts){&provider, &nic, .region = echo.region};
+	f->domain = &domain;
 	f->av = &av;
 	f->cq = &cq;
 	f->fid = &ep;
@@ -152,6 +180,10 @@ struct endpoint *echo_open(const uint16_t links[RING_LINKS], const uint64_t *gat
 
 struct echo_counts echo_close(void)
 {
+	for (struct exposed *next; echo.endpoint.exposed; echo.endpoint.exposed = next) {
+		next = echo.endpoint.exposed->next;
+		free(echo.endpoint.exposed);
+	}
 	free(echo.endpoint.links);
 	free(echo.endpoint.due);
 	free(echo.endpoint.queues);

@@ -4,7 +4,7 @@
 #include "util/error.h"
 #include <pthread.h>
 
-static struct control control;
+static struct ring_memory memory;
 
 #if HAVE_CUDA
 #include "gpu/driver.h"
@@ -35,7 +35,7 @@ int posters_open_gpu(struct ring_window *window)
 	if (!r)
 		r = driver.cuModuleGetFunction(&kernel, module, "ring_kernel");
 	if (!r)
-		r = driver.cuMemAlloc(&device_address, sizeof(control));
+		r = driver.cuMemAlloc(&device_address, sizeof(memory));
 	if (!r)
 		r = driver.cuMemHostRegister(window, sizeof(*window), CU_MEMHOSTREGISTER_DEVICEMAP);
 	if (!r)
@@ -45,7 +45,7 @@ int posters_open_gpu(struct ring_window *window)
 
 static int kernel_run(struct transport transport, struct ring_load load)
 {
-	CUresult r = driver.cuMemcpyHtoD(device_address, &control, sizeof(control));
+	CUresult r = driver.cuMemcpyHtoD(device_address, &memory, sizeof(memory));
 
 	memcpy(&transport.comm.device_windows, &device_address, sizeof(device_address));
 	memcpy(&transport.comm.host_windows, &host_address, sizeof(host_address));
@@ -89,10 +89,10 @@ int posters_run(struct transport *transport, struct ring_load load, bool gpu)
 	uint32_t n = 0;
 	int err = 0;
 
-	memset(&control, 0, sizeof(control));
+	memory = (struct ring_memory){.end = sizeof(memory.array)};
 	if (gpu)
 		return kernel_run(*transport, load);
-	transport->comm.device_windows = (char *)&control;
+	transport->comm.device_windows = (char *)&memory;
 	for (; !err && n < load.warps; n += !err) {
 		posters[n] = (struct poster){transport, load, .id = n};
 		if ((errno = pthread_create(&posters[n].thread, NULL, thread_run, &posters[n])))

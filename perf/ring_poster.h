@@ -18,12 +18,40 @@ DEV_INLINE bool echo_await(const struct transport *t, uint32_t first_slot, uint3
 	       WAIT_DONE;
 }
 
-/* Makes room for half its slots at a time. Their number is a power of two. */
-DEV_INLINE void poster_run(const struct transport *t, struct ring_load load, uint32_t poster)
+DEV_INLINE bool puts_post(const struct transport *t, struct ring_load load, uint32_t poster)
 {
 	struct ring_window *w = (struct ring_window *)t->comm.host_windows;
+	struct ring_memory *m = (struct ring_memory *)t->comm.device_windows;
+	struct ferry_device dev;
+
+	memset(&dev, 0, sizeof(dev));
+	dev.rank = dev.ranks = dev.node_first = RING_LINKS;
+	dev.signals = 1;
+	dev.rings = own_rings(&t->comm);
+	dev.cells = w->cells;
+	dev.arrays = m->array[0];
+	dev.states = m->states;
+	dev.arrays_step = ARRAY_PAGE_BYTES;
+	dev.ends = &m->end;
+	dev.host_signals = w->put_signals[0];
+	dev.watch = own_watch(&t->comm);
+	dev.failures = &m->control.user_failures;
+	dev.fault = &w->ctrl.user_fault;
+	for (uint32_t n = 0; n < load.posts; n++) {
+		const uint32_t rank = (poster + n) % RING_LINKS;
+
+		if (!ferry_dev_put(FERRY_THREAD, &dev, rank, m->array[rank], 0, m->array[rank], 0,
+				   PUT_BYTES, 0))
+			return false;
+	}
+	return ferry_dev_wait(FERRY_THREAD, &dev, (poster + load.posts - 1) % RING_LINKS, 0,
+			      load.warps * load.lanes * load.posts / RING_LINKS);
+}
+
+/* Makes room for half its slots at a time. Their number is a power of two. */
+DEV_INLINE bool chunks_post(const struct transport *t, struct ring_load load, uint32_t poster)
+{
 	const uint32_t first_slot = poster * load.slots, half = DIV_UP(load.slots, 2);
-	uint64_t began_ns = clock_ns();
 
 	for (uint32_t n = 0; n < load.posts; n++) {
 		uint32_t slot = first_slot + (n & (load.slots - 1));
@@ -31,11 +59,20 @@ DEV_INLINE void poster_run(const struct transport *t, struct ring_load load, uin
 
 		if (seq > 1 && !(n & (half - 1)) &&
 		    !echo_await(t, first_slot, load.slots, n + half - 1 - load.slots))
-			return;
+			return false;
 		put_by_proxy(t, slot % RING_LINKS, slot / RING_LINKS, seq, mark & 0xffff,
 			     mark >> 16);
 	}
-	echo_await(t, first_slot, load.slots, load.posts - 1);
+	return echo_await(t, first_slot, load.slots, load.posts - 1);
+}
+
+DEV_INLINE void poster_run(const struct transport *t, struct ring_load load, uint32_t poster)
+{
+	struct ring_window *w = (struct ring_window *)t->comm.host_windows;
+	const uint64_t began_ns = clock_ns();
+
+	if (!(load.puts ? puts_post(t, load, poster) : chunks_post(t, load, poster)))
+		return;
 	w->ended_ns[poster] = clock_ns();
 	w->began_ns[poster] = began_ns;
 }

@@ -14,6 +14,7 @@ NEW_ROUTE, ZERO_PAD, WEIGHTED, GRADS, NEW_WEIGHTS, SUM_GRADS, NO_NODE_SUM, SUM_A
 )
 ROW_WEIGHTS, FP8_SUMS, TILED_SCALES = 1 << 10, 1 << 11, 1 << 12
 MAX_TOPK, MAX_TOKENS, MAX_EXPERTS = 32, 1 << 22, 1 << 14
+MAX_SIGNALS, NO_SIGNAL = 256, 2**32 - 1
 OPERATIONS, SIZE_RANGES = ("barrier", "route", "dispatch", "combine"), 48
 
 AllGather = ctypes.CFUNCTYPE(c_int, c_void_p, c_void_p, c_size_t, c_void_p)
@@ -44,6 +45,7 @@ class Opts(ctypes.Structure):
         (c_uint32, "masks profile traps job_rank"),
         (Poll, "poll"),
         (c_void_p, "poll_context"),
+        (c_uint32, "signals reserved"),
     )
 
 
@@ -91,7 +93,7 @@ class Dispatch(ctypes.Structure):
         (c_uint64, "out_stride_bytes out_scale_row out_scale_column out_scale_section"),
         (c_void_p, "out_ids out_weights out_sources out_places wait_ns"),
         (c_uint32, "dtype scale_dtype send_all vote"),
-        (c_void_p, "out_vote global_scale"),
+        (c_void_p, "out_vote global_scale out_ready"),
     )
 
 
@@ -106,6 +108,8 @@ class Combine(ctypes.Structure):
         (c_uint32, "send_all vote"),
         (c_void_p, "out_vote ids"),
         (c_uint32, "missing_rows format"),
+        (c_void_p, "ready"),
+        (c_uint32, "ready_rows ready_value"),
     )
 
 
@@ -153,6 +157,8 @@ def _load() -> ctypes.CDLL:
         "barrier": [group, stream],
         "array_alloc": [group, c_size_t, POINTER(c_void_p)],
         "array_free": [group, c_void_p],
+        "put": [group, c_uint32, *(c_void_p, c_uint64) * 2, c_uint64, c_uint32, stream],
+        "wait": [group, c_uint32, c_uint32, c_uint32, stream],
         "mask_query": [group, c_void_p, c_void_p, stream],
         "mask_set": [group, c_uint32, stream],
         "mask_clear": [group, stream],

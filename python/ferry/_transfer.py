@@ -27,8 +27,8 @@ Finish = Callable[[], None]
 #: Where a dispatch puts rows, scales, ids and weights. With a stride, sections may be a dimension.
 Arrivals = Sequence[Any]
 
-_DISPATCH = Struct("32s 4P 32s 2P 8x 3N 5P 16s 2P")
-_COMBINE = Struct("16s P N 5P N 2P 8s 2P 8s")
+_DISPATCH = Struct("32s 4P 32s 2P 8x 3N 5P 16s 2P 8x")
+_COMBINE = Struct("16s P N 5P N 2P 8s 2P 8s P 8s")
 _TWO_WORDS, _FOUR_WORDS, _EIGHT_WORDS = Struct("2I"), Struct("4I"), Struct("8I")
 _STEPS = Struct("4Q")
 
@@ -154,7 +154,10 @@ class Summing:
         missing_rows: int = 0,
         halves: bool = False,
         vote: bool = False,
+        ready_rows: int = 0,
+        ready_value: int = 0,
     ) -> None:
+        self._gate = _TWO_WORDS.pack(ready_rows, ready_value)
         self._halves, self._end = halves, _TWO_WORDS.pack(missing_rows, SUMMED[x.dtype])
         self._head = _FOUR_WORDS.pack(_COMBINE.size, flags, x.shape[-1], sms)
         self._x_step, self._out_step = _row_step(x), 0 if out is None else _row_step(out)
@@ -173,6 +176,7 @@ class Summing:
         grads: Tensor | None = None,
         out_grads: Tensor | None = None,
         votes: Tensor | None = None,
+        ready: Tensor | None = None,
     ) -> Finish | None:
         first, second = biases
         args = _COMBINE.pack(
@@ -191,9 +195,11 @@ class Summing:
             0 if votes is None else votes.data_ptr(),
             0 if ids is None else ids.data_ptr(),
             self._end,
+            0 if ready is None else ready.data_ptr(),
+            self._gate,
         )
         if self._halves:
-            in_use = x, out, weights, ids, biases, grads, out_grads
+            in_use = x, out, weights, ids, biases, grads, out_grads, ready
             return _send(group, lib.ferry_combine, (route, args), in_use)
         group.enqueue(lib.ferry_combine, (route, args), None)
         return None

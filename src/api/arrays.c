@@ -1,6 +1,6 @@
 /* SPDX-License-Identifier: MIT */
 /* The calls on registered arrays. Whatever goes wrong on one rank is brought to a meeting. */
-#include "api/group.h"
+#include "api/exposure.h"
 #include "util/error.h"
 #include <inttypes.h>
 #include <unistd.h>
@@ -99,9 +99,14 @@ static void *array_keep(struct comm *c, const struct heap_array *array)
 static void array_drop(struct comm *c, const struct heap_array *array)
 {
 	heap_remove(&c->heap, array);
-	/* Once there has been an array, graphs and other threads may know the addresses. */
-	if (!c->dev.arrays)
+	/* Otherwise graphs, kernels or other threads may know the addresses. */
+	if (!c->dev.arrays && !c->config.opts.signals)
 		heap_release(&c->heap);
+}
+
+static bool has_puts(const struct ferry_group *g)
+{
+	return g->comm->config.opts.signals;
 }
 
 static int alloc_check(size_t bytes, void **array)
@@ -141,6 +146,8 @@ static int array_alloc(struct ferry_group *g, size_t bytes, void **array)
 		close(a.listener);
 	if (a.own_file >= 0)
 		close(a.own_file);
+	if (has_puts(g))
+		err = array_expose(g, &a.array, err);
 	if (err)
 		array_drop(g->comm, &a.array);
 	else
@@ -163,6 +170,8 @@ static int array_free(struct ferry_group *g, void *at)
 	err = ranks_agree(&g->meetings, note, err);
 	if (!err)
 		err = meeting_attend(&g->meetings, group_drain(g));
+	if (has_puts(g))
+		err = array_withdraw(g, &array, err);
 	if (!err)
 		heap_remove(&g->comm->heap, &array);
 	return err;

@@ -67,6 +67,12 @@ static int combine_check_flags(const struct route *route, const struct ferry_com
 		return error_set(EINVAL, "FERRY_DROP needs node sums");
 	if (!node_sums && c->flags & FERRY_FP8_SUMS)
 		return error_set(EINVAL, "FERRY_FP8_SUMS needs node sums");
+	if (!c->ready && (c->ready_rows || c->ready_value))
+		return error_set(EINVAL, "ready_rows or ready_value is given without `ready`");
+	if (c->ready && !c->ready_value)
+		return error_set(EINVAL, "ready_value is 0, which any word has reached");
+	if (c->ready && !c->ready_rows && !route->stride)
+		return error_set(EINVAL, "ready_rows is 0, but the route has no stride");
 	if (c->missing_rows > route->rows)
 		return error_set(EINVAL, "missing_rows is %u, but the route's `rows` is %u",
 				 c->missing_rows, route->rows);
@@ -90,6 +96,7 @@ static int combine_check_pointers(const struct comm *comm, const struct route *r
 		{"ids", c->ids, route->id_bytes, false},
 		{"out", c->out, value_bytes, has_tokens},
 		{"out_grads", c->out_grads, 4, has_tokens && grads},
+		{"ready", c->ready, 4, false},
 		{"out_vote", c->out_vote, 4, false},
 		{"wait_ns", c->wait_ns, 8, false},
 	};
@@ -125,6 +132,16 @@ static struct chunk_request request_of(const struct comm *comm, const struct ker
 	return request;
 }
 
+static struct gate gate_of(const struct route *route, const struct ferry_combine *c)
+{
+	struct gate gate = {c->ready, c->ready_value, OR_DEFAULT(c->ready_rows, route->stride),
+			    .section_rows = OR_DEFAULT(route->stride, UINT32_MAX)};
+
+	if (c->ready)
+		gate.section_words = (uint32_t)DIV_UP((uint64_t)route->stride, gate.word_rows);
+	return gate;
+}
+
 static void combine_fill(const struct ferry_combine *c, struct chunk_request request,
 			 struct kernel_args *args)
 {
@@ -146,6 +163,7 @@ static void combine_fill(const struct ferry_combine *c, struct chunk_request req
 		.out_grads = c->out_grads,
 		.formats = {c->format, !!(c->flags & FLAG_AS_NCCL),
 			    chunking_fp8_row(&args->route, request)},
+		.gate = gate_of(&args->route, c),
 	};
 	for (int i = 0; i < BIASES; i++)
 		if (c->bias[i])

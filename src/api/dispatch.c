@@ -126,6 +126,7 @@ static int dispatch_check_pointers(const struct comm *comm, const struct ferry_d
 		{"out_weights", d->out_weights, 4, false},
 		{"out_sources", d->out_sources, 4, false},
 		{"out_places", d->out_places, 4, false},
+		{"out_ready", d->out_ready, 4, false},
 		{"out_vote", d->out_vote, 4, false},
 		{"wait_ns", d->wait_ns, 8, false},
 	};
@@ -208,6 +209,7 @@ static void dispatch_fill(const struct ferry_dispatch *d, struct kernel_args *ar
 		.out_sources = d->out_sources,
 		.out_places = d->out_places,
 		.global_scale = d->global_scale,
+		.out_ready = d->out_ready,
 	};
 	if (d->flags & FERRY_GLOBAL_IDS)
 		args->dispatch.first_out_id = args->route.first_expert;

@@ -19,12 +19,15 @@ static int proxy_start(struct ferry_group *g)
 		.windows = own_host_window(&c->windows) - c->map.local_rank * layout->bytes,
 		.local_rank = c->map.local_rank,
 		.local_ranks = c->map.local_ranks,
-		.links = c->map.net_links,
+		.links = c->map.endpoint_links,
+		.stream_links = c->map.net_links,
 		.masks = c->map.masks,
 		.regular = c->map.regular,
 		.peers = c->map.peers,
 		.back_links = c->map.back_links,
 		.timeout_ms = c->config.opts.timeout_ms,
+		.puts = c->windows.plan.puts,
+		.arrays = heap_own(&c->heap),
 	};
 
 	for (uint32_t i = 0; i < c->rails.count; i++) {

@@ -21,18 +21,14 @@ int ferry_group_abort(struct ferry_group *g)
 	return err;
 }
 
-static void net_stats(const struct comm *c, struct ferry_stats *stats)
+static void net_stats(const struct comm *c, struct ferry_nic wire, struct ferry_stats *stats)
 {
 	stats->provider = c->rails.provider.name;
 	stats->signal = c->net.immediates ? "immediate" : "message";
 	stats->gpudirect = c->net.on_gpu;
 	stats->flush = c->rails.flush;
-	for (uint32_t i = 0; i < c->rails.count; i++) {
-		struct ferry_nic nic = endpoint_count(c->net.endpoints[i]);
-
-		stats->wire_bytes += nic.bytes;
-		stats->writes += nic.writes;
-	}
+	stats->wire_bytes = wire.bytes;
+	stats->writes = wire.writes;
 }
 
 int ferry_group_stats(struct ferry_group *g, struct ferry_stats *stats)
@@ -58,7 +54,7 @@ int ferry_group_stats(struct ferry_group *g, struct ferry_stats *stats)
 		.lapses = __atomic_load_n(&g->health.lapses, __ATOMIC_RELAXED),
 	};
 	if (g->comm->rails.count)
-		net_stats(g->comm, stats);
+		net_stats(g->comm, proxy_count(g->proxy), stats);
 	return 0;
 }
 

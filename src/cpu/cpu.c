@@ -2,11 +2,12 @@
 /*
  * A CPU rank: the kernels, compiled for threads. The caller is one coop, and helpers are the rest.
  */
-#include "cpu/arrays.h"
 #include "kernel/echo.h"
 #include "kernel/kernel.h"
+#include "kernel/puts.h"
 #include "proto/device.h"
 #include "util/error.h"
+#include "util/interrupt.h"
 #include "util/share.h"
 #include <pthread.h>
 #include <semaphore.h>
@@ -115,6 +116,25 @@ static int cpu_launch(struct device *d, const struct kernel_args *args, void *st
 	for (uint32_t i = 0; i < helpers; i++)
 		helper_await(c);
 	return 0;
+}
+
+static int cpu_put(struct device *d, const struct put_args *args, uint32_t blocks, void *stream)
+{
+	(void)d, (void)stream;
+	for (uint32_t block = 0; block < blocks; block++)
+		put_run(args, block, blocks);
+	return 0;
+}
+
+uint64_t ferry_cpu_clock_ns(void)
+{
+	return clock_ns();
+}
+
+void ferry_cpu_idle(uint32_t spins)
+{
+	interrupt_poll();
+	clock_idle(spins);
 }
 
 static int cpu_create(struct device *d, uint64_t bytes, uint32_t count, char **base, int *fd)
@@ -254,15 +274,11 @@ int cpu_open(uint32_t threads, struct device **out)
 		.dmabuf = cpu_dmabuf,
 		.reaches = cpu_reaches,
 		.launch = cpu_launch,
+		.put = cpu_put,
 		.may_wait = cpu_may_wait,
 		.wait = cpu_wait,
 		.counters_create = cpu_counters_create,
 		.counters_fetch = cpu_counters_fetch,
-		.reserve = cpu_reserve,
-		.unreserve = cpu_unreserve,
-		.array_make = cpu_array_make,
-		.array_map = cpu_array_map,
-		.array_unmap = cpu_array_unmap,
 		.drain = cpu_drain,
 		.close = cpu_close,
 	};

@@ -257,6 +257,8 @@ static void objects_close(struct endpoint *ep)
 		object_close(ep->fid);
 	for (enum region region = 0; region < REGIONS; region++)
 		object_close(ep->mr[region]);
+	while (ep->exposed)
+		exposed_close(ep, ep->exposed);
 	if (bound)
 		object_close(ep->fid);
 	object_close(ep->cq);

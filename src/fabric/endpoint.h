@@ -1,7 +1,7 @@
 /* SPDX-License-Identifier: MIT */
 /*
- * One libfabric endpoint on one NIC, and one region that peers write to. A write carries 32 bits of
- * immediate data, which the peer gets once the write is in place. A control message has a small
+ * One libfabric endpoint on one NIC, and the regions that peers write to. A write carries 32 bits
+ * of immediate data, which the peer gets once the write is in place. A control message has a small
  * payload. Nothing is ordered. Whoever has not been given the endpoint's address, with its key and
  * its secret, is ignored.
  */
@@ -24,7 +24,7 @@ struct endpoint;
 struct endpoint_opts {
 	const struct provider *provider; /* must outlive the endpoint, as must the NIC */
 	const struct nic *nic;
-	char *region; /* whole pages; a flush reads the last word, so leave that alone */
+	char *region; /* whole pages, whose last two words are the endpoint's own */
 	uint64_t bytes;
 	uint64_t recv_buffers_at; /* writes come from before this, and go to the rest */
 	uint64_t smallest_write, largest_write;
@@ -63,6 +63,29 @@ void endpoint_close(struct endpoint *ep);
 
 /* ---- One thread at a time may call the rest. ---- */
 
+/* More memory for writes to come from, and perhaps to go to. */
+struct exposure {
+	char *at;
+	uint64_t bytes;
+	int gpu, dmabuf; /* as in the options */
+	bool is_target;
+};
+
+/* How a peer names a byte of it. */
+struct remote_place {
+	uint64_t key, address;
+};
+
+struct exposed;
+
+/* These two may call CUDA, so a GPU's context must be current. Closing withdraws what is left. */
+int endpoint_expose(struct endpoint *ep, struct exposure what, struct exposed **out,
+		    struct remote_place *start);
+void endpoint_withdraw(struct endpoint *ep, struct exposed *exposed);
+
+/* A word at a link's peer, which anything may be written to. */
+struct remote_place endpoint_spare_word(const struct endpoint *ep, uint32_t link);
+
 /* A rank whose handshake is missing, or -1. After connect, poll until there is none. */
 int endpoint_awaited(const struct endpoint *ep);
 
@@ -72,6 +95,8 @@ struct endpoint_listener {
 	/* Optional: gets a link's failure, with the last error set, and the other links go on. */
 	void (*failed)(void *context, uint32_t link, int code);
 	void *context;
+	/* The source of an endpoint_put() has been read. */
+	void (*sent)(void *context, uint32_t cookie);
 };
 
 void endpoint_listen(struct endpoint *ep, struct endpoint_listener listener);
@@ -83,6 +108,14 @@ struct ctrl_payload {
 	bool is_traffic; /* it counts in the statistics */
 };
 
+/* A write between exposed regions. */
+struct write {
+	char *from;
+	const struct exposed *source;
+	struct remote_place to;
+	uint32_t cookie;
+};
+
 /*
  * These add to a batch, which the next poll ends. They return -EAGAIN until a poll has made room. A
  * link has only its share of that, so a dead one blocks no other. A control message's failure is
@@ -90,6 +123,7 @@ struct ctrl_payload {
  */
 int endpoint_write(struct endpoint *ep, uint32_t imm_data, uint64_t from, uint64_t to,
 		   uint64_t bytes);
+int endpoint_put(struct endpoint *ep, uint32_t imm_data, const struct write *write, uint64_t bytes);
 int endpoint_ctrl_send(struct endpoint *ep, uint32_t link, struct ctrl_payload payload);
 
 /* Gives up the imm_data that have yet to leave for a link. */

@@ -89,6 +89,8 @@ static int op_complete(struct endpoint *ep, struct op *op)
 		return message_read(ep, &op->msg);
 	if (op->kind == OP_WRITE && !ep->peers.immediates)
 		imm_data_queue(ep, op->imm_data);
+	if (op->kind == OP_WRITE && op->write.source && ep->listener.sent)
+		ep->listener.sent(ep->listener.context, op->write.cookie);
 	if (op->kind == OP_FLUSH) {
 		ep->flushed = ep->flushing;
 		ep->flush_pending = false;

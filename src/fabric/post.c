@@ -91,9 +91,9 @@ static ssize_t write_post(struct endpoint *ep, struct op *op, uint64_t more)
 	const uint32_t at_peer =
 		with_link(op->imm_data, ep->peers.back_links[link_of(op->imm_data)]);
 	const uint64_t data = at_peer ^ immediate_seal(ep, l);
-	void *desc = fi_mr_desc(ep->mr[REGION_SEND]);
-	const struct iovec source = {ep->o.region + op->write.from, op->bytes};
-	const struct fi_rma_iov target = {l->base + op->write.to, op->bytes, l->key};
+	void *desc = fi_mr_desc(op->write.source ? op->write.source->mr : ep->mr[REGION_SEND]);
+	const struct iovec source = {op->write.from, op->bytes};
+	const struct fi_rma_iov target = {op->write.to.address, op->bytes, op->write.to.key};
 	const struct fi_msg_rma write = {&source, &desc, 1, l->address, &target, 1, op, data};
 
 	/* A plain completion can precede the data. */
@@ -102,7 +102,7 @@ static ssize_t write_post(struct endpoint *ep, struct op *op, uint64_t more)
 	if (!ep->o.provider->rules->cassini)
 		return fi_writemsg(ep->fid, &write, FI_COMPLETION | FI_REMOTE_CQ_DATA | more);
 	return fi_writedata(more ? ep->with_more : ep->fid, source.iov_base, op->bytes, desc, data,
-			    l->address, target.addr, l->key, op);
+			    l->address, target.addr, target.key, op);
 }
 
 static ssize_t message_post(struct endpoint *ep, struct op *op, uint64_t more)

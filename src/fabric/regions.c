@@ -3,6 +3,7 @@
 #include "fabric/state.h"
 #include "util/error.h"
 #include <inttypes.h>
+#include <stdlib.h>
 #include <sys/mman.h>
 #include <sys/random.h>
 #include <unistd.h>
@@ -28,15 +29,16 @@ int secret_make(uint64_t *secret)
 struct memory {
 	char *at;
 	uint64_t bytes, access;
-	bool in_region; /* and so where the options say */
+	const struct exposure *within; /* or NULL for the endpoint's own host memory */
 };
 
 /* Returns libfabric's result. A provider that chooses its own keys ignores `key`. */
 static int memory_register(struct endpoint *ep, struct memory m, uint64_t key, struct fid_mr **mr)
 {
 	const struct fi_domain_attr *domain = ep->o.nic->info->domain_attr;
-	const struct dmabuf file = {ep->o.dmabuf, m.in_region ? (uint64_t)(m.at - ep->o.region) : 0,
-				    m.bytes, ep->o.region};
+	const struct exposure whole =
+		m.within ? *m.within : (struct exposure){m.at, .gpu = -1, .dmabuf = -1};
+	const struct dmabuf file = {whole.dmabuf, (uint64_t)(m.at - whole.at), m.bytes, whole.at};
 	const struct iovec range = {m.at, m.bytes};
 	/* From API 1.20 libfabric reads further than older headers say. */
 	struct {
@@ -47,12 +49,12 @@ static int memory_register(struct endpoint *ep, struct memory m, uint64_t key, s
 
 	if (domain->mr_key_size && domain->mr_key_size < sizeof(key))
 		padded.attr.requested_key >>= 8 * (sizeof(key) - domain->mr_key_size);
-	if (m.in_region && ep->o.gpu >= 0) {
+	if (whole.gpu >= 0) {
 		padded.attr.iface = FI_HMEM_CUDA;
-		padded.attr.device.cuda = ep->o.gpu;
+		padded.attr.device.cuda = whole.gpu;
 	}
 	padded.attr.mr_iov = (const struct iovec *)&file;
-	if (m.in_region && file.fd >= 0 && rules_take_dmabuf(ep->o.provider->rules))
+	if (file.fd >= 0 && rules_take_dmabuf(ep->o.provider->rules))
 		result = fi_mr_regattr(ep->domain, &padded.attr, MR_DMABUF, mr);
 	padded.attr.mr_iov = &range;
 	if (result)
@@ -67,21 +69,21 @@ static int memory_register(struct endpoint *ep, struct memory m, uint64_t key, s
 	return result;
 }
 
-static int region_open(struct endpoint *ep, enum region region, struct memory m)
+static int region_open(struct endpoint *ep, struct fid_mr **mr, struct memory m)
 {
 	uint64_t key;
 	int err = secret_make(&key), result;
 
 	if (err)
 		return err;
-	result = memory_register(ep, m, key, &ep->mr[region]);
-	if (m.in_region && ep->o.gpu >= 0 &&
+	result = memory_register(ep, m, key, mr);
+	if (m.within && m.within->gpu >= 0 &&
 	    endpoint_check(ep, result, "register GPU memory",
 			   "it needs dmabuf or nvidia-peermem, and a libfabric that was built with "
 			   "CUDA and finds libcudart.so and libcuda.so, without version numbers"))
 		return -ENODIRECT;
 	return endpoint_check(ep, result,
-			      m.in_region ? "register the window" : "register host memory",
+			      m.at == ep->o.region ? "register the window" : "register host memory",
 			      "is ulimit -l unlimited?");
 }
 
@@ -109,7 +111,7 @@ static int ops_open(struct endpoint *ep)
 		return error_memory();
 	madvise(pages, bytes, MADV_DONTFORK);
 	endpoint_stock(ep, pages);
-	return region_open(ep, REGION_OPS, (struct memory){pages, bytes, access, false});
+	return region_open(ep, &ep->mr[REGION_OPS], (struct memory){pages, bytes, access, NULL});
 }
 
 /* How a remote access names the first byte of a registration. */
@@ -120,15 +122,16 @@ static uint64_t remote_start(const struct endpoint *ep, const char *at)
 
 static int buffers_open(struct endpoint *ep)
 {
+	const struct exposure window = {ep->o.region, ep->o.bytes, ep->o.gpu, ep->o.dmabuf, true};
 	const uint64_t flush_at = ep->o.bytes - sizeof(uint32_t);
-	const struct memory send_buffers = {ep->o.region, ep->o.recv_buffers_at, FI_WRITE, true};
+	const struct memory send_buffers = {ep->o.region, ep->o.recv_buffers_at, FI_WRITE, &window};
 	/* Where efa emulates a write, its target reads it in, and older releases want FI_RECV for
 	 * that. */
 	const struct memory recv_buffers = {ep->o.region + ep->o.recv_buffers_at,
 					    flush_at - ep->o.recv_buffers_at,
-					    FI_REMOTE_WRITE | FI_RECV, true};
+					    FI_REMOTE_WRITE | FI_RECV, &window};
 	const struct memory flush = {ep->o.region + flush_at, sizeof(uint32_t), FI_REMOTE_READ,
-				     true};
+				     &window};
 	size_t most = ep->o.nic->info->ep_attr->max_msg_size;
 	int err;
 
@@ -137,11 +140,11 @@ static int buffers_open(struct endpoint *ep)
 				 "provider %s takes %zu bytes a write, and this window's can have "
 				 "%" PRIu64 ": lower FERRY_WINDOW_BYTES",
 				 ep->o.provider->name, most, ep->o.largest_write);
-	err = region_open(ep, REGION_SEND, send_buffers);
+	err = region_open(ep, &ep->mr[REGION_SEND], send_buffers);
 	if (!err)
-		err = region_open(ep, REGION_RECV, recv_buffers);
+		err = region_open(ep, &ep->mr[REGION_RECV], recv_buffers);
 	if (!err && ep->o.flush)
-		err = region_open(ep, REGION_FLUSH, flush);
+		err = region_open(ep, &ep->mr[REGION_FLUSH], flush);
 	if (err)
 		return err;
 	ep->self.key = fi_mr_key(ep->mr[REGION_RECV]);
@@ -158,4 +161,53 @@ int regions_open(struct endpoint *ep)
 	int err = ops_open(ep);
 
 	return err ? err : buffers_open(ep);
+}
+
+struct remote_place endpoint_spare_word(const struct endpoint *ep, uint32_t link)
+{
+	const struct link *l = &ep->links[link];
+
+	return (struct remote_place){l->key, l->base + ep->o.bytes - 2 * sizeof(uint32_t)};
+}
+
+void exposed_close(struct endpoint *ep, struct exposed *exposed)
+{
+	struct exposed **at = &ep->exposed;
+
+	while (*at != exposed)
+		at = &(*at)->next;
+	*at = exposed->next;
+	if (exposed->mr)
+		fi_close(&exposed->mr->fid);
+	free(exposed);
+}
+
+int endpoint_expose(struct endpoint *ep, struct exposure what, struct exposed **out,
+		    struct remote_place *start)
+{
+	const uint64_t access = FI_WRITE | (what.is_target ? FI_REMOTE_WRITE | FI_RECV : 0);
+	struct exposed *exposed = calloc(1, sizeof(*exposed));
+	int err;
+
+	if (!exposed)
+		return error_memory();
+	exposed->next = ep->exposed;
+	ep->exposed = exposed;
+	pthread_mutex_lock(&library_lock);
+	err = region_open(ep, &exposed->mr, (struct memory){what.at, what.bytes, access, &what});
+	if (err)
+		exposed_close(ep, exposed);
+	pthread_mutex_unlock(&library_lock);
+	if (err)
+		return -EIO;
+	*start = (struct remote_place){fi_mr_key(exposed->mr), remote_start(ep, what.at)};
+	*out = exposed;
+	return 0;
+}
+
+void endpoint_withdraw(struct endpoint *ep, struct exposed *exposed)
+{
+	pthread_mutex_lock(&library_lock);
+	exposed_close(ep, exposed);
+	pthread_mutex_unlock(&library_lock);
 }

@@ -24,7 +24,7 @@ static bool link_is_full(const struct endpoint *ep, const struct link *l)
 	return peer_has_no_room || queue_could_overflow || share_is_used;
 }
 
-static int write_submit(struct endpoint *ep, uint32_t imm_data, uint64_t from, uint64_t to,
+static int write_submit(struct endpoint *ep, uint32_t imm_data, const struct write *write,
 			uint64_t bytes)
 {
 	struct link *l = &ep->links[link_of(imm_data)];
@@ -38,8 +38,7 @@ static int write_submit(struct endpoint *ep, uint32_t imm_data, uint64_t from, u
 	if (!op)
 		return -EAGAIN;
 	op->bytes = bytes;
-	op->write.from = from;
-	op->write.to = to;
+	op->write = *write;
 	err = op_submit(ep, op);
 	if (err)
 		return err;
@@ -50,16 +49,24 @@ static int write_submit(struct endpoint *ep, uint32_t imm_data, uint64_t from, u
 	return 0;
 }
 
-int endpoint_write(struct endpoint *ep, uint32_t imm_data, uint64_t from, uint64_t to,
-		   uint64_t bytes)
+int endpoint_put(struct endpoint *ep, uint32_t imm_data, const struct write *write, uint64_t bytes)
 {
 	struct link *l = &ep->links[link_of(imm_data)];
-	int err = write_submit(ep, imm_data, from, to, bytes);
+	int err = write_submit(ep, imm_data, write, bytes);
 
 	if (err == -EAGAIN && !l->refused)
 		counter_add(&ep->counts.retries, 1);
 	l->refused = err == -EAGAIN;
 	return err;
+}
+
+int endpoint_write(struct endpoint *ep, uint32_t imm_data, uint64_t from, uint64_t to,
+		   uint64_t bytes)
+{
+	const struct link *l = &ep->links[link_of(imm_data)];
+	const struct write write = {ep->o.region + from, .to = {l->key, l->base + to}};
+
+	return endpoint_put(ep, imm_data, &write, bytes);
 }
 
 /* ---- Control messages ---- */

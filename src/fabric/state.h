@@ -43,6 +43,11 @@ enum region {
 	REGIONS,
 };
 
+struct exposed {
+	struct fid_mr *mr;
+	struct exposed *next;
+};
+
 enum op_kind {
 	OP_WRITE,
 	OP_MESSAGE,
@@ -66,9 +71,7 @@ struct op {
 	uint64_t bytes;
 	union {
 		struct ctrl_msg msg;
-		struct {
-			uint64_t from, to;
-		} write;
+		struct write write; /* with no source if it is from the send buffers */
 	};
 };
 
@@ -99,6 +102,7 @@ struct endpoint {
 	struct fid_ep *fid;
 	struct fid_ep *with_more; /* cxi takes immediates only in a call that has no flags */
 	struct fid_mr *mr[REGIONS];
+	struct exposed *exposed;
 	struct link self;
 	uint64_t flush_key, flush_address;
 
@@ -200,6 +204,7 @@ int endpoint_check(const struct endpoint *ep, ssize_t result, const char *what, 
 
 int secret_make(uint64_t *secret);
 int regions_open(struct endpoint *ep);
+void exposed_close(struct endpoint *ep, struct exposed *exposed); /* with the library's lock */
 
 /* Takes as many operations as the endpoint has sends and receives. */
 void endpoint_stock(struct endpoint *ep, struct op *ops);

@@ -1,6 +1,7 @@
 /* SPDX-License-Identifier: MIT */
 /* The memory of a GPU's registered arrays. Nothing here touches a stream. */
 #include "gpu/gpu.h"
+#include "util/error.h"
 #include <unistd.h>
 
 /* In CUDA's default mode, a call that allocates may spoil a capture, of this thread or another. */
@@ -19,7 +20,7 @@ static int relaxed_leave(CUstreamCaptureMode callers, CUresult result, const cha
 	return context_leave(result, what);
 }
 
-int gpu_reserve(struct device *d, uint64_t bytes, char **base)
+static int gpu_reserve(struct device *d, uint64_t bytes, char **base)
 {
 	const CUstreamCaptureMode mode = relaxed_enter(d);
 	CUdeviceptr address = 0;
@@ -30,7 +31,7 @@ int gpu_reserve(struct device *d, uint64_t bytes, char **base)
 	return relaxed_leave(mode, r, "reserve addresses for the node's arrays");
 }
 
-void gpu_unreserve(struct device *d, char *base, uint64_t bytes)
+static void gpu_unreserve(struct device *d, char *base, uint64_t bytes)
 {
 	const CUstreamCaptureMode mode = relaxed_enter(d);
 
@@ -69,7 +70,7 @@ static CUresult memory_share(const struct gpu *g, char *at, uint64_t bytes,
 	return r;
 }
 
-int gpu_array_make(struct device *d, char *at, uint64_t bytes, int *fd)
+static int gpu_array_make(struct device *d, char *at, uint64_t bytes, int *fd)
 {
 	const struct gpu *g = (struct gpu *)d;
 	const CUstreamCaptureMode mode = relaxed_enter(d);
@@ -83,7 +84,7 @@ int gpu_array_make(struct device *d, char *at, uint64_t bytes, int *fd)
 	return relaxed_leave(mode, r, "allocate an array in GPU memory");
 }
 
-int gpu_array_map(struct device *d, char *at, uint64_t bytes, int fd)
+static int gpu_array_map(struct device *d, char *at, uint64_t bytes, int fd)
 {
 	const CUstreamCaptureMode mode = relaxed_enter(d);
 	CUmemGenericAllocationHandle memory;
@@ -97,10 +98,39 @@ int gpu_array_map(struct device *d, char *at, uint64_t bytes, int fd)
 	return relaxed_leave(mode, r, "map the array of another rank of this node");
 }
 
-void gpu_array_unmap(struct device *d, char *at, uint64_t bytes)
+static void gpu_array_unmap(struct device *d, char *at, uint64_t bytes)
 {
 	const CUstreamCaptureMode mode = relaxed_enter(d);
 
 	driver.cuMemUnmap((CUdeviceptr)at, bytes);
 	relaxed_leave(mode, CUDA_SUCCESS, NULL);
+}
+
+/* These work inside a stream capture. */
+const struct array_ops gpu_arrays = {
+	.reserve = gpu_reserve,
+	.unreserve = gpu_unreserve,
+	.make = gpu_array_make,
+	.map = gpu_array_map,
+	.unmap = gpu_array_unmap,
+};
+
+int gpu_array_pin(struct device *d, char *at, uint64_t bytes)
+{
+	const struct gpu *g = (struct gpu *)d;
+
+	if (!attribute_of(g, CU_DEVICE_ATTRIBUTE_CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM))
+		return error_set(ENOTSUP,
+				 "without GPUDirect, puts need their arrays in host memory, "
+				 "and this GPU cannot use the host's addresses");
+	context_enter(d);
+	return context_leave(driver.cuMemHostRegister(at, bytes, CU_MEMHOSTREGISTER_DEVICEMAP),
+			     "pin an array in host memory");
+}
+
+void gpu_array_unpin(struct device *d, char *at)
+{
+	context_enter(d);
+	driver.cuMemHostUnregister(at);
+	context_leave(CUDA_SUCCESS, NULL);
 }

@@ -181,8 +181,8 @@ static void gpu_close(struct device *d)
 	for (enum build build = 0; build < BUILDS; build++)
 		if (g->builds[build].module)
 			driver.cuModuleUnload(g->builds[build].module);
-	if (g->echo_module)
-		driver.cuModuleUnload(g->echo_module);
+	if (g->common)
+		driver.cuModuleUnload(g->common);
 	context_leave(CUDA_SUCCESS, NULL);
 	driver.cuDevicePrimaryCtxRelease(g->handle);
 	free(g);
@@ -280,15 +280,14 @@ int gpu_open(int32_t id, enum build least, struct device **out)
 		.dmabuf = gpu_dmabuf,
 		.reaches = gpu_reaches,
 		.launch = gpu_launch,
+		.put = gpu_put,
 		.may_wait = gpu_may_wait,
 		.wait = gpu_wait,
 		.counters_create = gpu_counters_create,
 		.counters_fetch = gpu_counters_fetch,
-		.reserve = gpu_reserve,
-		.unreserve = gpu_unreserve,
-		.array_make = gpu_array_make,
-		.array_map = gpu_array_map,
-		.array_unmap = gpu_array_unmap,
+		.arrays = &gpu_arrays,
+		.array_pin = gpu_array_pin,
+		.array_unpin = gpu_array_unpin,
 		.drain = gpu_drain,
 		.close = gpu_close,
 	};

@@ -20,8 +20,8 @@ struct gpu {
 	CUdevice handle;
 	CUcontext context;	       /* the primary one, which CUDA's runtime uses too */
 	struct kernels builds[BUILDS]; /* only those that the group can use are loaded */
-	CUmodule echo_module;
-	CUfunction echo;
+	CUmodule common;
+	CUfunction echo, put;
 	CUmemAllocationProp memory;
 	CUdeviceptr windows;
 	CUmemGenericAllocationHandle
@@ -66,16 +66,15 @@ static inline int attribute_of(const struct gpu *g, CUdevice_attribute attribute
 /* launch.c */
 int kernels_load(struct gpu *g, enum build least);
 int gpu_launch(struct device *d, const struct kernel_args *args, void *stream);
+int gpu_put(struct device *d, const struct put_args *args, uint32_t blocks, void *stream);
 int gpu_echo(struct device *d, uint32_t own);
 int gpu_may_wait(struct device *d, void *stream);
 int gpu_wait(struct device *d, void *stream, const uint64_t *word);
 
 /* arrays.c */
-int gpu_reserve(struct device *d, uint64_t bytes, char **base);
-void gpu_unreserve(struct device *d, char *base, uint64_t bytes);
-int gpu_array_make(struct device *d, char *at, uint64_t bytes, int *fd);
-int gpu_array_map(struct device *d, char *at, uint64_t bytes, int fd);
-void gpu_array_unmap(struct device *d, char *at, uint64_t bytes);
+extern const struct array_ops gpu_arrays;
+int gpu_array_pin(struct device *d, char *at, uint64_t bytes);
+void gpu_array_unpin(struct device *d, char *at);
 
 /* counters.c */
 int gpu_counters_create(struct device *d, struct counters **own, struct counters **copy);

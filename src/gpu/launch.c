@@ -10,7 +10,7 @@ enum {
 	POLLS_PER_QUERY = 16384
 };
 
-/* kernels.cu and echo.cu, as nvcc compiled them. */
+/* kernels.cu and common.cu, as nvcc compiled them. */
 #define IMAGE(build)                                                                               \
 	__asm__(".pushsection .rodata\n.balign 16\nkernels_" #build ": .incbin \"kernels-" #build  \
 		".fatbin\"\n.popsection");                                                         \
@@ -20,7 +20,7 @@ IMAGE(profiled);
 IMAGE(long);
 IMAGE(full);
 IMAGE(converting);
-IMAGE(echo);
+IMAGE(common);
 
 static CUresult kernel_find(CUfunction *kernel, CUmodule module, const char *name)
 {
@@ -110,9 +110,11 @@ int kernels_load(struct gpu *g, enum build least)
 	if (!r && least != BUILD_FULL)
 		r = build_load(&g->builds[least], least);
 	if (!r)
-		r = driver.cuModuleLoadData(&g->echo_module, kernels_echo);
+		r = driver.cuModuleLoadData(&g->common, kernels_common);
 	if (!r)
-		r = driver.cuModuleGetFunction(&g->echo, g->echo_module, "ferry_echo_kernel");
+		r = driver.cuModuleGetFunction(&g->echo, g->common, "ferry_echo_kernel");
+	if (!r)
+		r = driver.cuModuleGetFunction(&g->put, g->common, "ferry_put_kernel");
 	err = context_leave(r, "load the kernels");
 	if (err)
 		return load_explain(g, r, err);
@@ -148,6 +150,17 @@ int gpu_launch(struct device *d, const struct kernel_args *args, void *stream)
 	if (!r)
 		r = kernel_launch(g, args, stream);
 	return context_leave(r, "launch a kernel");
+}
+
+int gpu_put(struct device *d, const struct put_args *args, uint32_t blocks, void *stream)
+{
+	const struct gpu *g = context_enter(d);
+	const uint32_t threads = args->is_local && args->bytes ? BLOCK_THREADS : 1;
+	void *parameters[] = {(void *)args};
+
+	return context_leave(driver.cuLaunchKernel(g->put, blocks, 1, 1, threads, 1, 1, 0, stream,
+						   parameters, NULL),
+			     "launch a kernel");
 }
 
 int gpu_echo(struct device *d, uint32_t own)

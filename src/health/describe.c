@@ -28,9 +28,13 @@ const char *const call_kind_names[COLLECTIVE_KINDS] = {
 };
 
 const char *const wait_names[FAULT_CODES] = {
-	[FAULT_WAIT_HEADER] = "make this call",	   [FAULT_WAIT_ROWS] = "send its tokens",
-	[FAULT_WAIT_SUMS] = "send its sums",	   [FAULT_WAIT_CREDIT] = "take what it was sent",
+	[FAULT_WAIT_HEADER] = "make this call",
+	[FAULT_WAIT_ROWS] = "send its tokens",
+	[FAULT_WAIT_SUMS] = "send its sums",
+	[FAULT_WAIT_CREDIT] = "take what it was sent",
 	[FAULT_WAIT_SELF] = "finish its own work",
+	[FAULT_WAIT_SIGNAL] = "raise its signal",
+	[FAULT_WAIT_ARRAY] = "allocate or free its array",
 };
 
 static const char *const cause_names[CAUSES] = {
@@ -95,6 +99,22 @@ int bad_route_describe(enum fault_code code)
 	if (code == FAULT_SHORT)
 		return error_set(EINVAL, "x ends before the last row that its route has filled");
 	return error_set(EINVAL, "recv_part was not filled by a dispatch with this many rows");
+}
+
+int bad_put_describe(enum fault_code code, uint64_t value, uint64_t bytes, uint32_t ranks)
+{
+	if (code == FAULT_RANK)
+		return error_set(EINVAL, "rank is %" PRIu64 ", but the group has %u", value, ranks);
+	if (code == FAULT_SIGNAL && !bytes)
+		return error_set(EINVAL,
+				 "the group has no signals: create it with some to put or wait");
+	if (code == FAULT_SIGNAL)
+		return error_set(EINVAL, "signal is %" PRIu64 ", but the group has %" PRIu64, value,
+				 bytes);
+	return error_set(ERANGE,
+			 "a put's %s of %" PRIu64 " bytes at offset %" PRIu64
+			 " is not within one registered array",
+			 code == FAULT_SOURCE ? "source" : "target", bytes, value);
 }
 
 int exclusion_describe(const struct health_opts *o, uint32_t excluders)
@@ -242,6 +262,12 @@ static int deed_describe(const struct health_opts *o, const struct fault *f)
 	case FAULT_UNFILLED:
 	case FAULT_SHORT:
 		return bad_call(bad_route_describe(f->code));
+	case FAULT_RANK:
+	case FAULT_SIGNAL:
+	case FAULT_SOURCE:
+	case FAULT_TARGET:
+		return bad_call(
+			bad_put_describe(f->code, d->put.value, d->put.bytes, o->map->ranks));
 	case FAULT_LATE_ID:
 		return bad_call(error_set(EINVAL,
 					  "its combine names expert %" PRId64

@@ -12,6 +12,17 @@ static struct fault fault_here(const struct health *h, enum fault_code code)
 	return (struct fault){.culprit = rank, .witness = rank, .code = code};
 }
 
+static struct fault user_fault(const struct health *h)
+{
+	const struct ferry_fault *told = &h->ctrl->user_fault;
+	struct fault fault = fault_here(h, (enum fault_code)told->code);
+
+	fault.culprit = (uint16_t)told->culprit;
+	fault.detail.put.value = told->value;
+	fault.detail.put.bytes = told->bytes;
+	return fault;
+}
+
 /* What the kernels or the proxy have met. Its code is FAULT_NONE if they are well. */
 static struct fault own_fault(const struct health *h)
 {
@@ -19,6 +30,9 @@ static struct fault own_fault(const struct health *h)
 	if (__atomic_load_n(&h->ctrl->faulted, __ATOMIC_ACQUIRE) &&
 	    h->ctrl->fault.code != FAULT_ABORTED)
 		return h->ctrl->fault;
+	/* And with that in ferry_fail(). */
+	if (__atomic_load_n(&h->ctrl->user_fault.is_set, __ATOMIC_ACQUIRE))
+		return user_fault(h);
 	for (uint32_t rail = 0; rail < h->o.rails; rail++) {
 		struct fault fault = fault_here(h, FAULT_NIC);
 

@@ -70,6 +70,31 @@ static uint32_t supplier_of(const struct rank_map *map, uint32_t rank, enum faul
 	return rank;
 }
 
+static void wait_note(struct peer_health *peer, uint64_t ns, enum fault_code code)
+{
+	if (ns <= peer->waited_ns)
+		return;
+	peer->waited_ns = ns;
+	peer->waited_for = code;
+}
+
+/* A put that stays holds up its rail, though no kernel need be waiting for it. */
+static void puts_observe(struct watchdog *w)
+{
+	for (uint32_t rail = 0; rail < w->health->o.rails; rail++) {
+		const struct oldest oldest = proxy_oldest(w->health->o.proxy, rail);
+		const struct oldest before = w->oldest[rail].seen;
+
+		w->oldest[rail].seen = oldest;
+		if (oldest.put_to < 0 || before.put_to != oldest.put_to ||
+		    before.position != oldest.position)
+			w->oldest[rail].since_ns = w->seen.now_ns;
+		else
+			wait_note(peer_of(w, (uint32_t)oldest.put_to),
+				  w->seen.now_ns - w->oldest[rail].since_ns, FAULT_WAIT_CREDIT);
+	}
+}
+
 uint64_t waits_read(struct watchdog *w)
 {
 	const struct rank_map *map = w->health->o.map;
@@ -82,18 +107,14 @@ uint64_t waits_read(struct watchdog *w)
 		/* Relaxed: a wait vouches for nothing. */
 		uint64_t wait = __atomic_load_n(&peer_state_of(w->health->ctrl, rank)->wait,
 						__ATOMIC_RELAXED);
-		struct peer_health *peer;
 
-		if (!wait)
-			continue;
-		peer = peer_of(w, supplier_of(map, rank, wait_unpack_code(wait)));
-		if (wait_unpack_ns(wait) <= peer->waited_ns)
-			continue;
-		peer->waited_ns = wait_unpack_ns(wait);
-		peer->waited_for = wait_unpack_code(wait);
-		if (peer != &w->seen.self)
-			longest_ns = MAX(longest_ns, peer->waited_ns);
+		if (wait)
+			wait_note(peer_of(w, supplier_of(map, rank, wait_unpack_code(wait))),
+				  wait_unpack_ns(wait), wait_unpack_code(wait));
 	}
+	puts_observe(w);
+	for_each_peer (peer, &w->seen)
+		longest_ns = MAX(longest_ns, peer->waited_ns);
 	return longest_ns;
 }
 

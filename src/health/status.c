@@ -53,6 +53,7 @@ static void wait_show(const struct watchdog *w, struct status *s)
 void status_publish(const struct watchdog *w)
 {
 	struct health *h = w->health;
+	const struct ferry_nic wire = proxy_count(h->o.proxy);
 	struct status s;
 
 	memset(&s, 0, sizeof(s));
@@ -67,12 +68,8 @@ void status_publish(const struct watchdog *w)
 		if (mask_load(h->ctrl, peer->rank) != MASK_NONE)
 			s.masked[peer->rank / 64] |= UINT64_C(1) << peer->rank % 64;
 	s.lapses = __atomic_load_n(&h->lapses, __ATOMIC_RELAXED);
-	for (uint32_t rail = 0; rail < h->o.rails; rail++) {
-		const struct ferry_nic nic = proxy_rail_count(h->o.proxy, rail);
-
-		s.wire_bytes += nic.bytes;
-		s.writes += nic.writes;
-	}
+	s.wire_bytes = wire.bytes;
+	s.writes = wire.writes;
 	if (health_culprit(h) >= 0 && health_check(h))
 		snprintf(s.failure, sizeof(s.failure), "%s", ferry_last_error());
 	else

@@ -64,7 +64,7 @@ static void writes_judge(struct watchdog *w)
 	const struct fault *failed = &w->write.fault;
 	struct fault fault;
 
-	for (uint32_t link = 0; link < o->map->net_links; link++) {
+	for (uint32_t link = 0; link < o->map->endpoint_links; link++) {
 		for (uint32_t rail = 0; rail < o->rails; rail++) {
 			int error = proxy_take_write_error(o->proxy, rail, link);
 
@@ -243,10 +243,10 @@ static void peers_list(struct watchdog *w, const struct health_opts *o)
 		.masks = map->masks,
 		.now_ns = clock_ns(),
 		.timeout_ns = o->timeout_ms * NS_PER_MS,
-		.self = {.rank = map->rank, .link = map->net_links},
+		.self = {.rank = map->rank, .link = map->endpoint_links},
 		.peers = w->peers,
 	};
-	for (uint32_t link = 0; link < map->net_links; link++)
+	for (uint32_t link = 0; link < map->endpoint_links; link++)
 		peer_add(w, (struct peer_health){.rank = map->peers[link], .link = link});
 	for (uint32_t i = 0; i < map->p2p_ranks; i++)
 		if (i != map->p2p_rank)
@@ -256,7 +256,7 @@ static void peers_list(struct watchdog *w, const struct health_opts *o)
 
 int health_open(struct health *h, const struct health_opts *opts)
 {
-	const size_t peers = opts->map->net_links + opts->map->p2p_ranks;
+	const size_t peers = opts->map->endpoint_links + opts->map->p2p_ranks;
 	struct watchdog *w = calloc(1, sizeof(*w) + peers * sizeof(*w->peers));
 	int err;
 

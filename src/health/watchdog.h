@@ -36,6 +36,10 @@ struct watchdog {
 	struct snapshot seen;
 	struct failed_write write;
 	struct rejoin rejoin;
+	struct {
+		struct oldest seen;
+		uint64_t since_ns;
+	} oldest[MAX_RAILS];
 
 	uint16_t peer_index[FERRY_MAX_RANKS];
 	struct peer_health peers[]; /* by net link, and then the rest of the p2p domain */

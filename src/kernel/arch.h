@@ -29,16 +29,15 @@
  * The cells of proto/box.h are relaxed atomics of the system's scope:
  *   pair_load(at), pair_store(at, stamp, first, second)
  *
- * A descriptor is released in two steps, so that a GPU fences while it awaits the ring's position:
- *   desc_fence(), desc_store(to, desc)
- *   store_fenced_sys         a release too, for a thread that has just passed that fence
+ * A thread that has just passed ferry_ring_fence() needs no other fence:
+ *   store_fenced_sys         a release
  *
  * A launch may start while the one before it in its stream is ending:
  *   stream_await()           waits for that. Until then, a kernel may only prefetch.
  *   stream_release()         lets the next launch start
  *
  * And the rest:
- *   clock_ns(), spin_idle(spins), device_trap(turn)
+ *   clock_ns(), spin_idle(spins)
  *   bits_below(n), bit_count, lowest_bit, highest_bit, bits_of(float), float_of(bits)
  *   quotient_of(a, b)        rounded to nearest, for a positive b; both and the result are normal
  *   ROLLED and UNROLL, before a loop

@@ -120,7 +120,7 @@ DEV_INLINE bool local_signal_comes(const struct coop *coop, uint32_t local_rank,
 	const struct transport *t = transport_of(coop);
 	const uint32_t rank = rank_of_local(&t->comm, local_rank);
 
-	return wait_value(t, own_signal_copy(t, rank, signal), copy_of(header_seq(coop)),
+	return wait_value(t, own_signal_copy(t, rank, signal), ferry_copy_of(header_seq(coop)),
 			  FAULT_NONE, rank)
 		       .outcome == WAIT_DONE;
 }
@@ -174,7 +174,7 @@ DEV_INLINE bool local_header_wait(const struct coop *coop, uint32_t rank)
 {
 	const struct transport *t = transport_of(coop);
 
-	return wait_for(t, own_signal_copy(t, rank, SIGNAL_HEADER), copy_of(header_seq(coop)),
+	return wait_for(t, own_signal_copy(t, rank, SIGNAL_HEADER), ferry_copy_of(header_seq(coop)),
 			FAULT_WAIT_HEADER, rank);
 }
 

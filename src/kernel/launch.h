@@ -91,6 +91,13 @@ DEV_INLINE bool coop_begin(struct coop *coop, bool has_credits)
 	return !(shmem->failed | shmem->unsound);
 }
 
+/* What a caller gets only once its call has ended well. */
+DEV_INLINE void outputs_end(const struct kernel_args *args)
+{
+	totals_add(args);
+	ready_end(args);
+}
+
 /* For the coop that ends a call in a group with masks. */
 DEV_NOINLINE void masks_end(const struct kernel_args *args, struct shmem *shmem)
 {
@@ -102,7 +109,7 @@ DEV_NOINLINE void masks_end(const struct kernel_args *args, struct shmem *shmem)
 	}
 	if (kind_of(args) != CALL_COMBINE && args->row.payload_bytes)
 		masked_sources_void(args, shmem);
-	totals_add(args);
+	outputs_end(args);
 }
 
 /* For the last coop of a call: moves the channel on, and reports all its rounds as consumed. */
@@ -127,7 +134,7 @@ DEV_INLINE void call_end(const struct coop *coop, uint64_t reduce_steps, bool in
 	if (IN_FULL(comm_of(args)->masks))
 		masks_end(args, coop->shmem);
 	else
-		totals_add(args);
+		outputs_end(args);
 }
 
 /* Counts a coop out, and returns the channel's `exited` with this coop in it. */
@@ -175,8 +182,9 @@ DEV_INLINE bool launch_end(const struct coop *coop, uint64_t reduce_steps, bool 
 /* Whether the last coop needs more of the others than that they have read their rows. */
 DEV_INLINE bool exit_needs_fence(const struct kernel_args *args, bool in_rounds)
 {
-	/* Earlier reports of progress, totals to add, rows to void, or votes to count. */
-	return in_rounds || adds_totals(args) ||
+	/* Earlier reports of progress, totals to add, rows to vouch for or void, or votes to count.
+	 */
+	return in_rounds || adds_totals(args) || tells_readiness(args) ||
 	       IN_FULL(comm_of(args)->masks || args->call.out_vote);
 }
 

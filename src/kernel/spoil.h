@@ -4,6 +4,7 @@
 #define FERRY_KERNEL_SPOIL_H
 
 #include "kernel/dispatch/outputs.h"
+#include "kernel/dispatch/ready.h"
 #include "kernel/dispatch/sums.h"
 
 enum {
@@ -68,6 +69,8 @@ DEV_NOINLINE void outputs_spoil(const struct kernel_args *args)
 		sums_spoil(args);
 	else if (args->row.payload_bytes)
 		rows_spoil(args);
+	if (tells_readiness(args))
+		ready_set_all(args, UINT32_MAX);
 }
 
 /* A route outlives its group, so what a failed call was writing of one must not look whole. */
@@ -82,28 +85,15 @@ DEV_INLINE void route_spoil(const struct kernel_args *args)
 		args->route.head->filled = 0;
 }
 
-/*
- * Any one thread. The host raises `abort` once it has logged the failure. That trip to the host
- * also outlasts the stores of the coops that exited without a fence.
- */
-DEV_INLINE void log_await(const struct dev_comm *comm)
-{
-	uint64_t began_ns = clock_ns();
-
-	for (uint32_t spins = 1; !load_acquire_sys(&own_host_ctrl(comm)->abort); spins++) {
-		if (clock_ns() - began_ns >= LOG_WAIT_NS)
-			return;
-		spin_idle(spins);
-	}
-}
-
 /* For a failed launch's last coop, or the only coop of a call that the host has refused. */
 DEV_NOINLINE void failure_deliver(const struct kernel_args *args)
 {
 	const struct dev_comm *comm = comm_of(args);
 
-	if (is_first_thread() && !(args->call.halves & HALF_SPOIL))
-		log_await(comm);
+	/* That trip to the host also outlasts the stores of the coops that exited without a fence.
+	 */
+	if (HOST_LOGS_MEANWHILE && is_first_thread() && !(args->call.halves & HALF_SPOIL))
+		ferry_abort_await(own_watch(comm));
 	/* With masks, a route never leaves its group. */
 	if (is_first_thread() && !comm->masks)
 		route_spoil(args);
@@ -111,7 +101,7 @@ DEV_NOINLINE void failure_deliver(const struct kernel_args *args)
 	outputs_spoil(args);
 	coop_sync();
 	if (comm->traps)
-		device_trap(comm->trap_turn);
+		ferry_trap(comm->trap_turn);
 }
 
 #endif

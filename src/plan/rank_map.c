@@ -145,6 +145,8 @@ static void links_list(struct rank_map *map)
 		}
 	}
 	map->net_links = links_count(map, map->rank, LINK_NET, map->ranks);
+	map->endpoint_links = map->net_links;
+	map->most_endpoint_links = map->most_net_links;
 	map->most_links = map->masks ? map->ranks - 1 : map->most_net_links;
 	for (uint32_t node = 0; node < map->nodes; node++) {
 		struct node_info *info = &map->node_infos[node];
@@ -189,6 +191,35 @@ void rank_map_make(struct rank_map *map, uint32_t rank, uint32_t ranks, const ui
 	links_list(map);
 	sources_count(map);
 	map->regular = is_regular(map);
+}
+
+static bool needs_put_link(const struct rank_map *map, uint32_t a, uint32_t b)
+{
+	return map->places[a].node != map->places[b].node && link_between(map, a, b) == LINK_NONE;
+}
+
+static uint16_t put_link_number(const struct rank_map *map, uint32_t rank, uint32_t peer)
+{
+	uint32_t link = links_count(map, rank, LINK_NET, map->ranks);
+
+	for (uint32_t other = 0; other < peer; other++)
+		if (needs_put_link(map, rank, other))
+			link++;
+	return (uint16_t)link;
+}
+
+void rank_map_link_all(struct rank_map *map)
+{
+	for (uint32_t rank = 0; rank < map->ranks; rank++) {
+		const uint32_t remote = map->ranks - map->node_infos[map->places[rank].node].size;
+
+		map->most_endpoint_links = MAX(map->most_endpoint_links, remote);
+		if (needs_put_link(map, map->rank, rank)) {
+			map->peers[map->endpoint_links] = (uint16_t)rank;
+			map->back_links[map->endpoint_links++] =
+				put_link_number(map, rank, map->rank);
+		}
+	}
 }
 
 void rank_map_counts(const struct rank_map *map, struct dev_comm *comm)

@@ -49,6 +49,9 @@ struct rank_map {
 	/* The most of any rank, so that all can size their windows alike. */
 	uint32_t most_local_ranks, most_p2p_ranks, most_links, most_net_links;
 
+	/* An endpoint has the net links, and for puts one to every other remote rank after them. */
+	uint32_t endpoint_links, most_endpoint_links;
+
 	uint16_t domain_of[FERRY_MAX_RANKS], p2p_rank_of[FERRY_MAX_RANKS];
 	uint16_t p2p_members[FERRY_MAX_RANKS]; /* [p2p_ranks] */
 	struct rank_place places[FERRY_MAX_RANKS];
@@ -60,6 +63,9 @@ struct rank_map {
 
 void rank_map_make(struct rank_map *map, uint32_t rank, uint32_t ranks, const uint16_t *domain_of,
 		   bool masks);
+
+/* For a group without masks. */
+void rank_map_link_all(struct rank_map *map);
 
 /*
  * These fill the counts of a struct dev_comm, and those of its tables that the map does not hold.

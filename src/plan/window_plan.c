@@ -21,25 +21,35 @@ enum {
 	BOX_BYTES = BOX_CELLS * sizeof(uint64_t),
 };
 
-static_assert(MAX_BUFFER_BYTES <= 1 << DESC_BITS, "a descriptor can name any part of a buffer");
+static_assert(MAX_BUFFER_BYTES <= 1 << FERRY_BYTES_BITS,
+	      "a descriptor can name any part of a buffer");
 
 /* Lays out all of the host window but its buffers. */
-static void host_place(const struct rank_map *map, uint32_t rails, struct host_layout *host)
+static void host_place(const struct rank_map *map, uint32_t rails, struct window_plan *plan)
 {
+	struct host_layout *host = &plan->host;
+	struct put_layout *puts = &plan->puts;
 	const uint64_t streams = (uint64_t)map->most_net_links * CHANNELS;
 	const uint64_t most_experts = DIV_UP((uint64_t)FERRY_MAX_EXPERTS, map->ranks);
+	/* A descriptor for every slot and header, so that a stream never waits for its own. */
+	const uint64_t descs = MAX(streams * (MAX_BUF_SLOTS + 1), FERRY_PUTS_UNDER_WAY);
 	uint64_t end = 0;
 
-	/* A descriptor for every slot and header. */
-	while (UINT64_C(1) << host->ring_bits < streams * (MAX_BUF_SLOTS + 1))
+	while (UINT64_C(1) << host->ring_bits < descs)
 		host->ring_bits++;
 	host->rails = rails;
 	host->side_buffers = (uint32_t)streams;
-	region_take(&end, sizeof(struct host_ctrl) + map->ranks * sizeof(struct peer_state));
+	region_take(&end, sizeof(struct host_ctrl) + map->ranks * sizeof(struct ferry_peer_state));
 	host->signals_at =
 		region_take(&end, map->most_local_ranks * streams * sizeof(struct signals));
-	host->ring_at = region_take(&end, rails * sizeof(struct desc) << host->ring_bits);
+	host->ring_at = region_take(&end, rails * sizeof(struct ferry_desc) << host->ring_bits);
 	host->counts_at = region_take(&end, sizeof(int32_t) * (map->ranks + most_experts));
+	if (puts->signals && rails) {
+		puts->host_signals_at =
+			region_take(&end, (uint64_t)map->ranks * puts->signals * SECTOR_BYTES);
+		end = ROUND_UP(end, PAGE_BYTES);
+		puts->cells_at = region_take(&end, (uint64_t)rails * RAIL_CELLS_BYTES);
+	}
 	host->bytes = ROUND_UP(end, PAGE_BYTES);
 }
 
@@ -62,6 +72,12 @@ static void device_place(const struct rank_map *map, struct window_plan *plan)
 	plan->link_infos_at = region_take(&end, sizeof(struct link_info) * links);
 	plan->sources_at =
 		region_take(&end, sizeof(uint16_t) * map->most_local_ranks * (links + 1));
+	if (plan->puts.signals) {
+		plan->puts.states_at = region_take(&end, sizeof(struct ferry_signal_state) * ranks *
+								 plan->puts.signals);
+		plan->puts.ends_at = region_take(&end, sizeof(uint64_t) * MOST_ARRAY_PAGES);
+		plan->puts.local_ranks_at = region_take(&end, sizeof(uint16_t) * ranks);
+	}
 	device->buffers_at = end;
 }
 
@@ -181,21 +197,22 @@ int window_plan_make(const struct rank_map *map, struct window_request request,
 		.net_buffers = (uint32_t)net_buffers,
 		.local_buffers = (uint32_t)local_buffers,
 		.direct = request.direct,
+		.puts.signals = request.signals,
 	};
 	if (map->most_local_ranks > 1)
 		plan->ring_slots = MIN(MIN(map->nodes, MOST_RING_SLOTS),
 				       NODE_RING_SLOTS / map->most_local_ranks);
-	host_place(map, request.rails, &plan->host);
+	host_place(map, request.rails, plan);
 	device_place(map, plan);
 	err = buffers_size(map, request, plan);
 	if (err)
 		return err;
 	plan->device.bytes = ROUND_UP(
 		plan->device.buffers_at + local_buffers * plan->device.ring_bytes, PAGE_BYTES);
-	/* A flush reads one more word. */
+	/* A flush reads one more word, and a signal with no bytes writes another. */
 	if (net_buffers)
 		plan->net_buffers_bytes = ROUND_UP(
-			net_buffers * plan->host.buffer_bytes + sizeof(uint32_t), PAGE_BYTES);
+			net_buffers * plan->host.buffer_bytes + 2 * sizeof(uint32_t), PAGE_BYTES);
 	plan->net_buffers_at = *net_window;
 	*net_window += plan->net_buffers_bytes;
 	plan->device.bytes = ROUND_UP(plan->device.bytes, MAX(request.granule_bytes, PAGE_BYTES));

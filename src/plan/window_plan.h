@@ -4,6 +4,7 @@
 #define FERRY_PLAN_WINDOW_PLAN_H
 
 #include "plan/rank_map.h"
+#include "proto/puts.h"
 
 #define DEFAULT_WINDOW_BYTES (UINT64_C(256) << 20)
 
@@ -13,11 +14,13 @@ struct window_request {
 	uint64_t granule_bytes;		   /* of the device */
 	uint32_t rails;
 	bool direct; /* the NICs reach the device window */
+	uint32_t signals;
 };
 
 struct window_plan {
 	struct device_layout device;
 	struct host_layout host;
+	struct put_layout puts;
 	uint64_t budget_bytes;
 	uint32_t net_buffers, local_buffers;
 	uint32_t ring_slots; /* that a staging ring should have */

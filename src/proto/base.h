@@ -5,7 +5,7 @@
 
 #include "util/arith.h"
 #include <assert.h>
-#include <ferry.h>
+#include <ferry_device.cuh>
 #include <stdalign.h>
 #include <stdbool.h>
 #include <stddef.h>

@@ -4,6 +4,7 @@
 #define FERRY_PROTO_DEVICE_H
 
 #include "proto/kernel_args.h"
+#include "proto/puts.h"
 
 /* Whose running kernels are sure to see a NIC's writes to a device in order. */
 enum write_order {
@@ -34,6 +35,18 @@ struct device {
 	int32_t numa_node;   /* the host's that is nearest to a GPU, or -1 */
 };
 
+/*
+ * The memory of registered arrays. A call that fails leaves nothing behind. Making an array also
+ * maps it, and the caller owns the files.
+ */
+struct array_ops {
+	int (*reserve)(struct device *d, uint64_t bytes, char **base);
+	void (*unreserve)(struct device *d, char *base, uint64_t bytes);
+	int (*make)(struct device *d, char *at, uint64_t bytes, int *fd);
+	int (*map)(struct device *d, char *at, uint64_t bytes, int fd);
+	void (*unmap)(struct device *d, char *at, uint64_t bytes);
+};
+
 struct device_ops {
 	/* Reserves addresses for `count` device windows, and makes this rank's as a file. */
 	int (*create)(struct device *d, uint64_t bytes, uint32_t count, char **base, int *fd);
@@ -54,6 +67,8 @@ struct device_ops {
 	/* Whether the kernels can use this address. */
 	bool (*reaches)(struct device *d, const void *at);
 	int (*launch)(struct device *d, const struct kernel_args *args, void *stream);
+	/* Runs kernel/puts.h on so many blocks. */
+	int (*put)(struct device *d, const struct put_args *args, uint32_t blocks, void *stream);
 	/* Fails if the host may not wait for a stream, as in a capture. */
 	int (*may_wait)(struct device *d, void *stream);
 	/* Waits until a stream sets a word in the host window, or ends. */
@@ -62,15 +77,10 @@ struct device_ops {
 	int (*counters_create)(struct device *d, struct counters **own, struct counters **copy);
 	/* Brings that copy up to date, beside whatever is running. One thread at a time. */
 	int (*counters_fetch)(struct device *d);
-	/*
-	 * For registered arrays. These work inside a stream capture, and one that fails leaves
-	 * nothing behind. Making an array also maps it. The caller owns the files.
-	 */
-	int (*reserve)(struct device *d, uint64_t bytes, char **base);
-	void (*unreserve)(struct device *d, char *base, uint64_t bytes);
-	int (*array_make)(struct device *d, char *at, uint64_t bytes, int *fd);
-	int (*array_map)(struct device *d, char *at, uint64_t bytes, int fd);
-	void (*array_unmap)(struct device *d, char *at, uint64_t bytes);
+	const struct array_ops *arrays; /* of its own memory, or NULL on CPUs */
+	/* A GPU's: makes an array in host memory reachable by the kernels, at the same address. */
+	int (*array_pin)(struct device *d, char *at, uint64_t bytes);
+	void (*array_unpin)(struct device *d, char *at);
 	/* Waits for everything that was launched. */
 	int (*drain)(struct device *d);
 	void (*close)(struct device *d);

@@ -43,7 +43,9 @@ struct channel {
 struct control {
 	struct channel channel[CHANNELS];
 	alignas(LINE_BYTES) uint64_t posted[MAX_RAILS]; /* descriptors */
+	alignas(LINE_BYTES) uint64_t retired_copies[MAX_RAILS];
 	alignas(LINE_BYTES) uint64_t failed;
+	uint64_t user_failures;
 	uint64_t excluded; /* as the kernels know it */
 };
 

@@ -7,14 +7,22 @@
 
 enum fault_code {
 	FAULT_NONE,
-	FAULT_ABORTED, /* a kernel has seen that the host failed first */
+	FAULT_ABORTED = FERRY_FAULT_ABORTED,
+
+	/* A bad argument of a put or a wait. These have the detail `put`. */
+	FAULT_RANK = FERRY_FAULT_RANK,
+	FAULT_SIGNAL = FERRY_FAULT_SIGNAL,
+	FAULT_SOURCE = FERRY_FAULT_SOURCE,
+	FAULT_TARGET = FERRY_FAULT_TARGET,
 
 	/* A wait has passed its deadline. These have the detail `wait`. */
+	FAULT_WAIT_SIGNAL = FERRY_FAULT_WAIT_SIGNAL,
+	FAULT_WAIT_SELF = FERRY_FAULT_WAIT_SELF,
 	FAULT_WAIT_HEADER,
 	FAULT_WAIT_ROWS,
 	FAULT_WAIT_SUMS,
 	FAULT_WAIT_CREDIT,
-	FAULT_WAIT_SELF,
+	FAULT_WAIT_ARRAY,
 
 	FAULT_ID,	/* `id`: it is no expert's */
 	FAULT_LATE_ID,	/* `id`: a combine names it, and its route does not */
@@ -64,6 +72,10 @@ union fault_detail {
 		int32_t error;	 /* an errno */
 		uint32_t target; /* of the write */
 	} net;
+	struct {
+		uint64_t value; /* the rank, the signal or the offset */
+		uint64_t bytes; /* or with a signal, how many the group has */
+	} put;
 };
 
 struct fault {
@@ -78,7 +90,8 @@ static_assert(sizeof(struct fault) == 24, "a fault fits a control message");
 static inline bool fault_is_wait(enum fault_code code)
 {
 	return code == FAULT_WAIT_HEADER || code == FAULT_WAIT_ROWS || code == FAULT_WAIT_SUMS ||
-	       code == FAULT_WAIT_CREDIT || code == FAULT_WAIT_SELF;
+	       code == FAULT_WAIT_CREDIT || code == FAULT_WAIT_SELF || code == FAULT_WAIT_SIGNAL ||
+	       code == FAULT_WAIT_ARRAY;
 }
 
 #endif

@@ -8,7 +8,7 @@
 #include "proto/fault.h"
 #include "proto/heartbeat.h"
 
-/* A struct peer_state for each rank of the group follows it. */
+/* A struct ferry_peer_state for each rank of the group follows it. */
 struct host_ctrl {
 	/* Written by the kernels. */
 	alignas(LINE_BYTES)
@@ -19,6 +19,10 @@ struct host_ctrl {
 	uint64_t faulted; /* set after `fault` */
 	uint64_t routed;  /* 1 + the rows of ferry_route(), after its counts; cleared by the host */
 	uint64_t clear_awaited; /* the clear, counted from 1, without which a launch cannot begin */
+	struct ferry_fault user_fault; /* of the caller's own kernels */
+
+	/* Written by each rail's proxy: the descriptors that it needs no more. */
+	alignas(LINE_BYTES) uint64_t retired[MAX_RAILS][FERRY_LINE_WORDS];
 
 	/* Written by the host. */
 	alignas(LINE_BYTES) uint64_t abort; /* ends every wait: the failure has been logged */
@@ -33,28 +37,26 @@ struct host_ctrl {
 	alignas(LINE_BYTES) char seat[4 * LINE_BYTES]; /* see api/meeting.c */
 };
 
-static_assert(sizeof(struct host_ctrl) == 1024, "C and CUDA agree on the layout");
+static_assert(sizeof(struct host_ctrl) == 1536, "C and CUDA agree on the layout");
 
+/* A peer's `masked`. Kernels follow it at their next long wait for that rank. */
 enum mask {
 	MASK_NONE,
 	MASK_FOUND, /* by the watchdog, or from before the latest clear */
 	MASK_ASKED, /* by the caller */
 };
 
-struct peer_state {
-	uint64_t wait;	 /* a wait_pack() while a kernel awaits that rank, else 0 */
-	uint64_t masked; /* enum mask; kernels follow it at their next long wait for that rank */
-};
-
-DEV_INLINE struct peer_state *peer_state_of(const struct host_ctrl *ctrl, uint32_t rank)
+DEV_INLINE struct ferry_peer_state *peer_state_of(const struct host_ctrl *ctrl, uint32_t rank)
 {
-	return (struct peer_state *)(ctrl + 1) + rank;
+	return (struct ferry_peer_state *)(ctrl + 1) + rank;
 }
 
-/* How long a wait has lasted and what it is for, in one word so that they are read together. */
-DEV_INLINE uint64_t wait_pack(uint64_t ns, enum fault_code code)
+DEV_INLINE struct ferry_watch watch_of(const struct host_ctrl *ctrl, uint64_t timeout_ns)
 {
-	return ns << 8 | code;
+	const struct ferry_watch watch = {peer_state_of(ctrl, 0), &ctrl->abort,
+					  &ctrl->heartbeat.beat, timeout_ns};
+
+	return watch;
 }
 
 static inline uint64_t wait_unpack_ns(uint64_t wait)

@@ -48,6 +48,7 @@ struct dispatch_args {
 	int32_t *out_sources, *out_places;
 	int32_t *host_counts; /* tokens by rank, then rows by expert */
 	const float *global_scale;
+	uint32_t *out_ready;
 };
 
 struct sum_formats {
@@ -56,12 +57,19 @@ struct sum_formats {
 	struct row_layout fp8_row; /* of a node sum that crosses the network; 0 if none is FP8 */
 };
 
+/* The words that say which rows of a combine's may be read. */
+struct gate {
+	const uint32_t *words; /* or NULL */
+	uint32_t value, word_rows, section_rows, section_words;
+};
+
 struct combine_args {
 	const char *bias[BIASES];
 	uint32_t biases, missing_rows;
 	const float *row_values; /* of each received slot: FERRY_GRADS or FERRY_ROW_WEIGHTS */
 	float *out_grads;
 	struct sum_formats formats;
+	struct gate gate;
 };
 
 struct tally_args {
@@ -176,10 +184,12 @@ static inline bool needs_full_build(const struct kernel_args *args)
 	if (args->row.payload_bytes && !call->aligned)
 		return true;
 	if (kind_of(args) == CALL_COMBINE)
-		return args->combine.missing_rows || needs_converting_build(args);
+		return args->combine.missing_rows || args->combine.gate.words ||
+		       needs_converting_build(args);
 	if (call->moves && format_is_microscaled(call->shape[SHAPE_FORMAT]))
 		return true;
-	return call->late_ids || (call->new_route && route_has_extents(&args->route));
+	return call->late_ids || args->dispatch.out_ready ||
+	       (call->new_route && route_has_extents(&args->route));
 }
 
 static inline enum build build_of(const struct kernel_args *args)

@@ -82,7 +82,7 @@ int credits_send(struct rail *r)
 
 	if (!memcmp(&r->credits_done, &state, sizeof(state)))
 		return 0;
-	for (uint32_t link = 0; link < r->proxy->o.links; link++) {
+	for (uint32_t link = 0; link < r->proxy->o.stream_links; link++) {
 		struct peer *peer = &r->peers[link];
 
 		if (link_is_masked(r->proxy, link) || !credits_make(r, link, &state, &credits))

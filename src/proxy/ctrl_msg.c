@@ -1,5 +1,6 @@
 /* SPDX-License-Identifier: MIT */
-/* What proxies tell each other beside their writes: credits, heartbeats and the first error. */
+/* What proxies tell each other beside their writes: credits, notes, heartbeats and the first error.
+ */
 #include "proxy/rail.h"
 #include <string.h>
 
@@ -7,6 +8,8 @@ union payload {
 	struct credits credits;
 	struct heartbeat heartbeat;
 	struct fault error;
+	struct put_credits put_credits;
+	struct note_msg note;
 };
 
 static_assert(sizeof(union payload) == CTRL_PAYLOAD_BYTES, "a payload is the endpoint's");
@@ -42,6 +45,7 @@ static void error_received(struct rail *r, uint32_t link, struct fault error)
 static void ctrl_received(void *rail, uint32_t link, uint32_t kind, const void *bytes)
 {
 	struct rail *r = rail;
+	const bool has_puts = r->put_links && !link_is_own(r->proxy, link);
 	union payload payload;
 
 	memcpy(&payload, bytes, sizeof(payload));
@@ -49,8 +53,12 @@ static void ctrl_received(void *rail, uint32_t link, uint32_t kind, const void *
 		heartbeat_received(r, link, payload.heartbeat);
 	else if (kind == CTRL_ERROR)
 		error_received(r, link, payload.error);
-	else if (kind == CTRL_CREDITS && r->index == 0 && !link_is_own(r->proxy, link))
+	else if (kind == CTRL_CREDITS && r->index == 0 && link < r->proxy->o.stream_links)
 		credits_received(r, link, payload.credits);
+	else if (kind == CTRL_PUT_CREDITS && has_puts)
+		put_credits_received(r, link, payload.put_credits);
+	else if (kind == CTRL_NOTE && has_puts)
+		note_received(r, link, payload.note);
 }
 
 static void link_failed(void *rail, uint32_t link, int code)
@@ -63,7 +71,8 @@ static void link_failed(void *rail, uint32_t link, int code)
 
 void ctrl_listen(struct rail *r)
 {
-	endpoint_listen(r->endpoint, (struct endpoint_listener){ctrl_received, link_failed, r});
+	endpoint_listen(r->endpoint,
+			(struct endpoint_listener){ctrl_received, link_failed, r, put_sent});
 }
 
 /* ---- Sending ---- */
@@ -159,6 +168,10 @@ int ctrl_send(struct rail *r)
 	}
 	if (r->messages_due)
 		dues_send(r);
+	if (r->put_links) {
+		put_credits_send(r, __atomic_load_n(&p->closing_ns, __ATOMIC_RELAXED));
+		notes_send(r);
+	}
 	return credits;
 }
 

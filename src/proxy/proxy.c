@@ -20,7 +20,7 @@ static bool credits_settled(const struct rail *r)
 {
 	const struct proxy *p = r->proxy;
 
-	for (uint32_t i = 0; i < p->o.links * CHANNELS; i++) {
+	for (uint32_t i = 0; i < p->o.stream_links * CHANNELS; i++) {
 		uint32_t link = i / CHANNELS, channel = i % CHANNELS;
 		uint64_t rounds = progress_of(p, p->o.local_rank, channel);
 
@@ -76,9 +76,20 @@ static bool rail_may_leave(const struct rail *r)
 	if (!r->index && credits_settled(r))
 		__atomic_store_n(&p->settled, true, __ATOMIC_RELAXED);
 	if (waited_ms < MIN(p->closing_ms, LINGER_MS))
-		return __atomic_load_n(&p->settled, __ATOMIC_RELAXED) &&
+		return __atomic_load_n(&p->settled, __ATOMIC_RELAXED) && puts_are_settled(r) &&
 		       rail_is_drained(r, endpoint_is_busy);
 	return rail_is_drained(r, endpoint_is_writing) || waited_ms >= p->closing_ms;
+}
+
+/* Relaxed: the lock does the ordering. */
+static void rail_give_way(struct rail *r)
+{
+	if (!__atomic_load_n(&r->is_wanted, __ATOMIC_RELAXED))
+		return;
+	pthread_mutex_unlock(&r->lock);
+	while (__atomic_load_n(&r->is_wanted, __ATOMIC_RELAXED))
+		sched_yield();
+	pthread_mutex_lock(&r->lock);
 }
 
 static void *rail_run(void *arg)
@@ -87,11 +98,14 @@ static void *rail_run(void *arg)
 	struct rest rest = {.refuge = r->proxy->o.near_cpus};
 	int done = 0;
 
+	pthread_mutex_lock(&r->lock);
 	ctrl_listen(r);
 	while (done >= 0 && !rail_may_leave(r)) {
 		done = rail_poll(r);
 		rest_after(&rest, done);
+		rail_give_way(r);
 	}
+	pthread_mutex_unlock(&r->lock);
 	if (done < 0) {
 		rail_keep_error_text(r);
 		/*
@@ -108,9 +122,17 @@ int proxy_rail_error(const struct proxy *p, uint32_t rail)
 	return __atomic_load_n(&p->rails[rail].error, __ATOMIC_ACQUIRE);
 }
 
-struct ferry_nic proxy_rail_count(const struct proxy *p, uint32_t rail)
+struct ferry_nic proxy_count(const struct proxy *p)
 {
-	return endpoint_count(p->rails[rail].endpoint);
+	struct ferry_nic sum = {0};
+
+	for (uint32_t rail = 0; p && rail < p->o.layout.rails; rail++) {
+		const struct ferry_nic nic = endpoint_count(p->rails[rail].endpoint);
+
+		sum.bytes += nic.bytes;
+		sum.writes += nic.writes;
+	}
+	return sum;
 }
 
 const char *proxy_strerror(int error)
@@ -158,17 +180,43 @@ static void exit_stop(struct running *r)
 	__atomic_store_n(&p->ctrl->abort, 1, __ATOMIC_RELEASE);
 }
 
+static int rail_puts_open(struct rail *r)
+{
+	const struct proxy *p = r->proxy;
+	char *cells = p->window + p->o.puts.cells_at + ferry_cell_at(r->index, 0, 0);
+	const struct exposure exposure = {cells, RAIL_CELLS_BYTES, .gpu = -1, .dmabuf = -1};
+
+	r->put_links = calloc(p->o.links, sizeof(*r->put_links));
+	if (!r->put_links)
+		return error_memory();
+	return endpoint_expose(r->endpoint, exposure, &r->cells, &(struct remote_place){0});
+}
+
+static int puts_open(struct proxy *p)
+{
+	for (uint32_t link = 0; link < p->o.links; link++)
+		p->link_of[p->o.peers[link]] = (uint16_t)link;
+	p->array_at = calloc(MOST_ARRAY_PAGES, sizeof(struct put_array *));
+	return p->array_at ? 0 : error_memory();
+}
+
 static int rail_start(struct proxy *p, uint32_t index)
 {
 	struct rail *r = &p->rails[index];
 	char name[] = "ferry-proxy-0";
 	int err;
 
-	*r = (struct rail){.proxy = p, .endpoint = p->o.rails[index].endpoint, .index = index};
+	*r = (struct rail){.proxy = p,
+			   .endpoint = p->o.rails[index].endpoint,
+			   .index = index,
+			   .lock = PTHREAD_MUTEX_INITIALIZER};
 	r->peers = calloc(p->o.links + 1, sizeof(*r->peers));
 	r->park = calloc((size_t)1 << p->o.layout.ring_bits, sizeof(*r->park));
 	if (!r->peers || !r->park)
 		return error_memory();
+	err = p->o.puts.signals ? rail_puts_open(r) : 0;
+	if (err)
+		return err;
 	name[sizeof(name) - 2] = (char)('0' + index);
 	err = thread_start_on(p->o.rails[index].cpus, &r->thread, name, rail_run, r);
 	if (err == -EINVAL)
@@ -190,6 +238,8 @@ int proxy_open(const struct proxy_opts *opts, struct proxy **out)
 	p->o = *opts;
 	p->window = opts->windows + opts->local_rank * opts->layout.bytes;
 	p->ctrl = (struct host_ctrl *)p->window;
+	if (opts->puts.signals)
+		err = puts_open(p);
 	for (uint32_t i = 0; !err && i < opts->layout.rails; i++)
 		err = rail_start(p, i);
 	if (err) {
@@ -212,6 +262,8 @@ void proxy_close(struct proxy *p)
 	for (uint32_t i = 0; i < MAX_RAILS; i++) {
 		free(p->rails[i].peers);
 		free(p->rails[i].park);
+		free(p->rails[i].put_links);
 	}
+	arrays_forget(p);
 	free(p);
 }

@@ -7,6 +7,7 @@
 #define FERRY_PROXY_PROXY_H
 
 #include "proto/host_window.h"
+#include "proto/puts.h"
 #include "util/cpus.h"
 
 struct proxy;
@@ -21,11 +22,14 @@ struct proxy_opts {
 	struct host_layout layout;
 	char *windows; /* the node's host windows */
 	uint32_t local_rank, local_ranks, links;
+	uint32_t stream_links; /* the first so many; the rest have only puts */
 	bool masks;
 	bool regular;		    /* then each link brings a header in every call */
 	const uint16_t *peers;	    /* [links] ranks */
 	const uint16_t *back_links; /* [links] this rank's link at each peer */
 	uint32_t timeout_ms;
+	struct put_layout puts;
+	char *arrays; /* this rank's */
 };
 
 int proxy_open(const struct proxy_opts *opts, struct proxy **out);
@@ -38,8 +42,16 @@ void proxy_close(struct proxy *p);
 /* The errno that stopped a rail, or 0. */
 int proxy_rail_error(const struct proxy *p, uint32_t rail);
 
-/* What a rail has given to its provider. */
-struct ferry_nic proxy_rail_count(const struct proxy *p, uint32_t rail);
+/* The bytes and writes that all rails have given to their providers. Accepts NULL. */
+struct ferry_nic proxy_count(const struct proxy *p);
+
+/* A rail's oldest descriptor. */
+struct oldest {
+	uint64_t position;
+	int32_t put_to; /* the rank, or -1 if there is none or it is no put */
+};
+
+struct oldest proxy_oldest(const struct proxy *p, uint32_t rail);
 
 /* Takes the errno with which a write on a link has failed, or 0. */
 int proxy_take_write_error(struct proxy *p, uint32_t rail, uint32_t link);

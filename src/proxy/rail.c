@@ -12,38 +12,32 @@ enum {
 	PARK_MS = 5 /* a full queue has room again sooner */
 };
 
-static bool ring_peek(const struct rail *r, struct desc *to)
+static bool head_peek(const struct rail *r, struct ferry_desc *to)
 {
-	const struct host_layout *layout = &r->proxy->o.layout;
-	const struct desc *d = ring_desc(layout, r->proxy->window, r->index, r->head);
-
-	/* The second pairs with the release in put_by_proxy(): the rows are complete. */
-	to->seal = __atomic_load_n(&d->seal, __ATOMIC_RELAXED);
-	to->range = __atomic_load_n(&d->range, __ATOMIC_ACQUIRE);
-	return desc_is_for(layout, *to, r->head);
+	return ring_peek(&r->proxy->o.layout, r->proxy->window, r->index, r->head, to);
 }
 
-static struct peer *desc_peer(const struct rail *r, struct desc d)
+static struct peer *desc_peer(const struct rail *r, struct ferry_desc d)
 {
 	return &r->peers[imm_link(desc_imm_data(d))];
 }
 
 /* False if it is refused for now. A failure goes to the listener. */
-static bool desc_write(struct rail *r, struct desc d)
+static bool desc_write(struct rail *r, struct ferry_desc d)
 {
 	const struct proxy_opts *o = &r->proxy->o;
 	uint32_t imm_data = desc_imm_data(d), link = imm_link(imm_data),
 		 channel = imm_channel(imm_data);
-	uint64_t from = net_buffer_at(&o->layout, link, channel, SEND_BUFFER) + desc_offset(d);
-	uint64_t to = net_buffer_at(&o->layout, o->back_links[link], channel, RECV_BUFFER) +
-		      desc_offset(d);
+	uint64_t from = net_buffer_at(&o->layout, link, channel, SEND_BUFFER) + desc_from(d);
+	uint64_t to =
+		net_buffer_at(&o->layout, o->back_links[link], channel, RECV_BUFFER) + desc_from(d);
 
 	return link_is_masked(r->proxy, link) ||
 	       !endpoint_write(r->endpoint, imm_data, from, to, desc_bytes(d));
 }
 
 /* A provider may refuse writes to a dead peer for ever. Those step aside for the other peers'. */
-static bool desc_park(struct rail *r, struct desc d)
+static bool desc_park(struct rail *r, struct ferry_desc d)
 {
 	struct peer *peer = desc_peer(r, d);
 
@@ -75,22 +69,41 @@ static int parked_send(struct rail *r)
 	return (int)(n - kept);
 }
 
+/* A put never steps aside: a group that has any has no masks, and so fails with a dead peer. */
 static int ring_send(struct rail *r)
 {
-	struct desc d;
+	struct ferry_desc d;
 	int sent = 0;
 
-	for (; sent < ENDPOINT_BATCH && ring_peek(r, &d); sent++, r->head++) {
-		if (!desc_write(r, d) && !desc_park(r, d))
-			break;
+	for (; sent < ENDPOINT_BATCH && head_peek(r, &d); sent++, r->head++) {
+		int err = 0;
+
+		if (desc_is_put(d))
+			err = put_post(r, d);
+		else if (!desc_write(r, d) && !desc_park(r, d))
+			err = -EAGAIN;
+		if (err)
+			return err == -EAGAIN ? sent : err;
 		r->refused_since_ns = 0;
 	}
 	return sent;
 }
 
+/* A stream's descriptor is retired once it is taken, and a put's once its source has been read. */
+static void ring_retire(struct rail *r)
+{
+	const uint64_t before = r->retired;
+
+	while (r->retired != r->head && !r->is_under_way[r->retired % FERRY_PUTS_UNDER_WAY])
+		r->retired++;
+	/* Pairs with the kernels' waits for room, and their flushes. */
+	if (r->retired != before)
+		__atomic_store_n(r->proxy->ctrl->retired[r->index], r->retired, __ATOMIC_RELEASE);
+}
+
 bool rail_has_sent(const struct rail *r, uint32_t link)
 {
-	return !ring_peek(r, &(struct desc){0}) && !r->peers[link].parked;
+	return !head_peek(r, &(struct ferry_desc){0}) && !r->peers[link].parked;
 }
 
 static void node_signal(struct proxy *p, uint32_t link, uint32_t channel, uint32_t signal,
@@ -109,7 +122,7 @@ static void headers_count(struct proxy *p, uint32_t channel, uint64_t seq, bool 
 	const uint32_t count = __atomic_add_fetch(
 		&p->headers[channel], 1 + came_alone * FERRY_MAX_RANKS, __ATOMIC_ACQ_REL);
 
-	if (count % FERRY_MAX_RANKS != p->o.links)
+	if (count % FERRY_MAX_RANKS != p->o.stream_links)
 		return;
 	__atomic_store_n(&p->headers[channel], 0, __ATOMIC_RELAXED);
 	node_signal(p, 0, channel, SIGNAL_ALL_HEADERS, seq + (count < FERRY_MAX_RANKS));
@@ -126,7 +139,8 @@ static int arrival_signal(struct proxy *p, uint32_t imm_data)
 	uint32_t signal = imm_signal(imm_data);
 	int64_t seq = imm_seq(imm_data, node_progress(p, channel));
 
-	if (signal > SIGNAL_HEADER && signal != SIGNAL_HEADER_AND_FIRST)
+	if ((signal > SIGNAL_HEADER && signal != SIGNAL_HEADER_AND_FIRST) ||
+	    link >= p->o.stream_links)
 		return error_set(EPROTO, "rank %u sent the signal %#x, which no peer should send",
 				 p->o.peers[link], imm_data);
 	if (seq <= 0 || link_is_masked(p, link))
@@ -151,18 +165,21 @@ void rail_keep_error_text(struct rail *r)
 int rail_poll(struct rail *r)
 {
 	uint32_t imm_data[ENDPOINT_BATCH], n;
-	int sent = parked_send(r), polled;
+	int sent = parked_send(r), taken = ring_send(r), polled;
 
-	sent += ring_send(r);
-	sent += ctrl_send(r);
+	if (taken < 0)
+		return taken;
+	sent += taken + ctrl_send(r);
 	polled = endpoint_poll(r->endpoint, imm_data, &n);
 	if (polled < 0)
 		return polled;
 	for (uint32_t i = 0; i < n; i++) {
-		int err = arrival_signal(r->proxy, imm_data[i]);
+		int err = imm_is_put(imm_data[i]) ? put_arrived(r, imm_data[i])
+						  : arrival_signal(r->proxy, imm_data[i]);
 
 		if (err)
 			return err;
 	}
+	ring_retire(r);
 	return sent + polled;
 }

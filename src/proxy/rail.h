@@ -6,7 +6,8 @@
 #define FERRY_PROXY_RAIL_H
 
 #include "fabric/endpoint.h"
-#include "proxy/proxy.h"
+#include "proxy/arrays.h"
+#include "proxy/desc.h"
 #include "util/error.h"
 #include "util/exit.h"
 
@@ -14,11 +15,49 @@ enum ctrl_kind {
 	CTRL_CREDITS = 1,
 	CTRL_HEARTBEAT,
 	CTRL_ERROR,
+	CTRL_PUT_CREDITS,
+	CTRL_NOTE,
 };
 
 struct credits {
 	uint64_t rounds[CHANNELS]; /* that the sender's node has consumed */
 	uint64_t asks;		   /* a bit for each channel on which it awaits as many */
+};
+
+struct put_credits {
+	uint64_t applied; /* of the receiver's puts */
+	uint64_t wanted;  /* its sender waits to hear that so many of its own have been */
+};
+
+/* Its last word says which round it is of, and so is stored last. */
+struct note_msg {
+	struct remote_place place; /* of a new array; a free's address is its offset */
+	union note_word {
+		uint64_t word;
+		struct {
+			uint64_t bytes : FERRY_OFFSET_BITS;
+			uint64_t frees : 1;
+			uint64_t error : 9;
+			uint64_t round : 16;
+		};
+	} last;
+};
+
+/* A link's puts, each way. All these count from create. */
+struct put_link {
+	uint64_t posted, credited, asked;
+	uint64_t applied, told, wanted;
+	uint16_t early[PUT_NUMBERS]; /* by number: 0 until it has come, then 2 + its signal */
+	struct note_msg notes[2];    /* by round. A peer is at most one ahead. */
+	uint64_t noted;		     /* the last round that it has been sent */
+};
+
+/* A registered array, as each rail knows it. */
+struct put_array {
+	uint64_t offset, bytes;
+	struct exposed *exposed[MAX_RAILS];
+	struct remote_place own[MAX_RAILS];
+	struct remote_place peers[]; /* [rails][links] */
 };
 
 /* What a rail keeps about a link. Other threads read the first two. */
@@ -52,11 +91,25 @@ struct rail {
 	uint64_t head;		   /* descriptors taken */
 	uint64_t refused_since_ns; /* for the one at the head, or 0 */
 	uint64_t passes;
-	struct desc *park;		  /* as many as the ring holds */
+	struct ferry_desc *park;	  /* as many as the ring holds */
 	struct peer *peers;		  /* [links + 1] */
 	struct credit_state credits_done; /* for which no link needs a message */
 	uint64_t beat;
 	bool messages_due, spreads_error;
+
+	/* With signals. */
+	struct put_link *put_links; /* [links] */
+	struct exposed *cells;
+	uint64_t retired;
+	bool is_under_way[FERRY_PUTS_UNDER_WAY]; /* by position: a put's source has yet to be read
+						  */
+	bool put_credits_due;
+	struct remote_place note_place; /* for the latest round */
+	uint64_t noted; /* the last round that all links have been sent; others read it */
+
+	/* The thread holds the lock, but lets another have it that says so. */
+	pthread_mutex_t lock;
+	bool is_wanted;
 
 	/* For other threads. Each flag follows what it vouches for, which is then never changed. */
 	bool has_error_text, has_peers_error;
@@ -76,6 +129,13 @@ struct proxy {
 	uint32_t headers[CHANNELS]; /* see headers_count() */
 	bool exited;
 	bool settled; /* by the first rail: no rows are on their way in either direction */
+
+	/* With signals. */
+	uint16_t link_of[FERRY_MAX_RANKS];
+	struct put_array **array_at; /* [MOST_ARRAY_PAGES] */
+	struct array_note note;	     /* this rank's, of the latest round */
+	uint64_t round;		     /* set after it */
+
 	struct rail rails[MAX_RAILS];
 };
 
@@ -132,6 +192,19 @@ void rail_keep_error_text(struct rail *r);
 /* credits.c. Sending returns the messages that it sent. */
 int credits_send(struct rail *r);
 void credits_received(struct rail *r, uint32_t link, struct credits credits);
+
+/* puts.c. Posting returns -EAGAIN while the put at the head must wait. */
+int put_post(struct rail *r, struct ferry_desc d);
+void put_sent(void *rail, uint32_t cookie);
+int put_arrived(struct rail *r, uint32_t imm_data);
+void put_credits_send(struct rail *r, bool settles);
+void put_credits_received(struct rail *r, uint32_t link, struct put_credits credits);
+bool puts_are_settled(const struct rail *r);
+
+/* arrays.c */
+void notes_send(struct rail *r);
+void note_received(struct rail *r, uint32_t link, struct note_msg note);
+void arrays_forget(struct proxy *p);
 
 /* ctrl_msg.c. Sending returns the credits that it sent. */
 void ctrl_listen(struct rail *r);

@@ -31,6 +31,12 @@ static int opts_check(const struct ferry_opts *o)
 	if (o->traps > 1 || (o->traps && o->masks))
 		return error_set(EINVAL, "traps is %u: expected 0, or 1 in a group without masks",
 				 o->traps);
+	if (o->signals > FERRY_MAX_SIGNALS)
+		return error_set(EINVAL, "signals is %u: the limit is %d", o->signals,
+				 FERRY_MAX_SIGNALS);
+	if (o->signals && o->masks)
+		return error_set(EINVAL, "signals is %u, but a group with masks cannot put",
+				 o->signals);
 	return 0;
 }
 
@@ -117,6 +123,7 @@ static int windows_plan(struct comm *c)
 		.granule_bytes = c->device->granule_bytes,
 		.rails = c->rails.count,
 		.direct = c->rails.direct,
+		.signals = c->config.opts.signals,
 	};
 
 	return window_plan_make(&c->map, request, &c->windows.plan);
@@ -156,6 +163,13 @@ static int stage_echo(struct setup *s)
 	return c->device->ops->echo(c->device, c->windows.own);
 }
 
+static bool arrays_lie_on_host(const struct comm *c)
+{
+	const bool nics_need_them = c->config.opts.signals && c->rails.count;
+
+	return !device_is_gpu(c->device) || (nics_need_them && !c->rails.direct);
+}
+
 static int stage_publish(struct setup *s)
 {
 	struct comm *c = s->comm;
@@ -167,8 +181,13 @@ static int stage_publish(struct setup *s)
 	c->dev.timeout_ns = o->timeout_ms * NS_PER_MS;
 	c->dev.traps = o->traps;
 	c->dev.trap_turn = c->placement.gpu_turn;
-	heap_init(&c->heap, c->device, &c->map);
+	heap_init(&c->heap, c->device, &c->map, arrays_lie_on_host(c));
 	c->dev.arrays_step = c->heap.step;
+	/* A caller may take its struct ferry_device before it has any array. */
+	if (o->signals)
+		err = heap_reserve(&c->heap);
+	if (err)
+		return err;
 	return windows_publish(&c->windows, &c->map, c->device, &c->dev);
 }
 
@@ -186,8 +205,8 @@ static int stage_hosts(struct setup *s)
 static int net_stages_run(struct comm *c)
 {
 	const struct ferry_opts *o = &c->config.opts;
-	int err = bootstrap_agree(o,
-				  net_open(&c->net, &c->config, &c->rails, &c->windows, c->device));
+	int err = bootstrap_agree(
+		o, net_open(&c->net, &c->config, &c->map, &c->rails, &c->windows, c->device));
 
 	if (!err)
 		err = bootstrap_agree(o, net_connect(&c->net, &c->config, &c->map));

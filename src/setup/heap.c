@@ -5,40 +5,40 @@
 #include <stdlib.h>
 
 /* A CPU rank's is smaller, since ThreadSanitizer leaves a process about 1 TiB of addresses. */
-#define GPU_STEP_BYTES (UINT64_C(64) << 30)
 #define CPU_STEP_BYTES (UINT64_C(8) << 30)
 
 enum {
 	FULL_STEP_RANKS = 8 /* a larger node shares the addresses of this many */
 };
 
-void heap_init(struct heap *h, struct device *device, const struct rank_map *map)
+void heap_init(struct heap *h, struct device *device, const struct rank_map *map, bool on_host)
 {
 	*h = (struct heap){
 		.device = device,
+		.memory = on_host ? &host_arrays : device->ops->arrays,
 		.local_rank = map->local_rank,
 		.local_ranks = map->local_ranks,
-		.step = device_is_gpu(device) ? GPU_STEP_BYTES : CPU_STEP_BYTES,
+		.step = device_is_gpu(device) ? MOST_ARRAYS_BYTES : CPU_STEP_BYTES,
 	};
 	/* By the largest node, so that all nodes refuse the same arrays. */
 	for (uint32_t ranks = FULL_STEP_RANKS; ranks < map->most_local_ranks; ranks *= 2)
 		h->step /= 2;
 }
 
-static uint64_t mapped_bytes(const struct heap *h, uint64_t bytes)
+uint64_t heap_mapped_bytes(const struct heap *h, uint64_t bytes)
 {
-	return ROUND_UP(bytes, MAX(h->device->granule_bytes, HEAP_PAGE_BYTES));
+	return ROUND_UP(bytes, MAX(h->device->granule_bytes, ARRAY_PAGE_BYTES));
 }
 
 static uint64_t end_at(const struct heap *h, uint64_t offset)
 {
-	return h->ends[offset / HEAP_PAGE_BYTES];
+	return h->ends[offset / ARRAY_PAGE_BYTES];
 }
 
 static void ends_set(struct heap *h, const struct heap_array *array, uint64_t end)
 {
-	for (uint64_t at = 0; at < mapped_bytes(h, array->bytes); at += HEAP_PAGE_BYTES)
-		__atomic_store_n(&h->ends[(array->offset + at) / HEAP_PAGE_BYTES], end,
+	for (uint64_t at = 0; at < heap_mapped_bytes(h, array->bytes); at += ARRAY_PAGE_BYTES)
+		__atomic_store_n(&h->ends[(array->offset + at) / ARRAY_PAGE_BYTES], end,
 				 __ATOMIC_RELAXED);
 }
 
@@ -52,20 +52,20 @@ static struct heap_array array_at(const struct heap *h, uint64_t offset)
 	return array;
 }
 
-static int heap_reserve(struct heap *h)
+int heap_reserve(struct heap *h)
 {
 	if (!h->ends)
-		h->ends = calloc(h->step / HEAP_PAGE_BYTES, sizeof(*h->ends));
+		h->ends = calloc(h->step / ARRAY_PAGE_BYTES, sizeof(*h->ends));
 	if (!h->ends)
 		return error_memory();
 	if (h->base)
 		return 0;
-	return h->device->ops->reserve(h->device, h->local_ranks * h->step, &h->base);
+	return h->memory->reserve(h->device, h->local_ranks * h->step, &h->base);
 }
 
 void heap_release(struct heap *h)
 {
-	for (uint64_t offset = 0; h->base && offset < h->step; offset += HEAP_PAGE_BYTES) {
+	for (uint64_t offset = 0; h->base && offset < h->step; offset += ARRAY_PAGE_BYTES) {
 		if (end_at(h, offset)) {
 			const struct heap_array array = array_at(h, offset);
 
@@ -73,7 +73,7 @@ void heap_release(struct heap *h)
 		}
 	}
 	if (h->base)
-		h->device->ops->unreserve(h->device, h->base, h->local_ranks * h->step);
+		h->memory->unreserve(h->device, h->base, h->local_ranks * h->step);
 	free(h->ends);
 	h->base = NULL;
 	h->ends = NULL;
@@ -87,11 +87,11 @@ int heap_place(struct heap *h, uint64_t bytes, struct heap_array *array)
 
 	if (err)
 		return err;
-	for (uint64_t offset = 0; offset < h->step; offset += HEAP_PAGE_BYTES) {
+	for (uint64_t offset = 0; offset < h->step; offset += ARRAY_PAGE_BYTES) {
 		if (end_at(h, offset)) {
-			gap_at = offset + HEAP_PAGE_BYTES;
-			used += HEAP_PAGE_BYTES;
-		} else if (offset + HEAP_PAGE_BYTES - gap_at >= bytes) {
+			gap_at = offset + ARRAY_PAGE_BYTES;
+			used += ARRAY_PAGE_BYTES;
+		} else if (offset + ARRAY_PAGE_BYTES - gap_at >= bytes) {
 			*array = (struct heap_array){.offset = gap_at, .bytes = bytes};
 			return 0;
 		}
@@ -104,9 +104,8 @@ int heap_place(struct heap *h, uint64_t bytes, struct heap_array *array)
 
 int heap_make_own(const struct heap *h, struct heap_array *array, int *fd)
 {
-	int err =
-		h->device->ops->array_make(h->device, heap_address(h, h->local_rank, array->offset),
-					   mapped_bytes(h, array->bytes), fd);
+	int err = h->memory->make(h->device, heap_address(h, h->local_rank, array->offset),
+				  heap_mapped_bytes(h, array->bytes), fd);
 
 	if (!err)
 		rank_set_add(&array->mapped, h->local_rank);
@@ -115,8 +114,8 @@ int heap_make_own(const struct heap *h, struct heap_array *array, int *fd)
 
 int heap_map_peer(const struct heap *h, struct heap_array *array, uint32_t local_rank, int fd)
 {
-	int err = h->device->ops->array_map(h->device, heap_address(h, local_rank, array->offset),
-					    mapped_bytes(h, array->bytes), fd);
+	int err = h->memory->map(h->device, heap_address(h, local_rank, array->offset),
+				 heap_mapped_bytes(h, array->bytes), fd);
 
 	if (!err)
 		rank_set_add(&array->mapped, local_rank);
@@ -147,6 +146,6 @@ void heap_remove(struct heap *h, const struct heap_array *array)
 	ends_set(h, array, 0);
 	for (uint32_t i = 0; i < h->local_ranks; i++)
 		if (rank_set_has(&array->mapped, i))
-			h->device->ops->array_unmap(h->device, heap_address(h, i, array->offset),
-						    mapped_bytes(h, array->bytes));
+			h->memory->unmap(h->device, heap_address(h, i, array->offset),
+					 heap_mapped_bytes(h, array->bytes));
 }

@@ -9,14 +9,15 @@
 #include "plan/rank_map.h"
 #include "proto/device.h"
 
-#define HEAP_PAGE_BYTES (UINT64_C(2) << 20)
+extern const struct array_ops host_arrays;
 
 struct heap {
 	struct device *device;
+	const struct array_ops *memory;
 	uint32_t local_rank, local_ranks;
 	uint64_t step;
 	char *base; /* NULL until it is reserved */
-	/* [step / HEAP_PAGE_BYTES] the offset at which each page's array ends, or 0. */
+	/* [step / ARRAY_PAGE_BYTES] the offset at which each page's array ends, or 0. */
 	uint64_t *ends;
 };
 
@@ -27,7 +28,13 @@ struct heap_array {
 };
 
 /* Reserves nothing yet. */
-void heap_init(struct heap *h, struct device *device, const struct rank_map *map);
+void heap_init(struct heap *h, struct device *device, const struct rank_map *map, bool on_host);
+
+/* The first array does this too. */
+int heap_reserve(struct heap *h);
+
+/* An array takes whole pages. */
+uint64_t heap_mapped_bytes(const struct heap *h, uint64_t bytes);
 
 /* Unmaps all arrays and gives the addresses back. The heap may be used again. Accepts zeros. */
 void heap_release(struct heap *h);
@@ -49,6 +56,12 @@ static inline char *heap_address(const struct heap *h, uint32_t local_rank, uint
 	return h->base + local_rank * h->step + offset;
 }
 
+/* Where this rank's begin, or NULL. */
+static inline char *heap_own(const struct heap *h)
+{
+	return h->base ? heap_address(h, h->local_rank, 0) : NULL;
+}
+
 /* Any thread may ask, beside a change, once the heap has had an array. */
 static inline bool heap_holds(const struct heap *h, const void *at, uint64_t bytes)
 {
@@ -58,7 +71,7 @@ static inline bool heap_holds(const struct heap *h, const void *at, uint64_t byt
 	if (offset >= h->step)
 		return false;
 	/* Relaxed, since whoever has an array's address is ordered after its allocation. */
-	end = __atomic_load_n(&h->ends[offset / HEAP_PAGE_BYTES], __ATOMIC_RELAXED);
+	end = __atomic_load_n(&h->ends[offset / ARRAY_PAGE_BYTES], __ATOMIC_RELAXED);
 	return offset < end && bytes <= end - offset;
 }
 

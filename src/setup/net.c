@@ -41,8 +41,8 @@ static void rxm_buffers_warn(const struct config *config, const struct rails *ra
 			 pinned_mb);
 }
 
-int net_open(struct net *net, const struct config *config, const struct rails *rails,
-	     const struct windows *windows, struct device *device)
+int net_open(struct net *net, const struct config *config, const struct rank_map *map,
+	     const struct rails *rails, const struct windows *windows, struct device *device)
 {
 	const struct host_layout *layout = &windows->plan.host;
 	struct endpoint_opts opts = {
@@ -52,7 +52,7 @@ int net_open(struct net *net, const struct config *config, const struct rails *r
 		.recv_buffers_at = net_buffer_at(layout, 0, 0, RECV_BUFFER),
 		.smallest_write = MIN_WRITE_BYTES,
 		.largest_write = layout->buffer_bytes,
-		.links = layout->side_buffers / CHANNELS,
+		.links = map->most_endpoint_links,
 		.gpu = -1,
 		.dmabuf = -1,
 		.flush = rails->flush,
@@ -61,6 +61,8 @@ int net_open(struct net *net, const struct config *config, const struct rails *r
 	};
 	int err = 0;
 
+	if (config->opts.signals)
+		opts.largest_write = MAX(opts.largest_write, FERRY_PIECE_BYTES);
 	net->rails = rails;
 	net->device = device;
 	net->on_gpu = rails->direct && device_is_gpu(device);
@@ -147,10 +149,10 @@ int net_connect(struct net *net, const struct config *config, const struct rank_
 	struct endpoint_address *all[MAX_RAILS] = {0};
 	struct endpoint_peers peers = {
 		.rank = map->rank,
-		.links = map->net_links,
+		.links = map->endpoint_links,
 		.peers = map->peers,
 		.back_links = map->back_links,
-		.most_links = map->most_net_links,
+		.most_links = map->most_endpoint_links,
 	};
 	int err = 0;
 

@@ -25,8 +25,8 @@ struct net {
 /*
  * Stages of create, in this order. efa refuses a handshake from a rank that it does not know yet.
  */
-int net_open(struct net *net, const struct config *config, const struct rails *rails,
-	     const struct windows *windows, struct device *device);
+int net_open(struct net *net, const struct config *config, const struct rank_map *map,
+	     const struct rails *rails, const struct windows *windows, struct device *device);
 int net_connect(struct net *net, const struct config *config, const struct rank_map *map);
 int net_handshake(const struct net *net, uint32_t timeout_ms);
 

@@ -10,7 +10,8 @@
 #include <unistd.h>
 
 static const char *const number_names[PEER_INFO_NUMBERS] = {
-	"ranks", "device (1 for a GPU)", "max_tokens", "hidden", "experts", "topk", "masks",
+	"ranks",   "device (1 for a GPU)", "max_tokens", "hidden", "experts", "topk", "masks",
+	"signals",
 };
 
 /* Ranks can share memory if they have one kernel, and one network namespace to pass it through. */
@@ -35,8 +36,10 @@ void peer_info_fill(const struct config *config, const struct device *device,
 {
 	const struct ferry_opts *o = &config->opts;
 	const uint64_t numbers[PEER_INFO_NUMBERS] = {
-		o->ranks, device_is_gpu(device), o->max_tokens, o->hidden, o->experts, o->topk,
-		o->masks,
+		o->ranks,      device_is_gpu(device),
+		o->max_tokens, o->hidden,
+		o->experts,    o->topk,
+		o->masks,      o->signals,
 	};
 
 	for (int i = 0; i < COMMON_SETTINGS; i++)
@@ -100,6 +103,8 @@ static void map_make(const struct config *config, const struct peer_info *all, s
 	domains_assign(sites, o->ranks, most_domain_ranks(config), domain_of);
 	domains_split(unreached, o->ranks, domain_of);
 	rank_map_make(map, o->rank, o->ranks, domain_of, o->masks);
+	if (o->signals)
+		rank_map_link_all(map);
 }
 
 static uint32_t route_key_of(const struct rank_map *map)

@@ -9,7 +9,7 @@
 #include "util/share.h"
 
 enum {
-	PEER_INFO_NUMBERS = 7
+	PEER_INFO_NUMBERS = 8
 };
 
 /* Why two ranks of a machine cannot be one node. */

@@ -105,6 +105,15 @@ int windows_share(struct windows *w, const struct rank_map *map, struct device *
 	return map_err;
 }
 
+static void local_ranks_list(const struct rank_map *map, uint16_t *local_ranks)
+{
+	for (uint32_t rank = 0; rank < map->ranks; rank++) {
+		const struct rank_place place = map->places[rank];
+
+		local_ranks[rank] = place.node == map->node ? place.local_rank : FERRY_NOT_LOCAL;
+	}
+}
+
 /* Everything ahead of the buffers: the tables, and zeros for the rest. */
 static int tables_upload(const struct windows *w, const struct rank_map *map, struct device *device)
 {
@@ -119,6 +128,8 @@ static int tables_upload(const struct windows *w, const struct rank_map *map, st
 	memcpy(image + plan->members_at, map->members, map->ranks * sizeof(*map->members));
 	rank_map_link_infos(map, (struct link_info *)(image + plan->link_infos_at));
 	rank_map_sources(map, (uint16_t *)(image + plan->sources_at));
+	if (plan->puts.signals)
+		local_ranks_list(map, (uint16_t *)(image + plan->puts.local_ranks_at));
 	err = device->ops->upload(device, own_device_window(w), image, plan->device.buffers_at);
 	free(image);
 	return err;

@@ -44,8 +44,8 @@ static bool status_read(const char *path, struct status *s)
 		       pread(file, &again, sizeof(*s), 0) == sizeof(*s) &&
 		       !memcmp((char *)s, (char *)&again, sizeof(*s));
 	close(file);
-	return same && s->format == STATUS_FORMAT && s->code <= FAULT_WAIT_SELF &&
-	       s->code != FAULT_ABORTED;
+	return same && s->format == STATUS_FORMAT &&
+	       (s->code == FAULT_NONE || fault_is_wait(s->code));
 }
 
 static int by_group_and_rank(const void *left, const void *right)

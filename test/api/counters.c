@@ -23,11 +23,29 @@ static void endpoint_preset(struct endpoint *ep, uint32_t to)
 		l->sent = l->acked = l->taken = l->taken_told = to;
 }
 
+/* As if the ring had been filled up to there, lap by lap. */
+static void rail_preset(struct rail *r, uint64_t to)
+{
+	const struct host_layout *layout = &r->proxy->o.layout;
+	const struct ferry_rings rings = {
+		.descs = (struct ferry_desc *)(r->proxy->window + layout->ring_at),
+		.bits = layout->ring_bits};
+
+	__atomic_store_n(&r->is_wanted, true, __ATOMIC_RELAXED);
+	pthread_mutex_lock(&r->lock);
+	r->is_wanted = false;
+	for (uint64_t position = to - (1U << rings.bits); position < to; position++)
+		ferry_ring_fill(rings, (struct ferry_ticket){r->index, position, 0}, 0, 0, 0);
+	r->head = r->retired = to;
+	pthread_mutex_unlock(&r->lock);
+}
+
 /* Rounds need no help: they pass 2^31 and 2^32 within 512 calls. */
 static void counters_preset(struct rank *r, uint64_t to)
 {
 	struct ferry_group *g = r->group;
 	struct control *control = (struct control *)own_device_window(&g->comm->windows);
+	const uint64_t copy = ferry_copy_of(to);
 
 	rank_meet(r);
 	rank_sleep_ms(300);
@@ -36,7 +54,9 @@ static void counters_preset(struct rank *r, uint64_t to)
 		stream_copy(r->stream, &control->channel[i].reduce_steps, &to, sizeof(to));
 	for (uint32_t i = 0; i < g->comm->rails.count; i++) {
 		stream_copy(r->stream, &control->posted[i], &to, sizeof(to));
-		g->proxy->rails[i].head = to;
+		stream_copy(r->stream, &control->retired_copies[i], &copy, sizeof(copy));
+		*g->health.ctrl->retired[i] = to;
+		rail_preset(&g->proxy->rails[i], to);
 		endpoint_preset(g->comm->net.endpoints[i], (uint32_t)to);
 	}
 	rank_meet(r);

@@ -1,6 +1,6 @@
 /* SPDX-License-Identifier: MIT */
 /* Fabrics, domains and memory regions. */
-#include "test/standin/standin.h"
+#include "test/standin/lane.h"
 #include <fcntl.h>
 
 #define MR_DMABUF (UINT64_C(1) << 40)
@@ -44,10 +44,10 @@ static int region_close(struct fid *fid)
 	for (int i = 0; i < MAX_REGIONS; i++)
 		if (r->domain->regions[i] == r)
 			r->domain->regions[i] = NULL;
-	if (r->domain->on_gpu == r)
-		r->domain->on_gpu = NULL;
-	if (r->gpu && !--r->domain->gpu_regions)
+	if (r->gpu && !--r->domain->gpu_regions) {
 		gpu_close(r->gpu);
+		r->domain->gpu = NULL;
+	}
 	free(r);
 	return 0;
 }
@@ -67,6 +67,7 @@ static int region_control(struct fid *fid, int command, void *arg)
 	RULE(command == FI_ENABLE && r->bound, "a region is bound to its endpoint, then enabled");
 	r->enabled = true;
 	r->fid.key = r->key;
+	target_offer(r->domain->endpoint, r);
 	return 0;
 }
 
@@ -93,10 +94,6 @@ static int region_place(struct region *r, const struct fi_mr_attr *attr, uint64_
 		d->plan->readable_bytes += r->bytes;
 	if (attr->access & FI_REMOTE_WRITE && attr->access & FI_WRITE)
 		d->plan->writable_sources++;
-	if (gpu && attr->access & FI_REMOTE_WRITE) {
-		RULE(!d->on_gpu, "a domain has one target on the GPU");
-		d->on_gpu = r;
-	}
 	d->plan->by_dmabuf += gpu && flags;
 	d->plan->by_address += gpu && !flags;
 	return 0;
@@ -125,6 +122,7 @@ static int region_open(struct fid *fid, const struct fi_mr_attr *attr, uint64_t 
 	r->key = ++d->keys;
 	r->enabled = !personality.cxi;
 	r->fid.key = r->enabled ? r->key : FI_KEY_NOTAVAIL;
+	target_offer(d->endpoint, r);
 	*out = &r->fid;
 	return 0;
 }

@@ -36,59 +36,100 @@ static struct lane *lane_map(int fd)
 	return (struct lane *)at;
 }
 
-void lane_offer(struct endpoint *e, struct peer *peer)
+/* A message has the lane. Unless its number is 0, it is for the target before that number. */
+static void files_send(const struct peer *peer, uint32_t number, int second)
 {
-	int lane = memfd_create("standin", MFD_CLOEXEC), fds[SHARE_FILES] = {lane, lane};
-	struct region *r = e->domain->on_gpu;
+	const int fds[SHARE_FILES] = {peer->lane_file, second};
 	struct share_address to;
 
-	RULE(lane >= 0 && !ftruncate(lane, sizeof(struct lane)), "no lane: %s", strerror(errno));
-	peer->in = lane_map(lane);
-	memcpy(peer->in->name, e->name, NAME_BYTES);
-	if (r && r->enabled && r->access & FI_REMOTE_WRITE) {
-		peer->in->key = r->key;
-		peer->in->address = personality.cxi ? 0 : (uintptr_t)r->at;
-		peer->in->region_bytes = r->bytes;
-		fds[1] = gpu_export(r->gpu, r->at, &peer->in->allocation);
-	}
 	memcpy(&to, peer->name, sizeof(to));
-	shared(share_send(&to, 0, fds, SHARE_FILES, SHARE_MS));
+	shared(share_send(&to, number, fds, SHARE_FILES, SHARE_MS));
+}
+
+static void target_send(struct peer *peer, const struct region *r)
+{
+	struct lane *l = peer->in;
+	struct target *target = &l->targets[l->offered];
+	int fd;
+
+	if (!r || !r->gpu || !r->enabled || !(r->access & FI_REMOTE_WRITE))
+		return;
+	RULE(l->offered < MAX_TARGETS, "too many regions on the GPU");
+	*target =
+		(struct target){r->key, personality.cxi ? 0 : (uintptr_t)r->at, .bytes = r->bytes};
+	fd = gpu_export(r->gpu, r->at, &target->allocation);
+	files_send(peer, l->offered + 1, fd);
+	close(fd);
+	__atomic_store_n(&l->offered, l->offered + 1, __ATOMIC_RELEASE);
+}
+
+void target_offer(struct endpoint *e, const struct region *r)
+{
+	for (uint32_t i = 0; e && e->av && i < e->av->peers; i++)
+		if (e->av->peer[i].in && memcmp(e->av->peer[i].name, e->name, NAME_BYTES) != 0)
+			target_send(&e->av->peer[i], r);
+}
+
+void lane_offer(struct endpoint *e, struct peer *peer)
+{
+	peer->lane_file = memfd_create("standin", MFD_CLOEXEC);
+	RULE(peer->lane_file >= 0 && !ftruncate(peer->lane_file, sizeof(struct lane)),
+	     "no lane: %s", strerror(errno));
+	peer->in = lane_map(peer->lane_file);
+	memcpy(peer->in->name, e->name, NAME_BYTES);
+	files_send(peer, 0, peer->lane_file);
+	for (int i = 0; i < MAX_REGIONS; i++)
+		target_send(peer, e->domain->regions[i]);
 	e->lanes_awaited += !peer->out;
-	close(lane);
-	if (fds[1] != lane)
-		close(fds[1]);
+}
+
+static void files_accept(struct endpoint *e)
+{
+	char name[NAME_BYTES];
+	int fds[SHARE_FILES];
+	struct peer *peer;
+	uint32_t number;
+
+	shared(share_receive(e->listener, &number, fds, SHARE_FILES, SHARE_MS));
+	RULE(pread(fds[0], name, NAME_BYTES, offsetof(struct lane, name)) == NAME_BYTES,
+	     "a lane has no name");
+	peer = &e->av->peer[av_find(e->av, name)];
+	if (!number) {
+		peer->out = lane_map(fds[0]);
+		e->lanes_awaited -= !!peer->in;
+	} else {
+		RULE(e->domain->gpu, "a paced link joins a GPU and a host");
+		peer->targets[peer->imported++] = gpu_import(
+			e->domain->gpu, fds[1], &peer->out->targets[number - 1].allocation);
+	}
+	close(fds[0]);
+	close(fds[1]);
 }
 
 void lanes_accept(struct endpoint *e)
 {
-	while (e->lanes_awaited && poll(&(struct pollfd){e->listener, POLLIN, 0}, 1, 0) > 0) {
-		int fds[SHARE_FILES];
-		struct lane *lane;
-		struct peer *peer;
-		uint32_t unused;
+	while (e->lanes_awaited && poll(&(struct pollfd){e->listener, POLLIN, 0}, 1, 0) > 0)
+		files_accept(e);
+}
 
-		shared(share_receive(e->listener, &unused, fds, SHARE_FILES, SHARE_MS));
-		lane = lane_map(fds[0]);
-		peer = &e->av->peer[av_find(e->av, lane->name)];
-		peer->out = lane;
-		e->lanes_awaited -= !!peer->in;
-		if (lane->region_bytes && e->domain->on_gpu)
-			peer->region =
-				gpu_import(e->domain->on_gpu->gpu, fds[1], &lane->allocation);
-		close(fds[0]);
-		close(fds[1]);
-	}
+void targets_accept(struct endpoint *e, struct peer *peer)
+{
+	while (peer->out && peer->imported < __atomic_load_n(&peer->out->offered, __ATOMIC_ACQUIRE))
+		files_accept(e);
 }
 
 void lanes_close(struct endpoint *e)
 {
 	for (uint32_t i = 0; e->av && i < e->av->peers; i++) {
-		if (e->av->peer[i].in)
+		if (e->av->peer[i].in) {
 			munmap(e->av->peer[i].in, sizeof(struct lane));
+			close(e->av->peer[i].lane_file);
+		}
 		if (e->av->peer[i].out)
 			munmap(e->av->peer[i].out, sizeof(struct lane));
 	}
 	close(e->listener);
+	e->domain->endpoint = NULL;
 }
 
 uint64_t lane_feed(struct lane *l, const char *from, uint64_t bytes)

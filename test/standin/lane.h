@@ -20,6 +20,12 @@ struct flight {
 	bool copied;	   /* by that GPU */
 };
 
+/* A region on the target's GPU that may be written to. */
+struct target {
+	uint64_t key, address, bytes;
+	struct allocation allocation;
+};
+
 /* The counts run freely. Each is released by its writer, and covers what it counts. */
 struct lane {
 	alignas(LINE_BYTES) uint64_t posted; /* flights, by the sender */
@@ -27,9 +33,8 @@ struct lane {
 	alignas(LINE_BYTES) uint64_t shown;  /* flights, by the target */
 	uint64_t drained;		     /* bytes */
 
-	/* The target's region on the GPU, if it has one. */
-	alignas(LINE_BYTES) uint64_t key, address, region_bytes;
-	struct allocation allocation;
+	alignas(LINE_BYTES) uint32_t offered;
+	struct target targets[MAX_TARGETS];
 
 	char name[NAME_BYTES]; /* the target's */
 	struct flight flights[LANE_FLIGHTS];
@@ -41,6 +46,11 @@ int lanes_listen(char name[NAME_BYTES]);
 /* An endpoint offers each peer that it inserts a lane, and can post once it has that peer's. */
 void lane_offer(struct endpoint *e, struct peer *peer);
 void lanes_accept(struct endpoint *e);
+
+/* Its targets follow the lane, each as soon as it is enabled. Call the second before using any. */
+void target_offer(struct endpoint *e, const struct region *r);
+void targets_accept(struct endpoint *e, struct peer *peer);
+
 void lanes_close(struct endpoint *e);
 
 /* These move what they can of `bytes`, and return how many. */

@@ -22,6 +22,7 @@ static uint64_t wire_ns(const struct endpoint *e, uint64_t bytes)
 
 void pace_open(struct endpoint *e)
 {
+	e->domain->endpoint = e;
 	e->pace.reading_ns = UINT64_MAX;
 	for (struct op *op = e->op; op < e->op + MAX_SENDS; e->free_ops = op++) {
 		const uint64_t began_ns = clock_ns(), took_ns = clock_ns() - began_ns;
@@ -51,18 +52,22 @@ bool pace_has_room(const struct endpoint *e, const struct peer *peer)
 }
 
 /* The sender's GPU does the placing, so the target's own check would come too late. */
-static uint64_t copy_post(struct endpoint *e, const struct peer *peer, const struct op *op)
+static uint64_t copy_post(struct endpoint *e, struct peer *peer, const struct op *op)
 {
 	const struct head *h = &op->head;
-	const struct lane *l = peer->out;
-	uint64_t offset = h->address - l->address;
+	const struct target *targets = peer->out->targets;
+	uint32_t nth = 0;
+	uint64_t offset;
 
-	RULE(peer->region && h->key == l->key,
-	     "no GPU region had key %#" PRIx64 " when the target inserted this sender", h->key);
-	RULE(offset <= l->region_bytes && h->total <= l->region_bytes - offset,
+	targets_accept(e, peer);
+	while (nth < peer->imported && targets[nth].key != h->key)
+		nth++;
+	RULE(nth < peer->imported, "the target has no GPU region with key %#" PRIx64, h->key);
+	offset = h->address - targets[nth].address;
+	RULE(offset <= targets[nth].bytes && h->total <= targets[nth].bytes - offset,
 	     "the address %#" PRIx64 " is outside its region", h->address);
 	e->domain->plan->gpu_bytes += h->total;
-	return gpu_post(op->region->gpu, peer->region + offset, op->source, h->total);
+	return gpu_post(e->domain->gpu, peer->targets[nth] + offset, op->source, h->total);
 }
 
 void pace_post(struct endpoint *e, struct op *op, uint64_t posted_ns)
@@ -72,7 +77,8 @@ void pace_post(struct endpoint *e, struct op *op, uint64_t posted_ns)
 	struct flight *f = &l->flights[l->posted % LANE_FLIGHTS];
 	const uint64_t start_ns = MAX(posted_ns, e->pace.egress_ns);
 
-	if (op->region->gpu) {
+	/* A source in host memory is pinned, and so has the same address on the GPU. */
+	if (e->domain->gpu && op->head.kind == PACKET_WRITE) {
 		op->copy_number = copy_post(e, peer, op);
 	} else {
 		op->lane_at = peer->promised;
@@ -82,7 +88,7 @@ void pace_post(struct endpoint *e, struct op *op, uint64_t posted_ns)
 	op->due_ns = e->pace.egress_ns = start_ns + wire_ns(e, op->head.total);
 	f->head = op->head;
 	f->first_ns = start_ns + e->domain->plan->latency_ns;
-	f->by_gpu = op->region->gpu;
+	f->by_gpu = op->copy_number;
 	f->copied = false;
 	__atomic_store_n(&l->posted, l->posted + 1, __ATOMIC_RELEASE);
 }
@@ -158,8 +164,8 @@ static void op_complete(struct endpoint *e, struct op **at)
 
 static void ops_advance(struct endpoint *e, uint64_t now_ns)
 {
-	const struct region *r = e->domain->on_gpu;
-	uint64_t copies = r ? gpu_done(r->gpu, &e->pace.launches) : 0;
+	struct gpu *gpu = e->domain->gpu;
+	uint64_t copies = gpu ? gpu_done(gpu, &e->pace.launches) : 0;
 	struct op *kept = NULL;
 
 	for (struct op **at = &e->ops, *op; (op = *at);) {
@@ -189,19 +195,21 @@ static bool arrival_begin(struct endpoint *e, uint64_t now_ns)
 {
 	struct pace *p = &e->pace;
 	struct flight *first = NULL;
-	struct lane *lane = NULL;
+	struct peer *from = NULL;
 	struct region *r;
 
 	for (uint32_t i = 0; i < e->av->peers; i++) {
 		struct flight *f = flight_next(e->av->peer[i].in);
 
 		if (f && (!first || f->first_ns < first->first_ns))
-			first = f, lane = e->av->peer[i].in;
+			first = f, from = &e->av->peer[i];
 	}
 	if (!first || first->first_ns > now_ns ||
 	    (first->head.kind == PACKET_MESSAGE && !e->receives))
 		return false;
 	if (first->head.kind == PACKET_MESSAGE) {
+		/* It may tell of a key, and no kernel waits for its use yet. */
+		targets_accept(e, from);
 		p->receive = e->receive[--e->receives];
 		p->to = p->receive.at;
 		RULE(first->head.total <= p->receive.bytes, "a message is larger than its receive");
@@ -209,7 +217,7 @@ static bool arrival_begin(struct endpoint *e, uint64_t now_ns)
 		p->to = region_find(e->domain, &first->head, FI_REMOTE_WRITE, &r);
 		RULE(first->by_gpu == !!r->gpu, "a paced write joins host memory and a GPU's");
 	}
-	p->lane = lane;
+	p->lane = from->in;
 	p->missing = first->by_gpu ? 0 : first->head.total;
 	p->ingress_ns = MAX(p->ingress_ns, first->first_ns) + wire_ns(e, first->head.total);
 	first->due_ns = p->ingress_ns;

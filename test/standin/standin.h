@@ -15,7 +15,8 @@
 enum {
 	NAME_BYTES = 96,
 	MAX_PEERS = 256,
-	MAX_REGIONS = 8,
+	MAX_REGIONS = 64,
+	MAX_TARGETS = 16, /* on a GPU, in an endpoint's whole life */
 	MAX_SENDS = 1024,
 	INJECT_BYTES = 192,
 	MAX_RECEIVES = 1024,
@@ -37,7 +38,7 @@ struct domain {
 	struct region *regions[MAX_REGIONS];
 	struct gpu *gpu; /* which its regions there share */
 	uint32_t gpu_regions;
-	struct region *on_gpu; /* the one of them that is written to */
+	struct endpoint *endpoint;
 };
 
 struct region {
@@ -53,8 +54,10 @@ struct peer {
 	char name[NAME_BYTES];
 	bool inserted; /* by the program */
 	struct lane *in, *out;
+	int lane_file;	   /* of `in` */
 	uint64_t promised; /* bytes for `out` */
-	uint64_t region;   /* where this GPU sees the peer's */
+	uint32_t imported;
+	uint64_t targets[MAX_TARGETS]; /* where this GPU sees the peer's */
 };
 
 struct av {

@@ -156,6 +156,7 @@ struct ferry_opts rank_opts(struct rank *r)
 		.sms = t->sms,
 		.masks = t->masks,
 		.traps = t->traps,
+		.signals = t->signals,
 	};
 }
 

@@ -18,7 +18,7 @@ struct team {
 	const uint32_t *nodes; /* [ranks] labels, instead of `per_node` */
 	const char *provider;
 	uint64_t window_bytes;
-	uint32_t timeout_ms, sms;
+	uint32_t timeout_ms, sms, signals;
 	bool masks, traps;
 	bool processes;
 	bool mortal;   /* one of them may be killed */

@@ -3,6 +3,7 @@
 #ifndef FERRY_KERNEL_ARCH_CUDA_CUH
 #define FERRY_KERNEL_ARCH_CUDA_CUH
 
+#include "kernel/arch/public.h"
 #include "proto/block.h"
 #include "proto/box.h"
 #include "proto/builds.h"
@@ -10,6 +11,7 @@
 
 #define COOP_THREADS (HAS_LONG_CHAIN ? blockDim.x : (uint32_t)BLOCK_THREADS)
 #define COOP_IN_BLOCK (HAS_LONG_CHAIN ? threadIdx.y : 0)
+#define clock_ns ferry_clock_ns
 #define UNROLL _Pragma("unroll")
 /* A small call runs each instruction about once, so its time follows the size of its code. */
 #define ROLLED _Pragma("unroll 1")
@@ -19,13 +21,11 @@ enum {
 	MAX_COOP_THREADS = BLOCK_THREADS,
 	QUICK_SPINS = 128,
 	QUICK_FETCHES = 8,
-	SPINS_PER_CHECK = 16384, /* a check reads host memory */
 	SPINS_PER_TIMING = 8,
 	CALLS_PER_REPORT = 64,
 };
 
-#define LOG_WAIT_NS UINT64_C(5000000000)
-#define TRAP_TURN_NS UINT64_C(500000000)
+#define HOST_LOGS_MEANWHILE true
 
 /* Some builds read it at each use, or they would spill what follows from it. */
 DEV_INLINE uint32_t tid(void)
@@ -136,29 +136,10 @@ DEV_INLINE uint64_t add_acq_rel_gpu(uint64_t *at, uint64_t n)
 	return old;
 }
 
-DEV_INLINE void store_release_gpu(uint64_t *at, uint64_t value)
-{
-	asm volatile("st.release.gpu.global.u64 [%0], %1;" ::"l"(at), "l"(value) : "memory");
-}
-
 DEV_INLINE uint64_t add_after_reads_gpu(uint64_t *at, uint64_t n)
 {
-	uint64_t old;
-
 	/* atomicAdd() would first gather the warp's. */
-	asm volatile("atom.relaxed.gpu.global.add.u64 %0, [%1], %2;"
-		     : "=l"(old)
-		     : "l"(at), "l"(n)
-		     : "memory");
-	return old;
-}
-
-DEV_INLINE uint64_t load_relaxed_gpu(const uint64_t *at)
-{
-	uint64_t value;
-
-	asm volatile("ld.relaxed.gpu.global.u64 %0, [%1];" : "=l"(value) : "l"(at) : "memory");
-	return value;
+	return ferry_add_relaxed_gpu(at, n);
 }
 
 DEV_INLINE void add_relaxed_gpu(uint64_t *at, uint64_t n)
@@ -171,27 +152,9 @@ DEV_INLINE uint64_t max_relaxed_gpu(uint64_t *at, uint64_t value)
 	return atomicMax((unsigned long long *)at, value);
 }
 
-DEV_INLINE bool cas_relaxed_gpu(uint64_t *at, uint64_t was, uint64_t value)
-{
-	return atomicCAS((unsigned long long *)at, was, value) == was;
-}
-
-DEV_INLINE uint64_t load_acquire_sys(const uint64_t *at)
-{
-	uint64_t value;
-
-	asm volatile("ld.acquire.sys.global.u64 %0, [%1];" : "=l"(value) : "l"(at) : "memory");
-	return value;
-}
-
-DEV_INLINE void store_release_sys(uint64_t *at, uint64_t value)
-{
-	asm volatile("st.release.sys.global.u64 [%0], %1;" ::"l"(at), "l"(value) : "memory");
-}
-
 DEV_INLINE void store_after_reads_sys(uint64_t *at, uint64_t value)
 {
-	asm volatile("st.relaxed.sys.global.u64 [%0], %1;" ::"l"(at), "l"(value) : "memory");
+	ferry_store_relaxed_sys(at, value);
 }
 
 DEV_INLINE struct cell_pair pair_load(const uint64_t *at)
@@ -210,43 +173,9 @@ DEV_INLINE void pair_store(uint64_t *at, uint32_t stamp, uint32_t first, uint32_
 		     "l"(cell_of(stamp, first)), "l"(cell_of(stamp, second)));
 }
 
-DEV_INLINE void desc_fence(void)
-{
-	asm volatile("fence.acq_rel.sys;" ::: "memory");
-}
-
 DEV_INLINE void store_fenced_sys(uint64_t *at, uint64_t value)
 {
 	store_after_reads_sys(at, value);
-}
-
-DEV_INLINE void desc_store(struct desc *to, struct desc d)
-{
-	asm volatile("st.relaxed.sys.global.v2.u64 [%0], {%1, %2};" ::"l"(to), "l"(d.range),
-		     "l"(d.seal)
-		     : "memory");
-}
-
-DEV_INLINE uint64_t clock_ns(void)
-{
-	uint64_t now;
-
-	asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
-	return now;
-}
-
-DEV_INLINE void spin_idle(uint32_t spins)
-{
-	if (spins > 64)
-		__nanosleep(200);
-}
-
-/* The driver can lose a trap that comes while it handles another process's, so they take turns. */
-DEV_INLINE void device_trap(uint32_t turn)
-{
-	for (uint64_t began_ns = clock_ns(); clock_ns() - began_ns < turn * TRAP_TURN_NS;)
-		__nanosleep(1000);
-	__trap();
 }
 
 DEV_INLINE uint32_t bit_count(uint32_t bits)

@@ -150,6 +150,7 @@ DEV_INLINE void rows_list_raw(const struct coop *coop, struct slice s)
 
 		coop->shmem->sum.operand[i] = operand;
 		coop->shmem->sum.sum[i] = sum;
+		answer_await(args, row);
 	}
 }
 
@@ -229,6 +230,8 @@ DEV_INLINE bool direct_send(struct coop *coop, uint32_t nth, uint32_t part)
 		rows_sum(flow_of(args, s.n, FROM_CALLER), shmem->sum.operand, shmem->sum.sum,
 			 whole_rows());
 	}
+	if (is_gated(args) && coop_any(gate_has_failed(args)))
+		return false;
 	if (coop_finishes(
 		    &own_channel(&args->transport)->parts_done[shmem->nodes.first % MAX_BUF_SLOTS],
 		    args->schedule.direct_parts.n))

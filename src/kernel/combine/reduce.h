@@ -160,7 +160,7 @@ DEV_INLINE void node_sums_send(const struct coop *coop, uint32_t source, uint32_
 			   row_at(args, buf_slot, 0), node_sums_bytes(args, rows));
 	else if (rows)
 		store_release_gpu(own_signal_copy(t, source, buf_slot),
-				  copy_of(chunk_seq(coop, chunk)));
+				  ferry_copy_of(chunk_seq(coop, chunk)));
 }
 
 /* Whether a later step of the call needs the ring slot of the one in shared memory. */
@@ -184,7 +184,7 @@ DEV_INLINE bool step_finishes(const struct coop *coop)
 		parts_done = local_peer_of(t, t->comm.local_rank, step->forwarder)->parts_done;
 		parts = coop->args->schedule.rank_parts.n;
 	}
-	return thread_finishes(&parts_done[step->ring_slot], parts);
+	return thread_finishes(&parts_done[step->ring_slot], parts) && !gate_has_failed(coop->args);
 }
 
 /* That thread then passes the ring slot on: to the forwarder, or back from it. */

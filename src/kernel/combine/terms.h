@@ -8,6 +8,7 @@
 #define FERRY_KERNEL_COMBINE_TERMS_H
 
 #include "kernel/batch.h"
+#include "kernel/combine/gate.h"
 #include "kernel/header.h"
 #include "kernel/weights.h"
 
@@ -207,6 +208,8 @@ DEV_INLINE void terms_add_own(const struct kernel_args *args, struct batch b, st
 {
 	uint32_t own = 0;
 
+	slot_for (p, b)
+		answer_await(args, (uint32_t)terms[lane_turn(p)].own_row);
 	slot_for (p, b)
 		own |= vote((uint32_t)terms[lane_turn(p)].own_row < route_row_limit(&args->route),
 			    p);

@@ -75,7 +75,7 @@ DEV_INLINE bool offer_await(const struct coop *coop, uint32_t rank)
 		return true;
 	coop_atomic_or(&coop->shmem->in_place_peers, 1U << rank);
 	return !offer_needs_grant(offer_of(coop->args, rank)) ||
-	       wait_for(t, own_signal_copy(t, rank, SIGNAL_GRANT), copy_of(header_seq(coop)),
+	       wait_for(t, own_signal_copy(t, rank, SIGNAL_GRANT), ferry_copy_of(header_seq(coop)),
 			FAULT_WAIT_HEADER, rank);
 }
 

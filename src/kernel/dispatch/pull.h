@@ -6,6 +6,7 @@
 #include "kernel/dispatch/arrivals.h"
 #include "kernel/dispatch/offer.h"
 #include "kernel/dispatch/plan.h"
+#include "kernel/dispatch/ready.h"
 #include "kernel/dispatch/work.h"
 
 /* Sources, by their numbers for pull_source(). */
@@ -116,6 +117,7 @@ DEV_INLINE void pull_part(const struct coop *coop, uint32_t lots, uint32_t chunk
 		batches_deliver(coop, s.n, true);
 		if (!is_in_place(args) || !coop->shmem->pull.in_place)
 			arrivals_move(coop, s.n);
+		ready_add_arrivals(coop, s.n);
 	}
 	warp_for (lot, nth ? 0 : lots)
 		absent_record(&args->route, roster[lot], args->chunk.tokens);

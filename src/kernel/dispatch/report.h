@@ -6,6 +6,7 @@
 #include "kernel/counters.h"
 #include "kernel/dispatch/offer.h"
 #include "kernel/dispatch/plan.h"
+#include "kernel/dispatch/ready.h"
 
 DEV_NOINLINE void extents_write(const struct route *route, const uint32_t *starts)
 {
@@ -178,6 +179,7 @@ DEV_INLINE bool plan(struct coop *coop)
 		offer_grant(args, plan_of(coop), header_seq(coop));
 	if (args->call.new_route)
 		plan_report(coop);
+	ready_add_plan(coop);
 	credits_take(&args->transport);
 	if (PROFILED(comm_of(args)) && args->row.payload_bytes)
 		counters_add_rows(args, plan_of(coop));

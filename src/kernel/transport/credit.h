@@ -25,7 +25,7 @@ DEV_INLINE bool credits_have_come(const struct transport *t)
 		if (i >= comm->local_ranks) {
 			word = own_signal_copy(t, link_peer(comm, i - comm->local_ranks),
 					       SIGNAL_CREDIT);
-			want = copy_of(seq);
+			want = ferry_copy_of(seq);
 		}
 		if (i != comm->local_rank && load_acquire_sys(word) < want)
 			have_come = false;
@@ -38,9 +38,8 @@ DEV_INLINE void credit_ask(const struct transport *t, uint32_t link, uint64_t se
 {
 	const struct dev_comm *comm = &t->comm;
 
-	if (IN_FULL(comm->masks) ||
-	    copy_seq(load_acquire_sys(own_signal_copy(t, link_peer(comm, link), SIGNAL_CREDIT))) >=
-		    seq)
+	if (IN_FULL(comm->masks) || ferry_copy_value(load_acquire_sys(own_signal_copy(
+					    t, link_peer(comm, link), SIGNAL_CREDIT))) >= seq)
 		return;
 	if (load_acquire_sys(
 		    signal_in_host(comm, comm->local_rank, link, t->channel, SIGNAL_CREDIT)) < seq)
@@ -150,7 +149,7 @@ DEV_INLINE void credits_take(const struct transport *t)
 			seq = MAX(seq, told);
 		}
 		store_release_gpu(&others[(size_t)peer * CHANNELS].seq[SIGNAL_CREDIT],
-				  copy_of(seq));
+				  ferry_copy_of(seq));
 	}
 }
 

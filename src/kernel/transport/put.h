@@ -9,28 +9,34 @@ enum {
 	FEW_HOLDERS = 8 /* whose signals one thread raises sooner than a second fence ends */
 };
 
-/*
- * Asks a proxy for the write. A ring cannot overflow: it has room for every slot of every send
- * buffer, and a slot is credited only after its descriptor was taken.
- */
+/* Only puts can fill a ring, but the copy of what is retired falls a lap behind by itself. */
+DEV_NOINLINE bool ring_room_wait(const struct transport *t, uint32_t rail, uint64_t position)
+{
+	const struct ferry_rings rings = own_rings(&t->comm);
+
+	return copy_wait(t, &rings.retired_copies[rail], own_host_ctrl(&t->comm)->retired[rail],
+			 position + 1 - (1U << rings.bits), FAULT_WAIT_SELF, t->comm.rank)
+		       .outcome == WAIT_DONE;
+}
+
+/* Asks a proxy for a write to the same offset of the peer's receive buffer. */
 DEV_INLINE void put_by_proxy(const struct transport *t, uint32_t link, uint32_t signal,
 			     uint64_t seq, uint32_t offset, uint32_t bytes)
 {
 	const struct dev_comm *comm = &t->comm;
+	struct ferry_ticket ticket;
 	uint32_t rail = 0;
-	uint64_t position;
-	struct desc desc;
 
 	/* A stream's chunks take the rails in turn. Streams and calls start on different ones. */
 	if (comm->host.rails > 1)
 		rail = (signal + link + comm->node + (uint32_t)seq) % comm->host.rails;
-	position = add_after_reads_gpu(&own_control(comm)->posted[rail], 1);
-	/* Pairs with the acquire in ring_peek(): the rows are complete. */
-	desc_fence();
-	desc = desc_make(&comm->host, position, imm_make(link, t->channel, signal, seq), offset,
-			 MAX(bytes, (uint32_t)MIN_WRITE_BYTES));
-	desc_store(ring_desc(&comm->host, host_window(comm, comm->local_rank), rail, position),
-		   desc);
+	ticket = ferry_ring_draw(own_rings(comm), rail);
+	ferry_ring_fence();
+	if (RARELY((ticket.position - ticket.retired) >> comm->host.ring_bits) &&
+	    !ring_room_wait(t, rail, ticket.position))
+		return;
+	ferry_ring_fill(own_rings(comm), ticket, offset, MAX(bytes, (uint32_t)MIN_WRITE_BYTES),
+			imm_make(link, t->channel, signal, seq));
 }
 
 /* Any one thread, after a barrier. A p2p link's bytes are in place. A masked rank gets nothing. */
@@ -64,7 +70,7 @@ DEV_INLINE void signal_local_after(const struct transport *t, uint32_t puts, uin
 	}
 	put_for (first, 1)
 		thread_for (holder, 0, t->comm.local_ranks)
-			store_fenced_sys(signal_at_holder(t, holder, signal), copy_of(seq));
+			store_fenced_sys(signal_at_holder(t, holder, signal), ferry_copy_of(seq));
 }
 
 #endif

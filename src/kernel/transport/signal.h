@@ -5,8 +5,7 @@
  *   device window  Has a rank's own copy of every other rank's signals. A rank that maps this
  *                  window raises its own there.
  *   host window    A proxy raises a link's signal here when a write arrives, and any rank of the
- *                  node may read it. A GPU's reads of one host word take turns and hold up its
- * other traffic, so one thread at a time polls the host, and updates the copy.
+ *                  node may read it. One thread at a time polls it, and updates the copy.
  *
  * So no kernel passes a signal on, and a rank needs nothing of its forwarder's but the proxy.
  */
@@ -29,29 +28,9 @@ DEV_INLINE uint64_t *own_signal_copy(const struct transport *t, uint32_t sender,
 	return &t->signals[(size_t)sender * CHANNELS].seq[signal];
 }
 
-/* ---- Waiting. A copy has the last number seen, above a bit that says who may poll. ---- */
+/* ---- Waiting ---- */
 
-DEV_INLINE uint64_t copy_of(uint64_t seq)
-{
-	return seq << 1;
-}
-
-DEV_INLINE uint64_t copy_seq(uint64_t copy)
-{
-	return copy >> 1;
-}
-
-DEV_INLINE uint64_t copy_locked(uint64_t copy)
-{
-	return copy | 1;
-}
-
-DEV_INLINE bool copy_is_locked(uint64_t copy)
-{
-	return copy & 1;
-}
-
-/* Any one thread: as wait_value(), on a signal in the host window whose copy is `at`. */
+/* Any one thread: as wait_value(), on a word in the host window whose copy is `at`. */
 DEV_NOINLINE struct wait_result copy_wait(const struct transport *t, uint64_t *at,
 					  const uint64_t *in_host, uint64_t want,
 					  enum fault_code code, uint32_t awaited)
@@ -60,18 +39,14 @@ DEV_NOINLINE struct wait_result copy_wait(const struct transport *t, uint64_t *a
 
 	while (seen.outcome == WAIT_DONE && seen.value < want) {
 		const uint64_t copy = load_acquire_sys(at);
+		struct ferry_poll poll;
 
-		seen.value = copy_seq(copy);
+		seen.value = ferry_copy_value(copy);
 		if (seen.value >= want)
 			break;
-		if (!copy_is_locked(copy) && cas_relaxed_gpu(at, copy, copy_locked(copy))) {
-			seen = wait_long(t, in_host, copy_seq(copy) + 1, code, awaited);
-			store_release_gpu(at,
-					  seen.outcome == WAIT_DONE ? copy_of(seen.value) : copy);
-		} else {
-			seen = wait_long(t, at, copy + copy_is_locked(copy), code, awaited);
-			seen.value = copy_seq(seen.value);
-		}
+		poll = ferry_poll_begin(at, copy, in_host);
+		seen = wait_long(t, poll.word, poll.want, code, awaited);
+		seen.value = ferry_poll_end(at, poll, seen.value);
 	}
 	return seen;
 }
@@ -84,7 +59,7 @@ DEV_INLINE bool signal_wait(const struct transport *t, uint32_t sender, struct r
 	uint64_t *copy = own_signal_copy(t, sender, signal);
 
 	if (place.node == comm->node || link_is_p2p(comm, place.link))
-		return wait_for(t, copy, copy_of(want), code, sender);
+		return wait_for(t, copy, ferry_copy_of(want), code, sender);
 	return copy_wait(t, copy,
 			 signal_in_host(comm, place.forwarder, place.link, t->channel, signal),
 			 want, code, sender)
@@ -117,7 +92,7 @@ DEV_NOINLINE void signal_p2p(const struct transport *t, uint32_t link, uint32_t 
 
 	store_release_sys(
 		(uint64_t *)windows_on(&t->comm, t->comm.link_infos[link].windows_away, own),
-		copy_of(seq));
+		ferry_copy_of(seq));
 }
 
 /* Any one thread, for a word that only this node reads. A lone rank is spared the wider fence. */
@@ -139,7 +114,8 @@ DEV_INLINE uint64_t *signal_at_holder(const struct transport *t, uint32_t holder
 DEV_INLINE void signal_local(const struct transport *t, uint32_t signal, uint64_t seq)
 {
 	coop_for (holder, t->comm.local_ranks)
-		store_release_node(&t->comm, signal_at_holder(t, holder, signal), copy_of(seq));
+		store_release_node(&t->comm, signal_at_holder(t, holder, signal),
+				   ferry_copy_of(seq));
 }
 
 #endif

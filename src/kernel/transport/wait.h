@@ -1,22 +1,12 @@
 /* SPDX-License-Identifier: MIT */
 /*
  * Waits until a word has risen to a value. Each wait says what it is for, as a fault_code, and
- * which rank it awaits.
- *
- * The watchdog keeps the deadline, since only it can tell a silent rank from one that waits too. So
- * a wait that lasts shows itself in the host window, and then does as it is told: it fails on the
- * abort word, and gives up on a mask. It times out by itself only if the watchdog has stopped.
+ * which rank it awaits. It is watched as ferry_device.cuh's are, and also gives up on a mask.
  */
 #ifndef FERRY_KERNEL_TRANSPORT_WAIT_H
 #define FERRY_KERNEL_TRANSPORT_WAIT_H
 
 #include "kernel/transport/fail.h"
-
-enum {
-	SHOWN_WAIT_NS = 1000000,    /* a shorter wait is not shown to the watchdog */
-	LONGEST_GAP_NS = 100000000, /* between two checks; more means that the rank was stopped */
-	UNWATCHED_NS = 1000000000,
-};
 
 enum wait_outcome {
 	WAIT_FAILED, /* the group has */
@@ -29,13 +19,6 @@ enum wait_outcome {
 struct wait_result {
 	uint64_t value; /* of the word, with WAIT_DONE */
 	enum wait_outcome outcome;
-};
-
-struct long_wait {
-	enum fault_code code;
-	uint32_t awaited, spins;
-	uint64_t began_ns, waited_ns;
-	uint64_t beat, unwatched_ns; /* the watchdog's last, and the time since it changed */
 };
 
 /* The profile counts a launch's longest wait. */
@@ -63,51 +46,38 @@ DEV_INLINE void progress_show(const struct dev_comm *comm)
 }
 
 /* What a wait does now and then, since it reads host memory. */
-DEV_INLINE enum wait_outcome wait_check(const struct dev_comm *comm, struct long_wait *w)
+DEV_INLINE enum wait_outcome wait_check(const struct dev_comm *comm, struct ferry_waiting *w)
 {
-	struct host_ctrl *ctrl = own_host_ctrl(comm);
-	struct peer_state *peer = peer_state_of(ctrl, w->awaited);
-	bool for_peer = w->code != FAULT_WAIT_SELF;
-	uint64_t gap_ns, beat;
+	const bool for_peer = w->code != FAULT_WAIT_SELF;
+	enum fault_code fault = FAULT_ABORTED;
 
 	if (w->code == FAULT_NONE)
 		return WAIT_GIVEN_UP;
-	if (load_acquire_sys(&own_control(comm)->failed) || load_acquire_sys(&ctrl->abort)) {
-		fail(comm, FAULT_ABORTED, comm->rank);
+	if (!load_acquire_sys(&own_control(comm)->failed))
+		fault = (enum fault_code)ferry_waiting_check(own_watch(comm), w);
+	if (fault != FAULT_NONE) {
+		fail(comm, fault, w->awaited);
 		return WAIT_FAILED;
 	}
-	if (for_peer && IN_FULL(comm->masks) && load_acquire_sys(&peer->masked)) {
+	if (for_peer && IN_FULL(comm->masks) &&
+	    load_acquire_sys(&peer_state_of(own_host_ctrl(comm), w->awaited)->masked)) {
 		exclusion_take_up(comm);
 		store_release_gpu(&comm->masks[w->awaited], 1);
 		return WAIT_MASKED;
 	}
-
-	gap_ns = clock_ns() - w->began_ns - w->waited_ns;
-	w->waited_ns += gap_ns;
-	if (w->waited_ns >= SHOWN_WAIT_NS)
-		store_after_reads_sys(&peer->wait, wait_pack(w->waited_ns, w->code));
-	if (w->waited_ns >= SHOWN_WAIT_NS && CALLS_PER_REPORT > 1 && for_peer && !comm->links)
+	if (w->waited_ns >= FERRY_SHOWN_WAIT_NS && CALLS_PER_REPORT > 1 && for_peer && !comm->links)
 		progress_show(comm);
-
-	beat = load_acquire_sys(&ctrl->heartbeat.beat);
-	w->unwatched_ns += MIN(gap_ns, (uint64_t)LONGEST_GAP_NS);
-	if (beat != w->beat)
-		w->unwatched_ns = 0;
-	w->beat = beat;
-	if (w->unwatched_ns <= comm->timeout_ns + UNWATCHED_NS)
-		return WAIT_GOES_ON;
-	fail(comm, w->code, w->awaited);
-	return WAIT_FAILED;
+	return WAIT_GOES_ON;
 }
 
 /* Reads the word until it has risen or a check is due, and returns the last value. */
 DEV_INLINE uint64_t wait_spin(const struct transport *t, const uint64_t *word, uint64_t want,
-			      struct long_wait *w)
+			      struct ferry_waiting *w)
 {
 	uint64_t value = load_acquire_sys(word);
 
 	ROLLED
-	while (value < want && ++w->spins % SPINS_PER_CHECK) {
+	while (value < want && ++w->spins % FERRY_SPINS_PER_CHECK) {
 		spin_idle(w->spins);
 		/* While it lasts, since afterwards it would hold up the work. */
 		if (w->spins % SPINS_PER_TIMING == 0 && PROFILED(&t->comm) &&
@@ -125,7 +95,7 @@ DEV_NOINLINE struct wait_result wait_long(const struct transport *t, const uint6
 	const bool for_peer = code != FAULT_WAIT_SELF;
 	/* Read now: afterwards this load would be a trip to memory on the way to the work. */
 	uint64_t *wait_ns = IN_FULL(for_peer) ? t->wait_ns : NULL;
-	struct long_wait w = {code, awaited, 0, clock_ns(), 0, 0, 0};
+	struct ferry_waiting w = {(uint32_t)code, awaited, 0, clock_ns(), 0, 0, 0};
 	struct wait_result result = {0, WAIT_GOES_ON};
 
 	if (for_peer && is_masked(comm, awaited))
@@ -136,8 +106,7 @@ DEV_NOINLINE struct wait_result wait_long(const struct transport *t, const uint6
 	}
 	if (result.outcome == WAIT_FAILED)
 		return result;
-	if (w.waited_ns >= SHOWN_WAIT_NS)
-		store_after_reads_sys(&peer_state_of(own_host_ctrl(comm), awaited)->wait, 0);
+	ferry_waiting_end(own_watch(comm), &w);
 	if (wait_ns)
 		add_acq_rel_gpu(&wait_ns[awaited], clock_ns() - w.began_ns);
 	return result;

@@ -41,6 +41,16 @@ DEV_INLINE struct control *own_control(const struct dev_comm *comm)
 	return control_of(comm, comm->local_rank);
 }
 
+DEV_INLINE struct ferry_watch own_watch(const struct dev_comm *comm)
+{
+	return watch_of(own_host_ctrl(comm), comm->timeout_ns);
+}
+
+DEV_INLINE struct ferry_rings own_rings(const struct dev_comm *comm)
+{
+	return rings_of(&comm->host, host_window(comm, comm->local_rank), own_control(comm));
+}
+
 DEV_INLINE struct channel *own_channel(const struct transport *t)
 {
 	return t->own_channel;

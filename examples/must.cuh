@@ -1,0 +1,21 @@
+/* SPDX-License-Identifier: MIT */
+/* Ends an MPI job whose call has failed. Without a reason, it gives ferry's. */
+#ifndef MUST_CUH
+#define MUST_CUH
+
+#include <ferry_mpi.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+static inline void must(int failed, const char *why)
+{
+	if (failed) {
+		fprintf(stderr, "%s\n", why ? why : ferry_last_error());
+		MPI_Abort(MPI_COMM_WORLD, 1);
+		exit(1);
+	}
+}
+
+#define CUDA(call) must(call, #call " has failed")
+
+#endif
