@@ -36,6 +36,7 @@ def products_copy(folder: Path, packages: Path) -> None:
     shutil.copy(installed / "libferry.so.0", lib)
     shutil.copy(installed / "libnccl-profiler-ferry.so", packages / "ferry_tools")
     shutil.copy(folder / "ferry_info", packages / "ferry_tools")
+    shutil.copytree(folder / "include", packages / "ferry/include", dirs_exist_ok=True)
     if (installed / "ferry/nccl_ep").exists():
         for name in "libnccl_ep.so", "libnccl_ep.so.0":
             shutil.copy(installed / "ferry/nccl_ep/lib" / name, lib)

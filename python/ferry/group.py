@@ -136,6 +136,7 @@ class Group:
         masks: bool = False,
         profile: bool = False,
         traps: bool = False,
+        signals: int = 0,
     ) -> None:
         #: What a signal's handler, or the all-gather, has raised inside the library.
         self._raised: list[BaseException] = []
@@ -154,6 +155,7 @@ class Group:
                 masks=bool(masks),
                 profile=bool(profile),
                 traps=bool(traps),
+                signals=_checks.whole("signals", signals, most=_library.MAX_SIGNALS),
                 poll=poll,
             )
         peers = peers_of(group, self.device)
@@ -247,6 +249,50 @@ class Group:
         """
         with self._locks[0]:
             _arrays.free(self.ask, self._life(), tensor)
+
+    def put(
+        self, rank: int, to: torch.Tensor, source: torch.Tensor, signal: int | None = None
+    ) -> None:
+        """Copies `source` to where `to` lies at `rank`, and then raises that signal there.
+
+        Both are contiguous parts of tensors from `empty`. It follows the current stream alone,
+        whose later work may change `source`. Autograd does not see it.
+        """
+        sizes = _checks.tensor("to", to, self.device, None, [None] * getattr(to, "ndim", 0))
+        _checks.tensor("source", source, self.device, (to.dtype,), sizes)
+        number = _library.NO_SIGNAL if signal is None else _checks.whole("signal", signal)
+        places = to.data_ptr(), 0, source.data_ptr(), 0
+        self._unordered(lib.ferry_put, _checks.whole("rank", rank), *places, to.nbytes, number)
+
+    def signal(self, rank: int, signal: int) -> None:
+        """Raises it at `rank`, once all earlier puts to that rank are in place."""
+        rank, signal = _checks.whole("rank", rank), _checks.whole("signal", signal)
+        self._unordered(lib.ferry_put, rank, None, 0, None, 0, 0, signal)
+
+    def wait(self, rank: int, signal: int, count: int = 1) -> None:
+        """Holds the current stream until `rank` has raised that signal `count` more times.
+
+        On a GPU, a wait that fails shows only in `check`, unless the group `traps`.
+        """
+        rank, signal = _checks.whole("rank", rank), _checks.whole("signal", signal)
+        self._unordered(lib.ferry_wait, rank, signal, _checks.whole("count", count))
+
+    @property
+    def address(self) -> int:
+        """Of the `struct ferry_group`, for an extension that includes ferry_device.cuh."""
+        if not self._handle.value:
+            raise destroyed()
+        return self._handle.value
+
+    def _unordered(self, function: Any, *args: Any) -> None:
+        """A CPU rank's call blocks, so it holds no lock: only the library's group, by its life."""
+        with self._locks[1]:
+            address, _life = self.address, self._life()
+        result = function(address, *args, self.stream())
+        if self._raised:
+            raise self._raised.pop()
+        if result:
+            raise _library.failure(result)
 
     def _life(self) -> _arrays.Life:
         if not self._handle:

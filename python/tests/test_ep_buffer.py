@@ -64,8 +64,6 @@ def test_what_ferry_lacks_is_refused_by_name(rank):
     old = deep_ep.Buffer(dist.group.WORLD, low_latency_mode=True)
     x, _, handle, *_ = old.low_latency_dispatch(layer.x, layer.ids, MOST, EXPERTS, use_fp8=False)
     combine = functools.partial(old.low_latency_combine, x, layer.ids, layer.weights, handle)
-    with pytest.raises(NotImplementedError, match="--enable-single-batch-overlap"):
-        combine(overlap=True, src_signals=layer.ids, src_signal_expect_value=1)
     with pytest.raises(TypeError, match="async_finsh"):
         combine(async_finsh=True)
     same(combine(overlap=False, block_m=64)[0], combine()[0])

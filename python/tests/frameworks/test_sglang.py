@@ -8,11 +8,12 @@ from unittest import mock
 
 os.environ |= {f"SGLANG_DEEPEP{v}_NUM_MAX_DISPATCH_TOKENS_PER_RANK": "16" for v in ("", "_V2")}
 
-import pytest
 import torch
 import torch.distributed as dist
+from sglang.srt.batch_overlap.single_batch_overlap import CombineOverlapArgs
 from sglang.srt.layers.moe.token_dispatcher import deepep, deepep_v2
 
+from late_answers import THRESHOLD, late, signal_words
 from layer import EXPERTS, LOCAL
 from ranks import RANKS, on_ranks
 from reference import (
@@ -106,14 +107,20 @@ def test_prefill_and_decode_in_turn(rank, dtype, blackwell=False):
 
 
 @on_ranks({"blackwell": False}, {"blackwell": True})
-def test_single_batch_overlap_is_refused_by_its_flag(rank, blackwell):
+def test_single_batch_overlap(rank, blackwell):
     with server(blackwell=blackwell):
-        dispatcher, sizes = dispatcher_of(), {"block_m": 64, "threshold": 129}
+        dispatcher, sizes = dispatcher_of(), {"block_m": 64, "threshold": THRESHOLD}
         dispatcher.set_overlap_args(mock.Mock(overlap=False), sizes)
         step([dispatcher], rank, 5)
-        dispatcher.set_overlap_args(mock.Mock(overlap=True), sizes)
-        with pytest.raises(NotImplementedError, match="--enable-single-batch-overlap"):
-            step([dispatcher], rank, 5)
+        for tokens in BATCHES:
+            batch, block_m = Batch(rank, tokens[rank]), None if blackwell else 64
+            choices = SimpleNamespace(topk_weights=batch.weights, topk_ids=batch.ids.int())
+            got = dispatcher.dispatch(batch.x, choices)
+            words = signal_words(*got.hidden_states.shape[:2], block_m)
+            args = CombineOverlapArgs(True, mock.Mock(), None, 3, words, threshold=THRESHOLD)
+            dispatcher.set_overlap_args(args, sizes)
+            with late(answers_to(got, rank), got.masked_m, words, block_m) as x:
+                batch.check(dispatcher.combine((x, got.topk_ids, got.topk_weights)))
 
 
 @on_ranks(*({"fp8": fp8, "expand": expand} for fp8 in (False, True) for expand in (False, True)))

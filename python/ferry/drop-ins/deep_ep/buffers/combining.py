@@ -13,6 +13,7 @@ from ferry._shape import Shape
 from ferry._transfer import Finish, Summing
 
 from .plan import Plan
+from .signals import Gate
 
 
 class Adding:
@@ -65,10 +66,12 @@ class Weighing:
         core: ferry.Group,
         shape: Shape,
         halves: bool,
+        gate: Gate,
         x: Tensor,
         ids: Tensor,
         weights: Tensor,
         out: Tensor | None,
+        ready: Tensor | None,
     ) -> None:
         device, slots = core.device, (shape.tokens, shape.own_topk)
         sizes = shape.experts // core.ranks, shape.stride, None
@@ -76,8 +79,12 @@ class Weighing:
         _checks.tensor("topk_idx", ids, device, _checks.ID_TYPES, slots, "any")
         _checks.tensor("topk_weights", weights, device, _checks.FLOAT, slots)
         _checks.optional("out", out, device, (x.dtype,), (shape.tokens, hidden), "rows")
+        if ready is not None:
+            gate.words_check(ready, device, len(x), shape.stride)
         flags = _library.WEIGHTED | _library.NEW_WEIGHTS
-        self._summing = Summing(x, out, flags, halves=bool(halves))
+        self._summing = Summing(
+            x, out, flags, gate.sms, 0, bool(halves), ready_rows=gate.rows, ready_value=gate.value
+        )
         self._sums = blank(x.dtype, shape.tokens, hidden)
         self._id_type = shape.id_dtype
         self._converts = ids.dtype != self._id_type or not ids.is_contiguous()
@@ -91,9 +98,12 @@ class Weighing:
         weights: Tensor,
         out: Tensor | None,
         wait_ns: Tensor | None,
+        ready: Tensor | None,
     ) -> tuple[Tensor, Finish | None]:
         if out is None:
             out = core.allocator()(*self._sums)
         if self._converts:
             ids = ids.to(self._id_type).contiguous()
-        return out, self._summing.combine(core, plan.route, x, out, weights, ids, wait_ns)
+        return out, self._summing.combine(
+            core, plan.route, x, out, weights, ids, wait_ns, ready=ready
+        )

@@ -12,7 +12,6 @@ from ferry._formats import QUANTISED, SUM_TYPES
 from ferry._shape import Shape
 from ferry._transfer import Finish, Sending
 
-from ..utils.absent import refusal
 from ..utils.compiler import uncompiled
 from ..utils.event import EventHandle, EventOverlap
 from . import fp4
@@ -24,25 +23,10 @@ from .handles import LowLatencyHandle
 from .hints import Expected
 from .overlap import Arguments, Result, placed
 from .plan import Front
+from .signals import OPEN, gate_of
 
 #: DeepEP's limit. Each rank has its own top-K, so every route has room for this many slots.
 MOST_TOPK = 11
-
-
-def _signals_refuse(
-    overlap: bool = False,
-    packed_recv_count: Any = None,
-    comp_signal: Any = None,
-    block_m: int = 0,
-    threshold: int = 0,
-    num_sms: int = 0,
-    src_signals: Any = None,
-    src_signal_expect_value: int = 0,
-) -> None:
-    """With `overlap`, the rows are not ready before their signals. Without, the rest is unused."""
-    if overlap:
-        advice = "start SGLang without --enable-single-batch-overlap"
-        refusal("low_latency_combine with overlap=True", advice)()
 
 
 class _Hook:
@@ -266,8 +250,7 @@ class LowLatency(Base):
         **signals: Any,
     ) -> tuple[Tensor, EventOverlap, Finish | None]:
         """Adds the rows of the experts that `topk_idx` names, times their weights."""
-        if signals:
-            _signals_refuse(**signals)
+        gate, ready = gate_of(**signals) if signals else (OPEN, None)
         plan = handle_of(handle, LowLatencyHandle, "low_latency_dispatch").plan
         core, costs = self.core, combine_wait_recv_cost_stats
         area = self._area if zero_copy else None
@@ -275,13 +258,13 @@ class LowLatency(Base):
             if area is None:
                 raise ValueError("zero_copy needs get_next_low_latency_combine_buffer() first")
             x = area.rows
-        options = plan.front.shape, return_recv_hook
-        form = self._forms.of(Weighing, core, options, x, topk_idx, topk_weights, out)
+        options = plan.front.shape, return_recv_hook, gate
+        form = self._forms.of(Weighing, core, options, x, topk_idx, topk_weights, out, ready)
         if costs is not None:
             costs = self._costs("combine_wait_recv_cost_stats", costs)
         overlap = EventOverlap()
         run = self._aside(form.run, overlap, return_recv_hook) if async_finish else form.run
-        out, finish = run(core, plan, x, topk_idx, topk_weights, out, costs)
+        out, finish = run(core, plan, x, topk_idx, topk_weights, out, costs, ready)
         hook = None if finish is None else _Hook(finish, plan, costs)
         if area is not None:
             self._area = None
