@@ -33,7 +33,7 @@ PROTO_FILES = src/proto/base.h src/proto/block.h src/proto/box.h src/proto/build
 	src/proto/host_window.h src/proto/kernel_args.h src/proto/plan.h src/proto/puts.h src/proto/route.h \
 	src/proto/signal.h src/proto/status.h
 FABRIC_FILES = src/fabric/endpoint.c src/fabric/endpoint.h src/fabric/immediates.c \
-	src/fabric/library.c src/fabric/library.h src/fabric/parting.c src/fabric/poll.c \
+	src/fabric/library.c src/fabric/library.h src/fabric/ops.h src/fabric/parting.c src/fabric/poll.c \
 	src/fabric/post.c src/fabric/provider.c src/fabric/provider.h src/fabric/regions.c \
 	src/fabric/rules.c src/fabric/rules.h src/fabric/send.c src/fabric/state.h
 TOPO_FILES = src/topo/deal.c src/topo/deal.h src/topo/lease.c src/topo/lease.h src/topo/topo.c \
@@ -460,7 +460,7 @@ EXTRA_DIST = src/gpu/common.cu src/gpu/kernels.cu CONTRIBUTING.md test/builds/co
 	test/builds/nccl_ep.sh test/tools/perf.sh test/model/protocol.pml test/providers/suites.sh test/providers/cxi.sh test/providers/hmem.sh \
 	test/providers/providers.sh test/builds/races.sh test/tools/report.py test/providers/roce.sh \
 	test/support/sanitizer.sh test/standin/engine.cu test/device/program.cu test/builds/wheel.sh test/builds/frameworks.sh test/tools/manual.py \
-	test/tools/launchers.py test/model/calls.pml test/model/stamped.pml test/model/work.pml
+	test/tools/launchers.py test/model/calls.pml test/model/ring.pml test/model/stamped.pml test/model/work.pml
 
 dist-hook:
 	cd $(distdir)/python && rm -rf *.egg-info */*.so ferry/lib ferry/include ferry_tools/ferry_info \

@@ -21,7 +21,6 @@ int main(int argc, char **argv)
 	struct layer *layer = layer_open(group, 0, DEPTH);
 	const struct lanes on = lanes_open(group, TRANSFER_SMS);
 
-	/* This also loads the GEMM, which at a first launch could wait for the dispatch. */
 	layer_in_turn(layer, on);
 	const uint64_t in_turn = layer_check(layer, on);
 

@@ -178,7 +178,10 @@ static inline struct layer *layer_open(struct ferry_group *group, uint32_t batch
 	const size_t rows_bytes = sizeof(bf16[EXPERTS][TOKENS][HIDDEN]);
 	struct layer *l = (struct layer *)calloc(1, sizeof(*l));
 	struct gemm *g = &l->gemm;
+	cudaFuncAttributes attributes;
 
+	/* This loads the GEMM, which at its first launch would wait for the running kernels. */
+	CUDA(cudaFuncGetAttributes(&attributes, expert_gemm));
 	must(!l, "out of memory");
 	l->group = group;
 	must(ferry_device_get(group, &l->dev), NULL);

@@ -26,7 +26,7 @@ static const char help[] =
 	"  proxy's work for each write that it sends, and each that it receives, in a burst\n"
 	"  rate         descriptors a second, each sent and received by the one thread, for several\n"
 	"               numbers of posting warps and lanes. On a CPU, a warp is a thread.\n"
-	"  puts         the same for a caller's puts of 8 bytes, each with a signal\n"
+	"  puts         a caller's puts of 8 bytes with a signal, which the thread only sends\n"
 	"\n"
 	"  --device cpu|gpu  where the posters run; default: the GPU, if there is one\n"
 	"  --json            print one line of JSON, not a table\n"
@@ -100,9 +100,7 @@ static struct echo_counts run(struct ring_load load, bool gated)
 	must(!opts.rails->endpoint);
 	if (load.puts)
 		opts.puts = (struct put_layout){.signals = 1,
-						.cells_at = offsetof(struct ring_window, cells),
-						.host_signals_at =
-							offsetof(struct ring_window, put_signals)};
+						.cells_at = offsetof(struct ring_window, cells)};
 	must(proxy_open(&opts, &proxy));
 	if (load.puts)
 		must(proxy_array_expose(proxy, (struct array_pages){0, ARRAY_PAGE_BYTES, -1, -1}));

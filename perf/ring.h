@@ -20,14 +20,12 @@ struct ring_window {
 	struct signals signals[RING_LINKS * CHANNELS];
 	struct ferry_desc descs[RING_SLOTS];
 	uint64_t began_ns[RING_SLOTS], ended_ns[RING_SLOTS]; /* by each poster */
-	uint64_t put_signals[RING_LINKS][FERRY_SECTOR_WORDS];
 	char cells[RAIL_CELLS_BYTES];
 };
 
 /* All of its posters' own. */
 struct ring_memory {
 	struct control control;
-	struct ferry_signal_state states[RING_LINKS];
 	uint64_t end; /* of the one array */
 	alignas(16) char array[RING_LINKS][PUT_BYTES];
 };
@@ -35,7 +33,7 @@ struct ring_memory {
 /* A poster is a lane, or a CPU thread. It takes its own `slots` in turn, `posts` times in all. */
 struct ring_load {
 	uint32_t warps, lanes, slots, posts;
-	bool puts; /* they are a caller's puts, each with a signal. The links' ranks come first. */
+	bool puts; /* they are a caller's puts, and not chunks */
 };
 
 /* A write's offset is the low half of this and its size the high one, so that a tear shows. */
@@ -55,8 +53,9 @@ struct echo_counts {
 };
 
 /*
- * An endpoint whose writes come straight back as arrivals. With a gate, it takes no write until
- * that word is set, and echoes none until it has RING_SLOTS, so that each side can be timed alone.
+ * An endpoint whose chunks come straight back as arrivals, and whose puts are only credited. With a
+ * gate, it takes no write until that word is set, and echoes none until it has RING_SLOTS, so that
+ * each side can be timed alone.
  */
 struct endpoint *echo_open(const uint16_t links[RING_LINKS], const uint64_t *gate);
 struct echo_counts echo_close(void);

@@ -5,6 +5,7 @@
  */
 #include "fabric/state.h"
 #include "perf/ring.h"
+#include "proxy/rail.h"
 #include "util/clock.h"
 #include <stdlib.h>
 #include <string.h>
@@ -12,6 +13,7 @@
 enum {
 	ENTRIES = 2 * RING_SLOTS,
 	OPS = RING_LINKS * OPS_PER_LINK,
+	QUOTA = MAX_UNREAD / RING_LINKS,
 	LINK_MASK = (1 << IMM_LINK_BITS) - 1,
 };
 
@@ -45,6 +47,29 @@ static size_t queue_take(struct queue *q, struct fi_cq_data_entry *out, size_t m
 	return n;
 }
 
+static bool message_deliver(const void *msg, size_t bytes)
+{
+	struct op *receive;
+
+	if (!echo.posted_receives)
+		return false;
+	receive = echo.receives[--echo.posted_receives];
+	memcpy(&receive->msg, msg, bytes);
+	queue_push(&echo.completions, receive, FI_MSG | FI_RECV, 0);
+	return true;
+}
+
+/* What a peer would say that has taken all of a link's puts. */
+static bool puts_credit(uint32_t link)
+{
+	struct ctrl_msg msg = {
+		.link = (uint16_t)link, .kind = CTRL_PUT_CREDITS, .taken = echo.puts[link]};
+
+	memcpy(msg.payload, &(struct put_credits){.applied = echo.puts[link]},
+	       sizeof(struct put_credits));
+	return message_deliver(&msg, sizeof(msg));
+}
+
 static bool put_is_wrong(const struct fi_msg_rma *m)
 {
 	const uint32_t link = m->data & LINK_MASK;
@@ -68,16 +93,23 @@ static bool chunk_is_wrong(const struct fi_msg_rma *m)
 
 static ssize_t write_message(struct fid_ep *ep, const struct fi_msg_rma *m, uint64_t flags)
 {
+	const bool is_put = imm_is_put((uint32_t)m->data);
+	const uint32_t link = m->data % RING_LINKS;
+
 	(void)ep, (void)flags;
 	if (echo.gate && !echo.counts.writes) {
 		if (!__atomic_load_n(echo.gate, __ATOMIC_RELAXED))
 			return -FI_EAGAIN;
 		echo.began_ns = clock_ns();
 	}
-	if (imm_is_put((uint32_t)m->data) ? put_is_wrong(m) : chunk_is_wrong(m))
+	if (is_put ? put_is_wrong(m) : chunk_is_wrong(m))
 		echo.counts.wrong++;
 	queue_push(&echo.completions, m->context, FI_RMA | FI_WRITE, 0);
-	queue_push(&echo.arrivals, NULL, FI_RMA | FI_REMOTE_WRITE | FI_REMOTE_CQ_DATA, m->data);
+	if (!is_put)
+		queue_push(&echo.arrivals, NULL, FI_RMA | FI_REMOTE_WRITE | FI_REMOTE_CQ_DATA,
+			   m->data);
+	else if (echo.puts[link] % (QUOTA / 2) == 0)
+		puts_credit(link);
 	if (++echo.counts.writes == RING_SLOTS && echo.gate)
 		echo.counts.send_ns = clock_ns() - echo.began_ns;
 	return 0;
@@ -85,15 +117,13 @@ static ssize_t write_message(struct fid_ep *ep, const struct fi_msg_rma *m, uint
 
 static ssize_t send_message(struct fid_ep *ep, const struct fi_msg *m, uint64_t flags)
 {
-	struct op *receive;
+	const struct ctrl_msg *msg = m->msg_iov->iov_base;
 
 	(void)ep, (void)flags;
-	if (!echo.posted_receives)
+	if (!(msg->kind == CTRL_PUT_CREDITS ? puts_credit(msg->link)
+					    : message_deliver(msg, m->msg_iov->iov_len)))
 		return -FI_EAGAIN;
-	receive = echo.receives[--echo.posted_receives];
-	memcpy(&receive->msg, m->msg_iov->iov_base, m->msg_iov->iov_len);
 	queue_push(&echo.completions, m->context, FI_MSG | FI_SEND, 0);
-	queue_push(&echo.completions, receive, FI_MSG | FI_RECV, 0);
 	return 0;
 }
 

@@ -18,6 +18,7 @@ DEV_INLINE bool echo_await(const struct transport *t, uint32_t first_slot, uint3
 	       WAIT_DONE;
 }
 
+/* The links lead to the ranks below this one. */
 DEV_INLINE bool puts_post(const struct transport *t, struct ring_load load, uint32_t poster)
 {
 	struct ring_window *w = (struct ring_window *)t->comm.host_windows;
@@ -30,10 +31,8 @@ DEV_INLINE bool puts_post(const struct transport *t, struct ring_load load, uint
 	dev.rings = own_rings(&t->comm);
 	dev.cells = w->cells;
 	dev.arrays = m->array[0];
-	dev.states = m->states;
 	dev.arrays_step = ARRAY_PAGE_BYTES;
 	dev.ends = &m->end;
-	dev.host_signals = w->put_signals[0];
 	dev.watch = own_watch(&t->comm);
 	dev.failures = &m->control.user_failures;
 	dev.fault = &w->ctrl.user_fault;
@@ -44,8 +43,7 @@ DEV_INLINE bool puts_post(const struct transport *t, struct ring_load load, uint
 				   PUT_BYTES, 0))
 			return false;
 	}
-	return ferry_dev_wait(FERRY_THREAD, &dev, (poster + load.posts - 1) % RING_LINKS, 0,
-			      load.warps * load.lanes * load.posts / RING_LINKS);
+	return ferry_dev_flush(FERRY_THREAD, &dev);
 }
 
 /* Makes room for half its slots at a time. Their number is a power of two. */

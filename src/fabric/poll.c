@@ -1,6 +1,6 @@
 /* SPDX-License-Identifier: MIT */
 /* Reads an endpoint's completion queue: what has completed, what has failed, and what has come. */
-#include "fabric/state.h"
+#include "fabric/ops.h"
 #include "util/error.h"
 
 enum {

@@ -3,7 +3,7 @@
  * Hands operations to the provider. Where a NIC has doorbells, the latest is held back until the
  * next comes or the batch ends. Then all but the last can say that more follow, and one rings.
  */
-#include "fabric/state.h"
+#include "fabric/ops.h"
 #include "util/clock.h"
 #include "util/error.h"
 
@@ -11,51 +11,9 @@ enum {
 	PAUSE_FACTOR = 20 /* so a link that blocks takes a twentieth of its rail's time */
 };
 
-/* Relaxed: statistics vouch for nothing. */
-void counter_add(uint64_t *counter, uint64_t n)
-{
-	__atomic_store_n(counter, *counter + n, __ATOMIC_RELAXED);
-}
-
-static struct link *op_link(const struct endpoint *ep, const struct op *op)
-{
-	return &ep->links[link_of(op->imm_data)];
-}
-
 static bool is_goodbye(const struct op *op)
 {
 	return op->kind == OP_MESSAGE && op->msg.kind == CTRL_GOODBYE;
-}
-
-struct op *op_take(struct endpoint *ep, enum op_kind kind, uint32_t imm_data,
-		   enum importance importance)
-{
-	struct op *op = ep->free_ops;
-
-	if (!op)
-		return NULL;
-	ep->free_ops = op->next;
-	op->kind = kind;
-	op->imm_data = imm_data;
-	op->importance = importance;
-	op_link(ep, op)->pending[importance]++;
-	if (kind == OP_WRITE && ep->writing++ == 0)
-		ep->busy_since_ns = clock_ns();
-	return op;
-}
-
-void op_free(struct endpoint *ep, struct op *op)
-{
-	if (op->kind == OP_RECEIVE) {
-		op->next = ep->idle_receives;
-		ep->idle_receives = op;
-		return;
-	}
-	op_link(ep, op)->pending[op->importance]--;
-	if (op->kind == OP_WRITE && --ep->writing == 0)
-		counter_add(&ep->counts.busy_ns, clock_ns() - ep->busy_since_ns);
-	op->next = ep->free_ops;
-	ep->free_ops = op;
 }
 
 int op_failed(const struct endpoint *ep, const struct op *op, int code, const char *detail)

@@ -4,7 +4,7 @@
  * in a message once the provider has confirmed delivery. Either way it counts against its link's
  * quota until the peer says that it has taken it, which bounds what an endpoint must hold.
  */
-#include "fabric/state.h"
+#include "fabric/ops.h"
 #include <string.h>
 
 static void traffic_count(struct endpoint *ep, uint64_t bytes)

@@ -216,13 +216,6 @@ int immediates_count(struct endpoint *ep, struct endpoint_address *address);
 
 /* ---- post.c ---- */
 
-void counter_add(uint64_t *counter, uint64_t n);
-
-/* NULL if none is free. */
-struct op *op_take(struct endpoint *ep, enum op_kind kind, uint32_t imm_data,
-		   enum importance importance);
-void op_free(struct endpoint *ep, struct op *op);
-
 /* Returns 0 if the failure does not matter, or a listener has it. */
 int op_failed(const struct endpoint *ep, const struct op *op, int code, const char *detail);
 

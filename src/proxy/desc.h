@@ -6,11 +6,9 @@
 #include "proto/host_window.h"
 
 /* False if that position of a rail's ring has not been filled. */
-static inline bool ring_peek(const struct host_layout *layout, char *window, uint32_t rail,
-			     uint64_t position, struct ferry_desc *to)
+static inline bool ring_peek(struct ferry_rings rings, uint32_t rail, uint64_t position,
+			     struct ferry_desc *to)
 {
-	const struct ferry_rings rings = {.descs = (struct ferry_desc *)(window + layout->ring_at),
-					  .bits = layout->ring_bits};
 	const struct ferry_desc *d = ferry_ring_at(rings, rail, position);
 	const uint64_t lap = ferry_ring_lap(rings.bits, position);
 

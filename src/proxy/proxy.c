@@ -238,6 +238,8 @@ int proxy_open(const struct proxy_opts *opts, struct proxy **out)
 	p->o = *opts;
 	p->window = opts->windows + opts->local_rank * opts->layout.bytes;
 	p->ctrl = (struct host_ctrl *)p->window;
+	p->rings.descs = (struct ferry_desc *)(p->window + opts->layout.ring_at);
+	p->rings.bits = opts->layout.ring_bits;
 	if (opts->puts.signals)
 		err = puts_open(p);
 	for (uint32_t i = 0; !err && i < opts->layout.rails; i++)

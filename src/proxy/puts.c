@@ -161,7 +161,7 @@ struct oldest proxy_oldest(const struct proxy *p, uint32_t rail)
 	struct oldest oldest = {__atomic_load_n(p->ctrl->retired[rail], __ATOMIC_RELAXED), -1};
 	struct ferry_desc d;
 
-	if (ring_peek(&p->o.layout, p->window, rail, oldest.position, &d) && desc_is_put(d))
+	if (ring_peek(p->rings, rail, oldest.position, &d) && desc_is_put(d))
 		oldest.put_to = (int32_t)desc_rank(d);
 	return oldest;
 }

@@ -9,12 +9,13 @@ static_assert((int)IMM_LINK_BITS == (int)ENDPOINT_LINK_BITS &&
 	      "a descriptor's low bits are the endpoint's");
 
 enum {
-	PARK_MS = 5 /* a full queue has room again sooner */
+	PARK_MS = 5, /* a full queue has room again sooner */
+	DESCS_AHEAD = 32,
 };
 
 static bool head_peek(const struct rail *r, struct ferry_desc *to)
 {
-	return ring_peek(&r->proxy->o.layout, r->proxy->window, r->index, r->head, to);
+	return ring_peek(r->proxy->rings, r->index, r->head, to);
 }
 
 static struct peer *desc_peer(const struct rail *r, struct ferry_desc d)
@@ -78,6 +79,10 @@ static int ring_send(struct rail *r)
 	for (; sent < ENDPOINT_BATCH && head_peek(r, &d); sent++, r->head++) {
 		int err = 0;
 
+		/* A GPU's writes leave a line in no cache. Several in a row promise more. */
+		if (sent)
+			__builtin_prefetch(
+				ferry_ring_at(r->proxy->rings, r->index, r->head + DESCS_AHEAD));
 		if (desc_is_put(d))
 			err = put_post(r, d);
 		else if (!desc_write(r, d) && !desc_park(r, d))

@@ -123,6 +123,7 @@ struct proxy {
 	struct proxy_opts o;
 	char *window;
 	struct host_ctrl *ctrl;
+	struct ferry_rings rings; /* only the descriptors */
 	uint32_t started, joined;
 	uint64_t closing_ns;
 	uint32_t closing_ms;	    /* the most that it waits from then */

@@ -26,10 +26,7 @@ static void endpoint_preset(struct endpoint *ep, uint32_t to)
 /* As if the ring had been filled up to there, lap by lap. */
 static void rail_preset(struct rail *r, uint64_t to)
 {
-	const struct host_layout *layout = &r->proxy->o.layout;
-	const struct ferry_rings rings = {
-		.descs = (struct ferry_desc *)(r->proxy->window + layout->ring_at),
-		.bits = layout->ring_bits};
+	const struct ferry_rings rings = r->proxy->rings;
 
 	__atomic_store_n(&r->is_wanted, true, __ATOMIC_RELAXED);
 	pthread_mutex_lock(&r->lock);

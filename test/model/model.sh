@@ -88,10 +88,18 @@ model=stamped search RANKS=2 CALLS=3 LENDS=1
 mutant NO_LOAN_WAIT 'stray access'
 model=stamped search RANKS=2 CALLS=3 OFFERS=1
 mutant NO_OFFER_WAIT 'stray access'
+model=ring search THREADS=1 PUTS=3 CHUNKS=5
+mutant NO_ROOM_WAIT overwrite
+mutant NO_CELL_WAIT overwrite
+mutant ONE_LAP 'wrong chunk'
+mutant EARLY_RETIRE 'stray access'
+mutant NO_PUT_CREDIT 'wrong chunk'
+mutant TRUSTED_ORDER 'wrong chunk'
 
 if [[ ${TEST_LONG:-} == 1 ]]; then
 	optimise=-O1
 	model=stamped search RANKS=3 CALLS=1
+	model=ring search THREADS=2 PUTS=2 CHUNKS=2
 	search NODES=22 CALLS=layer LARGE=3000 ROUNDS=2 IN_PLACE=0110
 	mutant LONE_CREDIT overwrite
 	search NODES=11 CALLS=layer LARGE=62 EARLY_CREDITS

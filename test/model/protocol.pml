@@ -18,7 +18,7 @@
  *
  * Left out: memory ordering and the copies of signals; time, failures and masks; steps of several
  * sources; several coops on a rank, and so a chunk's parts and the counters that join them; a group of one rank; what rows and
- * headers hold; the descriptor ring, the quota of immediates, and the arithmetic that widens
+ * headers hold; the descriptor ring, which ring.pml has; the quota of immediates, and the arithmetic that widens
  * their sequence numbers.
  * With one coop the list's order alone protects a staging ring, so the waits for its slots are
  * shown to be free of deadlock, but not to be needed.

@@ -26,18 +26,18 @@ protocol() {
 	[[ ${TEST_DEVICE:-cpu} == gpu ]] || selftest+=(--cpu)
 	for way; do
 		FERRY_SIGNAL=$way TEST_SEEDS=${TEST_SEEDS:-3} suites "the protocol by $way" \
-			'@(soak/calls*|reuse/two_calls*|reuse/copied*|shapes/nodes_may*|shapes/ranks_without*)'
+			'@(puts/change*|soak/calls*|reuse/two_calls*|reuse/copied*|shapes/nodes_may*|shapes/ranks_without*)'
 		FERRY_SIGNAL=$way FERRY_PROVIDER=$TEST_PROVIDER passes "the self-test by $way" "${selftest[@]}"
 	done
 }
 
 faults() {
-	suites 'faults and masks' '@(@(aborts|failures|faults|masks)/*|soak/@(a_fault|with_masks)*)'
+	suites 'faults and masks' '@(@(aborts|failures|faults|masks|put_faults)/*|soak/@(a_fault|with_masks)*)'
 }
 
 # The argument is the provider's own suite.
 hostile() {
-	suites 'hostile NICs' "@(@($1|providers|hostile)/*|life/@(an_exit|ranks_may)*|soak/a_long*)"
+	suites 'hostile NICs' "@(@($1|providers|hostile)/*|puts/@(a_free*|a_rank*|numbers*)|life/@(an_exit|ranks_may)*|soak/a_long*)"
 	passes 'one endpoint' ./ferry_unit --filter 'fabric/*'
 }
 

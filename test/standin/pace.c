@@ -113,9 +113,12 @@ static bool op_move(struct endpoint *e, struct op *op, uint64_t copies, uint64_t
 	/* An error, not a breach: a process that dies while its kernels run spoils MPS. */
 	if (now_ns > op->due_ns + COPY_LIMIT_NS) {
 		op->err = FI_ETIMEDOUT;
+	}
+	if (op->err && op->copy_number == copies + 1) {
 		fprintf(stderr,
 			"stand-in: the NIC's kernel is stuck at copy %" PRIu64
-			": it needs a free SM, and a queue (CUDA_DEVICE_MAX_CONNECTIONS)\n",
+			": it needs a free SM, and a queue (CUDA_DEVICE_MAX_CONNECTIONS), and no "
+			"kernel may be loading\n",
 			copies);
 	}
 	return op->err;
