@@ -342,7 +342,7 @@ TEAM_TESTS = test/support/inject.c test/support/inject.h test/support/fakes.c \
 	test/support/team.c test/support/team.h test/support/round_trip.c test/support/round_trip.h \
 	test/support/walk.c test/support/walk.h test/faults/abort.c test/faults/masks.c \
 	test/faults/soak.c test/device/program.h test/device/script.c test/device/script.h \
-	test/device/puts.c
+	test/device/puts.c test/device/overlap.c
 ferry_test_SOURCES = $(TEAM_TESTS) test/api/agreement.c test/api/counters.c test/api/crowding.c \
 	test/api/errors.c test/faults/failures.c test/faults/faults.c test/providers/gpudirect.c \
 	test/api/graphs.c test/api/groups.c test/providers/hostile.c test/api/huge.c \
@@ -353,7 +353,7 @@ ferry_test_SOURCES = $(TEAM_TESTS) test/api/agreement.c test/api/counters.c test
 	test/faults/strangers.c test/api/threads.c test/api/weigh.c test/api/weights.c test/api/wire.c
 ferry_test_SOURCES += test/support/main.c test/tools/trace.c test/api/allocation.c \
 	test/api/formats.c test/api/arrays.c test/api/direct.c test/api/many.c test/api/stamped.c test/support/inside.c test/support/inside.h
-ferry_test_SOURCES += test/device/put_faults.c test/device/overlap.c
+ferry_test_SOURCES += test/device/put_faults.c
 ferry_test_LDADD = $(PROGRAM_KERNEL) libtrace.la libcheck.la libferry.la $(CRITERION_LIBS) -ldl
 ferry_test_LDFLAGS = -Wl,--export-dynamic-symbol=InitializeInjectionNvtx2
 ferry_test_SOURCES += test/tools/nccl_host.c test/tools/nccl_host.h
@@ -374,7 +374,7 @@ EXTRA_PROGRAMS += ferry_hmem
 ferry_hmem_SOURCES = test/providers/hmem.c test/support/fakes.c test/support/main.c \
 	test/support/round_trip.c test/support/team.c
 ferry_hmem_LDADD = libcheck.la libinner.la libfake-cuda.la $(CRITERION_LIBS)
-ferry_hmem_LDFLAGS = -Wl,--wrap=provider_choose,--wrap=endpoint_open
+ferry_hmem_LDFLAGS = -Wl,--wrap=provider_choose,--wrap=endpoint_open,--wrap=endpoint_expose
 
 # test/builds/races.sh builds this one.
 EXTRA_PROGRAMS += ferry_alone

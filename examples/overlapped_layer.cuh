@@ -32,14 +32,15 @@ struct layer {
 
 /* ---- The three steps. With `early`, each tells the next what is ready. ---- */
 
-static inline void layer_dispatch(const struct layer *l, uint32_t sms, bool early, cudaStream_t s)
+static inline void layer_dispatch(const struct layer *l, uint32_t sms, bool early, cudaStream_t s,
+				  uint32_t *call = NULL)
 {
 	ferry_dispatch_t dispatch = l->dispatch;
 
 	dispatch.sms = sms;
 	if (early)
 		dispatch.out_ready = l->gemm.arrived;
-	must(ferry_dispatch(l->group, &l->route, &dispatch, s, NULL), NULL);
+	must(ferry_dispatch(l->group, &l->route, &dispatch, s, call), NULL);
 }
 
 static inline void layer_experts(const struct layer *l, uint32_t sms, bool early, cudaStream_t s)
@@ -52,7 +53,8 @@ static inline void layer_experts(const struct layer *l, uint32_t sms, bool early
 	CUDA(cudaGetLastError());
 }
 
-static inline void layer_combine(const struct layer *l, uint32_t sms, bool early, cudaStream_t s)
+static inline void layer_combine(const struct layer *l, uint32_t sms, bool early, cudaStream_t s,
+				 uint32_t *call = NULL)
 {
 	ferry_combine_t combine = l->combine;
 
@@ -62,7 +64,7 @@ static inline void layer_combine(const struct layer *l, uint32_t sms, bool early
 		combine.ready_rows = SIDE;
 		combine.ready_value = HIDDEN / STRIP_COLUMNS;
 	}
-	must(ferry_combine(l->group, &l->route, &combine, s, NULL), NULL);
+	must(ferry_combine(l->group, &l->route, &combine, s, call), NULL);
 }
 
 /* The transfers' stream and the GEMM's, and the SMs of each. Both must fit the GPU at once. */

@@ -27,7 +27,8 @@
  * Errors   A call that returns false has failed the group, or has found it failed, and the failure
  *          is logged by then: leave the kernel, and see ferry_group_error(). With `traps` it traps
  *          instead. A bad rank, signal or place is such a failure, and writes nothing. So is a wait
- *          that passes the group's deadline, which names the rank at fault.
+ *          that passes the group's deadline, which names the rank at fault. After one such call,
+ *          the rank's puts raise no signal.
  */
 #ifndef FERRY_DEVICE_CUH
 #define FERRY_DEVICE_CUH
@@ -231,8 +232,8 @@ enum ferry_fault_code {
 };
 
 struct ferry_peer_state {
-	uint64_t
-		wait; /* while a kernel awaits that rank: for how many ns << 8 | its fault's code */
+	/* While a kernel awaits that rank: for how many ns << 8 | its fault's code. */
+	uint64_t wait;
 	uint64_t masked;
 };
 
@@ -365,23 +366,13 @@ struct ferry_rings {
 	uint32_t rails, bits;
 };
 
-struct ferry_ticket {
-	uint32_t rail;
-	uint64_t position;
-	uint64_t retired; /* at least */
-};
-
-/* Relaxed: a ticket vouches for nothing, and ferry_ring_fence() follows the load. */
-FERRY_INLINE struct ferry_ticket ferry_ring_draw(struct ferry_rings rings, uint32_t rail)
+/* Relaxed: a position vouches for nothing. */
+FERRY_INLINE uint64_t ferry_ring_draw(struct ferry_rings rings, uint32_t rail)
 {
-	struct ferry_ticket ticket = {rail, ferry_add_relaxed_gpu(&rings.posted[rail], 1), 0};
-
-	ticket.retired = ferry_copy_value(FERRY_ON(ferry_load_relaxed_gpu, ferry_load_acquire_sys)(
-		&rings.retired_copies[rail]));
-	return ticket;
+	return ferry_add_relaxed_gpu(&rings.posted[rail], 1);
 }
 
-/* A GPU fences while its ticket is on the way. A CPU's stores release by themselves. */
+/* A GPU fences while its position is on the way. A CPU's stores release by themselves. */
 FERRY_INLINE void ferry_ring_fence(void)
 {
 	FERRY_ON(asm volatile("fence.acq_rel.sys;" ::: "memory"), (void)0);
@@ -399,12 +390,12 @@ FERRY_INLINE struct ferry_desc *ferry_ring_at(struct ferry_rings rings, uint32_t
 }
 
 /* After the fence. Pairs with the acquire in the proxy's ring_peek(): the source is complete. */
-FERRY_INLINE void ferry_ring_fill(struct ferry_rings rings, struct ferry_ticket ticket,
+FERRY_INLINE void ferry_ring_fill(struct ferry_rings rings, uint32_t rail, uint64_t position,
 				  uint64_t from, uint32_t bytes, uint64_t target)
 {
-	const uint64_t lap = ferry_ring_lap(rings.bits, ticket.position);
+	const uint64_t lap = ferry_ring_lap(rings.bits, position);
 	const uint64_t source = lap | (uint64_t)bytes << FERRY_OFFSET_BITS | from;
-	struct ferry_desc *to = ferry_ring_at(rings, ticket.rail, ticket.position);
+	struct ferry_desc *to = ferry_ring_at(rings, rail, position);
 
 #ifdef __CUDA_ARCH__
 	asm volatile("st.relaxed.sys.global.v2.u64 [%0], {%1, %2};" ::"l"(to), "l"(source),
@@ -422,8 +413,7 @@ enum {
 	FERRY_ARRAY_PAGE_BITS = 21,
 	FERRY_PUTS_UNDER_WAY = 1024, /* on a rail; a ring has at least as many descriptors */
 	FERRY_PIECE_BYTES = 1 << 20, /* the most of one */
-	/* cxi would copy a smaller piece through the CPU, so its bytes go in a cell in host memory.
-	 */
+	/* cxi would copy a smaller piece through the CPU, so that goes by a cell in host memory. */
 	FERRY_SMALL_BYTES = 256,
 	FERRY_CELL_BYTES = FERRY_SMALL_BYTES + 64,
 	FERRY_SECTOR_WORDS = 4,
@@ -513,7 +503,7 @@ FERRY_INLINE bool ferry_coop_leads(enum ferry_coop coop)
 FERRY_INLINE bool ferry_fail(const struct ferry_device *dev, uint32_t code, uint32_t culprit,
 			     uint64_t value, uint64_t bytes)
 {
-	if (code != FERRY_FAULT_ABORTED && !ferry_add_relaxed_gpu(dev->failures, 1)) {
+	if (!ferry_add_relaxed_gpu(dev->failures, 1) && code != FERRY_FAULT_ABORTED) {
 		dev->fault->value = value;
 		dev->fault->bytes = bytes;
 		dev->fault->code = code;
@@ -616,16 +606,26 @@ FERRY_INLINE bool ferry_signal_check(const struct ferry_device *dev, uint32_t ra
 	return ferry_fail(dev, FERRY_FAULT_SIGNAL, dev->rank, signal, dev->signals);
 }
 
+#ifdef __CUDACC__
 /* Shares out the whole units of `bytes`, with four loads in flight in each thread. */
-#define FERRY_UNITS_COPY(unit, lane, to, from, bytes)                                              \
-	for (uint64_t i = (lane).id, n = (bytes) / sizeof(unit); i < n; i += 4 * (lane).of) {      \
-		unit held[4];                                                                      \
-                                                                                                   \
-		_Pragma("unroll") for (uint32_t u = 0; u < 4; u++) if (i + u * (lane).of < n)      \
-			held[u] = ((const unit *)(from))[i + u * (lane).of];                       \
-		_Pragma("unroll") for (uint32_t u = 0; u < 4; u++) if (i + u * (lane).of < n)(     \
-			(unit *)(to))[i + u * (lane).of] = held[u];                                \
+template <typename Unit>
+static __device__ __forceinline__ void ferry_units_copy(struct ferry_lane lane, char *to,
+							const char *from, uint64_t bytes)
+{
+	for (uint64_t i = lane.id, n = bytes / sizeof(Unit); i < n; i += 4 * lane.of) {
+		Unit held[4];
+
+#pragma unroll
+		for (uint32_t u = 0; u < 4; u++)
+			if (i + u * lane.of < n)
+				held[u] = ((const Unit *)from)[i + u * lane.of];
+#pragma unroll
+		for (uint32_t u = 0; u < 4; u++)
+			if (i + u * lane.of < n)
+				((Unit *)to)[i + u * lane.of] = held[u];
 	}
+}
+#endif
 
 /* By the widest unit in which both ends are aligned alike. */
 FERRY_INLINE void ferry_bytes_copy(struct ferry_lane lane, char *to, const char *from,
@@ -640,12 +640,12 @@ FERRY_INLINE void ferry_bytes_copy(struct ferry_lane lane, char *to, const char 
 
 		if (!head && widest == 16 && bytes >= 16) {
 			run -= run % 16;
-			FERRY_UNITS_COPY(uint4, lane, to, from, run)
+			ferry_units_copy<uint4>(lane, to, from, run);
 		} else if (widest >= 4 && (uintptr_t)to % 4 == 0 && run >= 4) {
 			run -= run % 4;
-			FERRY_UNITS_COPY(uint32_t, lane, to, from, run)
+			ferry_units_copy<uint32_t>(lane, to, from, run);
 		} else {
-			FERRY_UNITS_COPY(char, lane, to, from, run)
+			ferry_units_copy<char>(lane, to, from, run);
 		}
 		to += run;
 		from += run;
@@ -672,6 +672,23 @@ FERRY_INLINE uint64_t ferry_cell_at(uint32_t rail, uint64_t position, uint64_t f
 	return cell * FERRY_CELL_BYTES + from % 16;
 }
 
+struct ferry_ticket {
+	uint32_t rail;
+	uint64_t position;
+	uint64_t retired; /* at least */
+};
+
+/* A GPU's two trips to memory overlap. Its stores depend on this load, and so follow it. */
+FERRY_INLINE struct ferry_ticket ferry_ticket_draw(struct ferry_rings rings, uint32_t rail)
+{
+	const uint64_t *copy = &rings.retired_copies[rail];
+	struct ferry_ticket ticket = {rail, ferry_ring_draw(rings, rail), 0};
+
+	ticket.retired = ferry_copy_value(
+		FERRY_ON(ferry_load_relaxed_gpu(copy), ferry_load_acquire_sys(copy)));
+	return ticket;
+}
+
 /* `to` and `from` are offsets among the arrays. */
 FERRY_INLINE bool ferry_piece_post(const struct ferry_device *dev, struct ferry_ticket ticket,
 				   uint32_t rank, uint64_t to, uint64_t from, uint32_t bytes,
@@ -685,7 +702,7 @@ FERRY_INLINE bool ferry_piece_post(const struct ferry_device *dev, struct ferry_
 				 dev->cells + ferry_cell_at(ticket.rail, ticket.position, from),
 				 dev->arrays + from, bytes);
 	ferry_ring_fence();
-	ferry_ring_fill(dev->rings, ticket, from, bytes,
+	ferry_ring_fill(dev->rings, ticket.rail, ticket.position, from, bytes,
 			(uint64_t)1 << FERRY_IS_PUT_SHIFT |
 				(uint64_t)(signal + 1) << FERRY_SIGNAL_SHIFT |
 				(uint64_t)rank << FERRY_RANK_SHIFT | to);
@@ -701,7 +718,7 @@ struct ferry_transfer {
 FERRY_INLINE bool ferry_put_by_proxy(const struct ferry_device *dev, struct ferry_ticket ticket,
 				     struct ferry_transfer t)
 {
-	for (;; ticket = ferry_ring_draw(dev->rings, ticket.rail)) {
+	for (;; ticket = ferry_ticket_draw(dev->rings, ticket.rail)) {
 		const bool is_last = t.bytes <= FERRY_PIECE_BYTES;
 
 		if (!ferry_piece_post(dev, ticket, t.rank, t.to, t.from,
@@ -723,7 +740,7 @@ FERRY_INLINE void ferry_put_by_coop(enum ferry_coop coop, const struct ferry_dev
 			 ferry_steps_on(dev, dev->arrays + t.to, local_rank, dev->arrays_step),
 			 dev->arrays + t.from, t.bytes);
 	/* Only this rank adds to that word, so the bus need have no atomics of its own. */
-	if (t.signal != FERRY_NO_SIGNAL && ferry_coop_leads(coop))
+	if (ferry_coop_leads(coop) && t.signal != FERRY_NO_SIGNAL)
 		ferry_add_release_sys(
 			(uint64_t *)ferry_steps_on(
 				dev, &dev->states[dev->rank * dev->signals + t.signal].copy,
@@ -744,11 +761,13 @@ FERRY_INLINE bool ferry_dev_put(enum ferry_coop coop, const struct ferry_device 
 	if (!ferry_signal_check(dev, rank, signal, true))
 		return false;
 	local_rank = ferry_local_rank(dev, rank);
-	/* The checks load beside it. A ticket that stays unused stops only a group that has failed.
-	 */
+	/* The checks load beside it. If they fail, so does the group, and the gap does no harm. */
 	if (local_rank == FERRY_NOT_LOCAL && leads)
-		ticket = ferry_ring_draw(dev->rings,
-					 ferry_rail_between(dev->rank, rank, dev->rings.rails));
+		ticket = ferry_ticket_draw(dev->rings,
+					   ferry_rail_between(dev->rank, rank, dev->rings.rails));
+	/* After a call that has failed, a signal could vouch for what was never sent. */
+	if (leads && ferry_load_relaxed_gpu(dev->failures))
+		ok = false;
 	if (bytes) {
 		const uint64_t to_room = ferry_array_room(dev, to);
 		const uint64_t from_room = ferry_array_room(dev, from);
@@ -760,9 +779,11 @@ FERRY_INLINE bool ferry_dev_put(enum ferry_coop coop, const struct ferry_device 
 		t.to = ferry_array_offset(dev, to) + to_offset;
 		t.from = ferry_array_offset(dev, from) + from_offset;
 	}
+	if (!ok)
+		t.signal = FERRY_NO_SIGNAL;
 	if (local_rank != FERRY_NOT_LOCAL)
 		ferry_put_by_coop(coop, dev, local_rank, t);
-	else if (leads)
+	else if (leads && ok)
 		ok = ferry_put_by_proxy(dev, ticket, t);
 	return ferry_coop_all(coop, ok);
 }

@@ -57,6 +57,44 @@ static void two_batches_step(const struct bench &b, uint32_t i)
 	}
 }
 
+static void experts_half(const struct layer *l, uint32_t half, uint32_t sms, cudaStream_t s)
+{
+	struct gemm g = l->gemm;
+	const size_t first = half * (g.experts /= 2);
+
+	g.rows += first * g.stride * HIDDEN;
+	g.answers += first * g.stride * HIDDEN;
+	g.weights += first * g.depth * HIDDEN;
+	g.counts += first;
+	g.arrived = g.answered = NULL;
+	expert_gemm<<<sms, 32 * GEMM_WARPS, 0, s>>>(l->dev, g);
+}
+
+/* The same on one stream: half of the GEMM lies between the halves of each of those calls. */
+static void two_batches_by_halves(const struct bench &b, uint32_t i)
+{
+	const struct layer *own = b.batches[i % 2], *other = b.batches[!(i % 2)];
+	const uint32_t sms = b.on.transfer_sms + b.on.expert_sms;
+	const cudaStream_t s = b.on.transfers;
+	const bool is_last = i + 1 == LAYERS;
+	uint32_t call;
+
+	if (!i)
+		layer_dispatch(own, sms, false, s);
+	else
+		layer_combine(other, sms, false, s, &call);
+	experts_half(own, 0, sms, s);
+	if (i)
+		must(ferry_complete(own->group, call, s), NULL);
+	if (!is_last)
+		layer_dispatch(other, sms, false, s, &call);
+	experts_half(own, 1, sms, s);
+	if (is_last)
+		layer_combine(own, sms, false, s);
+	else
+		must(ferry_complete(own->group, call, s), NULL);
+}
+
 static void bits_check(const struct bench &b, uint32_t batches)
 {
 	for (uint32_t i = 0; i < batches; i++)
@@ -66,11 +104,12 @@ static void bits_check(const struct bench &b, uint32_t batches)
 /* Makes the GEMM take about as long as the transfers. */
 static void depth_choose(struct bench &b, double wanted_us)
 {
+	const uint32_t sms = b.on.transfer_sms + b.on.expert_sms;
 	uint32_t depth = TRIAL_DEPTH;
 
 	for (int tries = 0; tries < 3; tries++) {
 		layer_deepen(b.batches[0], depth);
-		depth = (uint32_t)(depth * wanted_us / experts_us(b, b.on.expert_sms) / SIDE + 0.5);
+		depth = (uint32_t)(depth * wanted_us / experts_us(b, sms) / SIDE + 0.5);
 		depth = min(max(depth, 1U) * SIDE, (uint32_t)MOST_DEPTH);
 	}
 	for (uint32_t i = 0; i < 2; i++) {
@@ -94,6 +133,8 @@ static void measure(struct bench &b)
 	bits_check(b, 1);
 	const double two = layer_us(b, [&](uint32_t i) { two_batches_step(b, i); });
 	bits_check(b, 2);
+	const double halves = layer_us(b, [&](uint32_t i) { two_batches_by_halves(b, i); });
+	bits_check(b, 2);
 
 	if (first->dev.rank)
 		return;
@@ -109,9 +150,11 @@ static void measure(struct bench &b)
 	print_number("in_turn_us", in_turn);
 	print_number("one_batch_us", one);
 	print_number("two_batches_us", two);
+	print_number("by_halves_us", halves);
 	/* Each part alone has all of the rank's SMs. */
 	print_number("one_batch_hidden", (transfers + wide - one) / transfers);
 	print_number("two_batches_hidden", (transfers + wide - two) / transfers);
+	print_number("by_halves_hidden", (transfers + wide - halves) / transfers);
 	print_end();
 }
 

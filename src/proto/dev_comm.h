@@ -37,8 +37,9 @@ struct dev_comm {
 	uint32_t regular; /* its nodes are equal runs of ranks, and it has no masks */
 	struct divisor by_local_ranks;
 	uint32_t most_sources; /* that a local rank makes node sums for, itself included */
-	uint32_t traps;	       /* a failed kernel does, after `trap_turn` others on its GPU */
-	uint32_t trap_turn;
+	uint32_t signals;
+	uint16_t traps; /* a failed kernel does, after `trap_turn` others on its GPU */
+	uint16_t trap_turn;
 	uint64_t timeout_ns;
 	uint64_t *masks; /* [ranks] as the kernels know them, then the clears so far; or NULL */
 	struct counters *counters; /* or NULL */

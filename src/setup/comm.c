@@ -179,8 +179,9 @@ static int stage_publish(struct setup *s)
 	if (err)
 		return err;
 	c->dev.timeout_ns = o->timeout_ms * NS_PER_MS;
-	c->dev.traps = o->traps;
-	c->dev.trap_turn = c->placement.gpu_turn;
+	c->dev.signals = o->signals;
+	c->dev.traps = (uint16_t)o->traps;
+	c->dev.trap_turn = (uint16_t)c->placement.gpu_turn;
 	heap_init(&c->heap, c->device, &c->map, arrays_lie_on_host(c));
 	c->dev.arrays_step = c->heap.step;
 	/* A caller may take its struct ferry_device before it has any array. */

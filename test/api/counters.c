@@ -32,7 +32,7 @@ static void rail_preset(struct rail *r, uint64_t to)
 	pthread_mutex_lock(&r->lock);
 	r->is_wanted = false;
 	for (uint64_t position = to - (1U << rings.bits); position < to; position++)
-		ferry_ring_fill(rings, (struct ferry_ticket){r->index, position, 0}, 0, 0, 0);
+		ferry_ring_fill(rings, r->index, position, 0, 0, 0);
 	r->head = r->retired = to;
 	pthread_mutex_unlock(&r->lock);
 }

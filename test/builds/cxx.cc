@@ -1,6 +1,6 @@
 /* SPDX-License-Identifier: MIT */
-/* ferry.h from C++, where three functions hide the structs of the same names. */
-#include <ferry.h>
+/* The headers from C++, where three functions hide the structs of the same names. */
+#include <ferry_device.cuh>
 
 #include <cstdio>
 #include <cstring>

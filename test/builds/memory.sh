@@ -18,7 +18,7 @@ finds_nothing() {
 	echo "AddressSanitizer and UBSan found nothing: $(grep -o 'Tested.*' log)"
 }
 
-finds_nothing '@(@(aborts|errors|limits|masks|plugin|settings|weights)/*|faults/a_killed*|soak/calls*)' \
+finds_nothing '@(@(aborts|errors|limits|masks|plugin|settings|weights)/*|faults/a_killed*|puts/change*|put_faults/the_hosts*|soak/calls*)' \
 	fi_getparams
 [[ -n ${TEST_LONG:-} ]] || exit 0
 # efa 1.17 leaks at each query and endpoint, which would hide what ferry leaves in libfabric.

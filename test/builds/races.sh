@@ -86,6 +86,10 @@ calls_released paths
 paths_check
 calls_released 0 2 3 ${TEST_LONG:+$(seq 4 40)}
 calls_relaxed paths 0 2 ${TEST_LONG:+$(seq 3 40)}
+for test in a_free_waits_for_those_under_way a_full_ring_pushes_back_also_on_dispatches_and_combines; do
+	sanitized ./ferry_alone "puts_$test"
+done
+[[ -z ${TEST_LONG:-} ]] || sanitized ./ferry_alone overlap_the_results_have_the_same_bits_on_every_path
 soak a_fault_is_blamed_on_its_rank_and_the_rest_make_a_new_group 2 4 ${TEST_LONG:+0 1 3 5 6 7}
 soak with_masks_the_rest_stay_exact_and_readmit_it 6 ${TEST_LONG:+0 1 2 3 4 5 7}
 if [[ -n ${TEST_LONG:-} ]]; then

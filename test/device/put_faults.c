@@ -120,6 +120,18 @@ static void mistake_run(struct rank *r)
 	      "a later call");
 	round_trip_check_no_rows(r, &t);
 
+	for (uint32_t rank = 0; rank < r->ranks; rank++) {
+		STEP(&s, 0, DO_PUT, .rank = rank);
+		script_load(&s);
+		script_start(&s);
+		CHECK(r, script_end(&s).failed_step == 1, "a signal followed the failure");
+	}
+	rank_meet(r);
+	STEP(&s, 0, DO_WAIT, .rank = r->id ^ 1, .value = 1);
+	script_load(&s);
+	script_start(&s);
+	CHECK(r, script_end(&s).failed_step == 1, "it has risen");
+
 	STEP(&s, 0, DO_CHECK, .to = a, .bytes = BYTES + 64);
 	STEP(&s, 0, DO_CHECK, .to = next, .bytes = BYTES, .value = r->id == 1);
 	script_load(&s);

@@ -56,25 +56,43 @@ static void dma_run(struct command_queue *q, const struct c_full_dma_cmd *comman
 	transfer_send(q->interface, t, *command);
 }
 
-/* A small message, whose data follows its command, travels as the put that it stands for. */
-static void small_message_run(struct command_queue *q, const struct c_idc_msg_hdr *message)
+/* A command that is followed by its data travels as the put that it stands for. */
+static void inlined_run(struct command_queue *q, struct c_full_dma_cmd put, enum flight_kind kind,
+			const void *data, size_t bytes)
 {
-	const size_t bytes = message->length - sizeof(*message);
 	struct transfer *t = zeroed(sizeof(*t));
 
-	t->flight.kind = FLIGHT_MESSAGE;
-	t->flight.local[0] = (struct iovec){memcpy(t->inlined, message->data, bytes), bytes};
-	transfer_send(q->interface, t,
-		      (struct c_full_dma_cmd){
-			      .dfa = message->dfa,
-			      .match_bits = message->match_bits,
-			      .header_data = message->header_data,
-			      .user_ptr = message->user_ptr,
-			      .index_ext = q->state.index_ext,
-			      .initiator = q->state.initiator,
-			      .eq = q->state.eq,
-			      .event_success_disable = q->state.event_success_disable,
-		      });
+	t->flight.kind = kind;
+	t->flight.local[0] = (struct iovec){memcpy(t->inlined, data, bytes), bytes};
+	put.index_ext = q->state.index_ext;
+	put.initiator = q->state.initiator;
+	put.eq = q->state.eq;
+	put.event_success_disable = q->state.event_success_disable;
+	transfer_send(q->interface, t, put);
+}
+
+static void small_message_run(struct command_queue *q, const struct c_idc_msg_hdr *message)
+{
+	const struct c_full_dma_cmd put = {
+		.dfa = message->dfa,
+		.match_bits = message->match_bits,
+		.header_data = message->header_data,
+		.user_ptr = message->user_ptr,
+	};
+
+	inlined_run(q, put, FLIGHT_MESSAGE, message->data, message->length - sizeof(*message));
+}
+
+static void small_put_run(struct command_queue *q, const struct c_idc_put_cmd *small)
+{
+	const struct c_full_dma_cmd put = {
+		.dfa = small->idc_header.dfa,
+		.remote_offset = small->idc_header.remote_offset,
+		.restricted = q->state.restricted,
+		.user_ptr = q->state.user_ptr,
+	};
+
+	inlined_run(q, put, FLIGHT_WRITE, small->data, small->idc_header.length - sizeof(*small));
 }
 
 static void transmit_command_run(struct command_queue *q, const union c_cmdu *u)
@@ -91,6 +109,8 @@ static void transmit_command_run(struct command_queue *q, const union c_cmdu *u)
 		q->state = u->c_state;
 	else if (type == C_CMD_TYPE_IDC && opcode == C_CMD_SMALL_MESSAGE)
 		small_message_run(q, &u->idc_msg);
+	else if (type == C_CMD_TYPE_IDC && opcode == C_CMD_PUT)
+		small_put_run(q, &u->idc_put);
 	else
 		breach("command %d of type %d is not modelled", opcode, type);
 }

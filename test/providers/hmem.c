@@ -1,7 +1,7 @@
 /* SPDX-License-Identifier: MIT */
 /*
- * CPU ranks whose windows pass for a GPU's, on a real provider with FI_HMEM. A CUDA call on a proxy
- * could wait for a kernel that waits for that proxy. hmem.sh runs these.
+ * CPU ranks whose windows and arrays pass for a GPU's, on a real provider with FI_HMEM. A CUDA call
+ * on a proxy could wait for a kernel that waits for that proxy. hmem.sh runs these.
  */
 #include "fabric/endpoint.h"
 #include "test/fake/cuda.h"
@@ -18,6 +18,8 @@ __typeof__(provider_choose) real_choose __asm__("__real_provider_choose");
 __typeof__(provider_choose) gpu_choose __asm__("__wrap_provider_choose");
 __typeof__(endpoint_open) real_open __asm__("__real_endpoint_open");
 __typeof__(endpoint_open) gpu_endpoint_open __asm__("__wrap_endpoint_open");
+__typeof__(endpoint_expose) real_expose __asm__("__real_endpoint_expose");
+__typeof__(endpoint_expose) gpu_expose __asm__("__wrap_endpoint_expose");
 
 int gpu_choose(struct provider *p, const struct settings *s, bool loopback)
 {
@@ -40,7 +42,44 @@ int gpu_endpoint_open(const struct endpoint_opts *opts, struct endpoint_address 
 	return err;
 }
 
-static void rows_cross(struct rank *r)
+int gpu_expose(struct endpoint *ep, struct exposure what, struct exposed **out,
+	       struct remote_place *start)
+{
+	int err;
+
+	if (!what.is_target)
+		return real_expose(ep, what, out, start);
+	fake_cuda_pretend(what.at, what.bytes);
+	what.gpu = 0;
+	what.dmabuf = memfd_create("dmabuf", MFD_CLOEXEC);
+	err = real_expose(ep, what, out, start);
+	close(what.dmabuf);
+	return err;
+}
+
+/* Providers copy the smallest writes through the CPU. */
+static void puts_cross(struct rank *r)
+{
+	enum {
+		HALF = 1 << 17
+	};
+	static const uint32_t sizes[] = {0, 1, 8, 190, 255, 256, 257, 5000, HALF - 1};
+	char *array, *want = host_alloc(HALF);
+
+	OK(r, ferry_array_alloc(r->group, 2 * (size_t)HALF, (void **)&array));
+	for (size_t i = 0; i < LENGTH(sizes); i++) {
+		random_fill(array, HALF, i * r->ranks + r->id);
+		OK(r, ferry_put(r->group, r->id ^ 3, array, HALF, array, 1, sizes[i], 0, NULL));
+		OK(r, ferry_wait(r->group, r->id ^ 3, 0, 1, NULL));
+		random_fill(want, HALF, i * r->ranks + (r->id ^ 3));
+		CHECK(r, !memcmp(array + HALF, want + 1, sizes[i]), "wrong bytes");
+		rank_meet(r);
+	}
+	OK(r, ferry_array_free(r->group, array));
+	free(want);
+}
+
+static void rows_and_puts_cross(struct rank *r)
 {
 	const char *allowed = getenv("FI_HMEM_CUDA_USE_DMABUF");
 	const bool by_dmabuf = !fakes_are("cxi") && (!allowed || *allowed == '1');
@@ -58,13 +97,14 @@ static void rows_cross(struct rank *r)
 			round_trip_run(r, &t);
 		round_trip_close(r, &t);
 	}
+	puts_cross(r);
 }
 
 static const char *proxy_call(void)
 {
 	setenv("FERRY_GDR", "on", 1);
 	fakes_start(NULL, "nics=8");
-	team_run((struct team){.window_bytes = 12 << 20}, rows_cross);
+	team_run((struct team){.window_bytes = 12 << 20, .signals = 1}, rows_and_puts_cross);
 	return fake_cuda_proxy_call();
 }
 

@@ -1,5 +1,6 @@
 /* SPDX-License-Identifier: MIT */
 /* The stand-in as a steady link. Times are checked from below only, so a busy machine passes. */
+#include "test/standin/engine.h"
 #include "test/support/fakes.h"
 #include "test/support/round_trip.h"
 #include "util/clock.h"
@@ -110,4 +111,10 @@ Test(paced, targets_share_their_sender_s_link)
 	const struct shape shape = {.hidden = 1000, .topk = 8, .each = (uint32_t[]){250, 0, 0, 0}};
 
 	expect_bound("cxi-2.5", "mb_per_s=10", (struct bound){shape, false, 14, 130, 130});
+}
+
+Test(paced, no_lap_of_the_engines_queue_looks_like_zeros_or_the_last)
+{
+	for (uint64_t copy = 0; copy < 1 << 20; copy += ENGINE_COPIES)
+		cr_assert(lap_of(copy) && lap_of(copy) != lap_of(copy + ENGINE_COPIES));
 }

@@ -25,9 +25,10 @@ struct engine_queue {
 	alignas(LINE_BYTES) uint64_t state;
 };
 
+/* Never 0, which is what the kernel has for a word that it has not loaded. */
 DEV_INLINE uint64_t lap_of(uint64_t copy)
 {
-	return (copy / ENGINE_COPIES + 1) << LAP_SHIFT;
+	return (copy / ENGINE_COPIES % 128 + 1) << LAP_SHIFT;
 }
 
 #endif

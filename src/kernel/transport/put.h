@@ -9,11 +9,16 @@ enum {
 	FEW_HOLDERS = 8 /* whose signals one thread raises sooner than a second fence ends */
 };
 
-/* Only puts can fill a ring, but the copy of what is retired falls a lap behind by itself. */
+/*
+ * Only a caller's puts can fill a ring: it has room for every slot of every send buffer, and a slot
+ * is credited only after its descriptor was taken. Other groups are spared this trip to memory.
+ */
 DEV_NOINLINE bool ring_room_wait(const struct transport *t, uint32_t rail, uint64_t position)
 {
 	const struct ferry_rings rings = own_rings(&t->comm);
 
+	if (!(position >> rings.bits))
+		return true;
 	return copy_wait(t, &rings.retired_copies[rail], own_host_ctrl(&t->comm)->retired[rail],
 			 position + 1 - (1U << rings.bits), FAULT_WAIT_SELF, t->comm.rank)
 		       .outcome == WAIT_DONE;
@@ -24,18 +29,18 @@ DEV_INLINE void put_by_proxy(const struct transport *t, uint32_t link, uint32_t 
 			     uint64_t seq, uint32_t offset, uint32_t bytes)
 {
 	const struct dev_comm *comm = &t->comm;
-	struct ferry_ticket ticket;
 	uint32_t rail = 0;
+	uint64_t position;
 
 	/* A stream's chunks take the rails in turn. Streams and calls start on different ones. */
 	if (comm->host.rails > 1)
 		rail = (signal + link + comm->node + (uint32_t)seq) % comm->host.rails;
-	ticket = ferry_ring_draw(own_rings(comm), rail);
+	position = ferry_ring_draw(own_rings(comm), rail);
 	ferry_ring_fence();
-	if (RARELY((ticket.position - ticket.retired) >> comm->host.ring_bits) &&
-	    !ring_room_wait(t, rail, ticket.position))
+	if (RARELY(comm->signals) && !ring_room_wait(t, rail, position))
 		return;
-	ferry_ring_fill(own_rings(comm), ticket, offset, MAX(bytes, (uint32_t)MIN_WRITE_BYTES),
+	ferry_ring_fill(own_rings(comm), rail, position, offset,
+			MAX(bytes, (uint32_t)MIN_WRITE_BYTES),
 			imm_make(link, t->channel, signal, seq));
 }
 
