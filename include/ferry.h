@@ -95,8 +95,7 @@ struct ferry_opts {
 	ferry_poll_fn *poll;
 	void *poll_context;
 
-	/* The same on all ranks: lets them put, with so many signals. See "Puts". Not with masks.
-	 */
+	/* The same on all ranks: how many signals their puts have. Not with masks. */
 	uint32_t signals;
 	uint32_t reserved;
 };
@@ -108,8 +107,7 @@ struct ferry_opts {
  */
 int ferry_group_create(const struct ferry_opts *opts, struct ferry_group **group);
 
-/* Local. The most that a rank allocates with no shape or signals, on any nodes, as variables stand.
- */
+/* Local. The most that a rank allocates with no shape or signals, as variables stand. */
 int ferry_window_bytes(uint32_t ranks, uint64_t *bytes);
 
 /* Waits for the GPU and for this rank's last writes, then frees the group. Accepts NULL. */

@@ -117,8 +117,7 @@ void ferry_cpu_idle(uint32_t spins);
 }
 #endif
 
-/* ---- Primitives. `gpu` is between a rank's threads, and `sys` also reaches ranks and hosts. ----
- */
+/* ---- Primitives. `gpu` is among a rank's threads; `sys` also reaches ranks and hosts. ---- */
 
 #ifdef __CUDA_ARCH__
 #define FERRY_ON(gpu, cpu) gpu

@@ -120,8 +120,7 @@ static int notes_compare(struct array_note own, uint32_t rank, struct array_note
 	return 0;
 }
 
-/* A node's ranks have agreed already, so if any two ranks differ, each sees a note unlike its own.
- */
+/* A node's ranks have agreed already, so if any two differ, each sees a note unlike its own. */
 static int round_run(struct ferry_group *g, const struct heap_array *array, bool frees, int err)
 {
 	const struct rank_map *map = &g->comm->map;

@@ -1,6 +1,5 @@
 /* SPDX-License-Identifier: MIT */
-/* Puts and waits from the host, and what a caller's kernel needs for its own. None takes the lock.
- */
+/* Puts and waits from the host, and what a kernel needs for its own. None takes the lock. */
 #include "api/group.h"
 #include "health/describe.h"
 #include "util/error.h"

@@ -182,8 +182,7 @@ DEV_INLINE bool launch_end(const struct coop *coop, uint64_t reduce_steps, bool 
 /* Whether the last coop needs more of the others than that they have read their rows. */
 DEV_INLINE bool exit_needs_fence(const struct kernel_args *args, bool in_rounds)
 {
-	/* Earlier reports of progress, totals to add, rows to vouch for or void, or votes to count.
-	 */
+	/* Earlier reports of progress, totals to add, rows to vouch for or void, or votes. */
 	return in_rounds || adds_totals(args) || tells_readiness(args) ||
 	       IN_FULL(comm_of(args)->masks || args->call.out_vote);
 }

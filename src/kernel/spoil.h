@@ -90,8 +90,7 @@ DEV_NOINLINE void failure_deliver(const struct kernel_args *args)
 {
 	const struct dev_comm *comm = comm_of(args);
 
-	/* That trip to the host also outlasts the stores of the coops that exited without a fence.
-	 */
+	/* That trip to the host also outlasts the stores of coops that left with no fence. */
 	if (HOST_LOGS_MEANWHILE && is_first_thread() && !(args->call.halves & HALF_SPOIL))
 		ferry_abort_await(own_watch(comm));
 	/* With masks, a route never leaves its group. */

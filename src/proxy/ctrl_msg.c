@@ -1,6 +1,5 @@
 /* SPDX-License-Identifier: MIT */
-/* What proxies tell each other beside their writes: credits, notes, heartbeats and the first error.
- */
+/* What proxies tell each other by message: credits, notes, heartbeats and the first error. */
 #include "proxy/rail.h"
 #include <string.h>
 

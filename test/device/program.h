@@ -1,6 +1,5 @@
 /* SPDX-License-Identifier: MIT */
-/* A caller's kernel, for the tests: each coop runs its own list of steps. Valid as C and as CUDA.
- */
+/* A caller's kernel, for the tests: each coop runs its own steps. Valid as C and as CUDA. */
 #ifndef FERRY_TEST_DEVICE_PROGRAM_H
 #define FERRY_TEST_DEVICE_PROGRAM_H
 

@@ -16,8 +16,7 @@
 
 enum {
 	FAKE_NICS = 32,
-	FAKE_LARGE_BYTES =
-		256, /* no control message is this large, and every write of ferry's is */
+	FAKE_LARGE_BYTES = 256, /* no control message is this large, and every chunk is */
 };
 
 /* A name, and its default. The first group is read once, as libfabric starts. */
