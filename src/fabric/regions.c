@@ -77,14 +77,19 @@ static int region_open(struct endpoint *ep, struct fid_mr **mr, struct memory m)
 	if (err)
 		return err;
 	result = memory_register(ep, m, key, mr);
-	if (m.within && m.within->gpu >= 0 &&
-	    endpoint_check(ep, result, "register GPU memory",
-			   "it needs dmabuf or nvidia-peermem, and a libfabric that was built with "
-			   "CUDA and finds libcudart.so and libcuda.so, without version numbers"))
+	if (!result)
+		return 0;
+	if (m.within && m.within->gpu >= 0) {
+		endpoint_check(
+			ep, result, "register GPU memory",
+			"it needs dmabuf or nvidia-peermem, and a libfabric that was built with "
+			"CUDA and finds libcudart.so and libcuda.so, without version numbers");
 		return -ENODIRECT;
-	return endpoint_check(ep, result,
-			      m.at == ep->o.region ? "register the window" : "register host memory",
-			      "is ulimit -l unlimited?");
+	}
+	endpoint_check(ep, result,
+		       m.at == ep->o.region ? "register the window" : "register host memory",
+		       "is ulimit -l unlimited?");
+	return -EIO;
 }
 
 void endpoint_stock(struct endpoint *ep, struct op *ops)

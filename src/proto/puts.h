@@ -43,7 +43,7 @@ enum {
 
 static inline uint32_t put_imm_make(uint32_t link, uint64_t number, uint32_t signal_from_1)
 {
-	const uint32_t bits = signal_from_1 * PUT_NUMBERS + number % PUT_NUMBERS;
+	const uint32_t bits = signal_from_1 * PUT_NUMBERS + (uint32_t)number % PUT_NUMBERS;
 
 	return link | bits % (1U << PUT_LOW_BITS) << IMM_CHANNEL_SHIFT | 3U << PUT_MARK_SHIFT |
 	       bits >> PUT_LOW_BITS << IMM_ROUND_SHIFT;

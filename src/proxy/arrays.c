@@ -47,7 +47,7 @@ int proxy_array_expose(struct proxy *p, struct array_pages pages)
 				      &array->own[r->index]);
 		rail_resume(r);
 	}
-	if (err)
+	if (err) /* NOLINT(clang-analyzer-unix.Malloc): its pages hold it */
 		proxy_array_withdraw(p, pages.offset);
 	return err;
 }

@@ -95,16 +95,14 @@ struct rail {
 	struct peer *peers;		  /* [links + 1] */
 	struct credit_state credits_done; /* for which no link needs a message */
 	uint64_t beat;
-	bool messages_due, spreads_error;
+	bool messages_due, put_credits_due, spreads_error;
 
 	/* With signals. */
 	struct put_link *put_links; /* [links] */
 	struct exposed *cells;
 	uint64_t retired;
-	bool is_under_way[FERRY_PUTS_UNDER_WAY]; /* by position: a put's source has yet to be read
-						  */
-	bool put_credits_due;
-	struct remote_place note_place; /* for the latest round */
+	bool is_under_way[FERRY_PUTS_UNDER_WAY]; /* by position: its source is yet to be read */
+	struct remote_place note_place;		 /* for the latest round */
 	uint64_t noted; /* the last round that all links have been sent; others read it */
 
 	/* The thread holds the lock, but lets another have it that says so. */

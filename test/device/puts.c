@@ -253,7 +253,7 @@ static void pointers_run(struct rank *r)
 	for (uint32_t bad = 0; bad < 3; bad++) {
 		const uint32_t ranks[] = {r->id ^ 2, r->ranks, r->id};
 
-		STEP(&s, 0, DO_PEER_FILL, .rank = ranks[bad], .to = array + bad * 50);
+		STEP(&s, 0, DO_PEER_FILL, .rank = ranks[bad], .to = array + (size_t)bad * 50);
 		script_load(&s);
 		script_start(&s);
 		CHECK(r, script_end(&s).wrong_step == 1, "a pointer where there is none");
