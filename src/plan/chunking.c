@@ -160,9 +160,10 @@ static uint32_t riding_tokens(const struct rank_map *map, struct sizes s, uint32
 	return (uint32_t)MIN(MAX((uint64_t)HASTY_BYTES * map->nodes / s.row, 1), chunk_tokens);
 }
 
-/* A direct combine's buffer must have room for every row of every token of a node. */
-static void direct_plan(const struct rank_map *map, const struct route *route,
-			struct chunk_request request, struct sizes s, struct chunk_layout *chunk)
+/* A direct combine's one write must have room for every row of every token of a node. */
+static void direct_plan(const struct rank_map *map, const struct window_plan *window,
+			const struct route *route, struct chunk_request request, struct sizes s,
+			struct chunk_layout *chunk)
 {
 	const uint32_t token_rows = request.header_weights ? route->topk : 1,
 		       ranks = map->most_local_ranks;
@@ -180,7 +181,7 @@ static void direct_plan(const struct rank_map *map, const struct route *route,
 						  LINE_BYTES);
 		const uint32_t rows = ranks * tokens * token_rows;
 
-		if (rows_at + rows * s.row < s.buffer) {
+		if (rows_at + rows * s.row < window_largest_write(window)) {
 			chunk->direct_tokens = tokens;
 			chunk->direct_rows_at = (uint32_t)rows_at;
 			chunk->direct_rows = rows;
@@ -266,7 +267,7 @@ int chunking_make(const struct rank_map *map, const struct window_plan *window,
 		.round_chunks = divisor_of(round_chunks),
 	};
 	steps_plan(map, window, route, chunk);
-	direct_plan(map, route, request, s, chunk);
+	direct_plan(map, window, route, request, s, chunk);
 	if (window->device.boxes_at && request.payload_bytes)
 		box_plan(route, request, s, chunk);
 	return 0;

@@ -45,6 +45,12 @@ static inline uint64_t window_plan_bytes(const struct window_plan *plan)
 	return plan->device.bytes + plan->host.bytes;
 }
 
+/* Soft-RoCE takes no more. A chunk has a quarter of a buffer, so only direct combines meet it. */
+static inline uint32_t window_largest_write(const struct window_plan *plan)
+{
+	return MIN(plan->host.buffer_bytes, 8U << 20);
+}
+
 /* A budget that would give larger buffers of this size, or 0 if none would. */
 uint64_t window_budget_for(const struct window_plan *plan, uint64_t buffer_bytes);
 

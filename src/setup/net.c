@@ -51,7 +51,7 @@ int net_open(struct net *net, const struct config *config, const struct rank_map
 		.bytes = windows->plan.net_buffers_bytes,
 		.recv_buffers_at = net_buffer_at(layout, 0, 0, RECV_BUFFER),
 		.smallest_write = MIN_WRITE_BYTES,
-		.largest_write = layout->buffer_bytes,
+		.largest_write = window_largest_write(&windows->plan),
 		.links = map->most_endpoint_links,
 		.gpu = -1,
 		.dmabuf = -1,

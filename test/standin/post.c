@@ -38,6 +38,7 @@ static ssize_t post(struct fid_ep *fid, struct head head, void *at, void *desc, 
 	     "a post to an address that fi_av_insert() did not give");
 	RULE(!region->gpu || (head.kind == PACKET_WRITE && head.total >= SMALL_BYTES),
 	     "the CPU would copy %llu bytes of GPU memory", (long long)head.total);
+	RULE(head.total <= MOST_BYTES, "a write of %llu bytes", (long long)head.total);
 	RULE(!(head.flags & FI_INJECT) || head.total <= INJECT_BYTES, "too large to inject");
 	if (e->outstanding == MAX_SENDS || !pace_has_room(e, &e->av->peer[to]))
 		return -FI_EAGAIN;

@@ -85,7 +85,7 @@ static struct fi_info *info_make(const struct fi_info *hints, uint32_t nic)
 	snprintf(name, sizeof(name), personality.cxi ? "cxi%u" : "rdmap%us0-rdm", nic);
 	info->caps = hints->caps;
 	info->ep_attr->type = FI_EP_RDM;
-	info->ep_attr->max_msg_size = 1 << 30;
+	info->ep_attr->max_msg_size = MOST_BYTES;
 	info->tx_attr->size = MAX_SENDS;
 	info->tx_attr->inject_size = INJECT_BYTES;
 	info->rx_attr->size = MAX_RECEIVES;

@@ -19,6 +19,7 @@ enum {
 	MAX_TARGETS = 16, /* on a GPU, in an endpoint's whole life */
 	MAX_SENDS = 1024,
 	INJECT_BYTES = 192,
+	MOST_BYTES = 8 << 20, /* of a write, as on Soft-RoCE */
 	MAX_RECEIVES = 1024,
 };
 

@@ -252,7 +252,7 @@ static uint32_t direct_tokens(struct cluster cluster, struct paper_call call)
 		      ROSTER_LOTS);
 	cr_expect_leq(chunk->direct_tokens, DIRECT_BATCHES * args.route.batch_tokens);
 	cr_expect_lt(chunk->direct_rows_at + map.most_local_ranks * rows * args.row.bytes,
-		     window.host.buffer_bytes);
+		     MIN(window.host.buffer_bytes, 8 << 20));
 	return chunk->direct_tokens;
 }
 
@@ -277,6 +277,17 @@ Test(chain, a_combine_of_a_few_tokens_is_direct_as_far_as_its_rows_fit)
 			  "%u ranks in nodes of %u: %u and %u", cases[i].ranks, cases[i].per_node,
 			  sums, raw_rows);
 	}
+}
+
+Test(chain, a_direct_combine_stays_within_soft_roces_largest_write)
+{
+	struct paper_call call = deepseek(CALL_COMBINE, 128);
+	struct cluster cluster = even_cluster(16, 8);
+
+	cluster.window_bytes = 1 << 30;
+	call.new_weights = true;
+	call.hidden = 8192;
+	cr_expect_eq(direct_tokens(cluster, call), 7);
 }
 
 Test(chain, a_decode_is_stamped_in_a_whole_call_on_one_node_with_a_roomy_window)
