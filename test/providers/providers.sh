@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Usage: test/providers/providers.sh [FOLDER]
 # From the build folder: efa on the fake device, and tcp, with the libfabric in FOLDER or else the
-# system's. TEST_LONG adds the oldest device under a newer efa, its faults, more calls and shm.
+# system's. TEST_LONG adds the oldest device under a newer efa, faults, messages, more calls and shm.
 # shellcheck source=test/providers/suites.sh
 source "$(dirname "$0")/suites.sh"
 
@@ -12,11 +12,11 @@ fi
 # Before 1.18 efa takes every device for the oldest, and make check has run the rest on it.
 if ((release >= 118)); then
 	on_fake 'efa-unsolicited nics=16' protocol immediate
-	on_fake 'efa-write seed=3' protocol message immediate
+	on_fake 'efa-write seed=3' protocol ${TEST_LONG:+message} immediate
 	on_fake efa-unsolicited hostile efa
 fi
 if ((release >= 201)); then
-	on_fake efa-unsolicited faults
+	[[ -z ${TEST_LONG:-} ]] || on_fake efa-unsolicited faults
 	TEST_PROVIDER=efa-rdm on_fake 'efa-write seed=4' protocol immediate
 fi
 if [[ -n ${TEST_LONG:-} ]]; then
