@@ -21,6 +21,7 @@ lib_LTLIBRARIES = libferry.la
 
 # The layers, from the lowest. CONTRIBUTING.md says what each is for.
 UTIL_FILES = src/util/arith.h src/util/clock.h src/util/cpus.c src/util/cpus.h \
+	src/util/environment.c src/util/environment.h \
 	src/util/error.c src/util/error.h src/util/exit.c src/util/exit.h src/util/hash.h \
 	src/util/interrupt.c src/util/interrupt.h src/util/json.c src/util/json.h src/util/log.c \
 	src/util/log.h src/util/names.c src/util/names.h src/util/share.c src/util/share.h \

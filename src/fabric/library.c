@@ -1,5 +1,6 @@
 /* SPDX-License-Identifier: MIT */
 #include "fabric/library.h"
+#include "util/environment.h"
 #include "util/error.h"
 #include <dlfcn.h>
 #include <stdio.h>
@@ -24,7 +25,7 @@ static void library_find(void)
 	int found;
 
 	/* Distributions link libfabric to PSM, which takes over SIGINT and SIGTERM as it loads. */
-	setenv("IPATH_NO_BACKTRACE", "1", 0);
+	environment_add("IPATH_NO_BACKTRACE", "1");
 	handle = dlopen(LIBRARY_NAME, RTLD_NOW | RTLD_GLOBAL);
 	if (hushes)
 		unsetenv("IPATH_NO_BACKTRACE");

@@ -1,6 +1,7 @@
 /* SPDX-License-Identifier: MIT */
 #include "fabric/rules.h"
 #include "fabric/library.h"
+#include "util/environment.h"
 #include "util/log.h"
 #include "util/names.h"
 #include <dlfcn.h>
@@ -89,7 +90,7 @@ void rules_prepare(const struct settings *s)
 		return;
 	for (const struct need *need = need_table; need->name; need++)
 		if (rules_need(need, s))
-			setenv(need->name, need->value, 0);
+			environment_add(need->name, need->value);
 }
 
 bool rules_pin_through_cuda(const struct rules *rules)

@@ -68,29 +68,39 @@ union ibv_gid efa_gid(uint64_t name)
 
 /* ---- Devices ---- */
 
-/* The provider reads the verbs' version and a NIC's address in sysfs. This one is beside the
- * library. */
-static void sysfs_make(struct ibv_device *device, struct pci_address pci)
+/*
+ * The provider reads the verbs' version and a NIC's address in sysfs. This one is beside the
+ * library. It is named as that loads, since later a rank's thread may be in getenv().
+ */
+__attribute__((constructor)) static void sysfs_name(void)
 {
 	char path[PATH_MAX];
 	Dl_info library = {0};
-	int root, version;
 
 	dladdr(devices, &library);
 	snprintf(path, sizeof(path), "%s.sysfs", library.dli_fname);
 	setenv("SYSFS_PATH", path, 1);
-	mkdir(path, ACCESSPERMS);
-	root = open(path, O_PATH | O_CLOEXEC);
+}
+
+static void sysfs_make(struct ibv_device *device, struct pci_address pci)
+{
+	const char *sysfs = getenv("SYSFS_PATH");
+	char path[PATH_MAX];
+	int root, version;
+
+	RULE(sysfs, "SYSFS_PATH has been unset");
+	mkdir(sysfs, ACCESSPERMS);
+	root = open(sysfs, O_PATH | O_CLOEXEC);
 	mkdirat(root, "class", ACCESSPERMS);
 	mkdirat(root, "class/infiniband_verbs", ACCESSPERMS);
 	version = openat(root, "class/infiniband_verbs/abi_version", O_WRONLY | O_CREAT | O_CLOEXEC,
 			 DEFFILEMODE);
-	RULE(dprintf(version, "6\n") > 0, "cannot write in %s", path);
+	RULE(dprintf(version, "6\n") > 0, "cannot write in %s", sysfs);
 	close(version);
 	close(root);
 
-	snprintf(device->ibdev_path, sizeof(device->ibdev_path), "%s.sysfs/%04x:%02x:%02x.0",
-		 library.dli_fname, pci.domain, pci.bus, pci.device);
+	snprintf(device->ibdev_path, sizeof(device->ibdev_path), "%s/%04x:%02x:%02x.0", sysfs,
+		 pci.domain, pci.bus, pci.device);
 	mkdir(device->ibdev_path, ACCESSPERMS);
 	for (const char *const *link = (const char *[]){"device", "driver", NULL}; *link; link++) {
 		snprintf(path, sizeof(path), "%s/%s", device->ibdev_path, *link);

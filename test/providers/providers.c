@@ -4,6 +4,7 @@
 #include <errno.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 TestSuite(providers, .timeout = 120, .init = settings_clear);
 
@@ -32,6 +33,27 @@ Test(providers, a_variable_is_set_only_where_it_is_needed_and_the_user_has_not)
 	cr_assert_str_eq(getenv("FI_CXI_ENABLE_WRITEDATA"), "yes");
 	cr_assert_null(getenv("FI_CXI_DISABLE_HOST_REGISTER"));
 	cr_assert_null(getenv("IPATH_NO_BACKTRACE"));
+}
+
+static void list_stays(struct rank *r)
+{
+	struct ferry_opts opts = rank_opts(r);
+	char **list = environ, **copy;
+	size_t n = 1;
+
+	while (list[n - 1])
+		n++;
+	copy = memcpy(host_alloc(n * sizeof(*list)), list, n * sizeof(*list));
+	OK(r, ferry_group_create(&opts, &r->group));
+	CHECK(r, !memcmp(list, copy, n * sizeof(*list)), "it has been changed, or freed");
+	free(copy);
+}
+
+Test(providers, a_variable_is_set_without_touching_the_list_that_a_getenv_may_be_reading)
+{
+	standin_start("cxi-2.5", "");
+	team_run((struct team){.no_group = true}, list_stays);
+	cr_assert_str_eq(getenv("FI_CXI_DISABLE_HOST_REGISTER"), "1");
 }
 
 static void stripes_are_even(struct rank *r)
