@@ -16,6 +16,13 @@ static inline void must(int failed, const char *why)
 	}
 }
 
-#define CUDA(call) must(call, #call " has failed")
+static inline void cuda_must(cudaError_t err, const char *call)
+{
+	if (err)
+		fprintf(stderr, "%s: ", call);
+	must(err, cudaGetErrorString(err));
+}
+
+#define CUDA(call) cuda_must(call, #call)
 
 #endif
