@@ -96,17 +96,17 @@ static void *array_keep(struct comm *c, const struct heap_array *array)
 	return heap_address(&c->heap, c->heap.local_rank, array->offset);
 }
 
+static bool has_puts(const struct comm *c)
+{
+	return c->config.opts.signals;
+}
+
 static void array_drop(struct comm *c, const struct heap_array *array)
 {
 	heap_remove(&c->heap, array);
 	/* Otherwise graphs, kernels or other threads may know the addresses. */
-	if (!c->dev.arrays && !c->config.opts.signals)
+	if (!c->dev.arrays && !has_puts(c))
 		heap_release(&c->heap);
-}
-
-static bool has_puts(const struct ferry_group *g)
-{
-	return g->comm->config.opts.signals;
 }
 
 static int alloc_check(size_t bytes, void **array)
@@ -146,7 +146,7 @@ static int array_alloc(struct ferry_group *g, size_t bytes, void **array)
 		close(a.listener);
 	if (a.own_file >= 0)
 		close(a.own_file);
-	if (has_puts(g))
+	if (has_puts(g->comm))
 		err = array_expose(g, &a.array, err);
 	if (err)
 		array_drop(g->comm, &a.array);
@@ -170,7 +170,7 @@ static int array_free(struct ferry_group *g, void *at)
 	err = ranks_agree(&g->meetings, note, err);
 	if (!err)
 		err = meeting_attend(&g->meetings, group_drain(g));
-	if (has_puts(g))
+	if (has_puts(g->comm))
 		err = array_withdraw(g, &array, err);
 	if (!err)
 		heap_remove(&g->comm->heap, &array);

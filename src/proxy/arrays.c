@@ -23,11 +23,6 @@ static void pages_set(struct proxy *p, const struct put_array *array, struct put
 		p->array_at[(array->offset + at) / ARRAY_PAGE_BYTES] = to;
 }
 
-static struct put_array *array_at(const struct proxy *p, uint64_t offset)
-{
-	return p->array_at[offset / ARRAY_PAGE_BYTES];
-}
-
 int proxy_array_expose(struct proxy *p, struct array_pages pages)
 {
 	const struct exposure exposure = {p->o.arrays + pages.offset, pages.bytes, pages.gpu,

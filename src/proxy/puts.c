@@ -12,9 +12,9 @@ enum {
 
 /* ---- Sending ---- */
 
-static const struct put_array *array_of(const struct proxy *p, uint64_t offset, uint32_t bytes)
+static const struct put_array *array_holding(const struct proxy *p, uint64_t offset, uint32_t bytes)
 {
-	const struct put_array *array = p->array_at[offset / ARRAY_PAGE_BYTES % MOST_ARRAY_PAGES];
+	const struct put_array *array = array_at(p, offset);
 
 	if (array && offset + bytes - array->offset <= array->bytes)
 		return array;
@@ -26,8 +26,8 @@ static bool write_make(const struct rail *r, struct ferry_desc d, uint32_t link,
 {
 	const struct proxy *p = r->proxy;
 	const uint32_t bytes = desc_bytes(d);
-	const struct put_array *source = array_of(p, desc_from(d), bytes);
-	const struct put_array *target = array_of(p, desc_to(d), bytes);
+	const struct put_array *source = array_holding(p, desc_from(d), bytes);
+	const struct put_array *target = array_holding(p, desc_to(d), bytes);
 
 	w->cookie = r->head % FERRY_PUTS_UNDER_WAY;
 	w->from = p->window + p->o.puts.cells_at + ferry_cell_at(r->index, r->head, desc_from(d));
@@ -95,8 +95,7 @@ int put_arrived(struct rail *r, uint32_t imm_data)
 	struct put_link *l;
 
 	if (!p->o.puts.signals || signal_from_1 > p->o.puts.signals)
-		return error_set(EPROTO, "rank %u sent the signal %#x, which no peer should send",
-				 p->o.peers[link], imm_data);
+		return arrival_refuse(p, imm_data);
 	l = &r->put_links[link];
 	l->early[put_imm_number(imm_data)] = (uint16_t)(1 + signal_from_1);
 	for (uint16_t *next; *(next = &l->early[l->applied % PUT_NUMBERS]); l->applied++) {

@@ -133,6 +133,12 @@ static void headers_count(struct proxy *p, uint32_t channel, uint64_t seq, bool 
 	node_signal(p, 0, channel, SIGNAL_ALL_HEADERS, seq + (count < FERRY_MAX_RANKS));
 }
 
+int arrival_refuse(const struct proxy *p, uint32_t imm_data)
+{
+	return error_set(EPROTO, "rank %u sent the signal %#x, which no peer should send",
+			 p->o.peers[imm_link(imm_data)], imm_data);
+}
+
 /*
  * A peer writes within a few rounds of the progress of this node's slowest rank, so the low bits
  * say which round it means. A header's credit can be sooner than the host's word, so that may still
@@ -146,8 +152,7 @@ static int arrival_signal(struct proxy *p, uint32_t imm_data)
 
 	if ((signal > SIGNAL_HEADER && signal != SIGNAL_HEADER_AND_FIRST) ||
 	    link >= p->o.stream_links)
-		return error_set(EPROTO, "rank %u sent the signal %#x, which no peer should send",
-				 p->o.peers[link], imm_data);
+		return arrival_refuse(p, imm_data);
 	if (seq <= 0 || link_is_masked(p, link))
 		return 0;
 	/* The count comes first: once the header's own signal has risen, its call can end. */

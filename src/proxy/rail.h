@@ -143,6 +143,11 @@ static inline bool link_is_masked(const struct proxy *p, uint32_t link)
 	return p->o.masks && link < p->o.links && mask_load(p->ctrl, p->o.peers[link]);
 }
 
+static inline struct put_array *array_at(const struct proxy *p, uint64_t offset)
+{
+	return p->array_at[offset / ARRAY_PAGE_BYTES % MOST_ARRAY_PAGES];
+}
+
 static inline uint64_t progress_of(const struct proxy *p, uint32_t local_rank, uint32_t channel)
 {
 	const struct host_ctrl *ctrl =
@@ -187,6 +192,7 @@ static inline void signal_raise(uint64_t *signal, uint64_t seq)
 int rail_poll(struct rail *r);
 bool rail_has_sent(const struct rail *r, uint32_t link);
 void rail_keep_error_text(struct rail *r);
+int arrival_refuse(const struct proxy *p, uint32_t imm_data);
 
 /* credits.c. Sending returns the messages that it sent. */
 int credits_send(struct rail *r);
