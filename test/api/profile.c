@@ -20,18 +20,20 @@ static char folder[] = "/tmp/ferry-test-XXXXXX", output[1 << 14];
 
 static void folder_make(void)
 {
+	char program[PATH_MAX] = "";
+
 	cr_assert(mkdtemp(folder));
 	setenv("FERRY_PROFILE", folder, 1);
+	(void)!readlink("/proc/self/exe", program, sizeof(program) - 1);
+	setenv("tools", dirname(dirname(program)), 1);
 }
 
 /* Runs a command, in which $tools is the build folder, and keeps what it prints. */
 static const char *run(const char *command)
 {
-	char program[PATH_MAX] = "", line[2 * PATH_MAX];
+	char line[2 * PATH_MAX];
 	FILE *pipe;
 
-	(void)!readlink("/proc/self/exe", program, sizeof(program) - 1);
-	setenv("tools", dirname(dirname(program)), 1);
 	snprintf(line, sizeof(line), "%s 2>&1", command);
 	pipe = popen(line, "r");
 	output[pipe ? fread(output, 1, sizeof(output) - 1, pipe) : 0] = 0;
