@@ -212,7 +212,7 @@ static int net_stages_run(struct comm *c)
 	if (!err)
 		err = bootstrap_agree(o, net_connect(&c->net, &c->config, &c->map));
 	if (!err)
-		err = bootstrap_agree(o, net_handshake(&c->net, o->timeout_ms));
+		err = bootstrap_agree(o, net_handshake(&c->net, &c->config));
 	return err;
 }
 

@@ -15,7 +15,14 @@
 enum {
 	RXM_LINK_MB = 2, /* 128 buffers of 16 KiB */
 	RXM_WARNING_MB = 128,
+	LEAST_CONNECT_MS = 5000,
 };
+
+/* A deadline that suits a call is too short to bring up hundreds of links, or to resend a SYN. */
+static uint32_t connect_timeout_ms(const struct config *config)
+{
+	return MAX(config->opts.timeout_ms, LEAST_CONNECT_MS);
+}
 
 static void large_window_warn(const struct config *config, const struct endpoint_opts *opts)
 {
@@ -57,7 +64,7 @@ int net_open(struct net *net, const struct config *config, const struct rank_map
 		.dmabuf = -1,
 		.flush = rails->flush,
 		.immediates = config->settings.number[SET_SIGNAL] != SIGNAL_BY_MESSAGE,
-		.timeout_ms = config->opts.timeout_ms,
+		.timeout_ms = connect_timeout_ms(config),
 	};
 	int err = 0;
 
@@ -213,12 +220,12 @@ static int handshakes_await(const struct net *net, uint32_t timeout_ms)
 }
 
 /* Connections take tens of milliseconds, may call CUDA, or never come up: all belong in create. */
-int net_handshake(const struct net *net, uint32_t timeout_ms)
+int net_handshake(const struct net *net, const struct config *config)
 {
 	int err;
 
 	net->device->ops->enter(net->device);
-	err = handshakes_await(net, timeout_ms);
+	err = handshakes_await(net, connect_timeout_ms(config));
 	net->device->ops->leave(net->device);
 	return err;
 }

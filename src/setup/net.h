@@ -28,7 +28,7 @@ struct net {
 int net_open(struct net *net, const struct config *config, const struct rank_map *map,
 	     const struct rails *rails, const struct windows *windows, struct device *device);
 int net_connect(struct net *net, const struct config *config, const struct rank_map *map);
-int net_handshake(const struct net *net, uint32_t timeout_ms);
+int net_handshake(const struct net *net, const struct config *config);
 
 /* Accepts a zeroed struct. */
 void net_close(struct net *net, struct device *device);

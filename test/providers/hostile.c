@@ -41,6 +41,23 @@ Test(hostile, one_of_four_nics_stalls_while_the_rest_flow)
 	team_run((struct team){0}, one_queue_stalls);
 }
 
+static void link_comes_late(struct rank *r)
+{
+	struct ferry_opts opts = rank_opts(r);
+	pthread_t timer = fakes_stall(!r->id, 3 * opts.timeout_ms);
+	int err = ferry_group_create(&opts, &r->group);
+
+	pthread_join(timer, NULL);
+	OK(r, err);
+}
+
+Test(hostile, create_gives_links_longer_than_a_short_deadline)
+{
+	fakes_start(NULL, "");
+	team_run((struct team){.ranks = 2, .per_node = 1, .timeout_ms = 300, .no_group = true},
+		 link_comes_late);
+}
+
 static void credits_come_late(struct rank *r)
 {
 	fakes_plan()->message_ms = 200;

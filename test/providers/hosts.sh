@@ -67,7 +67,7 @@ FERRY_SOCKET_IFNAME=cable selftest
 grep -q '^PASS  host RMA .* on 2 machines; rank 0 uses cable[01],cable[01]$' "$TEST_HOSTS/out"
 [[ $(grep -c 'WARN using tcp between nodes' "$TEST_HOSTS/error") == 1 ]]
 
-# An interface that leads nowhere fails at the deadline, and names the cure.
+# An interface that leads nowhere fails in 5 s, and names the cure.
 FERRY_PROVIDER=tcp FERRY_SOCKET_IFNAME='=stub' FERRY_TIMEOUT_MS=1500 selftest && exit 1
 grep -q '^FAIL  host RMA .*heard nothing from rank 1 on stub.*FERRY_SOCKET_IFNAME' "$TEST_HOSTS/out"
 grep -q WARN "$TEST_HOSTS/error" && exit 1
