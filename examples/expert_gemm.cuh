@@ -1,90 +1,165 @@
 /* SPDX-License-Identifier: MIT */
 /*
- * A grouped GEMM that can run beside both of its layer's transfers. An expert's answers are the
- * first `depth` columns of its rows, times its weights. Each warp makes one strip of columns.
+ * The experts of a layer. Each is two GEMMs with a ReLU between: up, from HIDDEN columns to WIDTH,
+ * and down again. A warp makes one tile at a time, and a row's bits do not depend on its place.
  */
 #ifndef EXPERT_GEMM_CUH
 #define EXPERT_GEMM_CUH
 
 #include <cuda_bf16.h>
-#include <ferry_device.cuh>
-#include <mma.h>
+#include <stdint.h>
 
 typedef __nv_bfloat16 bf16;
 
-enum {
-	GEMM_WARPS = 16,
-	SIDE = 16, /* of a tensor core's tile, and so the rows that one word of `answered` is for */
-	STRIP_TILES = 4,
-	STRIP_COLUMNS = STRIP_TILES * SIDE,
+enum : uint32_t {
+	HIDDEN = 7168,
+	WIDTH = 224,
+	SIDE = 32, /* a tile's rows and columns, and its step in depth */
+	STRIPS = HIDDEN / SIDE,
+	SLICE = 512, /* columns of a row that lie together, and arrive together */
+	SLICES = HIDDEN / SLICE,
+	NO_ROW = UINT32_MAX,
 };
 
-struct gemm {
-	uint32_t experts, stride, hidden, depth; /* multiples of 1, SIDE, STRIP_COLUMNS and SIDE */
-	const bf16 *rows;			 /* [experts][stride][hidden], as are the answers */
-	const bf16 *weights; /* [experts][hidden / STRIP_COLUMNS][depth][STRIP_COLUMNS] */
-	bf16 *answers;
-	const int32_t *counts;
-
-	/* Without these it must run between the transfers. */
-	uint32_t *arrived;  /* [experts] the dispatch's out_ready */
-	uint32_t *answered; /* [experts][stride / SIDE] the combine's ready */
+struct experts {
+	uint32_t count, stride; /* of this rank's experts, and the rows that each has room for */
+	int32_t *rows;		/* [count] */
+	bf16 *up, *down;	/* by weight_at() */
+	bf16 *inner, *answers;	/* [count][stride][WIDTH or HIDDEN] */
 };
 
-/* SIDE rows of one strip. Those past an expert's count hold anything, and nobody reads them. */
-static __device__ void strip_multiply(const struct gemm &g, const bf16 *rows, const bf16 *weights,
-				      bf16 *answers, float (*staging)[SIDE])
+/* Weights lie in tiles, in the order in which a warp reads them. Columns count over all experts. */
+static __host__ __device__ inline size_t weight_at(size_t column, uint32_t k, uint32_t depth)
 {
-	using namespace nvcuda::wmma;
-	const uint32_t lane = threadIdx.x % 32;
-	fragment<accumulator, SIDE, SIDE, SIDE, float> sums[STRIP_TILES];
+	return (column / SIDE * depth + k / SIDE * SIDE + column % SIDE) * SIDE + k % SIDE;
+}
 
-	for (auto &sum : sums)
-		fill_fragment(sum, 0);
-#pragma unroll 4
-	for (uint32_t k = 0; k < g.depth; k += SIDE) {
-		fragment<matrix_a, SIDE, SIDE, SIDE, bf16, row_major> a;
-		fragment<matrix_b, SIDE, SIDE, SIDE, bf16, row_major> b;
+/* Spreads the first items over all blocks. */
+static __device__ inline uint32_t warp_id(void)
+{
+	return threadIdx.x / 32 * gridDim.x + blockIdx.x;
+}
 
-		load_matrix_sync(a, rows + k, g.hidden);
-		for (uint32_t t = 0; t < STRIP_TILES; t++) {
-			load_matrix_sync(b, weights + k * STRIP_COLUMNS + t * SIDE, STRIP_COLUMNS);
-			mma_sync(sums[t], a, b, sums[t]);
+static __device__ inline uint32_t warp_count(void)
+{
+	return blockDim.x / 32 * gridDim.x;
+}
+
+/* A lane has eight adjacent columns of every eighth row. */
+struct tile {
+	uint32_t row_at[4]; /* offsets among the inputs, or NO_ROW */
+	float sums[2][4][4];
+};
+
+static __device__ inline uint32_t tile_row(uint32_t first, uint32_t nth)
+{
+	return first + 8 * nth + threadIdx.x % 32 / 4;
+}
+
+static __device__ inline void mma(float (&sums)[4], uint4 a, uint2 b)
+{
+	asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 "
+	    "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+	    : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+	    : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b.x), "r"(b.y));
+}
+
+/* Both operands permute a step's depth alike, so that every load has 16 bytes. */
+static __device__ inline void tile_add(struct tile &t, const bf16 *inputs, const bf16 *weights,
+				       uint32_t depth)
+{
+	const uint32_t lane = threadIdx.x % 32, column = lane / 8 * 8 + lane / 4 % 2;
+
+#pragma unroll 2
+	for (uint32_t k = lane % 4 * 8; k < depth; k += SIDE) {
+		const bf16 *step = weights + k / SIDE * SIDE * SIDE;
+		uint4 a[4] = {}, b[4];
+
+		for (uint32_t i = 0; i < 4; i++) {
+			b[i] = __ldcs((const uint4 *)(step + (column + 2 * i) * SIDE + k % SIDE));
+			if (t.row_at[i] != NO_ROW)
+				a[i] = *(const uint4 *)(inputs + t.row_at[i] + k);
 		}
-	}
-	for (uint32_t t = 0; t < STRIP_TILES; t++) {
-		store_matrix_sync(*staging, sums[t], SIDE, mem_row_major);
-		__syncwarp();
-		for (uint32_t i = lane; i < SIDE * SIDE; i += 32)
-			answers[i / SIDE * g.hidden + t * SIDE + i % SIDE] =
-				__float2bfloat16(staging[i / SIDE][i % SIDE]);
-		__syncwarp();
+		for (uint32_t m = 0; m < 2; m++) {
+			const uint4 upper = a[2 * m], lower = a[2 * m + 1];
+
+			for (uint32_t n = 0; n < 4; n++) {
+				mma(t.sums[m][n], {upper.x, lower.x, upper.y, lower.y},
+				    {b[n].x, b[n].y});
+				mma(t.sums[m][n], {upper.z, lower.z, upper.w, lower.w},
+				    {b[n].z, b[n].w});
+			}
+		}
 	}
 }
 
-static __global__ void __launch_bounds__(32 * GEMM_WARPS, 1)
-	expert_gemm(const __grid_constant__ struct ferry_device dev,
-		    const __grid_constant__ struct gemm g)
+union eight {
+	uint4 bits;
+	bf16 values[8];
+};
+
+/* `to` is the tile's corner, in rows of `columns`. */
+static __device__ inline void tile_store(const struct tile &t, bf16 *to, uint32_t columns,
+					 float least)
 {
-	__shared__ __align__(32) float staging[GEMM_WARPS][SIDE][SIDE];
-	const uint32_t warp = threadIdx.x / 32, strips = g.hidden / STRIP_COLUMNS;
+	for (uint32_t i = 0; i < 4; i++) {
+		union eight out;
 
-	for (uint32_t nth = blockIdx.x * GEMM_WARPS + warp; nth < g.experts * strips;
-	     nth += gridDim.x * GEMM_WARPS) {
-		const uint32_t expert = nth / strips;
-		const bf16 *weights = g.weights + (size_t)nth * g.depth * STRIP_COLUMNS;
+		for (uint32_t c = 0; c < 8; c++)
+			out.values[c] = fmaxf(t.sums[i / 2][c / 2][i % 2 * 2 + c % 2], least);
+		if (t.row_at[i] != NO_ROW)
+			*(uint4 *)(to + tile_row(0, i) * columns + threadIdx.x % 4 * 8) = out.bits;
+	}
+}
 
-		if (g.arrived && !ferry_dev_expert_wait(FERRY_WARP, &dev, &g.arrived[expert]))
+/*
+ * The whole grid's first GEMM. The source says how many rows an expert has, where each begins and
+ * where each of their slices lies. Both of its waits give up if the group has failed.
+ */
+template <typename Source>
+static __device__ inline void experts_up(const struct experts &e, const Source &source)
+{
+	for (uint32_t nth = warp_id(); nth < e.count * WIDTH / SIDE; nth += warp_count()) {
+		const uint32_t expert = nth * SIDE / WIDTH, base = expert * e.stride;
+
+		if (!source.expert_wait(expert))
 			return;
-		for (uint32_t i = 0, count = g.counts[expert]; i < count; i += SIDE) {
-			const size_t row = (size_t)expert * g.stride + i;
+		for (uint32_t first = base, end = base + e.rows[expert]; first < end;
+		     first += SIDE) {
+			struct tile t = {};
 
-			strip_multiply(g, g.rows + row * g.hidden, weights,
-				       g.answers + row * g.hidden + nth % strips * STRIP_COLUMNS,
-				       staging[warp]);
-			if (g.answered)
-				ferry_dev_answers_ready(FERRY_WARP, &g.answered[row / SIDE]);
+			for (uint32_t i = 0; i < 4; i++)
+				t.row_at[i] = tile_row(first, i) < end
+						      ? source.row_at(tile_row(first, i))
+						      : NO_ROW;
+			for (uint32_t slice = 0; slice < SLICES; slice++) {
+				const bf16 *inputs = source.slice_wait(slice);
+
+				if (!inputs)
+					return;
+				tile_add(t, inputs,
+					 e.up + weight_at(nth * SIDE, slice * SLICE, HIDDEN),
+					 SLICE);
+			}
+			tile_store(t, e.inner + first * WIDTH + nth * SIDE % WIDTH, WIDTH, 0);
 		}
+	}
+}
+
+/* A warp's share of the second GEMM: SIDE columns of one expert's answers. */
+static __device__ inline void strip_down(const struct experts &e, uint32_t expert, uint32_t strip)
+{
+	const uint32_t base = expert * e.stride;
+
+	for (uint32_t first = base, end = base + e.rows[expert]; first < end; first += SIDE) {
+		struct tile t = {};
+
+		for (uint32_t i = 0; i < 4; i++)
+			t.row_at[i] =
+				tile_row(first, i) < end ? tile_row(first, i) * WIDTH : NO_ROW;
+		tile_add(t, e.inner, e.down + weight_at(expert * HIDDEN + strip * SIDE, 0, WIDTH),
+			 WIDTH);
+		tile_store(t, e.answers + first * HIDDEN + strip * SIDE, HIDDEN, -INFINITY);
 	}
 }
 

@@ -1,13 +1,13 @@
 /* SPDX-License-Identifier: MIT */
 /*
- * Runs a layer with its steps in turn and then overlapped, and compares the bits. docs/device.md
- * shows how to build it. Each rank takes the first GPU that it sees.
+ * Runs a layer with its steps in turn, then overlapped in two ways, and compares the bits.
+ * docs/device.md shows how to build it. Each rank takes the first GPU that it sees.
  */
-#include "overlapped_layer.cuh"
+#include "called_layer.cuh"
+#include "fused_layer.cuh"
 
 enum {
-	DEPTH = 256,
-	TRANSFER_SMS = 8,
+	TRANSFER_SMS = 6
 };
 
 int main(int argc, char **argv)
@@ -17,16 +17,25 @@ int main(int argc, char **argv)
 
 	MPI_Init(&argc, &argv);
 	opts.device = FERRY_DEVICE_GPU(0);
+	opts.signals = FUSED_SIGNALS;
 	must(ferry_group_create_mpi(MPI_COMM_WORLD, &opts, &group), NULL);
-	struct layer *layer = layer_open(group, 0, DEPTH);
-	const struct lanes on = lanes_open(group, TRANSFER_SMS);
+	const struct layer layer = layer_open(group, 0);
+	const struct called called = called_open(layer);
+	const struct lanes apart = lanes_open(group, TRANSFER_SMS);
+	const struct lane whole = {apart.transfers.stream, group_sms(group)};
+	const struct fused fused = fused_open(layer, whole, 0);
 
-	layer_in_turn(layer, on);
-	const uint64_t in_turn = layer_check(layer, on);
+	called_in_turn(called, whole);
+	layer_check(layer, whole.stream);
+	const uint64_t in_turn = called_hash(called, whole.stream);
 
-	layer_overlapped(layer, on);
-	must(layer_check(layer, on) != in_turn, "the overlap has changed the bits");
-	printf("rank %u: the overlapped layer has the same bits\n", layer->dev.rank);
+	called_overlapped(called, apart);
+	must(called_hash(called, whole.stream) != in_turn, "ready words have changed the bits");
+	for (int runs = 0; runs < 2; runs++) {
+		fused_run(fused);
+		must(fused_hash(fused) != in_turn, "fusing has changed the bits");
+	}
+	printf("rank %u: the overlapped layers have the same bits\n", layer.dev.rank);
 
 	ferry_group_destroy(group);
 	return MPI_Finalize();

@@ -15,7 +15,8 @@ static inline int time_compare(const void *a, const void *b)
 }
 
 /* Captures `work` on the stream, and returns the slowest rank's median of its replays. */
-template <typename Work> static double graphed_us(cudaStream_t stream, Work work)
+template <typename Work>
+static double graphed_us(struct ferry_group *group, cudaStream_t stream, Work work)
 {
 	float ms[9], slowest;
 	cudaEvent_t began, ended;
@@ -29,7 +30,10 @@ template <typename Work> static double graphed_us(cudaStream_t stream, Work work
 	CUDA(cudaStreamEndCapture(stream, &graph));
 	CUDA(cudaGraphInstantiateWithFlags(&replay, graph, 0));
 	for (float &each : ms) {
-		MPI_Barrier(MPI_COMM_WORLD);
+		/* This also starts an emulated NIC's kernel, which a long graph could keep waiting.
+		 */
+		must(ferry_barrier(group, stream), NULL);
+		CUDA(cudaStreamSynchronize(stream));
 		CUDA(cudaEventRecord(began, stream));
 		CUDA(cudaGraphLaunch(replay, stream));
 		CUDA(cudaEventRecord(ended, stream));

@@ -1,21 +1,23 @@
 /* SPDX-License-Identifier: MIT */
 /*
- * ferry_layer_perf: how much of a layer's transfers its GEMM hides, within one batch and between
- * two. It prints a line of JSON for each way of sharing a rank's SMs, and checks every run's bits.
+ * ferry_layer_perf: how much of a layer's transfers its experts hide, within one batch and between
+ * two. It prints a line of JSON for each way, and checks that way's bits.
  */
-#include "examples/overlapped_layer.cuh"
+#include "examples/called_layer.cuh"
+#include "examples/fused_layer.cuh"
 #include "perf/graphed.cuh"
 
 enum {
-	LAYERS = 32, /* of a graph */
-	TRIAL_DEPTH = 256,
+	LAYERS = 116 /* of a graph: the 58 of DeepSeek-V3, for each of two batches in turn */
 };
 
 struct bench {
-	struct layer *batches[2];
+	struct called called[2];
+	struct fused fused[2];
 	uint64_t hashes[2];
-	struct lanes on;
+	struct lane whole;
 	cudaEvent_t answered[2];
+	double transfers_us, experts_us; /* each alone, on all of the rank's SMs */
 };
 
 template <typename Work> static double layer_us(const struct bench &b, Work work)
@@ -25,137 +27,133 @@ template <typename Work> static double layer_us(const struct bench &b, Work work
 			work(i);
 	};
 
-	return graphed_us(b.on.transfers, all) / LAYERS;
+	return graphed_us(b.called->l.group, b.whole.stream, all) / LAYERS;
 }
 
 static double transfers_us(const struct bench &b, uint32_t sms)
 {
 	return layer_us(b, [&](uint32_t) {
-		layer_dispatch(b.batches[0], sms, false, b.on.transfers);
-		layer_combine(b.batches[0], sms, false, b.on.transfers);
+		step_dispatch(b.called[0], {b.whole.stream, sms});
+		step_combine(b.called[0], {b.whole.stream, sms});
 	});
 }
 
 static double experts_us(const struct bench &b, uint32_t sms)
 {
-	return layer_us(b,
-			[&](uint32_t) { layer_experts(b.batches[0], sms, false, b.on.transfers); });
+	return layer_us(b, [&](uint32_t) {
+		step_up(b.called[0], {b.whole.stream, sms});
+		step_down(b.called[0], {b.whole.stream, sms});
+	});
 }
 
-/* Step i's GEMM runs beside the other batch's combine, and its next dispatch. */
-static void two_batches_step(const struct bench &b, uint32_t i)
-{
-	const struct lanes &on = b.on;
+/* ---- Two batches ---- */
 
-	layer_dispatch(b.batches[i % 2], on.transfer_sms, false, on.transfers);
-	stream_follow(on.experts, on.transfers, on.event);
-	layer_experts(b.batches[i % 2], on.expert_sms, false, on.experts);
-	CUDA(cudaEventRecord(b.answered[i % 2], on.experts));
+/* Layer i's experts run beside the other batch's combine, and its next dispatch. */
+static void two_streams_step(const struct bench &b, const struct lanes &on, uint32_t i)
+{
+	step_dispatch(b.called[i % 2], on.transfers);
+	lane_follow(on.experts, on.transfers, on.event);
+	step_up(b.called[i % 2], on.experts);
+	step_down(b.called[i % 2], on.experts);
+	CUDA(cudaEventRecord(b.answered[i % 2], on.experts.stream));
 	for (uint32_t due = i ? i - 1 : 0; due < (i + 1 < LAYERS ? i : LAYERS); due++) {
-		CUDA(cudaStreamWaitEvent(on.transfers, b.answered[due % 2]));
-		layer_combine(b.batches[due % 2], on.transfer_sms, false, on.transfers);
+		CUDA(cudaStreamWaitEvent(on.transfers.stream, b.answered[due % 2]));
+		step_combine(b.called[due % 2], on.transfers);
 	}
 }
 
-static void experts_half(const struct layer *l, uint32_t half, uint32_t sms, cudaStream_t s)
+/* The same on one stream: a GEMM lies between the halves of each of those calls. */
+static void halves_step(const struct bench &b, uint32_t i)
 {
-	struct gemm g = l->gemm;
-	const size_t first = half * (g.experts /= 2);
-
-	g.rows += first * g.stride * HIDDEN;
-	g.answers += first * g.stride * HIDDEN;
-	g.weights += first * g.depth * HIDDEN;
-	g.counts += first;
-	g.arrived = g.answered = NULL;
-	expert_gemm<<<sms, 32 * GEMM_WARPS, 0, s>>>(l->dev, g);
-}
-
-/* The same on one stream: half of the GEMM lies between the halves of each of those calls. */
-static void two_batches_by_halves(const struct bench &b, uint32_t i)
-{
-	const struct layer *own = b.batches[i % 2], *other = b.batches[!(i % 2)];
-	const uint32_t sms = b.on.transfer_sms + b.on.expert_sms;
-	const cudaStream_t s = b.on.transfers;
+	const struct called &own = b.called[i % 2], &other = b.called[!(i % 2)];
 	const bool is_last = i + 1 == LAYERS;
 	uint32_t call;
 
 	if (!i)
-		layer_dispatch(own, sms, false, s);
+		step_dispatch(own, b.whole);
 	else
-		layer_combine(other, sms, false, s, &call);
-	experts_half(own, 0, sms, s);
+		step_combine(other, b.whole, NULL, &call);
+	step_up(own, b.whole);
 	if (i)
-		must(ferry_complete(own->group, call, s), NULL);
+		must(ferry_complete(own.l.group, call, b.whole.stream), NULL);
 	if (!is_last)
-		layer_dispatch(other, sms, false, s, &call);
-	experts_half(own, 1, sms, s);
+		step_dispatch(other, b.whole, NULL, &call);
+	step_down(own, b.whole);
 	if (is_last)
-		layer_combine(own, sms, false, s);
+		step_combine(own, b.whole);
 	else
-		must(ferry_complete(own->group, call, s), NULL);
+		must(ferry_complete(own.l.group, call, b.whole.stream), NULL);
 }
 
-static void bits_check(const struct bench &b, uint32_t batches)
+/* The other batch ends, and begins again, between this one's GEMMs. */
+static void fused_step(const struct bench &b, uint32_t i)
 {
-	for (uint32_t i = 0; i < batches; i++)
-		must(layer_check(b.batches[i], b.on) != b.hashes[i], "the bits have changed");
+	const struct fused &own = b.fused[i % 2], &other = b.fused[!(i % 2)];
+	const bool is_last = i + 1 == LAYERS;
+
+	if (!i)
+		fused_send(own);
+	fused_receive(own);
+	if (i)
+		fused_finish(other);
+	if (!is_last)
+		fused_send(other);
+	fused_answer(own);
+	if (is_last)
+		fused_finish(own);
 }
 
-/* Makes the GEMM take about as long as the transfers. */
-static void depth_choose(struct bench &b, double wanted_us)
-{
-	const uint32_t sms = b.on.transfer_sms + b.on.expert_sms;
-	uint32_t depth = TRIAL_DEPTH;
+/* ---- Measuring ---- */
 
-	for (int tries = 0; tries < 3; tries++) {
-		layer_deepen(b.batches[0], depth);
-		depth = (uint32_t)(depth * wanted_us / experts_us(b, sms) / SIDE + 0.5);
-		depth = min(max(depth, 1U) * SIDE, (uint32_t)MOST_DEPTH);
+struct way {
+	const char *name;
+	uint32_t batches;
+	bool is_fused;
+	uint32_t transfer_sms; /* if they have their own, and what each part alone takes then */
+	double transfers_us, experts_us;
+};
+
+template <typename Work> static void measure(const struct bench &b, struct way way, Work work)
+{
+	const double us = layer_us(b, work);
+
+	for (uint32_t i = 0; i < way.batches; i++) {
+		const uint64_t hash = way.is_fused ? fused_hash(b.fused[i])
+						   : called_hash(b.called[i], b.whole.stream);
+
+		must(hash != b.hashes[i], "the bits have changed");
 	}
-	for (uint32_t i = 0; i < 2; i++) {
-		layer_deepen(b.batches[i], depth);
-		layer_in_turn(b.batches[i], b.on);
-		b.hashes[i] = layer_check(b.batches[i], b.on);
-	}
-}
-
-static void measure(struct bench &b)
-{
-	const struct layer *first = b.batches[0];
-	const uint32_t sms = b.on.transfer_sms + b.on.expert_sms;
-	const double transfers = transfers_us(b, sms), narrow = transfers_us(b, b.on.transfer_sms);
-
-	depth_choose(b, transfers);
-	const double in_turn = layer_us(b, [&](uint32_t) { layer_in_turn(first, b.on); });
-	const double experts = experts_us(b, b.on.expert_sms), wide = experts_us(b, sms);
-	bits_check(b, 1);
-	const double one = layer_us(b, [&](uint32_t) { layer_overlapped(first, b.on); });
-	bits_check(b, 1);
-	const double two = layer_us(b, [&](uint32_t i) { two_batches_step(b, i); });
-	bits_check(b, 2);
-	const double halves = layer_us(b, [&](uint32_t i) { two_batches_by_halves(b, i); });
-	bits_check(b, 2);
-
-	if (first->dev.rank)
+	if (b.called->l.dev.rank)
 		return;
-	case_begin(first->group, "layer");
-	print_number("ranks", first->dev.ranks);
-	print_number("transfer_sms", b.on.transfer_sms);
-	print_number("expert_sms", b.on.expert_sms);
-	print_number("depth", first->gemm.depth);
-	print_number("transfers_us", transfers);
-	print_number("transfers_on_their_sms_us", narrow);
-	print_number("experts_us", wide);
-	print_number("experts_on_their_sms_us", experts);
-	print_number("in_turn_us", in_turn);
-	print_number("one_batch_us", one);
-	print_number("two_batches_us", two);
-	print_number("by_halves_us", halves);
-	/* Each part alone has all of the rank's SMs. */
-	print_number("one_batch_hidden", (transfers + wide - one) / transfers);
-	print_number("two_batches_hidden", (transfers + wide - two) / transfers);
-	print_number("by_halves_hidden", (transfers + wide - halves) / transfers);
+	case_begin(b.called->l.group, "layer");
+	print_text("way", "%s", way.name);
+	print_number("batches", way.batches);
+	print_number("sms", b.whole.sms);
+	print_number("transfers_us", b.transfers_us);
+	print_number("experts_us", b.experts_us);
+	if (way.transfer_sms) {
+		print_number("transfer_sms", way.transfer_sms);
+		print_number("transfers_on_their_sms_us", way.transfers_us);
+		print_number("experts_on_their_sms_us", way.experts_us);
+	}
+	print_number("together_us", us);
+	print_number("hidden", (b.transfers_us + b.experts_us - us) / b.transfers_us);
 	print_end();
+}
+
+static void lanes_measure(const struct bench &b, struct lanes on, int sms)
+{
+	must(sms < 1 || sms >= (int)b.whole.sms, "each argument must be some of a rank's SMs");
+	on.transfers.sms = (uint32_t)sms;
+	on.experts.sms = b.whole.sms - on.transfers.sms;
+	struct way way = {"ready words", 1, false, on.transfers.sms};
+
+	way.transfers_us = transfers_us(b, on.transfers.sms);
+	way.experts_us = experts_us(b, on.experts.sms);
+	measure(b, way, [&](uint32_t) { called_overlapped(b.called[0], on); });
+	way.name = "two streams";
+	way.batches = 2;
+	measure(b, way, [&](uint32_t i) { two_streams_step(b, on, i); });
 }
 
 int main(int argc, char **argv)
@@ -165,23 +163,29 @@ int main(int argc, char **argv)
 	struct bench b;
 
 	MPI_Init(&argc, &argv);
-	must(argc < 2, "Usage: ferry_layer_perf SMS_OF_THE_TRANSFERS...");
 	opts.device = FERRY_DEVICE_GPU(0);
+	opts.signals = 2 * FUSED_SIGNALS;
 	must(ferry_group_create_mpi(MPI_COMM_WORLD, &opts, &group), NULL);
-	for (uint32_t i = 0; i < 2; i++) {
-		b.batches[i] = layer_open(group, i, TRIAL_DEPTH);
-		CUDA(cudaEventCreateWithFlags(&b.answered[i], cudaEventDisableTiming));
-	}
-	b.on = lanes_open(group, 1);
-	for (int i = 1, sms = (int)b.on.expert_sms + 1; i < argc; i++) {
-		const int taken = atoi(argv[i]);
+	const struct lanes on = lanes_open(group, 1);
 
-		must(taken < 1 || taken >= sms, "each argument must be some of a rank's SMs");
-		b.on.transfer_sms = (uint32_t)taken;
-		b.on.expert_sms = (uint32_t)(sms - taken);
-		layer_in_turn(b.batches[0], b.on);
-		measure(b);
+	b.whole = {on.transfers.stream, group_sms(group)};
+	for (uint32_t i = 0; i < 2; i++) {
+		b.called[i] = called_open(layer_open(group, i));
+		b.fused[i] = fused_open(b.called[i].l, b.whole, i);
+		CUDA(cudaEventCreateWithFlags(&b.answered[i], cudaEventDisableTiming));
+		called_in_turn(b.called[i], b.whole);
+		layer_check(b.called[i].l, b.whole.stream);
+		b.hashes[i] = called_hash(b.called[i], b.whole.stream);
 	}
+	b.transfers_us = transfers_us(b, b.whole.sms);
+	b.experts_us = experts_us(b, b.whole.sms);
+
+	measure(b, {"in turn", 1}, [&](uint32_t) { called_in_turn(b.called[0], b.whole); });
+	measure(b, {"halves", 2}, [&](uint32_t i) { halves_step(b, i); });
+	measure(b, {"fused", 1, true}, [&](uint32_t) { fused_run(b.fused[0]); });
+	measure(b, {"fused", 2, true}, [&](uint32_t i) { fused_step(b, i); });
+	for (int i = 1; i < argc; i++)
+		lanes_measure(b, on, atoi(argv[i]));
 	ferry_group_destroy(group);
 	return MPI_Finalize();
 }

@@ -77,7 +77,7 @@ static double checked_us(struct ferry_group *group, const struct puts &p,
 
 	out_fill<<<64, 512, 0, stream>>>(p);
 	CUDA(cudaStreamSynchronize(stream));
-	us = graphed_us(stream, [&] { kernel<<<1, threads, 0, stream>>>(p); });
+	us = graphed_us(group, stream, [&] { kernel<<<1, threads, 0, stream>>>(p); });
 	must(ferry_group_error(group), NULL);
 	in_check<<<64, 512, 0, stream>>>(p);
 	CUDA(cudaStreamSynchronize(stream));
