@@ -5,7 +5,8 @@ AM_CPPFLAGS = -D_GNU_SOURCE -include config.h $(INCLUDE_FLAGS) $(FABRIC_CFLAGS) 
 	$(JSON_CFLAGS) -I$(srcdir)/src/nccl_ep/include $(NCCL_CFLAGS) \
 	$(CUDA_CFLAGS) $(MPI_CFLAGS) $(CRITERION_CFLAGS)
 # No fused multiply-add: CPU ranks, GPU ranks and the reference must round alike.
-AM_CFLAGS = -std=gnu11 -pthread -ffp-contract=off -ftree-vectorize \
+# Only loops become vectors: a struct's fields that do stall the proxy's loads, by a tenth of its time.
+AM_CFLAGS = -std=gnu11 -pthread -ffp-contract=off -ftree-vectorize -fno-tree-slp-vectorize \
 	-Wall -Wextra -Wshadow -Wstrict-prototypes -Wmissing-prototypes
 AM_NVCCFLAGS = $(NVCC_ARCH) --threads 2
 if WERROR
@@ -244,7 +245,8 @@ endif
 endif
 MPI_CUDA_OBJECT = $(CUDA_OBJECT) -I$(srcdir)/src -DOMPI_SKIP_MPICXX \
 	$$(for flag in $(MPI_CFLAGS); do echo -Xcompiler $$flag; done)
-LAYER_FILES = examples/expert_gemm.cuh examples/must.cuh examples/overlapped_layer.cuh
+LAYER_FILES = examples/called_layer.cuh examples/expert_gemm.cuh examples/fused_layer.cuh \
+	examples/layer.cuh examples/must.cuh
 ferry_layer_perf_SOURCES =
 ferry_layer_perf_LDADD = perf-layer.o $(TOOL_LIBS)
 perf-layer.o: perf/layer.cu perf/graphed.cuh $(LAYER_FILES) $(PUBLIC_INPUTS)
@@ -258,7 +260,7 @@ device_alltoall_LDADD = example-alltoall.o libferry.la $(CUDART_LIBS) $(MPI_LIBS
 example-alltoall.o: examples/device_alltoall.cu examples/must.cuh $(PUBLIC_INPUTS)
 	$(MPI_CUDA_OBJECT) $(srcdir)/examples/device_alltoall.cu
 overlapped_layer_SOURCES =
-overlapped_layer_LDADD = example-layer.o libferry.la $(CUDART_LIBS) $(MPI_LIBS)
+overlapped_layer_LDADD = example-layer.o libferry.la $(CUDART_LIBS) $(MPI_LIBS) -lm
 example-layer.o: examples/overlapped_layer.cu $(LAYER_FILES) $(PUBLIC_INPUTS)
 	$(MPI_CUDA_OBJECT) $(srcdir)/examples/overlapped_layer.cu
 
