@@ -245,8 +245,8 @@ endif
 endif
 MPI_CUDA_OBJECT = $(CUDA_OBJECT) -I$(srcdir)/src -DOMPI_SKIP_MPICXX \
 	$$(for flag in $(MPI_CFLAGS); do echo -Xcompiler $$flag; done)
-LAYER_FILES = examples/called_layer.cuh examples/expert_gemm.cuh examples/fused_layer.cuh \
-	examples/layer.cuh examples/must.cuh
+LAYER_FILES = examples/called_layer.cuh examples/expert_gemm.cuh examples/fused_boxes.cuh \
+	examples/fused_layer.cuh examples/layer.cuh examples/must.cuh
 ferry_layer_perf_SOURCES =
 ferry_layer_perf_LDADD = perf-layer.o $(TOOL_LIBS)
 perf-layer.o: perf/layer.cu perf/graphed.cuh $(LAYER_FILES) $(PUBLIC_INPUTS)

@@ -92,7 +92,7 @@ FERRY_CHECKED bool ferry_dev_barrier(enum ferry_coop coop, const struct ferry_de
 /* Any one thread: that address of an array at a rank of this node. Otherwise NULL. */
 FERRY_INLINE void *ferry_dev_peer(const struct ferry_device *dev, uint32_t rank, void *at);
 
-/* These two serve any group. This waits for an expert's word in a dispatch's `out_ready`. */
+/* These two serve any group. This waits for a word to be FERRY_READY, as in `out_ready`. */
 FERRY_CHECKED bool ferry_dev_expert_wait(enum ferry_coop coop, const struct ferry_device *dev,
 					 const uint32_t *ready);
 
