@@ -5,7 +5,7 @@ AM_CPPFLAGS = -D_GNU_SOURCE -include config.h $(INCLUDE_FLAGS) $(FABRIC_CFLAGS) 
 	$(JSON_CFLAGS) -I$(srcdir)/src/nccl_ep/include $(NCCL_CFLAGS) \
 	$(CUDA_CFLAGS) $(MPI_CFLAGS) $(CRITERION_CFLAGS)
 # No fused multiply-add: CPU ranks, GPU ranks and the reference must round alike.
-# Only loops become vectors: a struct's fields that do stall the proxy's loads, by a tenth of its time.
+# Only loops are vectorised: wide loads of fields just stored cost the proxy a tenth of its time.
 AM_CFLAGS = -std=gnu11 -pthread -ffp-contract=off -ftree-vectorize -fno-tree-slp-vectorize \
 	-Wall -Wextra -Wshadow -Wstrict-prototypes -Wmissing-prototypes
 AM_NVCCFLAGS = $(NVCC_ARCH) --threads 2

@@ -143,7 +143,6 @@ static inline ferry_route_t route_open(const struct layer &l)
 static inline struct called called_open(const struct layer &l)
 {
 	struct called c = {l, route_open(l)};
-	struct ferry_stats stats = {sizeof(stats)};
 	cudaFuncAttributes attributes;
 
 	/* This loads the GEMMs, which at their first launch would wait for the running kernels. */
@@ -161,8 +160,7 @@ static inline struct called called_open(const struct layer &l)
 	c.combine.x = l.experts.answers;
 	c.combine.out = l.batch->y;
 	/* The fused layer has no node sums, and they would round differently. */
-	must(ferry_group_stats(l.group, &stats), NULL);
-	if (stats.nodes < l.dev.ranks)
+	if (stats_of(l.group).nodes < l.dev.ranks)
 		c.combine.flags |= FERRY_NO_NODE_SUM;
 	return c;
 }
@@ -174,11 +172,13 @@ static inline uint64_t called_hash(const struct called &c, cudaStream_t s)
 	return layer_hash(c.l, s);
 }
 
+/* A rank's SMs are those that the group gives it: a share, if ranks have one GPU together. */
 static inline struct lanes lanes_open(struct ferry_group *group, uint32_t transfer_sms)
 {
-	struct lanes on = {{NULL, transfer_sms}, {NULL, group_sms(group) - transfer_sms}};
+	const uint32_t sms = stats_of(group).sms;
+	struct lanes on = {{NULL, transfer_sms}, {NULL, sms - transfer_sms}};
 
-	must(group_sms(group) <= transfer_sms, "no SM is left for the experts");
+	must(sms <= transfer_sms, "no SM is left for the experts");
 	CUDA(cudaStreamCreateWithFlags(&on.transfers.stream, cudaStreamNonBlocking));
 	CUDA(cudaStreamCreateWithFlags(&on.experts.stream, cudaStreamNonBlocking));
 	CUDA(cudaEventCreateWithFlags(&on.event, cudaEventDisableTiming));

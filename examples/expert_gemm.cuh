@@ -113,8 +113,8 @@ static __device__ inline void tile_store(const struct tile &t, bf16 *to, uint32_
 }
 
 /*
- * The whole grid's first GEMM. The source says how many rows an expert has, where each begins and
- * where each of their slices lies. Both of its waits give up if the group has failed.
+ * The whole grid's first GEMM. The source says when an expert's rows are there, where each begins
+ * and where each slice lies. Both of its waits give up if the group has failed.
  */
 template <typename Source>
 static __device__ inline void experts_up(const struct experts &e, const Source &source)

@@ -172,13 +172,4 @@ static inline uint64_t layer_hash(const struct layer &l, cudaStream_t s)
 	return hash;
 }
 
-/* Those that the group gives this rank: a share, if ranks have one GPU together. */
-static inline uint32_t group_sms(struct ferry_group *group)
-{
-	struct ferry_stats stats = {sizeof(stats)};
-
-	must(ferry_group_stats(group, &stats), NULL);
-	return stats.sms;
-}
-
 #endif

@@ -25,4 +25,12 @@ static inline void cuda_must(cudaError_t err, const char *call)
 
 #define CUDA(call) cuda_must(call, #call)
 
+static inline struct ferry_stats stats_of(struct ferry_group *group)
+{
+	struct ferry_stats stats = {sizeof(stats)};
+
+	must(ferry_group_stats(group, &stats), NULL);
+	return stats;
+}
+
 #endif

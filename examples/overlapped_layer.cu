@@ -22,7 +22,7 @@ int main(int argc, char **argv)
 	const struct layer layer = layer_open(group, 0);
 	const struct called called = called_open(layer);
 	const struct lanes apart = lanes_open(group, TRANSFER_SMS);
-	const struct lane whole = {apart.transfers.stream, group_sms(group)};
+	const struct lane whole = {apart.transfers.stream, stats_of(group).sms};
 	const struct fused fused = fused_open(layer, whole, 0);
 
 	called_in_turn(called, whole);

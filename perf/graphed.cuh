@@ -30,8 +30,7 @@ static double graphed_us(struct ferry_group *group, cudaStream_t stream, Work wo
 	CUDA(cudaStreamEndCapture(stream, &graph));
 	CUDA(cudaGraphInstantiateWithFlags(&replay, graph, 0));
 	for (float &each : ms) {
-		/* This also starts an emulated NIC's kernel, which a long graph could keep waiting.
-		 */
+		/* It also starts an emulated NIC's kernel, which a graph could hold up. */
 		must(ferry_barrier(group, stream), NULL);
 		CUDA(cudaStreamSynchronize(stream));
 		CUDA(cudaEventRecord(began, stream));
@@ -53,10 +52,9 @@ static double graphed_us(struct ferry_group *group, cudaStream_t stream, Work wo
 /* Begins rank 0's line of JSON. */
 static inline void case_begin(struct ferry_group *group, const char *name)
 {
-	struct ferry_stats stats = {sizeof(stats)};
+	const struct ferry_stats stats = stats_of(group);
 	const char *standin = getenv("STANDIN");
 
-	must(ferry_group_stats(group, &stats), NULL);
 	print_begin(true);
 	print_text("case", "%s", name);
 	print_number("nodes", stats.nodes);

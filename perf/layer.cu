@@ -168,7 +168,7 @@ int main(int argc, char **argv)
 	must(ferry_group_create_mpi(MPI_COMM_WORLD, &opts, &group), NULL);
 	const struct lanes on = lanes_open(group, 1);
 
-	b.whole = {on.transfers.stream, group_sms(group)};
+	b.whole = {on.transfers.stream, stats_of(group).sms};
 	for (uint32_t i = 0; i < 2; i++) {
 		b.called[i] = called_open(layer_open(group, i));
 		b.fused[i] = fused_open(b.called[i].l, b.whole, i);
