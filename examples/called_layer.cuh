@@ -143,11 +143,9 @@ static inline ferry_route_t route_open(const struct layer &l)
 static inline struct called called_open(const struct layer &l)
 {
 	struct called c = {l, route_open(l)};
-	cudaFuncAttributes attributes;
 
-	/* This loads the GEMMs, which at their first launch would wait for the running kernels. */
-	CUDA(cudaFuncGetAttributes(&attributes, called_up));
-	CUDA(cudaFuncGetAttributes(&attributes, called_down));
+	kernel_load(called_up);
+	kernel_load(called_down);
 	c.arrived = gpu_array<uint32_t>(2 * l.experts.count);
 	c.answered = c.arrived + l.experts.count;
 

@@ -56,6 +56,17 @@ static __device__ inline uint32_t tile_row(uint32_t first, uint32_t nth)
 	return first + 8 * nth + threadIdx.x % 32 / 4;
 }
 
+/* The tile that begins at row `first`, of rows that stop at `end`. */
+template <typename RowAt>
+static __device__ inline struct tile tile_open(uint32_t first, uint32_t end, RowAt row_at)
+{
+	struct tile t = {};
+
+	for (uint32_t i = 0; i < 4; i++)
+		t.row_at[i] = tile_row(first, i) < end ? row_at(tile_row(first, i)) : NO_ROW;
+	return t;
+}
+
 static __device__ inline void mma(float (&sums)[4], uint4 a, uint2 b)
 {
 	asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 "
@@ -100,13 +111,13 @@ union eight {
 
 /* `to` is the tile's corner, in rows of `columns`. */
 static __device__ inline void tile_store(const struct tile &t, bf16 *to, uint32_t columns,
-					 float least)
+					 bf16 least)
 {
 	for (uint32_t i = 0; i < 4; i++) {
 		union eight out;
 
 		for (uint32_t c = 0; c < 8; c++)
-			out.values[c] = fmaxf(t.sums[i / 2][c / 2][i % 2 * 2 + c % 2], least);
+			out.values[c] = __hmax_nan(t.sums[i / 2][c / 2][i % 2 * 2 + c % 2], least);
 		if (t.row_at[i] != NO_ROW)
 			*(uint4 *)(to + tile_row(0, i) * columns + threadIdx.x % 4 * 8) = out.bits;
 	}
@@ -126,12 +137,9 @@ static __device__ inline void experts_up(const struct experts &e, const Source &
 			return;
 		for (uint32_t first = base, end = base + e.rows[expert]; first < end;
 		     first += SIDE) {
-			struct tile t = {};
+			struct tile t = tile_open(first, end,
+						  [&](uint32_t row) { return source.row_at(row); });
 
-			for (uint32_t i = 0; i < 4; i++)
-				t.row_at[i] = tile_row(first, i) < end
-						      ? source.row_at(tile_row(first, i))
-						      : NO_ROW;
 			for (uint32_t slice = 0; slice < SLICES; slice++) {
 				const bf16 *inputs = source.slice_wait(slice);
 
@@ -141,7 +149,7 @@ static __device__ inline void experts_up(const struct experts &e, const Source &
 					 e.up + weight_at(nth * SIDE, slice * SLICE, HIDDEN),
 					 SLICE);
 			}
-			tile_store(t, e.inner + first * WIDTH + nth * SIDE % WIDTH, WIDTH, 0);
+			tile_store(t, e.inner + first * WIDTH + nth * SIDE % WIDTH, WIDTH, 0.0F);
 		}
 	}
 }
@@ -152,11 +160,8 @@ static __device__ inline void strip_down(const struct experts &e, uint32_t exper
 	const uint32_t base = expert * e.stride;
 
 	for (uint32_t first = base, end = base + e.rows[expert]; first < end; first += SIDE) {
-		struct tile t = {};
+		struct tile t = tile_open(first, end, [](uint32_t row) { return row * WIDTH; });
 
-		for (uint32_t i = 0; i < 4; i++)
-			t.row_at[i] =
-				tile_row(first, i) < end ? tile_row(first, i) * WIDTH : NO_ROW;
 		tile_add(t, e.inner, e.down + weight_at(expert * HIDDEN + strip * SIDE, 0, WIDTH),
 			 WIDTH);
 		tile_store(t, e.answers + first * HIDDEN + strip * SIDE, HIDDEN, -INFINITY);

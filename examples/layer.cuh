@@ -19,6 +19,7 @@ struct batch {
 	int64_t ids[TOKENS][TOPK];
 	float weights[TOKENS][TOPK];
 	bf16 x[TOKENS][HIDDEN], y[TOKENS][HIDDEN];
+	uint32_t wrong; /* values of y */
 };
 
 /* Kernels take it by value. It lasts as long as the program. */
@@ -74,6 +75,47 @@ static __global__ void weights_fill(struct experts e, uint32_t rank)
 	}
 }
 
+/* A block works out one token's result in the plainest way, and counts what is wrong in it. */
+static __global__ void token_check(struct batch *b)
+{
+	__shared__ float inner[TOPK][WIDTH];
+	const uint32_t t = blockIdx.x;
+
+	for (uint32_t nth = threadIdx.x; nth < TOPK * WIDTH; nth += blockDim.x) {
+		const uint32_t k = nth / WIDTH, w = nth % WIDTH;
+		float sum = 0;
+
+		for (uint32_t h = 0; h < HIDDEN; h++)
+			sum += (float)b->x[t][h] *
+			       weight_of(false, weight_at(b->ids[t][k] * WIDTH + w, h, HIDDEN));
+		inner[k][w] = fmaxf(sum, 0);
+	}
+	__syncthreads();
+	for (uint32_t h = threadIdx.x; h < HIDDEN; h += blockDim.x) {
+		float want = 0, squares = 0;
+
+		for (uint32_t nth = 0; nth < TOPK * WIDTH; nth++) {
+			const uint32_t k = nth / WIDTH, w = nth % WIDTH;
+			const float term =
+				b->weights[t][k] * inner[k][w] *
+				weight_of(true, weight_at(b->ids[t][k] * HIDDEN + h, w, WIDTH));
+
+			want += term;
+			squares += term * term;
+		}
+		if (!(fabsf((float)b->y[t][h] - want) <= sqrtf(squares) / 16))
+			atomicAdd(&b->wrong, 1);
+	}
+}
+
+/* A kernel that loads at its first launch waits for those that run, which may wait for it. */
+template <typename Kernel> static void kernel_load(Kernel *kernel)
+{
+	cudaFuncAttributes attributes;
+
+	CUDA(cudaFuncGetAttributes(&attributes, kernel));
+}
+
 static inline void batch_make(struct batch *b, uint64_t seed)
 {
 	for (uint64_t t = 0, n = seed << 32; t < TOKENS; t++) {
@@ -109,37 +151,10 @@ static inline struct layer layer_open(struct ferry_group *group, uint32_t nth_ba
 	e.down = gpu_array<bf16>(e.count * WIDTH * HIDDEN);
 	e.inner = gpu_array<bf16>(ROWS * WIDTH);
 	e.answers = gpu_array<bf16>(ROWS * HIDDEN);
+	kernel_load(token_check);
 	weights_fill<<<32, 512>>>(e, l.dev.rank);
 	CUDA(cudaStreamSynchronize(NULL));
 	return l;
-}
-
-/* Compares some columns of a token's result with the host's own. */
-static inline void token_check(const struct batch &b, uint32_t t)
-{
-	float inner[TOPK][WIDTH] = {};
-
-	for (uint32_t k = 0; k < TOPK; k++)
-		for (uint32_t w = 0; w < WIDTH; w++)
-			for (uint32_t h = 0; h < HIDDEN; h++)
-				inner[k][w] += (float)b.x[t][h] *
-					       weight_of(false, weight_at(b.ids[t][k] * WIDTH + w,
-									  h, HIDDEN));
-	for (uint32_t h = t; h < HIDDEN; h += 37) {
-		float want = 0, squares = 0;
-
-		for (uint32_t k = 0; k < TOPK; k++) {
-			for (uint32_t w = 0; w < WIDTH; w++) {
-				const size_t at = weight_at(b.ids[t][k] * HIDDEN + h, w, WIDTH);
-				const float term = b.weights[t][k] * fmaxf(inner[k][w], 0) *
-						   weight_of(true, at);
-
-				want += term;
-				squares += term * term;
-			}
-		}
-		must(!(fabsf((float)b.y[t][h] - want) <= sqrtf(squares) / 16), "a result is wrong");
-	}
 }
 
 /* Once the stream has ended. It is good until the next call. */
@@ -155,7 +170,9 @@ static inline const struct batch &batch_fetch(const struct layer &l, cudaStream_
 
 static inline void layer_check(const struct layer &l, cudaStream_t s)
 {
-	token_check(batch_fetch(l, s), l.dev.rank % TOKENS);
+	token_check<<<TOKENS, 256, 0, s>>>(l.batch);
+	CUDA(cudaGetLastError());
+	must(batch_fetch(l, s).wrong > 0, "a result is wrong");
 }
 
 /* Of all the result's bits. It then spoils what the experts and the sums write. */
