@@ -25,7 +25,7 @@ UTIL_FILES = src/util/arith.h src/util/clock.h src/util/cpus.c src/util/cpus.h \
 	src/util/environment.c src/util/environment.h \
 	src/util/error.c src/util/error.h src/util/exit.c src/util/exit.h src/util/hash.h \
 	src/util/interrupt.c src/util/interrupt.h src/util/json.c src/util/json.h src/util/log.c \
-	src/util/log.h src/util/names.c src/util/names.h src/util/share.c src/util/share.h \
+	src/util/log.h src/util/names.c src/util/names.h src/util/seal.c src/util/seal.h src/util/share.c src/util/share.h \
 	src/util/thread.c src/util/thread.h src/util/version.c
 CONFIG_FILES = src/config/config.h src/config/settings.c src/config/settings.h
 PROTO_FILES = src/proto/base.h src/proto/block.h src/proto/box.h src/proto/builds.h \
@@ -33,9 +33,9 @@ PROTO_FILES = src/proto/base.h src/proto/block.h src/proto/box.h src/proto/build
 	src/proto/device_window.h src/proto/divisor.h src/proto/fault.h src/proto/format.h \
 	src/proto/header.h src/proto/heartbeat.h src/proto/host_ctrl.h src/proto/host_info.h \
 	src/proto/host_window.h src/proto/kernel_args.h src/proto/plan.h src/proto/puts.h src/proto/route.h \
-	src/proto/signal.h src/proto/status.h
+	src/proto/signal.h src/proto/status.h src/proto/view.h
 FABRIC_FILES = src/fabric/endpoint.c src/fabric/endpoint.h src/fabric/immediates.c \
-	src/fabric/library.c src/fabric/library.h src/fabric/ops.h src/fabric/parting.c src/fabric/poll.c \
+	src/fabric/library.c src/fabric/library.h src/fabric/links.c src/fabric/ops.h src/fabric/parting.c src/fabric/poll.c \
 	src/fabric/post.c src/fabric/provider.c src/fabric/provider.h src/fabric/regions.c \
 	src/fabric/rules.c src/fabric/rules.h src/fabric/send.c src/fabric/state.h
 TOPO_FILES = src/topo/deal.c src/topo/deal.h src/topo/lease.c src/topo/lease.h src/topo/topo.c \
@@ -43,11 +43,12 @@ TOPO_FILES = src/topo/deal.c src/topo/deal.h src/topo/lease.c src/topo/lease.h s
 PLAN_FILES = src/plan/chain.c src/plan/chain.h src/plan/formats.c src/plan/formats.h src/plan/items.h \
 	src/plan/chunking.c src/plan/chunking.h src/plan/rank_map.c src/plan/rank_map.h \
 	src/plan/route_layout.c src/plan/route_layout.h src/plan/schedule.c src/plan/schedule.h \
+	src/plan/tables.c src/plan/tables.h \
 	src/plan/unlisted.c src/plan/unlisted.h src/plan/window_plan.c src/plan/window_plan.h
 KERNEL_FILES = src/kernel/arch.h src/kernel/batch.h src/kernel/chunk.h src/kernel/coop.h \
 	src/kernel/counters.h src/kernel/counts.h src/kernel/echo.h src/kernel/flow.h \
 	src/kernel/floats.h src/kernel/fp8.h src/kernel/header.h src/kernel/kernel.h src/kernel/launch.h \
-	src/kernel/lone.h src/kernel/puts.h src/kernel/arch/public.h \
+	src/kernel/lone.h src/kernel/loss.h src/kernel/mend.h src/kernel/puts.h src/kernel/arch/public.h \
 	src/kernel/slices.h src/kernel/masks.h src/kernel/roster.h src/kernel/rows.h src/kernel/shmem.h \
 	src/kernel/spoil.h src/kernel/stamped.h src/kernel/tile.h src/kernel/weights.h \
 	src/kernel/arch/cpu.h src/kernel/arch/cpu_cells.h src/kernel/arch/cpu_coop.h \
@@ -72,15 +73,17 @@ KERNEL_FILES = src/kernel/arch.h src/kernel/batch.h src/kernel/chunk.h src/kerne
 	src/kernel/transport/signal.h src/kernel/transport/wait.h src/kernel/transport/windows.h
 PROXY_FILES = src/proxy/credits.c src/proxy/ctrl_msg.c src/proxy/proxy.c src/proxy/proxy.h src/proxy/rail.c \
 	src/proxy/rail.h src/proxy/rest.h src/proxy/arrays.c src/proxy/arrays.h src/proxy/desc.h \
-	src/proxy/puts.c
+	src/proxy/links.c src/proxy/puts.c
 SETUP_FILES = src/setup/bootstrap.c src/setup/bootstrap.h src/setup/comm.c src/setup/comm.h \
 	src/setup/host_info.c src/setup/host_info.h src/setup/mirror.c src/setup/mirror.h src/setup/net.c src/setup/net.h \
 	src/setup/peer_info.c src/setup/peer_info.h src/setup/rails.c src/setup/rails.h \
 	src/setup/echo.c src/setup/echo.h src/setup/reach.c src/setup/reach.h src/setup/windows.c \
-	src/setup/windows.h src/setup/heap.c src/setup/heap.h src/setup/host_arrays.c
+	src/setup/windows.h src/setup/heap.c src/setup/heap.h src/setup/host_arrays.c \
+	src/setup/charter.c src/setup/charter.h src/setup/records.c src/setup/records.h
 HEALTH_FILES = src/health/blame.c src/health/blame.h src/health/describe.c \
 	src/health/describe.h src/health/first_error.c src/health/health.h src/health/masking.c \
-	src/health/observe.c src/health/presence.c src/health/presence.h src/health/rejoin.c \
+	src/health/observe.c src/health/presence.c src/health/presence.h \
+	src/health/agreement.c src/health/membership.c src/health/news.c \
 	src/health/status.c src/health/watchdog.c src/health/watchdog.h
 PROFILE_FILES = src/profile/profile.c src/profile/profile.h src/profile/profile_file.c \
 	src/profile/profile_file.h src/profile/ranges.c
@@ -88,13 +91,14 @@ API_FILES = src/api/args.c src/api/args.h src/api/budget.c src/api/budget.h src/
 	src/api/combine.c src/api/dispatch.c src/api/group.c src/api/group.h src/api/guard.c \
 	src/api/local.c src/api/masks.c src/api/route.c src/api/sized.c src/api/sized.h \
 	src/api/state.c src/api/arrays.c src/api/arrays.h src/api/meeting.c src/api/meeting.h \
-	src/api/weigh.c src/api/exposure.c src/api/exposure.h src/api/puts.c
+	src/api/weigh.c src/api/exposure.c src/api/exposure.h src/api/puts.c \
+	src/api/join.c src/api/pairing.c src/api/pairing.h
 
 # All that nvcc may read, and what it makes of them. The slowest to compile comes first.
 PUBLIC_INPUTS = include/ferry.h include/ferry_device.cuh Makefile
 NVCC_INPUTS = $(KERNEL_FILES) $(PROTO_FILES) src/util/arith.h $(PUBLIC_INPUTS)
 KERNELS = kernels-full.fatbin kernels-long.fatbin kernels-profiled.fatbin kernels-plain.fatbin \
-	kernels-converting.fatbin
+	kernels-converting.fatbin kernels-masked.fatbin
 
 # The tools reach inside, so the code is a library of its own first.
 noinst_LTLIBRARIES = libinner.la
@@ -329,7 +333,7 @@ check_PROGRAMS += ferry_unit
 TESTS += ferry_unit test/support/filters.sh
 ferry_unit_SOURCES = test/support/main.c test/unit/blame.c test/unit/chain.c test/unit/cluster.c \
 	test/unit/cluster.h test/unit/cores.c test/unit/divisors.c test/unit/fabric.c test/support/fakes.c \
-	test/unit/floats.c test/unit/plan.c test/unit/scale.c test/unit/work.c src/tools/forecast.c
+	test/unit/floats.c test/unit/plan.c test/unit/scale.c test/unit/seal.c test/unit/work.c src/tools/forecast.c
 ferry_unit_LDADD = $(TOOL_LIBS) $(CRITERION_LIBS) -ldl
 
 if HAVE_CUDA
@@ -356,7 +360,8 @@ ferry_test_SOURCES = $(TEAM_TESTS) test/api/agreement.c test/api/counters.c test
 	test/faults/strangers.c test/api/threads.c test/api/weigh.c test/api/weights.c test/api/wire.c
 ferry_test_SOURCES += test/support/main.c test/tools/trace.c test/api/allocation.c \
 	test/api/formats.c test/api/arrays.c test/api/direct.c test/api/many.c test/api/stamped.c test/support/inside.c test/support/inside.h
-ferry_test_SOURCES += test/device/put_faults.c
+ferry_test_SOURCES += test/device/put_faults.c test/support/crowd.c test/support/crowd.h \
+	test/faults/histories.c test/faults/joins.c
 ferry_test_LDADD = $(PROGRAM_KERNEL) libtrace.la libcheck.la libferry.la $(CRITERION_LIBS) -ldl
 ferry_test_LDFLAGS = -Wl,--export-dynamic-symbol=InitializeInjectionNvtx2
 ferry_test_SOURCES += test/tools/nccl_host.c test/tools/nccl_host.h
@@ -454,7 +459,7 @@ dist_plots_DATA = docs/plots/paced.svg docs/plots/rivals.svg docs/plots/scaling.
 	docs/plots/sweep.svg docs/plots/wire.svg docs/plots/report.png
 EXTRA_DIST = src/gpu/common.cu src/gpu/kernels.cu CONTRIBUTING.md test/builds/coops test/builds/cxx.cc \
 	test/builds/cxx.sh test/support/filters.sh .clang-format .clang-tidy CHANGELOG.md \
-	MANIFEST.in README perf/frameworks perf/measuring.py perf/overlap.py perf/plots.py \
+	MANIFEST.in README perf/churn.py perf/frameworks perf/measuring.py perf/overlap.py perf/plots.py \
 	perf/profile_check.py perf/step_time.py \
 	perf/graphed.cuh perf/layer.cu perf/put.cu \
 	perf/ring.cu pyproject.toml python scripts setup.py src/libferry.map test/builds/aarch64.sh \
@@ -463,7 +468,8 @@ EXTRA_DIST = src/gpu/common.cu src/gpu/kernels.cu CONTRIBUTING.md test/builds/co
 	test/builds/nccl_ep.sh test/tools/perf.sh test/model/protocol.pml test/providers/suites.sh test/providers/cxi.sh test/providers/hmem.sh \
 	test/providers/providers.sh test/builds/races.sh test/tools/report.py test/providers/roce.sh \
 	test/support/sanitizer.sh test/standin/engine.cu test/device/program.cu test/builds/wheel.sh test/builds/frameworks.sh test/tools/manual.py \
-	test/tools/launchers.py test/model/calls.pml test/model/ring.pml test/model/stamped.pml test/model/work.pml
+	test/tools/launchers.py test/model/calls.pml test/model/ring.pml test/model/stamped.pml test/model/views.pml \
+	test/model/work.pml
 
 dist-hook:
 	cd $(distdir)/python && rm -rf *.egg-info */*.so ferry/lib ferry/include ferry_tools/ferry_info \

@@ -97,7 +97,13 @@ struct ferry_opts {
 
 	/* The same on all ranks: how many signals their puts have. Not with masks. */
 	uint32_t signals;
-	uint32_t reserved;
+
+	/*
+	 * With masks, and the same on all ranks: see "Joining". The group has places for `capacity`
+	 * ranks, and all calls count those as its ranks. The places from `ranks` on start free.
+	 */
+	uint32_t capacity;
+	const char *secret; /* 16 bytes or more, which nobody could guess */
 };
 
 /*
@@ -130,8 +136,8 @@ struct ferry_stats {
 	uint32_t size;
 	int32_t device; /* FERRY_DEVICE_CPU or FERRY_DEVICE_GPU(n) */
 	uint32_t node, nodes;
-	uint32_t sms; /* the most that a call holds, as things stand */
-	uint32_t reserved;
+	uint32_t sms;	      /* the most that a call holds, as things stand */
+	uint32_t lost_calls;  /* with masks: those that have had no results, for a loss */
 	const char *provider; /* lives as long as the group; "none" with one node */
 	uint64_t window_bytes;
 	uint64_t wire_bytes, writes; /* what this rank has given to libfabric since create */
@@ -145,6 +151,9 @@ struct ferry_stats {
 
 /* Local; never blocks. */
 int ferry_group_stats(struct ferry_group *group, struct ferry_stats *stats);
+
+/* Local. Fills host nodes[ranks] with each rank's node. */
+int ferry_group_nodes(struct ferry_group *group, uint32_t *nodes);
 
 /* ---- Routes ---- */
 
@@ -434,6 +443,9 @@ struct ferry_combine {
 	 */
 	const uint32_t *ready;
 	uint32_t ready_rows, ready_value;
+
+	/* With masks: optional [tokens]. Bit k is 1 if the sum lacks the answer for slot k. */
+	uint32_t *out_lost;
 };
 
 /* What is left of a weighted combine's backward, once a dispatch has brought the sums' gradients.
@@ -485,8 +497,8 @@ int ferry_barrier(struct ferry_group *group, void *stream);
  * Once the group has failed, though, another rank may still write there: rely on no array then.
  *
  * Both calls are collective and blocking: all ranks make them in the same order, for the same sizes
- * and arrays. Only a node's ranks wait for each other, up to the deadline, so with masks they are
- * local. They succeed on all ranks of a node or fail on all, and a refusal leaves the group usable.
+ * and arrays. Only a node's ranks wait for each other, up to the deadline; with masks none does.
+ * They succeed on all ranks of a node or fail on all, and a refusal leaves the group usable.
  */
 
 /*
@@ -535,13 +547,16 @@ int ferry_wait(struct ferry_group *group, uint32_t rank, uint32_t signal, uint32
 /* ---- Masks ---- */
 
 /*
- * In a group with `masks`, a rank that is silent for a deadline, or fails, is masked by the others.
- * Each has its own masks, and sends nothing to a masked rank, which in turn masks it. Every rank is
- * a node of its own, so that the pairs that remain are exact.
+ * In a group with `masks`, a rank that dies, leaves, fails or is late for a deadline is masked by
+ * all the others, and another rank of its node forwards in its place. Its tokens count as none, and
+ * its experts' slots as -1. A dispatch on a route from before fills the rows of its tokens with
+ * zeros, and their ids and sources with -1.
  *
- * A masked rank's tokens count as none. If their places were fixed already, the dispatch fills them
- * with zeros, and their ids and sources with -1. A combine treats its experts' slots as -1; during
- * the one that masks it, a token has either all of that rank's rows or none.
+ * The call that meets a loss runs again among the rest, and is exact. It is lost instead if another
+ * rank has ended it already, if any has let go of its inputs by `send_all`, or if any has had its
+ * counts from ferry_route(). A lost dispatch has no rows, and a lost combine only its biases. Later
+ * calls on its route are lost too. A combine's `out_lost` tells which answers each token lacks, and
+ * the statistics count `lost_calls`.
  *
  * A rank is excluded once more ranks have masked it than are left to it, or once it hears nothing
  * on its own NIC. Its calls and replays then fail as under "Failures", with -ENOTCONN, until a
@@ -554,7 +569,7 @@ int ferry_mask_query(struct ferry_group *group, int32_t *masked, int32_t *live, 
 /* Local; never blocks. Fills host masked[ranks] with the masks that have been set so far. */
 int ferry_mask_peek(struct ferry_group *group, int32_t *masked);
 
-/* Local, in stream order: masks a rank without waiting for it. */
+/* Local, in stream order: masks a rank without waiting for it. Of two that part, one must go. */
 int ferry_mask_set(struct ferry_group *group, uint32_t rank, void *stream);
 
 /*
@@ -570,6 +585,47 @@ int ferry_mask_clear(struct ferry_group *group, void *stream);
  * one that ferry_mask_set() has masked since.
  */
 int ferry_mask_reset(struct ferry_group *group, void *stream);
+
+/* ---- Joining ---- */
+
+/*
+ * In a group with a `secret`, a new process can take a free place, or that of a rank which is gone.
+ * It calls ferry_group_join() while each of the others calls ferry_group_admit(). Those then clear
+ * or reset their masks between the same two calls, and its first call is their next. Their buffers
+ * and graphs stay good. A rank leaves by destroying its group.
+ *
+ * The places of a node are for one machine. Free ones fill up the last rank's node, and then make
+ * new nodes: of FERRY_RANKS_PER_NODE, or else of as many as the largest has. If the first ranks are
+ * one node, that is at least the GPUs which rank 0 sees.
+ */
+
+/* Any key-value store that the ranks share, with no other group's keys. All in it is sealed. */
+struct ferry_store {
+	uint32_t size;
+	uint32_t timeout_ms; /* for a join or an admission; 5 minutes */
+	/* Replaces a key's value in one step. Returns 0 on success. */
+	int (*set)(const char *key, const void *value, size_t bytes, void *context);
+	/* Copies up to `bytes`, and never waits for a key. Returns its length, 0 if none, or -1. */
+	int64_t (*get)(const char *key, void *value, size_t bytes, void *context);
+	void *context;
+};
+
+/*
+ * Blocks until the group's ranks have admitted opts->rank. Whatever must be
+ * the same on all ranks is taken from them, and it fills in `ranks`, `capacity`, `max_tokens` and
+ * `hidden`. It needs no all-gather, and ends with a reset.
+ */
+int ferry_group_join(struct ferry_opts *opts, const struct ferry_store *store,
+		     struct ferry_group **group);
+
+/*
+ * Blocks until a new process has joined in each of these host ranks[count].
+ * They stay masked, and whatever had their places is shut out for good; on this rank's node it must
+ * have ended. Calls and replays may go on in other threads, but no capture. After an error the
+ * group is usable, and those that did join stay admitted.
+ */
+int ferry_group_admit(struct ferry_group *group, const struct ferry_store *store,
+		      const uint32_t *ranks, uint32_t count);
 
 /* ---- Profiles ---- */
 

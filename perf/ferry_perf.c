@@ -153,6 +153,8 @@ static const char *options_problem(const struct options *o, const struct trace *
 {
 	const uint32_t all_ranks = (uint32_t)ranks * MAX(o->nodes, 1);
 
+	if (o->nodes && o->masks)
+		return "--masks needs real ranks on all nodes, and --mirror has none";
 	if (o->nodes && t->experts % all_ranks)
 		return "with --mirror, --experts must be a multiple of all nodes' ranks";
 	if (device == FERRY_DEVICE_CPU && o->device && !strcmp(o->device, "gpu"))
@@ -196,6 +198,7 @@ static int set_up(const struct options *o, struct trace *t)
 
 	if (o->routes && !trace_share(t, o->routes))
 		return EXIT_USAGE;
+	opts.masks = o->masks;
 	opts.max_tokens = o->most_tokens;
 	opts.experts = t->experts = t->experts ? t->experts : 256;
 	opts.topk = t->topk = t->topk ? t->topk : (t->experts < 8 ? t->experts : 8);

@@ -38,6 +38,7 @@ static const char help[] =
 	"                    quantised already, and each source rank has a fixed section, of 128\n"
 	"                    rows or --tokens if that is more. Ids and weights are delivered.\n"
 	"  --in-place        received rows, their scales and the answers lie in registered arrays\n"
+	"  --masks           the group can go on without a rank, though none is lost here\n"
 	"  --late-weights    a decode learns its weights only at the combine\n"
 	"  --sms N           SMs of a GPU rank (half of its share), or threads of a CPU rank (1)\n"
 	"  --graph           replay CUDA graphs, of ten calls or round trips each\n"
@@ -80,6 +81,7 @@ static const struct option flags[] = {
 	{"sms", required_argument, NULL, 's'},
 	{"graph", no_argument, NULL, 'g'},
 	{"in-place", no_argument, NULL, 'p'},
+	{"masks", no_argument, NULL, 'M'},
 	{"iters", required_argument, NULL, 'i'},
 	{"routes", required_argument, NULL, 'r'},
 	{"routing", required_argument, NULL, 'R'},
@@ -253,6 +255,7 @@ static int option_read(struct options *o, int flag)
 		o->fp8 |= flag == '8';
 		o->graph |= flag == 'g';
 		o->in_place |= flag == 'p';
+		o->masks |= flag == 'M';
 		o->json |= flag == 'j';
 		return OPTIONS_RUN;
 	}

@@ -49,7 +49,7 @@ struct options {
 	uint32_t experts, topk, sms, nodes;    /* 0 if not given */
 	double link_gb_per_s, link_latency_us; /* the same */
 	uint32_t spreads, against;	       /* a bit for each that is named */
-	bool against_all, late_weights, fp8, graph, in_place, json;
+	bool against_all, late_weights, fp8, graph, in_place, masks, json;
 };
 
 /* Returns OPTIONS_RUN, or the status to exit with. Prints only if `speak` is set. */

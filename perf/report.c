@@ -73,6 +73,7 @@ static void json_case(const struct bench *b, const struct ferry_stats *s)
 	print_text("combine", "%s", b->o->combine);
 	print_bool("graph", b->o->graph);
 	print_bool("in_place", b->o->in_place);
+	print_bool("masks", b->o->masks);
 	print_bool("late_weights", b->job.late_weights);
 	print_number("iters", b->o->iters);
 	print_number("window_bytes", (double)s->window_bytes);
@@ -123,6 +124,8 @@ static void table_head(const struct bench *b, const struct ferry_stats *s)
 	       cpu ? "threads" : "SMs", s->sms, s->provider, (double)s->window_bytes / (1 << 20));
 	if (o->nodes)
 		printf("# emulated: only the first node is real, and the others mirror it\n");
+	if (o->masks)
+		printf("# with masks\n");
 	if (s->nodes > 1)
 		printf("# rank 0's NICs %s  signal %s  GPUDirect %s\n", s->nics, s->signal,
 		       s->gpudirect ? "yes" : "no");

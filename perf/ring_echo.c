@@ -186,6 +186,7 @@ struct endpoint *echo_open(const uint16_t links[RING_LINKS], const uint64_t *gat
 	static struct endpoint_address all[RING_LINKS];
 	const struct endpoint_peers peers = {
 		.all = all,
+		.present = RING_LINKS,
 		.links = RING_LINKS,
 		.peers = links,
 		.back_links = links,

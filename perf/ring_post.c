@@ -13,7 +13,7 @@ __asm__(".pushsection .rodata\n.balign 16\nring_image: .incbin \"ring.fatbin\"\n
 extern const char ring_image[] __attribute__((visibility("hidden")));
 
 static CUfunction kernel;
-static CUdeviceptr device_address, host_address;
+static CUdeviceptr device_address;
 
 int posters_open_gpu(struct ring_window *window)
 {
@@ -38,8 +38,6 @@ int posters_open_gpu(struct ring_window *window)
 		r = driver.cuMemAlloc(&device_address, sizeof(memory));
 	if (!r)
 		r = driver.cuMemHostRegister(window, sizeof(*window), CU_MEMHOSTREGISTER_DEVICEMAP);
-	if (!r)
-		r = driver.cuMemHostGetDevicePointer(&host_address, window, 0);
 	return driver_check(r, "prepare the GPU");
 }
 
@@ -48,7 +46,6 @@ static int kernel_run(struct transport transport, struct ring_load load)
 	CUresult r = driver.cuMemcpyHtoD(device_address, &memory, sizeof(memory));
 
 	memcpy(&transport.comm.device_windows, &device_address, sizeof(device_address));
-	memcpy(&transport.comm.host_windows, &host_address, sizeof(host_address));
 	if (!r)
 		r = driver.cuLaunchKernel(kernel, load.warps, 1, 1, load.lanes, 1, 1, 0, NULL,
 					  (void *[]){&transport, &load}, NULL);

@@ -58,8 +58,7 @@ DEV_INLINE bool chunks_post(const struct transport *t, struct ring_load load, ui
 		if (seq > 1 && !(n & (half - 1)) &&
 		    !echo_await(t, first_slot, load.slots, n + half - 1 - load.slots))
 			return false;
-		put_by_proxy(t, slot % RING_LINKS, slot / RING_LINKS, seq, mark & 0xffff,
-			     mark >> 16);
+		put_signal(t, slot % RING_LINKS, slot / RING_LINKS, seq, mark & 0xffff, mark >> 16);
 	}
 	return echo_await(t, first_slot, load.slots, load.posts - 1);
 }

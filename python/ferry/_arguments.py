@@ -116,14 +116,14 @@ def gradients_check(x: Tensor, scales: Tensor | None, delivers_codes: bool) -> N
         raise TypeError("scales require a gradient, which they cannot carry: send BF16 rows")
 
 
-def in_place_check(traced: bool, *tensors: Tensor | None) -> None:
+def in_place_check(name: str, traced: bool, *tensors: Tensor | None) -> None:
     if traced:
         raise RuntimeError(
-            "out cannot be given under torch.compile or another tracer, which would not see it "
+            f"{name} cannot be given under torch.compile or another tracer, which would not see it "
             "change: leave it out, or make the call in a function with torch.compiler.disable"
         )
     if needs_grad(*tensors):
         raise RuntimeError(
-            "out cannot be given while x, weights or out requires a gradient: leave it out, or "
+            f"{name} cannot be given while x, weights or out requires a gradient: leave it out, or "
             "make the call under torch.no_grad()"
         )

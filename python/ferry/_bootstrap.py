@@ -35,6 +35,8 @@ def _group_of_mesh(mesh: DeviceMesh) -> dist.ProcessGroup:
 
 
 def peers_of(communicator: Any, device: torch.device) -> Peers:
+    if isinstance(communicator, Peers):
+        return communicator
     if hasattr(communicator, "Get_rank"):
         return Peers(
             communicator.Get_rank(),

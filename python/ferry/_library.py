@@ -1,7 +1,17 @@
 """ferry.h, through ctypes, which releases the GIL during every call."""
 
 import ctypes
-from ctypes import POINTER, c_char_p, c_int, c_int32, c_size_t, c_uint32, c_uint64, c_void_p
+from ctypes import (
+    POINTER,
+    c_char_p,
+    c_int,
+    c_int32,
+    c_int64,
+    c_size_t,
+    c_uint32,
+    c_uint64,
+    c_void_p,
+)
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +29,8 @@ OPERATIONS, SIZE_RANGES = ("barrier", "route", "dispatch", "combine"), 48
 
 AllGather = ctypes.CFUNCTYPE(c_int, c_void_p, c_void_p, c_size_t, c_void_p)
 Poll = ctypes.CFUNCTYPE(c_int, c_void_p)
+StoreSet = ctypes.CFUNCTYPE(c_int, c_char_p, c_void_p, c_size_t, c_void_p)
+StoreGet = ctypes.CFUNCTYPE(c_int64, c_char_p, c_void_p, c_size_t, c_void_p)
 
 
 class Error(RuntimeError):
@@ -45,7 +57,14 @@ class Opts(ctypes.Structure):
         (c_uint32, "masks profile traps job_rank"),
         (Poll, "poll"),
         (c_void_p, "poll_context"),
-        (c_uint32, "signals reserved"),
+        (c_uint32, "signals capacity"),
+        (c_char_p, "secret"),
+    )
+
+
+class Store(ctypes.Structure):
+    _fields_ = _fields(
+        (c_uint32, "size timeout_ms"), (StoreSet, "set"), (StoreGet, "get"), (c_void_p, "context")
     )
 
 
@@ -53,7 +72,7 @@ class Stats(ctypes.Structure):
     _fields_ = _fields(
         (c_uint32, "size"),
         (c_int32, "device"),
-        (c_uint32, "node nodes sms reserved"),
+        (c_uint32, "node nodes sms lost_calls"),
         (c_char_p, "provider"),
         (c_uint64, "window_bytes wire_bytes writes"),
         (c_char_p, "nics signal"),
@@ -110,6 +129,7 @@ class Combine(ctypes.Structure):
         (c_uint32, "missing_rows format"),
         (c_void_p, "ready"),
         (c_uint32, "ready_rows ready_value"),
+        (c_void_p, "out_lost"),
     )
 
 
@@ -144,6 +164,9 @@ def _load() -> ctypes.CDLL:
     group, stream, route = c_void_p, c_void_p, c_char_p
     signatures: dict[str, list[Any]] = {
         "group_create": [POINTER(Opts), POINTER(c_void_p)],
+        "group_join": [POINTER(Opts), POINTER(Store), POINTER(c_void_p)],
+        "group_admit": [group, POINTER(Store), POINTER(c_uint32), c_uint32],
+        "group_nodes": [group, POINTER(c_uint32)],
         "group_error": [group],
         "group_abort": [group],
         "group_stats": [group, POINTER(Stats)],

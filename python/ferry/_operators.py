@@ -308,6 +308,7 @@ def combine_run(
     clear: bool,
     vote: bool,
     polls: bool,
+    lost: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """`filled` marks the slots that are this rank's. It and `clear` serve the backward alone."""
     group, x = group_of(route), x.contiguous()
@@ -324,6 +325,7 @@ def combine_run(
         grads=None if grads is None else grads.contiguous(),
         out_grads=None if grads is None else out_grads,
         votes=receipt if polls else None,
+        lost=lost,
     )
     return out, out_grads, receipt
 

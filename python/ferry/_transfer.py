@@ -28,7 +28,7 @@ Finish = Callable[[], None]
 Arrivals = Sequence[Any]
 
 _DISPATCH = Struct("32s 4P 32s 2P 8x 3N 5P 16s 2P 8x")
-_COMBINE = Struct("16s P N 5P N 2P 8s 2P 8s P 8s")
+_COMBINE = Struct("16s P N 5P N 2P 8s 2P 8s P 8s P")
 _TWO_WORDS, _FOUR_WORDS, _EIGHT_WORDS = Struct("2I"), Struct("4I"), Struct("8I")
 _STEPS = Struct("4Q")
 
@@ -177,6 +177,7 @@ class Summing:
         out_grads: Tensor | None = None,
         votes: Tensor | None = None,
         ready: Tensor | None = None,
+        lost: Tensor | None = None,
     ) -> Finish | None:
         first, second = biases
         args = _COMBINE.pack(
@@ -197,9 +198,10 @@ class Summing:
             self._end,
             0 if ready is None else ready.data_ptr(),
             self._gate,
+            0 if lost is None else lost.data_ptr(),
         )
         if self._halves:
-            in_use = x, out, weights, ids, biases, grads, out_grads, ready
+            in_use = x, out, weights, ids, biases, grads, out_grads, ready, lost
             return _send(group, lib.ferry_combine, (route, args), in_use)
         group.enqueue(lib.ferry_combine, (route, args), None)
         return None

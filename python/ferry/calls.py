@@ -10,6 +10,7 @@ from torch import Tensor
 from . import _checks, _formats, _gradients, _library, _operators
 from ._arguments import gradients_check, in_place_check, needs_grad, numbers_of
 from ._compiler import frame_hook
+from ._shape import Shape
 from .group import Group
 
 _ORDINARY = {Tensor, torch.nn.Parameter, type(None)}
@@ -181,7 +182,7 @@ def dispatch(
         numbers, rows = group.forms.of(numbers_of, group, options, *tensors)
     gradients_check(x, scales, bool(quantise) and not dequantise)
     if out is not None:
-        in_place_check(traced, x, weights, out, out_scales)
+        in_place_check("out", traced, x, weights, out, out_scales)
     # An undefined row could hold a NaN, which would reach the gradient of an expert's weights.
     clear = rows is not None and torch.is_grad_enabled()
     vote = needs_grad(x, weights)
@@ -211,6 +212,7 @@ def combine(
     at_home: bool = False,
     fp8: bool = False,
     sms: int = 0,
+    out_lost: Tensor | None = None,
 ) -> Tensor:
     """Sums the experts' answers x [rows, any hidden] at each token's own rank.
 
@@ -221,6 +223,9 @@ def combine(
     With `at_home` they are rounded only there, which gives the same bits on any nodes and sends
     more rows. With `fp8` a node's sum crosses the network in half of BF16's bytes, and loses bits,
     though its gradient does not. These are the same on all ranks. `sms` replaces the dispatch's.
+
+    With masks, `out_lost` is int32 [tokens], and gets bit k where a sum lacks slot k's answer. Such
+    a call carries no gradient, and cannot be compiled.
     """
     route = route_of(received)
     group, parts = route.group, (route._send_part, route._recv_part)
@@ -234,7 +239,11 @@ def combine(
         if torch.is_grad_enabled():
             filled = received.ids >= 0 if route._filled is None else route._filled
     vote = needs_grad(x, weights, route._tie)
-    polls = not vote and _may_poll(group, route._spare_rows)
+    if out_lost is not None:
+        in_place_check("out_lost", _is_traced(x, weights, *parts), x, weights, route._tie)
+        tokens = Shape(*route._numbers[2:]).tokens
+        _checks.tensor("out_lost", out_lost, group.device, _checks.INT, (tokens,))
+    polls = not vote and out_lost is None and _may_poll(group, route._spare_rows)
     tensors = x, weights, None, _tie(group, route._tie, vote, polls), *parts
     flags = (_library.SUM_AT_HOME if at_home else 0) | (_library.FP8_SUMS if fp8 else 0)
     numbers = route._numbers
@@ -242,6 +251,6 @@ def combine(
         numbers = [numbers[0], _checks.whole("sms", sms), *numbers[2:]]
     options = numbers, flags, filled, route._spare_rows, vote, polls
     if not (vote or polls or _is_traced(x, weights, *parts)):
-        return _operators.combine_run(*tensors, *options)[0]
+        return _operators.combine_run(*tensors, *options, out_lost)[0]
     out, _, votes = _in_order(group, _operators.combine, *tensors, *options)
     return out.detach() if polls and not votes.item() else out

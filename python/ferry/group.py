@@ -6,21 +6,22 @@ import itertools
 import os
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
 
-from . import _arrays, _checks, _library
+from . import _arrays, _checks, _creation, _library
 from ._blanks import Allocator, allocators
-from ._bootstrap import Peers, job_rank, largest_of, peers_of, refusal_shared, refusals_hear
+from ._bootstrap import peers_of, refusal_shared
 from ._compiler import anchors_on
 from ._forms import Forms
 from ._library import lib
 from ._order import Order
 from ._signals import poll_for
+from ._store import Store, store_of
 from .profile import Profile, read
 
 #: Operators can take numbers but no objects.
@@ -44,6 +45,8 @@ class Stats:
     culprit: int | None
     #: How often this rank has masked another unasked.
     lapses: int
+    #: The calls that have had no results, for a loss.
+    lost_calls: int
 
 
 def destroyed() -> _library.Error:
@@ -56,36 +59,6 @@ def window_bytes(ranks: int) -> int:
     if result := lib.ferry_window_bytes(_checks.whole("ranks", ranks), found):
         raise _library.failure(result)
     return found.value
-
-
-def _device_of(asked: torch.device | str | int | None) -> torch.device:
-    device = torch.device(
-        ("cuda" if torch.cuda.is_available() else "cpu") if asked is None else asked
-    )
-    if device.type == "cpu":
-        return torch.device("cpu")
-    if device.type != "cuda":
-        raise ValueError(f"device is {device}: expected cuda or cpu")
-    return torch.device(
-        "cuda", torch.cuda.current_device() if device.index is None else device.index
-    )
-
-
-def _create(opts: _library.Opts, peers: Peers, raised: list[BaseException]) -> ctypes.c_void_p:
-    def allgather(mine: int, everyone: int, size: int, _context: int) -> int:
-        try:
-            ctypes.memmove(everyone, peers.gather(ctypes.string_at(mine, size)), size * peers.ranks)
-        except BaseException as problem:  # It cannot pass through C.
-            raised.append(problem)
-        return len(raised)
-
-    opts.size, opts.rank, opts.ranks = ctypes.sizeof(opts), peers.rank, peers.ranks
-    opts.allgather = _library.AllGather(allgather)
-    opts.job_rank = 0 if (rank := job_rank()) is None else rank + 1
-    handle = ctypes.c_void_p()
-    if result := lib.ferry_group_create(opts, handle):
-        raise raised[0] if raised else _library.failure(result)
-    return handle
 
 
 def _destroy(
@@ -137,34 +110,69 @@ class Group:
         profile: bool = False,
         traps: bool = False,
         signals: int = 0,
+        capacity: int = 0,
+        secret: str | None = None,
     ) -> None:
         #: What a signal's handler, or the all-gather, has raised inside the library.
         self._raised: list[BaseException] = []
         poll = poll_for(self._raised)
         with refusal_shared(group):
-            self.device = _device_of(device)
-            opts = _library.Opts(
-                device=_library.DEVICE_CPU if self.device.type == "cpu" else self.device.index + 1,
-                provider=provider.encode() if provider else None,
-                window_bytes=_checks.whole("window_bytes", window_bytes, most=1 << 40),
-                timeout_ms=_checks.whole("timeout_ms", timeout_ms, most=2**32 - 1),
-                ranks_per_node=_checks.whole("ranks_per_node", ranks_per_node),
-                sms=_checks.whole("sms", sms),
-                max_tokens=_checks.whole("max_tokens", max_tokens),
-                hidden=_checks.whole("hidden", hidden),
-                masks=bool(masks),
-                profile=bool(profile),
-                traps=bool(traps),
-                signals=_checks.whole("signals", signals, most=_library.MAX_SIGNALS),
-                poll=poll,
+            self.device = _creation.device_of(device)
+            opts = _creation.opts_of(
+                *(self.device, poll, provider, secret),
+                window_bytes=window_bytes,
+                timeout_ms=timeout_ms,
+                ranks_per_node=ranks_per_node,
+                sms=sms,
+                max_tokens=max_tokens,
+                hidden=hidden,
+                masks=int(bool(masks)),
+                profile=int(bool(profile)),
+                traps=int(bool(traps)),
+                signals=signals,
+                capacity=capacity,
             )
-        peers = peers_of(group, self.device)
-        self.rank, self.ranks = peers.rank, peers.ranks
-        refusals_hear(peers)
-        opts.max_tokens, opts.hidden = largest_of(peers, opts.max_tokens, opts.hidden)
+        self._adopt(_creation.create(opts, peers_of(group, self.device), self._raised), opts, poll)
+
+    @classmethod
+    def join(
+        cls,
+        store: Store,
+        rank: int,
+        secret: str,
+        device: torch.device | str | int | None = None,
+        *,
+        provider: str | None = None,
+        timeout_ms: int = 0,
+        sms: int = 0,
+        profile: bool = False,
+        wait_ms: int = 0,
+    ) -> "Group":
+        """Takes a free place in a running group, or that of a rank which is gone.
+
+        It blocks until the others `admit` it by the same torch.distributed.Store, for `wait_ms` or
+        5 minutes. Its first call is the one that they make after they have lifted their masks.
+        """
+        self = cls.__new__(cls)
+        self._raised, self.device = [], _creation.device_of(device)
+        poll = poll_for(self._raised)
+        numbers = {
+            "rank": rank,
+            "timeout_ms": timeout_ms,
+            "sms": sms,
+            "profile": int(bool(profile)),
+        }
+        opts = _creation.opts_of(self.device, poll, provider, secret, **numbers)
+        self._adopt(_creation.join(opts, store, wait_ms, self._raised), opts, poll)
+        return self
+
+    def _adopt(self, handle: ctypes.c_void_p, opts: _library.Opts, poll: object) -> None:
+        self._handle = handle
+        self.rank: int = opts.rank
+        #: Free places count too.
+        self.ranks: int = opts.capacity or opts.ranks
         #: The most tokens of a call that any rank expects, or 0.
         self.max_tokens: int = opts.max_tokens
-        self._handle = _create(opts, peers, self._raised)
         # A call holds the first while it waits, so whatever must not wait takes the second.
         self._locks: list[Any] = [threading.RLock(), threading.RLock()]
         self._order = Order(self.device)
@@ -183,9 +191,10 @@ class Group:
         self._finalize = weakref.finalize(
             self, _destroy, self._handle, self._locks, self._lives, self.device
         )
-        nodes = peers.gather(self._stats().node.to_bytes(2, "little"))
+        nodes = (ctypes.c_uint32 * self.ranks)()
+        self.ask(lib.ferry_group_nodes, nodes)
         #: Each rank's node.
-        self.node_of = [low | high << 8 for low, high in zip(nodes[::2], nodes[1::2], strict=True)]
+        self.node_of: list[int] = list(nodes)
         self.nodes = max(self.node_of) + 1
         self._anchors = anchors_on(self.device)
         self.number = next(_numbers)
@@ -262,12 +271,13 @@ class Group:
         _checks.tensor("source", source, self.device, (to.dtype,), sizes)
         number = _library.NO_SIGNAL if signal is None else _checks.whole("signal", signal)
         places = to.data_ptr(), 0, source.data_ptr(), 0
-        self._unordered(lib.ferry_put, _checks.whole("rank", rank), *places, to.nbytes, number)
+        rank = _checks.whole("rank", rank)
+        self._unlocked(lib.ferry_put, rank, *places, to.nbytes, number, self.stream())
 
     def signal(self, rank: int, signal: int) -> None:
         """Raises it at `rank`, once all earlier puts to that rank are in place."""
         rank, signal = _checks.whole("rank", rank), _checks.whole("signal", signal)
-        self._unordered(lib.ferry_put, rank, None, 0, None, 0, 0, signal)
+        self._unlocked(lib.ferry_put, rank, None, 0, None, 0, 0, signal, self.stream())
 
     def wait(self, rank: int, signal: int, count: int = 1) -> None:
         """Holds the current stream until `rank` has raised that signal `count` more times.
@@ -275,7 +285,7 @@ class Group:
         On a GPU, a wait that fails shows only in `check`, unless the group `traps`.
         """
         rank, signal = _checks.whole("rank", rank), _checks.whole("signal", signal)
-        self._unordered(lib.ferry_wait, rank, signal, _checks.whole("count", count))
+        self._unlocked(lib.ferry_wait, rank, signal, _checks.whole("count", count), self.stream())
 
     @property
     def address(self) -> int:
@@ -284,11 +294,11 @@ class Group:
             raise destroyed()
         return self._handle.value
 
-    def _unordered(self, function: Any, *args: Any) -> None:
-        """A CPU rank's call blocks, so it holds no lock: only the library's group, by its life."""
+    def _unlocked(self, function: Any, *args: Any) -> None:
+        """For a call that may block beside others. It holds only the library's group, by its life."""
         with self._locks[1]:
             address, _life = self.address, self._life()
-        result = function(address, *args, self.stream())
+        result = function(address, *args)
         if self._raised:
             raise self._raised.pop()
         if result:
@@ -319,6 +329,20 @@ class Group:
         """Local: lifts all masks. The next call admits the ranks that have done the same."""
         self.enqueue(lib.ferry_mask_reset, ())
 
+    def admit(self, store: Store, ranks: Iterable[int], *, wait_ms: int = 0) -> None:
+        """Blocks until new processes have joined in these places. They stay masked.
+
+        Other threads may go on with their calls and replays, but may not capture.
+        """
+        places = [_checks.whole("a rank", rank, 0, self.ranks - 1) for rank in ranks]
+        # A store's failure is no signal's, and must not abort another thread's call.
+        raised: list[BaseException] = []
+        args = store_of(store, wait_ms, raised), (ctypes.c_uint32 * len(places))(*places)
+        try:
+            self._unlocked(lib.ferry_group_admit, *args, len(places))
+        except _library.Error as failure:
+            raise (raised[0] if raised else failure) from None
+
     def stats(self) -> Stats:
         s = self._stats()
         nics = s.nics.decode(errors="replace")
@@ -330,6 +354,7 @@ class Group:
             *(s.sms, s.window_bytes, s.wire_bytes, s.writes),
             None if s.culprit < 0 else s.culprit,
             s.lapses,
+            s.lost_calls,
         )
 
     def profile(self) -> Profile:

@@ -2,6 +2,7 @@
 
 import datetime
 import importlib
+import itertools
 import multiprocessing
 import os
 import tempfile
@@ -16,6 +17,7 @@ RANKS = 4
 ON_GPU = os.environ.get("TEST_DEVICE") == "gpu"
 needs_gpu = pytest.mark.skipif(not ON_GPU, reason="needs TEST_DEVICE=gpu")
 _pool = []
+_stores = itertools.count()
 
 
 def _serve(rank, store, pipe, variables):
@@ -82,6 +84,11 @@ def _run_trapping(task):
         stop(gently=False)
     finally:
         _pool[:] = kept
+
+
+def shared_store():
+    """Collective: one that has no keys yet."""
+    return dist.PrefixStore(f"test-{next(_stores)}", dist.group.WORLD.get_group_store())
 
 
 def _name_of(case):

@@ -18,6 +18,7 @@ def test_every_import_path_that_callers_use():
         "deep_ep": "Buffer Config EventOverlap topk_idx_t ElasticBuffer EPHandle EventHandle "
         "__version__ get_physical_domain_size get_logical_domain_size EPBuffer HybridEPBuffer",
         "deep_ep_v25": "EPBuffer EPHandle EventOverlap __version__",
+        "nixl_ep": "Buffer EventOverlap topk_idx_t",
         "hybrid_ep_cpp": "HybridEpConfigInstance",
         "deep_ep.hybrid_ep_buffer": "HybridEPBuffer indices_to_map",
         "deep_ep.buffers.ep": "EPBuffer EPHandle",

@@ -79,6 +79,7 @@ def test_packed_transfers_have_each_value_in_its_member():
     group, rows = mock.Mock(), torch.empty(5, 24, dtype=torch.bfloat16)[:, :16]
     names = "scales ids weights out out_ids out_weights wait_ns out_vote bias_0 bias_1 grads"
     t = {name: torch.empty(5, 3) for name in [*names.split(), "out_grads", "global_scale", "ready"]}
+    t["out_lost"] = torch.empty(5)
     t |= {"x": rows, "out_scales": torch.empty_strided((2, 5, 3), (15, 1, 5))}
 
     def addresses(kind):
@@ -101,9 +102,8 @@ def test_packed_transfers_have_each_value_in_its_member():
     )
     first = [t[name] for name in ("x", "out", "weights", "ids", "wait_ns")]
     biases = t["bias_0"], t["bias_1"]
-    summing.combine(
-        group, b"", *first, biases, t["grads"], t["out_grads"], t["out_vote"], t["ready"]
-    )
+    last = [t[name] for name in ("grads", "out_grads", "out_vote", "ready", "out_lost")]
+    summing.combine(group, b"", *first, biases, *last)
     assert members_set(_library.Combine, group.enqueue.call_args.args[1][1]) == {
         **dict(size=ctypes.sizeof(_library.Combine), flags=4, hidden=16, sms=6, missing_rows=2),
         **dict(x_stride_bytes=48, out_stride_bytes=96, send_all=1, vote=1, format=_library.FP16),

@@ -26,7 +26,7 @@ static int ranks_agree(struct meetings *m, struct meeting_note note, int err)
 	if (err)
 		return err;
 	first = meeting_note_of(m, 0);
-	for (uint32_t i = 1; i < m->comm->map.local_ranks; i++) {
+	for (uint32_t i = 1; i < m->comm->heap.local_ranks; i++) {
 		other = meeting_note_of(m, i);
 		if (other->call != first->call || other->bytes != first->bytes)
 			return error_set(EINVAL,

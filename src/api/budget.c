@@ -27,7 +27,7 @@ static uint32_t groups_on(int32_t device)
 
 		if (!is_on(b, device))
 			continue;
-		while (!is_on(earliest, device) || comm_id(earliest->comm) != comm_id(b->comm))
+		while (!is_on(earliest, device) || earliest->comm->id != b->comm->id)
 			earliest = earliest->next;
 		if (earliest == b)
 			groups++;

@@ -97,10 +97,14 @@ static int combine_check_pointers(const struct comm *comm, const struct route *r
 		{"out", c->out, value_bytes, has_tokens},
 		{"out_grads", c->out_grads, 4, has_tokens && grads},
 		{"ready", c->ready, 4, false},
+		{"out_lost", c->out_lost, 4, false},
 		{"out_vote", c->out_vote, 4, false},
 		{"wait_ns", c->wait_ns, 8, false},
 	};
 
+	if (c->out_lost && !comm->map.masks)
+		return error_set(ENOTSUP,
+				 "out_lost is given, but the group was created without `masks`");
 	return pointers_check(comm, pointers, ARRAY_LENGTH(pointers));
 }
 
@@ -164,6 +168,7 @@ static void combine_fill(const struct ferry_combine *c, struct chunk_request req
 		.formats = {c->format, !!(c->flags & FLAG_AS_NCCL),
 			    chunking_fp8_row(&args->route, request)},
 		.gate = gate_of(&args->route, c),
+		.out_lost = c->out_lost,
 	};
 	for (int i = 0; i < BIASES; i++)
 		if (c->bias[i])

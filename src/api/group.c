@@ -16,13 +16,14 @@ static int proxy_start(struct ferry_group *g)
 	struct proxy_opts opts = {
 		.near_cpus = c->rails.cpus,
 		.layout = *layout,
-		.windows = own_host_window(&c->windows) - c->map.local_rank * layout->bytes,
+		.windows = c->windows.host,
 		.local_rank = c->map.local_rank,
 		.local_ranks = c->map.local_ranks,
 		.links = c->map.endpoint_links,
-		.stream_links = c->map.net_links,
+		.stream_links = c->map.links,
 		.masks = c->map.masks,
 		.regular = c->map.regular,
+		.local_members = local_members_of(&c->map),
 		.peers = c->map.peers,
 		.back_links = c->map.back_links,
 		.timeout_ms = c->config.opts.timeout_ms,
@@ -44,7 +45,9 @@ static int profile_start(struct ferry_group *g)
 		.log = &c->config.log,
 		.folder = c->config.settings.text[SET_PROFILE],
 		.device = c->device,
-		.group_id = comm_id(c),
+		/* Its counts begin later than the others', and must not replace its forerunner's.
+		 */
+		.group_id = c->id + (c->joins ? c->hosts[c->map.rank].life : 0),
 		.rank = c->map.rank,
 		.ranks = c->map.ranks,
 		.rails = c->rails.count,
@@ -61,13 +64,16 @@ static int health_start(struct ferry_group *g)
 	const struct health_opts opts = {
 		.log = &c->config.log,
 		.map = &c->map,
+		.plan = &c->windows.plan,
+		.group_id = c->id,
 		.hosts = c->hosts,
+		.present = c->present,
 		.proxy = g->proxy,
 		.rails = c->rails.count,
 		.host_windows = c->windows.host,
-		.host_window_bytes = c->windows.plan.host.bytes,
 		.timeout_ms = c->config.opts.timeout_ms,
 		.traps = c->config.opts.traps,
+		.joins = c->joins,
 	};
 
 	return health_open(&g->health, &opts);
@@ -108,16 +114,20 @@ static void group_report(const struct comm *c)
 static void group_free(struct ferry_group *g)
 {
 	budget_leave(&g->budget);
+	/* With masks a rank's end stops a view, so its last writes must have arrived by then. */
+	if (g->proxy && g->comm->map.masks)
+		proxy_stop(g->proxy);
 	health_close(&g->health);
 	proxy_close(g->proxy);
 	profile_close(g->profile);
 	comm_close(g->comm);
 	pthread_mutex_destroy(&g->lock);
+	pthread_mutex_destroy(&g->admitting);
 	free(g);
 }
 
-int group_create(const struct ferry_opts *opts, const struct settings *settings, int err,
-		 struct ferry_group **out)
+static int group_open(const struct ferry_opts *opts, const struct settings *settings,
+		      const struct charter *charter, int err, struct ferry_group **out)
 {
 	struct ferry_group *g = calloc(1, sizeof(*g));
 
@@ -125,7 +135,11 @@ int group_create(const struct ferry_opts *opts, const struct settings *settings,
 		return error_memory();
 	group_guard(g);
 	interrupt_begin((struct interrupt){opts->poll, .context = opts->poll_context});
-	err = comm_error_for_user(comm_open(opts, settings, err, &g->comm));
+	if (charter)
+		err = comm_join(opts, settings, charter, &g->comm);
+	else
+		err = comm_open(opts, settings, err, &g->comm);
+	err = comm_error_for_user(err);
 	if (!err)
 		err = threads_start(g);
 	interrupt_end();
@@ -139,6 +153,18 @@ int group_create(const struct ferry_opts *opts, const struct settings *settings,
 	budget_join(&g->budget, g->comm);
 	*out = g;
 	return 0;
+}
+
+int group_create(const struct ferry_opts *opts, const struct settings *settings, int err,
+		 struct ferry_group **out)
+{
+	return group_open(opts, settings, NULL, err, out);
+}
+
+int group_join(const struct ferry_opts *opts, const struct settings *settings,
+	       const struct charter *charter, struct ferry_group **out)
+{
+	return group_open(opts, settings, charter, 0, out);
 }
 
 int ferry_group_create(const struct ferry_opts *opts, struct ferry_group **group)

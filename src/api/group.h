@@ -31,7 +31,8 @@ struct ferry_group {
 	struct sm_budget budget;
 	uint32_t forks; /* that had led to the process that made it */
 
-	pthread_mutex_t lock; /* one call at a time; guards the rest */
+	pthread_mutex_t admitting; /* one at a time, beside the calls */
+	pthread_mutex_t lock;	   /* one call at a time; guards the rest */
 	struct open_calls open;
 	struct meetings meetings;
 };
@@ -39,6 +40,14 @@ struct ferry_group {
 /* Creates one for a caller that has read the settings itself, and got `err`. */
 int group_create(const struct ferry_opts *opts, const struct settings *settings, int err,
 		 struct ferry_group **out);
+
+/* The same, alone, in a place of the charter's group. */
+int group_join(const struct ferry_opts *opts, const struct settings *settings,
+	       const struct charter *charter, struct ferry_group **out);
+
+/* masks.c. Neither takes the lock. */
+int mask_launch(struct ferry_group *g, uint32_t rank, void *stream);
+int masks_reset(struct ferry_group *g, bool patient, void *stream);
 
 /* Waits for all work on the rank's GPU, and polls meanwhile. */
 int group_drain(struct ferry_group *g);

@@ -26,6 +26,7 @@ void group_guard(struct ferry_group *g)
 	pthread_mutexattr_init(&attr);
 	pthread_mutexattr_settype(&attr, PTHREAD_MUTEX_ERRORCHECK);
 	pthread_mutex_init(&g->lock, &attr);
+	pthread_mutex_init(&g->admitting, &attr);
 	pthread_mutexattr_destroy(&attr);
 }
 

@@ -54,13 +54,20 @@ int ferry_mask_peek(struct ferry_group *g, int32_t *masked)
 	if (!masked)
 		return error_set(EINVAL, "masked is NULL");
 	for (uint32_t rank = 0; rank < g->comm->map.ranks; rank++)
-		masked[rank] = health_is_masked(&g->health, rank);
+		masked[rank] = mask_load(g->health.ctrl, rank) != MASK_NONE;
 	return 0;
+}
+
+int mask_launch(struct ferry_group *g, uint32_t rank, void *stream)
+{
+	struct kernel_args args = masks_args(g, CALL_MASK_SET);
+
+	args.mask.rank = rank;
+	return masks_launch(g, &args, stream);
 }
 
 int ferry_mask_set(struct ferry_group *g, uint32_t rank, void *stream)
 {
-	struct kernel_args args;
 	int err = masks_check(g);
 
 	if (err)
@@ -68,9 +75,7 @@ int ferry_mask_set(struct ferry_group *g, uint32_t rank, void *stream)
 	if (rank >= g->comm->map.ranks || g->comm->map.ranks == 1)
 		return error_set(EINVAL, "cannot mask rank %u in a group of %u", rank,
 				 g->comm->map.ranks);
-	args = masks_args(g, CALL_MASK_SET);
-	args.mask.rank = rank;
-	return masks_launch(g, &args, stream);
+	return mask_launch(g, rank, stream);
 }
 
 static int stream_await(struct device *device, void *stream)
@@ -80,7 +85,7 @@ static int stream_await(struct device *device, void *stream)
 	return device->ops->wait(device, stream, &never);
 }
 
-static int masks_reset(struct ferry_group *g, bool patient, void *stream)
+int masks_reset(struct ferry_group *g, bool patient, void *stream)
 {
 	struct kernel_args args = masks_args(g, CALL_MASK_RESET);
 	struct device *device = g->comm->device;
@@ -93,19 +98,15 @@ static int masks_reset(struct ferry_group *g, bool patient, void *stream)
 	if (!err)
 		err = stream_await(device, stream);
 	if (!err)
-		health_clear_masks(&g->health, patient);
+		health_reset(&g->health, patient);
 	return err;
 }
 
-static int masks_rejoin(struct ferry_group *g, void *stream)
+static int view_await(struct ferry_group *g, void *stream)
 {
-	struct kernel_args args = masks_args(g, CALL_REJOIN);
-	int err = 0;
+	struct kernel_args args = masks_args(g, CALL_MEND);
+	int err = masks_launch(g, &args, stream);
 
-	for (uint32_t channel = 0; !err && channel < CHANNELS; channel++) {
-		args.transport.channel = channel;
-		err = masks_launch(g, &args, stream);
-	}
 	if (!err)
 		err = stream_await(g->comm->device, stream);
 	if (!err)
@@ -123,7 +124,7 @@ static int masks_clear(struct ferry_group *g, bool waits, void *stream)
 		return err;
 	err = masks_reset(g, waits, stream);
 	if (!err && waits)
-		err = masks_rejoin(g, stream);
+		err = view_await(g, stream);
 	group_leave(g);
 	return err;
 }

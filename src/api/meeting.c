@@ -51,7 +51,7 @@ static_assert(sizeof(struct seat) <= sizeof(((struct host_ctrl *)0)->seat), "a s
 static struct host_ctrl *ctrl_of(const struct meetings *m, uint32_t local_rank)
 {
 	const struct windows *w = &m->comm->windows;
-	const uint32_t first = w->own - m->comm->map.local_rank;
+	const uint32_t first = w->own - m->comm->heap.local_rank;
 
 	return (struct host_ctrl *)(w->host + (first + local_rank) * w->plan.host.bytes);
 }
@@ -80,7 +80,7 @@ void meetings_begin(struct meetings *m, struct meeting_note note)
 
 static void arrive(struct meetings *m, int err)
 {
-	struct seat *seat = seat_of(m, m->comm->map.local_rank);
+	struct seat *seat = seat_of(m, m->comm->heap.local_rank);
 	struct report *report = &seat->reports[m->side];
 
 	report->note = m->note;
@@ -103,10 +103,10 @@ static union verdict verdict_propose(const struct meetings *m, uint64_t deadline
 
 	if (health_check_failure(m->health)) {
 		v.ending = ENDING_FAILED;
-		v.culprit = m->comm->map.local_rank;
+		v.culprit = m->comm->heap.local_rank;
 		return v;
 	}
-	for (uint32_t i = 0; i < m->comm->map.local_ranks; i++) {
+	for (uint32_t i = 0; i < m->comm->heap.local_ranks; i++) {
 		if (__atomic_load_n(&seat_of(m, i)->arrived, __ATOMIC_ACQUIRE) >= m->number)
 			continue;
 		v.culprit = i;
@@ -172,7 +172,7 @@ int meeting_attend(struct meetings *m, int err)
 	if (v.side == m->side)
 		return verdict_explain(m, v);
 	m->side = v.side;
-	for (uint32_t i = 0; i < m->comm->map.local_ranks; i++) {
+	for (uint32_t i = 0; i < m->comm->heap.local_ranks; i++) {
 		const struct report *report = report_of(m, i);
 
 		if (report->err)

@@ -48,7 +48,7 @@ static inline uint32_t meeting_rank_of(const struct meetings *m, uint32_t local_
 {
 	const struct rank_map *map = &m->comm->map;
 
-	return map->members[map->node_infos[map->node].first + local_rank];
+	return local_members_of(map)[map->local_rank - m->comm->heap.local_rank + local_rank];
 }
 
 #endif

@@ -81,7 +81,7 @@ int route_read(const struct comm *comm, const struct ferry_route *from, struct k
 	shape[SHAPE_EXPERTS] = d.experts;
 	shape[SHAPE_TOPK] = d.topk;
 	/* Groups number their calls alike, and each takes the others' routes. */
-	shape[SHAPE_ROUTE] = (uint32_t)comm_id(comm);
+	shape[SHAPE_ROUTE] = (uint32_t)comm->id;
 	if ((uint64_t)r->sections * r->stride > (args->call.moves ? r->rows : INT32_MAX))
 		return error_set(EINVAL, "rows is %u, too few for %u sections at a stride of %u",
 				 r->rows, r->sections, r->stride);

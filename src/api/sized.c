@@ -21,6 +21,7 @@ static const struct layout {
 	[SIZED_COMBINE] = {"ferry_combine", 96, sizeof(struct ferry_combine)},
 	[SIZED_WEIGH] = {"ferry_weigh", 48, sizeof(struct ferry_weigh)},
 	[SIZED_PROFILE] = {"ferry_profile", 176, sizeof(struct ferry_profile)},
+	[SIZED_STORE] = {"ferry_store", 32, sizeof(struct ferry_store)},
 };
 
 /* The library writes these two whole, so their first growth needs a copy the other way. */

@@ -11,6 +11,7 @@ enum sized_struct {
 	SIZED_COMBINE,
 	SIZED_WEIGH,
 	SIZED_PROFILE,
+	SIZED_STORE,
 };
 
 /*

@@ -46,6 +46,8 @@ int ferry_group_stats(struct ferry_group *g, struct ferry_stats *stats)
 		.node = g->comm->map.node,
 		.nodes = g->comm->map.nodes,
 		.sms = budget_sms(&g->budget),
+		.lost_calls =
+			(uint32_t)__atomic_load_n(&g->health.ctrl->lost_calls, __ATOMIC_RELAXED),
 		.provider = "none",
 		.window_bytes = window_plan_bytes(&g->comm->windows.plan),
 		.nics = g->comm->rails.nics,
@@ -56,6 +58,17 @@ int ferry_group_stats(struct ferry_group *g, struct ferry_stats *stats)
 	if (g->comm->rails.count)
 		net_stats(g->comm, proxy_count(g->proxy), stats);
 	return 0;
+}
+
+int ferry_group_nodes(struct ferry_group *g, uint32_t *nodes)
+{
+	int err = group_check(g);
+
+	if (!err && !nodes)
+		err = error_set(EINVAL, "nodes is NULL");
+	for (uint32_t rank = 0; !err && rank < g->comm->map.ranks; rank++)
+		nodes[rank] = g->comm->map.places[rank].node;
+	return err;
 }
 
 int ferry_group_profile(struct ferry_group *g, struct ferry_profile *profile)

@@ -159,11 +159,16 @@ static int cpu_attach(struct device *d, char *at, int fd)
 	return share_attach(at, ((struct cpu *)d)->window_bytes, fd);
 }
 
-static int cpu_pin(struct device *d, char *host, uint64_t bytes, char **seen)
+static int cpu_pin(struct device *d, char *at, uint64_t bytes)
 {
-	(void)d, (void)bytes;
-	*seen = host;
+	(void)d, (void)at, (void)bytes;
 	return 0;
+}
+
+/* Another mapping takes its place in one step. */
+static void cpu_let_be(struct device *d, char *at)
+{
+	(void)d, (void)at;
 }
 
 static int cpu_copy(struct device *d, void *to, const void *from, size_t bytes)
@@ -173,11 +178,11 @@ static int cpu_copy(struct device *d, void *to, const void *from, size_t bytes)
 	return 0;
 }
 
-static int cpu_echo(struct device *d, uint32_t own)
+static int cpu_echo(struct device *d, uint32_t count, uint32_t own)
 {
 	struct cpu *c = (struct cpu *)d;
 
-	echo_run(c->windows, c->window_bytes, c->window_count, own);
+	echo_run(c->windows, c->window_bytes, count, own);
 	return 0;
 }
 
@@ -265,7 +270,9 @@ int cpu_open(uint32_t threads, struct device **out)
 		.create = cpu_create,
 		.peer_access = cpu_peer_access,
 		.attach = cpu_attach,
+		.detach = cpu_let_be,
 		.pin = cpu_pin,
+		.unpin = cpu_let_be,
 		.upload = cpu_copy,
 		.download = cpu_copy,
 		.echo = cpu_echo,

@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: MIT */
-/* Opens, connects and closes an endpoint, in the modes that its provider asks for. */
+/* Opens and closes an endpoint, in the modes that its provider asks for. */
 #include "fabric/state.h"
 #include "util/error.h"
 #include <rdma/fi_cm.h>
@@ -156,7 +156,8 @@ static int address_make(struct endpoint *ep, struct endpoint_address *address)
 
 	if (err)
 		return err;
-	address->key = ep->self.key;
+	address->life = ep->self.life = ep->o.life;
+	address->key = ep->o.life ? 0 : ep->self.key;
 	address->base = ep->self.base;
 	address->secret = ep->self.secret;
 	address->message_room = receive_room(ep);
@@ -197,49 +198,6 @@ int endpoint_open(const struct endpoint_opts *opts, struct endpoint_address *add
 	return err;
 }
 
-static int link_address(struct endpoint *ep, uint32_t link, const struct endpoint_address *peer)
-{
-	struct link *l = &ep->links[link];
-	int inserted;
-
-	*l = (struct link){.key = peer->key, .base = peer->base, .secret = peer->secret};
-	pthread_mutex_lock(&library_lock);
-	inserted = fi_av_insert(ep->av, peer->name, 1, &l->address, 0, NULL);
-	pthread_mutex_unlock(&library_lock);
-	if (inserted == 1)
-		return 0;
-	return error_set(EHOSTUNREACH,
-			 "provider %s refuses the address of rank %u on %s: that rank's NIC may "
-			 "have another kind of address, which ferry_info -v shows",
-			 ep->o.provider->name, link_rank(ep, link), ep->o.nic->name);
-}
-
-int endpoint_connect(struct endpoint *ep, const struct endpoint_peers *peers)
-{
-	int err = 0;
-
-	ep->quota = MIN(MAX(peers->room / peers->most_links, 2), MAX_QUOTA);
-	ep->shares[OPTIONAL] = MAX(ep->sends / 4 / peers->most_links, 2);
-	ep->shares[ESSENTIAL] = MAX((ep->sends - ep->sends / 4) / peers->most_links, 1);
-	ep->links = calloc(peers->links + 1, sizeof(*ep->links));
-	ep->due = calloc(peers->links + 1, sizeof(*ep->due));
-	ep->queues = calloc(peers->links + 1, sizeof(*ep->queues) * ep->quota);
-	if (!ep->links || !ep->due || !ep->queues)
-		return error_memory();
-	ep->peers = *peers;
-	ep->links[peers->links] = ep->self;
-	for (uint32_t link = 0; !err && link < peers->links; link++)
-		err = link_address(ep, link, &peers->all[peers->peers[link]]);
-	/* A link's first message is the handshake, which brings it up. */
-	for (uint32_t link = 0; link < greeted_links(ep); link++) {
-		ep->links[link].queue = ep->queues + (size_t)link * ep->quota;
-		ep->links[link].due_importance = ESSENTIAL;
-		message_make_due(ep, link);
-	}
-	ep->is_connected = !err;
-	return err;
-}
-
 static void object_close(void *object)
 {
 	if (object)
@@ -257,6 +215,8 @@ static void objects_close(struct endpoint *ep)
 		object_close(ep->fid);
 	for (enum region region = 0; region < REGIONS; region++)
 		object_close(ep->mr[region]);
+	for (uint32_t link = 0; ep->links && link < ep->peers.links; link++)
+		object_close(ep->links[link].mr);
 	while (ep->exposed)
 		exposed_close(ep, ep->exposed);
 	if (bound)

@@ -16,7 +16,7 @@ enum {
 	/* The low bits of imm_data are the link that it leaves or arrives by. */
 	ENDPOINT_LINK_BITS = 11,
 	ENDPOINT_OWN_BITS = 12,	 /* those, and one that the caller leaves 0 */
-	CTRL_PAYLOAD_BYTES = 24, /* at most */
+	CTRL_PAYLOAD_BYTES = 56, /* at most */
 };
 
 struct endpoint;
@@ -34,6 +34,13 @@ struct endpoint_opts {
 	bool flush;	 /* a write counts as placed only after a read from the region */
 	bool immediates; /* use the provider's, if it has them */
 	uint32_t timeout_ms;
+
+	/*
+	 * Where peers may be replaced: a number that tells this one from its other lives, and the
+	 * bytes of the receive buffers that each link has a key to. `dmabuf` must then stay open.
+	 */
+	uint32_t life;
+	uint64_t link_bytes;
 };
 
 struct endpoint_address {
@@ -42,11 +49,13 @@ struct endpoint_address {
 	/* How many imm_data it can hold unread: in messages, and as immediates, if it has those. */
 	uint32_t message_room, immediate_room;
 	uint32_t claimed_bits; /* of an immediate, by the provider's word */
+	uint32_t life;
 };
 
 /* What all ranks have agreed on. The arrays must outlive the endpoint. */
 struct endpoint_peers {
-	const struct endpoint_address *all; /* [ranks]; read during the call only */
+	const struct endpoint_address *all; /* [present]; read during the call only */
+	uint32_t present;		    /* the links to higher ranks stay vacant */
 	uint32_t rank, links;
 	const uint16_t *peers;	    /* [links] ranks */
 	const uint16_t *back_links; /* [links] this rank's link at each peer */
@@ -89,6 +98,14 @@ struct remote_place endpoint_spare_word(const struct endpoint *ep, uint32_t link
 /* A rank whose handshake is missing, or -1. After connect, poll until there is none. */
 int endpoint_awaited(const struct endpoint *ep);
 
+/*
+ * Gives a link to another life of its peer, and takes the last one's key back. It may call CUDA.
+ * Once the peer has done the same, greet it, and poll until the link is up.
+ */
+int endpoint_relink(struct endpoint *ep, uint32_t link, const struct endpoint_address *peer);
+void endpoint_greet(struct endpoint *ep, uint32_t link);
+bool endpoint_is_up(const struct endpoint *ep, uint32_t link);
+
 /* Polls and writes call these. The link after the last leads to this endpoint itself. */
 struct endpoint_listener {
 	void (*received)(void *context, uint32_t link, uint32_t kind, const void *payload);
@@ -102,7 +119,7 @@ struct endpoint_listener {
 void endpoint_listen(struct endpoint *ep, struct endpoint_listener listener);
 
 struct ctrl_payload {
-	uint8_t kind; /* the caller's, from 1 to 254 */
+	uint8_t kind; /* the caller's, from 1 to 253 */
 	const void *data;
 	size_t bytes;
 	bool is_traffic; /* it counts in the statistics */

@@ -17,6 +17,12 @@ static inline struct link *op_link(const struct endpoint *ep, const struct op *o
 	return &ep->links[link_of(op->imm_data)];
 }
 
+/* Whether its link has passed to another life of the peer. */
+static inline bool op_is_outlived(const struct endpoint *ep, const struct op *op)
+{
+	return op->life != op_link(ep, op)->life;
+}
+
 /* NULL if none is free. */
 static inline struct op *op_take(struct endpoint *ep, enum op_kind kind, uint32_t imm_data,
 				 enum importance importance)
@@ -29,6 +35,7 @@ static inline struct op *op_take(struct endpoint *ep, enum op_kind kind, uint32_
 	op->kind = kind;
 	op->imm_data = imm_data;
 	op->importance = importance;
+	op->life = op_link(ep, op)->life;
 	op_link(ep, op)->pending[importance]++;
 	if (kind == OP_WRITE && ep->writing++ == 0)
 		ep->busy_since_ns = clock_ns();
@@ -42,7 +49,8 @@ static inline void op_free(struct endpoint *ep, struct op *op)
 		ep->idle_receives = op;
 		return;
 	}
-	op_link(ep, op)->pending[op->importance]--;
+	if (!op_is_outlived(ep, op))
+		op_link(ep, op)->pending[op->importance]--;
 	if (op->kind == OP_WRITE && --ep->writing == 0)
 		counter_add(&ep->counts.busy_ns, clock_ns() - ep->busy_since_ns);
 	op->next = ep->free_ops;

@@ -42,7 +42,8 @@ void goodbye_take(struct endpoint *ep, uint32_t link)
 static bool has_parted(const struct endpoint *ep)
 {
 	for (uint32_t link = 0; link < ep->peers.links; link++)
-		if (!ep->links[link].goodbye_heard || endpoint_is_busy(ep, link))
+		if (ep->links[link].handshake_sent &&
+		    (!ep->links[link].goodbye_heard || endpoint_is_busy(ep, link)))
 			return false;
 	return true;
 }
@@ -63,7 +64,8 @@ void endpoint_linger(struct endpoint *ep)
 	snprintf(cause, sizeof(cause), "%s", ferry_last_error());
 	ep->listener = (struct endpoint_listener){0};
 	for (uint32_t link = 0; says_goodbye && link < ep->peers.links; link++)
-		link_part(ep, link);
+		if (ep->links[link].handshake_sent)
+			link_part(ep, link);
 	while (clock_ns() < ends_ns && !has_parted(ep)) {
 		endpoint_poll(ep, imm_data, &n);
 		clock_idle(++polls);

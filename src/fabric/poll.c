@@ -2,6 +2,7 @@
 /* Reads an endpoint's completion queue: what has completed, what has failed, and what has come. */
 #include "fabric/ops.h"
 #include "util/error.h"
+#include <string.h>
 
 enum {
 	EVENT_POLLS = 1024 /* between looks at the event queue */
@@ -44,13 +45,24 @@ static int arrival_add(struct endpoint *ep, uint32_t imm_data)
 
 static int immediate_read(struct endpoint *ep, uint64_t data)
 {
-	uint64_t seal = immediate_seal(ep, &ep->self), unsealed = data ^ seal;
-	bool forged =
-		seal && (unsealed > UINT32_MAX || link_of((uint32_t)unsealed) >= ep->peers.links);
+	const uint32_t link = link_of((uint32_t)(data ^ immediate_seal(ep, &ep->self, &ep->self)));
+	const struct link *sender = &ep->links[MIN(link, ep->peers.links)];
+	const uint64_t seal = immediate_seal(ep, &ep->self, sender), unsealed = data ^ seal;
+	const bool forged = seal && (unsealed > UINT32_MAX || link >= ep->peers.links);
 
 	if (forged || !ep->peers.immediates)
 		return 0;
 	return arrival_add(ep, (uint32_t)unsealed);
+}
+
+static void key_take(struct link *l, const struct ctrl_msg *msg)
+{
+	struct remote_place place;
+
+	memcpy(&place, msg->payload, sizeof(place));
+	l->key = place.key;
+	l->base = place.address;
+	l->heard = true;
 }
 
 /* A payload comes alone, and no imm_data come from this endpoint itself. */
@@ -63,19 +75,20 @@ static bool message_is_valid(const struct endpoint *ep, const struct ctrl_msg *m
 
 static int message_read(struct endpoint *ep, const struct ctrl_msg *msg)
 {
-	struct link *l;
+	struct link *l = &ep->links[MIN(msg->link, ep->peers.links)];
 	int err = 0;
 
-	if (msg->secret != ep->self.secret)
+	if (msg->secret != seal_of(&ep->self, l) || l->is_vacant)
 		return 0;
 	if (!message_is_valid(ep, msg))
 		return garbled(ep);
-	l = &ep->links[msg->link];
-	l->heard = true;
+	l->heard |= !l->mr;
 	l->pause_ends_ns = 0;
 	count_learn(&l->acked, msg->taken, l->sent);
 	if (msg->kind == CTRL_GOODBYE)
 		goodbye_take(ep, msg->link);
+	else if (msg->kind == CTRL_KEY)
+		key_take(l, msg);
 	else if (msg->kind && ep->listener.received)
 		ep->listener.received(ep->listener.context, msg->link, msg->kind, msg->payload);
 	for (uint32_t i = 0; !err && i < msg->n; i++)
@@ -87,6 +100,8 @@ static int op_complete(struct endpoint *ep, struct op *op)
 {
 	if (op->kind == OP_RECEIVE)
 		return message_read(ep, &op->msg);
+	if (op_is_outlived(ep, op))
+		return 0;
 	if (op->kind == OP_WRITE && !ep->peers.immediates)
 		imm_data_queue(ep, op->imm_data);
 	if (op->kind == OP_WRITE && op->write.source && ep->listener.sent)
@@ -217,11 +232,14 @@ static uint32_t arrivals_take(struct endpoint *ep, uint32_t imm_data[ENDPOINT_BA
 {
 	uint32_t n = 0;
 
-	for (; n < ENDPOINT_BATCH && ep->returned != ep->flushed; n++) {
+	while (n < ENDPOINT_BATCH && ep->returned != ep->flushed) {
 		struct link *l;
 
 		imm_data[n] = ep->arrivals[ep->returned++ % MAX_UNREAD];
 		l = &ep->links[link_of(imm_data[n])];
+		/* It is from the peer's last life. */
+		if (l->mr && !l->heard)
+			continue;
 		l->taken++;
 		if (imm_data[n] & IMM_ACK)
 			count_learn(&l->acked, l->acks_got += ack_step(ep), l->sent);
@@ -229,6 +247,7 @@ static uint32_t arrivals_take(struct endpoint *ep, uint32_t imm_data[ENDPOINT_BA
 		/* Writes and messages that go anyway usually say so sooner. */
 		if (l->taken - l->taken_told >= DIV_UP(ep->quota, 2))
 			message_make_due(ep, link_of(imm_data[n]));
+		n++;
 	}
 	return n;
 }

@@ -23,6 +23,10 @@ int op_failed(const struct endpoint *ep, const struct op *op, int code, const ch
 
 	if (op->kind == OP_RECEIVE)
 		return endpoint_check(ep, code, "receive", detail);
+	if (op_is_outlived(ep, op))
+		return 0;
+	if (op->kind == OP_MESSAGE && op->msg.kind == CTRL_KEY)
+		ep->links[link].handshake_sent = false;
 	if (is_goodbye(op))
 		ep->links[link].goodbye_heard = true;
 	if (op->importance == OPTIONAL)
@@ -48,7 +52,7 @@ static ssize_t write_post(struct endpoint *ep, struct op *op, uint64_t more)
 	const struct link *l = op_link(ep, op);
 	const uint32_t at_peer =
 		with_link(op->imm_data, ep->peers.back_links[link_of(op->imm_data)]);
-	const uint64_t data = at_peer ^ immediate_seal(ep, l);
+	const uint64_t data = at_peer ^ immediate_seal(ep, l, &ep->self);
 	void *desc = fi_mr_desc(op->write.source ? op->write.source->mr : ep->mr[REGION_SEND]);
 	const struct iovec source = {op->write.from, op->bytes};
 	const struct fi_rma_iov target = {op->write.to.address, op->bytes, op->write.to.key};

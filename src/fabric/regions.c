@@ -168,6 +168,41 @@ int regions_open(struct endpoint *ep)
 	return err ? err : buffers_open(ep);
 }
 
+static char *link_region(const struct endpoint *ep, uint32_t link)
+{
+	return ep->o.region + ep->o.recv_buffers_at + link * ep->o.link_bytes;
+}
+
+/* The new one comes first, so that a provider cannot hand out the old key again. */
+int link_region_renew(struct endpoint *ep, uint32_t link)
+{
+	const struct exposure window = {ep->o.region, ep->o.bytes, ep->o.gpu, ep->o.dmabuf, true};
+	const struct memory buffers = {link_region(ep, link), ep->o.link_bytes,
+				       FI_REMOTE_WRITE | FI_RECV, &window};
+	struct fid_mr *old = ep->links[link].mr;
+	int err = region_open(ep, &ep->links[link].mr, buffers);
+
+	if (!err && old && fi_mr_key(old) == fi_mr_key(ep->links[link].mr))
+		err = error_set(ENOTSUP,
+				"provider %s has cached the key of rank %u's last process, which "
+				"could so go on writing: export FI_MR_CACHE_MAX_COUNT=0",
+				ep->o.provider->name, link_rank(ep, link));
+	if (!ep->links[link].mr)
+		ep->links[link].mr = old;
+	else if (old)
+		fi_close(&old->fid);
+	return err;
+}
+
+/* Writers count from the start of the whole region. */
+struct remote_place link_region_place(const struct endpoint *ep, uint32_t link)
+{
+	const char *at = link_region(ep, link);
+
+	return (struct remote_place){fi_mr_key(ep->links[link].mr),
+				     remote_start(ep, at) - (uint64_t)(at - ep->o.region)};
+}
+
 struct remote_place endpoint_spare_word(const struct endpoint *ep, uint32_t link)
 {
 	const struct link *l = &ep->links[link];

@@ -91,7 +91,7 @@ static int message_submit(struct endpoint *ep, struct ctrl_msg msg, struct messa
 	if (way.link != ep->peers.links)
 		msg.link = ep->peers.back_links[way.link];
 	msg.taken = l->taken;
-	msg.secret = l->secret;
+	msg.secret = seal_of(l, &ep->self);
 	op->msg = msg;
 	op->bytes = bytes;
 	err = op_submit(ep, op);
@@ -147,7 +147,7 @@ void endpoint_drop(struct endpoint *ep, uint32_t link)
 	struct link *l = &ep->links[link];
 
 	link_lose_queue(l);
-	for (uint32_t i = 0; l->due && !l->is_parting; i++) {
+	for (uint32_t i = 0; l->due && l->handshake_sent && !l->is_parting; i++) {
 		if (ep->due[i] == link) {
 			ep->due[i] = ep->due[--ep->dues];
 			link_clear_due(l);
@@ -159,10 +159,17 @@ static int message_send_due(struct endpoint *ep, uint32_t link)
 {
 	struct link *l = &ep->links[link];
 	struct ctrl_msg msg = {.n = (uint8_t)MIN(l->queued, CTRL_IMM_DATA)};
-	const size_t bytes = msg.n * sizeof(*msg.imm_data);
+	size_t bytes = msg.n * sizeof(*msg.imm_data);
 	int err;
 
 	memcpy(msg.imm_data, l->queue, bytes);
+	if (l->mr && !l->handshake_sent) {
+		const struct remote_place place = link_region_place(ep, link);
+
+		msg.kind = CTRL_KEY;
+		bytes = sizeof(place);
+		memcpy(msg.payload, &place, bytes);
+	}
 	err = message_submit(
 		ep, msg, (struct message_way){link, bytes, l->due_importance, l->handshake_sent});
 	if (err)
@@ -233,10 +240,17 @@ bool endpoint_is_settled(const struct endpoint *ep, uint32_t link)
 	return !endpoint_is_writing(ep, link) && l->sent - l->acked <= l->lost;
 }
 
+bool endpoint_is_up(const struct endpoint *ep, uint32_t link)
+{
+	const struct link *l = &ep->links[link];
+
+	return l->heard && l->handshake_sent && !endpoint_is_writing(ep, link);
+}
+
 int endpoint_awaited(const struct endpoint *ep)
 {
 	for (uint32_t link = 0; link < greeted_links(ep); link++)
-		if (!ep->links[link].heard || endpoint_is_writing(ep, link))
+		if (!ep->links[link].is_vacant && !endpoint_is_up(ep, link))
 			return (int)link_rank(ep, link);
 	if (ep->o.flush && !ep->flush_proven)
 		return (int)ep->peers.rank;

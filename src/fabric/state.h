@@ -18,12 +18,13 @@ enum {
 	MAX_QUOTA = 512,   /* from one peer */
 	IMM_ACK = 1 << ENDPOINT_LINK_BITS, /* its sender has taken ack_step() more */
 	CTRL_IMM_DATA = 4,		   /* in one message, which efa-direct can then inject */
+	CTRL_KEY = UINT8_MAX - 1,	   /* the kind of a handshake with a link's own key */
 	CTRL_GOODBYE = UINT8_MAX,	   /* the kind of a link's last message */
 };
 
 /* The only message. With no payload and no imm_data, it is a handshake, or only says `taken`. */
 struct ctrl_msg {
-	uint64_t secret; /* the receiver's */
+	uint64_t secret; /* the receiver's, sealed with the sender's life */
 	uint16_t link;
 	uint8_t n;	/* of the imm_data */
 	uint8_t kind;	/* of the payload, or 0 */
@@ -68,6 +69,7 @@ struct op {
 	enum op_kind kind;
 	enum importance importance;
 	uint32_t imm_data; /* of a write; the others have only its link */
+	uint32_t life;	   /* of that link's peer */
 	uint64_t bytes;
 	union {
 		struct ctrl_msg msg;
@@ -79,6 +81,8 @@ struct op {
 struct link {
 	fi_addr_t address;
 	uint64_t key, base, secret;
+	uint32_t life, queue_pair;	/* the latter is a hash; see queue_pair_note() */
+	struct fid_mr *mr;		/* what the peer may write, if it has its own key */
 	uint32_t sent, acked;		/* accepted for the peer; those that it has taken */
 	uint32_t lost;			/* of those sent, the ones that it will never take */
 	uint32_t taken, taken_told;	/* from the peer; those that it knows to be taken */
@@ -88,7 +92,7 @@ struct link {
 	bool due;			/* it needs a message, */
 	enum importance due_importance; /* and how much; OPTIONAL if it needs none */
 	uint64_t pause_ends_ns;		/* after a post that failed */
-	bool handshake_sent, heard, refused;
+	bool is_vacant, shares_queue_pair, handshake_sent, heard, refused;
 	bool is_parting, goodbye_sent, goodbye_heard;
 };
 
@@ -186,13 +190,20 @@ static inline void count_learn(uint32_t *known, uint32_t told, uint32_t limit)
 		*known = told;
 }
 
+/* A peer's earlier lives know the secret too. */
+static inline uint64_t seal_of(const struct link *receiver, const struct link *sender)
+{
+	return receiver->secret ^ (uint64_t)sender->life << 32;
+}
+
 /*
  * tcp delivers the immediate of a write that names no memory, and so has needed no key. But its
  * immediates have 64 bits, so they can be sealed with the receiver's secret.
  */
-static inline uint64_t immediate_seal(const struct endpoint *ep, const struct link *receiver)
+static inline uint64_t immediate_seal(const struct endpoint *ep, const struct link *receiver,
+				      const struct link *sender)
 {
-	return ep->o.provider->rules->sockets ? receiver->secret : 0;
+	return ep->o.provider->rules->sockets ? seal_of(receiver, sender) : 0;
 }
 
 /* ---- endpoint.c ---- */
@@ -204,6 +215,11 @@ int endpoint_check(const struct endpoint *ep, ssize_t result, const char *what, 
 
 int secret_make(uint64_t *secret);
 int regions_open(struct endpoint *ep);
+
+/* With the library's lock: registers a link's own part of the receive buffers, and names that. */
+int link_region_renew(struct endpoint *ep, uint32_t link);
+struct remote_place link_region_place(const struct endpoint *ep, uint32_t link);
+
 void exposed_close(struct endpoint *ep, struct exposed *exposed); /* with the library's lock */
 
 /* Takes as many operations as the endpoint has sends and receives. */

@@ -114,23 +114,3 @@ const struct array_ops gpu_arrays = {
 	.map = gpu_array_map,
 	.unmap = gpu_array_unmap,
 };
-
-int gpu_array_pin(struct device *d, char *at, uint64_t bytes)
-{
-	const struct gpu *g = (struct gpu *)d;
-
-	if (!attribute_of(g, CU_DEVICE_ATTRIBUTE_CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM))
-		return error_set(ENOTSUP,
-				 "without GPUDirect, puts need their arrays in host memory, "
-				 "and this GPU cannot use the host's addresses");
-	context_enter(d);
-	return context_leave(driver.cuMemHostRegister(at, bytes, CU_MEMHOSTREGISTER_DEVICEMAP),
-			     "pin an array in host memory");
-}
-
-void gpu_array_unpin(struct device *d, char *at)
-{
-	context_enter(d);
-	driver.cuMemHostUnregister(at);
-	context_leave(CUDA_SUCCESS, NULL);
-}

@@ -54,7 +54,6 @@
 	X(cuMemImportFromShareableHandle, 10020, NEEDED)                                           \
 	X(cuMemHostRegister, 6050, NEEDED)                                                         \
 	X(cuMemHostUnregister, 4000, NEEDED)                                                       \
-	X(cuMemHostGetDevicePointer, 3020, NEEDED)                                                 \
 	X(cuPointerGetAttribute, 4000, NEEDED)                                                     \
 	X(cuMemGetHandleForAddressRange, 11070, OPTIONAL)
 

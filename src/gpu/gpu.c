@@ -66,24 +66,36 @@ static int gpu_attach(struct device *d, char *at, int fd)
 		r = driver.cuMemMap((CUdeviceptr)at, g->window_bytes, 0, memory, 0);
 		driver.cuMemRelease(memory);
 	}
-	if (!r)
-		r = driver.cuMemSetAccess((CUdeviceptr)at, g->window_bytes, &access, 1);
+	if (!r && (r = driver.cuMemSetAccess((CUdeviceptr)at, g->window_bytes, &access, 1)))
+		driver.cuMemUnmap((CUdeviceptr)at, g->window_bytes);
 	return context_leave(
 		r, "map a GPU window of this node (FERRY_RANKS_PER_NODE makes nodes smaller)");
 }
 
-static int gpu_pin(struct device *d, char *host, uint64_t bytes, char **seen)
+static void gpu_detach(struct device *d, char *at)
 {
-	struct gpu *g = context_enter(d);
-	CUdeviceptr address = 0;
-	CUresult r = driver.cuMemHostRegister(host, bytes, CU_MEMHOSTREGISTER_DEVICEMAP);
+	const struct gpu *g = context_enter(d);
 
-	if (!r) {
-		g->pinned = host;
-		r = driver.cuMemHostGetDevicePointer(&address, host, 0);
-	}
-	*seen = pointer_of(address);
-	return context_leave(r, "pin the node's host windows");
+	driver.cuMemUnmap((CUdeviceptr)at, g->window_bytes);
+	context_leave(CUDA_SUCCESS, NULL);
+}
+
+static int gpu_pin(struct device *d, char *at, uint64_t bytes)
+{
+	if (!attribute_of((struct gpu *)d,
+			  CU_DEVICE_ATTRIBUTE_CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM))
+		return error_set(ENOTSUP,
+				 "this GPU cannot use the host's addresses for its memory");
+	context_enter(d);
+	return context_leave(driver.cuMemHostRegister(at, bytes, CU_MEMHOSTREGISTER_DEVICEMAP),
+			     "pin host memory");
+}
+
+static void gpu_unpin(struct device *d, char *at)
+{
+	context_enter(d);
+	driver.cuMemHostUnregister(at);
+	context_leave(CUDA_SUCCESS, NULL);
 }
 
 static int gpu_upload(struct device *d, void *to, const void *from, size_t bytes)
@@ -172,10 +184,6 @@ static void gpu_close(struct device *d)
 		driver.cuMemFree(g->counters);
 	if (g->counters_copy)
 		driver.cuMemFreeHost(g->counters_copy);
-	if (g->pinned)
-		driver.cuMemHostUnregister(g->pinned);
-	for (uint32_t i = 0; g->windows && i < g->window_count; i++)
-		driver.cuMemUnmap(g->windows + i * g->window_bytes, g->window_bytes);
 	if (g->windows)
 		driver.cuMemAddressFree(g->windows, g->window_bytes * g->window_count);
 	for (enum build build = 0; build < BUILDS; build++)
@@ -255,6 +263,8 @@ static int gpu_describe(struct gpu *g, int ordinal)
 							 CU_MEM_ALLOC_GRANULARITY_MINIMUM);
 	if (!r)
 		r = driver.cuDevicePrimaryCtxRetain(&g->context, g->handle);
+	for (CUdevice other; !driver.cuDeviceGet(&other, (int)g->device.kin);)
+		g->device.kin++;
 	g->device.id = FERRY_DEVICE_GPU(ordinal);
 	g->device.sms = (uint32_t)sms;
 	g->device.coops_per_sm = COOPS_PER_SM;
@@ -271,7 +281,9 @@ int gpu_open(int32_t id, enum build least, struct device **out)
 		.create = gpu_create,
 		.peer_access = gpu_peer_access,
 		.attach = gpu_attach,
+		.detach = gpu_detach,
 		.pin = gpu_pin,
+		.unpin = gpu_unpin,
 		.upload = gpu_upload,
 		.download = gpu_download,
 		.echo = gpu_echo,
@@ -286,8 +298,6 @@ int gpu_open(int32_t id, enum build least, struct device **out)
 		.counters_create = gpu_counters_create,
 		.counters_fetch = gpu_counters_fetch,
 		.arrays = &gpu_arrays,
-		.array_pin = gpu_array_pin,
-		.array_unpin = gpu_array_unpin,
 		.drain = gpu_drain,
 		.close = gpu_close,
 	};

@@ -29,7 +29,6 @@ struct gpu {
 	int own_fd;
 	uint64_t window_bytes;
 	uint32_t window_count;
-	char *pinned;
 	CUdeviceptr counters;
 	void *counters_copy;
 	CUstream fetches;
@@ -67,14 +66,12 @@ static inline int attribute_of(const struct gpu *g, CUdevice_attribute attribute
 int kernels_load(struct gpu *g, enum build least);
 int gpu_launch(struct device *d, const struct kernel_args *args, void *stream);
 int gpu_put(struct device *d, const struct put_args *args, uint32_t blocks, void *stream);
-int gpu_echo(struct device *d, uint32_t own);
+int gpu_echo(struct device *d, uint32_t count, uint32_t own);
 int gpu_may_wait(struct device *d, void *stream);
 int gpu_wait(struct device *d, void *stream, const uint64_t *word);
 
 /* arrays.c */
 extern const struct array_ops gpu_arrays;
-int gpu_array_pin(struct device *d, char *at, uint64_t bytes);
-void gpu_array_unpin(struct device *d, char *at);
 
 /* counters.c */
 int gpu_counters_create(struct device *d, struct counters **own, struct counters **copy);

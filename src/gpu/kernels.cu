@@ -6,7 +6,6 @@
 
 #define COOP_SHMEM_BYTES offsetof(struct shmem, own.plan[COOP_PLAN_WORDS])
 
-extern __shared__ __align__(16) char block_shmem[];
 static_assert(COOPS_PER_SM * COOP_SHMEM_BYTES <= SHMEM_BYTES && sizeof(struct shmem) <= SHMEM_BYTES,
 	      "each coop has its own");
 
@@ -39,25 +38,25 @@ KERNEL ferry_combine_kernel(const __grid_constant__ struct kernel_args args)
 /* A call that needs a larger build is neither stamped nor lone. */
 KERNEL ferry_stamped_dispatch_kernel(const __grid_constant__ struct kernel_args args)
 {
-	if (!HAS_LONG_CHAIN && may_be_stamped(&args) && args.call.new_route)
+	if (BUILD < BUILD_MASKED && may_be_stamped(&args) && args.call.new_route)
 		dispatch_run(&args, own_shmem(), own_place(args), true);
 }
 
 KERNEL ferry_stamped_combine_kernel(const __grid_constant__ struct kernel_args args)
 {
-	if (!HAS_LONG_CHAIN && may_be_stamped(&args))
+	if (BUILD < BUILD_MASKED && may_be_stamped(&args))
 		combine_run(&args, own_shmem(), own_place(args), true);
 }
 
 KERNEL ferry_lone_dispatch_kernel(const __grid_constant__ struct kernel_args args)
 {
-	if (!HAS_LONG_CHAIN)
+	if (BUILD < BUILD_MASKED)
 		lone_run(&args, own_shmem(), own_place(args), false);
 }
 
 KERNEL ferry_lone_combine_kernel(const __grid_constant__ struct kernel_args args)
 {
-	if (!HAS_LONG_CHAIN)
+	if (BUILD < BUILD_MASKED)
 		lone_run(&args, own_shmem(), own_place(args), true);
 }
 

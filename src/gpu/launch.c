@@ -17,6 +17,7 @@ enum {
 	extern const char kernels_##build[] __attribute__((visibility("hidden")))
 IMAGE(plain);
 IMAGE(profiled);
+IMAGE(masked);
 IMAGE(long);
 IMAGE(full);
 IMAGE(converting);
@@ -29,7 +30,7 @@ static CUresult kernel_find(CUfunction *kernel, CUmodule module, const char *nam
 	if (r)
 		return r;
 	return driver.cuFuncSetAttribute(*kernel, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
-					 SHMEM_BYTES);
+					 SHMEM_BYTES + TABLE_COPY_BYTES);
 }
 
 /* Only code for sm_90 and later waits for the launch before it. Graphs take that from CUDA 12.3. */
@@ -53,8 +54,8 @@ static CUresult build_load(struct kernels *k, enum build build)
 		[KERNEL_LONE_COMBINE] = "ferry_lone_combine_kernel",
 		[KERNEL_LOCAL] = "ferry_local_kernel",
 	};
-	const char *const images[BUILDS] = {kernels_plain, kernels_profiled, kernels_long,
-					    kernels_full, kernels_converting};
+	const char *const images[BUILDS] = {kernels_plain, kernels_profiled, kernels_masked,
+					    kernels_long,  kernels_full,     kernels_converting};
 	CUresult r = driver.cuModuleLoadData(&k->module, images[build]);
 
 	for (enum kernel kernel = 0; !r && kernel < KERNELS; kernel++)
@@ -105,7 +106,7 @@ int kernels_load(struct gpu *g, enum build least)
 	r = build_load(&g->builds[BUILD_FULL], BUILD_FULL);
 	if (!r)
 		r = build_load(&g->builds[BUILD_CONVERTING], BUILD_CONVERTING);
-	if (!r && least != BUILD_FULL)
+	if (!r && least < BUILD_MASKED)
 		r = build_load(&g->builds[BUILD_LONG], BUILD_LONG);
 	if (!r && least != BUILD_FULL)
 		r = build_load(&g->builds[least], least);
@@ -124,19 +125,21 @@ int kernels_load(struct gpu *g, enum build least)
 static CUresult kernel_launch(const struct gpu *g, const struct kernel_args *args, void *stream)
 {
 	const enum kernel kernel = kernel_of(args);
-	const struct kernels *build = &g->builds[build_of(args)];
+	const enum build chosen = build_of(args);
+	const struct kernels *build = &g->builds[chosen];
+	const uint32_t shmem_bytes = SHMEM_BYTES + (chosen == BUILD_MASKED ? TABLE_COPY_BYTES : 0);
 	const uint32_t blocks = args->schedule.sms, block_coops = args->schedule.coops / blocks;
 	CUlaunchAttribute overlap = {CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
 				     .value.programmaticStreamSerializationAllowed = 1};
 	const CUlaunchConfig config = {blocks,	    1, 1,	    BLOCK_THREADS / block_coops,
-				       block_coops, 1, SHMEM_BYTES, stream,
+				       block_coops, 1, shmem_bytes, stream,
 				       &overlap,    1};
 	void *parameters[] = {(void *)args};
 
 	if (build->overlap && kernel != KERNEL_LOCAL)
 		return driver.cuLaunchKernelEx(&config, build->functions[kernel], parameters, NULL);
 	return driver.cuLaunchKernel(build->functions[kernel], blocks, 1, 1, config.blockDimX,
-				     block_coops, 1, SHMEM_BYTES, stream, parameters, NULL);
+				     block_coops, 1, shmem_bytes, stream, parameters, NULL);
 }
 
 int gpu_launch(struct device *d, const struct kernel_args *args, void *stream)
@@ -163,10 +166,10 @@ int gpu_put(struct device *d, const struct put_args *args, uint32_t blocks, void
 			     "launch a kernel");
 }
 
-int gpu_echo(struct device *d, uint32_t own)
+int gpu_echo(struct device *d, uint32_t count, uint32_t own)
 {
 	struct gpu *g = context_enter(d);
-	void *parameters[] = {&g->windows, &g->window_bytes, &g->window_count, &own};
+	void *parameters[] = {&g->windows, &g->window_bytes, &count, &own};
 	CUresult r = driver.cuLaunchKernel(g->echo, 1, 1, 1, 1, 1, 1, 0, NULL, parameters, NULL);
 
 	if (!r)

@@ -70,12 +70,14 @@ static bool is_overdue(const struct snapshot *s, const struct peer_health *peer)
 {
 	bool has_gone = peer->vain_ticks >= VAIN_TICKS;
 	bool long_silent = peer_silence_ns(peer) >= s->timeout_ns + s->timeout_ns / 8;
-	bool deadlocked = is_in_cycle(s, peer) && peer->waited_ns >= s->timeout_ns;
+	/* Ranks that are on their way to a new view wait for each other too. */
+	bool deadlocked = is_in_cycle(s, peer) &&
+			  MIN(peer->waited_ns, s->now_ns - s->changed_ns) >= s->timeout_ns;
 
 	return has_gone || long_silent || deadlocked || unexcused_ns(s, peer) >= s->timeout_ns;
 }
 
-static struct fault wait_fault(const struct snapshot *s, const struct peer_health *peer)
+struct fault blame_peer(const struct snapshot *s, const struct peer_health *peer)
 {
 	struct fault fault = {
 		.detail.wait.timeout_ms = (uint32_t)(s->timeout_ns / NS_PER_MS),
@@ -114,7 +116,7 @@ struct fault blame_waits(const struct snapshot *s)
 		guilty = &s->self;
 	if (!guilty)
 		return (struct fault){.code = FAULT_NONE};
-	return wait_fault(s, guilty);
+	return blame_peer(s, guilty);
 }
 
 struct fault blame_write(const struct snapshot *s, const struct failed_write *write)
@@ -143,4 +145,33 @@ enum remedy blame_remedy(const struct snapshot *s, const struct fault *fault)
 	if (fault->culprit == s->self.rank)
 		return REMEDY_FAIL_GROUP;
 	return REMEDY_MASK_PEER;
+}
+
+/* The fewer ranks it can go on with, the sooner it goes. Then the doubted, and the highest. */
+static uint64_t claim_to_stay(struct heartbeat h, uint32_t rank)
+{
+	const uint64_t doubts =
+		(h.beat & (HEARTBEAT_SHUNNED | HEARTBEAT_YIELDS)) / HEARTBEAT_SHUNNED;
+
+	return (4 * (uint64_t)h.members - doubts) * FERRY_MAX_RANKS - rank;
+}
+
+struct peer_health *blame_discord(const struct snapshot *s, struct heartbeat own)
+{
+	uint64_t least = claim_to_stay(own, s->self.rank);
+	struct peer_health *loser = NULL;
+
+	for_each_peer (peer, s) {
+		const struct heartbeat h = peer->heartbeat;
+
+		/* It may yet turn out to be the cause of the others' difference. */
+		if (peer->has_come && !(h.beat & HEARTBEAT_PLEDGES))
+			return NULL;
+		if (peer->has_come && h.digest != own.digest &&
+		    claim_to_stay(h, peer->rank) < least) {
+			least = claim_to_stay(h, peer->rank);
+			loser = peer;
+		}
+	}
+	return loser;
 }

@@ -11,7 +11,7 @@
 
 #include "proto/host_ctrl.h"
 
-/* A rank whose heartbeat this one can hear: by a net link, or in a window that both map. */
+/* A rank whose heartbeat this one can hear: by a link, or in a window that both map. */
 struct peer_health {
 	uint32_t rank, link;
 	const struct host_ctrl *ctrl; /* NULL if it is heard by its link */
@@ -29,11 +29,17 @@ struct peer_health {
 	uint64_t waited_ns;
 	enum fault_code waited_for;
 
-	bool excludes; /* it masked this rank before this one masked it */
+	/* With masks. */
+	bool is_vacant;
+	bool is_member;	 /* of the view, or since a reset a candidate for the next */
+	bool is_new;	 /* the two have never been in a view together */
+	bool was_masked; /* as the reset began */
+	bool has_come;	 /* to the vote that is open */
+	bool is_accused; /* by another rank */
+	bool excludes;	 /* it masked this rank before this one masked it */
 
-	/* Of a rank whose window is mapped. */
-	uint64_t progress[CHANNELS], lags_since_ns;
-	bool ended;
+	uint64_t progress[CHANNELS], lags_since_ns; /* of a local peer */
+	bool ended;	     /* as a rank of its node has seen, or by its farewell */
 	uint32_t vain_ticks; /* since then, in which a wait for it went on */
 	uint64_t vain_ns;    /* that wait, at the last of them */
 };
@@ -42,6 +48,7 @@ struct snapshot {
 	uint32_t nodes;
 	bool masks;
 	uint64_t now_ns, timeout_ns;
+	uint64_t changed_ns;	 /* the membership, last */
 	struct peer_health self; /* as its own NICs return it */
 	struct peer_health *peers;
 	uint32_t peer_count;
@@ -61,6 +68,9 @@ uint32_t blame_peer_depth(const struct snapshot *s, const struct peer_health *pe
 
 /* The same for this rank, for its next heartbeat. */
 uint32_t blame_own_depth(const struct snapshot *s);
+
+/* What to say of a peer that this rank gives up. */
+struct fault blame_peer(const struct snapshot *s, const struct peer_health *peer);
 
 /* A wait that has lasted too long. The fault's code is FAULT_NONE if there is none. */
 struct fault blame_waits(const struct snapshot *s);
@@ -83,5 +93,11 @@ enum remedy {
 
 /* For a fault of blame_waits(). With masks the group goes on, unless no one peer is at fault. */
 enum remedy blame_remedy(const struct snapshot *s, const struct fault *fault);
+
+/*
+ * Ranks that all answer may pledge different views, as when two of them have parted. Of the members
+ * whose pledge is not `own`, this is the one that is to go; or NULL if that is for others to do.
+ */
+struct peer_health *blame_discord(const struct snapshot *s, struct heartbeat own);
 
 #endif

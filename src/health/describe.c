@@ -42,6 +42,7 @@ static const char *const cause_names[CAUSES] = {
 	[CAUSE_LATE] = "is running, but late",
 	[CAUSE_SILENT] = "does not answer",
 	[CAUSE_DEAF] = "hears nothing on its NIC",
+	[CAUSE_PARTED] = "has parted from another rank",
 	[CAUSE_ENDED] = "has died, or has destroyed its group",
 	[CAUSE_CYCLE] = "waits too, as when ranks make different calls or a write is lost",
 };
@@ -117,11 +118,13 @@ int bad_put_describe(enum fault_code code, uint64_t value, uint64_t bytes, uint3
 			 code == FAULT_SOURCE ? "source" : "target", bytes, value);
 }
 
-int exclusion_describe(const struct health_opts *o, uint32_t excluders)
+int exclusion_describe(const struct health_opts *o, bool is_asked, uint32_t excluders)
 {
 	char rank[RANK_TEXT_BYTES];
 
-	if (excluders)
+	if (is_asked)
+		error_text("has masked itself");
+	else if (excluders)
 		error_text("has been masked by %u of its peers", excluders);
 	else
 		error_text("%s", cause_names[CAUSE_DEAF]);

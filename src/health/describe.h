@@ -24,7 +24,7 @@ bool fault_is_valid(const struct health_opts *o, const struct fault *fault);
 
 /* The rest set the last error, and return its code. */
 int fault_describe(const struct health_opts *o, const struct fault *fault);
-int exclusion_describe(const struct health_opts *o, uint32_t excluders);
+int exclusion_describe(const struct health_opts *o, bool is_asked, uint32_t excluders);
 int bad_id_describe(uint32_t token, int64_t id, uint32_t experts);
 int bad_route_describe(enum fault_code code);
 int bad_put_describe(enum fault_code code, uint64_t value, uint64_t bytes, uint32_t ranks);

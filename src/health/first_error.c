@@ -94,7 +94,8 @@ int health_check_exclusion(const struct health *h)
 {
 	if (!__atomic_load_n(&h->ctrl->excluded, __ATOMIC_ACQUIRE))
 		return 0;
-	return exclusion_describe(&h->o, __atomic_load_n(&h->excluders, __ATOMIC_RELAXED));
+	return exclusion_describe(&h->o, has_masked(h->ctrl, h->o.map->rank),
+				  __atomic_load_n(&h->excluders, __ATOMIC_RELAXED));
 }
 
 int health_check(struct health *h)

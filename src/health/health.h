@@ -6,7 +6,7 @@
 #ifndef FERRY_HEALTH_HEALTH_H
 #define FERRY_HEALTH_HEALTH_H
 
-#include "plan/rank_map.h"
+#include "plan/tables.h"
 #include "proto/host_info.h"
 #include "proxy/proxy.h"
 #include "util/log.h"
@@ -15,13 +15,15 @@
 struct health_opts {
 	const struct log *log;
 	const struct rank_map *map;
-	const struct host_info *hosts; /* [ranks] */
-	struct proxy *proxy;	       /* NULL if there are no rails */
+	const struct window_plan *plan;
+	uint64_t group_id;
+	struct host_info *hosts; /* [ranks] */
+	struct rank_set present; /* the ranks that it starts with */
+	struct proxy *proxy;	 /* NULL if there are no rails */
 	uint32_t rails;
-	char *host_windows; /* of the p2p domain */
-	uint64_t host_window_bytes;
+	char *host_windows; /* of the node */
 	uint32_t timeout_ms;
-	bool traps;
+	bool traps, joins;
 };
 
 struct health {
@@ -57,13 +59,26 @@ int health_check(struct health *h);
 /* The rank at fault in a failure or an exclusion; else -1. */
 int32_t health_culprit(struct health *h);
 
-/*
- * Begins a clear of the masks, with no launch under way. A `patient` one gives a masked rank a
- * whole deadline too, if that answers, and ends without waiting for a launch to ask.
- */
-void health_clear_masks(struct health *h, bool patient);
+/* ---- With masks ---- */
 
-/* Whether a rank is masked, given that a clear lifts the masks as it begins. */
-bool health_is_masked(struct health *h, uint32_t rank);
+/*
+ * Lifts them, with no launch under way. A `patient` reset gives a masked rank a whole deadline too,
+ * if that answers.
+ */
+void health_reset(struct health *h, bool patient);
+
+/* What this rank knows of another's process. */
+struct tenant {
+	bool is_linked, has_ended;
+	bool is_given_up; /* it is masked, and not just yet to have its first call */
+	bool is_in_view, is_clearing;
+};
+
+struct tenant health_tenant(struct health *h, uint32_t rank);
+
+/* Between these two, nothing here looks at a rank's windows or links. It stays masked after them.
+ */
+void health_unlink(struct health *h, uint32_t rank, const struct host_info *next);
+void health_link(struct health *h, uint32_t rank);
 
 #endif

@@ -8,9 +8,31 @@
 #include "health/watchdog.h"
 #include "util/error.h"
 
-static bool is_masked(const struct watchdog *w, const struct peer_health *peer)
+/* The kernels may have the caller's mask on its way. */
+static void mask_raise(const struct watchdog *w, const struct peer_health *peer, enum mask mask)
 {
-	return mask_load(w->health->ctrl, peer->rank) != MASK_NONE;
+	uint64_t *word = &peer_state_of(w->health->ctrl, peer->rank)->masked;
+	uint64_t was = __atomic_load_n(word, __ATOMIC_RELAXED);
+
+	while (was < mask && !__atomic_compare_exchange_n(word, &was, mask, true, __ATOMIC_RELEASE,
+							  __ATOMIC_RELAXED))
+		;
+}
+
+/* The halt comes first: no launch may begin in a view whose rank the caller sees masked. */
+void peer_mask_quietly(struct watchdog *w, struct peer_health *peer)
+{
+	if (peer->is_member)
+		view_halt_now(w);
+	mask_raise(w, peer, MASK_FOUND);
+}
+
+/* A caller that only watches the masks must learn of a lost call too. */
+void accused_show(struct watchdog *w)
+{
+	for_each_peer (peer, &w->seen)
+		if (peer->is_accused)
+			mask_raise(w, peer, MASK_TOLD);
 }
 
 static uint32_t excluders_count(const struct watchdog *w)
@@ -46,21 +68,22 @@ void self_exclude(struct watchdog *w)
 
 	if (__atomic_load_n(&h->ctrl->excluded, __ATOMIC_RELAXED))
 		return;
+	view_halt_now(w);
+	w->membership.yields = true;
 	w->heartbeat.beat |= HEARTBEAT_OUT;
 	heartbeat_store(&h->ctrl->heartbeat, w->heartbeat);
 	__atomic_store_n(&h->excluders, excluders_count(w), __ATOMIC_RELAXED);
 	lapse_count(h);
 	__atomic_store_n(&h->ctrl->excluded, 1, __ATOMIC_RELEASE);
-	exclusion_describe(&h->o, h->excluders);
+	health_check_exclusion(h);
 	log_error(h->o.log, false, ferry_last_error());
 	for_each_peer (peer, &w->seen)
-		if (!is_masked(w, peer))
-			mask_store(h->ctrl, peer->rank, MASK_FOUND);
+		mask_raise(w, peer, MASK_FOUND);
 }
 
 void self_exclude_if_outnumbered(struct watchdog *w)
 {
-	if (is_outnumbered(w, NULL))
+	if (is_outnumbered(w, NULL) || is_masked(w, &w->seen.self))
 		self_exclude(w);
 }
 
@@ -77,7 +100,7 @@ void peer_mask(struct watchdog *w, struct peer_health *peer, const struct fault 
 		return;
 	}
 	lapse_count(h);
-	mask_store(h->ctrl, peer->rank, MASK_FOUND);
+	peer_mask_quietly(w, peer);
 	if (fault)
 		fault_describe(&h->o, fault);
 	else if (peer->heartbeat.beat & HEARTBEAT_OUT)

@@ -38,6 +38,8 @@ static void peer_hear(struct watchdog *w, struct peer_health *peer, uint64_t tic
 {
 	uint32_t depth;
 
+	if (peer->is_vacant)
+		return;
 	/* Before its last heartbeat and its first error are read, which may say why. */
 	if (peer->ctrl && heartbeat_ticks(peer->heartbeat) && !peer->ended)
 		peer->ended = presence_has_ended(peer->ctrl);
@@ -47,6 +49,8 @@ static void peer_hear(struct watchdog *w, struct peer_health *peer, uint64_t tic
 		if (peer->rails[rail].heard_ns < peer->rails[peer->worst_rail].heard_ns)
 			peer->worst_rail = rail;
 	}
+	if (peer->heartbeat.beat & HEARTBEAT_LEFT)
+		peer->ended = true;
 	depth = heartbeat_depth(peer->heartbeat);
 	if (depth && depth < HEARTBEAT_DEPTH)
 		peer->excused_ns = MAX(peer->excused_ns, peer->rails[peer->worst_rail].heard_ns);
@@ -60,17 +64,18 @@ void heartbeats_hear(struct watchdog *w, uint64_t tick_ns)
 }
 
 /* A remote rank's header and tokens come by way of its forwarder, so that is whom a wait needs. */
-static uint32_t supplier_of(const struct rank_map *map, uint32_t rank, enum fault_code code)
+static uint32_t supplier_of(const struct health *h, uint32_t rank, enum fault_code code)
 {
-	const struct rank_place place = map->places[rank];
+	const struct rank_map *map = h->o.map;
+	const struct rank_place place = (map->masks ? latest_tables(h).places : map->places)[rank];
 	const bool relayed = code == FAULT_WAIT_HEADER || code == FAULT_WAIT_ROWS;
 
 	if (relayed && place.node != map->node && place.forwarder != map->local_rank)
-		return map->p2p_members[place.forwarder];
+		return local_members_of(map)[place.forwarder];
 	return rank;
 }
 
-static void wait_note(struct peer_health *peer, uint64_t ns, enum fault_code code)
+void wait_note(struct peer_health *peer, uint64_t ns, enum fault_code code)
 {
 	if (ns <= peer->waited_ns)
 		return;
@@ -109,7 +114,7 @@ uint64_t waits_read(struct watchdog *w)
 						__ATOMIC_RELAXED);
 
 		if (wait)
-			wait_note(peer_of(w, supplier_of(map, rank, wait_unpack_code(wait))),
+			wait_note(peer_of(w, supplier_of(w->health, rank, wait_unpack_code(wait))),
 				  wait_unpack_ns(wait), wait_unpack_code(wait));
 	}
 	puts_observe(w);

@@ -60,12 +60,12 @@ void status_publish(const struct watchdog *w)
 	s.format = STATUS_FORMAT;
 	s.rank = h->o.map->rank;
 	s.ranks = h->o.map->ranks;
-	s.group = h->o.hosts[0].nonce;
+	s.group = h->o.group_id;
 	s.tick_ns = w->seen.now_ns;
 	for (uint32_t i = 0; i < CHANNELS; i++)
 		s.step += __atomic_load_n(&h->ctrl->progress[i], __ATOMIC_RELAXED) / SEQ_PER_CALL;
 	for_each_peer (peer, &w->seen)
-		if (mask_load(h->ctrl, peer->rank) != MASK_NONE)
+		if (!peer->is_vacant && mask_load(h->ctrl, peer->rank) != MASK_NONE)
 			s.masked[peer->rank / 64] |= UINT64_C(1) << peer->rank % 64;
 	s.lapses = __atomic_load_n(&h->lapses, __ATOMIC_RELAXED);
 	s.wire_bytes = wire.bytes;

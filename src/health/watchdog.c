@@ -11,7 +11,9 @@ enum {
 	TICKS = 64, /* in a deadline: a cycle of waits takes up to half as many to show */
 	SHORTEST_TICK_MS = 2,
 	LONGEST_TICK_MS = 100,
-	ASKING_MS = 100, /* at most, before a wait makes the rank ask for heartbeats */
+	MASKS_TICK_MS = 20, /* the longest where a loss is to cost little */
+	HURRY_MS = 1000,    /* of the shortest ticks, after a change of the membership */
+	ASKING_MS = 100,    /* at most, before a wait makes the rank ask for heartbeats */
 	SUSPECT_MS = 5000,
 };
 
@@ -51,11 +53,13 @@ static void write_failed(struct watchdog *w, uint32_t link, uint32_t rail, int e
 		.rail = (uint8_t)rail,
 	};
 
-	/* With masks it does not matter whose fault it was: the two part. */
-	if (w->seen.masks)
+	/* With masks the two part. If the target still answers the others, this rank goes. */
+	if (w->seen.masks && is_candidate(w, &w->peers[link]) && !w->peers[link].ended) {
+		w->membership.yields = true;
 		peer_mask(w, &w->peers[link], &fault);
-	else if (w->write.fault.code == FAULT_NONE)
+	} else if (!w->seen.masks && w->write.fault.code == FAULT_NONE) {
 		w->write = (struct failed_write){fault, .since_ns = w->seen.now_ns};
+	}
 }
 
 static void writes_judge(struct watchdog *w)
@@ -81,18 +85,6 @@ static void writes_judge(struct watchdog *w)
 		health_fail(w->health, fault);
 }
 
-/*
- * A peer that has masked this rank is masked in turn. The caller's own masks leave fewer ranks too.
- */
-static void masks_answer(struct watchdog *w)
-{
-	for_each_peer (peer, &w->seen)
-		if (peer->heartbeat.beat & HEARTBEAT_MASKED &&
-		    !heartbeat_is_joining(peer->heartbeat))
-			peer_mask(w, peer, NULL);
-	self_exclude_if_outnumbered(w);
-}
-
 /* The deadline may be minutes away. */
 static void silences_warn(const struct watchdog *w)
 {
@@ -108,7 +100,12 @@ static void silences_warn(const struct watchdog *w)
 
 static void mask_or_fail(struct watchdog *w, const struct fault *fault)
 {
-	switch (blame_remedy(&w->seen, fault)) {
+	enum remedy remedy = blame_remedy(&w->seen, fault);
+
+	/* A vote is no wait for this rank's own work, nor can its ranks differ in their calls. */
+	if (is_set(w, HEARTBEAT_VOTES) && remedy == REMEDY_FAIL_GROUP)
+		remedy = REMEDY_MASK_PEER;
+	switch (remedy) {
 	case REMEDY_FAIL_GROUP:
 		health_fail(w->health, *fault);
 		break;
@@ -122,25 +119,27 @@ static void mask_or_fail(struct watchdog *w, const struct fault *fault)
 }
 
 /* This and the next return the bits of the rank's next heartbeat. */
-static uint64_t waits_judge(struct watchdog *w)
+static uint64_t waits_judge(struct watchdog *w, uint64_t tick_ns)
 {
 	struct snapshot *seen = &w->seen;
-	const uint64_t longest_ns = waits_read(w);
-	uint64_t bits = 0;
+	uint64_t longest_ns = waits_read(w), bits = 0;
 	struct fault fault;
 
 	writes_judge(w);
+	local_peers_observe(w);
+	if (seen->masks)
+		longest_ns = members_await(w, longest_ns, tick_ns);
 	if (w->write.fault.code != FAULT_NONE ||
 	    longest_ns >= MIN(seen->timeout_ns / 16, ASKING_MS * NS_PER_MS)) {
 		bits = HEARTBEAT_ASKS;
 		w->asking_ns = seen->now_ns;
 	}
-	local_peers_observe(w);
-	if (seen->masks)
-		masks_answer(w);
 	silences_warn(w);
-	if (blame_own_depth(seen))
+	if (blame_own_depth(seen) || is_set(w, HEARTBEAT_VOTES))
 		seen->self.excused_ns = seen->now_ns;
+	/* A reset has its own limits, and does not count as part of a cycle. */
+	if (is_set(w, HEARTBEAT_RESETS))
+		return bits | is_set(w, HEARTBEAT_VOTES);
 	fault = blame_waits(seen);
 	/* A failed write knows more of the cause than the waits that follow from it. */
 	if (fault.code != FAULT_NONE && w->write.fault.code == FAULT_NONE)
@@ -148,27 +147,34 @@ static uint64_t waits_judge(struct watchdog *w)
 	return bits | blame_own_depth(seen);
 }
 
-static uint64_t watchdog_judge(struct watchdog *w)
+static uint64_t watchdog_judge(struct watchdog *w, uint64_t tick_ns)
 {
-	const uint64_t depth_one = 1;
-	uint64_t bits = 0;
+	uint64_t bits;
 
-	if (health_first_error(w->health))
-		return w->seen.masks ? HEARTBEAT_MASKED | HEARTBEAT_OUT : 0;
-	if (!heartbeat_is_joining(w->heartbeat))
-		bits = waits_judge(w);
-	else if (rejoin_tick(w))
-		bits = HEARTBEAT_ASKS | depth_one;
+	if (!w->seen.masks) {
+		errors_hear(w);
+		return health_first_error(w->health) ? 0 : waits_judge(w, tick_ns);
+	}
+	if (health_first_error(w->health)) {
+		view_halt_now(w);
+		return HEARTBEAT_MASKED | HEARTBEAT_OUT | HEARTBEAT_STALE;
+	}
+	vote_open(w);
+	news_hear(w);
+	bits = waits_judge(w, tick_ns);
+	if (is_set(w, HEARTBEAT_VOTES))
+		vote_tick(w, tick_ns);
+	accusation_make(w);
 	if (health_check_exclusion(w->health))
 		bits |= HEARTBEAT_OUT;
-	return bits;
+	return bits | w->membership.bits;
 }
 
 /* A rank that was itself stopped has heard nothing, and must give the others their time again. */
 static void watchdog_resume(struct watchdog *w)
 {
 	w->write.since_ns = w->seen.now_ns;
-	w->rejoin.asked_ns = 0;
+	w->membership.asked_ns = w->seen.now_ns;
 	w->seen.self.excused_ns = w->seen.now_ns;
 	for_each_peer (peer, &w->seen)
 		peer->excused_ns = w->seen.now_ns;
@@ -184,9 +190,7 @@ static void watchdog_tick(struct watchdog *w, uint64_t slept_ns)
 		tick_ns = slept_ns;
 	}
 	heartbeats_hear(w, tick_ns);
-	if (!w->seen.masks)
-		errors_hear(w);
-	bits = watchdog_judge(w);
+	bits = watchdog_judge(w, tick_ns);
 	w->heartbeat.beat = (heartbeat_ticks(w->heartbeat) + 1) * HEARTBEAT_TICK | bits;
 	heartbeat_store(&w->health->ctrl->heartbeat, w->heartbeat);
 	status_publish(w);
@@ -195,9 +199,10 @@ static void watchdog_tick(struct watchdog *w, uint64_t slept_ns)
 static uint64_t sleep_ns(const struct watchdog *w)
 {
 	uint64_t ms = MIN(w->seen.timeout_ns / TICKS / NS_PER_MS, LONGEST_TICK_MS);
-	bool launch_waits = heartbeat_is_joining(w->heartbeat) && w->rejoin.asked_ns;
 
-	if (ms < SHORTEST_TICK_MS || launch_waits)
+	if (w->seen.masks)
+		ms = MIN(ms, MASKS_TICK_MS);
+	if (ms < SHORTEST_TICK_MS || w->seen.now_ns < w->seen.changed_ns + HURRY_MS * NS_PER_MS)
 		ms = SHORTEST_TICK_MS;
 	return ms * NS_PER_MS;
 }
@@ -223,9 +228,9 @@ static void *watchdog_run(void *arg)
 	return NULL;
 }
 
-static struct host_ctrl *ctrl_of(const struct health_opts *o, uint32_t p2p_rank)
+static struct host_ctrl *ctrl_of(const struct health_opts *o, uint32_t local_rank)
 {
-	return (struct host_ctrl *)(o->host_windows + p2p_rank * o->host_window_bytes);
+	return (struct host_ctrl *)(o->host_windows + local_rank * o->plan->host.bytes);
 }
 
 static void peer_add(struct watchdog *w, struct peer_health peer)
@@ -248,27 +253,30 @@ static void peers_list(struct watchdog *w, const struct health_opts *o)
 	};
 	for (uint32_t link = 0; link < map->endpoint_links; link++)
 		peer_add(w, (struct peer_health){.rank = map->peers[link], .link = link});
-	for (uint32_t i = 0; i < map->p2p_ranks; i++)
-		if (i != map->p2p_rank)
-			peer_add(w, (struct peer_health){.rank = map->p2p_members[i],
+	for (uint32_t i = 0; i < map->local_ranks; i++)
+		if (i != map->local_rank)
+			peer_add(w, (struct peer_health){.rank = local_members_of(map)[i],
 							 .ctrl = ctrl_of(o, i)});
 }
 
 int health_open(struct health *h, const struct health_opts *opts)
 {
-	const size_t peers = opts->map->endpoint_links + opts->map->p2p_ranks;
+	const size_t peers = opts->map->endpoint_links + opts->map->local_ranks;
 	struct watchdog *w = calloc(1, sizeof(*w) + peers * sizeof(*w->peers));
 	int err;
 
 	if (!w)
 		return error_memory();
-	*h = (struct health){.o = *opts, .ctrl = ctrl_of(opts, opts->map->p2p_rank), .watchdog = w};
+	*h = (struct health){
+		.o = *opts, .ctrl = ctrl_of(opts, opts->map->local_rank), .watchdog = w};
 	pthread_mutex_init(&h->error_lock, NULL);
 	w->health = h;
 	w->status_file = status_open();
 	pthread_mutex_init(&w->lock, NULL);
 	thread_condition_init(&w->changed);
 	peers_list(w, opts);
+	if (opts->map->masks)
+		membership_open(w);
 	presence_init(h->ctrl);
 	err = thread_start(&w->thread, "ferry-watch", NULL, watchdog_run, w);
 	if (err)

@@ -31,21 +31,29 @@ enum coop_state {
 	HAS_AGREED = 64,   /* all ranks try the same */
 	HAS_HEADERS = 128, /* of all ranks */
 	HAS_FIRSTS = 256,  /* and their first chunks */
-	CREDITED = 512,	   /* times 1 + this call's rounds that everyone has consumed */
+	REDOES = 512,	   /* its launch has halted, and it now does all the work alone */
+	CREDITED = 1024,   /* times 1 + this call's rounds that everyone has consumed */
 };
 
 /* Each thread has its own copy, and all copies are equal. */
 struct coop {
 	const struct kernel_args *args;
 	struct shmem *shmem;
-	bool stages;	/* it has a combine with local peers, or may */
-	bool stamps;	/* its rank is to try a stamped call */
-	uint32_t state; /* enum coop_state, in one register */
+	bool stages;	    /* it has a combine with local peers, or may */
+	bool stamps;	    /* its rank is to try a stamped call */
+	uint32_t state;	    /* enum coop_state, in one register */
+	uint32_t inherited; /* 1 + the seat whose node sum it is making for another rank, or 0 */
 };
 
 DEV_INLINE const struct transport *transport_of(const struct coop *coop)
 {
 	return &coop->args->transport;
+}
+
+/* What the coop runs of its call. A new view has nothing of what was sent in the last. */
+DEV_INLINE uint32_t halves_of(const struct coop *coop)
+{
+	return coop->args->call.halves | (IN_MASKED(coop->state & REDOES) ? HALF_SEND : 0);
 }
 
 /* Whether the launch's coops each count and plan a new route in their own shared memory. */

@@ -20,6 +20,12 @@ DEV_INLINE uint64_t counters_clock(const struct dev_comm *comm)
 	return thread_keeps_counters(comm) ? COUNTERS_EPOCH + clock_ns() : 0;
 }
 
+/* One that has only halted goes on. */
+DEV_INLINE bool has_failed(const struct kernel_args *args)
+{
+	return load_relaxed_gpu(&own_channel(&args->transport)->exited) & EXITED_FAILED;
+}
+
 /* For the coop that starts first. New weights that went first are part of their combine. */
 DEV_INLINE void counters_begin(const struct kernel_args *args)
 {
@@ -28,7 +34,7 @@ DEV_INLINE void counters_begin(const struct kernel_args *args)
 	uint64_t began = counters_clock(comm);
 	bool ends_call = args->call.halves & HALF_COMPLETE && kind_of(args) != CALL_WEIGHTS;
 
-	if (!thread_keeps_counters(comm) || load_relaxed_gpu(&own_control(comm)->failed))
+	if (!thread_keeps_counters(comm) || has_failed(args))
 		return;
 	store_after_reads_sys(&comm->counters->began, began);
 	store_after_reads_sys(&comm->counters->longest_wait_ns, 0);

@@ -55,11 +55,9 @@ DEV_INLINE bool span_has_node(const struct dev_comm *comm, struct node_span span
 	       span.end - span.first;
 }
 
-/* One thread: the header for a node, or NULL if that is masked. With masks, a node is a rank. */
+/* One thread. */
 DEV_INLINE struct header *header_for(const struct transport *t, uint32_t node)
 {
-	if (node != t->comm.node && is_masked(&t->comm, node))
-		return NULL;
 	return (struct header *)buffer_for_node(t, node, SEND_BUFFER);
 }
 
@@ -192,46 +190,17 @@ DEV_INLINE uint32_t scope_rank(const struct dev_comm *comm, uint32_t nth)
 	return rank_in_node(comm, from, 0);
 }
 
-/*
- * The host refuses an excluded rank's calls, but cannot refuse a replay. That must not judge its
- * peers' headers, which may be those of any call that it missed. So it masks them all first.
- */
-DEV_NOINLINE void peers_mask_if_excluded(const struct dev_comm *comm)
-{
-	if (!coop_any(is_first_thread() && exclusion_take_up(comm)))
-		return;
-	coop_for (rank, comm->ranks)
-		if (rank != comm->rank)
-			store_release_gpu(&comm->masks[rank], 1);
-	coop_sync();
-}
-
 /* Waits for every header before any is judged, so that every rank can find the same difference. */
 DEV_INLINE bool headers_await(struct coop *coop, enum header_scope scope)
 {
 	const struct dev_comm *comm = comm_of(coop->args);
 	bool ok = true;
 
-	if (IN_FULL(comm->masks) && scope == HEADERS_OF_ALL)
-		peers_mask_if_excluded(comm);
 	if (scope == HEADERS_OF_ALL)
 		headers_gather(coop, false);
 	coop_for (i, scope_ranks(comm, scope))
 		ok = ok && header_wait(coop, scope_rank(comm, i));
-	if (!coop_all(ok))
-		return false;
-	if (IN_FULL(comm->masks)) {
-		coop_for (rank, comm->ranks)
-			coop->shmem->absent[rank] = is_masked(comm, rank);
-		coop_sync();
-	}
-	return true;
-}
-
-/* After headers_await(): whether a source is masked, and so has no header. */
-DEV_INLINE bool is_absent(const struct coop *coop, uint32_t source)
-{
-	return IN_FULL(comm_of(coop->args)->masks) && coop->shmem->absent[source];
+	return coop_all(ok);
 }
 
 /* One thread: fails the group if a source's header describes another call than this rank's. */
@@ -264,7 +233,7 @@ DEV_INLINE bool headers_check(const struct coop *coop, enum header_scope scope)
 	coop_for_from_last (i, scope_ranks(comm, scope)) {
 		uint32_t source = scope_rank(comm, i);
 
-		if (!is_absent(coop, source) && !header_check(coop, source))
+		if (!is_masked(comm, source) && !header_check(coop, source))
 			ok = false;
 	}
 	return ok;

@@ -15,13 +15,14 @@
 #include "kernel/dispatch/stamped.h"
 #include "kernel/dispatch/tally.h"
 #include "kernel/launch.h"
+#include "kernel/masks.h"
 
-/* `stamps` is a constant, so other calls jump over none of that code. */
-DEV_INLINE void dispatch_run(const struct kernel_args *args, struct shmem *shmem,
-			     struct coop_place place, bool stamps)
+/* `stamps` is a constant, so other calls jump over none of that code. True to run it again. */
+DEV_INLINE bool dispatch_pass(const struct kernel_args *args, struct shmem *shmem,
+			      struct coop_place place, bool stamps, bool redoes)
 {
-	struct coop coop = coop_of(args, shmem, false, stamps);
-	const bool counts = stamps || (makes_own_route(args) && args->call.halves & HALF_SEND);
+	struct coop coop = coop_of(args, shmem, false, stamps, redoes);
+	const bool counts = stamps || (makes_own_route(args) && halves_of(&coop) & HALF_SEND);
 	struct ids_in_flight ids = {{0}};
 	bool has_credits;
 
@@ -29,40 +30,52 @@ DEV_INLINE void dispatch_run(const struct kernel_args *args, struct shmem *shmem
 		stamped_dispatch_begin(&coop);
 	if (counts)
 		own_tile_clear(&coop);
-	launch_begin(args, place);
+	if (!redoes)
+		launch_begin(args, place);
 	if (counts)
 		ids = own_ids_load(args);
 	has_credits = coop_load(&coop);
 	if (counts)
 		own_tile_fill(&coop, ids);
 	if (coop_begin(&coop, has_credits)) {
-		if (stamps && stamped_dispatch(&coop, place)) {
-			coop_end(&coop, 0, 0);
-			return;
-		}
+		if (stamps && stamped_dispatch(&coop, place))
+			return coop_end(&coop, 0, 0);
 		dispatch_items_run(&coop);
 	}
-	coop_end(&coop, call_chunks(&coop), 0);
+	return coop_end(&coop, call_chunks(&coop), 0);
+}
+
+DEV_INLINE void dispatch_run(const struct kernel_args *args, struct shmem *shmem,
+			     struct coop_place place, bool stamps)
+{
+	for (bool redoes = false; dispatch_pass(args, shmem, place, stamps, redoes);)
+		redoes = true;
+}
+
+DEV_INLINE bool combine_pass(const struct kernel_args *args, struct shmem *shmem,
+			     struct coop_place place, bool stamps, bool redoes)
+{
+	struct coop coop = coop_of(args, shmem, true, stamps, redoes);
+	uint32_t chunks;
+
+	if (!redoes)
+		launch_begin(args, place);
+	if (stamps)
+		box_sums_begin(&coop);
+	if (coop_begin(&coop, coop_load(&coop))) {
+		if (stamps && stamped_combine(&coop, place))
+			return coop_end(&coop, 0, 0);
+		combine_items_run(&coop);
+	}
+	chunks = is_direct(&coop) ? 0 : call_chunks(&coop);
+	return coop_end(&coop, combine_buffered_chunks(args, chunks), combine_steps(args, chunks));
 }
 
 DEV_INLINE void combine_run(const struct kernel_args *args, struct shmem *shmem,
 			    struct coop_place place, bool stamps)
 {
-	struct coop coop = coop_of(args, shmem, true, stamps);
-	uint32_t chunks;
-
-	launch_begin(args, place);
-	if (stamps)
-		box_sums_begin(&coop);
-	if (coop_begin(&coop, coop_load(&coop))) {
-		if (stamps && stamped_combine(&coop, place)) {
-			coop_end(&coop, 0, 0);
-			return;
-		}
-		combine_items_run(&coop);
-	}
-	chunks = is_direct(&coop) ? 0 : call_chunks(&coop);
-	coop_end(&coop, combine_buffered_chunks(args, chunks), combine_steps(args, chunks));
+	for (bool redoes = false; combine_pass(args, shmem, place, stamps, redoes);)
+		redoes = true;
 }
 
 /*
@@ -72,7 +85,7 @@ DEV_INLINE void combine_run(const struct kernel_args *args, struct shmem *shmem,
 DEV_INLINE void lone_run(const struct kernel_args *args, struct shmem *shmem,
 			 struct coop_place place, bool combines)
 {
-	struct coop coop = coop_of(args, shmem, false, false);
+	struct coop coop = coop_of(args, shmem, false, false, false);
 
 	if (!combines)
 		own_tile_clear(&coop);
@@ -101,7 +114,7 @@ DEV_INLINE void local_run(const struct kernel_args *args, struct shmem *shmem, u
 	else if (kind_of(args) == CALL_MASK_RESET)
 		masks_reset(comm_of(args));
 	else
-		rejoin(&args->transport);
+		view_mend(comm_of(args), shmem, true);
 }
 
 #endif

@@ -6,20 +6,27 @@
 #include "kernel/combine/lend.h"
 #include "kernel/counters.h"
 #include "kernel/header.h"
-#include "kernel/masks.h"
-#include "kernel/spoil.h"
+#include "kernel/mend.h"
 
 /*
  * Waits for the launch before this one. A replay makes no host call, and reads host memory only in
- * a long wait, so one coop meanwhile makes sure that the host has not failed the group.
+ * a long wait, so one coop meanwhile makes sure that the host has not failed the group, nor
+ * found its view stale.
  */
 DEV_INLINE void launch_begin(const struct kernel_args *args, struct coop_place place)
 {
 	const struct dev_comm *comm = comm_of(args);
 	const bool aborted =
 		place.last && is_first_thread() && load_acquire_sys(&own_host_ctrl(comm)->abort);
+	uint64_t halt_at = UINT64_MAX;
 
+	if (IN_MASKED(comm->view) && place.last && is_last_thread())
+		halt_at = load_acquire_sys(&own_host_ctrl(comm)->halt_at);
 	stream_await();
+	tables_copy(comm);
+	/* The launch before may have mended it since. */
+	if (IN_MASKED(RARELY(halt_at != UINT64_MAX)) && view_is_stale(comm))
+		halt(comm);
 	if (place.first)
 		counters_begin(args);
 	if (RARELY(aborted))
@@ -30,7 +37,7 @@ DEV_INLINE void launch_begin(const struct kernel_args *args, struct coop_place p
 }
 
 DEV_INLINE struct coop coop_of(const struct kernel_args *args, struct shmem *shmem, bool stages,
-			       bool stamps)
+			       bool stamps, bool redoes)
 {
 	struct coop coop;
 
@@ -38,7 +45,8 @@ DEV_INLINE struct coop coop_of(const struct kernel_args *args, struct shmem *shm
 	coop.shmem = shmem;
 	coop.stages = stages;
 	coop.stamps = stamps;
-	coop.state = 0;
+	coop.state = IN_MASKED(redoes) ? (uint32_t)REDOES : 0;
+	coop.inherited = 0;
 	if (!args->call.new_route || !args->route.tiles)
 		coop.state |= HAS_COUNTS;
 	if (!has_long_chain(args) && !args->call.new_route)
@@ -58,8 +66,6 @@ DEV_INLINE bool coop_load(struct coop *coop)
 	struct shmem *shmem = coop->shmem;
 	uint64_t seq = 0, reduce_steps = 0, swept = 0, failed = 0;
 
-	if (IN_FULL(t->comm.masks))
-		rejoin(t);
 	if (is_last_thread()) {
 		seq = channel->seq;
 		reduce_steps = channel->reduce_steps;
@@ -76,6 +82,8 @@ DEV_INLINE bool coop_load(struct coop *coop)
 	}
 	if (is_spare_thread())
 		route_take_up(args, shmem);
+	if (IN_MASKED(t->comm.view) && is_spare_thread() && !suits_view(args, halves_of(coop)))
+		shmem->unsound = true;
 	if (!args->call.new_route)
 		plan_copy(coop);
 	return credits_have_come(t);
@@ -98,20 +106,6 @@ DEV_INLINE void outputs_end(const struct kernel_args *args)
 	ready_end(args);
 }
 
-/* For the coop that ends a call in a group with masks. */
-DEV_NOINLINE void masks_end(const struct kernel_args *args, struct shmem *shmem)
-{
-	const struct control *control = own_control(comm_of(args));
-
-	if (coop_any(is_first_thread() && load_acquire_sys(&control->excluded))) {
-		outputs_spoil(args);
-		return;
-	}
-	if (kind_of(args) != CALL_COMBINE && args->row.payload_bytes)
-		masked_sources_void(args, shmem);
-	outputs_end(args);
-}
-
 /* For the last coop of a call: moves the channel on, and reports all its rounds as consumed. */
 DEV_INLINE void call_end(const struct coop *coop, uint64_t reduce_steps, bool in_rounds,
 			 bool reads_only)
@@ -131,10 +125,7 @@ DEV_INLINE void call_end(const struct coop *coop, uint64_t reduce_steps, bool in
 	if (comm_of(args)->links && (in_rounds || !args->call.credit_rides) && is_spare_thread())
 		store_after_reads_sys(
 			&own_host_ctrl(comm_of(args))->credit_due[args->transport.channel], seq);
-	if (IN_FULL(comm_of(args)->masks))
-		masks_end(args, coop->shmem);
-	else
-		outputs_end(args);
+	outputs_end(args);
 }
 
 /* Counts a coop out, and returns the channel's `exited` with this coop in it. */
@@ -168,12 +159,14 @@ DEV_INLINE bool launch_end(const struct coop *coop, uint64_t reduce_steps, bool 
 	if (combines && RARELY(coop->shmem->exited >= EXITED_BORROWER) &&
 	    !lenders_check(&args->transport))
 		return false;
+	if (IN_MASKED(comm_of(args)->view))
+		launch_note(args);
 	if (IN_LONG(args->call.halves & HALF_PAUSE)) {
 		if (is_first_thread())
 			channel->counted = channel->planned = 0;
 	} else if (args->call.halves & HALF_COMPLETE) {
 		call_end(coop, reduce_steps, in_rounds, reads_only);
-	} else if (combines && !in_rounds) {
+	} else if (combines && !in_rounds && !IN_MASKED(comm_of(args)->view)) {
 		loans_return(coop);
 	}
 	return !combines || loans_await(coop);
@@ -184,14 +177,21 @@ DEV_INLINE bool exit_needs_fence(const struct kernel_args *args, bool in_rounds)
 {
 	/* Earlier reports of progress, totals to add, rows to vouch for or void, or votes. */
 	return in_rounds || adds_totals(args) || tells_readiness(args) ||
-	       IN_FULL(comm_of(args)->masks || args->call.out_vote);
+	       IN_MASKED(comm_of(args)->view) || IN_FULL(args->call.out_vote);
+}
+
+/* For the last coop, after all reads of the launch. */
+DEV_INLINE bool launch_has_halted(const struct dev_comm *comm)
+{
+	return coop_any((is_first_thread() && load_acquire_sys(&own_control(comm)->failed)) ||
+			(is_last_thread() && is_evicted(comm)));
 }
 
 /*
  * For every coop, whether its ticket is beyond the list or it has failed. The last readies the
- * channel for the next launch, or spoils the outputs.
+ * channel for the next launch, or spoils the outputs. True if it is to run the launch again.
  */
-DEV_INLINE void coop_end(const struct coop *coop, uint32_t buffered_chunks, uint64_t reduce_steps)
+DEV_INLINE bool coop_end(const struct coop *coop, uint32_t buffered_chunks, uint64_t reduce_steps)
 {
 	const struct kernel_args *args = coop->args;
 	struct channel *channel = own_channel(&args->transport);
@@ -199,17 +199,29 @@ DEV_INLINE void coop_end(const struct coop *coop, uint32_t buffered_chunks, uint
 	const bool reads_only = !exit_needs_fence(args, in_rounds);
 	const uint64_t ended = counters_clock(comm_of(args)), exited = coop_exit(coop, reads_only);
 
-	if (exited % EXITED_BORROWER != args->schedule.coops)
-		return;
+	if (exited % EXITED_BORROWER != args->schedule.coops && !IN_MASKED(coop->state & REDOES))
+		return false;
 	if (is_spare_thread()) {
 		channel->ticket = 0;
 		channel->exited = exited & EXITED_FAILED;
+	}
+	if (IN_MASKED(comm_of(args)->view) && !(exited & EXITED_FAILED)) {
+		const bool has_halted = launch_has_halted(comm_of(args));
+
+		if (RARELY(has_halted || coop->shmem->unsound)) {
+			const bool redoes = launch_mend(args, coop->shmem, has_halted);
+
+			if (!redoes)
+				counters_end(&args->transport, counters_clock(comm_of(args)));
+			return redoes;
+		}
 	}
 	if (RARELY(exited & EXITED_FAILED ||
 		   !launch_end(coop, reduce_steps, in_rounds, reads_only)))
 		failure_deliver(args);
 	else
 		counters_end(&args->transport, ended);
+	return false;
 }
 
 #endif

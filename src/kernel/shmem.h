@@ -27,7 +27,8 @@ struct node_span {
 struct reduce_step {
 	uint64_t seq; /* counts the channel's steps, from 1 */
 	uint32_t chunk, ring_slot;
-	uint32_t forwarder;    /* the local rank that makes its node sum */
+	uint32_t forwarder;    /* the local rank whose sources it has */
+	uint32_t holder;       /* and the one that makes its node sum: see step_holder() */
 	uint32_t first_source; /* its number among those of the forwarder */
 	uint32_t source;
 	uint32_t tokens; /* all of the source's; 0 if it has no such chunk, or if there is none */
@@ -109,6 +110,7 @@ struct shmem {
 	uint32_t failed, unsound; /* the group, and the kept route, as the call began */
 	uint32_t route_id, most_tokens, overflow;
 	bool planned, is_last_item[2];
+	uint8_t mend_answer;
 	uint32_t inexact;	 /* the coop's own tile is */
 	uint32_t in_place_peers; /* a bit for each local rank that has offered or lent its arrays */
 	struct reduce_step step; /* a sum needs nearly all registers, and would spill this */
@@ -122,7 +124,6 @@ struct shmem {
 			uint32_t bins[COUNT_BINS];
 			uint16_t expert[RUN_GROUPS * GROUP_SLOTS];
 		} count;
-		bool absent[FERRY_MAX_RANKS]; /* the masks, at one moment */
 		struct pack_tables pack;
 		struct pull_tables pull;
 		struct sum_tables sum;

@@ -35,15 +35,8 @@ DEV_INLINE void counts_clear(const struct route *route, uint32_t ranks)
 /* The caller may have its counts already, from the host or from a kept route: so every row. */
 DEV_INLINE void rows_spoil(const struct kernel_args *args)
 {
-	const struct route *route = &args->route;
-
-	thread_for (row, 0, route->rows) {
-		uint32_t section = route->stride ? row / route->stride : 0;
-
-		if (section < route->sections)
-			out_row_fill(args, row, section, SPOILT);
-		out_row_disown(args, row);
-	}
+	all_rows_fill(args, SPOILT);
+	rows_disown(args, 0, args->route.rows);
 }
 
 DEV_INLINE void sums_spoil(const struct kernel_args *args)
@@ -51,6 +44,9 @@ DEV_INLINE void sums_spoil(const struct kernel_args *args)
 	const uint32_t topk = args->route.topk;
 	float *grads = args->combine.out_grads;
 
+	if (IN_MASKED(args->combine.out_lost))
+		coop_for (token, args->route.tokens)
+			args->combine.out_lost[token] = UINT32_MAX;
 	thread_for (token, 0, args->route.tokens) {
 		rows_fill(args->out.rows + token * args->out.row_step, args->row.payload_bytes,
 			  SPOILT);
@@ -94,7 +90,7 @@ DEV_NOINLINE void failure_deliver(const struct kernel_args *args)
 	if (HOST_LOGS_MEANWHILE && is_first_thread() && !(args->call.halves & HALF_SPOIL))
 		ferry_abort_await(own_watch(comm));
 	/* With masks, a route never leaves its group. */
-	if (is_first_thread() && !comm->masks)
+	if (is_first_thread() && !comm->view)
 		route_spoil(args);
 	coop_sync();
 	outputs_spoil(args);

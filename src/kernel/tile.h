@@ -92,7 +92,9 @@ DEV_INLINE bool tile_add(const struct kernel_args *args, struct tile tile, uint3
 		return true;
 	}
 	tile.expert[p] = (uint16_t)expert;
-	coop_atomic_or(&bins[expert_owner(route, expert)], bit);
+	if (!IN_MASKED(args->call.new_route &&
+		       is_masked(comm_of(args), expert_owner(route, expert))))
+		coop_atomic_or(&bins[expert_owner(route, expert)], bit);
 	return !(coop_atomic_or(&bins[expert_bin(args, expert)], bit) & bit);
 }
 
@@ -210,6 +212,8 @@ DEV_INLINE struct send_entry tile_entry(const struct kernel_args *args, struct t
 	entry.node = place_of(comm_of(args), rank).node;
 	entry.dst_index = expert + dst_positions(tile_tokens_in(route, tile, rank, i, false),
 						 tile_slots_of(args, tile, expert, i, slot));
+	if (is_masked(comm_of(args), rank))
+		entry.rank = entry.node = NOBODY;
 	return entry;
 }
 

@@ -146,7 +146,8 @@ ncclResult_t ncclEpGetAsyncError(ncclEpGroup_t group, int *error)
 	ENTER;
 	if (has_masks(group) && GIVEN(error) &&
 	    !ferry_ep_note(ferry_group_stats(group->core, &stats)))
-		*error = stats.lapses != group->lapses_seen || stats.culprit >= 0;
+		*error =
+			stats.lapses + stats.lost_calls != group->losses_seen || stats.culprit >= 0;
 	return RESULT;
 }
 
@@ -156,6 +157,6 @@ ncclResult_t ncclEpErrorClear(ncclEpGroup_t group)
 
 	ENTER;
 	if (has_masks(group) && !ferry_ep_note(ferry_group_stats(group->core, &stats)))
-		group->lapses_seen = stats.lapses;
+		group->losses_seen = stats.lapses + stats.lost_calls;
 	return RESULT;
 }

@@ -11,7 +11,7 @@ struct ncclEpGroup {
 	struct ferry_group *core;
 	ncclEpGroupConfig_t config;
 	ncclComm_t comm;
-	uint32_t ranks, lapses_seen;
+	uint32_t ranks, losses_seen;
 	bool masked[FERRY_MAX_RANKS]; /* by an update, which may not have run yet */
 	bool knows_arrays;	      /* the program has allocated one, or has been told of them */
 };

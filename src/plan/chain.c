@@ -20,8 +20,8 @@ static bool is_short(const struct kernel_args *args)
 	const struct dev_comm *comm = comm_of(args);
 	const struct route *route = &args->route;
 
-	if (!args->row.payload_bytes || !comm->regular || comm->ranks > SHORT_RANKS ||
-	    !fits_buffers(args) || route->tokens > SHORT_TOKENS)
+	if (!args->row.payload_bytes || (!comm->regular && !comm->view) ||
+	    comm->ranks > SHORT_RANKS || !fits_buffers(args) || route->tokens > SHORT_TOKENS)
 		return false;
 	if (kind_of(args) == CALL_COMBINE)
 		return route->dense_tokens;
@@ -48,7 +48,7 @@ static bool can_offer(const struct kernel_args *args)
 {
 	const struct dev_comm *comm = comm_of(args);
 
-	return comm->nodes == 1 && !comm->masks && args->call.halves == HALF_BOTH &&
+	return comm->nodes == 1 && args->call.halves == HALF_BOTH &&
 	       (args->call.registered || comm->ranks == 1) &&
 	       !(args->call.flags & FERRY_TILED_SCALES);
 }
@@ -71,7 +71,7 @@ bool chain_is_in_place(const struct kernel_args *args, struct in_place_bytes lea
 	const uint64_t bytes = (uint64_t)args->route.tokens * args->row.payload_bytes;
 
 	if (bytes < (combines ? least.loan : least.offer) || !args->call.aligned ||
-	    comm_of(args)->local_ranks > IN_PLACE_RANKS)
+	    comm_of(args)->local_ranks > IN_PLACE_RANKS || comm_of(args)->view)
 		return false;
 	return combines ? can_lend(args) : can_offer(args);
 }

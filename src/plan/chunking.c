@@ -169,7 +169,7 @@ static void direct_plan(const struct rank_map *map, const struct window_plan *wi
 		       ranks = map->most_local_ranks;
 	const uint32_t batches = MIN(ROSTER_LOTS / ranks, DIRECT_BATCHES);
 
-	if (!request.allows_direct || map->ranks == 1 || map->masks)
+	if (!request.allows_direct || map->ranks == 1)
 		return;
 	for (uint32_t tokens =
 		     (uint32_t)MIN(DIRECT_BYTES / s.row, (uint64_t)batches * route->batch_tokens);
@@ -201,9 +201,9 @@ static void steps_plan(const struct rank_map *map, const struct window_plan *win
 	const bool stages = map->most_local_ranks > 1;
 	uint32_t sources = 1;
 
-	while (map->nodes >= SPARSE_NODES && !map->masks && !chunk->forwards &&
-	       sources < ROSTER_LOTS && 2 * sources * sums <= STEP_SUMS &&
-	       2 * sources <= map->nodes && (!stages || 2 * sources * ROUNDS <= slots))
+	while (map->nodes >= SPARSE_NODES && !chunk->forwards && sources < ROSTER_LOTS &&
+	       2 * sources * sums <= STEP_SUMS && 2 * sources <= map->nodes &&
+	       (!stages || 2 * sources * ROUNDS <= slots))
 		sources *= 2;
 	chunk->step_sources = sources;
 	chunk->chunk_steps = divisor_of(DIV_UP(map->most_sources, sources));

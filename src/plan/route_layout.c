@@ -121,7 +121,7 @@ static struct route_sizes tables_place(const struct rank_map *map, const struct 
 	const uint64_t groups = DIV_UP(r->tokens, r->group_tokens.n);
 	struct part send = {(uintptr_t)from->send_part, 0}, recv = {(uintptr_t)from->recv_part, 0};
 
-	r->head = part_take(&send, sizeof(*r->head));
+	r->head = part_take(&send, sizeof(*r->head) + sizeof(*route_view(r)));
 	r->plan = part_take(&send, word * r->plan_words);
 	r->tile_counts = part_take(&send, word * MIN(groups, MAX_TILES) * (ranks + r->experts));
 	r->token_bits = part_take(&send, word * groups * map->nodes);

@@ -133,7 +133,7 @@ static uint32_t pull_sources_for(const struct kernel_args *args, struct load loa
 	const uint64_t pulls = (load.hurries ? 1 : load.chunks) * comm->ranks;
 	const uint32_t fit = (uint32_t)(0.75 * args->route.group_tokens.n / rows);
 
-	if (comm->nodes == 1 || comm->masks)
+	if (comm->nodes == 1)
 		return 1;
 	return (uint32_t)MAX(MIN(DIV_UP(pulls, load.coops), MIN(fit, ROSTER_LOTS)), 1);
 }

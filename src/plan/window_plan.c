@@ -24,12 +24,26 @@ enum {
 static_assert(MAX_BUFFER_BYTES <= 1 << FERRY_BYTES_BITS,
 	      "a descriptor can name any part of a buffer");
 
+static void tables_place(const struct rank_map *map, struct window_plan *plan)
+{
+	const uint64_t ranks = map->ranks, links = map->most_links;
+	uint64_t *end = &plan->tables_bytes;
+
+	if (map->masks)
+		region_take(end, sizeof(struct view));
+	plan->places_at = region_take(end, sizeof(struct rank_place) * ranks);
+	plan->node_infos_at = region_take(end, sizeof(struct node_info) * map->nodes);
+	plan->members_at = region_take(end, sizeof(uint16_t) * ranks);
+	plan->link_infos_at = region_take(end, sizeof(struct link_info) * links);
+	plan->sources_at = region_take(end, sizeof(uint16_t) * map->most_local_ranks * (links + 1));
+}
+
 /* Lays out all of the host window but its buffers. */
 static void host_place(const struct rank_map *map, uint32_t rails, struct window_plan *plan)
 {
 	struct host_layout *host = &plan->host;
 	struct put_layout *puts = &plan->puts;
-	const uint64_t streams = (uint64_t)map->most_net_links * CHANNELS;
+	const uint64_t streams = (uint64_t)map->most_links * CHANNELS;
 	const uint64_t most_experts = DIV_UP((uint64_t)FERRY_MAX_EXPERTS, map->ranks);
 	/* A descriptor for every slot and header, so that a stream never waits for its own. */
 	const uint64_t descs = MAX(streams * (MAX_BUF_SLOTS + 1), FERRY_PUTS_UNDER_WAY);
@@ -39,7 +53,8 @@ static void host_place(const struct rank_map *map, uint32_t rails, struct window
 		host->ring_bits++;
 	host->rails = rails;
 	host->side_buffers = (uint32_t)streams;
-	region_take(&end, sizeof(struct host_ctrl) + map->ranks * sizeof(struct ferry_peer_state));
+	region_take(&end, sizeof(struct host_ctrl) + map->ranks * sizeof(struct ferry_peer_state) +
+				  (map->masks ? plan->tables_bytes : 0));
 	host->signals_at =
 		region_take(&end, map->most_local_ranks * streams * sizeof(struct signals));
 	host->ring_at = region_take(&end, rails * sizeof(struct ferry_desc) << host->ring_bits);
@@ -57,21 +72,13 @@ static void host_place(const struct rank_map *map, uint32_t rails, struct window
 static void device_place(const struct rank_map *map, struct window_plan *plan)
 {
 	struct device_layout *device = &plan->device;
-	const uint64_t ranks = map->ranks, links = map->most_links;
+	const uint64_t ranks = map->ranks, rings = map->most_local_ranks << map->masks;
 	uint64_t end = 0;
 
 	region_take(&end, sizeof(struct control));
-	device->local_peers_at =
-		region_take(&end, sizeof(struct local_peer) * map->most_p2p_ranks * CHANNELS);
+	device->local_peers_at = region_take(&end, sizeof(struct local_peer) * rings * CHANNELS);
 	device->signals_at = region_take(&end, sizeof(struct signals) * ranks * CHANNELS);
-	if (map->masks)
-		plan->masks_at = region_take(&end, sizeof(uint64_t) * (ranks + 1));
-	plan->places_at = region_take(&end, sizeof(struct rank_place) * ranks);
-	plan->node_infos_at = region_take(&end, sizeof(struct node_info) * map->nodes);
-	plan->members_at = region_take(&end, sizeof(uint16_t) * ranks);
-	plan->link_infos_at = region_take(&end, sizeof(struct link_info) * links);
-	plan->sources_at =
-		region_take(&end, sizeof(uint16_t) * map->most_local_ranks * (links + 1));
+	plan->tables_at = region_take(&end, plan->tables_bytes);
 	if (plan->puts.signals) {
 		plan->puts.states_at = region_take(&end, sizeof(struct ferry_signal_state) * ranks *
 								 plan->puts.signals);
@@ -188,8 +195,9 @@ static int buffers_size(const struct rank_map *map, struct window_request reques
 int window_plan_make(const struct rank_map *map, struct window_request request,
 		     struct window_plan *plan)
 {
-	const uint64_t local_buffers = (uint64_t)CHANNELS * map->most_p2p_ranks;
-	const uint64_t net_buffers = (uint64_t)CHANNELS * map->most_net_links * 2;
+	const bool has_spares = map->masks && map->most_local_ranks > 1;
+	const uint64_t local_buffers = (uint64_t)CHANNELS * map->most_local_ranks << has_spares;
+	const uint64_t net_buffers = (uint64_t)CHANNELS * map->most_links * 2;
 	uint64_t *net_window = request.direct ? &plan->device.bytes : &plan->host.bytes;
 	int err;
 
@@ -202,6 +210,10 @@ int window_plan_make(const struct rank_map *map, struct window_request request,
 	if (map->most_local_ranks > 1)
 		plan->ring_slots = MIN(MIN(map->nodes, MOST_RING_SLOTS),
 				       NODE_RING_SLOTS / map->most_local_ranks);
+	/* Without a shape the budget cannot grow for the spares. */
+	if (has_spares && !request.max_tokens)
+		plan->ring_slots /= 2;
+	tables_place(map, plan);
 	host_place(map, request.rails, plan);
 	device_place(map, plan);
 	err = buffers_size(map, request, plan);
@@ -236,7 +248,7 @@ uint64_t window_most_bytes(uint32_t ranks, uint64_t budget_bytes)
 	/*
 	 * Every other rank may be a link. The rest grows with the ranks, and is rounded to pages.
 	 */
-	uint64_t buffers = CHANNELS * (2 * (uint64_t)ranks - 1);
+	uint64_t buffers = (uint64_t)CHANNELS * 2 * ranks;
 	uint64_t useful =
 		buffers * MAX_BUFFER_BYTES + (uint64_t)ranks * PAGE_BYTES + 2 * GPU_PAGE_BYTES;
 

@@ -32,8 +32,9 @@ struct window_plan {
 	bool direct; /* of the device window */
 	uint64_t net_buffers_at, net_buffers_bytes;
 
-	/* The tables of struct dev_comm, in the device window. */
-	uint64_t masks_at, places_at, node_infos_at, members_at, link_infos_at, sources_at;
+	/* The view and the tables of struct dev_comm: in the device window, and from there. */
+	uint64_t tables_at, tables_bytes;
+	uint64_t places_at, node_infos_at, members_at, link_infos_at, sources_at;
 };
 
 /* Fails with -ENOBUFS if the budget is too small for these nodes. */

@@ -7,7 +7,8 @@
 enum {
 	BLOCK_THREADS = 512, /* one coop, or split evenly among several */
 	COOPS_PER_SM = 4,
-	SHMEM_BYTES = 63 << 10, /* which is more than a kernel can declare */
+	SHMEM_BYTES = 63 << 10,	     /* which is more than a kernel can declare */
+	TABLE_COPY_BYTES = 12 << 10, /* that follow it in the masked build */
 };
 
 #endif

@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: MIT */
-/* The group as one rank's kernels see it. It is fixed at create, but for `arrays`. */
+/* The group as one rank's kernels see it. It is fixed at create, but for `arrays` and a view. */
 #ifndef FERRY_PROTO_DEV_COMM_H
 #define FERRY_PROTO_DEV_COMM_H
 
@@ -7,6 +7,7 @@
 #include "proto/device_window.h"
 #include "proto/divisor.h"
 #include "proto/host_window.h"
+#include "proto/view.h"
 
 /* Any rank, seen from this node. */
 struct rank_place {
@@ -23,25 +24,21 @@ struct node_info {
 };
 
 struct link_info {
-	uint16_t peer;
-	uint16_t back_link;   /* this rank's link at the peer */
-	int32_t windows_away; /* of a p2p link: from this rank's device window to the peer's */
+	alignas(4) uint16_t peer;
+	uint16_t is_idle; /* with masks there is one to every remote rank, and a view uses few */
 };
 
-/*
- * With masks every rank is a node. Ranks that map each other's windows then have p2p links, which
- * need no NIC, and are numbered after the net links.
- */
 struct dev_comm {
-	uint32_t rank, ranks, node, nodes, local_rank, local_ranks, links, net_links;
-	uint32_t regular; /* its nodes are equal runs of ranks, and it has no masks */
+	uint32_t rank, ranks, node, nodes, local_rank, local_ranks, links;
+	uint32_t view_words; /* of the view and the tables that follow it */
+	uint32_t regular;    /* its nodes are equal runs of ranks, and it has no masks */
 	struct divisor by_local_ranks;
 	uint32_t most_sources; /* that a local rank makes node sums for, itself included */
 	uint32_t signals;
 	uint16_t traps; /* a failed kernel does, after `trap_turn` others on its GPU */
 	uint16_t trap_turn;
 	uint64_t timeout_ns;
-	uint64_t *masks; /* [ranks] as the kernels know them, then the clears so far; or NULL */
+	struct view *view;	   /* NULL without masks */
 	struct counters *counters; /* or NULL */
 
 	char *device_windows, *host_windows; /* the node's, side by side */

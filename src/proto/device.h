@@ -32,6 +32,7 @@ struct device {
 	bool coherent;	     /* it reaches the CPU by another link than PCIe */
 	bool nics_on_switch; /* it shares a PCIe switch with its NICs, once create has chosen them
 			      */
+	uint32_t kin;	     /* the GPUs that this process sees; 0 for CPUs */
 	int32_t numa_node;   /* the host's that is nearest to a GPU, or -1 */
 };
 
@@ -53,12 +54,15 @@ struct device_ops {
 	enum peer_access (*peer_access)(struct device *d, const char uuid[16]);
 	/* Maps a rank's device window into its place. The caller still owns the file. */
 	int (*attach)(struct device *d, char *at, int fd);
-	/* Makes host memory reachable by the kernels, at *seen. */
-	int (*pin)(struct device *d, char *host, uint64_t bytes, char **seen);
+	/* No kernel may touch that place until another is mapped there. */
+	void (*detach)(struct device *d, char *at);
+	/* Makes host memory reachable by the kernels, at the same address. */
+	int (*pin)(struct device *d, char *at, uint64_t bytes);
+	void (*unpin)(struct device *d, char *at);
 	int (*upload)(struct device *d, void *to, const void *from, size_t bytes);
 	int (*download)(struct device *d, void *to, const void *from, size_t bytes);
-	/* Runs kernel/echo.h on the device windows, of which this rank's is `own`, and waits. */
-	int (*echo)(struct device *d, uint32_t own);
+	/* Runs kernel/echo.h on so many device windows, of which one is `own`, and waits. */
+	int (*echo)(struct device *d, uint32_t count, uint32_t own);
 	/* libfabric calls CUDA to register memory. Between these two the context is current. */
 	void (*enter)(struct device *d);
 	void (*leave)(struct device *d);
@@ -78,9 +82,6 @@ struct device_ops {
 	/* Brings that copy up to date, beside whatever is running. One thread at a time. */
 	int (*counters_fetch)(struct device *d);
 	const struct array_ops *arrays; /* of its own memory, or NULL on CPUs */
-	/* A GPU's: makes an array in host memory reachable by the kernels, at the same address. */
-	int (*array_pin)(struct device *d, char *at, uint64_t bytes);
-	void (*array_unpin)(struct device *d, char *at);
 	/* Waits for everything that was launched. */
 	int (*drain)(struct device *d);
 	void (*close)(struct device *d);

@@ -11,7 +11,10 @@ struct device_layout {
 	uint64_t local_peers_at; /* struct local_peer [local rank][channel] */
 	uint64_t signals_at;	 /* struct signals [rank][channel]: see transport/signal.h */
 	uint64_t boxes_at;	 /* [local rank][channel], or 0 if there are none: see box.h */
-	/* [local rank][channel]: its staging ring here, or this rank's buffer */
+	/*
+	 * [local rank][channel]: its staging ring here, or this rank's buffer. With masks, this and
+	 * the local peers have as many again, for the seats that are inherited: see staging.h.
+	 */
 	uint64_t buffers_at;
 	uint32_t ring_bytes; /* of each of those */
 };
@@ -36,17 +39,21 @@ struct channel {
 	alignas(LINE_BYTES) uint64_t consumed[ROUNDS]; /* work items that have read each round */
 	uint64_t parts_done[MAX_BUF_SLOTS];	       /* of the chunk in each slot */
 	uint64_t freed[MAX_BUF_SLOTS]; /* the last step that was summed out of each staging slot */
-	uint64_t rejoining;	       /* the latest clear that a coop has begun to apply */
-	uint64_t rejoined;
+	uint64_t sent_in; /* with masks: the view of the open call's send half, as a stamp */
 };
+
+#define HALTED (UINT64_C(1) << 32)
 
 struct control {
 	struct channel channel[CHANNELS];
 	alignas(LINE_BYTES) uint64_t posted[MAX_RAILS]; /* descriptors */
 	alignas(LINE_BYTES) uint64_t retired_copies[MAX_RAILS];
-	alignas(LINE_BYTES) uint64_t failed;
+	alignas(LINE_BYTES) uint64_t failed; /* counts failures, and halts in units of HALTED */
 	uint64_t user_failures;
-	uint64_t excluded; /* as the kernels know it */
+
+	/* With masks. */
+	uint64_t position, requests; /* see proto/view.h */
+	uint64_t evicted;	     /* by a local peer, which may overwrite what this rank reads */
 };
 
 /* What a rank keeps about one rank of its node, itself included. */

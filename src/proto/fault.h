@@ -48,7 +48,8 @@ enum fault_cause {
 	CAUSE_SILENT, /* it does not answer on `rail` */
 	CAUSE_DEAF,   /* it is the witness, and hears nobody on `rail` */
 	CAUSE_CYCLE,  /* all that it waits for are waiting too */
-	CAUSE_ENDED,  /* it is a local peer whose process has died, or has destroyed the group */
+	CAUSE_ENDED,  /* its process has died, or has destroyed the group */
+	CAUSE_PARTED, /* with masks: it answers, but cannot go on with all the others */
 	CAUSES,
 };
 

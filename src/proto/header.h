@@ -22,7 +22,7 @@ enum call_kind {
 	CALL_MASK_SET,
 	CALL_MASK_QUERY,
 	CALL_MASK_RESET,
-	CALL_REJOIN, /* does no more than any launch does first after a reset */
+	CALL_MEND, /* does no more than any launch does first after a reset */
 };
 
 enum shape_field {

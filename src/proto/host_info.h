@@ -12,6 +12,7 @@ enum {
 /* Other ranks wrote these names, so they may lack an end. */
 struct host_info {
 	uint64_t nonce;	  /* a random number; rank 0's names the group */
+	uint32_t life;	  /* another, if ranks may be replaced; else 0 */
 	int32_t job_rank; /* -1 if it is not known */
 	int32_t pid, device;
 	char bus_id[16];

@@ -6,6 +6,7 @@
 #ifndef FERRY_PROTO_KERNEL_ARGS_H
 #define FERRY_PROTO_KERNEL_ARGS_H
 
+#include "proto/block.h"
 #include "proto/chunks.h"
 #include "proto/dev_comm.h"
 #include "proto/format.h"
@@ -70,6 +71,7 @@ struct combine_args {
 	float *out_grads;
 	struct sum_formats formats;
 	struct gate gate;
+	uint32_t *out_lost;
 };
 
 struct tally_args {
@@ -172,14 +174,13 @@ static inline bool needs_converting_build(const struct kernel_args *args)
 						 formats->fp8_row.bytes || !args->call.aligned);
 }
 
-/* Whether a call has code that only the full build holds, whatever its schedule. */
-static inline bool needs_full_build(const struct kernel_args *args)
+/* Whether a call has code that only the full build holds, whatever its schedule and its group. */
+static inline bool has_rare_features(const struct kernel_args *args)
 {
 	const struct call *call = &args->call;
 
-	if (!comm_of(args)->regular || args->route.flags || args->chunk.forwards ||
-	    args->transport.wait_ns || call->out_vote ||
-	    call->flags & (FERRY_ROW_WEIGHTS | FERRY_GRADS | FERRY_TILED_SCALES))
+	if (args->route.flags || args->chunk.forwards || args->transport.wait_ns ||
+	    call->out_vote || call->flags & (FERRY_ROW_WEIGHTS | FERRY_GRADS | FERRY_TILED_SCALES))
 		return true;
 	if (args->row.payload_bytes && !call->aligned)
 		return true;
@@ -192,12 +193,27 @@ static inline bool needs_full_build(const struct kernel_args *args)
 	       (call->new_route && route_has_extents(&args->route));
 }
 
+static inline bool needs_full_build(const struct kernel_args *args)
+{
+	return !comm_of(args)->regular || has_rare_features(args);
+}
+
+static inline bool suits_masked_build(const struct kernel_args *args)
+{
+	const struct dev_comm *comm = comm_of(args);
+
+	return comm->view && comm->view_words * sizeof(uint64_t) <= TABLE_COPY_BYTES &&
+	       !comm->counters && args->schedule.chain == CHAIN_SHORT && !has_rare_features(args);
+}
+
 static inline enum build build_of(const struct kernel_args *args)
 {
 	const bool offers = args->schedule.in_place && kind_of(args) != CALL_COMBINE;
 
 	if (kernel_of(args) == KERNEL_COMBINE && needs_converting_build(args))
 		return BUILD_CONVERTING;
+	if (kernel_of(args) != KERNEL_LOCAL && suits_masked_build(args))
+		return BUILD_MASKED;
 	if (kernel_of(args) == KERNEL_LOCAL || needs_full_build(args))
 		return BUILD_FULL;
 	if (args->schedule.chain == CHAIN_LONG)
@@ -207,13 +223,13 @@ static inline enum build build_of(const struct kernel_args *args)
 	return comm_of(args)->counters ? BUILD_PROFILED : BUILD_PLAIN;
 }
 
-/* A route may lack the ranks that were masked, so none outlives a clear. */
+/* A route may lack the ranks that were masked, so none outlives a reset. */
 DEV_INLINE uint32_t route_key(const struct kernel_args *args)
 {
 	const struct dev_comm *comm = comm_of(args);
 
-	if (IN_FULL(comm->masks))
-		return args->route.key + (uint32_t)comm->masks[comm->ranks];
+	if (IN_FULL(comm->view))
+		return args->route.key + (uint32_t)comm->view->resets;
 	return args->route.key;
 }
 

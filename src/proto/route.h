@@ -55,7 +55,7 @@ DEV_INLINE uint64_t dst_positions(uint64_t in_rank, uint64_t in_expert)
 struct send_entry {
 	alignas(16) uint64_t dst_index;
 	float weight;
-	uint16_t rank, node; /* or NOBODY */
+	uint16_t rank, node; /* NOBODY if it has no expert, or if that rank is masked */
 };
 
 /* One slot of a received token. */
@@ -115,6 +115,12 @@ struct route {
 	void *out_ids_copy;
 	uint32_t rank_period, expert_align;
 };
+
+/* With masks, a word follows the head: a stamp of the view that the route suits. */
+DEV_INLINE uint64_t *route_view(const struct route *route)
+{
+	return (uint64_t *)(route->head + 1);
+}
 
 /* The first expert of a rank; also valid for one past the last rank. */
 DEV_INLINE uint32_t route_first_expert(const struct route *route, uint32_t rank)

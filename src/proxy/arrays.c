@@ -4,18 +4,6 @@
 
 /* ---- The caller's thread ---- */
 
-static void rail_pause(struct rail *r)
-{
-	__atomic_store_n(&r->is_wanted, true, __ATOMIC_RELAXED);
-	pthread_mutex_lock(&r->lock);
-	__atomic_store_n(&r->is_wanted, false, __ATOMIC_RELAXED);
-}
-
-static void rail_resume(struct rail *r)
-{
-	pthread_mutex_unlock(&r->lock);
-}
-
 /* A proxy reads an array's pages only for a descriptor that names it, which comes later. */
 static void pages_set(struct proxy *p, const struct put_array *array, struct put_array *to)
 {

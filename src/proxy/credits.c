@@ -38,7 +38,7 @@ static struct credit_state state_read(const struct proxy *p)
 
 		if (is_closing)
 			asked = progress_of(p, p->o.local_rank, channel);
-		if (p->o.masks || progress % SEQ_PER_CALL)
+		if (progress % SEQ_PER_CALL)
 			due = progress;
 		state.of[channel].progress = progress;
 		state.of[channel].due = due;
@@ -85,7 +85,8 @@ int credits_send(struct rail *r)
 	for (uint32_t link = 0; link < r->proxy->o.stream_links; link++) {
 		struct peer *peer = &r->peers[link];
 
-		if (link_is_masked(r->proxy, link) || !credits_make(r, link, &state, &credits))
+		if (!link_stands(r->proxy, link, STANDING_PARTNER) ||
+		    !credits_make(r, link, &state, &credits))
 			continue;
 		if (endpoint_ctrl_send(r->endpoint, link, payload)) {
 			refused = true;

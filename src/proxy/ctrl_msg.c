@@ -1,7 +1,12 @@
 /* SPDX-License-Identifier: MIT */
 /* What proxies tell each other by message: credits, notes, heartbeats and the first error. */
 #include "proxy/rail.h"
+#include "util/clock.h"
 #include <string.h>
+
+enum {
+	FAREWELL_MS = 100
+};
 
 union payload {
 	struct credits credits;
@@ -24,8 +29,12 @@ static void heartbeat_received(struct rail *r, uint32_t link, struct heartbeat h
 {
 	struct peer *peer = &r->peers[link];
 
-	if (heartbeat_ticks(heartbeat) >= heartbeat_ticks(peer->heard))
+	if (!r->proxy->o.masks)
+		heartbeat = (struct heartbeat){.beat = heartbeat.beat};
+	if (heartbeat_ticks(heartbeat) >= heartbeat_ticks(heartbeat_load(&peer->heard)))
 		heartbeat_store(&peer->heard, heartbeat);
+	if (heartbeat.beat & HEARTBEAT_LEFT)
+		peer->has_left = true;
 	if (heartbeat.beat & HEARTBEAT_ASKS && !link_is_own(r->proxy, link)) {
 		peer->answer_due = true;
 		r->messages_due = true;
@@ -76,32 +85,57 @@ void ctrl_listen(struct rail *r)
 
 /* ---- Sending ---- */
 
+/* What the other ranks must hear at once, though they may not be waiting. */
+static bool is_news(struct heartbeat h, struct heartbeat told)
+{
+	const uint64_t bits =
+		HEARTBEAT_OUT | HEARTBEAT_STALE | HEARTBEAT_RESETS | HEARTBEAT_PLEDGES;
+
+	return (h.beat ^ told.beat) & bits || h.round != told.round || h.halt != told.halt;
+}
+
+static void link_dues_set(struct rail *r, uint32_t link, bool asks, bool has_news)
+{
+	const struct proxy *p = r->proxy;
+	struct peer *peer = &r->peers[link];
+	const bool hears = link_stands(p, link, STANDING_LINKED) && !peer->has_left;
+	const bool masked = link_is_masked(p, link);
+
+	if (masked && !link_stands(p, link, STANDING_MEMBER))
+		endpoint_drop(r->endpoint, link);
+	if (!masked)
+		peer->knows_mask = false;
+	/* A late rank must learn of its mask, even if this one is gone by then. */
+	peer->answer_due = hears && (masked ? !peer->knows_mask : has_news || peer->answer_due);
+	peer->ask_due = hears && asks && !masked;
+}
+
 /*
  * At each tick of the watchdog. The rail also asks itself, at first to learn if its NIC allows
  * that.
  */
 static void heartbeats_make_due(struct rail *r, struct heartbeat heartbeat)
 {
-	const struct proxy *p = r->proxy;
+	struct peer *self = &r->peers[r->proxy->o.links];
+	const bool asks = heartbeat.beat & HEARTBEAT_ASKS;
 
-	r->beat = heartbeat.beat;
-	for (uint32_t link = 0; link <= p->o.links; link++) {
-		struct peer *peer = &r->peers[link];
-		bool masked = link_is_masked(p, link) && heartbeat.joining == heartbeat.joined;
-		bool probes_itself = link_is_own(p, link) && !peer->heard.beat;
-
-		if (masked)
-			endpoint_drop(r->endpoint, link);
-		else
-			peer->knows_mask = false;
-		/* A late rank must learn of its mask, even if this one is gone by then. */
-		peer->answer_due = masked && !peer->knows_mask;
-		peer->ask_due = (heartbeat.beat & HEARTBEAT_ASKS && !masked) || probes_itself;
-	}
+	for (uint32_t link = 0; link < r->proxy->o.links; link++)
+		link_dues_set(r, link, asks, r->proxy->o.masks && is_news(heartbeat, r->news));
+	self->ask_due = asks || !heartbeat_count(&self->heard);
+	r->news = heartbeat;
 	r->messages_due = true;
 }
 
-/* This and the next return false if they are refused for now. */
+/* This and the next two return false if they are refused for now. */
+static bool heartbeat_post(struct rail *r, uint32_t link, struct heartbeat heartbeat)
+{
+	const size_t bytes = r->proxy->o.masks ? sizeof(heartbeat) : sizeof(heartbeat.beat);
+
+	return !endpoint_ctrl_send(
+		r->endpoint, link,
+		(struct ctrl_payload){CTRL_HEARTBEAT, &heartbeat, .bytes = bytes});
+}
+
 static bool heartbeat_send(struct rail *r, uint32_t link)
 {
 	const struct proxy *p = r->proxy;
@@ -115,9 +149,7 @@ static bool heartbeat_send(struct rail *r, uint32_t link)
 		heartbeat.beat &= ~(uint64_t)HEARTBEAT_ASKS;
 	if (rail_has_sent(r, link) && endpoint_is_settled(r->endpoint, link))
 		heartbeat.beat |= HEARTBEAT_SETTLED;
-	if (endpoint_ctrl_send(
-		    r->endpoint, link,
-		    (struct ctrl_payload){CTRL_HEARTBEAT, &heartbeat, .bytes = sizeof(heartbeat)}))
+	if (!heartbeat_post(r, link, heartbeat))
 		return false;
 	r->peers[link].knows_mask = heartbeat.beat & HEARTBEAT_MASKED;
 	return true;
@@ -151,10 +183,11 @@ int ctrl_send(struct rail *r)
 {
 	const struct proxy *p = r->proxy;
 	int credits = r->index == 0 ? credits_send(r) : 0;
+	const uint64_t beats = heartbeat_count(&p->ctrl->heartbeat);
 
-	/* Relaxed: it only says when to look. */
-	if (__atomic_load_n(&p->ctrl->heartbeat.beat, __ATOMIC_RELAXED) != r->beat)
+	if (beats != r->beats)
 		heartbeats_make_due(r, heartbeat_load(&p->ctrl->heartbeat));
+	r->beats = beats;
 	/*
 	 * Pairs with the release in health_fail(). With masks, the others go on without this rank.
 	 */
@@ -172,6 +205,37 @@ int ctrl_send(struct rail *r)
 		notes_send(r);
 	}
 	return credits;
+}
+
+/* With masks, once the rank's writes have arrived: spares the others a deadline. */
+void farewells_send(struct rail *r)
+{
+	const struct proxy *p = r->proxy;
+	const uint64_t ends_ns = clock_ns() + FAREWELL_MS * NS_PER_MS;
+	const uint64_t last_tick = ~(uint64_t)(HEARTBEAT_TICK - 1);
+	struct heartbeat farewell = heartbeat_load(&p->ctrl->heartbeat);
+	uint32_t imm_data[ENDPOINT_BATCH], n;
+	bool is_busy = true;
+
+	farewell.beat = last_tick | HEARTBEAT_LEFT;
+	farewell.position = position_shown(p->ctrl);
+	for (uint32_t link = 0; link < p->o.links; link++)
+		r->peers[link].answer_due =
+			link_stands(p, link, STANDING_LINKED) && !link_is_masked(p, link);
+	for (uint64_t polls = 1; is_busy && clock_ns() < ends_ns; clock_idle(polls++)) {
+		is_busy = false;
+		for (uint32_t link = 0; link < p->o.links; link++) {
+			struct peer *peer = &r->peers[link];
+
+			if (peer->has_left || link_is_masked(p, link))
+				continue;
+			if (peer->answer_due && heartbeat_post(r, link, farewell))
+				peer->answer_due = false;
+			is_busy |= peer->answer_due || endpoint_is_busy(r->endpoint, link);
+		}
+		if (endpoint_poll(r->endpoint, imm_data, &n) < 0)
+			return;
+	}
 }
 
 /* ---- For the watchdog ---- */

@@ -15,6 +15,12 @@ enum {
 	EXIT_MS = 10000, /* how long an exit waits for writes: it may be a failed program's */
 };
 
+static bool is_awaited(const struct rail *r, uint32_t link)
+{
+	return link_stands(r->proxy, link, STANDING_MEMBER) && !link_is_masked(r->proxy, link) &&
+	       !r->peers[link].has_left;
+}
+
 /* A completion does not prove that a write arrived, but the peer's credit does. */
 static bool credits_settled(const struct rail *r)
 {
@@ -24,7 +30,7 @@ static bool credits_settled(const struct rail *r)
 		uint32_t link = i / CHANNELS, channel = i % CHANNELS;
 		uint64_t rounds = progress_of(p, p->o.local_rank, channel);
 
-		if (!link_is_masked(p, link) &&
+		if (link_stands(p, link, STANDING_PARTNER) && is_awaited(r, link) &&
 		    (r->peers[link].credited[channel] < rounds ||
 		     *signal_of(p, p->o.local_rank, link, channel, SIGNAL_CREDIT) < rounds))
 			return false;
@@ -36,8 +42,7 @@ static bool rail_is_drained(const struct rail *r,
 			    bool (*has_work)(const struct endpoint *, uint32_t))
 {
 	for (uint32_t link = 0; link < r->proxy->o.links; link++)
-		if (!link_is_masked(r->proxy, link) &&
-		    (!rail_has_sent(r, link) || has_work(r->endpoint, link)))
+		if (is_awaited(r, link) && (!rail_has_sent(r, link) || has_work(r->endpoint, link)))
 			return false;
 	return true;
 }
@@ -105,6 +110,8 @@ static void *rail_run(void *arg)
 		rest_after(&rest, done);
 		rail_give_way(r);
 	}
+	if (done >= 0 && r->proxy->o.masks && !r->index)
+		farewells_send(r);
 	pthread_mutex_unlock(&r->lock);
 	if (done < 0) {
 		rail_keep_error_text(r);
@@ -192,14 +199,6 @@ static int rail_puts_open(struct rail *r)
 	return endpoint_expose(r->endpoint, exposure, &r->cells, &(struct remote_place){0});
 }
 
-static int puts_open(struct proxy *p)
-{
-	for (uint32_t link = 0; link < p->o.links; link++)
-		p->link_of[p->o.peers[link]] = (uint16_t)link;
-	p->array_at = calloc(MOST_ARRAY_PAGES, sizeof(struct put_array *));
-	return p->array_at ? 0 : error_memory();
-}
-
 static int rail_start(struct proxy *p, uint32_t index)
 {
 	struct rail *r = &p->rails[index];
@@ -240,8 +239,12 @@ int proxy_open(const struct proxy_opts *opts, struct proxy **out)
 	p->ctrl = (struct host_ctrl *)p->window;
 	p->rings.descs = (struct ferry_desc *)(p->window + opts->layout.ring_at);
 	p->rings.bits = opts->layout.ring_bits;
-	if (opts->puts.signals)
-		err = puts_open(p);
+	for (uint32_t link = 0; link < opts->links; link++)
+		p->link_of[opts->peers[link]] = (uint16_t)link;
+	if (opts->puts.signals) {
+		p->array_at = calloc(MOST_ARRAY_PAGES, sizeof(struct put_array *));
+		err = p->array_at ? 0 : error_memory();
+	}
 	for (uint32_t i = 0; !err && i < opts->layout.rails; i++)
 		err = rail_start(p, i);
 	if (err) {
@@ -254,13 +257,20 @@ int proxy_open(const struct proxy_opts *opts, struct proxy **out)
 	return 0;
 }
 
-void proxy_close(struct proxy *p)
+void proxy_stop(struct proxy *p)
 {
 	if (!p)
 		return;
 	running_drop(&p->running);
 	closing_start(p, UINT32_MAX);
 	rails_join(p);
+}
+
+void proxy_close(struct proxy *p)
+{
+	if (!p)
+		return;
+	proxy_stop(p);
 	for (uint32_t i = 0; i < MAX_RAILS; i++) {
 		free(p->rails[i].peers);
 		free(p->rails[i].park);

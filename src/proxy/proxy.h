@@ -11,6 +11,7 @@
 #include "util/cpus.h"
 
 struct proxy;
+struct endpoint_address;
 
 /* What the pointers lead to must outlive the proxy. */
 struct proxy_opts {
@@ -24,9 +25,10 @@ struct proxy_opts {
 	uint32_t local_rank, local_ranks, links;
 	uint32_t stream_links; /* the first so many; the rest have only puts */
 	bool masks;
-	bool regular;		    /* then each link brings a header in every call */
-	const uint16_t *peers;	    /* [links] ranks */
-	const uint16_t *back_links; /* [links] this rank's link at each peer */
+	bool regular;		       /* then each link brings a header in every call */
+	const uint16_t *local_members; /* [local_ranks] ranks */
+	const uint16_t *peers;	       /* [links] ranks */
+	const uint16_t *back_links;    /* [links] this rank's link at each peer */
 	uint32_t timeout_ms;
 	struct put_layout puts;
 	char *arrays; /* this rank's */
@@ -34,10 +36,25 @@ struct proxy_opts {
 
 int proxy_open(const struct proxy_opts *opts, struct proxy **out);
 
-/* Lets the last writes arrive, and ends the threads. Accepts NULL. */
+/* Lets the last writes arrive, and ends the threads. Closing does so too. Both accept NULL. */
+void proxy_stop(struct proxy *p);
 void proxy_close(struct proxy *p);
 
+/* As the endpoint's calls, on every rail, for a remote rank that has no standing. */
+int proxy_relink(struct proxy *p, uint32_t rank, const struct endpoint_address *addresses);
+bool proxy_greet(struct proxy *p, uint32_t rank); /* returns whether it is up */
+
 /* ---- Any thread may call the rest, and none blocks. ---- */
+
+/* With masks, what another rank is to this one. Each includes those before it. */
+enum standing {
+	STANDING_NONE,
+	STANDING_LINKED,
+	STANDING_MEMBER,  /* of the view */
+	STANDING_PARTNER, /* one of the two forwards for the other */
+};
+
+void proxy_standing_set(struct proxy *p, uint32_t rank, enum standing standing);
 
 /* The errno that stopped a rail, or 0. */
 int proxy_rail_error(const struct proxy *p, uint32_t rail);

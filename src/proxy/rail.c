@@ -33,7 +33,7 @@ static bool desc_write(struct rail *r, struct ferry_desc d)
 	uint64_t to =
 		net_buffer_at(&o->layout, o->back_links[link], channel, RECV_BUFFER) + desc_from(d);
 
-	return link_is_masked(r->proxy, link) ||
+	return !link_stands(r->proxy, link, STANDING_MEMBER) ||
 	       !endpoint_write(r->endpoint, imm_data, from, to, desc_bytes(d));
 }
 
@@ -153,7 +153,7 @@ static int arrival_signal(struct proxy *p, uint32_t imm_data)
 	if ((signal > SIGNAL_HEADER && signal != SIGNAL_HEADER_AND_FIRST) ||
 	    link >= p->o.stream_links)
 		return arrival_refuse(p, imm_data);
-	if (seq <= 0 || link_is_masked(p, link))
+	if (seq <= 0 || !link_stands(p, link, STANDING_MEMBER))
 		return 0;
 	/* The count comes first: once the header's own signal has risen, its call can end. */
 	if (signal >= SIGNAL_HEADER && p->o.regular)

@@ -62,7 +62,7 @@ struct put_array {
 
 /* What a rail keeps about a link. Other threads read the first two. */
 struct peer {
-	struct heartbeat heard;
+	struct heartbeat_post heard;
 	int write_error;
 	uint32_t parked;     /* writes */
 	uint64_t refused_in; /* the last pass over the parked writes that it refused */
@@ -70,6 +70,7 @@ struct peer {
 	 * asks. */
 	uint64_t credited[CHANNELS], asked[CHANNELS], has_asked[CHANNELS];
 	bool ask_due, answer_due; /* a heartbeat that wants an answer, or that is one */
+	bool has_left;
 	bool error_due, error_heard;
 	bool knows_mask; /* it is masked, and has had the one heartbeat that says so */
 };
@@ -94,7 +95,8 @@ struct rail {
 	struct ferry_desc *park;	  /* as many as the ring holds */
 	struct peer *peers;		  /* [links + 1] */
 	struct credit_state credits_done; /* for which no link needs a message */
-	uint64_t beat;
+	uint64_t beats;			  /* of the watchdog, that it has seen */
+	struct heartbeat news;		  /* the last that all were told unasked */
 	bool messages_due, put_credits_due, spreads_error;
 
 	/* With signals. */
@@ -129,8 +131,10 @@ struct proxy {
 	bool exited;
 	bool settled; /* by the first rail: no rows are on their way in either direction */
 
-	/* With signals. */
 	uint16_t link_of[FERRY_MAX_RANKS];
+	uint8_t standings[FERRY_MAX_RANKS];
+
+	/* With signals. */
 	struct put_array **array_at; /* [MOST_ARRAY_PAGES] */
 	struct array_note note;	     /* this rank's, of the latest round */
 	uint64_t round;		     /* set after it */
@@ -138,9 +142,20 @@ struct proxy {
 	struct rail rails[MAX_RAILS];
 };
 
+static inline bool rank_stands(const struct proxy *p, uint32_t rank, enum standing least)
+{
+	return !p->o.masks || __atomic_load_n(&p->standings[rank], __ATOMIC_ACQUIRE) >= least;
+}
+
+static inline bool link_stands(const struct proxy *p, uint32_t link, enum standing least)
+{
+	return !p->o.masks || rank_stands(p, p->o.peers[link], least);
+}
+
+/* Whether this rank has given its peer up, though that may still be in its view. */
 static inline bool link_is_masked(const struct proxy *p, uint32_t link)
 {
-	return p->o.masks && link < p->o.links && mask_load(p->ctrl, p->o.peers[link]);
+	return p->o.masks && has_masked(p->ctrl, p->o.peers[link]);
 }
 
 static inline struct put_array *array_at(const struct proxy *p, uint64_t offset)
@@ -162,8 +177,12 @@ static inline uint64_t node_progress(const struct proxy *p, uint32_t channel)
 	uint64_t least = UINT64_MAX;
 
 	for (uint32_t local_rank = 0; local_rank < p->o.local_ranks; local_rank++) {
-		uint64_t progress = progress_of(p, local_rank, channel);
+		uint64_t progress;
 
+		if (p->o.masks && local_rank != p->o.local_rank &&
+		    !rank_stands(p, p->o.local_members[local_rank], STANDING_MEMBER))
+			continue;
+		progress = progress_of(p, local_rank, channel);
 		least = MIN(least, progress);
 	}
 	return least;
@@ -186,6 +205,19 @@ static inline void signal_raise(uint64_t *signal, uint64_t seq)
 	while (was < seq && !__atomic_compare_exchange_n(signal, &was, seq, true, __ATOMIC_RELEASE,
 							 __ATOMIC_RELAXED))
 		;
+}
+
+/* For another thread, which may use the rail's endpoint between the two. */
+static inline void rail_pause(struct rail *r)
+{
+	__atomic_store_n(&r->is_wanted, true, __ATOMIC_RELAXED);
+	pthread_mutex_lock(&r->lock);
+	__atomic_store_n(&r->is_wanted, false, __ATOMIC_RELAXED);
+}
+
+static inline void rail_resume(struct rail *r)
+{
+	pthread_mutex_unlock(&r->lock);
 }
 
 /* rail.c. A poll returns how much it did, or an error. */
@@ -214,5 +246,6 @@ void arrays_forget(struct proxy *p);
 /* ctrl_msg.c. Sending returns the credits that it sent. */
 void ctrl_listen(struct rail *r);
 int ctrl_send(struct rail *r);
+void farewells_send(struct rail *r);
 
 #endif

@@ -11,16 +11,39 @@
 #include "util/clock.h"
 #include "util/error.h"
 #include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+enum {
+	LEAST_SECRET_BYTES = 16
+};
 
 /* What only the stages need. One that gathers does so first, so that all ranks get there. */
 struct setup {
 	struct comm *comm;
-	struct peer_info own, *all; /* [ranks] */
-	struct window_files files;
+	struct peer_info *all; /* [ranks] */
+	struct claim *claims;
 	struct reach *reach; /* lasts through all the tries of a create */
 };
 
-static int opts_check(const struct ferry_opts *o)
+static int room_check(const struct ferry_opts *o)
+{
+	if (o->capacity < o->ranks || o->capacity > FERRY_MAX_RANKS)
+		return error_set(EINVAL, "capacity is %u: expected the %u ranks, or up to %d",
+				 o->capacity, o->ranks, FERRY_MAX_RANKS);
+	if (o->capacity > o->ranks && !o->secret)
+		return error_set(EINVAL, "capacity is %u, but no rank could join without a secret",
+				 o->capacity);
+	if (o->secret && !o->masks)
+		return error_set(EINVAL,
+				 "a secret is given, but only a group with masks has joins");
+	if (o->secret && strlen(o->secret) < LEAST_SECRET_BYTES)
+		return error_set(EINVAL, "the secret has %zu bytes: give it %d or more, at random",
+				 strlen(o->secret), LEAST_SECRET_BYTES);
+	return 0;
+}
+
+int opts_check(const struct ferry_opts *o)
 {
 	if (o->device < FERRY_DEVICE_CPU)
 		return error_set(EINVAL, "device is %d: use one of the FERRY_DEVICE_ values",
@@ -37,7 +60,7 @@ static int opts_check(const struct ferry_opts *o)
 	if (o->signals && o->masks)
 		return error_set(EINVAL, "signals is %u, but a group with masks cannot put",
 				 o->signals);
-	return 0;
+	return room_check(o);
 }
 
 static int device_open(const struct config *config, struct device **out)
@@ -49,7 +72,7 @@ static int device_open(const struct config *config, struct device **out)
 	if (o->device == FERRY_DEVICE_CPU)
 		return cpu_open(o->sms, out);
 	if (o->masks)
-		least = BUILD_FULL;
+		least = BUILD_MASKED;
 	else if (config_wants_profile(config))
 		least = BUILD_PROFILED;
 	err = gpu_open(o->device, least, out);
@@ -70,26 +93,38 @@ static int stage_device(struct setup *s)
 	if (!err)
 		err = device_open(&c->config, &c->device);
 	if (!err)
-		err = share_listen(&s->own.share, &s->files.listener);
+		err = share_listen(&c->info.share, &c->files.listener);
 	if (!err)
-		peer_info_fill(&c->config, c->device, &s->own);
-	s->own.reach = *s->reach;
+		peer_info_fill(&c->config, c->device, &c->info);
+	c->info.reach = *s->reach;
 	return err;
 }
 
-static int stage_nodes(struct setup *s)
+static int founders_map(struct setup *s)
 {
 	struct comm *c = s->comm;
-	int err = bootstrap_gather(&c->config.opts, &s->own, sizeof(s->own), (void **)&s->all);
+	int err = bootstrap_gather(&c->config.opts, &c->info, sizeof(c->info), (void **)&s->all);
 
 	if (!err)
 		err = peer_infos_read(&c->config, c->device, s->all, &c->map, &c->placement);
 	if (err)
 		return err;
 	reach_warn(&c->config, s->all, &c->map);
+	for (uint32_t rank = 0; rank < c->config.opts.ranks; rank++) {
+		rank_set_add(&c->present, rank);
+		c->windows.present += c->map.places[rank].node == c->map.node;
+	}
 	if (c->config.settings.mirrored_nodes)
-		err = mirror_map(&c->map, c->config.settings.mirrored_nodes);
-	if (!err && c->map.net_links)
+		return mirror_map(&c->map, c->config.settings.mirrored_nodes);
+	return 0;
+}
+
+static int stage_nodes(struct setup *s)
+{
+	struct comm *c = s->comm;
+	int err = c->joins ? charter_map(c) : founders_map(s);
+
+	if (!err && c->map.links)
 		err = rails_survey(&c->rails, &c->config, c->device, &c->placement);
 	c->device->nics_on_switch = c->rails.claim.nearness == NEAR_SWITCH;
 	return err;
@@ -129,29 +164,48 @@ static int windows_plan(struct comm *c)
 	return window_plan_make(&c->map, request, &c->windows.plan);
 }
 
+static int rails_find(struct setup *s)
+{
+	struct comm *c = s->comm;
+	struct claims claims = {.ranks = c->config.opts.capacity};
+	int err;
+
+	if (c->joins)
+		err = charter_claims(c, &s->claims);
+	else
+		err = rails_gather(&c->rails, &c->config, &s->claims);
+	if (!err && c->config.opts.ranks < claims.ranks)
+		err = claims_extend(&c->map, c->config.opts.ranks, &s->claims);
+	if (err)
+		return err;
+	claims.all = s->claims;
+	c->rails.count = c->joins ? c->charter->rails : topo_rails(claims, MAX_RAILS);
+	return rails_choose(&c->rails, &c->config, c->device, &c->placement, claims);
+}
+
 static int stage_windows(struct setup *s)
 {
 	struct comm *c = s->comm;
 	int err = 0;
 
-	if (c->map.net_links)
-		err = rails_choose(&c->rails, &c->config, c->device, &c->placement);
+	if (c->map.links)
+		err = rails_find(s);
 	if (!err)
 		err = windows_plan(c);
 	if (!err)
-		err = expected_shape_check(c);
+		err = c->joins ? charter_check(c) : expected_shape_check(c);
 	if (!err)
-		err = windows_create(&c->windows, &c->map, c->device, &s->files);
+		err = windows_create(&c->windows, &c->map, c->device, &c->files);
 	return err;
 }
 
 static int stage_share(struct setup *s)
 {
 	struct comm *c = s->comm;
-	int err = windows_share(&c->windows, &c->map, c->device, &s->files, s->all, s->reach,
+	int err = windows_share(&c->windows, &c->map, c->device, &c->files, s->all, s->reach,
 				c->config.opts.timeout_ms);
 
-	if (err)
+	if (err || c->joins)
 		return err;
 	return echo_offer(&c->windows, c->device);
 }
@@ -160,7 +214,7 @@ static int stage_echo(struct setup *s)
 {
 	struct comm *c = s->comm;
 
-	return c->device->ops->echo(c->device, c->windows.own);
+	return c->joins ? 0 : c->device->ops->echo(c->device, c->windows.present, c->windows.own);
 }
 
 static bool arrays_lie_on_host(const struct comm *c)
@@ -174,7 +228,7 @@ static int stage_publish(struct setup *s)
 {
 	struct comm *c = s->comm;
 	const struct ferry_opts *o = &c->config.opts;
-	int err = echo_check(&c->windows, &c->map, c->device, s->reach);
+	int err = c->joins ? 0 : echo_check(&c->windows, &c->map, c->device, s->reach);
 
 	if (err)
 		return err;
@@ -189,7 +243,7 @@ static int stage_publish(struct setup *s)
 		err = heap_reserve(&c->heap);
 	if (err)
 		return err;
-	return windows_publish(&c->windows, &c->map, c->device, &c->dev);
+	return windows_publish(&c->windows, &c->map, &c->present, c->device, &c->dev);
 }
 
 static int stage_hosts(struct setup *s)
@@ -200,16 +254,20 @@ static int stage_hosts(struct setup *s)
 
 	if (err)
 		return err;
+	c->id = c->joins ? c->charter->group_id : c->hosts->nonce;
 	return mirror_gathered(&c->map, c->config.opts.ranks, sizeof(own), (void **)&c->hosts);
 }
 
 static int net_stages_run(struct comm *c)
 {
 	const struct ferry_opts *o = &c->config.opts;
-	int err = bootstrap_agree(
-		o, net_open(&c->net, &c->config, &c->map, &c->rails, &c->windows, c->device));
+	int err = bootstrap_agree(o, net_open(&c->net, &c->config, &c->map, &c->rails, &c->windows,
+					      c->device, c->hosts[o->rank].life));
 
-	if (!err)
+	if (!err && c->joins)
+		err = net_connect_later(&c->net, &c->config, &c->map, c->charter->immediates,
+					c->charter->room);
+	else if (!err)
 		err = bootstrap_agree(o, net_connect(&c->net, &c->config, &c->map));
 	if (!err)
 		err = bootstrap_agree(o, net_handshake(&c->net, &c->config));
@@ -222,15 +280,23 @@ static int stages_run(struct comm *c, struct reach *reach, int err)
 		stage_device, stage_nodes,   stage_windows, stage_share,
 		stage_echo,   stage_publish, stage_hosts,
 	};
-	struct setup s = {.comm = c, .files = {-1, {-1, -1}}, .reach = reach};
+	struct setup s = {.comm = c, .reach = reach};
 
 	err = bootstrap_agree(&c->config.opts, err);
 	for (size_t i = 0; !err && i < ARRAY_LENGTH(stages); i++)
 		err = bootstrap_agree(&c->config.opts, stages[i](&s));
-	window_files_close(&s.files);
-	free(s.all);
+	/* A rank that joins this node will need the windows' files. */
+	if (c->files.listener >= 0)
+		close(c->files.listener);
+	c->files.listener = -1;
+	if (!c->charter)
+		window_files_close(&c->files);
 	if (!err && c->rails.count)
 		err = net_stages_run(c);
+	if (!err && c->charter && !c->joins)
+		charter_write(c->charter, c, s.claims);
+	free(s.all);
+	free(s.claims);
 	return err;
 }
 
@@ -239,17 +305,36 @@ static bool may_do_without_gpudirect(const struct settings *settings, int err)
 	return err == -ENODIRECT && settings->number[SET_GDR] != CHOICE_ON;
 }
 
-static int comm_try(const struct ferry_opts *opts, const struct settings *settings,
-		    struct reach *reach, int err, struct comm **out)
+/* The secret itself is not kept beyond the stages. NULL if there is no memory. */
+static struct comm *comm_new(const struct ferry_opts *opts, const struct settings *settings)
 {
 	struct comm *c = calloc(1, sizeof(*c));
 
 	if (!c)
-		return error_memory();
+		return NULL;
+	c->files = NO_WINDOW_FILES;
 	c->config.opts = *opts;
+	c->config.opts.capacity = OR_DEFAULT(opts->capacity, opts->ranks);
 	c->config.opts.timeout_ms = (uint32_t)settings->number[SET_TIMEOUT_MS];
 	c->config.opts.sms = (uint32_t)settings->number[SET_SMS];
 	c->config.settings = *settings;
+	if (!opts->secret)
+		return c;
+	c->seal = seal_from(opts->secret);
+	c->charter = calloc(1, sizeof(*c->charter));
+	if (c->charter)
+		return c;
+	free(c);
+	return NULL;
+}
+
+static int comm_try(const struct ferry_opts *opts, const struct settings *settings,
+		    struct reach *reach, int err, struct comm **out)
+{
+	struct comm *c = comm_new(opts, settings);
+
+	if (!c)
+		return error_memory();
 	err = stages_run(c, reach, err);
 	if (!err) {
 		*out = c;
@@ -287,6 +372,27 @@ int comm_open(const struct ferry_opts *opts, const struct settings *settings, in
 			      out);
 }
 
+int comm_join(const struct ferry_opts *opts, const struct settings *settings,
+	      const struct charter *charter, struct comm **out)
+{
+	struct comm *c = comm_new(opts, settings);
+	int err;
+
+	if (!c)
+		return error_memory();
+	*c->charter = *charter;
+	c->joins = true;
+	rank_set_add(&c->present, opts->rank);
+	err = stages_run(c, &(struct reach){0}, 0);
+	if (err == -ENODIRECT)
+		err = error_set(ENODEV, "the group has GPUDirect, but %s", ferry_last_error());
+	if (err)
+		comm_close(c);
+	else
+		*out = c;
+	return err;
+}
+
 int comm_error_for_user(int err)
 {
 	if (err == -ENODIRECT || err == -ENOGPUNICS)
@@ -303,9 +409,9 @@ void comm_close(struct comm *c)
 	net_close(&c->net, c->device);
 	rails_close(&c->rails);
 	heap_release(&c->heap);
-	if (c->device)
-		c->device->ops->close(c->device);
-	windows_close(&c->windows);
+	window_files_close(&c->files);
+	windows_close(&c->windows, c->device);
+	free(c->charter);
 	free(c->hosts);
 	log_close(&c->config.log);
 	free(c);

@@ -4,8 +4,9 @@
 #define FERRY_SETUP_COMM_H
 
 #include "proto/host_info.h"
+#include "setup/charter.h"
 #include "setup/heap.h"
-#include "setup/net.h"
+#include "util/seal.h"
 
 struct comm {
 	struct config config;
@@ -18,6 +19,16 @@ struct comm {
 	struct net net;
 	struct host_info *hosts; /* [ranks] */
 	struct dev_comm dev;
+	uint64_t id;		 /* a random number that all its ranks know */
+	struct rank_set present; /* the ranks that it has connected */
+	struct peer_info info;	 /* this rank's */
+
+	/* With a secret. */
+	struct charter *charter;
+	struct seal seal;
+	struct window_files files;
+	bool joins;
+	uint32_t astray[MOST_SEATS]; /* by local rank: the last life that ran on another machine */
 };
 
 /*
@@ -28,6 +39,13 @@ struct comm {
 int comm_open(const struct ferry_opts *opts, const struct settings *settings, int err,
 	      struct comm **out);
 
+/* Local: a comm that has only this rank, and the places and choices of the charter's group. */
+int comm_join(const struct ferry_opts *opts, const struct settings *settings,
+	      const struct charter *charter, struct comm **out);
+
+/* Checks all of the options that need no other rank. */
+int opts_check(const struct ferry_opts *o);
+
 /* Turns those three into the errors that users get, and passes any other on. */
 int comm_error_for_user(int err);
 
@@ -37,12 +55,6 @@ void comm_close(struct comm *comm);
 static inline bool config_wants_profile(const struct config *config)
 {
 	return *config->settings.text[SET_PROFILE] || config->opts.profile;
-}
-
-/* A random number that all its ranks know. */
-static inline uint64_t comm_id(const struct comm *comm)
-{
-	return comm->hosts[0].nonce;
 }
 
 #endif

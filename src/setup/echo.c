@@ -3,9 +3,9 @@
 #include "setup/reach.h"
 
 /* It differs by rank, and from the zeros or ones that a lost read gives. */
-static uint64_t word_of(uint32_t p2p_rank)
+static uint64_t word_of(uint32_t local_rank)
 {
-	return UINT64_C(0x5a3c96e1d2b40000) + p2p_rank;
+	return UINT64_C(0x5a3c96e1d2b40000) + local_rank;
 }
 
 int echo_offer(const struct windows *w, struct device *device)
@@ -13,7 +13,8 @@ int echo_offer(const struct windows *w, struct device *device)
 	uint64_t words[FERRY_MAX_RANKS] = {0};
 
 	words[w->own] = word_of(w->own);
-	return device->ops->upload(device, own_device_window(w), words, w->count * sizeof(*words));
+	return device->ops->upload(device, own_device_window(w), words,
+				   w->present * sizeof(*words));
 }
 
 int echo_check(const struct windows *w, const struct rank_map *map, struct device *device,
@@ -21,12 +22,12 @@ int echo_check(const struct windows *w, const struct rank_map *map, struct devic
 {
 	uint64_t words[FERRY_MAX_RANKS];
 	int err = device->ops->download(device, words, own_device_window(w),
-					w->count * sizeof(*words));
+					w->present * sizeof(*words));
 
 	if (err)
 		return err;
-	for (uint32_t i = 0; i < w->count; i++)
+	for (uint32_t i = 0; i < w->present; i++)
 		if (i != w->own && words[i] != word_of(w->own))
-			err = reach_note(reach, map->p2p_members[i], REACH_NO_ECHO);
+			err = reach_note(reach, local_members_of(map)[i], REACH_NO_ECHO);
 	return err;
 }

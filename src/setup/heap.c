@@ -16,12 +16,13 @@ void heap_init(struct heap *h, struct device *device, const struct rank_map *map
 	*h = (struct heap){
 		.device = device,
 		.memory = on_host ? &host_arrays : device->ops->arrays,
-		.local_rank = map->local_rank,
-		.local_ranks = map->local_ranks,
+		.local_rank = map->masks ? 0 : map->local_rank,
+		.local_ranks = map->masks ? 1 : map->local_ranks,
 		.step = device_is_gpu(device) ? MOST_ARRAYS_BYTES : CPU_STEP_BYTES,
 	};
 	/* By the largest node, so that all nodes refuse the same arrays. */
-	for (uint32_t ranks = FULL_STEP_RANKS; ranks < map->most_local_ranks; ranks *= 2)
+	for (uint32_t ranks = FULL_STEP_RANKS; !map->masks && ranks < map->most_local_ranks;
+	     ranks *= 2)
 		h->step /= 2;
 }
 

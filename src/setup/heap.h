@@ -27,7 +27,7 @@ struct heap_array {
 	struct rank_set mapped; /* the local ranks whose parts are */
 };
 
-/* Reserves nothing yet. */
+/* Reserves nothing yet. With masks a rank shares no array, since its local peers come and go. */
 void heap_init(struct heap *h, struct device *device, const struct rank_map *map, bool on_host);
 
 /* The first array does this too. */

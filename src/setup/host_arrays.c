@@ -37,7 +37,7 @@ static int pages_attach(struct device *d, char *at, uint64_t bytes, int fd, bool
 		return err;
 	if (is_own)
 		share_place(at, bytes, d->numa_node);
-	err = d->ops->array_pin(d, at, bytes);
+	err = d->ops->pin(d, at, bytes);
 	if (err)
 		pages_drop(at, bytes);
 	return err;
@@ -66,7 +66,7 @@ static int host_map(struct device *d, char *at, uint64_t bytes, int fd)
 static void host_unmap(struct device *d, char *at, uint64_t bytes)
 {
 	if (device_is_gpu(d))
-		d->ops->array_unpin(d, at);
+		d->ops->unpin(d, at);
 	pages_drop(at, bytes);
 }
 

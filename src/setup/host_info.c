@@ -1,6 +1,7 @@
 /* SPDX-License-Identifier: MIT */
 #include "setup/host_info.h"
 #include "util/clock.h"
+#include "util/hash.h"
 #include <stdlib.h>
 #include <string.h>
 #include <sys/random.h>
@@ -34,6 +35,8 @@ struct host_info host_info_find(const struct config *config, const struct device
 	memset(&info, 0, sizeof(info));
 	info.nonce = clock_ns();
 	(void)!getrandom(&info.nonce, sizeof(info.nonce), GRND_NONBLOCK);
+	if (config->opts.secret)
+		info.life = OR_DEFAULT((uint32_t)hash_mix(info.nonce), 1);
 	info.job_rank = job_rank_find(&config->opts);
 	info.pid = getpid();
 	info.device = device->id;

@@ -7,7 +7,7 @@
 int mirror_map(struct rank_map *map, uint32_t nodes)
 {
 	const uint32_t each = map->ranks;
-	uint16_t domain_of[FERRY_MAX_RANKS];
+	uint16_t node_of[FERRY_MAX_RANKS];
 
 	if (map->nodes > 1 || map->masks)
 		return error_set(EINVAL, "only one node can be mirrored, and these ranks are %u",
@@ -16,8 +16,8 @@ int mirror_map(struct rank_map *map, uint32_t nodes)
 		return error_set(EINVAL, "%u nodes of %u ranks: the limit is %d ranks", nodes, each,
 				 FERRY_MAX_RANKS);
 	for (uint32_t rank = 0; rank < nodes * each; rank++)
-		domain_of[rank] = (uint16_t)(rank / each);
-	rank_map_make(map, map->rank, nodes * each, domain_of, false);
+		node_of[rank] = (uint16_t)(rank / each);
+	rank_map_make(map, map->rank, nodes * each, node_of, false);
 	for (uint32_t link = 0; link < map->links; link++)
 		map->back_links[link] = (uint16_t)(map->links - 1 - link);
 	return 0;

@@ -49,7 +49,8 @@ static void rxm_buffers_warn(const struct config *config, const struct rails *ra
 }
 
 int net_open(struct net *net, const struct config *config, const struct rank_map *map,
-	     const struct rails *rails, const struct windows *windows, struct device *device)
+	     const struct rails *rails, const struct windows *windows, struct device *device,
+	     uint32_t life)
 {
 	const struct host_layout *layout = &windows->plan.host;
 	struct endpoint_opts opts = {
@@ -65,6 +66,8 @@ int net_open(struct net *net, const struct config *config, const struct rank_map
 		.flush = rails->flush,
 		.immediates = config->settings.number[SET_SIGNAL] != SIGNAL_BY_MESSAGE,
 		.timeout_ms = connect_timeout_ms(config),
+		.life = life,
+		.link_bytes = (uint64_t)CHANNELS * layout->buffer_bytes,
 	};
 	int err = 0;
 
@@ -85,7 +88,8 @@ int net_open(struct net *net, const struct config *config, const struct rank_map
 		err = endpoint_open(&opts, &net->addresses[i], &net->endpoints[i]);
 	}
 	device->ops->leave(device);
-	if (opts.dmabuf >= 0)
+	net->dmabuf = life ? opts.dmabuf : -1;
+	if (!life && opts.dmabuf >= 0)
 		close(opts.dmabuf);
 	return err;
 }
@@ -116,19 +120,19 @@ static struct room room_of(struct endpoint_address *const all[MAX_RAILS], uint32
 }
 
 /* Immediates are used if every rail of every rank has them, and can hold two from each peer. */
-static int signal_choose(const struct config *config, struct room room,
-			 struct endpoint_peers *peers)
+static int signal_choose(struct net *net, const struct config *config, struct room room,
+			 uint32_t most_links)
 {
 	const enum signal_way asked = config->settings.number[SET_SIGNAL];
 
-	peers->immediates = room.immediates >= 2 * peers->most_links;
-	peers->room = peers->immediates ? room.immediates : room.messages;
-	if (peers->immediates || asked == SIGNAL_BY_MESSAGE)
+	net->immediates = room.immediates >= 2 * most_links;
+	net->room = net->immediates ? room.immediates : room.messages;
+	if (net->immediates || asked == SIGNAL_BY_MESSAGE)
 		return 0;
 	if (room.immediates)
 		error_text(
 			"rank %u can hold only %u immediates from %u peers: raise FI_UNIVERSE_SIZE",
-			room.poorest_rank, room.immediates, peers->most_links);
+			room.poorest_rank, room.immediates, most_links);
 	else
 		error_text("rank %u has " NO_IMMEDIATES, room.poorest_rank);
 	log_info(&config->log, LOG_NET, "%s", ferry_last_error());
@@ -150,17 +154,38 @@ static void net_report(const struct net *net, const struct log *log)
 	log_info(log, LOG_NET, "%s, from %s", text, library.path);
 }
 
-int net_connect(struct net *net, const struct config *config, const struct rank_map *map)
+static int endpoints_connect(struct net *net, const struct config *config,
+			     const struct rank_map *map,
+			     struct endpoint_address *const all[MAX_RAILS], uint32_t present)
 {
-	const uint32_t rails = net->rails->count;
-	struct endpoint_address *all[MAX_RAILS] = {0};
 	struct endpoint_peers peers = {
+		.present = present,
 		.rank = map->rank,
 		.links = map->endpoint_links,
 		.peers = map->peers,
 		.back_links = map->back_links,
 		.most_links = map->most_endpoint_links,
+		.immediates = net->immediates,
+		.room = net->room,
 	};
+	int err = 0;
+
+	net->device->ops->enter(net->device);
+	for (uint32_t i = 0; !err && i < net->rails->count; i++) {
+		peers.all = all[i];
+		err = endpoint_connect(net->endpoints[i], &peers);
+	}
+	net->device->ops->leave(net->device);
+	if (!err)
+		net_report(net, &config->log);
+	return err;
+}
+
+int net_connect(struct net *net, const struct config *config, const struct rank_map *map)
+{
+	const uint32_t rails = net->rails->count;
+	const uint32_t present = config->settings.mirrored_nodes ? map->ranks : config->opts.ranks;
+	struct endpoint_address *all[MAX_RAILS] = {0};
 	int err = 0;
 
 	for (uint32_t i = 0; !err && i < rails; i++)
@@ -169,17 +194,33 @@ int net_connect(struct net *net, const struct config *config, const struct rank_
 	for (uint32_t i = 0; !err && i < rails; i++)
 		err = mirror_gathered(map, config->opts.ranks, sizeof(**all), (void **)&all[i]);
 	if (!err)
-		err = signal_choose(config, room_of(all, rails, map->ranks), &peers);
-	for (uint32_t i = 0; !err && i < rails; i++) {
-		peers.all = all[i];
-		err = endpoint_connect(net->endpoints[i], &peers);
-	}
+		err = signal_choose(net, config, room_of(all, rails, present),
+				    map->most_endpoint_links);
+	if (!err)
+		err = endpoints_connect(net, config, map, all, present);
 	for (uint32_t i = 0; i < rails; i++)
 		free(all[i]);
-	net->immediates = peers.immediates;
-	if (!err)
-		net_report(net, &config->log);
 	return err;
+}
+
+int net_connect_later(struct net *net, const struct config *config, const struct rank_map *map,
+		      bool immediates, uint32_t room)
+{
+	struct endpoint_address *own[MAX_RAILS];
+	struct room has;
+
+	for (uint32_t i = 0; i < MAX_RAILS; i++)
+		own[i] = &net->addresses[i];
+	has = room_of(own, net->rails->count, 1);
+	net->immediates = immediates;
+	net->room = room;
+	if ((immediates ? has.immediates : has.messages) < room)
+		return error_set(
+			ENOTSUP,
+			"the group's ranks can hold %u %s each, and this one fewer: give it "
+			"their libfabric and its variables",
+			room, immediates ? "immediates" : "messages");
+	return endpoints_connect(net, config, map, own, 0);
 }
 
 static int handshake_timeout(const struct net *net, uint32_t rail, uint32_t timeout_ms)
@@ -238,4 +279,6 @@ void net_close(struct net *net, struct device *device)
 	for (uint32_t i = 0; i < net->rails->count; i++)
 		endpoint_close(net->endpoints[i]);
 	device->ops->leave(device);
+	if (net->dmabuf >= 0)
+		close(net->dmabuf);
 }

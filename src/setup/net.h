@@ -20,15 +20,22 @@ struct net {
 	struct endpoint_address addresses[MAX_RAILS];
 	bool on_gpu; /* the buffers are */
 	bool immediates;
+	uint32_t room; /* for imm_data, at the poorest rank */
+	int dmabuf;    /* of the buffers, or -1 */
 };
 
 /*
  * Stages of create, in this order. efa refuses a handshake from a rank that it does not know yet.
  */
 int net_open(struct net *net, const struct config *config, const struct rank_map *map,
-	     const struct rails *rails, const struct windows *windows, struct device *device);
+	     const struct rails *rails, const struct windows *windows, struct device *device,
+	     uint32_t life);
 int net_connect(struct net *net, const struct config *config, const struct rank_map *map);
 int net_handshake(const struct net *net, const struct config *config);
+
+/* In place of net_connect(), for a rank that joins: takes the group's choices, and has no peer. */
+int net_connect_later(struct net *net, const struct config *config, const struct rank_map *map,
+		      bool immediates, uint32_t room);
 
 /* Accepts a zeroed struct. */
 void net_close(struct net *net, struct device *device);

@@ -3,6 +3,7 @@
 #include "util/clock.h"
 #include "util/error.h"
 #include "util/hash.h"
+#include "util/seal.h"
 #include <inttypes.h>
 #include <stdio.h>
 #include <string.h>
@@ -10,8 +11,11 @@
 #include <unistd.h>
 
 static const char *const number_names[PEER_INFO_NUMBERS] = {
-	"ranks",   "device (1 for a GPU)", "max_tokens", "hidden", "experts", "topk", "masks",
-	"signals",
+	"ranks",      "device (1 for a GPU)",
+	"max_tokens", "hidden",
+	"experts",    "topk",
+	"masks",      "signals",
+	"capacity",   "a hash of the secret",
 };
 
 /* Ranks can share memory if they have one kernel, and one network namespace to pass it through. */
@@ -36,10 +40,16 @@ void peer_info_fill(const struct config *config, const struct device *device,
 {
 	const struct ferry_opts *o = &config->opts;
 	const uint64_t numbers[PEER_INFO_NUMBERS] = {
-		o->ranks,      device_is_gpu(device),
-		o->max_tokens, o->hidden,
-		o->experts,    o->topk,
-		o->masks,      o->signals,
+		o->ranks,
+		device_is_gpu(device),
+		o->max_tokens,
+		o->hidden,
+		o->experts,
+		o->topk,
+		o->masks,
+		o->signals,
+		o->capacity,
+		o->secret ? siphash(seal_from(o->secret).tag_key, "", 0) % UINT32_MAX + 1 : 0,
 	};
 
 	for (int i = 0; i < COMMON_SETTINGS; i++)
@@ -48,6 +58,7 @@ void peer_info_fill(const struct config *config, const struct device *device,
 	memcpy(mine->numbers, numbers, sizeof(numbers));
 	mine->rank = o->rank;
 	mine->node = o->node;
+	mine->gpus = device->kin;
 	machine_name(mine);
 	memcpy(mine->gpu, device->uuid, sizeof(mine->gpu));
 }
@@ -85,13 +96,29 @@ static uint32_t machine_of(const struct peer_info *all, uint32_t rank)
 	return first;
 }
 
+/* Of the nodes that free places make: as asked, or else as the ranks' nodes or machine suggest. */
+static uint32_t free_node_ranks(const struct config *config, const struct peer_info *all,
+				const uint16_t *node_of)
+{
+	uint16_t sizes[FERRY_MAX_RANKS] = {0};
+	uint32_t each = (uint32_t)config->settings.number[SET_RANKS_PER_NODE];
+
+	for (uint32_t rank = 0; rank < config->opts.ranks; rank++)
+		sizes[node_of[rank]]++;
+	for (uint32_t node = 0; node < config->opts.ranks; node++)
+		each = MAX(each, sizes[node]);
+	if (sizes[0] == config->opts.ranks)
+		each = MAX(each, all->gpus);
+	return MIN(each, most_node_ranks(config));
+}
+
 static void map_make(const struct config *config, const struct peer_info *all, struct rank_map *map,
 		     struct placement *placement)
 {
 	const struct ferry_opts *o = &config->opts;
 	const struct rank_set *unreached[FERRY_MAX_RANKS];
 	struct rank_site sites[FERRY_MAX_RANKS];
-	uint16_t domain_of[FERRY_MAX_RANKS];
+	uint16_t node_of[FERRY_MAX_RANKS];
 
 	for (uint32_t rank = 0; rank < o->ranks; rank++) {
 		sites[rank] = (struct rank_site){machine_of(all, rank), all[rank].node};
@@ -100,19 +127,23 @@ static void map_make(const struct config *config, const struct peer_info *all, s
 			placement->machines++;
 	}
 	placement->machine = machine_of(all, o->rank);
-	domains_assign(sites, o->ranks, most_domain_ranks(config), domain_of);
-	domains_split(unreached, o->ranks, domain_of);
-	rank_map_make(map, o->rank, o->ranks, domain_of, o->masks);
+	nodes_assign(sites, o->ranks, most_node_ranks(config), node_of);
+	nodes_split(unreached, o->ranks, node_of);
+	nodes_extend(o->ranks, o->capacity, free_node_ranks(config, all, node_of), node_of);
+	/* The ranks of a node that is all free may run anywhere. */
+	if (node_of[o->capacity - 1] != node_of[o->ranks - 1])
+		placement->machines++;
+	rank_map_make(map, o->rank, o->capacity, node_of, o->masks);
 	if (o->signals)
 		rank_map_link_all(map);
 }
 
-static uint32_t route_key_of(const struct rank_map *map)
+uint32_t route_key_of(const struct rank_map *map)
 {
 	uint32_t key = 0;
 
 	for (uint32_t rank = 0; rank < map->ranks; rank++)
-		key = hash_add(key + 1, map->domain_of[rank]);
+		key = hash_add(key + 1, map->places[rank].node);
 	key = hash_add(key, map->rank);
 	/* A route may lack ranks that only its own group has masked. */
 	if (map->masks)
@@ -120,10 +151,10 @@ static uint32_t route_key_of(const struct rank_map *map)
 	return key;
 }
 
-static void gpus_compare(const struct device *device, const struct peer_info *all,
+static void gpus_compare(const struct device *device, const struct peer_info *all, uint32_t ranks,
 			 const struct rank_map *map, struct placement *placement)
 {
-	for (uint32_t rank = 0; rank < map->ranks; rank++) {
+	for (uint32_t rank = 0; rank < ranks; rank++) {
 		bool same_gpu = !memcmp(all[rank].gpu, device->uuid, sizeof(all->gpu));
 
 		if (rank == map->rank)
@@ -135,6 +166,11 @@ static void gpus_compare(const struct device *device, const struct peer_info *al
 		if (same_gpu && rank < map->rank)
 			placement->gpu_turn++;
 	}
+	/* Those who join will probably do as the first ranks have. */
+	if (placement->gpu_ranks > 1)
+		placement->gpu_ranks += map->ranks - ranks;
+	else if (map->local_ranks > 1)
+		placement->node_has_other_gpus = true;
 }
 
 int peer_infos_read(const struct config *config, const struct device *device,
@@ -150,7 +186,7 @@ int peer_infos_read(const struct config *config, const struct device *device,
 	map_make(config, all, map, placement);
 	placement->route_key = route_key_of(map);
 	if (device_is_gpu(device))
-		gpus_compare(device, all, map, placement);
+		gpus_compare(device, all, config->opts.ranks, map, placement);
 	/* Ranks wait for each other, so all that share a GPU must fit on it at once. */
 	if (placement->gpu_ranks > device->sms)
 		return error_set(EINVAL, "%u ranks share a GPU of %u SMs, and each needs one",

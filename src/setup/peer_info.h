@@ -9,7 +9,7 @@
 #include "util/share.h"
 
 enum {
-	PEER_INFO_NUMBERS = 8
+	PEER_INFO_NUMBERS = 10
 };
 
 /* Why two ranks of a machine cannot be one node. */
@@ -32,6 +32,7 @@ struct peer_info {
 	char settings[COMMON_SETTINGS][WORD_BYTES];
 	uint64_t numbers[PEER_INFO_NUMBERS];
 	uint32_t rank, node;
+	uint32_t gpus; /* that it sees */
 	struct reach reach;
 	char boot[40]; /* names the running kernel, which containers share */
 	char machine[128];
@@ -44,16 +45,22 @@ struct placement {
 	uint32_t machine, machines;   /* this rank's is named by its first rank */
 	uint32_t gpu_ranks, gpu_turn; /* those on its GPU, and how many of them are lower */
 	bool node_has_other_gpus;
-	uint32_t route_key; /* a route is good in any group that gives its rank the same */
+	uint32_t route_key;
 };
 
-/* The most that the settings allow in a p2p domain. */
-static inline uint32_t most_domain_ranks(const struct config *config)
+/* The most that the settings allow in a node. */
+static inline uint32_t most_node_ranks(const struct config *config)
 {
+	const uint64_t asked = config->settings.number[SET_RANKS_PER_NODE];
+	const uint32_t limit = config->opts.masks ? MOST_SEATS : FERRY_MAX_RANKS;
+
 	if (config->settings.number[SET_P2P_DISABLE])
 		return 1;
-	return OR_DEFAULT((uint32_t)config->settings.number[SET_RANKS_PER_NODE], FERRY_MAX_RANKS);
+	return (uint32_t)MIN(OR_DEFAULT(asked, limit), limit);
 }
+
+/* A route is good in any group that gives its rank the same. */
+uint32_t route_key_of(const struct rank_map *map);
 
 /* All but `reach` and `share`. */
 void peer_info_fill(const struct config *config, const struct device *device,

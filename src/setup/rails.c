@@ -158,7 +158,6 @@ static int rails_deal(struct rails *rails, const struct config *config, struct c
 	const uint32_t rank = config->opts.rank;
 	int err;
 
-	rails->count = topo_rails(claims, MAX_RAILS);
 	err = topo_deal(claims, rank, rails->cpus, rails->count, rails->places);
 	if (!err)
 		err = topo_lease_cores(rails->topo, CORE_POOL, claims, rank, rails->count,
@@ -175,26 +174,27 @@ static int rails_deal(struct rails *rails, const struct config *config, struct c
 	return 0;
 }
 
-int rails_choose(struct rails *rails, const struct config *config, const struct device *device,
-		 const struct placement *placement)
+int rails_gather(const struct rails *rails, const struct config *config, struct claim **claims)
 {
 	const struct ferry_opts *opts = &config->opts;
 	char(*names)[WORD_BYTES] = NULL;
-	struct claim *claims = NULL;
 	int err = bootstrap_gather(opts, rails->provider.name, WORD_BYTES, (void **)&names);
 
 	if (!err)
-		err = bootstrap_gather(opts, &rails->claim, sizeof(*claims), (void **)&claims);
+		err = bootstrap_gather(opts, &rails->claim, sizeof(**claims), (void **)claims);
 	if (!err)
 		err = providers_compare(names, opts->ranks);
-	if (!err)
-		err = rails_deal(rails, config, (struct claims){claims, opts->ranks});
 	free(names);
-	free(claims);
+	return err;
+}
+
+int rails_choose(struct rails *rails, const struct config *config, const struct device *device,
+		 const struct placement *placement, struct claims claims)
+{
 	rails->flush =
 		rails->direct && rails_need_flush(config->settings.number[SET_GDR_FLUSH], device,
 						  &rails->claim, placement->node_has_other_gpus);
-	return err;
+	return rails_deal(rails, config, claims);
 }
 
 void rails_close(struct rails *rails)

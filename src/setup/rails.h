@@ -30,8 +30,11 @@ struct rails {
 /* Two stages of create. The first is local, and the second gathers what it has found. */
 int rails_survey(struct rails *rails, const struct config *config, const struct device *device,
 		 const struct placement *placement);
+int rails_gather(const struct rails *rails, const struct config *config, struct claim **claims);
+
+/* Ends the second, once `count` is set. */
 int rails_choose(struct rails *rails, const struct config *config, const struct device *device,
-		 const struct placement *placement);
+		 const struct placement *placement, struct claims claims);
 void rails_close(struct rails *rails);
 
 static inline const struct nic *rail_nic(const struct rails *rails, uint32_t rail)

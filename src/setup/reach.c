@@ -64,14 +64,11 @@ static bool containers_part(const struct peer_info *a, const struct peer_info *b
 static void containers_warn(const struct config *config, const struct peer_info *all,
 			    const struct rank_map *map)
 {
-	uint16_t sizes[FERRY_MAX_RANKS] = {0};
+	for (uint32_t rank = 0; rank < config->opts.ranks; rank++) {
+		bool has_room =
+			map->node_infos[map->places[rank].node].size < most_node_ranks(config);
 
-	for (uint32_t rank = 0; rank < map->ranks; rank++)
-		sizes[map->domain_of[rank]]++;
-	for (uint32_t rank = 0; rank < map->ranks; rank++) {
-		bool has_room = sizes[map->domain_of[rank]] < most_domain_ranks(config);
-
-		for (uint32_t peer = 0; has_room && peer < map->ranks; peer++) {
+		for (uint32_t peer = 0; has_room && peer < config->opts.ranks; peer++) {
 			if (containers_part(&all[rank], &all[peer])) {
 				pair_warn(&config->log, rank, peer, REACH_CONTAINERS);
 				return;
@@ -86,6 +83,6 @@ void reach_warn(const struct config *config, const struct peer_info *all,
 	if (map->rank != 0)
 		return;
 	for (enum reach_fault fault = REACH_FINE + 1; fault < REACH_FAULTS; fault++)
-		first_note_warn(&config->log, all, map->ranks, fault);
+		first_note_warn(&config->log, all, config->opts.ranks, fault);
 	containers_warn(config, all, map);
 }

@@ -18,8 +18,8 @@ int windows_create(struct windows *w, const struct rank_map *map, struct device 
 {
 	int err;
 
-	w->count = map->p2p_ranks;
-	w->own = map->p2p_rank;
+	w->count = map->local_ranks;
+	w->own = map->local_rank;
 	err = device->ops->create(device, w->plan.device.bytes, w->count, &w->device,
 				  &files->own[DEVICE_FILE]);
 	if (!err)
@@ -30,20 +30,21 @@ int windows_create(struct windows *w, const struct rank_map *map, struct device 
 	return err;
 }
 
-static int windows_attach(const struct windows *w, struct device *device, uint32_t p2p_rank,
+static int windows_attach(struct windows *w, struct device *device, uint32_t local_rank,
 			  const int fds[SHARE_FILES])
 {
-	int err = device->ops->attach(device, w->device + p2p_rank * w->plan.device.bytes,
+	int err = device->ops->attach(device, w->device + local_rank * w->plan.device.bytes,
 				      fds[DEVICE_FILE]);
 
 	if (err)
 		return err;
-	return share_attach(w->host + p2p_rank * w->plan.host.bytes, w->plan.host.bytes,
+	rank_set_add(&w->attached, local_rank);
+	return share_attach(w->host + local_rank * w->plan.host.bytes, w->plan.host.bytes,
 			    fds[HOST_FILE]);
 }
 
 /* A GPU's host window is pinned whole, so without a place it would lie near the first to pin it. */
-static int own_attach(const struct windows *w, struct device *device, const int fds[SHARE_FILES])
+static int own_attach(struct windows *w, struct device *device, const int fds[SHARE_FILES])
 {
 	int err = windows_attach(w, device, w->own, fds);
 
@@ -52,7 +53,7 @@ static int own_attach(const struct windows *w, struct device *device, const int 
 	return err;
 }
 
-static int peer_attach(const struct windows *w, struct device *device, uint32_t p2p_rank,
+static int peer_attach(struct windows *w, struct device *device, uint32_t local_rank,
 		       const int fds[SHARE_FILES], const struct peer_info *peer,
 		       struct reach *reach)
 {
@@ -61,13 +62,13 @@ static int peer_attach(const struct windows *w, struct device *device, uint32_t 
 
 	if (access == PEER_DENIED)
 		return reach_note(reach, peer->rank, REACH_NO_ACCESS);
-	err = windows_attach(w, device, p2p_rank, fds);
+	err = windows_attach(w, device, local_rank, fds);
 	if (err && err != -ENOMEM && access == PEER_HIDDEN)
 		return reach_note(reach, peer->rank, REACH_HIDDEN);
 	return err;
 }
 
-static void files_close(int fds[SHARE_FILES])
+void files_close(int fds[SHARE_FILES])
 {
 	for (int i = 0; i < SHARE_FILES; i++)
 		if (fds[i] >= 0)
@@ -81,8 +82,8 @@ int windows_share(struct windows *w, const struct rank_map *map, struct device *
 {
 	int map_err = own_attach(w, device, files->own);
 
-	for (uint32_t i = 1; i < w->count; i++) {
-		const struct peer_info *to = &all[map->p2p_members[(w->own + i) % w->count]];
+	for (uint32_t i = 1; i < w->present; i++) {
+		const struct peer_info *to = &all[local_members_of(map)[(w->own + i) % w->present]];
 		int err = share_send(&to->share, w->own, files->own, SHARE_FILES, timeout_ms);
 		int fds[SHARE_FILES] = {-1, -1};
 		uint32_t from = 0;
@@ -91,12 +92,12 @@ int windows_share(struct windows *w, const struct rank_map *map, struct device *
 			err = share_receive(files->listener, &from, fds, SHARE_FILES, timeout_ms);
 		if (err)
 			return err;
-		if (from >= w->count)
+		if (from >= w->present)
 			map_err = error_set(EPROTO, "got the window of rank %u in a node of %u",
 					    from, w->count);
 		/* One try finds all the ranks that this one cannot reach. */
 		if (!map_err || map_err == -EUNREACHED)
-			err = peer_attach(w, device, from, fds, &all[map->p2p_members[from]],
+			err = peer_attach(w, device, from, fds, &all[local_members_of(map)[from]],
 					  reach);
 		if (err)
 			map_err = err;
@@ -115,7 +116,8 @@ static void local_ranks_list(const struct rank_map *map, uint16_t *local_ranks)
 }
 
 /* Everything ahead of the buffers: the tables, and zeros for the rest. */
-static int tables_upload(const struct windows *w, const struct rank_map *map, struct device *device)
+static int tables_upload(const struct windows *w, const struct rank_map *map,
+			 const struct rank_set *live, struct device *device)
 {
 	const struct window_plan *plan = &w->plan;
 	char *image = calloc(1, plan->device.buffers_at);
@@ -123,11 +125,7 @@ static int tables_upload(const struct windows *w, const struct rank_map *map, st
 
 	if (!image)
 		return error_memory();
-	memcpy(image + plan->places_at, map->places, map->ranks * sizeof(*map->places));
-	memcpy(image + plan->node_infos_at, map->node_infos, map->nodes * sizeof(*map->node_infos));
-	memcpy(image + plan->members_at, map->members, map->ranks * sizeof(*map->members));
-	rank_map_link_infos(map, (struct link_info *)(image + plan->link_infos_at));
-	rank_map_sources(map, (uint16_t *)(image + plan->sources_at));
+	tables_fill(map, live, tables_at(map, plan, image + plan->tables_at));
 	if (plan->puts.signals)
 		local_ranks_list(map, (uint16_t *)(image + plan->puts.local_ranks_at));
 	err = device->ops->upload(device, own_device_window(w), image, plan->device.buffers_at);
@@ -135,39 +133,65 @@ static int tables_upload(const struct windows *w, const struct rank_map *map, st
 	return err;
 }
 
-int windows_publish(const struct windows *w, const struct rank_map *map, struct device *device,
-		    struct dev_comm *comm)
+static int host_pin(struct windows *w, struct device *device, uint32_t local_rank)
 {
-	const struct window_plan *plan = &w->plan;
-	/* The kernels count from the first window of their node, which with masks is their own. */
-	const uint32_t first = w->own - map->local_rank;
-	char *own = own_device_window(w), *host;
-	int err = tables_upload(w, map, device);
+	const uint64_t bytes = w->plan.host.bytes;
+	int err = device->ops->pin(device, w->host + local_rank * bytes, bytes);
 
 	if (!err)
-		err = device->ops->pin(device, w->host, w->count * plan->host.bytes, &host);
-	if (err)
-		return err;
+		rank_set_add(&w->pinned, local_rank);
+	return err;
+}
+
+int windows_publish(struct windows *w, const struct rank_map *map, const struct rank_set *live,
+		    struct device *device, struct dev_comm *comm)
+{
+	const struct window_plan *plan = &w->plan;
+	const struct tables tables = tables_at(map, plan, own_device_window(w) + plan->tables_at);
+	int err = tables_upload(w, map, live, device);
+
+	for (uint32_t i = 0; !err && i < w->count; i++)
+		if (rank_set_has(&w->attached, i))
+			err = host_pin(w, device, i);
 	rank_map_counts(map, comm);
 	comm->device = plan->device;
 	comm->host = plan->host;
-	comm->device_windows = w->device + first * plan->device.bytes;
-	comm->host_windows = host + first * plan->host.bytes;
+	comm->device_windows = w->device;
+	comm->host_windows = w->host;
 	comm->net_pages = comm->device_pages = (int32_t)(plan->device.bytes / PAGE_BYTES);
-	comm->net_buffers = own + plan->net_buffers_at;
-	if (!plan->direct) {
+	if (!plan->direct)
 		comm->net_pages = (int32_t)(plan->host.bytes / PAGE_BYTES);
-		comm->net_buffers = host + w->own * plan->host.bytes + plan->net_buffers_at;
-	}
-	if (map->masks)
-		comm->masks = (uint64_t *)(own + plan->masks_at);
-	comm->places = (struct rank_place *)(own + plan->places_at);
-	comm->node_infos = (struct node_info *)(own + plan->node_infos_at);
-	comm->members = (uint16_t *)(own + plan->members_at);
+	comm->net_buffers = own_net_buffers(w);
+	comm->view = tables.view;
+	comm->view_words = (uint32_t)(plan->tables_bytes / sizeof(uint64_t));
+	comm->places = tables.places;
+	comm->node_infos = tables.node_infos;
+	comm->members = tables.members;
 	comm->local_members = comm->members + map->node_infos[map->node].first;
-	comm->link_infos = (struct link_info *)(own + plan->link_infos_at);
-	comm->sources = (uint16_t *)(own + plan->sources_at);
-	return 0;
+	comm->link_infos = tables.link_infos;
+	comm->sources = tables.sources;
+	return err;
+}
+
+int windows_take(struct windows *w, struct device *device, uint32_t local_rank,
+		 const int fds[SHARE_FILES], const char gpu[16])
+{
+	int err;
+
+	if (device->ops->peer_access(device, gpu) == PEER_DENIED)
+		return error_set(EXDEV, "CUDA has no peer access between their GPUs");
+	err = windows_attach(w, device, local_rank, fds);
+	return err ? err : host_pin(w, device, local_rank);
+}
+
+void windows_drop(struct windows *w, struct device *device, uint32_t local_rank)
+{
+	if (rank_set_has(&w->pinned, local_rank))
+		device->ops->unpin(device, w->host + local_rank * w->plan.host.bytes);
+	if (rank_set_has(&w->attached, local_rank))
+		device->ops->detach(device, w->device + local_rank * w->plan.device.bytes);
+	rank_set_drop(&w->pinned, local_rank);
+	rank_set_drop(&w->attached, local_rank);
 }
 
 void window_files_close(struct window_files *files)
@@ -175,10 +199,15 @@ void window_files_close(struct window_files *files)
 	files_close(files->own);
 	if (files->listener >= 0)
 		close(files->listener);
+	*files = NO_WINDOW_FILES;
 }
 
-void windows_close(struct windows *w)
+void windows_close(struct windows *w, struct device *device)
 {
+	for (uint32_t i = 0; i < w->count; i++)
+		windows_drop(w, device, i);
+	if (device)
+		device->ops->close(device);
 	if (w->host)
 		munmap(w->host, w->count * w->plan.host.bytes);
 }

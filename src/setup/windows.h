@@ -1,15 +1,17 @@
 /* SPDX-License-Identifier: MIT */
-/* Makes a rank's two windows, and maps those of the other ranks of its p2p domain beside them. */
+/* Makes a rank's two windows, and maps those of the other ranks of its node beside them. */
 #ifndef FERRY_SETUP_WINDOWS_H
 #define FERRY_SETUP_WINDOWS_H
 
-#include "plan/window_plan.h"
+#include "plan/tables.h"
 #include "setup/peer_info.h"
 
 struct windows {
 	struct window_plan plan;
-	uint32_t count, own; /* the domain's, and this rank's place among them */
-	char *device, *host; /* the first; the host windows at the host's addresses */
+	uint32_t count, own; /* the node's, and this rank's place among them */
+	uint32_t present;    /* the first so many, whose ranks take part in create */
+	char *device, *host; /* the first */
+	struct rank_set attached, pinned;
 };
 
 static inline char *own_device_window(const struct windows *w)
@@ -35,6 +37,8 @@ struct window_files {
 	int listener, own[SHARE_FILES];
 };
 
+#define NO_WINDOW_FILES ((struct window_files){-1, {-1, -1}})
+
 /* These three are stages of create, in this order. The plan must be filled in. */
 int windows_create(struct windows *w, const struct rank_map *map, struct device *device,
 		   struct window_files *files);
@@ -42,13 +46,20 @@ int windows_create(struct windows *w, const struct rank_map *map, struct device 
 int windows_share(struct windows *w, const struct rank_map *map, struct device *device,
 		  const struct window_files *files, const struct peer_info *all,
 		  struct reach *reach, uint32_t timeout_ms);
-/* Uploads the tables, and fills in all that the kernels learn from the map and the windows. */
-int windows_publish(const struct windows *w, const struct rank_map *map, struct device *device,
-		    struct dev_comm *comm);
+/* Pins the host windows, uploads the tables for the `live` ranks, and fills in all that the kernels
+ * learn from the map and the windows. */
+int windows_publish(struct windows *w, const struct rank_map *map, const struct rank_set *live,
+		    struct device *device, struct dev_comm *comm);
 
+/* For a local peer that joins, in a place that no kernel touches. `gpu` is that rank's. */
+int windows_take(struct windows *w, struct device *device, uint32_t local_rank,
+		 const int fds[SHARE_FILES], const char gpu[16]);
+void windows_drop(struct windows *w, struct device *device, uint32_t local_rank);
+
+void files_close(int fds[SHARE_FILES]);
 void window_files_close(struct window_files *files);
 
-/* After the device has closed, which frees the device windows. Accepts a zeroed struct. */
-void windows_close(struct windows *w);
+/* Closes the device too, between unpinning and unmapping. Accepts a zeroed struct. */
+void windows_close(struct windows *w, struct device *device);
 
 #endif

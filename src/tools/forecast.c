@@ -24,14 +24,14 @@ static int paper_make(const struct question *q, struct paper *p)
 					  .experts = q->experts,
 					  .topk = q->topk};
 	const uint32_t ranks = q->nodes * q->node_ranks;
-	uint16_t domain_of[FERRY_MAX_RANKS];
+	uint16_t node_of[FERRY_MAX_RANKS];
 
 	if (ranks > FERRY_MAX_RANKS)
 		return error_set(EINVAL, "%u nodes of %u ranks: the limit is %d ranks", q->nodes,
 				 q->node_ranks, FERRY_MAX_RANKS);
 	for (uint32_t rank = 0; rank < ranks; rank++)
-		domain_of[rank] = (uint16_t)(rank / q->node_ranks);
-	rank_map_make(&p->map, 0, ranks, domain_of, q->masks);
+		node_of[rank] = (uint16_t)(rank / q->node_ranks);
+	rank_map_make(&p->map, 0, ranks, node_of, q->masks);
 	route_layout(&p->map, 0, &route, &p->route);
 	return window_plan_make(&p->map, request, &p->window);
 }
@@ -54,7 +54,7 @@ static double link_writes(const struct kernel_args *args)
 static int call_forecast(const struct question *q, const struct paper *p,
 			 struct chunk_request request, struct call_forecast *f)
 {
-	const uint32_t links = p->map.net_links;
+	const uint32_t links = p->map.nodes - 1;
 	struct kernel_args args = {
 		.call.shape = {[SHAPE_KIND] = request.combines ? CALL_COMBINE : CALL_DISPATCH},
 		.call.halves = HALF_BOTH,
@@ -72,7 +72,7 @@ static int call_forecast(const struct question *q, const struct paper *p,
 	f->chunk_tokens = chunk->tokens;
 	f->rounds = MAX(DIV_UP(q->tokens, chunk->tokens * chunk->round_chunks.n), ROUNDS) - ROUNDS;
 	f->writes = links * link_writes(&args);
-	f->credit_messages = links * (f->rounds + (f->rounds || q->masks ? 1.0 : 0));
+	f->credit_messages = links * (f->rounds + (f->rounds ? 1.0 : 0));
 	f->wire_bytes = links * even_share(p->map.nodes, q->topk) * q->tokens *
 			(args.row.payload_bytes + args.row.scale_count * args.row.scale_bytes);
 	return 0;

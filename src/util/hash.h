@@ -11,6 +11,14 @@ static inline uint32_t hash_add(uint32_t key, uint32_t word)
 	return key ^ key >> 15;
 }
 
+/* Spreads a number over 64 bits, so that sums of these tell sets apart. */
+static inline uint64_t hash_mix(uint64_t n)
+{
+	n = (n ^ n >> 30) * 0xbf58476d1ce4e5b9;
+	n = (n ^ n >> 27) * 0x94d049bb133111eb;
+	return n ^ n >> 31;
+}
+
 static inline uint32_t hash_text(uint32_t key, const char *text)
 {
 	do

@@ -115,10 +115,10 @@ Test(reach, nodes_follow_peer_access)
 	warned_once("no peer access", "nvidia-smi topo");
 }
 
-Test(reach, p2p_links_follow_peer_access_with_masks)
+Test(reach, nodes_follow_peer_access_with_masks_too)
 {
 	fake_machine.access = "aabb";
-	launch_run((struct launch){"0123", .masks = true, .nodes = "0123"});
+	launch_run((struct launch){"0123", .masks = true, .nodes = "0011"});
 	warned_once("no peer access", "nvidia-smi topo");
 }
 

@@ -87,10 +87,8 @@ static int socket_open(void)
 	return fd;
 }
 
-/* If the target is gone, the route stays unconnected, and every send says so. */
 static struct route *route_find(struct port *port, uint64_t to)
 {
-	const struct sockaddr_un name = socket_name(to);
 	struct route *route = port->routes;
 
 	while (route && route->to != to)
@@ -99,7 +97,6 @@ static struct route *route_find(struct port *port, uint64_t to)
 		return route;
 	route = zeroed(sizeof(*route));
 	*route = (struct route){port->routes, to, .socket = socket_open()};
-	(void)connect(route->socket, (const struct sockaddr *)&name, sizeof(name));
 	port->routes = route;
 	return route;
 }
@@ -107,9 +104,13 @@ static struct route *route_find(struct port *port, uint64_t to)
 /* Returns 0, WIRE_GONE, or EAGAIN while the target's queue is full. */
 static int route_send(struct route *route, struct iovec *pieces, size_t n)
 {
+	struct sockaddr_un name = socket_name(route->to);
+	/* By name, since another process may have taken a dead one's address. */
+	const struct msghdr message = {&name, sizeof(name), pieces, .msg_iovlen = n};
+
 	if (route->full_in_turn == wire.turn)
 		return EAGAIN;
-	if (sendmsg(route->socket, &(struct msghdr){.msg_iov = pieces, .msg_iovlen = n}, 0) >= 0)
+	if (sendmsg(route->socket, &message, 0) >= 0)
 		return 0;
 	RULE(errno != EFAULT, "a source was unmapped before its operation completed");
 	if (errno != EAGAIN)

@@ -208,19 +208,31 @@ Test(masks, a_late_rank_does_not_take_itself_for_the_sole_survivor)
 		 one_comes_after_all);
 }
 
+/* No deadline is near, so it is the others who settle it. */
 static void one_pair_is_parted(struct rank *r)
 {
-	if (!r->id)
-		OK(r, ferry_mask_set(r->group, LOST, r->stream));
-	for (int i = 0; i < 3; i++)
+	const uint32_t parted = *(const uint32_t *)r->team->arg, asker = LOST - parted;
+	int32_t masked[4];
+	int err;
+
+	if (r->id == asker)
+		OK(r, ferry_mask_set(r->group, parted, r->stream));
+	err = rank_outcome(r, ferry_barrier(r->group, r->stream));
+	CHECK(r, err == (r->id == parted ? -ENOTCONN : 0), ferry_last_error());
+	for (int i = 0; !err && i < 2; i++)
 		OK(r, rank_outcome(r, ferry_barrier(r->group, r->stream)));
-	CHECK(r, rank_stats(r).lapses == (r->id == LOST), "the wrong count");
+	OK(r, ferry_mask_peek(r->group, masked));
+	for (uint32_t rank = 0; !err && rank < r->ranks; rank++)
+		CHECK(r, masked[rank] == (rank == parted), "the wrong masks");
+	CHECK(r, err || rank_stats(r).lapses == (r->id != asker), "the wrong count");
 }
 
-Test(masks, one_peers_mask_excludes_nobody)
+Test(masks, a_rank_that_one_peer_has_masked_is_dropped_by_all)
 {
 	log_capture();
-	team_run((struct team){.masks = true}, one_pair_is_parted);
+	for (uint32_t parted = 0; parted <= LOST; parted += LOST)
+		team_run((struct team){.masks = true, .timeout_ms = 600000, .arg = &parted},
+			 one_pair_is_parted);
 }
 
 enum return_of {

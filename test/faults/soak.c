@@ -3,7 +3,6 @@
 #include "test/support/inject.h"
 #include "test/support/walk.h"
 #include <errno.h>
-#include <malloc.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -17,11 +16,6 @@ enum {
 	HANG_S = 120,
 	GROWTH_BYTES = 2 << 20,
 };
-
-#define each_seed(seed, first, count)                                                              \
-	for (uint64_t seed = team_number("TEST_SEED", first),                                      \
-		      end = (seed) + team_number("TEST_SEEDS", count);                             \
-	     (seed) < end; (seed)++)
 
 static void walk_whole(struct rank *r)
 {
@@ -39,10 +33,9 @@ Test(soak, calls_are_exact)
 	each_seed (seed, 0, 10) {
 		uint64_t state = ~seed;
 		uint32_t nodes[MOST_RANKS];
-		struct team team = team_draw(&state, 1, nodes);
+		struct team team = team_draw(&state, 1, seed / 2 % 4 == 1, nodes);
 
 		team.provider = seed % 2 && !getenv("TEST_PROVIDER") ? "shm" : NULL;
-		team.masks = one_in(&state, 4);
 		team.arg = &seed;
 		team_run(team, walk_whole);
 	}
@@ -61,22 +54,6 @@ Test(soak, small_calls_on_one_node_are_exact)
 	}
 }
 
-/* What is allocated, not what is resident: providers take long to touch all of their pools. */
-static size_t memory_used(struct rank *r)
-{
-	FILE *f = fopen("/proc/self/statm", "re");
-	size_t heap = 0;
-	char line[256];
-
-	CHECK(r, f && fgets(line, sizeof(line), f), "no statm");
-	fclose(f);
-#ifndef __SANITIZE_ADDRESS__ /* beside which this can crash */
-	heap = mallinfo2().uordblks;
-#endif
-	return strtoull(line, NULL, 10) * (size_t)getpagesize() + heap +
-	       stream_used_bytes(r->stream);
-}
-
 static void walk_long(struct rank *r)
 {
 	uint64_t steps = team_number("TEST_STEPS", 1000);
@@ -87,7 +64,7 @@ static void walk_long(struct rank *r)
 	for (int i = 0; i < 2; i++) {
 		while (w.trips < (i ? steps : steps / 4))
 			OK(r, walk_move(r, &w));
-		used[i] = memory_used(r);
+		used[i] = rank_memory_used(r);
 	}
 	OK(r, walk_finish(r, &w));
 	CHECK(r, fakes_plan()->overtaken, "the NIC kept order");
@@ -145,7 +122,6 @@ static void walk_fails(struct rank *r)
 	inject_regroup(r, i);
 }
 
-/* An excluded rank can only end its open calls. */
 static void walk_survive(struct rank *r, struct walk *w, struct injection *i)
 {
 	int err = 0;
@@ -160,10 +136,7 @@ static void walk_survive(struct rank *r, struct walk *w, struct injection *i)
 	if (!err)
 		err = rank_outcome(r, ferry_barrier(r->group, r->stream));
 	CHECK(r, !err || err == -ENOTCONN, ferry_last_error());
-	for (struct leg *l = w->legs; l < w->legs + TRIPS; l++)
-		if (l->call)
-			REFUSED(r, ferry_complete(r->group, l->call, r->stream), ENOTCONN,
-				"readmits");
+	walk_give_up(r, w);
 }
 
 /* Returns whether this rank has masked any, or is excluded. */
@@ -241,7 +214,7 @@ static uint64_t fault_run(struct injection *i, uint64_t seed, bool masks)
 {
 	uint64_t state = ~seed;
 	uint32_t nodes[MOST_RANKS];
-	struct team team = team_draw(&state, 2, nodes);
+	struct team team = team_draw(&state, 2, masks, nodes);
 
 	team.processes = team.mortal = !team_on_gpu();
 	*i = (struct injection){.seed = seed,
@@ -253,7 +226,6 @@ static uint64_t fault_run(struct injection *i, uint64_t seed, bool masks)
 	if (!failure_is_a_nics(i->failure) && mixes_tcp && one_in(&state, 2))
 		team.provider = "tcp";
 	team.timeout_ms = (uint32_t)team_number("TEST_DEADLINE_MS", DEADLINE_MS << masks);
-	team.masks = masks;
 	team.arg = i;
 	team_run(team, masks ? walk_goes_on : walk_fails);
 	return i->slowest_ms;

@@ -48,10 +48,10 @@ static void outcomes_try(struct input *in)
 static void links_check(const struct rank_map *map)
 {
 	HOLDS(map->local_rank < map->local_ranks && map->node < map->nodes &&
-	      map->net_links <= map->most_net_links);
-	for (uint32_t link = 0; link < map->net_links; link++)
+	      map->links <= map->most_links);
+	for (uint32_t link = 0; link < map->links; link++)
 		HOLDS(map->places[map->peers[link]].node != map->node &&
-		      map->back_links[link] < map->most_net_links);
+		      map->back_links[link] < map->most_links);
 }
 
 static void peer_infos_try(const struct input *in, uint32_t bits)

@@ -95,6 +95,13 @@ mutant ONE_LAP 'wrong chunk'
 mutant EARLY_RETIRE 'stray access'
 mutant NO_PUT_CREDIT 'wrong chunk'
 mutant TRUSTED_ORDER 'wrong chunk'
+model=views search VICTIM=0
+mutant NO_HEIR deadlock
+mutant NO_SETTLING 'wrong chunk'
+mutant NO_LOSS deadlock
+mutant ONE_KEY 'wrong chunk'
+model=views search VICTIM=1
+model=views search VICTIM=2
 
 if [[ ${TEST_LONG:-} == 1 ]]; then
 	optimise=-O1

@@ -21,10 +21,10 @@ void round_trip_plan(struct rank *r, struct round_trip *t, enum mode mode, struc
 	for (size_t at = 0; at < job_slots(job, job->ranks, 0); at++)
 		job->ids[at] = (int64_t)((at / job->topk + at % job->topk) % job->experts);
 	for (uint32_t i = 0; i < r->ranks; i++)
-		job->node_of[i] = r->team->masks
-					  ? i
-					  : (r->team->nodes ? r->team->nodes[i]
-							    : i / rank_opts(r).ranks_per_node);
+		job->node_of[i] =
+			r->team->nodes ? r->team->nodes[i] : i / rank_opts(r).ranks_per_node;
+	if (r->is_alone)
+		OK(r, ferry_group_nodes(r->group, job->node_of));
 	if (mode == DECODE) {
 		job->layout = FERRY_PER_EXPERT;
 		job->stride = job->first[job->ranks] ? job->first[job->ranks] : 1;

@@ -4,21 +4,26 @@
 #include <string.h>
 
 enum {
-	BITS = 32
+	BITS = 32,
+	MOST_TOKENS = 1024,
 };
 
 void survivors_open(struct rank *r, struct survivors *m)
 {
 	m->masked = stream_alloc(r->stream, sizeof(int32_t[2][BITS]));
+	m->lost = stream_alloc(r->stream, sizeof(uint32_t[MOST_TOKENS]));
 }
 
 void survivors_close(struct rank *r, struct survivors *m)
 {
 	stream_free(r->stream, m->masked);
+	stream_free(r->stream, m->lost);
 }
 
-void survivors_begin(struct rank *r, struct survivors *m)
+void survivors_begin(struct rank *r, struct survivors *m, struct round_trip *t)
 {
+	m->lost_calls = rank_stats(r).lost_calls;
+	t->x.combine.out_lost = m->lost;
 	OK(r, ferry_mask_query(r->group, m->masked, NULL, r->stream));
 }
 
@@ -37,6 +42,15 @@ uint32_t survivors_masked(struct rank *r, struct survivors *m)
 {
 	OK(r, ferry_mask_query(r->group, m->masked + BITS, NULL, r->stream));
 	return bits_read(r, m->masked + BITS);
+}
+
+/* Whether any call has been lost since this one began. A caller can tell by the masks too. */
+static bool may_be_lost(struct rank *r, const struct survivors *m, uint32_t masked)
+{
+	const bool has_risen = rank_stats(r).lost_calls != m->lost_calls;
+
+	CHECK(r, !has_risen || masked, "a call was lost, and no rank is masked");
+	return has_risen;
 }
 
 /* The source of a row, as a bit; 0 if it holds no token. */
@@ -74,6 +88,27 @@ static bool is_void(const struct round_trip *t, char *const got[BUFFERS], size_t
 	return empty;
 }
 
+/* A call that has run twice may have left something beyond its counts. */
+static void uncounted_forget(struct round_trip *t, int32_t (*sources)[2])
+{
+	const enum buffer_id id =
+		t->job.layout == FERRY_PER_EXPERT ? OUT_EXPERT_ROWS : OUT_RANK_TOKENS;
+	const size_t sections =
+		t->x.buffers[OUT_STARTS].rows * t->x.buffers[OUT_STARTS].row_bytes / 4 - 1;
+	int32_t *starts = round_trip_read(t, OUT_STARTS), *counts = round_trip_read(t, id);
+
+	for (int64_t row = 0; row < t->x.route.rows; row++) {
+		bool is_counted = false;
+
+		for (size_t i = 0; i < sections; i++)
+			is_counted |= row >= starts[i] && row < starts[i] + counts[i];
+		if (!is_counted)
+			sources[row][0] = -1;
+	}
+	free(starts);
+	free(counts);
+}
+
 /* The rows are those of the whole job, in order, less all those of some masked ranks. */
 void survivors_dispatched(struct rank *r, struct survivors *m, struct round_trip *t)
 {
@@ -84,10 +119,14 @@ void survivors_dispatched(struct rank *r, struct survivors *m, struct round_trip
 
 	for (enum buffer_id id = OUT_ROWS; id <= OUT_SOURCES; id++)
 		got[id] = round_trip_read(t, id);
+	if (t->routing == ROUTE_FUSED)
+		uncounted_forget(t, (void *)got[OUT_SOURCES]);
 	for (size_t row = 0; row < rows; row++)
 		present |= source_bit(got[OUT_SOURCES], row);
-	CHECK(r, !(present & bits_read(r, m->masked)), "a masked rank's rows were delivered");
-	present |= ~after;
+	CHECK(r, !(present & after & bits_read(r, m->masked)),
+	      "a masked rank's rows were delivered");
+	if (!may_be_lost(r, m, after) || present)
+		present |= ~after;
 	for (size_t row = 0; row <= rows; row++) {
 		if (row < rows && !source_bit(got[OUT_SOURCES], row)) {
 			CHECK(r, is_void(t, got, row), "a row without a token has an id");
@@ -131,23 +170,41 @@ static bool sum_is(struct token *token, uint32_t without, const char *sum, const
 	return equal;
 }
 
-/* Each token lacks the ranks that were masked before, and any of those that have been since. */
+/* The ranks whose experts these slots of a token name. */
+static uint32_t owners_of(const struct token *token, uint32_t slots)
+{
+	uint32_t owners = 0;
+
+	for (uint32_t slot = 0; slot < token->job->topk; slot++)
+		if (slots >> slot & 1 && token->ids[slot] >= 0)
+			owners |= 1U << reference_owner(token->job, token->ids[slot]);
+	return owners;
+}
+
+/* Each token lacks just what it says, and all lack the same ranks: masked ones, or every one. */
 void survivors_combined(struct rank *r, struct survivors *m, struct round_trip *t)
 {
-	uint32_t before = bits_read(r, m->masked), since = survivors_masked(r, m) & ~before;
+	const uint32_t after = survivors_masked(r, m), before = bits_read(r, m->masked) & after;
 	char *sums = round_trip_read(t, OUT_SUMS);
 	float *grads = round_trip_read(t, OUT_GRADS);
+	uint32_t lost[MOST_TOKENS], lacking = 0, answering = 0;
 	struct token token;
 
+	stream_copy(r->stream, lost, m->lost, t->x.route.tokens * sizeof(*lost));
 	token_open(&token, &t->job);
 	for (uint32_t index = 0; index < t->x.route.tokens; index++) {
 		token_load(&token, r->id, index);
-		for (uint32_t lost = since;
-		     !sum_is(&token, before | lost, sums + index * t->x.buffers[OUT_SUMS].row_bytes,
-			     grads + (t->job.grads ? index * t->job.topk : 0));
-		     lost = (lost - 1) & since)
-			CHECK(r, lost, "a sum is wrong");
+		lacking |= owners_of(&token, lost[index]);
+		answering |= owners_of(&token, ~lost[index]);
+		CHECK(r,
+		      sum_is(&token, owners_of(&token, lost[index]),
+			     sums + index * t->x.buffers[OUT_SUMS].row_bytes,
+			     grads + (t->job.grads ? index * t->job.topk : 0)),
+		      "a sum is wrong");
 	}
+	CHECK(r, !(answering & (lacking | before)), "a lost rank has answered");
+	CHECK(r, (may_be_lost(r, m, after) && !answering) || !(lacking & ~after),
+	      "a live rank's answer is missing");
 	token_close(&token);
 	free(sums);
 	free(grads);

@@ -3,6 +3,7 @@
 #include <assert.h>
 #include <dirent.h>
 #include <fcntl.h>
+#include <malloc.h>
 #include <pthread.h>
 #include <signal.h>
 #include <stdio.h>
@@ -92,6 +93,8 @@ void rank_meet(struct rank *r)
 	uint32_t *arrivals = &r->board->arrivals[r->shrunk];
 
 	assert(r->ranks);
+	if (r->is_alone)
+		return;
 	rank_await(r, arrivals,
 		   (__atomic_fetch_add(arrivals, 1, __ATOMIC_ACQ_REL) / r->ranks + 1) * r->ranks);
 }
@@ -111,13 +114,17 @@ int rank_outcome(struct rank *r, int err)
 	return err ? err : ferry_group_error(r->group);
 }
 
+void rank_pause(struct rank *r)
+{
+	if (__atomic_load_n(&r->board->failed, __ATOMIC_RELAXED))
+		rank_leave(r);
+	usleep(r->is_alone ? 1000 : 20 * r->ranks);
+}
+
 void rank_await(struct rank *r, const uint32_t *word, uint32_t value)
 {
-	while (__atomic_load_n(word, __ATOMIC_ACQUIRE) < value) {
-		if (__atomic_load_n(&r->board->failed, __ATOMIC_RELAXED))
-			rank_leave(r);
-		usleep(20 * r->ranks);
-	}
+	while (__atomic_load_n(word, __ATOMIC_ACQUIRE) < value)
+		rank_pause(r);
 }
 
 void rank_gather(struct rank *r, const void *mine, void *all, size_t bytes)
@@ -176,6 +183,21 @@ struct ferry_stats rank_stats(struct rank *r)
 	return stats;
 }
 
+size_t rank_memory_used(struct rank *r)
+{
+	FILE *f = fopen("/proc/self/statm", "re");
+	size_t heap = 0;
+	char line[256];
+
+	CHECK(r, f && fgets(line, sizeof(line), f), "no statm");
+	fclose(f);
+#ifndef __SANITIZE_ADDRESS__ /* beside which this can crash */
+	heap = mallinfo2().uordblks;
+#endif
+	return strtoull(line, NULL, 10) * (size_t)getpagesize() + heap +
+	       stream_used_bytes(r->stream);
+}
+
 static void host_enter(struct rank *r, const char *hosts)
 {
 	struct ferry_opts opts = rank_opts(r);
@@ -195,7 +217,7 @@ static void *rank_run(void *arg)
 
 	if (getenv("TEST_HOSTS"))
 		host_enter(r, getenv("TEST_HOSTS"));
-	r->stream = team_on_gpu() ? stream_open(0) : NULL;
+	r->stream = team_on_gpu() && !r->team->no_stream ? stream_open(0) : NULL;
 	opts = rank_opts(r);
 	if (!r->team->no_group)
 		OK(r, ferry_group_create(&opts, &r->group));

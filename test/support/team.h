@@ -21,8 +21,9 @@ struct team {
 	uint32_t timeout_ms, sms, signals;
 	bool masks, traps;
 	bool processes;
-	bool mortal;   /* one of them may be killed */
-	bool no_group; /* the body creates its own */
+	bool mortal;	/* one of them may be killed */
+	bool no_group;	/* the body creates its own */
+	bool no_stream; /* nor has it a GPU, which its children could then not use */
 	const void *arg;
 };
 
@@ -33,6 +34,7 @@ struct rank {
 	struct ferry_group *group;
 	struct stream *stream;
 	bool shrunk;
+	bool is_alone; /* it meets nobody, since ranks come and go: see crowd.h */
 	void (*body)(struct rank *r);
 	char note[96]; /* goes into the message of a failure */
 };
@@ -62,6 +64,12 @@ struct ferry_stats rank_stats(struct rank *r);
 void rank_gather(struct rank *r, const void *mine, void *all, size_t bytes);
 void rank_meet(struct rank *r);
 void rank_sleep_ms(uint32_t ms);
+
+/* What is allocated, not what is resident: providers take long to touch all of their pools. */
+size_t rank_memory_used(struct rank *r);
+
+/* One turn of a wait for other ranks. It ends this one if any has failed. */
+void rank_pause(struct rank *r);
 
 /* Waits until a word that the ranks share has reached a value, unless a rank has failed. */
 void rank_await(struct rank *r, const uint32_t *word, uint32_t value);

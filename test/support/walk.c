@@ -1,5 +1,6 @@
 /* SPDX-License-Identifier: MIT */
 #include "test/support/walk.h"
+#include <errno.h>
 #include <stdio.h>
 #include <sys/param.h>
 
@@ -125,17 +126,18 @@ static void round_trip_draw(struct rank *r, uint64_t *state, struct round_trip *
 		formats_draw(~job->seed, job);
 }
 
-struct team team_draw(uint64_t *state, uint32_t least_ranks, uint32_t nodes[MOST_RANKS])
+struct team team_draw(uint64_t *state, uint32_t least_ranks, bool masks, uint32_t nodes[MOST_RANKS])
 {
 	uint64_t most = MAX(MIN(team_number("TEST_RANKS", MOST_RANKS), MOST_RANKS), least_ranks);
 	uint32_t ranks = least_ranks + random_below(state, (uint32_t)most + 1 - least_ranks);
 	uint32_t labels = 1 + random_below(state, ranks);
-	struct team team = {.ranks = ranks, .nodes = nodes};
+	struct team team = {.ranks = ranks, .nodes = nodes, .masks = masks};
 
 	for (uint32_t i = 0; i < ranks; i++)
 		nodes[i] = random_below(state, labels);
-	/* At worst a rank has 4 buffers for each other rank; each gets at least 12 KiB. */
-	team.window_bytes = (300 + 52 * ranks * (1 + random_below(state, 3))) << 10;
+	/* At worst a rank has 4 buffers of 12 KiB for each other rank, and more to stand in with.
+	 */
+	team.window_bytes = (300 + 52 * ranks * (1 + 2 * masks + random_below(state, 3))) << 10;
 	/* Only the default has boxes. */
 	if (labels == 1 && one_in(state, 2))
 		team.window_bytes = 0;
@@ -158,6 +160,9 @@ void walk_open(struct rank *r, struct walk *w, uint64_t seed, bool brisk)
 		/* Ranks need not spread their work alike. */
 		l->round_trip.x.dispatch.sms = random_below(&w->own, 4);
 		l->round_trip.x.combine.sms = random_below(&w->own, 4);
+		/* With masks such a call cannot run again, and so is lost with a rank. */
+		l->round_trip.x.dispatch.send_all = r->team->masks && one_in(&w->state, 4);
+		l->round_trip.x.combine.send_all = r->team->masks && one_in(&w->state, 4);
 	}
 }
 
@@ -194,7 +199,7 @@ static int leg_call(struct rank *r, struct walk *w, struct leg *l, bool half)
 	if (open)
 		return ferry_complete(r->group, open, r->stream);
 	if (r->team->masks)
-		survivors_begin(r, &l->survivors);
+		survivors_begin(r, &l->survivors, &l->round_trip);
 	if (l->combines)
 		return exchange_combine(x, call);
 	/* Each rank's own choice. With masks, the counts need not be the reference's. */
@@ -249,6 +254,16 @@ int walk_move(struct rank *r, struct walk *w)
 	if (one_in(&w->own, 8) && !w->brisk)
 		rank_sleep_ms(1);
 	return l->call || open < 2 ? leg_move(r, w, l, one_in(&w->state, 2)) : 0;
+}
+
+void walk_give_up(struct rank *r, struct walk *w)
+{
+	for (struct leg *l = w->legs; l < w->legs + TRIPS; l++) {
+		if (l->call)
+			REFUSED(r, ferry_complete(r->group, l->call, r->stream), ENOTCONN,
+				"readmits");
+		l->call = 0;
+	}
 }
 
 int walk_finish(struct rank *r, struct walk *w)

@@ -28,13 +28,19 @@ struct walk {
 	struct leg legs[TRIPS];
 };
 
+#define each_seed(seed, first, count)                                                              \
+	for (uint64_t seed = team_number("TEST_SEED", first),                                      \
+		      end = (seed) + team_number("TEST_SEEDS", count);                             \
+	     (seed) < end; (seed)++)
+
 static inline bool one_in(uint64_t *state, uint32_t n)
 {
 	return !random_below(state, n);
 }
 
 /* `nodes` must outlive the team. */
-struct team team_draw(uint64_t *state, uint32_t least_ranks, uint32_t nodes[MOST_RANKS]);
+struct team team_draw(uint64_t *state, uint32_t least_ranks, bool masks,
+		      uint32_t nodes[MOST_RANKS]);
 
 /* Collective. */
 void walk_open(struct rank *r, struct walk *w, uint64_t seed, bool brisk);
@@ -46,5 +52,8 @@ void walk_restart(struct walk *w, uint64_t seed);
 /* One call or half, or all that are needed to end every trip. Both return ferry's error. */
 int walk_move(struct rank *r, struct walk *w);
 int walk_finish(struct rank *r, struct walk *w);
+
+/* An excluded rank can only end its open calls. */
+void walk_give_up(struct rank *r, struct walk *w);
 
 #endif

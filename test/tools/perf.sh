@@ -58,6 +58,9 @@ ranks=3 holds "correct and late_weights and [line['tokens'] for line in lines] =
 holds "correct and combine == 'fp8' and combine_least_wire_bytes == dispatch_least_wire_bytes
 	and combine_wire_bytes < 1.05 * combine_least_wire_bytes" --fp8 --combine fp8 --tokens 200 --hidden 1024
 
+holds "correct and masks and nodes == 2 and dispatch_wire_bytes < 1.05 * dispatch_least_wire_bytes
+	and combine_wire_bytes < 1.05 * combine_least_wire_bytes" --masks --tokens 128,300 --hidden 2048
+
 holds "correct and in_place and [line['mode'] for line in lines] == ['decode', 'decode', 'prefill']" \
 	--in-place --fp8 --tokens 0,8,300 --hidden 256
 for place in '' --in-place; do

@@ -196,3 +196,35 @@ Test(blame, masks_spare_the_group_only_if_one_end_is_at_fault)
 		cr_assert_eq(blame_remedy(&s, &cases[i].fault), cases[i].remedy, "case %zu", i);
 	}
 }
+
+static struct heartbeat pledge_of(uint16_t members, uint64_t digest, uint64_t doubts)
+{
+	return (struct heartbeat){HEARTBEAT_PLEDGES | doubts, .digest = digest, .members = members};
+}
+
+static int loser_of(struct heartbeat own, struct heartbeat first, struct heartbeat second)
+{
+	const struct snapshot s = snapshot_make(&(struct scene){.masks = true});
+	const struct peer_health *loser;
+
+	s.peers[0].heartbeat = first;
+	s.peers[1].heartbeat = second;
+	s.peers[0].has_come = s.peers[1].has_come = true;
+	loser = blame_discord(&s, own);
+	return loser ? (int)loser->rank : NONE;
+}
+
+Test(blame, of_ranks_that_pledge_different_views_the_one_with_the_least_claim_goes)
+{
+	const struct heartbeat own = pledge_of(5, 1, 0), fewer = pledge_of(4, 2, 0);
+
+	cr_assert_eq(loser_of(own, own, own), NONE);
+	cr_assert_eq(loser_of(own, pledge_of(3, 3, 0), fewer), 1);
+	cr_assert_eq(loser_of(own, pledge_of(4, 3, 0), fewer), 2);
+	cr_assert_eq(loser_of(own, pledge_of(4, 3, HEARTBEAT_SHUNNED), fewer), 1);
+	cr_assert_eq(loser_of(own, pledge_of(4, 3, HEARTBEAT_YIELDS),
+			      pledge_of(4, 2, HEARTBEAT_SHUNNED)),
+		     1);
+	cr_assert_eq(loser_of(fewer, own, own), NONE, "it is for the others to drop this one");
+	cr_assert_eq(loser_of(own, (struct heartbeat){.beat = HEARTBEAT_VOTES}, fewer), NONE);
+}

@@ -117,15 +117,15 @@ Test(chain, a_lone_rank_has_its_own_chain_for_whole_decodes_and_otherwise_packs_
 	CHOOSES(cluster, call, "short short short");
 }
 
-Test(chain, masks_and_uneven_nodes_take_the_long_chain)
+Test(chain, uneven_nodes_take_the_long_chain_and_masks_nothing_in_place)
 {
 	static const struct {
 		struct cluster cluster;
 		const char *choices;
 	} cases[] = {
-		{{"a", .masks = true}, "long long long"},
-		{{"aaaa", .masks = true}, "long long long"},
-		{{"aaaabbbb", .masks = true}, "long long long"},
+		{{"a", .masks = true}, "short short short"},
+		{{"aaaa", .masks = true}, "short short short"},
+		{{"aaaabbbb", .masks = true}, "short short short"},
 		{{.nodes = "aaaabbb"}, "long long long+"},
 		{{.nodes = "abab"}, "long long long+"},
 		{{.nodes = "abbb"}, "long long long"},
@@ -334,14 +334,14 @@ Test(chain, a_large_node_is_direct_with_one_batch_of_each_rank_or_not_at_all)
 	cr_expect_eq(direct_tokens(even_cluster(ROSTER_LOTS + 1, ROSTER_LOTS + 1), call), 0);
 }
 
-Test(chain, a_combine_is_not_direct_with_masks_or_on_one_rank)
+Test(chain, a_combine_is_direct_on_any_nodes_but_not_on_one_rank)
 {
 	const struct paper_call call = deepseek(CALL_COMBINE, 8);
 
 	cr_expect_eq(direct_tokens((struct cluster){.nodes = "abcd"}, call), 8);
 	cr_expect_eq(direct_tokens((struct cluster){.nodes = "abbc"}, call), 8);
 	cr_expect_eq(direct_tokens((struct cluster){.nodes = "a"}, call), 0);
-	cr_expect_eq(direct_tokens((struct cluster){"aabb", .masks = true}, call), 0);
+	cr_expect_eq(direct_tokens((struct cluster){"aabb", .masks = true}, call), 8);
 }
 
 /* ---- The bounds of the short chain ---- */

@@ -7,12 +7,12 @@ void cluster_map(struct cluster cluster, uint32_t rank, struct rank_map *map)
 {
 	const uint32_t ranks = (uint32_t)strlen(cluster.nodes);
 	struct rank_site sites[FERRY_MAX_RANKS];
-	uint16_t domain_of[FERRY_MAX_RANKS];
+	uint16_t node_of[FERRY_MAX_RANKS];
 
 	for (uint32_t i = 0; i < ranks; i++)
 		sites[i] = (struct rank_site){.machine = (uint32_t)cluster.nodes[i]};
-	domains_assign(sites, ranks, FERRY_MAX_RANKS, domain_of);
-	rank_map_make(map, rank, ranks, domain_of, cluster.masks);
+	nodes_assign(sites, ranks, FERRY_MAX_RANKS, node_of);
+	rank_map_make(map, rank, ranks, node_of, cluster.masks);
 }
 
 int cluster_window(struct cluster cluster, const struct rank_map *map, struct window_plan *window)
@@ -33,7 +33,7 @@ int cluster_window(struct cluster cluster, const struct rank_map *map, struct wi
 struct kernel_args cluster_call(struct cluster cluster, const struct rank_map *map,
 				struct paper_call call)
 {
-	static uint64_t masks[FERRY_MAX_RANKS + 1];
+	static struct view view;
 	const struct ferry_route route = {
 		.tokens = call.tokens,
 		.max_tokens = call.max_tokens,
@@ -64,7 +64,7 @@ struct kernel_args cluster_call(struct cluster cluster, const struct rank_map *m
 	args.call.new_route = call.kind == CALL_ROUTE_AND_DISPATCH;
 	rank_map_counts(map, &args.transport.comm);
 	if (cluster.masks)
-		args.transport.comm.masks = masks;
+		args.transport.comm.view = &view;
 	route_layout(map, 0, &route, &args.route);
 	cr_assert_eq(cluster_window(cluster, map, &window), 0);
 	if (call.new_weights)

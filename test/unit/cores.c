@@ -82,8 +82,16 @@ static struct group *group_open(const struct span masks[RANKS])
 		      settings_put(&config->settings, SET_PROXY_CPUS, cpus) ||
 		      rails_survey(&g->rails[rank], config, &device, &placement);
 	}
-	for (uint32_t rank = 0; !err && rank < RANKS; rank++)
-		err = rails_choose(&g->rails[rank], &g->config[rank], &device, &placement);
+	for (uint32_t rank = 0; !err && rank < RANKS; rank++) {
+		struct claim *all = NULL;
+
+		err = rails_gather(&g->rails[rank], &g->config[rank], &all);
+		g->rails[rank].count = topo_rails((struct claims){all, RANKS}, MAX_RAILS);
+		if (!err)
+			err = rails_choose(&g->rails[rank], &g->config[rank], &device, &placement,
+					   (struct claims){all, RANKS});
+		free(all);
+	}
 	if (!err)
 		return g;
 	free(g);

@@ -44,7 +44,7 @@ static struct endpoint *loop_open(uint32_t links)
 					   .immediates = true,
 					   .timeout_ms = 10000};
 	struct endpoint_address own;
-	struct endpoint_peers peers = {&own, 0, links, ranks, back_links, .most_links = links};
+	struct endpoint_peers peers = {&own, 1, 0, links, ranks, back_links, .most_links = links};
 	struct endpoint *ep;
 
 	for (uint32_t link = 0; link < links; link++)

@@ -41,12 +41,12 @@ Test(rank_map, domains_follow_machines_labels_and_the_limit)
 		for (uint32_t rank = 0; rank < ranks; rank++)
 			sites[rank] =
 				(struct rank_site){cases[i].machines[rank], cases[i].labels[rank]};
-		domains_assign(sites, ranks, cases[i].most, domains);
+		nodes_assign(sites, ranks, cases[i].most, domains);
 		cr_assert_str_eq(digits(domains, ranks), cases[i].domains, "case %zu", i);
 	}
 }
 
-Test(rank_map, domains_split_where_a_rank_does_not_reach_another)
+Test(rank_map, nodes_split_where_a_rank_does_not_reach_another)
 {
 	static const struct {
 		const char *before, *pairs, *after; /* the first of a pair has noted the second */
@@ -68,7 +68,7 @@ Test(rank_map, domains_split_where_a_rank_does_not_reach_another)
 			domains[rank] = cases[i].before[rank] - '0';
 		for (const char *pair = cases[i].pairs; *pair; pair += 2)
 			rank_set_add(&sets[pair[0] - '0'], pair[1] - '0');
-		domains_split(unreached, ranks, domains);
+		nodes_split(unreached, ranks, domains);
 		cr_assert_str_eq(digits(domains, ranks), cases[i].after, "case %zu", i);
 	}
 }
@@ -77,7 +77,7 @@ Test(rank_map, gives_a_rank_its_links_and_its_nodes_sources)
 {
 	static const struct {
 		struct cluster cluster;
-		uint32_t rank, net_links;
+		uint32_t rank, links;
 		const char *peers, *sources;
 	} cases[] = {
 		{{.nodes = "aaaa"}, 2, 0, "", "0123"},
@@ -86,7 +86,7 @@ Test(rank_map, gives_a_rank_its_links_and_its_nodes_sources)
 		{{.nodes = "aaab"}, 3, 3, "012", "0123"},
 		{{.nodes = "aaab"}, 1, 1, "3", "30-1-2"},
 		{{.nodes = "abab"}, 2, 1, "3", "1032"},
-		{{"aabb", .masks = true}, 1, 2, "230", "2301"}, /* its p2p link comes last */
+		{{"aabb", .masks = true}, 1, 2, "23", "2031"}, /* any rank may come to forward */
 	};
 
 	for (size_t i = 0; i < ARRAY_LENGTH(cases); i++) {
@@ -94,22 +94,20 @@ Test(rank_map, gives_a_rank_its_links_and_its_nodes_sources)
 
 		cluster_map(cases[i].cluster, cases[i].rank, &map);
 		rank_map_sources(&map, sources);
-		cr_assert_eq(map.net_links, cases[i].net_links, "case %zu", i);
+		cr_assert_eq(map.links, cases[i].links, "case %zu", i);
 		cr_assert_str_eq(digits(map.peers, map.links), cases[i].peers, "case %zu", i);
 		cr_assert_str_eq(digits(sources, map.local_ranks * map.most_sources),
 				 cases[i].sources, "case %zu", i);
 	}
 }
 
-static void link_check(struct cluster cluster, uint32_t link, struct link_info info)
+static void link_check(struct cluster cluster, uint32_t link)
 {
 	struct window_plan own, theirs;
 
-	cluster_map(cluster, info.peer, &other);
-	cr_assert_eq(other.peers[info.back_link], map.rank);
-	cr_assert_eq(other.back_links[info.back_link], link);
-	if (link >= map.net_links)
-		cr_assert_eq(map.p2p_members[(int32_t)map.p2p_rank + info.windows_away], info.peer);
+	cluster_map(cluster, map.peers[link], &other);
+	cr_assert_eq(other.peers[map.back_links[link]], map.rank);
+	cr_assert_eq(other.back_links[map.back_links[link]], link);
 	cr_assert(!cluster_window(cluster, &map, &own) &&
 		  !cluster_window(cluster, &other, &theirs));
 	cr_assert(!memcmp(&own.device, &theirs.device, offsetof(struct device_layout, ring_bytes)));
@@ -126,13 +124,10 @@ Test(rank_map, both_ends_of_a_link_agree_on_it_and_on_their_windows)
 		const struct cluster cluster = {layouts[i / 2], .masks = i % 2};
 
 		for (uint32_t rank = 0; cluster.nodes[rank]; rank++) {
-			struct link_info infos[16];
-
 			cluster_map(cluster, rank, &map);
-			rank_map_link_infos(&map, infos);
 			cr_assert(map.links && map.links <= map.most_links);
 			for (uint32_t link = 0; link < map.links; link++)
-				link_check(cluster, link, infos[link]);
+				link_check(cluster, link);
 		}
 	}
 }
@@ -147,7 +142,7 @@ Test(plan, a_window_has_two_buffers_for_each_local_rank_and_four_for_each_net_li
 		{{.nodes = "aaaaaaaa"}, 16, 15},
 		{{.nodes = "aabbccdd"}, 16, 15},
 		{{.nodes = "aaaabbbbccccddddeeeeffffgggghhhh"}, 36, 7},
-		{{"aaaabbbb", .masks = true}, 24, 10},
+		{{"aaaabbbb", .masks = true}, 32, 7},
 		{{"aabb", .window_bytes = 32 << 20}, 8, 3},
 	};
 	struct window_plan window;

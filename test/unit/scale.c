@@ -25,11 +25,11 @@ static struct rank_map map;
 
 static void map_make(uint32_t ranks, uint32_t node_ranks, bool masks)
 {
-	uint16_t domain_of[FERRY_MAX_RANKS];
+	uint16_t node_of[FERRY_MAX_RANKS];
 
 	for (uint32_t rank = 0; rank < ranks; rank++)
-		domain_of[rank] = (uint16_t)(rank / node_ranks);
-	rank_map_make(&map, 0, ranks, domain_of, masks);
+		node_of[rank] = (uint16_t)(rank / node_ranks);
+	rank_map_make(&map, 0, ranks, node_of, masks);
 }
 
 /* In a group that was told of its shape. */
@@ -51,13 +51,14 @@ static uint64_t items_of(const struct kernel_args *args)
 	uint64_t n = 0;
 
 	if (kind_of(args) != CALL_COMBINE)
-		while (dispatch_item_at(args, chunks, n).action != DISPATCH_END)
+		while (dispatch_item_at(args, args->call.halves, chunks, n).action != DISPATCH_END)
 			n++;
 	else if (args->route.tokens <= args->chunk.direct_tokens)
-		while (direct_item_at(args, args->route.tokens, (uint32_t)n).action != COMBINE_END)
+		while (direct_item_at(args, args->call.halves, args->route.tokens, (uint32_t)n)
+			       .action != COMBINE_END)
 			n++;
 	else
-		while (combine_item_at(args, chunks, n).action != COMBINE_END)
+		while (combine_item_at(args, args->call.halves, chunks, n).action != COMBINE_END)
 			n++;
 	return n;
 }

@@ -46,15 +46,15 @@ static bool is_direct(const struct kernel_args *args)
 
 static struct dispatch_item dispatch_item_find(const struct kernel_args *args, uint64_t ticket)
 {
-	return dispatch_item_at(args, has_long_chain(args) ? chunks : args->schedule.pull_chunks,
-				ticket);
+	return dispatch_item_at(args, args->call.halves,
+				has_long_chain(args) ? chunks : args->schedule.pull_chunks, ticket);
 }
 
 static struct combine_item combine_item_find(const struct kernel_args *args, uint64_t ticket)
 {
 	if (is_direct(args))
-		return direct_item_at(args, most_tokens, (uint32_t)ticket);
-	return combine_item_at(args, chunks, ticket);
+		return direct_item_at(args, args->call.halves, most_tokens, (uint32_t)ticket);
+	return combine_item_at(args, args->call.halves, chunks, ticket);
 }
 
 /* ---- The order ---- */

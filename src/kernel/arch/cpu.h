@@ -21,6 +21,12 @@ enum {
 	CALLS_PER_REPORT = 1, /* of progress, where no proxy needs it */
 };
 
+/* Only a build for GPUs has one. */
+DEV_INLINE char *table_copy(void)
+{
+	return NULL;
+}
+
 /* A CPU rank's launches do not overlap. */
 DEV_INLINE void stream_await(void)
 {

@@ -27,6 +27,13 @@ enum {
 
 #define HOST_LOGS_MEANWHILE true
 
+extern __shared__ __align__(16) char block_shmem[];
+
+DEV_INLINE char *table_copy(void)
+{
+	return block_shmem + SHMEM_BYTES;
+}
+
 /* Some builds read it at each use, or they would spill what follows from it. */
 DEV_INLINE uint32_t tid(void)
 {

@@ -57,23 +57,54 @@ DEV_INLINE bool combine_item_run(struct coop *coop, struct combine_item item)
 DEV_INLINE struct combine_item combine_item_find(const struct coop *coop)
 {
 	if (is_direct(coop))
-		return direct_item_at(coop->args, coop->shmem->most_tokens,
+		return direct_item_at(coop->args, halves_of(coop), coop->shmem->most_tokens,
 				      (uint32_t)coop_ticket(coop));
-	return combine_item_at(coop->args, call_chunks(coop), coop_ticket(coop));
+	return combine_item_at(coop->args, halves_of(coop), call_chunks(coop), coop_ticket(coop));
+}
+
+/*
+ * With masks, a rank stages nothing for a seat that it holds. The item of its own node sum runs
+ * once for each of them first, and so waits for nothing that its own would not.
+ */
+DEV_INLINE void reduce_item_seat(struct coop *coop, struct combine_item *item)
+{
+	const struct dev_comm *comm = comm_of(coop->args);
+	const struct seat_info seat =
+		TABLE(comm, view)->seats[coop->inherited ? coop->inherited - 1 : item->index];
+
+	if (item->index != comm->local_rank) {
+		if (seat.holder == comm->local_rank || seat.holder == NOBODY)
+			item->action = COMBINE_SKIP;
+	} else if (seat.next == NOBODY) {
+		coop->inherited = 0;
+	} else {
+		item->index = seat.next;
+		coop->inherited = seat.next + 1U;
+	}
+}
+
+DEV_INLINE bool combine_item_next(struct coop *coop)
+{
+	if (!IN_MASKED(coop->inherited))
+		return coop_next(coop);
+	coop_sync();
+	return true;
 }
 
 DEV_INLINE void combine_items_run(struct coop *coop)
 {
 	do {
-		const struct combine_item item = combine_item_find(coop);
+		struct combine_item item = combine_item_find(coop);
 
 		if (item.action == COMBINE_END)
 			return;
-		if (ticket_draw_early(coop))
+		if (IN_MASKED(comm_of(coop->args)->view) && item.action & COMBINE_REDUCE)
+			reduce_item_seat(coop, &item);
+		if (!IN_MASKED(coop->inherited) && ticket_draw_early(coop))
 			last_item_note(coop, combine_item_find(coop).action == COMBINE_END);
 		if (!combine_item_run(coop, item))
 			return;
-	} while (coop_next(coop));
+	} while (combine_item_next(coop));
 }
 
 #endif

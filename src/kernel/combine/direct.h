@@ -96,7 +96,7 @@ DEV_INLINE void direct_lot_list(const struct coop *coop, struct node_span span, 
 	const struct route *route = &args->route;
 	const struct lot_place place = lot_place_of(coop, span, nth);
 	const struct node_info node = node_info_of(comm_of(args), place.node);
-	const bool exists = !IN_FULL(place.local_rank >= node.size);
+	const bool exists = !IN_MASKED(place.local_rank >= node.size);
 	const uint32_t source = rank_in_node(comm_of(args), node, exists ? place.local_rank : 0);
 	const struct slice s =
 		direct_slice(route, place.batch, exists ? source_tokens(coop, source) : 0);

@@ -29,7 +29,7 @@ DEV_INLINE void terms_of_nodes(const struct coop *coop, uint32_t chunk, struct s
 	const struct route *route = &args->route;
 	const bool forwards = IN_FULL(args->chunk.forwards);
 	uint32_t nodes[LANE_TURNS] = {0}, rows[LANE_TURNS] = {0}, keys[LANE_TURNS] = {0},
-		 same[LANE_TURNS], lost = 0;
+		 same[LANE_TURNS];
 
 	slot_for (p, b) {
 		const struct slot slot = slot_of(b, p);
@@ -37,12 +37,10 @@ DEV_INLINE void terms_of_nodes(const struct coop *coop, uint32_t chunk, struct s
 
 		nodes[lane_turn(p)] = entry.node;
 		keys[lane_turn(p)] = slot_key(slot, forwards ? entry.rank : entry.node);
-		lost |= vote(entry.node == NOBODY || is_masked(comm_of(args), entry.node), p);
 		if (entry.node != NOBODY && !forwards)
 			rows[lane_turn(p)] =
 				bits_before(chunk_token_bits(coop, chunk, entry.node), slot.i);
 	}
-	lost = warp_bits(lost);
 	warp_match(keys, b.slots, same);
 	slot_for (p, b) {
 		const struct slot slot = slot_of(b, p);
@@ -60,8 +58,7 @@ DEV_INLINE void terms_of_nodes(const struct coop *coop, uint32_t chunk, struct s
 		const uint32_t at = row_at(args, chunk_buf_slot(&args->chunk, chunk), 0) +
 				    rows[lane_turn(p)] * sum_layout(args, is_fp8)->bytes;
 
-		/* A mask may be new, and a token must lose all of a rank's slots or none. */
-		if (!(lost & same[lane_turn(p)]))
+		if (node != NOBODY)
 			term_make_partial(slot_of(b, p), term->last,
 					  buffer_for_node(&args->transport, node, RECV_BUFFER) + at,
 					  term);
@@ -105,9 +102,8 @@ DEV_INLINE bool node_sums_await(const struct coop *coop, uint32_t chunk, struct 
 		IN_FULL(coop->args->chunk.forwards) ? ~0U : bits_below(s.n) << s.offset;
 	bool ok = true;
 
-	/* With masks, a node is a rank. */
 	coop_for (node, comm->nodes)
-		if (ok && chunk_token_bits(coop, chunk, node) & tokens && !is_masked(comm, node))
+		if (ok && chunk_token_bits(coop, chunk, node) & tokens)
 			ok = node_sums_wait(coop, chunk, node);
 	return coop_all(ok);
 }
@@ -125,7 +121,7 @@ DEV_INLINE bool reduce_final(struct coop *coop, uint32_t chunk, uint32_t part)
 	const struct slice s =
 		slice_of(&args->chunk, chunk, divide(part, args->schedule.final_shares).quotient,
 			 args->schedule.final_slices, args->route.tokens);
-	const bool foresees = !IN_FULL(comm_of(args)->masks || args->call.flags & FERRY_GRADS);
+	const bool foresees = !IN_FULL(args->call.flags & FERRY_GRADS);
 
 	if (!s.n)
 		return chunk_consume(coop, chunk);

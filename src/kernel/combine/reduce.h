@@ -34,7 +34,9 @@ DEV_INLINE struct reduce_step reduce_step_of(const struct coop *coop, uint64_t n
 	step.seq = coop->shmem->reduce_steps + number + 1;
 	step.chunk = at.quotient;
 	step.ring_slot = divide_long(number, args->chunk.ring_steps).remainder;
-	step.forwarder = forwarder;
+	step.forwarder = step.holder = forwarder;
+	if (IN_MASKED(comm_of(args)->view))
+		step.holder = TABLE(comm_of(args), view)->seats[forwarder].holder;
 	step.first_source = at.remainder * args->chunk.step_sources;
 	return step_of_source(coop, step, 0);
 }
@@ -180,10 +182,10 @@ DEV_INLINE bool step_finishes(const struct coop *coop)
 	uint64_t *parts_done = own_channel(t)->parts_done;
 	uint32_t parts = coop->args->schedule.node_parts.n;
 
-	if (!is_node_sum(&t->comm, step)) {
+	if (step->forwarder != t->comm.local_rank)
 		parts_done = local_peer_of(t, t->comm.local_rank, step->forwarder)->parts_done;
+	if (!is_node_sum(&t->comm, step))
 		parts = coop->args->schedule.rank_parts.n;
-	}
 	return thread_finishes(&parts_done[step->ring_slot], parts) && !gate_has_failed(coop->args);
 }
 
@@ -194,11 +196,10 @@ DEV_INLINE void ring_slot_pass(const struct coop *coop)
 	const struct reduce_step *step = &coop->shmem->step;
 
 	if (!is_node_sum(&t->comm, step))
-		store_release_sys(&local_peer_of(t, step->forwarder, t->comm.local_rank)
-					   ->staged[step->ring_slot],
+		store_release_sys(staged_word(t, step, t->comm.local_rank),
 				  staged_of(step->seq, coop->args->schedule.in_place));
 	else if (ring_slot_is_reused(coop))
-		store_release_node(&t->comm, &own_channel(t)->freed[step->ring_slot], step->seq);
+		store_release_node(&t->comm, freed_word(t, step, t->comm.local_rank), step->seq);
 }
 
 DEV_INLINE void reduce_end(const struct coop *coop)
@@ -260,8 +261,6 @@ DEV_INLINE bool reduce(struct coop *coop, struct reduce_step step, uint32_t part
 		r.head = node_sums_head(args, step.source, step.chunk);
 		if (!await_room(coop, step.chunk))
 			return false;
-		if (coop_is_masked(comm, step.source))
-			step.tokens = 0;
 	}
 	r.step = step;
 	r.share = whole_rows();

@@ -3,6 +3,9 @@
  * A staging ring, by which a rank hands its sums to a local peer. A slot's head has a word for each
  * position, with a bit for each slot of the group there. So the forwarder need remember no token.
  * A warp calls these.
+ *
+ * A ring lies at its forwarder. If that is masked, each rank has a spare one in its own window,
+ * which the seat's holder reads there. The masked rank's rings will not do: it may still write.
  */
 #ifndef FERRY_KERNEL_COMBINE_STAGING_H
 #define FERRY_KERNEL_COMBINE_STAGING_H
@@ -13,9 +16,62 @@ enum {
 	HEADS_IN_FLIGHT = 8
 };
 
+DEV_INLINE uint32_t step_holder(const struct reduce_step *step)
+{
+	return IN_MASKED(true) ? step->holder : step->forwarder;
+}
+
+DEV_INLINE bool is_inherited(const struct reduce_step *step)
+{
+	return step_holder(step) != step->forwarder;
+}
+
 DEV_INLINE bool is_node_sum(const struct dev_comm *comm, const struct reduce_step *step)
 {
-	return step->forwarder == comm->local_rank;
+	return step_holder(step) == comm->local_rank;
+}
+
+/* Where a ring and its words are: in a local rank's window, as the n-th. */
+struct ring_place {
+	uint32_t window, nth;
+};
+
+DEV_INLINE struct ring_place ring_of(const struct dev_comm *comm, const struct reduce_step *step,
+				     uint32_t writer)
+{
+	const struct ring_place usual = {step->forwarder, writer};
+	const struct ring_place spare = {writer, comm->local_ranks + step->forwarder};
+
+	return is_inherited(step) ? spare : usual;
+}
+
+/* Any one thread, as is the next. It rises once the writer has staged the step. */
+DEV_INLINE uint64_t *staged_word(const struct transport *t, const struct reduce_step *step,
+				 uint32_t writer)
+{
+	const struct ring_place ring = ring_of(&t->comm, step, writer);
+
+	return &local_peer_of(t, ring.window, ring.nth)->staged[step->ring_slot];
+}
+
+/* And this once the step has been summed. A holder has no other use for its spare ring's words. */
+DEV_INLINE uint64_t *freed_word(const struct transport *t, const struct reduce_step *step,
+				uint32_t holder)
+{
+	if (is_inherited(step))
+		return staged_word(t, step, holder);
+	return (uint64_t *)at_holder(&t->comm, holder, &own_channel(t)->freed[step->ring_slot]);
+}
+
+/* Before either is read in a local rank's window: a view's first call may find the last view's. */
+DEV_INLINE bool spare_words_await(const struct coop *coop, const struct reduce_step *step,
+				  uint32_t local_rank)
+{
+	const struct transport *t = transport_of(coop);
+
+	return !RARELY(is_inherited(step)) || local_rank == t->comm.local_rank ||
+	       wait_for(t, &local_peer_of(t, t->comm.local_rank, local_rank)->progress,
+			coop->shmem->seq, FAULT_WAIT_CREDIT, rank_of_local(&t->comm, local_rank));
 }
 
 /* Any one thread: waits until the forwarder has summed whatever last had the step's ring slot. */
@@ -25,18 +81,19 @@ DEV_INLINE bool ring_slot_wait(const struct coop *coop, struct reduce_step step)
 	const uint32_t ring_slots = coop->args->chunk.ring_steps.n;
 	const bool own = is_node_sum(&t->comm, &step);
 	const bool used_in_this_call = step.seq - coop->shmem->reduce_steps > ring_slots;
-	const uint64_t *word = &local_peer_of(t, t->comm.local_rank, step.forwarder)->progress;
+	const uint64_t *word = &local_peer_of(t, t->comm.local_rank, step_holder(&step))->progress;
 	uint64_t want = coop->shmem->seq;
 
 	if (RARELY(used_in_this_call)) {
-		word = (uint64_t *)at_holder(&t->comm, step.forwarder,
-					     &own_channel(t)->freed[step.ring_slot]);
+		if (!spare_words_await(coop, &step, step_holder(&step)))
+			return false;
+		word = freed_word(t, &step, step_holder(&step));
 		want = step.seq - ring_slots;
 	} else if (!RARELY(!own && coop->state < CREDITED)) {
 		return true;
 	}
 	return wait_for(t, word, want, own ? FAULT_WAIT_SELF : FAULT_WAIT_CREDIT,
-			rank_of_local(&t->comm, step.forwarder));
+			rank_of_local(&t->comm, step_holder(&step)));
 }
 
 DEV_INLINE void staged_head_write(const struct kernel_args *args, struct batch b,
@@ -65,14 +122,14 @@ DEV_INLINE bool staged_await(const struct coop *coop, struct reduce_step step, u
 
 	ROLLED
 	for (uint32_t peer = lane(); peer < t->comm.local_ranks; peer += LANES) {
-		const uint64_t *staged =
-			&local_peer_of(t, t->comm.local_rank, peer)->staged[step.ring_slot];
 		struct wait_result seen;
 
-		if (peer == t->comm.local_rank)
+		if (peer == t->comm.local_rank || local_is_masked(&t->comm, peer))
 			continue;
-		seen = wait_value(t, staged, staged_of(step.seq, false), FAULT_WAIT_SUMS,
-				  rank_of_local(&t->comm, peer));
+		if (!spare_words_await(coop, &step, peer))
+			return false;
+		seen = wait_value(t, staged_word(t, &step, peer), staged_of(step.seq, false),
+				  FAULT_WAIT_SUMS, rank_of_local(&t->comm, peer));
 		if (seen.outcome != WAIT_DONE)
 			return false;
 		if (!RARELY(staged_is_lent(seen.value)))
@@ -88,7 +145,9 @@ DEV_INLINE bool staged_await(const struct coop *coop, struct reduce_step step, u
 DEV_INLINE uint32_t *staged_head(const struct kernel_args *args, struct reduce_step step,
 				 uint32_t writer, uint32_t nth)
 {
-	return chunk_head(args, buffer_local(&args->transport, step.forwarder, writer),
+	const struct ring_place ring = ring_of(comm_of(args), &step, writer);
+
+	return chunk_head(args, buffer_local(&args->transport, ring.window, ring.nth),
 			  step.ring_slot * args->chunk.step_sources + nth);
 }
 
@@ -115,7 +174,8 @@ DEV_INLINE struct staged staged_find(const struct kernel_args *args, struct redu
 	for (uint32_t first = 0; first < local_ranks && local_ranks > 1; first += HEADS_IN_FLIGHT) {
 		UNROLL
 		for (uint32_t peer = first; peer < first + HEADS_IN_FLIGHT; peer++) {
-			const bool stages = peer < local_ranks && peer != step.forwarder;
+			const bool stages = peer < local_ranks && peer != step_holder(&step) &&
+					    !local_is_masked(comm_of(args), peer);
 			const uint32_t word =
 				stages ? staged_head(args, step, peer, nth)[position] : 0;
 

@@ -60,7 +60,7 @@ DEV_INLINE struct places places_of(const struct coop *coop, uint32_t source)
 	const struct route *route = &coop->args->route;
 	struct places places = {0, 0};
 
-	if (IN_LONG(!route->dense_tokens)) {
+	if (IN_LONG(!route->dense_tokens) && !is_masked(comm_of(coop->args), source)) {
 		places.first = *plan_offsets(route, plan_of(coop), source);
 		places.n = plan_count(route, plan_of(coop), source, 0);
 	}

@@ -11,6 +11,8 @@
  *
  *   reduce(s)  this rank's sums of step s, for each local peer; its node sum of step s - node_lag
  *
+ * With masks, a rank that has inherited seats makes their node sums with its own.
+ *
  *   send       the headers; agree with the node;
  *              reduce(s) for the steps whose chunks fit the buffers
  *   complete   agree with all; then for each chunk i:
@@ -166,13 +168,13 @@ DEV_INLINE struct combine_item combine_complete_item(const struct kernel_args *a
 }
 
 /* `chunks` is the most that any rank has, which the route knows. */
-DEV_INLINE struct combine_item combine_item_at(const struct kernel_args *args, uint32_t chunks,
-					       uint64_t ticket)
+DEV_INLINE struct combine_item combine_item_at(const struct kernel_args *args, uint32_t halves,
+					       uint32_t chunks, uint64_t ticket)
 {
 	const struct dev_comm *comm = comm_of(args);
 	uint64_t nth = ticket;
 
-	if (args->call.halves & HALF_SEND) {
+	if (halves & HALF_SEND) {
 		const uint32_t headers = args->schedule.header_parts.n;
 		const uint64_t steps = combine_early_steps(args, chunks);
 		const uint64_t reduces = narrowed(steps * args->schedule.step_items.n);
@@ -189,7 +191,7 @@ DEV_INLINE struct combine_item combine_item_at(const struct kernel_args *args, u
 			return combine_early_reduce_item(args, steps, narrowed(nth));
 		nth -= reduces;
 	}
-	if (args->call.halves & HALF_COMPLETE && comm->nodes > 1)
+	if (halves & HALF_COMPLETE && comm->nodes > 1)
 		return combine_complete_item(args, chunks, nth);
 	return combine_item(COMBINE_END, 0, 0);
 }
@@ -200,13 +202,13 @@ DEV_INLINE uint32_t direct_node_bits(const struct kernel_args *args, uint32_t mo
 	return args->schedule.direct_node_bits[most_tokens > args->route.batch_tokens];
 }
 
-DEV_INLINE struct combine_item direct_item_at(const struct kernel_args *args, uint32_t most_tokens,
-					      uint32_t nth)
+DEV_INLINE struct combine_item direct_item_at(const struct kernel_args *args, uint32_t halves,
+					      uint32_t most_tokens, uint32_t nth)
 {
 	const uint32_t agreeing_half = args->chunk.header_weights ? HALF_SEND : HALF_COMPLETE;
-	const uint32_t agreements = args->call.halves & agreeing_half ? 1 : 0;
+	const uint32_t agreements = halves & agreeing_half ? 1 : 0;
 
-	if (args->call.halves & HALF_SEND) {
+	if (halves & HALF_SEND) {
 		const uint32_t runs =
 			((comm_of(args)->nodes - 1) >> direct_node_bits(args, most_tokens)) + 1;
 		const struct division at = divide(nth, args->schedule.direct_parts);
@@ -218,8 +220,7 @@ DEV_INLINE struct combine_item direct_item_at(const struct kernel_args *args, ui
 	if (nth < agreements)
 		return combine_item(COMBINE_AGREE_ALL, 0, 0);
 	nth -= agreements;
-	if (args->call.halves & HALF_COMPLETE &&
-	    nth < args->route.tokens * args->schedule.direct_shares.n)
+	if (halves & HALF_COMPLETE && nth < args->route.tokens * args->schedule.direct_shares.n)
 		return combine_item(COMBINE_DIRECT_SUM,
 				    divide(nth, args->schedule.direct_shares).quotient, nth);
 	return combine_item(COMBINE_END, 0, 0);

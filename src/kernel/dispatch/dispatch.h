@@ -39,11 +39,11 @@ DEV_INLINE struct dispatch_item dispatch_item_find(struct coop *coop)
 	const uint64_t ticket = coop_ticket(coop);
 
 	if (!has_long_chain(args))
-		return dispatch_item_at(args, args->schedule.pull_chunks, ticket);
-	if (ticket >= dispatch_early_items(dispatch_list(args)) &&
+		return dispatch_item_at(args, halves_of(coop), args->schedule.pull_chunks, ticket);
+	if (ticket >= dispatch_early_items(dispatch_list(args, halves_of(coop))) &&
 	    args->call.halves & HALF_COMPLETE && !(coop->state & HAS_PLAN) && !plan_share(coop))
 		return dispatch_item(DISPATCH_END, 0, 0, 0);
-	return dispatch_item_at(args, call_chunks(coop), ticket);
+	return dispatch_item_at(args, halves_of(coop), call_chunks(coop), ticket);
 }
 
 DEV_INLINE void dispatch_items_run(struct coop *coop)
@@ -56,7 +56,8 @@ DEV_INLINE void dispatch_items_run(struct coop *coop)
 		if (item.action == DISPATCH_END)
 			return;
 		if (ticket_draw_early(coop))
-			last_item_note(coop, dispatch_item_at(args, args->schedule.pull_chunks,
+			last_item_note(coop, dispatch_item_at(args, halves_of(coop),
+							      args->schedule.pull_chunks,
 							      coop_ticket(coop))
 							     .action == DISPATCH_END);
 		if (!dispatch_item_run(coop, item))

@@ -32,17 +32,29 @@ DEV_INLINE void out_row_fill(const struct kernel_args *args, uint32_t row, uint3
 			args->dispatch.out_weights[(size_t)row * slots + i] = float_of(word);
 }
 
-/* Gives a received row ids and a source of -1. */
-DEV_INLINE void out_row_disown(const struct kernel_args *args, uint32_t row)
+DEV_INLINE void all_rows_fill(const struct kernel_args *args, uint8_t byte)
+{
+	const struct route *route = &args->route;
+
+	thread_for (row, 0, route->rows) {
+		uint32_t section = route->stride ? row / route->stride : 0;
+
+		if (section < route->sections)
+			out_row_fill(args, row, section, byte);
+	}
+}
+
+/* Gives a run of received rows ids and sources of -1. */
+DEV_INLINE void rows_disown(const struct kernel_args *args, size_t first, uint32_t n)
 {
 	const uint32_t slots = slots_per_row(&args->route);
 
-	if (args->dispatch.out_ids)
-		coop_for (i, slots)
-			out_id_store(&args->dispatch, (size_t)row * slots + i, -1);
-	if (args->dispatch.out_sources)
-		coop_for (i, 2)
-			args->dispatch.out_sources[2 * (size_t)row + i] = -1;
+	coop_for (i, n) {
+		thread_for (slot, 0, args->dispatch.out_ids ? slots : 0)
+			out_id_store(&args->dispatch, (first + i) * slots + slot, -1);
+		thread_for (nth, 0, args->dispatch.out_sources ? 2 : 0)
+			args->dispatch.out_sources[2 * (first + i) + nth] = -1;
+	}
 }
 
 /*
@@ -93,10 +105,10 @@ DEV_INLINE void rows_void(const struct kernel_args *args, uint32_t section, uint
 {
 	uint32_t first = plan_starts(&args->route, args->route.plan)[section] + offset;
 
-	thread_for (row, first, MIN(first + n, args->route.rows)) {
+	n = count_within(args->route.rows, first, n);
+	thread_for (row, first, first + n)
 		out_row_fill(args, row, section, 0);
-		out_row_disown(args, row);
-	}
+	rows_disown(args, first, n);
 }
 
 DEV_INLINE void source_void(const struct kernel_args *args, uint32_t source)
@@ -119,24 +131,21 @@ DEV_INLINE void source_void(const struct kernel_args *args, uint32_t source)
 }
 
 /*
- * For the coop that ends a call. A source that was masked after its counts came has places for
- * rows, of which some may be missing. All of them are cleared, so that none passes for a token.
+ * For the coop that ends a dispatch on a kept route. A source that has been masked since still has
+ * places there. Its rows are cleared, so that none passes for a token.
  */
-DEV_INLINE void masked_sources_void(const struct kernel_args *args, struct shmem *shmem)
+DEV_INLINE void masked_sources_void(const struct kernel_args *args)
 {
 	const struct dev_comm *comm = comm_of(args);
 	const struct route *route = &args->route;
 	bool any = false;
 
-	coop_for (source, comm->ranks) {
-		shmem->absent[source] =
-			is_masked(comm, source) && plan_count(route, route->plan, source, 0);
-		any |= shmem->absent[source];
-	}
+	coop_for (source, comm->ranks)
+		any |= is_masked(comm, source) && plan_count(route, route->plan, source, 0);
 	if (!coop_any(any))
 		return;
 	thread_for (source, 0, comm->ranks)
-		if (shmem->absent[source])
+		if (is_masked(comm, source))
 			source_void(args, source);
 }
 

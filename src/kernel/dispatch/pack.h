@@ -22,12 +22,13 @@ DEV_INLINE void dispatch_headers_write(const struct coop *coop, struct node_span
 	coop_for (p, args->call.new_route ? comm_of(args)->ranks * columns.n : 0) {
 		const struct division at = divide(p, columns);
 		const struct rank_place place = place_of(comm_of(args), at.quotient);
-		struct header *header;
+		uint32_t *counts;
 
-		if (span_has_node(comm_of(args), span, place.node) &&
-		    (header = header_for(&args->transport, place.node)))
-			((uint32_t *)(header + 1))[place.local_rank * columns.n + at.remainder] =
-				own_count(coop, at.quotient, at.remainder);
+		if (!span_has_node(comm_of(args), span, place.node))
+			continue;
+		counts = (uint32_t *)(header_for(&args->transport, place.node) + 1);
+		counts[place.local_rank * columns.n + at.remainder] =
+			own_count(coop, at.quotient, at.remainder);
 	}
 }
 
@@ -84,10 +85,10 @@ DEV_INLINE struct send_entry entry_send(const struct coop *coop, uint32_t token,
 
 /* A slot on its way out. */
 struct departure {
-	struct send_entry entry; /* whose `node` is NOBODY if that is masked */
-	uint32_t of_node;	 /* a bit for each of its token's slots that go to the same */
-	uint32_t row;		 /* in that node's slot */
-	uint32_t *head;		 /* of that slot */
+	struct send_entry entry;
+	uint32_t of_node; /* a bit for each of its token's slots that go to the same */
+	uint32_t row;	  /* in that node's slot */
+	uint32_t *head;	  /* of that slot */
 	char *at;
 };
 
@@ -110,8 +111,6 @@ DEV_INLINE uint32_t departures_find(const struct coop *coop, uint32_t chunk, str
 
 		d->entry = entry_send(coop, s.token + slot.i, slot.k);
 		d->row = s.offset + slot.i;
-		if (d->entry.node != NOBODY && is_masked(comm, d->entry.node))
-			d->entry.node = NOBODY;
 		d->head = send_head(coop->args, comm->node, chunk);
 		if (d->entry.node != NOBODY && d->entry.node != comm->node) {
 			d->row = bits_before(chunk_token_bits(coop, chunk, d->entry.node), d->row);
@@ -201,8 +200,7 @@ DEV_INLINE void heads_clear(const struct kernel_args *args, uint32_t chunk, uint
 {
 	ROLLED
 	for (uint32_t node = first; node < comm_of(args)->nodes; node += step)
-		if (!is_masked(comm_of(args), node))
-			send_head(args, node, chunk)[i] = 0;
+		send_head(args, node, chunk)[i] = 0;
 }
 
 /* No node wants a token beyond the last. */
@@ -211,11 +209,8 @@ DEV_INLINE void head_ends_clear(const struct kernel_args *args, uint32_t chunk, 
 	const uint32_t node_threads = 4;
 
 	coop_for_from_middle (p, comm_of(args)->nodes * node_threads) {
-		uint32_t *head;
+		uint32_t *head = send_head(args, p / node_threads, chunk);
 
-		if (is_masked(comm_of(args), p / node_threads))
-			continue;
-		head = send_head(args, p / node_threads, chunk);
 		ROLLED
 		for (uint32_t i = tokens + p % node_threads; i < args->chunk.tokens;
 		     i += node_threads)
@@ -253,7 +248,7 @@ DEV_INLINE void pack_batch(const struct coop *coop, uint32_t chunk, struct slice
 
 		tails[p] = d.at;
 		targets[p].first_expert = (uint16_t)node_first_expert(args, d.entry.node);
-		if (!IN_FULL(d.entry.node == NOBODY))
+		if (!IN_MASKED(d.entry.node == NOBODY))
 			targets[p].local_rank =
 				(uint16_t)local_rank_of(comm_of(args), d.entry.rank);
 		if (comm_of(args)->nodes > 1)

@@ -43,7 +43,7 @@ DEV_INLINE bool plan_collect(const struct coop *coop, bool has_headers)
 		warp_sync();
 		if (p >= n)
 			continue;
-		if (!is_absent(coop, source)) {
+		if (!is_masked(comm, source)) {
 			const struct header *header = header_from(&args->transport, source);
 			const uint32_t *counts = (const uint32_t *)(header + 1);
 

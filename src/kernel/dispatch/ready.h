@@ -16,7 +16,7 @@ DEV_INLINE bool tells_readiness(const struct kernel_args *args)
 /* Otherwise the fills or the last coop may still change a section. */
 DEV_INLINE bool tells_readiness_early(const struct kernel_args *args)
 {
-	return tells_readiness(args) && !comm_of(args)->masks &&
+	return tells_readiness(args) && !comm_of(args)->view &&
 	       !(args->call.flags & FERRY_ZERO_PAD);
 }
 

@@ -18,7 +18,7 @@ DEV_INLINE float *row_weights(const struct kernel_args *args, char *row)
 /* The expert that a row's slots count from. Other nodes' slots may come out as anything else. */
 DEV_INLINE uint32_t node_first_expert(const struct kernel_args *args, uint32_t node)
 {
-	if (IN_FULL(!comm_of(args)->regular))
+	if (IN_MASKED(!comm_of(args)->regular))
 		return 0;
 	return route_first_expert(&args->route, node * comm_of(args)->local_ranks);
 }

@@ -56,9 +56,8 @@ DEV_INLINE uint32_t dispatch_own_chunks(const struct kernel_args *args)
 	return args->call.moves ? chunks_of(&args->chunk, MAX(args->route.tokens, 1U)) : 0;
 }
 
-DEV_INLINE struct dispatch_list dispatch_list(const struct kernel_args *args)
+DEV_INLINE struct dispatch_list dispatch_list(const struct kernel_args *args, uint32_t halves)
 {
-	const uint32_t halves = args->call.halves;
 	struct dispatch_list list = {0, 0, 0, 0};
 
 	if (halves & HALF_SEND) {
@@ -152,14 +151,14 @@ DEV_INLINE struct dispatch_item dispatch_late_item(const struct kernel_args *arg
  * `chunks` is the most that any rank has, or the short chain's `pull_chunks`. Only late items need
  * it.
  */
-DEV_INLINE struct dispatch_item dispatch_item_at(const struct kernel_args *args, uint32_t chunks,
-						 uint64_t ticket)
+DEV_INLINE struct dispatch_item dispatch_item_at(const struct kernel_args *args, uint32_t halves,
+						 uint32_t chunks, uint64_t ticket)
 {
-	const struct dispatch_list list = dispatch_list(args);
+	const struct dispatch_list list = dispatch_list(args, halves);
 
 	if (ticket < dispatch_early_items(list))
 		return dispatch_early_item(args, list, (uint32_t)ticket);
-	if (!(args->call.halves & HALF_COMPLETE))
+	if (!(halves & HALF_COMPLETE))
 		return dispatch_item(DISPATCH_END, 0, 0, 0);
 	return dispatch_late_item(args, chunks, ticket - dispatch_early_items(list));
 }

@@ -16,30 +16,11 @@ DEV_INLINE char *buffer_local(const struct transport *t, uint32_t holder, uint32
 	return at_holder(&t->comm, holder, t->buffers + (uint64_t)writer * writer_bytes);
 }
 
-/*
- * A p2p link has only receive buffers: a rank writes straight into its peer's. They follow the
- * rank's own, in the places that staging rings have without masks.
- */
-DEV_NOINLINE char *buffer_of_p2p_link(const struct transport *t, uint32_t link,
-				      enum buffer_side side)
-{
-	const struct dev_comm *comm = &t->comm;
-	struct link_info info;
-
-	if (side == RECV_BUFFER)
-		return buffer_local(t, 0, 1 + link - comm->net_links);
-	info = comm->link_infos[link];
-	return windows_on(comm, info.windows_away,
-			  buffer_local(t, 0, 1 + info.back_link - comm->net_links));
-}
-
 DEV_INLINE char *buffer_of_link(const struct transport *t, uint32_t local_rank, uint32_t link,
 				enum buffer_side side)
 {
 	const struct dev_comm *comm = &t->comm;
 
-	if (link_is_p2p(comm, link))
-		return buffer_of_p2p_link(t, link, side);
 	return t->net_buffers +
 	       (int64_t)((int32_t)(local_rank - comm->local_rank) * comm->net_pages) * PAGE_BYTES +
 	       net_buffer_at(&comm->host, link, 0, side);

@@ -21,13 +21,15 @@ DEV_INLINE bool credits_have_come(const struct transport *t)
 		const uint64_t seq = own_channel(t)->seq;
 		const uint64_t *word = &local_peer_of(t, comm->local_rank, i)->progress;
 		uint64_t want = seq;
+		bool is_needed = i != comm->local_rank && !local_is_masked(comm, i % MOST_SEATS);
 
 		if (i >= comm->local_ranks) {
 			word = own_signal_copy(t, link_peer(comm, i - comm->local_ranks),
 					       SIGNAL_CREDIT);
 			want = ferry_copy_of(seq);
+			is_needed = !link_is_idle(comm, i - comm->local_ranks);
 		}
-		if (i != comm->local_rank && load_acquire_sys(word) < want)
+		if (is_needed && load_acquire_sys(word) < want)
 			have_come = false;
 	}
 	return have_come;
@@ -38,8 +40,8 @@ DEV_INLINE void credit_ask(const struct transport *t, uint32_t link, uint64_t se
 {
 	const struct dev_comm *comm = &t->comm;
 
-	if (IN_FULL(comm->masks) || ferry_copy_value(load_acquire_sys(own_signal_copy(
-					    t, link_peer(comm, link), SIGNAL_CREDIT))) >= seq)
+	if (ferry_copy_value(load_acquire_sys(
+		    own_signal_copy(t, link_peer(comm, link), SIGNAL_CREDIT))) >= seq)
 		return;
 	if (load_acquire_sys(
 		    signal_in_host(comm, comm->local_rank, link, t->channel, SIGNAL_CREDIT)) < seq)
@@ -56,10 +58,12 @@ DEV_NOINLINE bool credit_wait(const struct transport *t, uint64_t seq, bool own)
 	bool ok = true;
 
 	coop_for (i, comm->local_ranks)
-		if (ok && (i != comm->local_rank || own))
+		if (ok && (i != comm->local_rank || own) && !local_is_masked(comm, i))
 			ok = wait_for(t, &local_peer_of(t, comm->local_rank, i)->progress, seq,
 				      FAULT_WAIT_CREDIT, rank_of_local(comm, i));
 	coop_for_from_last (link, comm->links) {
+		if (link_is_idle(comm, link))
+			continue;
 		if (!own)
 			credit_ask(t, link, seq);
 		ok = ok && link_wait(t, link, SIGNAL_CREDIT, seq, FAULT_WAIT_CREDIT);
@@ -78,6 +82,8 @@ DEV_INLINE void credit_report(const struct transport *t, uint64_t seq, bool read
 	coop_for (i, comm->local_ranks) {
 		uint64_t *progress = &local_peer_of(t, i, comm->local_rank)->progress;
 
+		if (local_is_masked(comm, i))
+			continue;
 		if (i == comm->local_rank) {
 			/*
 			 * With no proxy, only the status needs it, and a write there delays a GPU.
@@ -91,9 +97,6 @@ DEV_INLINE void credit_report(const struct transport *t, uint64_t seq, bool read
 		else
 			store_release_sys(progress, seq);
 	}
-	if (IN_FULL(comm->masks))
-		coop_for_from_last (i, comm->links - comm->net_links)
-			signal_p2p(t, comm->net_links + i, SIGNAL_CREDIT, seq);
 }
 
 /* ---- The other channel's credits. None of its launches runs meanwhile. ---- */
@@ -115,7 +118,8 @@ DEV_INLINE uint32_t credit_to_carry(const struct transport *t)
 		const struct local_peer *peer =
 			local_peer_of(t, comm->local_rank, i) - t->channel + !t->channel;
 
-		has_ended &= load_acquire_sys(&peer->progress) >= seq || i == comm->local_rank;
+		has_ended &= load_acquire_sys(&peer->progress) >= seq || i == comm->local_rank ||
+			     local_is_masked(comm, i);
 	}
 	if (warp_all(has_ended))
 		return (uint32_t)(seq / SEQ_PER_CALL);
@@ -130,18 +134,17 @@ DEV_INLINE void credits_take(const struct transport *t)
 	const struct dev_comm *comm = &t->comm;
 	struct signals *others = t->signals - t->channel + !t->channel;
 
-	coop_for (link, comm->net_links) {
+	coop_for (link, comm->links) {
 		const uint32_t peer = link_peer(comm, link);
 		const uint64_t own = other_channel_seq(t);
-		uint64_t seq = 0;
+		uint32_t calls;
+		uint64_t seq;
 
-		if (!IN_FULL(comm->masks)) {
-			const uint32_t calls =
-				((const struct header *)buffer_from_source(t, peer))->credit;
-
-			seq = own + (int64_t)(int32_t)(calls - (uint32_t)(own / SEQ_PER_CALL)) *
-					    SEQ_PER_CALL;
-		}
+		if (link_is_idle(comm, link))
+			continue;
+		calls = ((const struct header *)buffer_from_source(t, peer))->credit;
+		seq = own +
+		      (int64_t)(int32_t)(calls - (uint32_t)(own / SEQ_PER_CALL)) * SEQ_PER_CALL;
 		if (seq < own) {
 			const uint64_t told = load_acquire_sys(signal_in_host(
 				comm, comm->local_rank, link, !t->channel, SIGNAL_CREDIT));

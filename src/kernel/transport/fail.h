@@ -1,11 +1,24 @@
 /* SPDX-License-Identifier: MIT */
-/* How a kernel fails its group. Any one thread may call these, and all return false. */
+/* How a kernel fails its group, or halts. Any one thread may call these. */
 #ifndef FERRY_KERNEL_TRANSPORT_FAIL_H
 #define FERRY_KERNEL_TRANSPORT_FAIL_H
 
 #include "kernel/transport/windows.h"
 
-/* Only a rank's first failure is kept. */
+/* With masks: ends the launch's work as a failure would, and leaves the rest to kernel/mend.h. */
+DEV_INLINE void halt(const struct dev_comm *comm)
+{
+	if (!load_acquire_sys(&own_control(comm)->failed))
+		add_acq_rel_gpu(&own_control(comm)->failed, HALTED);
+}
+
+/* What an evicted rank has read may be anything. */
+DEV_INLINE bool is_evicted(const struct dev_comm *comm)
+{
+	return IN_MASKED(comm->view) && load_acquire_sys(&own_control(comm)->evicted);
+}
+
+/* Only a rank's first failure is kept, and none after a halt. This and the rest return false. */
 DEV_NOINLINE bool fail_with(const struct dev_comm *comm, enum fault_code code, uint32_t culprit,
 			    union fault_detail detail)
 {
@@ -14,6 +27,8 @@ DEV_NOINLINE bool fail_with(const struct dev_comm *comm, enum fault_code code, u
 		detail, (uint16_t)culprit, (uint16_t)comm->rank, (uint8_t)code, CAUSE_UNKNOWN, 0,
 	};
 
+	if (is_evicted(comm))
+		halt(comm);
 	if (add_acq_rel_gpu(&own_control(comm)->failed, 1))
 		return false;
 	/* This thread's coop has yet to exit, so the last one is sure to see it. */

@@ -10,9 +10,29 @@
 #include "proto/builds.h"
 #include "proto/dev_comm.h"
 
+/* Every wait empties a GPU's first cache, so one build reads a copy in shared memory. */
+#define TABLE(comm, name) ((__typeof__((comm)->name))table_find(comm, (comm)->name))
+
+DEV_INLINE const void *table_find(const struct dev_comm *comm, const void *table)
+{
+	if (BUILD == BUILD_MASKED)
+		table = table_copy() + (uint32_t)((const char *)table - (const char *)comm->view);
+	return table;
+}
+
+/* For the whole coop, before it reads any, and again once the view has changed. */
+DEV_INLINE void tables_copy(const struct dev_comm *comm)
+{
+	if (BUILD == BUILD_MASKED) {
+		coop_for (i, comm->view_words)
+			((uint64_t *)table_copy())[i] = ((const uint64_t *)comm->view)[i];
+		coop_sync();
+	}
+}
+
 DEV_INLINE bool needs_tables(const struct dev_comm *comm)
 {
-	return IN_FULL(!comm->regular);
+	return IN_MASKED(!comm->regular);
 }
 
 /* In a regular group, every rank has a link to each other node, in their order. */
@@ -28,7 +48,7 @@ DEV_INLINE struct rank_place place_of(const struct dev_comm *comm, uint32_t rank
 					 regular_link(comm, at.quotient), (uint16_t)at.remainder};
 
 	if (needs_tables(comm))
-		return comm->places[rank];
+		return TABLE(comm, places)[rank];
 	return place;
 }
 
@@ -40,21 +60,21 @@ DEV_INLINE struct node_info node_info_of(const struct dev_comm *comm, uint32_t n
 				       (uint16_t)(first + comm->local_rank)};
 
 	if (needs_tables(comm))
-		return comm->node_infos[node];
+		return TABLE(comm, node_infos)[node];
 	return info;
 }
 
 DEV_INLINE uint32_t rank_in_node(const struct dev_comm *comm, struct node_info node, uint32_t nth)
 {
 	if (needs_tables(comm))
-		return comm->members[node.first + nth];
+		return TABLE(comm, members)[node.first + nth];
 	return node.first + nth;
 }
 
 DEV_INLINE uint32_t rank_of_local(const struct dev_comm *comm, uint32_t local_rank)
 {
 	if (needs_tables(comm))
-		return comm->local_members[local_rank];
+		return TABLE(comm, local_members)[local_rank];
 	return comm->rank - comm->local_rank + local_rank;
 }
 
@@ -67,7 +87,7 @@ DEV_INLINE uint32_t local_rank_of(const struct dev_comm *comm, uint32_t rank)
 DEV_INLINE uint32_t link_peer(const struct dev_comm *comm, uint32_t link)
 {
 	if (needs_tables(comm))
-		return comm->link_infos[link].peer;
+		return TABLE(comm, link_infos)[link].peer;
 	return node_info_of(comm, link < comm->node ? link : link + 1).forwarder;
 }
 
@@ -75,13 +95,26 @@ DEV_INLINE uint32_t link_peer(const struct dev_comm *comm, uint32_t link)
 DEV_INLINE uint32_t forwarded_source(const struct dev_comm *comm, uint32_t forwarder, uint32_t nth)
 {
 	if (needs_tables(comm))
-		return comm->sources[forwarder * comm->most_sources + nth];
+		return TABLE(comm, sources)[forwarder * comm->most_sources + nth];
 	return rotate(comm->node, nth + 1, comm->nodes) * comm->local_ranks + forwarder;
 }
 
-DEV_INLINE bool link_is_p2p(const struct dev_comm *comm, uint32_t link)
+/* ---- With masks. A view changes only while one coop of the rank runs. ---- */
+
+DEV_INLINE bool is_masked(const struct dev_comm *comm, uint32_t rank)
 {
-	return IN_FULL(comm->masks) && link >= comm->net_links;
+	return IN_MASKED(comm->view) && TABLE(comm, view)->masked[rank];
+}
+
+/* Its windows may be missing, or be changing hands: nothing may touch them. */
+DEV_INLINE bool local_is_masked(const struct dev_comm *comm, uint32_t local_rank)
+{
+	return IN_MASKED(comm->view) && !has_bit(TABLE(comm, view)->live, local_rank);
+}
+
+DEV_INLINE bool link_is_idle(const struct dev_comm *comm, uint32_t link)
+{
+	return IN_MASKED(comm->view) && TABLE(comm, link_infos)[link].is_idle;
 }
 
 #endif

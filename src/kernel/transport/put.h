@@ -24,14 +24,19 @@ DEV_NOINLINE bool ring_room_wait(const struct transport *t, uint32_t rail, uint6
 		       .outcome == WAIT_DONE;
 }
 
-/* Asks a proxy for a write to the same offset of the peer's receive buffer. */
-DEV_INLINE void put_by_proxy(const struct transport *t, uint32_t link, uint32_t signal,
-			     uint64_t seq, uint32_t offset, uint32_t bytes)
+/* Any one thread, after a barrier: asks for a write to the same offset of the peer's buffer. */
+DEV_INLINE void put_signal(const struct transport *t, uint32_t link, uint32_t signal, uint64_t seq,
+			   uint32_t offset, uint32_t bytes)
 {
 	const struct dev_comm *comm = &t->comm;
 	uint32_t rail = 0;
 	uint64_t position;
 
+	/* signal_local_after() counts on the fence. */
+	if (link_is_idle(comm, link)) {
+		ferry_ring_fence();
+		return;
+	}
 	/* A stream's chunks take the rails in turn. Streams and calls start on different ones. */
 	if (comm->host.rails > 1)
 		rail = (signal + link + comm->node + (uint32_t)seq) % comm->host.rails;
@@ -44,24 +49,6 @@ DEV_INLINE void put_by_proxy(const struct transport *t, uint32_t link, uint32_t 
 			imm_make(link, t->channel, signal, seq));
 }
 
-/* Any one thread, after a barrier. A p2p link's bytes are in place. A masked rank gets nothing. */
-DEV_INLINE void put_signal(const struct transport *t, uint32_t link, uint32_t signal, uint64_t seq,
-			   uint32_t offset, uint32_t bytes)
-{
-	const struct dev_comm *comm = &t->comm;
-
-	if (IN_FULL(comm->masks) && is_masked(comm, comm->link_infos[link].peer))
-		return;
-	if (!link_is_p2p(comm, link)) {
-		put_by_proxy(t, link, signal, seq, offset, bytes);
-	} else if (signal == SIGNAL_HEADER_AND_FIRST) {
-		signal_p2p(t, link, 0, seq);
-		signal_p2p(t, link, SIGNAL_HEADER, seq);
-	} else {
-		signal_p2p(t, link, signal, seq);
-	}
-}
-
 /* Shares out a coop's n puts. */
 #define put_for(i, n) coop_for_from_middle (i, n)
 
@@ -69,13 +56,15 @@ DEV_INLINE void put_signal(const struct transport *t, uint32_t link, uint32_t si
 DEV_INLINE void signal_local_after(const struct transport *t, uint32_t puts, uint32_t signal,
 				   uint64_t seq)
 {
-	if (!puts || t->comm.local_ranks > FEW_HOLDERS || IN_FULL(t->comm.masks)) {
+	if (!puts || t->comm.local_ranks > FEW_HOLDERS) {
 		signal_local(t, signal, seq);
 		return;
 	}
 	put_for (first, 1)
 		thread_for (holder, 0, t->comm.local_ranks)
-			store_fenced_sys(signal_at_holder(t, holder, signal), ferry_copy_of(seq));
+			if (!local_is_masked(&t->comm, holder))
+				store_fenced_sys(signal_at_holder(t, holder, signal),
+						 ferry_copy_of(seq));
 }
 
 #endif

@@ -51,14 +51,16 @@ DEV_NOINLINE struct wait_result copy_wait(const struct transport *t, uint64_t *a
 	return seen;
 }
 
-/* Any one thread: as wait_for(), on a signal whose `sender` reaches this node at `place`. */
+/* Any one thread: as wait_for(), if the `sender` is not masked. It reaches this node at `place`. */
 DEV_INLINE bool signal_wait(const struct transport *t, uint32_t sender, struct rank_place place,
 			    uint32_t signal, uint64_t want, enum fault_code code)
 {
 	const struct dev_comm *comm = &t->comm;
 	uint64_t *copy = own_signal_copy(t, sender, signal);
 
-	if (place.node == comm->node || link_is_p2p(comm, place.link))
+	if (is_masked(comm, sender))
+		return true;
+	if (place.node == comm->node)
 		return wait_for(t, copy, ferry_copy_of(want), code, sender);
 	return copy_wait(t, copy,
 			 signal_in_host(comm, place.forwarder, place.link, t->channel, signal),
@@ -84,17 +86,6 @@ DEV_INLINE bool link_wait(const struct transport *t, uint32_t link, uint32_t sig
 
 /* ---- Raising. Each follows a barrier, and then vouches for the whole coop's writes. ---- */
 
-/* Any one thread. */
-DEV_NOINLINE void signal_p2p(const struct transport *t, uint32_t link, uint32_t signal,
-			     uint64_t seq)
-{
-	uint64_t *own = own_signal_copy(t, t->comm.rank, signal);
-
-	store_release_sys(
-		(uint64_t *)windows_on(&t->comm, t->comm.link_infos[link].windows_away, own),
-		ferry_copy_of(seq));
-}
-
 /* Any one thread, for a word that only this node reads. A lone rank is spared the wider fence. */
 DEV_INLINE void store_release_node(const struct dev_comm *comm, uint64_t *word, uint64_t value)
 {
@@ -114,8 +105,9 @@ DEV_INLINE uint64_t *signal_at_holder(const struct transport *t, uint32_t holder
 DEV_INLINE void signal_local(const struct transport *t, uint32_t signal, uint64_t seq)
 {
 	coop_for (holder, t->comm.local_ranks)
-		store_release_node(&t->comm, signal_at_holder(t, holder, signal),
-				   ferry_copy_of(seq));
+		if (!local_is_masked(&t->comm, holder))
+			store_release_node(&t->comm, signal_at_holder(t, holder, signal),
+					   ferry_copy_of(seq));
 }
 
 #endif

@@ -1,7 +1,7 @@
 /* SPDX-License-Identifier: MIT */
 /*
  * Waits until a word has risen to a value. Each wait says what it is for, as a fault_code, and
- * which rank it awaits. It is watched as ferry_device.cuh's are, and also gives up on a mask.
+ * which rank it awaits. It is watched as ferry_device.cuh's are, and also ends at a halt.
  */
 #ifndef FERRY_KERNEL_TRANSPORT_WAIT_H
 #define FERRY_KERNEL_TRANSPORT_WAIT_H
@@ -9,9 +9,8 @@
 #include "kernel/transport/fail.h"
 
 enum wait_outcome {
-	WAIT_FAILED, /* the group has */
+	WAIT_FAILED, /* the group has, or the launch has halted */
 	WAIT_DONE,
-	WAIT_MASKED,   /* the awaited rank is */
 	WAIT_GIVEN_UP, /* one with FAULT_NONE, which has nobody to blame, ends at its first check */
 	WAIT_GOES_ON,
 };
@@ -45,6 +44,13 @@ DEV_INLINE void progress_show(const struct dev_comm *comm)
 	}
 }
 
+/* Whether the watchdog has found that the view cannot get this launch through. */
+DEV_INLINE bool view_is_stale(const struct dev_comm *comm)
+{
+	return load_relaxed_gpu(&own_control(comm)->position) >=
+	       load_acquire_sys(&own_host_ctrl(comm)->halt_at);
+}
+
 /* What a wait does now and then, since it reads host memory. */
 DEV_INLINE enum wait_outcome wait_check(const struct dev_comm *comm, struct ferry_waiting *w)
 {
@@ -53,19 +59,16 @@ DEV_INLINE enum wait_outcome wait_check(const struct dev_comm *comm, struct ferr
 
 	if (w->code == FAULT_NONE)
 		return WAIT_GIVEN_UP;
+	if (IN_MASKED(comm->view) && view_is_stale(comm))
+		halt(comm);
 	if (!load_acquire_sys(&own_control(comm)->failed))
 		fault = (enum fault_code)ferry_waiting_check(own_watch(comm), w);
 	if (fault != FAULT_NONE) {
 		fail(comm, fault, w->awaited);
 		return WAIT_FAILED;
 	}
-	if (for_peer && IN_FULL(comm->masks) &&
-	    load_acquire_sys(&peer_state_of(own_host_ctrl(comm), w->awaited)->masked)) {
-		exclusion_take_up(comm);
-		store_release_gpu(&comm->masks[w->awaited], 1);
-		return WAIT_MASKED;
-	}
-	if (w->waited_ns >= FERRY_SHOWN_WAIT_NS && CALLS_PER_REPORT > 1 && for_peer && !comm->links)
+	if (w->waited_ns >= FERRY_SHOWN_WAIT_NS && CALLS_PER_REPORT > 1 && for_peer &&
+	    !comm->links && !IN_MASKED(comm->view))
 		progress_show(comm);
 	return WAIT_GOES_ON;
 }
@@ -98,8 +101,6 @@ DEV_NOINLINE struct wait_result wait_long(const struct transport *t, const uint6
 	struct ferry_waiting w = {(uint32_t)code, awaited, 0, clock_ns(), 0, 0, 0};
 	struct wait_result result = {0, WAIT_GOES_ON};
 
-	if (for_peer && is_masked(comm, awaited))
-		result.outcome = WAIT_MASKED;
 	while (result.outcome == WAIT_GOES_ON) {
 		result.value = wait_spin(t, word, want, &w);
 		result.outcome = result.value >= want ? WAIT_DONE : wait_check(comm, &w);
@@ -130,10 +131,7 @@ DEV_INLINE struct wait_result wait_value(const struct transport *t, const uint64
 	return result;
 }
 
-/*
- * The same, and false if the group has failed. A wait for a masked rank counts as done, so look at
- * the mask after it, before touching that rank's buffer.
- */
+/* The same, and false if the group has failed. */
 DEV_INLINE bool wait_for(const struct transport *t, const uint64_t *word, uint64_t want,
 			 enum fault_code code, uint32_t awaited)
 {

@@ -75,25 +75,4 @@ DEV_INLINE struct local_peer *local_peer_of(const struct transport *t, uint32_t 
 					      t->local_peers + (size_t)other * CHANNELS);
 }
 
-/* A mask may be set at any moment of a call, and then stays. */
-DEV_INLINE bool is_masked(const struct dev_comm *comm, uint32_t rank)
-{
-	return IN_FULL(comm->masks) && load_acquire_sys(&comm->masks[rank]);
-}
-
-/* For all threads of a coop, which then have the same answer. */
-DEV_INLINE bool coop_is_masked(const struct dev_comm *comm, uint32_t rank)
-{
-	return IN_FULL(comm->masks) && coop_any(is_first_thread() && is_masked(comm, rank));
-}
-
-/* Takes up an exclusion, if the watchdog has declared one. Only a reset takes it back. */
-DEV_INLINE bool exclusion_take_up(const struct dev_comm *comm)
-{
-	if (!load_acquire_sys(&own_host_ctrl(comm)->excluded))
-		return false;
-	store_release_gpu(&own_control(comm)->excluded, 1);
-	return true;
-}
-
 #endif

@@ -63,8 +63,7 @@ class Base:
         with refusal_shared(group):
             default = ferry.window_bytes(2048)
         larger = asked_bytes > default and not os.environ.get("FERRY_WINDOW_BYTES", "").strip()
-        #: The ferry group, whose check() and stats() may be of use.
-        self.core = ferry.Group(
+        core = ferry.Group(
             group,
             window_bytes=asked_bytes if larger and not all(expected) else 0,
             max_tokens=expected.max_tokens,
@@ -73,6 +72,11 @@ class Base:
             masks=masks,
             traps=not masks,
         )
+        self._adopt(core)
+
+    def _adopt(self, core: ferry.Group) -> None:
+        #: The ferry group, whose check() and stats() may be of use.
+        self.core = core
         self.runtime: Runtime | None = Runtime(self.core)
         self._device, self._forms = self.core.device, self.core.forms
         self._stream = self.core.comm_stream

@@ -1,6 +1,6 @@
 """V1's low-latency mode: a row for each token and expert, at a fixed stride, with no host wait."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
@@ -54,12 +54,23 @@ def _busy_until_end(area: Area, hook: _Hook | None, event: EventHandle | None) -
         area.busy, event.on_wait = True, area.release_here
 
 
+def masks_lift(core: ferry.Group, ranks: Collection[int]) -> None:
+    """The other masks stay, unless this rank is one of those: an excluded one has masked all."""
+    kept = [] if core.rank in ranks else core.masked().nonzero().flatten().tolist()
+    core.reset_masks()
+    for other in set(kept).difference(ranks):
+        core.mask(other)
+
+
 class LowLatency(Base):
     def __init__(
         self, group: Any, asked_bytes: int, expected: Expected, enable_shrink: bool
     ) -> None:
         super().__init__(group, asked_bytes, expected, masks=enable_shrink)
         self.enable_shrink = enable_shrink
+
+    def _adopt(self, core: ferry.Group) -> None:
+        super()._adopt(core)
         self._areas = Areas(self.core)
         #: What the next combine with `zero_copy` reads.
         self._area: Area | None = None
@@ -87,12 +98,12 @@ class LowLatency(Base):
         self, most: int, experts: int, tokens: int, ids: Tensor, stats: Tensor | None
     ) -> Front:
         core, device, local = self.core, self._device, self._local_experts("num_experts", experts)
-        experts = local * core.ranks
+        senders, experts = experts // local, local * core.ranks
         _, topk = _checks.ids("topk_idx", ids, device, tokens)
         limits = tokens or 1, (2**31 - 1) // experts
         most = _checks.whole("num_max_dispatch_tokens_per_rank", most, *limits)
         _checks.optional("cumulative_local_expert_recv_stats", stats, device, _checks.INT, (local,))
-        stride, slots = core.ranks * most, topk if core.ranks == 1 else max(topk, MOST_TOPK)
+        stride, slots = senders * most, topk if core.ranks == 1 else max(topk, MOST_TOPK)
         shape = Shape(
             tokens, most, experts, slots, ids.element_size(), _library.PER_EXPERT, 1, stride, topk
         )
@@ -292,11 +303,8 @@ class LowLatency(Base):
         rank = _checks.whole("rank_to_mask", rank_to_mask, 0, core.ranks - 1)
         if mask:
             core.mask(rank)
-            return
-        kept = [] if rank == core.rank else core.masked().nonzero().flatten().tolist()
-        core.reset_masks()
-        for other in set(kept) - {rank}:
-            core.mask(other)
+        else:
+            masks_lift(core, [rank])
 
     @uncompiled
     def low_latency_query_mask_buffer(self, mask_status: Tensor) -> None:

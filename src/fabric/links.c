@@ -1,0 +1,116 @@
+/* SPDX-License-Identifier: MIT */
+/* Connects an endpoint with its peers, and with those that take their places. */
+#include "fabric/ops.h"
+#include "util/error.h"
+#include "util/hash.h"
+#include <stdlib.h>
+
+/*
+ * A new process may get the queue pair of another link's dead one. If either address were removed
+ * then, efa would lose the other's packets, and crash at its close.
+ */
+static void queue_pair_note(struct endpoint *ep, struct link *l,
+			    const struct endpoint_address *peer)
+{
+	const uint32_t bytes = ep->o.provider->rules->queue_bytes;
+
+	l->queue_pair = 0;
+	for (uint32_t i = 0; i < bytes; i++)
+		l->queue_pair = hash_add(l->queue_pair, (uint8_t)peer->name[i]);
+	for (struct link *other = ep->links; bytes && other < ep->links + ep->peers.links; other++)
+		if (!other->is_vacant && other->queue_pair == l->queue_pair)
+			l->shares_queue_pair = other->shares_queue_pair = true;
+}
+
+/* With the library's lock, for a vacant link. */
+static int link_fill(struct endpoint *ep, uint32_t link, const struct endpoint_address *peer)
+{
+	struct link *l = &ep->links[link];
+	int err = ep->o.life ? link_region_renew(ep, link) : 0;
+
+	if (err)
+		return err;
+	if (fi_av_insert(ep->av, peer->name, 1, &l->address, 0, NULL) != 1)
+		return error_set(
+			EHOSTUNREACH,
+			"provider %s refuses the address of rank %u on %s: that rank's NIC "
+			"may have another kind of address, which ferry_info -v shows",
+			ep->o.provider->name, link_rank(ep, link), ep->o.nic->name);
+	queue_pair_note(ep, l, peer);
+	l->key = peer->key;
+	l->base = peer->base;
+	l->secret = peer->secret;
+	l->life = peer->life;
+	l->is_vacant = false;
+	return 0;
+}
+
+/*
+ * The same, for one that is not. tcp would finish a write that it has begun, with or without its
+ * key, unless the connection goes. Other providers may never complete what they have under way for
+ * an address that is removed.
+ */
+static void link_vacate(struct endpoint *ep, uint32_t link)
+{
+	struct link *l = &ep->links[link];
+
+	l->handshake_sent = true;
+	l->is_parting = false;
+	endpoint_drop(ep, link);
+	if (ep->held && link_of(ep->held->imm_data) == link) {
+		op_free(ep, ep->held);
+		ep->held = NULL;
+	}
+	if (ep->o.provider->rules->sockets || !(l->shares_queue_pair || endpoint_is_busy(ep, link)))
+		fi_av_remove(ep->av, &l->address, 1, 0);
+	*l = (struct link){.mr = l->mr, .queue = l->queue, .is_vacant = true};
+}
+
+int endpoint_relink(struct endpoint *ep, uint32_t link, const struct endpoint_address *peer)
+{
+	int err;
+
+	pthread_mutex_lock(&library_lock);
+	if (!ep->links[link].is_vacant)
+		link_vacate(ep, link);
+	err = link_fill(ep, link, peer);
+	pthread_mutex_unlock(&library_lock);
+	return err;
+}
+
+/* A link's first message is the handshake, which brings it up. One that fails can be sent again. */
+void endpoint_greet(struct endpoint *ep, uint32_t link)
+{
+	if (ep->links[link].handshake_sent)
+		return;
+	ep->links[link].due_importance = ESSENTIAL;
+	message_make_due(ep, link);
+}
+
+int endpoint_connect(struct endpoint *ep, const struct endpoint_peers *peers)
+{
+	int err = 0;
+
+	ep->quota = MIN(MAX(peers->room / peers->most_links, 2), MAX_QUOTA);
+	ep->shares[OPTIONAL] = MAX(ep->sends / 4 / peers->most_links, 2);
+	ep->shares[ESSENTIAL] = MAX((ep->sends - ep->sends / 4) / peers->most_links, 1);
+	ep->links = calloc(peers->links + 1, sizeof(*ep->links));
+	ep->due = calloc(peers->links + 1, sizeof(*ep->due));
+	ep->queues = calloc(peers->links + 1, sizeof(*ep->queues) * ep->quota);
+	if (!ep->links || !ep->due || !ep->queues)
+		return error_memory();
+	ep->peers = *peers;
+	ep->links[peers->links] = ep->self;
+	for (uint32_t link = 0; link <= peers->links; link++) {
+		ep->links[link].queue = ep->queues + (size_t)link * ep->quota;
+		ep->links[link].is_vacant = link < peers->links;
+	}
+	for (uint32_t link = 0; !err && link < peers->links; link++)
+		if (peers->peers[link] < peers->present)
+			err = endpoint_relink(ep, link, &peers->all[peers->peers[link]]);
+	for (uint32_t link = 0; link < greeted_links(ep); link++)
+		if (!ep->links[link].is_vacant)
+			endpoint_greet(ep, link);
+	ep->is_connected = !err;
+	return err;
+}

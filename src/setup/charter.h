@@ -1,0 +1,42 @@
+/* SPDX-License-Identifier: MIT */
+/* What a group has chosen at create. A rank that joins later learns it, and chooses the same. */
+#ifndef FERRY_SETUP_CHARTER_H
+#define FERRY_SETUP_CHARTER_H
+
+#include "setup/net.h"
+
+struct charter {
+	uint64_t group_id;
+	char settings[COMMON_SETTINGS][WORD_BYTES];
+	char provider[WORD_BYTES];
+	uint32_t ranks, max_tokens, hidden, experts, topk;
+	uint32_t is_gpu, gpu_ranks, machines;
+	uint32_t rails, direct, immediates, room;
+	uint64_t device_bytes, host_bytes;
+	struct {
+		uint32_t node;
+		struct claim claim;
+	} places[FERRY_MAX_RANKS];
+};
+
+static inline size_t charter_bytes(uint32_t ranks)
+{
+	return offsetof(struct charter, places) + ranks * sizeof(*((struct charter *)0)->places);
+}
+
+struct comm;
+
+/* By a founder, at the end of create. `claims` is NULL if it has no rails. */
+void charter_write(struct charter *charter, const struct comm *comm, const struct claim *claims);
+
+/* By a rank that joins. The first comes before its comm is opened, and the rest are stages. */
+int charter_configure(const struct charter *charter, struct ferry_opts *opts,
+		      struct settings *settings);
+int charter_map(struct comm *comm);
+int charter_claims(struct comm *comm, struct claim **claims);
+int charter_check(const struct comm *comm);
+
+/* Gives each free place the claim of a founder, as if it were on a machine like that one's. */
+int claims_extend(const struct rank_map *map, uint32_t founders, struct claim **claims);
+
+#endif
