@@ -19,6 +19,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 import torch.multiprocessing
+from torch._C._distributed_c10d import TCPStore
 
 import ferry
 
@@ -50,8 +51,8 @@ class Loop:
         self.wanted()
 
     def layer_run(self) -> None:
-        shape = {"experts": CAPACITY * LOCAL, "max_tokens": len(self.x)}
-        got = ferry.dispatch(self.group, self.x, self.ids, **shape)  # type: ignore[arg-type]
+        experts, tokens = CAPACITY * LOCAL, len(self.x)
+        got = ferry.dispatch(self.group, self.x, self.ids, experts=experts, max_tokens=tokens)
         self.y.copy_(ferry.combine(got.x * (1 + got.ids[:, None]), got, out_lost=self.lost))
 
     def inputs_draw(self) -> None:
@@ -136,7 +137,7 @@ def steps_finish(loop: Loop, ranks: int) -> None:
 def process_live(index: int, port: int, secret: str, args: argparse.Namespace) -> None:
     """The last process is the victim's replacement."""
     torch.set_num_threads(1)
-    rank, store = index if index < CAPACITY else VICTIM, dist.TCPStore("127.0.0.1", port)
+    rank, store = index if index < CAPACITY else VICTIM, TCPStore("127.0.0.1", port)
     torch.zeros(1, device=args.device)
     stages = [("replace", [VICTIM], FOUNDERS), ("grow", [4, 5], CAPACITY)]
     figures: dict[str, float] | None = {}
@@ -178,7 +179,7 @@ def main() -> None:
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--tokens", type=int, default=128)
     parser.add_argument("--hidden", type=int, default=7168)
-    args, store = parser.parse_args(), dist.TCPStore("127.0.0.1", 0, is_master=True)
+    args, store = parser.parse_args(), TCPStore("127.0.0.1", 0, is_master=True)
     context, given = torch.multiprocessing.get_context("spawn"), (secrets.token_hex(16), args)
     processes = [
         context.Process(target=process_live, args=(index, store.port, *given))

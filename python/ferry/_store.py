@@ -1,8 +1,7 @@
 """A key-value store, as the library takes one for a join."""
 
 import ctypes
-from collections.abc import Sequence
-from typing import Protocol
+from typing import Any, Protocol
 
 from . import _checks, _library
 
@@ -10,9 +9,9 @@ from . import _checks, _library
 class Store(Protocol):
     """The part of torch.distributed.Store that ferry uses."""
 
-    def set(self, key: str, value: bytes, /) -> object: ...
+    def set(self, key: str, value: Any, /) -> object: ...
 
-    def check(self, keys: Sequence[str], /) -> bool: ...
+    def check(self, keys: list[str], /) -> bool: ...
 
     def get(self, key: str, /) -> bytes: ...
 

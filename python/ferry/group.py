@@ -295,7 +295,7 @@ class Group:
         return self._handle.value
 
     def _unlocked(self, function: Any, *args: Any) -> None:
-        """For a call that may block beside others. It holds only the library's group, by its life."""
+        """For a call that may block beside others. It holds only the group's life."""
         with self._locks[1]:
             address, _life = self.address, self._life()
         result = function(address, *args)

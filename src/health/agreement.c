@@ -234,7 +234,7 @@ static void discord_judge(struct watchdog *w, uint64_t tick_ns)
 
 	m->discord_ns = loser && loser == m->loser ? m->discord_ns + tick_ns : 0;
 	m->loser = loser;
-	if (m->discord_ns < discord_limit_ns(w))
+	if (!loser || m->discord_ns < discord_limit_ns(w))
 		return;
 	loser->waited_for = FAULT_WAIT_HEADER;
 	fault = blame_peer(&w->seen, loser);

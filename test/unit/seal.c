@@ -19,16 +19,16 @@ Test(seal, a_record_is_hidden_and_opens_only_whole_and_with_its_secret)
 	const struct seal own = seal_from("the secret of this group"),
 			  other = seal_from("another's");
 	const char plain[] = "an address, and a key to write to it";
-	char closed[sizeof(plain)], copy[sizeof(plain)];
+	uint8_t closed[sizeof(plain)], copy[sizeof(plain)];
 	const uint64_t tag = seal_close(&own, memcpy(closed, plain, sizeof(plain)), sizeof(plain));
 
 	cr_assert_null(memmem(closed, sizeof(closed), "key", 3));
 	cr_assert_not(seal_open(&other, tag, memcpy(copy, closed, sizeof(copy)), sizeof(copy)));
 	for (size_t bit = 0; bit < 8 * sizeof(copy); bit++) {
 		memcpy(copy, closed, sizeof(copy));
-		copy[bit / 8] ^= (char)(1 << bit % 8);
+		copy[bit / 8] ^= 1U << bit % 8;
 		cr_assert_not(seal_open(&own, tag, copy, sizeof(copy)));
 	}
 	cr_assert(seal_open(&own, tag, closed, sizeof(closed)));
-	cr_assert_str_eq(closed, plain);
+	cr_assert_arr_eq(closed, plain, sizeof(plain));
 }

@@ -44,7 +44,9 @@ def step(dispatcher, rank, width, live, may_be_lost=False):
     """Its router knows of `width` ranks."""
     batch = Batch(rank, MOST - rank)
     batch.ids[batch.ids >= width * LOCAL] = -1
-    got = dispatcher.dispatch(batch.x, SimpleNamespace(topk_weights=batch.weights, topk_ids=batch.ids))
+    got = dispatcher.dispatch(
+        batch.x, SimpleNamespace(topk_weights=batch.weights, topk_ids=batch.ids)
+    )
     y = dispatcher.combine((answers_to(got, rank), got.topk_ids, got.topk_weights))
     batch.ids[~torch.isin(batch.ids // LOCAL, torch.tensor(live))] = -1
     if y.any() or not may_be_lost:

@@ -17,7 +17,11 @@ from ranks import RANKS, on_ranks, shared_store
 from reference import HIDDEN, MOST, Batch, any_device
 from test_vllm import layer_run
 
-SHAPE = {"max_num_tokens_per_dp_rank": MOST, "token_hidden_size": HIDDEN, "num_local_experts": LOCAL}
+SHAPE = {
+    "max_num_tokens_per_dp_rank": MOST,
+    "token_hidden_size": HIDDEN,
+    "num_local_experts": LOCAL,
+}
 Manager = all2all.NixlEPAll2AllManager
 
 

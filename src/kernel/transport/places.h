@@ -32,7 +32,7 @@ DEV_INLINE void tables_copy(const struct dev_comm *comm)
 
 DEV_INLINE bool needs_tables(const struct dev_comm *comm)
 {
-	return IN_MASKED(!comm->regular);
+	return BUILD == BUILD_MASKED || IN_FULL(!comm->regular);
 }
 
 /* In a regular group, every rank has a link to each other node, in their order. */

@@ -54,7 +54,6 @@ DEV_INLINE bool view_is_stale(const struct dev_comm *comm)
 /* What a wait does now and then, since it reads host memory. */
 DEV_INLINE enum wait_outcome wait_check(const struct dev_comm *comm, struct ferry_waiting *w)
 {
-	const bool for_peer = w->code != FAULT_WAIT_SELF;
 	enum fault_code fault = FAULT_ABORTED;
 
 	if (w->code == FAULT_NONE)
@@ -67,8 +66,8 @@ DEV_INLINE enum wait_outcome wait_check(const struct dev_comm *comm, struct ferr
 		fail(comm, fault, w->awaited);
 		return WAIT_FAILED;
 	}
-	if (w->waited_ns >= FERRY_SHOWN_WAIT_NS && CALLS_PER_REPORT > 1 && for_peer &&
-	    !comm->links && !IN_MASKED(comm->view))
+	if (w->waited_ns >= FERRY_SHOWN_WAIT_NS && CALLS_PER_REPORT > 1 &&
+	    w->code != FAULT_WAIT_SELF && !comm->links && !IN_MASKED(comm->view))
 		progress_show(comm);
 	return WAIT_GOES_ON;
 }

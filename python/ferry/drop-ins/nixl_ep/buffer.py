@@ -5,13 +5,13 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
-import torch.distributed as dist
+from torch import Tensor
+from torch._C._distributed_c10d import PrefixStore
+
+import ferry
 from deep_ep.buffers.hints import Expected, hinted, size_hint
 from deep_ep.buffers.low_latency import LowLatency, masks_lift
 from deep_ep.utils.compiler import uncompiled
-from torch import Tensor
-
-import ferry
 from ferry import _checks
 
 from . import meeting
@@ -38,7 +38,7 @@ class Buffer(LowLatency):
         self.rank, self.group_size, self.enable_shrink = _checks.whole("rank", rank), 0, True
         self.tcp_store_group = tcp_store_group
         if tcp_store_group is None:
-            self.tcp_store_group = dist.PrefixStore("nixl_ep", group.get_group_store())
+            self.tcp_store_group = PrefixStore("nixl_ep", group.get_group_store())
         self.runtime = None
         self._timeout_ms = 0 if os.environ.get("FERRY_TIMEOUT_MS", "").strip() else timeout_ms
         self._local, self._expected, self._secret = 0, Expected(), ""
