@@ -143,7 +143,7 @@ struct team team_draw(uint64_t *state, uint32_t least_ranks, bool masks, uint32_
 		team.window_bytes = 0;
 	team.sms = team_on_gpu() && one_in(state, 2) ? 0 : 1 + random_below(state, 4);
 #ifdef __SANITIZE_THREAD__ /* which cannot see the order that another rank's signals give */
-	for (uint32_t i = 0; team.sms > 1 && i < ranks; i++)
+	for (uint32_t i = 0; (team.sms > 1 || masks) && i < ranks; i++)
 		nodes[i] = i;
 #endif
 	return team;
