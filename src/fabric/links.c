@@ -2,25 +2,7 @@
 /* Connects an endpoint with its peers, and with those that take their places. */
 #include "fabric/ops.h"
 #include "util/error.h"
-#include "util/hash.h"
 #include <stdlib.h>
-
-/*
- * A new process may get the queue pair of another link's dead one. If either address were removed
- * then, efa would lose the other's packets, and crash at its close.
- */
-static void queue_pair_note(struct endpoint *ep, struct link *l,
-			    const struct endpoint_address *peer)
-{
-	const uint32_t bytes = ep->o.provider->rules->queue_bytes;
-
-	l->queue_pair = 0;
-	for (uint32_t i = 0; i < bytes; i++)
-		l->queue_pair = hash_add(l->queue_pair, (uint8_t)peer->name[i]);
-	for (struct link *other = ep->links; bytes && other < ep->links + ep->peers.links; other++)
-		if (!other->is_vacant && other->queue_pair == l->queue_pair)
-			l->shares_queue_pair = other->shares_queue_pair = true;
-}
 
 /* With the library's lock, for a vacant link. */
 static int link_fill(struct endpoint *ep, uint32_t link, const struct endpoint_address *peer)
@@ -36,7 +18,6 @@ static int link_fill(struct endpoint *ep, uint32_t link, const struct endpoint_a
 			"provider %s refuses the address of rank %u on %s: that rank's NIC "
 			"may have another kind of address, which ferry_info -v shows",
 			ep->o.provider->name, link_rank(ep, link), ep->o.nic->name);
-	queue_pair_note(ep, l, peer);
 	l->key = peer->key;
 	l->base = peer->base;
 	l->secret = peer->secret;
@@ -52,6 +33,7 @@ static int link_fill(struct endpoint *ep, uint32_t link, const struct endpoint_a
  */
 static void link_vacate(struct endpoint *ep, uint32_t link)
 {
+	const struct rules *rules = ep->o.provider->rules;
 	struct link *l = &ep->links[link];
 
 	l->handshake_sent = true;
@@ -61,7 +43,7 @@ static void link_vacate(struct endpoint *ep, uint32_t link)
 		op_free(ep, ep->held);
 		ep->held = NULL;
 	}
-	if (ep->o.provider->rules->sockets || !(l->shares_queue_pair || endpoint_is_busy(ep, link)))
+	if (rules->sockets || !(rules->keeps_peers || endpoint_is_busy(ep, link)))
 		fi_av_remove(ep->av, &l->address, 1, 0);
 	*l = (struct link){.mr = l->mr, .queue = l->queue, .is_vacant = true};
 }

@@ -161,7 +161,9 @@ static void absentee_judge(struct watchdog *w, struct peer_health *peer)
 		absent_ns = MIN(absent_ns, peer_silence_ns(peer));
 	if (masks_this && !peer->is_new && has_all(theirs, HEARTBEAT_VOTES | HEARTBEAT_RESETS))
 		absent_ns = UINT64_MAX;
-	if (waited_ns < w->seen.timeout_ns && (!has_parted || absent_ns < absence_limit_ns(w)))
+	/* Those that admit this rank may need a deadline for a loss of their own first. */
+	if (waited_ns < w->seen.timeout_ns << peer->is_new &&
+	    (!has_parted || absent_ns < absence_limit_ns(w)))
 		return;
 	if (has_parted) {
 		peer->excludes = masks_this && peer_silence_ns(peer) < absence_limit_ns(w) / 2;

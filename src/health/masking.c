@@ -35,12 +35,13 @@ void accused_show(struct watchdog *w)
 			mask_raise(w, peer, MASK_TOLD);
 }
 
+/* Newcomers that have given up on this rank do not outvote it. */
 static uint32_t excluders_count(const struct watchdog *w)
 {
 	uint32_t excluders = 0;
 
 	for_each_peer (peer, &w->seen)
-		if (peer->excludes && !(peer->heartbeat.beat & HEARTBEAT_OUT))
+		if (peer->excludes && !peer->is_new && !(peer->heartbeat.beat & HEARTBEAT_OUT))
 			excluders++;
 	return excluders;
 }

@@ -125,7 +125,7 @@ static void *rank_run(void *arg)
 	layer_run(group);
 	OK(ferry_group_stats(group, stats));
 	OK(ferry_window_bytes(RANKS, &most_bytes));
-	HOLDS(stats->nodes == RANKS && stats->culprit == -1 && stats->window_bytes <= most_bytes);
+	HOLDS(stats->nodes == 1 && stats->culprit == -1 && stats->window_bytes <= most_bytes);
 	OK(ferry_group_profile(group, profile));
 	HOLDS(peer_rows[0] == 1 && peer_rows[1] == 1);
 	masks_run(group, rank);

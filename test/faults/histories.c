@@ -352,11 +352,11 @@ static void scene_run(struct keeper *k, uint32_t nth)
 	if (s->blow == BLOW_KILL || s->blow == BLOW_LEAVE || s->blow == BLOW_STOP)
 		present &= ~s->victims;
 	reports_await(k, present, nth + 1);
+	/* A fake NIC stops with its process, and efa does not close before its sends have ended. */
 	if (zombie) {
-		crowd_end(k->r, zombie, 0);
+		crowd_end(k->r, zombie, s->blow == BLOW_STOP ? SIGKILL : 0);
 		k->zombie = 0;
 	}
-	/* A fake NIC stops with its process, and efa does not close before its sends have ended. */
 	if (k->zombie && (s->blow == BLOW_LEAVE || nth == SCENES - 1))
 		kill(k->zombie, SIGCONT);
 	if (s->blow == BLOW_LEAVE)

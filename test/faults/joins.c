@@ -199,6 +199,59 @@ Test(joins, so_they_are_on_efa)
 	story_run((struct team){.ranks = 3, .per_node = 1}, 3, lives_keep);
 }
 
+/* efa reads a large write only once its target answers, which is after the others' next calls. */
+static void sleeper_wake(struct rank *r)
+{
+	struct round_trip t, other;
+	uint32_t call;
+
+	round_trip_default(r);
+	round_trip_plan_real(r, &t, DECODE, (struct shape){.hidden = 8192});
+	round_trip_plan(r, &other, DECODE, (struct shape){.tokens = 1, .hidden = 8192});
+	round_trip_open(r, &t);
+	round_trip_open(r, &other);
+	if (r->id == 2) {
+		int err;
+
+		DISPATCH(r, &t, &call);
+		rank_sleep_ms(200);
+		raise(SIGSTOP);
+		err = ferry_complete(r->group, call, NULL);
+		CHECK(r, err == -ENOTCONN || !err, ferry_last_error());
+		CHECK(r, err || rank_stats(r).lost_calls || !exchange_check_dispatch(&t.x),
+		      round_trip_problem(&t));
+		return;
+	}
+	rank_await(r, &cues_of(r)->given, 1);
+	DISPATCH(r, &t, NULL);
+	OK(r, ferry_mask_set(r->group, 2, NULL));
+	for (int i = 0; i < 4; i++)
+		DISPATCH(r, &other, NULL);
+	cue(&cues_of(r)->reached);
+	rank_await(r, &cues_of(r)->given, 2);
+}
+
+static void sleeper_keep(struct rank *r)
+{
+	crowd_found(r, sleeper_wake);
+	while (!waitpid(crowd_of(r)->pids[2], NULL, WUNTRACED | WNOHANG))
+		rank_pause(r);
+	cue(&cues_of(r)->given);
+	rank_await(r, &cues_of(r)->reached, 2);
+	kill(crowd_of(r)->pids[2], SIGCONT);
+	rank_sleep_ms(300);
+	cue(&cues_of(r)->given);
+	ranks_await(r);
+}
+
+Test(joins, a_masked_rank_that_wakes_gets_nothing_of_later_calls)
+{
+	if (team_on_gpu())
+		cr_skip_test("a stopped process would hold up MPS");
+	fakes_start(NULL, "");
+	story_run((struct team){.ranks = 3, .per_node = 1}, 3, sleeper_keep);
+}
+
 /* ---- Many lives ---- */
 
 /* Rank 0 sees rank 1 replaced on its own node, and rank 2 on another. */

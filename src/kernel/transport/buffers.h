@@ -33,6 +33,9 @@ DEV_INLINE char *buffer_for_node(const struct transport *t, uint32_t node, enum 
 
 	if (node == comm->node)
 		return buffer_local(t, comm->local_rank, comm->local_rank);
+	/* A write from before its mask may still be reading what a lost node would be sent. */
+	if (link_is_idle(comm, node_info_of(comm, node).link))
+		side = RECV_BUFFER;
 	return buffer_of_link(t, comm->local_rank, node_info_of(comm, node).link, side);
 }
 
