@@ -2,7 +2,25 @@
 /* Connects an endpoint with its peers, and with those that take their places. */
 #include "fabric/ops.h"
 #include "util/error.h"
+#include "util/hash.h"
 #include <stdlib.h>
+
+/*
+ * A new process may get the queue pair of another link's dead one. If that one's address were
+ * removed then, efa would lose the other's packets, and crash at its close.
+ */
+static void queue_pair_note(struct endpoint *ep, struct link *l,
+			    const struct endpoint_address *peer)
+{
+	const uint32_t bytes = ep->o.provider->rules->queue_bytes;
+
+	l->queue_pair = 0;
+	for (uint32_t i = 0; i < bytes; i++)
+		l->queue_pair = hash_add(l->queue_pair, (uint8_t)peer->name[i]);
+	for (struct link *other = ep->links; bytes && other < ep->links + ep->peers.links; other++)
+		if (!other->is_vacant && other->queue_pair == l->queue_pair)
+			l->shares_queue_pair = other->is_displaced = true;
+}
 
 /* With the library's lock, for a vacant link. */
 static int link_fill(struct endpoint *ep, uint32_t link, const struct endpoint_address *peer)
@@ -18,6 +36,7 @@ static int link_fill(struct endpoint *ep, uint32_t link, const struct endpoint_a
 			"provider %s refuses the address of rank %u on %s: that rank's NIC "
 			"may have another kind of address, which ferry_info -v shows",
 			ep->o.provider->name, link_rank(ep, link), ep->o.nic->name);
+	queue_pair_note(ep, l, peer);
 	l->key = peer->key;
 	l->base = peer->base;
 	l->secret = peer->secret;
@@ -27,13 +46,38 @@ static int link_fill(struct endpoint *ep, uint32_t link, const struct endpoint_a
 }
 
 /*
- * The same, for one that is not. tcp would finish a write that it has begun, with or without its
- * key, unless the connection goes. Other providers may never complete what they have under way for
- * an address that is removed.
+ * tcp would finish a write that it has begun unless the connection goes, and efa can crash at a
+ * write to a key that is closed. Others may never complete what they have under way for an address
+ * that is removed. An address that has not been heard may be the dead one of two on a queue pair.
  */
-static void link_vacate(struct endpoint *ep, uint32_t link)
+static bool address_must_go(const struct endpoint *ep, uint32_t link)
 {
 	const struct rules *rules = ep->o.provider->rules;
+	const struct link *l = &ep->links[link];
+
+	if (rules->queue_bytes)
+		return !l->is_displaced && (l->heard || !l->shares_queue_pair);
+	return rules->sockets || !endpoint_is_busy(ep, link);
+}
+
+/* efa drops a removed address's operations in silence. Any that did end were read a life ago. */
+static void ops_reclaim(struct endpoint *ep, uint32_t link)
+{
+	for (struct op *op = ep->ops; op < ep->ops + ops_bytes(ep) / sizeof(*op); op++)
+		if (op->is_dropped && link_of(op->imm_data) == link)
+			op_free(ep, op);
+}
+
+static void ops_drop(struct endpoint *ep, uint32_t link)
+{
+	for (struct op *op = ep->ops; op < ep->ops + ops_bytes(ep) / sizeof(*op); op++)
+		if (op->is_taken && link_of(op->imm_data) == link && !op_is_outlived(ep, op))
+			op->is_dropped = true;
+}
+
+/* With the library's lock. */
+static void link_vacate(struct endpoint *ep, uint32_t link)
+{
 	struct link *l = &ep->links[link];
 
 	l->handshake_sent = true;
@@ -43,8 +87,12 @@ static void link_vacate(struct endpoint *ep, uint32_t link)
 		op_free(ep, ep->held);
 		ep->held = NULL;
 	}
-	if (rules->sockets || !(rules->keeps_peers || endpoint_is_busy(ep, link)))
+	if (address_must_go(ep, link)) {
+		ops_reclaim(ep, link);
+		if (ep->o.provider->rules->queue_bytes && !ep->o.provider->rules->direct_fabric)
+			ops_drop(ep, link);
 		fi_av_remove(ep->av, &l->address, 1, 0);
+	}
 	*l = (struct link){.mr = l->mr, .queue = l->queue, .is_vacant = true};
 }
 

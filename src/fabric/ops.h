@@ -32,6 +32,7 @@ static inline struct op *op_take(struct endpoint *ep, enum op_kind kind, uint32_
 	if (!op)
 		return NULL;
 	ep->free_ops = op->next;
+	op->is_taken = true;
 	op->kind = kind;
 	op->imm_data = imm_data;
 	op->importance = importance;
@@ -49,6 +50,7 @@ static inline void op_free(struct endpoint *ep, struct op *op)
 		ep->idle_receives = op;
 		return;
 	}
+	op->is_taken = op->is_dropped = false;
 	if (!op_is_outlived(ep, op))
 		op_link(ep, op)->pending[op->importance]--;
 	if (op->kind == OP_WRITE && --ep->writing == 0)

@@ -20,8 +20,8 @@ struct rules {
 	bool doorbells;	      /* it batches by FI_MORE, and refuses posts only for a moment */
 	bool claims_hmem;     /* it offers FI_HMEM whether or not libfabric has CUDA */
 	uint32_t quiet_ms;    /* closing right after traffic can crash it */
-	bool keeps_peers; /* it crashes once a removed address sends, or another has its queue pair
-			   */
+	uint32_t queue_bytes; /* so much of an address is a queue pair, which a later process may
+				 get */
 	/* What to try if that step fails. */
 	const char *list_cure, *hmem_cure, *domain_cure, *enable_cure;
 };

@@ -68,8 +68,9 @@ struct op {
 	struct op *next;
 	enum op_kind kind;
 	enum importance importance;
-	uint32_t imm_data; /* of a write; the others have only its link */
-	uint32_t life;	   /* of that link's peer */
+	uint32_t imm_data;	   /* of a write; the others have only its link */
+	uint32_t life;		   /* of that link's peer */
+	bool is_taken, is_dropped; /* by ferry; by the provider */
 	uint64_t bytes;
 	union {
 		struct ctrl_msg msg;
@@ -81,7 +82,7 @@ struct op {
 struct link {
 	fi_addr_t address;
 	uint64_t key, base, secret;
-	uint32_t life;
+	uint32_t life, queue_pair;	/* the latter is a hash; see queue_pair_note() */
 	struct fid_mr *mr;		/* what the peer may write, if it has its own key */
 	uint32_t sent, acked;		/* accepted for the peer; those that it has taken */
 	uint32_t lost;			/* of those sent, the ones that it will never take */
@@ -92,7 +93,7 @@ struct link {
 	bool due;			/* it needs a message, */
 	enum importance due_importance; /* and how much; OPTIONAL if it needs none */
 	uint64_t pause_ends_ns;		/* after a post that failed */
-	bool is_vacant, handshake_sent, heard, refused;
+	bool is_vacant, shares_queue_pair, is_displaced, handshake_sent, heard, refused;
 	bool is_parting, goodbye_sent, goodbye_heard;
 };
 

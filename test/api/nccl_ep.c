@@ -352,6 +352,7 @@ static void one_is_masked(struct rank *r)
 	EP(r, ep_update(&p.e));
 	for (int by_hand = 0; by_hand < 2; by_hand++) {
 		masks_are(&p, active, 1, 0);
+		rank_meet(r);
 		if (r->id != 1) {
 			EP(r, by_hand && ncclEpMaskUpdate(p.group, (int[]){1, 0, 1, 1}, stream));
 			ep_round_trip_run(&p);
