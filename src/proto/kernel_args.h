@@ -228,7 +228,7 @@ DEV_INLINE uint32_t route_key(const struct kernel_args *args)
 {
 	const struct dev_comm *comm = comm_of(args);
 
-	if (IN_FULL(comm->view))
+	if (IN_MASKED(comm->view))
 		return args->route.key + (uint32_t)comm->view->resets;
 	return args->route.key;
 }
