@@ -64,8 +64,10 @@ static void peer_infos_try(const struct input *in, uint32_t bits)
 	struct placement placement;
 	struct window_plan plan;
 
-	config.opts = (struct ferry_opts){
-		.ranks = in->ranks, .ranks_per_node = bits / 2, .masks = bits % 2};
+	config.opts = (struct ferry_opts){.ranks = in->ranks,
+					  .capacity = in->ranks,
+					  .ranks_per_node = bits / 2,
+					  .masks = bits % 2};
 	HOLDS(!settings_read(&config.settings, &config.opts));
 	request.budget_bytes = config.settings.number[SET_WINDOW_BYTES];
 	peer_info_fill(&config, &device, &mine);
