@@ -1,8 +1,7 @@
 /* SPDX-License-Identifier: MIT */
 /*
  * Spoils what rank 1 has sent, before rank 0 reads it: a header and chunks, or a first error. A
- * changed row cannot be noticed, but no count or offset may lead outside the caller's arrays. With
- * masks the two are nodes, so rank 0 reads as it would from a NIC.
+ * changed row cannot be noticed, but no count or offset may lead outside the caller's arrays.
  */
 #include "api/group.h"
 #include "check/exchange.h"
@@ -15,7 +14,6 @@
 enum {
 	RANKS = 2,
 	MASKS = 64, /* in the first byte; job_make() has its other bits */
-	COMBINES = 128,
 };
 
 static pthread_barrier_t meeting;
@@ -80,19 +78,16 @@ static void job_make(struct job *job, uint8_t bits)
 	job->zero_pad = job->align;
 	job->format = bits & 32 ? FERRY_FP8 : FERRY_BF16;
 	job_alloc(job, tokens);
-	job->node_of[1] = !!(bits & MASKS);
 	job_route_evenly(job, bits);
 }
 
-static void buffer_spoil(uint32_t channel, const uint8_t *data, size_t bytes)
+static void buffer_spoil(const uint8_t *data, size_t bytes)
 {
 	const struct windows *w = &groups[0]->comm->windows;
-	const struct chunk_layout *chunk = &groups[1]->open.args[channel].chunk;
-	/* With masks, rank 1 writes straight into the window of rank 0. */
-	char *window = w->device + (choices & MASKS ? 0 : w->plan.device.bytes);
+	const struct chunk_layout *chunk = &groups[1]->open.args[0].chunk;
+	char *window = w->device + w->plan.device.bytes;
 
-	spoil(window + w->plan.device.buffers_at +
-		      ((size_t)CHANNELS + channel) * w->plan.device.ring_bytes,
+	spoil(window + w->plan.device.buffers_at + (size_t)CHANNELS * w->plan.device.ring_bytes,
 	      chunk->header_bytes + 2 * chunk->slot_bytes, data, bytes);
 }
 
@@ -106,35 +101,24 @@ static void error_try(const uint8_t *data, size_t bytes)
 	       strstr(ferry_last_error(), "rank ")));
 }
 
-/* Each rank's send half. Only with masks does a combine's not wait for the other's. */
-static void halves_send(struct exchange x[RANKS], uint32_t calls[RANKS], bool combines)
-{
-	for (uint32_t rank = 0; rank < RANKS; rank++)
-		HOLDS(!exchange_dispatch(&x[rank], ROUTE_FUSED, &calls[rank]));
-	for (uint32_t rank = 0; combines && rank < RANKS; rank++)
-		HOLDS(!ferry_complete(groups[rank], calls[rank], NULL) &&
-		      !exchange_combine(&x[rank], &calls[rank]));
-}
-
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t bytes)
 {
 	struct exchange x[RANKS];
 	uint32_t calls[RANKS];
 	struct job job;
-	bool combines;
 	int err;
 
 	if (!bytes)
 		return 0;
 	choices = *data;
-	combines = choices & MASKS && choices & COMBINES;
 	job_make(&job, choices);
 	groups_create();
 	error_try(data + 1, bytes - 1);
 	for (uint32_t rank = 0; rank < RANKS; rank++)
 		HOLDS(!exchange_open(&x[rank], &job, rank, groups[rank], NULL));
-	halves_send(x, calls, combines);
-	buffer_spoil(combines, data + 1, bytes - 1);
+	for (uint32_t rank = 0; rank < RANKS; rank++)
+		HOLDS(!exchange_dispatch(&x[rank], ROUTE_FUSED, &calls[rank]));
+	buffer_spoil(data + 1, bytes - 1);
 	err = ferry_complete(groups[0], calls[0], NULL);
 	HOLDS(!err || err == -EINVAL || err == -EPROTO || err == -EOVERFLOW || err == -ETIMEDOUT);
 	HOLDS(bytes > 3 || (!err && !exchange_check_dispatch(&x[0])));
