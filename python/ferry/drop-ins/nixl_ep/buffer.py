@@ -1,6 +1,5 @@
 """nixl_ep.Buffer. Its ferry group has a place for each rank that it may ever have."""
 
-import os
 from collections.abc import Iterable
 from typing import Any
 
@@ -9,6 +8,7 @@ from torch import Tensor
 from torch._C._distributed_c10d import PrefixStore
 
 import ferry
+from deep_ep.buffers.base import timeout_of
 from deep_ep.buffers.hints import Expected, hinted, size_hint
 from deep_ep.buffers.low_latency import LowLatency, masks_lift
 from deep_ep.utils.compiler import uncompiled
@@ -40,7 +40,7 @@ class Buffer(LowLatency):
         if tcp_store_group is None:
             self.tcp_store_group = PrefixStore("nixl_ep", group.get_group_store())
         self.runtime = None
-        self._timeout_ms = 0 if os.environ.get("FERRY_TIMEOUT_MS", "").strip() else timeout_ms
+        self._timeout_ms = timeout_of(timeout_ms)
         self._local, self._expected, self._secret = 0, Expected(), ""
         #: The ranks that it has connected, and those of them that wait to be unmasked.
         self._connected: set[int] = set()

@@ -26,6 +26,11 @@ Rows = Tensor | tuple[Tensor, Tensor]
 When = tuple[bool, Event, bool, Event]
 
 
+def timeout_of(timeout_ms: int) -> int:
+    """For a group: 0 if the variable is set, which wins."""
+    return 0 if os.environ.get("FERRY_TIMEOUT_MS", "").strip() else timeout_ms
+
+
 class Runtime:
     """The little of DeepEP's compiled object that callers touch."""
 
@@ -68,7 +73,7 @@ class Base:
             window_bytes=asked_bytes if larger and not all(expected) else 0,
             max_tokens=expected.max_tokens,
             hidden=expected.hidden,
-            timeout_ms=0 if os.environ.get("FERRY_TIMEOUT_MS", "").strip() else timeout_ms,
+            timeout_ms=timeout_of(timeout_ms),
             masks=masks,
             traps=not masks,
         )
