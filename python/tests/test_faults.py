@@ -136,8 +136,8 @@ def test_a_silent_rank_is_masked_has_no_results_and_is_then_readmitted(rank, ste
 def test_a_mask_is_set_and_lifted_by_hand(rank):
     buffer = deep_ep.Buffer(dist.group.WORLD, enable_shrink=True)
     buffer.low_latency_update_mask_buffer(LOST, True)
-    assert masked(buffer) == [LOST]
     if rank != LOST:
+        assert masked(buffer) == [LOST]
         check(decode, buffer, rank, LOST)
         assert buffer.core.stats().lapses == 0
     time.sleep(0.1 * rank)

@@ -137,6 +137,7 @@ def test_two_calls_are_open_before_and_after_a_recovery(rank):
         buffer.low_latency_clean_mask_buffer()
         buffer.low_latency_query_mask_buffer(status)
         assert not status.any()
+    dist.barrier()  # A rank that has left would stay masked.
     buffer.destroy()
 
 
