@@ -37,6 +37,8 @@ static void member_hear(struct watchdog *w, struct peer_health *peer)
 	const struct heartbeat h = peer->heartbeat;
 	const bool is_stale = h.beat & HEARTBEAT_STALE && h.round > w->membership.view_round;
 	const uint64_t halt = h.era == w->heartbeat.era ? h.halt : 0;
+	/* A mask shows at once, and what follows from it at its watchdog's next tick. */
+	const bool tells_halt = h.beat & HEARTBEAT_STALE || h.round != w->membership.view_round;
 
 	if (peer->ended)
 		end_hear(w, peer);
@@ -45,7 +47,7 @@ static void member_hear(struct watchdog *w, struct peer_health *peer)
 		accusation_hear(w, h);
 	}
 	/* It may have ended a call that this rank is still in, and that others need it for. */
-	if (h.beat & HEARTBEAT_MASKED && !(is_stale && halt > w->heartbeat.position))
+	if (h.beat & HEARTBEAT_MASKED && tells_halt && !(is_stale && halt > w->heartbeat.position))
 		peer_mask(w, peer, NULL);
 }
 

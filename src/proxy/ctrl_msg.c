@@ -151,7 +151,10 @@ static bool heartbeat_send(struct rail *r, uint32_t link)
 		heartbeat.beat |= HEARTBEAT_SETTLED;
 	if (!heartbeat_post(r, link, heartbeat))
 		return false;
-	r->peers[link].knows_mask = heartbeat.beat & HEARTBEAT_MASKED;
+	/* A member heeds its mask only once it hears where the view ends. */
+	r->peers[link].knows_mask =
+		heartbeat.beat & HEARTBEAT_MASKED &&
+		(heartbeat.beat & HEARTBEAT_STALE || !link_stands(p, link, STANDING_MEMBER));
 	return true;
 }
 

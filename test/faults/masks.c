@@ -145,6 +145,36 @@ Test(masks, a_rank_that_is_masked_by_hand_is_not_waited_for)
 	team_run((struct team){.masks = true, .timeout_ms = 600000}, mask_is_set);
 }
 
+/* Its watchdog may see a mask before the other's has said where the view ends. */
+static void mask_follows_a_call(struct rank *r)
+{
+	struct round_trip t;
+
+	round_trip_plan(r, &t, DECODE, (struct shape){0});
+	round_trip_open(r, &t);
+	for (int round = 0; round < 8; round++) {
+		uint32_t call;
+
+		DISPATCH(r, &t, NULL);
+		COMBINE(r, &t, &call);
+		rank_sleep_ms(r->id == LOST ? 60 : round);
+		OK(r, ferry_complete(r->group, call, r->stream));
+		if (r->id != LOST)
+			OK(r, ferry_mask_set(r->group, LOST, r->stream));
+		round_trip_check(r, &t);
+		rank_meet(r);
+		OK(r, ferry_mask_clear(r->group, r->stream));
+		round_trip_renew(&t);
+	}
+	round_trip_close(r, &t);
+}
+
+Test(masks, a_mask_by_hand_spares_the_call_before_it)
+{
+	log_capture();
+	team_run((struct team){.masks = true, .per_node = 4}, mask_follows_a_call);
+}
+
 static void job_lose_others(struct job *job)
 {
 	for (size_t at = 0; at < job_slots(job, job->ranks, 0); at++)
