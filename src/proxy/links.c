@@ -16,8 +16,7 @@ int proxy_relink(struct proxy *p, uint32_t rank, const struct endpoint_address *
 	const uint32_t link = p->link_of[rank];
 	int err = 0;
 
-	for_each_rail(r, p)
-	{
+	for_each_rail (r, p) {
 		rail_pause(r);
 		r->peers[link] = (struct peer){.parked = r->peers[link].parked};
 		if (!err)
@@ -31,8 +30,7 @@ bool proxy_greet(struct proxy *p, uint32_t rank)
 {
 	bool is_up = true;
 
-	for_each_rail(r, p)
-	{
+	for_each_rail (r, p) {
 		rail_pause(r);
 		endpoint_greet(r->endpoint, p->link_of[rank]);
 		is_up &= endpoint_is_up(r->endpoint, p->link_of[rank]);

@@ -215,27 +215,29 @@ static uint32_t ranks_draw(struct keeper *k, uint32_t from, uint32_t most)
 
 static void ranks_end(struct keeper *k, uint32_t ranks, int signal)
 {
-	each_rank(rank, ranks) crowd_end(k->r, k->crowd->pids[rank], signal);
+	each_rank (rank, ranks)
+		crowd_end(k->r, k->crowd->pids[rank], signal);
 }
 
 static void ranks_signal(const struct keeper *k, uint32_t ranks, int signal)
 {
-	each_rank(rank, ranks) kill(k->crowd->pids[rank], signal);
+	each_rank (rank, ranks)
+		kill(k->crowd->pids[rank], signal);
 }
 
 static void reports_await(struct keeper *k, uint32_t ranks, uint32_t scenes)
 {
-	each_rank(rank, ranks) while (
-		__atomic_load_n(&k->history->reports[rank].scenes, __ATOMIC_ACQUIRE) < scenes &&
-		!__atomic_load_n(&k->history->reports[rank].has_gone, __ATOMIC_ACQUIRE))
-		crowd_pause(k->r, rank);
+	each_rank (rank, ranks)
+		while (__atomic_load_n(&k->history->reports[rank].scenes, __ATOMIC_ACQUIRE) <
+			       scenes &&
+		       !__atomic_load_n(&k->history->reports[rank].has_gone, __ATOMIC_ACQUIRE))
+			crowd_pause(k->r, rank);
 }
 
 /* A stopped rank that is its node's only one may be replaced as it is. The others wake, or die. */
 static void stopped_settle(struct keeper *k, uint32_t nth, struct scene *s)
 {
-	each_rank(rank, k->stopped)
-	{
+	each_rank (rank, k->stopped) {
 		if (k->r->team->per_node == 1 && !k->zombie && one_in(&k->state, 2)) {
 			k->zombie = k->crowd->pids[rank];
 			s->newcomers |= 1U << rank;
@@ -282,8 +284,7 @@ static void scene_draw(struct keeper *k, uint32_t nth, struct scene *s)
 
 static void newcomers_start(struct keeper *k, uint32_t ranks)
 {
-	each_rank(rank, ranks)
-	{
+	each_rank (rank, ranks) {
 		k->history->reports[rank] = (struct report){0};
 		crowd_start(k->r, rank, history_play);
 	}
@@ -315,8 +316,7 @@ static void scene_check(struct keeper *k, const struct scene *s, uint32_t presen
 
 	CHECK(k->r, !(safe & ~view), log_find("masked rank"));
 	CHECK(k->r, !(view & ~present), "a rank that is gone is not masked");
-	each_rank(rank, view)
-	{
+	each_rank (rank, view) {
 		CHECK(k->r, !reports[rank].is_out, log_find("readmits"));
 		CHECK(k->r, !(reports[rank].masked & view), "the survivors differ in their masks");
 		CHECK(k->r,
