@@ -35,7 +35,8 @@ PROTO_FILES = src/proto/base.h src/proto/block.h src/proto/box.h src/proto/build
 	src/proto/host_window.h src/proto/kernel_args.h src/proto/plan.h src/proto/puts.h src/proto/route.h \
 	src/proto/signal.h src/proto/status.h src/proto/view.h
 FABRIC_FILES = src/fabric/endpoint.c src/fabric/endpoint.h src/fabric/immediates.c \
-	src/fabric/library.c src/fabric/library.h src/fabric/links.c src/fabric/ops.h src/fabric/parting.c src/fabric/poll.c \
+	src/fabric/leases.c src/fabric/library.c src/fabric/library.h src/fabric/links.c \
+	src/fabric/ops.h src/fabric/parting.c src/fabric/poll.c \
 	src/fabric/post.c src/fabric/provider.c src/fabric/provider.h src/fabric/regions.c \
 	src/fabric/rules.c src/fabric/rules.h src/fabric/send.c src/fabric/state.h
 TOPO_FILES = src/topo/deal.c src/topo/deal.h src/topo/lease.c src/topo/lease.h src/topo/topo.c \

@@ -41,6 +41,7 @@ struct endpoint_opts {
 	 */
 	uint32_t life;
 	uint64_t link_bytes;
+	uint32_t deadline_ms; /* of a call, which bounds a lease */
 };
 
 struct endpoint_address {
@@ -106,6 +107,12 @@ int endpoint_relink(struct endpoint *ep, uint32_t link, const struct endpoint_ad
 void endpoint_greet(struct endpoint *ep, uint32_t link);
 bool endpoint_is_up(const struct endpoint *ep, uint32_t link);
 
+/*
+ * Call it every few ms for each link. Where peers may be replaced, a write that arrives without a
+ * lease waits for one, and so do all after it. If none is wanted, it is dropped.
+ */
+void endpoint_lease_keep(struct endpoint *ep, uint32_t link, bool is_wanted);
+
 /* Polls and writes call these. The link after the last leads to this endpoint itself. */
 struct endpoint_listener {
 	void (*received)(void *context, uint32_t link, uint32_t kind, const void *payload);
@@ -119,7 +126,7 @@ struct endpoint_listener {
 void endpoint_listen(struct endpoint *ep, struct endpoint_listener listener);
 
 struct ctrl_payload {
-	uint8_t kind; /* the caller's, from 1 to 253 */
+	uint8_t kind; /* the caller's, from 1 to 252 */
 	const void *data;
 	size_t bytes;
 	bool is_traffic; /* it counts in the statistics */

@@ -80,6 +80,8 @@ static void link_vacate(struct endpoint *ep, uint32_t link)
 {
 	struct link *l = &ep->links[link];
 
+	if (endpoint_is_writing(ep, link))
+		l->free_from_ns = MAX(l->free_from_ns, l->lease.granted_until_ns);
 	l->handshake_sent = true;
 	l->is_parting = false;
 	endpoint_drop(ep, link);
@@ -93,7 +95,8 @@ static void link_vacate(struct endpoint *ep, uint32_t link)
 			ops_drop(ep, link);
 		fi_av_remove(ep->av, &l->address, 1, 0);
 	}
-	*l = (struct link){.mr = l->mr, .queue = l->queue, .is_vacant = true};
+	*l = (struct link){
+		.mr = l->mr, .queue = l->queue, .free_from_ns = l->free_from_ns, .is_vacant = true};
 }
 
 int endpoint_relink(struct endpoint *ep, uint32_t link, const struct endpoint_address *peer)
@@ -111,7 +114,7 @@ int endpoint_relink(struct endpoint *ep, uint32_t link, const struct endpoint_ad
 /* A link's first message is the handshake, which brings it up. One that fails can be sent again. */
 void endpoint_greet(struct endpoint *ep, uint32_t link)
 {
-	if (ep->links[link].handshake_sent)
+	if (ep->links[link].handshake_sent || clock_ns() < ep->links[link].free_from_ns)
 		return;
 	ep->links[link].due_importance = ESSENTIAL;
 	message_make_due(ep, link);

@@ -89,6 +89,8 @@ static int message_read(struct endpoint *ep, const struct ctrl_msg *msg)
 		goodbye_take(ep, msg->link);
 	else if (msg->kind == CTRL_KEY)
 		key_take(l, msg);
+	else if (msg->kind == CTRL_LEASE)
+		lease_hear(ep, msg->link, msg->payload);
 	else if (msg->kind && ep->listener.received)
 		ep->listener.received(ep->listener.context, msg->link, msg->kind, msg->payload);
 	for (uint32_t i = 0; !err && i < msg->n; i++)
@@ -228,26 +230,36 @@ static int arrivals_flush(struct endpoint *ep)
 	return batch_end(ep);
 }
 
+/* Writes and messages that go anyway usually tell the sender sooner. */
+static void arrival_count(struct endpoint *ep, uint32_t imm_data)
+{
+	struct link *l = &ep->links[link_of(imm_data)];
+
+	l->taken++;
+	if (imm_data & IMM_ACK)
+		count_learn(&l->acked, l->acks_got += ack_step(ep), l->sent);
+	if (l->taken - l->taken_told >= DIV_UP(ep->quota, 2))
+		message_make_due(ep, link_of(imm_data));
+}
+
 static uint32_t arrivals_take(struct endpoint *ep, uint32_t imm_data[ENDPOINT_BATCH])
 {
+	const uint64_t now_ns = ep->o.life && ep->returned != ep->flushed ? clock_ns() : 0;
 	uint32_t n = 0;
 
-	while (n < ENDPOINT_BATCH && ep->returned != ep->flushed) {
-		struct link *l;
+	for (; n < ENDPOINT_BATCH && ep->returned != ep->flushed; ep->returned++) {
+		const uint32_t arrival = ep->arrivals[ep->returned % MAX_UNREAD];
+		const struct link *l = &ep->links[link_of(arrival)];
+		const bool is_leased = now_ns <= l->lease.ends_ns;
 
-		imm_data[n] = ep->arrivals[ep->returned++ % MAX_UNREAD];
-		l = &ep->links[link_of(imm_data[n])];
 		/* It is from the peer's last life. */
 		if (l->mr && !l->heard)
 			continue;
-		l->taken++;
-		if (imm_data[n] & IMM_ACK)
-			count_learn(&l->acked, l->acks_got += ack_step(ep), l->sent);
-		imm_data[n] &= ~(uint32_t)IMM_ACK;
-		/* Writes and messages that go anyway usually say so sooner. */
-		if (l->taken - l->taken_told >= DIV_UP(ep->quota, 2))
-			message_make_due(ep, link_of(imm_data[n]));
-		n++;
+		if (!is_leased && !l->lease.is_forgone)
+			break;
+		arrival_count(ep, arrival);
+		if (is_leased)
+			imm_data[n++] = arrival & ~(uint32_t)IMM_ACK;
 	}
 	return n;
 }

@@ -18,6 +18,7 @@ enum {
 	MAX_QUOTA = 512,   /* from one peer */
 	IMM_ACK = 1 << ENDPOINT_LINK_BITS, /* its sender has taken ack_step() more */
 	CTRL_IMM_DATA = 4,		   /* in one message, which efa-direct can then inject */
+	CTRL_LEASE = UINT8_MAX - 2,	   /* the kind of a message of leases.c */
 	CTRL_KEY = UINT8_MAX - 1,	   /* the kind of a handshake with a link's own key */
 	CTRL_GOODBYE = UINT8_MAX,	   /* the kind of a link's last message */
 };
@@ -78,6 +79,13 @@ struct op {
 	};
 };
 
+/* Both ends' of a link, on this one's clock. */
+struct lease {
+	uint64_t renews_ns, ends_ns;
+	uint64_t granted_until_ns;
+	bool is_forgone;
+};
+
 /* The counts of imm_data run freely. A sender stays within `quota` of what the peer has taken. */
 struct link {
 	fi_addr_t address;
@@ -93,6 +101,8 @@ struct link {
 	bool due;			/* it needs a message, */
 	enum importance due_importance; /* and how much; OPTIONAL if it needs none */
 	uint64_t pause_ends_ns;		/* after a post that failed */
+	struct lease lease;
+	uint64_t free_from_ns; /* when no earlier life can take what its send buffers hold */
 	bool is_vacant, shares_queue_pair, is_displaced, handshake_sent, heard, refused;
 	bool is_parting, goodbye_sent, goodbye_heard;
 };
@@ -230,6 +240,10 @@ void endpoint_stock(struct endpoint *ep, struct op *ops);
 
 /* Before any peer knows the endpoint: fills in what its address says of immediates. */
 int immediates_count(struct endpoint *ep, struct endpoint_address *address);
+
+/* ---- leases.c ---- */
+
+void lease_hear(struct endpoint *ep, uint32_t link, const void *payload);
 
 /* ---- post.c ---- */
 

@@ -68,6 +68,7 @@ int net_open(struct net *net, const struct config *config, const struct rank_map
 		.timeout_ms = connect_timeout_ms(config),
 		.life = life,
 		.link_bytes = (uint64_t)CHANNELS * layout->buffer_bytes,
+		.deadline_ms = config->opts.timeout_ms,
 	};
 	int err = 0;
 

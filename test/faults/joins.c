@@ -17,6 +17,7 @@ enum {
 /* How far the story has come, for those that wait for their cue. */
 struct cues {
 	uint32_t reached, given;
+	bool replaces;
 };
 
 static struct cues *cues_of(const struct rank *r)
@@ -199,32 +200,51 @@ Test(joins, so_they_are_on_efa)
 	story_run((struct team){.ranks = 3, .per_node = 1}, 3, lives_keep);
 }
 
-/* efa reads a large write only once its target answers, which is after the others' next calls. */
-static void sleeper_wake(struct rank *r)
+static void sleeper_wake(struct rank *r, struct round_trip *t)
 {
-	struct round_trip t, other;
 	uint32_t call;
+	int err;
 
-	round_trip_default(r);
-	round_trip_plan_real(r, &t, DECODE, (struct shape){.hidden = 8192});
-	round_trip_plan(r, &other, DECODE, (struct shape){.tokens = 1, .hidden = 8192});
+	DISPATCH(r, t, &call);
+	rank_sleep_ms(200);
+	raise(SIGSTOP);
+	err = ferry_complete(r->group, call, NULL);
+	CHECK(r, err == -ENOTCONN || !err, ferry_last_error());
+	if (!err && !rank_stats(r).lost_calls && !crowd_masked(r))
+		DISPATCHED(r, t);
+}
+
+/*
+ * Writes to the sleeper read their source only when it wakes. efa starts a large one once its
+ * target answers, but forgets that with the address. A small one stays in the NIC if the way is
+ * full.
+ */
+static void sleeper_pass(struct rank *r)
+{
+	const bool is_founder = r->group;
+	const uint32_t hidden = cues_of(r)->replaces ? 128 : 8192;
+	struct round_trip t, other;
+
+	if (is_founder)
+		round_trip_default(r);
+	else
+		OK(r, crowd_join(r));
+	round_trip_plan_real(r, &t, DECODE, (struct shape){.hidden = hidden});
+	round_trip_plan(r, &other, DECODE, (struct shape){.tokens = 1, .hidden = hidden});
 	round_trip_open(r, &t);
 	round_trip_open(r, &other);
-	if (r->id == 2) {
-		int err;
-
-		DISPATCH(r, &t, &call);
-		rank_sleep_ms(200);
-		raise(SIGSTOP);
-		err = ferry_complete(r->group, call, NULL);
-		CHECK(r, err == -ENOTCONN || !err, ferry_last_error());
-		CHECK(r, err || rank_stats(r).lost_calls || !exchange_check_dispatch(&t.x),
-		      round_trip_problem(&t));
+	if (is_founder && r->id == 2) {
+		sleeper_wake(r, &t);
 		return;
 	}
-	rank_await(r, &cues_of(r)->given, 1);
-	DISPATCH(r, &t, NULL);
-	OK(r, ferry_mask_set(r->group, 2, NULL));
+	if (is_founder) {
+		rank_await(r, &cues_of(r)->given, 1);
+		rank_sleep_ms(300 * r->id);
+		DISPATCH(r, &t, NULL);
+		OK(r, ferry_mask_set(r->group, 2, NULL));
+	}
+	if (is_founder && cues_of(r)->replaces)
+		newcomers_take(r, 1 << 2);
 	for (int i = 0; i < 4; i++)
 		DISPATCH(r, &other, NULL);
 	cue(&cues_of(r)->reached);
@@ -233,23 +253,43 @@ static void sleeper_wake(struct rank *r)
 
 static void sleeper_keep(struct rank *r)
 {
-	crowd_found(r, sleeper_wake);
-	while (!waitpid(crowd_of(r)->pids[2], NULL, WUNTRACED | WNOHANG))
+	const bool replaces = cues_of(r)->replaces;
+	pid_t sleeper;
+
+	crowd_found(r, sleeper_pass);
+	sleeper = crowd_of(r)->pids[2];
+	while (!waitpid(sleeper, NULL, WUNTRACED | WNOHANG))
 		rank_pause(r);
 	cue(&cues_of(r)->given);
-	rank_await(r, &cues_of(r)->reached, 2);
-	kill(crowd_of(r)->pids[2], SIGCONT);
+	if (replaces)
+		crowd_start(r, 2, sleeper_pass);
+	rank_await(r, &cues_of(r)->reached, 2 + replaces);
+	kill(sleeper, SIGCONT);
 	rank_sleep_ms(300);
 	cue(&cues_of(r)->given);
+	if (replaces)
+		crowd_end(r, sleeper, 0);
 	ranks_await(r);
 }
 
-Test(joins, a_masked_rank_that_wakes_gets_nothing_of_later_calls)
+static void sleeper_run(bool replaces)
 {
 	if (team_on_gpu())
 		cr_skip_test("a stopped process would hold up MPS");
 	fakes_start(NULL, "");
-	story_run((struct team){.ranks = 3, .per_node = 1}, 3, sleeper_keep);
+	crowd_run((struct team){.ranks = 3, .per_node = 1, .timeout_ms = 3000},
+		  (struct crowd){.capacity = 3, .arg = &(struct cues){.replaces = replaces}},
+		  sizeof(struct cues), sleeper_keep);
+}
+
+Test(joins, a_masked_rank_that_wakes_gets_nothing_of_later_calls)
+{
+	sleeper_run(false);
+}
+
+Test(joins, nor_does_it_get_what_was_meant_for_its_successor)
+{
+	sleeper_run(true);
 }
 
 /* ---- Many lives ---- */
