@@ -581,8 +581,8 @@ int ferry_mask_clear(struct ferry_group *group, void *stream);
 /*
  * The same in two steps, so that ranks may come at any time. This one is local, waits only for the
  * stream, and lifts all masks. The next call or replay then admits the ranks that have made it too.
- * That waits a deadline for a rank that was not masked, 2 s for one that was, and not at all for
- * one that ferry_mask_set() has masked since.
+ * That waits a deadline for a rank that was not masked, or two if that is itself waiting, 2 s for
+ * one that was, and not at all for one that ferry_mask_set() has masked since.
  */
 int ferry_mask_reset(struct ferry_group *group, void *stream);
 

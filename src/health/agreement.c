@@ -73,7 +73,10 @@ static bool is_ahead(const struct watchdog *w, const struct peer_health *peer)
 	       !(theirs.beat & HEARTBEAT_MASKED) && !shares_pledge(w, theirs);
 }
 
-/* Every call needs every member, so a long wait is one for all that have not passed this rank. */
+/*
+ * Every call needs every member, so a long wait is one for all that have not passed this rank. A
+ * vote needs a word from those too.
+ */
 uint64_t members_await(struct watchdog *w, uint64_t longest_ns, uint64_t tick_ns)
 {
 	struct membership *m = &w->membership;
@@ -90,13 +93,12 @@ uint64_t members_await(struct watchdog *w, uint64_t longest_ns, uint64_t tick_ns
 		if (!votes && !longest_ns && is_stale)
 			peer->excused_ns = MIN(peer->excused_ns + tick_ns, w->seen.now_ns);
 		else if (is_candidate(w, peer) && !peer->has_come && !peer->ended &&
-			 !is_ahead(w, peer))
+			 (votes || !is_ahead(w, peer)))
 			wait_note(peer, m->stuck_ns,
 				  peer->waited_ns ? peer->waited_for : FAULT_WAIT_HEADER);
 		else if (!peer->waited_ns)
 			peer->excused_ns = w->seen.now_ns;
-		else if (!peer->ended) /* It has done its part, so any other is the likelier cause.
-					*/
+		else if (!peer->ended) /* Its part is done, so any other is likelier at fault. */
 			peer->waited_ns /= 2;
 	}
 	return votes ? UINT64_MAX : longest_ns;
@@ -153,6 +155,8 @@ static void absentee_judge(struct watchdog *w, struct peer_health *peer)
 	const struct heartbeat theirs = peer->heartbeat;
 	const bool masks_this = is_heard_anew(w, peer) && theirs.beat & HEARTBEAT_MASKED;
 	const bool has_parted = peer->was_masked || masks_this;
+	/* One that admits this rank, or has waited, may need a deadline for a loss first. */
+	const bool is_held_up = peer->is_new || peer->excused_ns > m->asked_ns;
 	const uint64_t waited_ns = w->seen.now_ns - m->asked_ns;
 	uint64_t absent_ns = waited_ns;
 	struct fault fault;
@@ -161,8 +165,7 @@ static void absentee_judge(struct watchdog *w, struct peer_health *peer)
 		absent_ns = MIN(absent_ns, peer_silence_ns(peer));
 	if (masks_this && !peer->is_new && has_all(theirs, HEARTBEAT_VOTES | HEARTBEAT_RESETS))
 		absent_ns = UINT64_MAX;
-	/* Those that admit this rank may need a deadline for a loss of their own first. */
-	if (waited_ns < w->seen.timeout_ns << peer->is_new &&
+	if (waited_ns < w->seen.timeout_ns << is_held_up &&
 	    (!has_parted || absent_ns < absence_limit_ns(w)))
 		return;
 	if (has_parted) {
