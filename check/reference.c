@@ -272,20 +272,25 @@ static void nccl_add(struct token *t, float *to)
 void token_combine(struct token *t, void *row)
 {
 	const struct job *job = t->job;
+	const bool by_slot = job->sums == FERRY_SUM_AT_HOME &&
+			     (job->weighted || job->layout == FERRY_PER_EXPERT);
+	float *first = t->sums[job->as_nccl || by_slot ? 1 : 2];
 	bool several = false;
 
 	for (uint32_t rank = 1; rank < job->ranks; rank++)
 		several |= job->node_of[rank] != job->node_of[0];
 	memset(t->sums[2], 0, job->hidden * sizeof(float));
 	for (uint32_t nth = 0; nth < job->biases; nth++)
-		term_add(t, t->sums[2], token_bias(t, nth), 1);
+		term_add(t, first, token_bias(t, nth), 1);
 	if (job->as_nccl)
-		nccl_add(t, t->sums[2]);
-	else if (job->sums == FERRY_SUM_AT_HOME &&
-		 (job->weighted || job->layout == FERRY_PER_EXPERT))
-		slots_add(t, t->sums[2]);
+		nccl_add(t, first);
+	else if (by_slot)
+		slots_add(t, first);
 	else
 		parts_add(t, several && !(job->sums & ~FERRY_FP8_SUMS));
+	/* Such a sum is a part of its own, and so is never -0. */
+	if (first != t->sums[2])
+		sum_carry(t, t->sums[2], first, false);
 	row_round(row, job->sum_format, t->sums[2], 1, job->hidden);
 }
 

@@ -400,8 +400,8 @@ struct ferry_dispatch {
  * FERRY_FP8 does, except that a counts as at least 2^-100, and that an infinity becomes a NaN.
  *
  * FERRY_NO_NODE_SUM leaves out the node's sum. FERRY_SUM_AT_HOME leaves out the rank's too: the
- * token's rank adds the biases and each slot's row, in slot order, and rounds once. Both give the
- * same bits on any node layout, and send more rows.
+ * token's rank adds the biases and each slot's row, in slot order, and rounds once, never to -0.
+ * Both give the same bits on any node layout, and send more rows.
  *
  * `format`, `hidden` and `flags` are the same on all ranks.
  */

@@ -56,6 +56,7 @@ static void all_values(struct rank *r)
 	for (size_t i = 0; i < LENGTH(sum_formats); i++) {
 		edited_run(r, FERRY_BF16, sum_formats[i], 0);
 		edited_run(r, FERRY_BF16, sum_formats[i], FERRY_FP8_SUMS);
+		edited_run(r, FERRY_BF16, sum_formats[i], FERRY_SUM_AT_HOME);
 	}
 }
 
