@@ -12,7 +12,7 @@ from ferry._bootstrap import refusal_shared
 from ferry._shape import Shape
 from ferry._transfer import Sending
 
-from .buffers.base import Base
+from .buffers.base import Base, core_of
 from .buffers.dispatching import Arriving, Dispatching, Redispatching, Waiting, dispatching_of
 from .buffers.handles import counts_aligned
 from .buffers.hints import Expected
@@ -96,7 +96,8 @@ class HybridEPBuffer(Base):
             )
             self._dispatch_sms = _sms("num_sms_dispatch_api", num_sms_dispatch_api)
             self._combine_sms = _sms("num_sms_combine_api", num_sms_combine_api)
-        super().__init__(group, 0, Expected(config.max_num_of_tokens_per_rank, config.hidden_dim))
+        expected = Expected(config.max_num_of_tokens_per_rank, config.hidden_dim)
+        super().__init__(core_of(group, 0, expected))
         self.group, self.rank, self.group_size = group, self.core.rank, self.core.ranks
         self.num_of_nodes, self.configurer = self.core.nodes, Configurer(config)
         self._no_overflow = torch.zeros(1, dtype=torch.int32, device=self._device)

@@ -1,6 +1,7 @@
 """nixl_ep.Buffer. Its ferry group has a place for each rank that it may ever have."""
 
 from collections.abc import Iterable
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor
 from torch._C._distributed_c10d import PrefixStore
 
 import ferry
-from deep_ep.buffers.base import timeout_of
+from deep_ep.buffers.base import Runtime, timeout_of
 from deep_ep.buffers.hints import Expected, hinted, size_hint
 from deep_ep.buffers.low_latency import LowLatency, masks_lift
 from deep_ep.utils.compiler import uncompiled
@@ -17,7 +18,24 @@ from ferry import _checks
 from . import meeting
 
 
-class Buffer(LowLatency):
+class _Calls(LowLatency):
+    """Fewer experts than all places hold give shorter sections."""
+
+    def __init__(self, core: ferry.Group, local: int) -> None:
+        super().__init__(core, enable_shrink=True)
+        self._local = local
+
+    def _local_experts(self, name: str, experts: Any) -> int:
+        if _checks.whole(name, experts, 1, self._local * self.core.ranks) % self._local:
+            raise ValueError(f"{name} is {experts}: expected a multiple of {self._local} a rank")
+        return self._local
+
+
+def _forwarded(name: str) -> Any:
+    return property(attrgetter(f"_calls.{name}"))
+
+
+class Buffer:
     """It has a group from its first `connect_ranks` on."""
 
     def __init__(
@@ -35,21 +53,35 @@ class Buffer(LowLatency):
             raise NotImplementedError("nixl_ep on ferry has low-latency mode only: use deep_ep")
         if tcp_store_group is None and group is None:
             raise ValueError("tcp_store_group and group are both None: ranks meet by a store")
-        self.rank, self.group_size, self.enable_shrink = _checks.whole("rank", rank), 0, True
+        self.rank, self.group_size = _checks.whole("rank", rank), 0
         self.tcp_store_group = tcp_store_group
         if tcp_store_group is None:
             self.tcp_store_group = PrefixStore("nixl_ep", group.get_group_store())
-        self.runtime = None
+        self._made: _Calls | None = None
         self._timeout_ms = timeout_of(timeout_ms)
         self._local, self._expected, self._secret = 0, Expected(), ""
         #: The ranks that it has connected, and those of them that wait to be unmasked.
         self._connected: set[int] = set()
         self._staged: set[int] = set()
 
-    def __getattr__(self, name: str) -> Any:
-        if name in ("core", "_forms", "_device", "_stream", "_area"):
+    @property
+    def _calls(self) -> _Calls:
+        if self._made is None:
             raise RuntimeError("the buffer has no ranks yet: call connect_ranks first")
-        raise AttributeError(f"'Buffer' object has no attribute {name!r}")
+        return self._made
+
+    @property
+    def core(self) -> ferry.Group:
+        return self._calls.core
+
+    @property
+    def runtime(self) -> Runtime | None:
+        return self._made.runtime if self._made else None
+
+    dispatch, combine = _forwarded("low_latency_dispatch"), _forwarded("low_latency_combine")
+    get_next_combine_buffer = _forwarded("get_next_low_latency_combine_buffer")
+    query_mask_buffer = _forwarded("low_latency_query_mask_buffer")
+    get_comm_stream = _forwarded("get_comm_stream")
 
     @staticmethod
     def get_rdma_size_hint(
@@ -108,7 +140,7 @@ class Buffer(LowLatency):
             if activate:
                 self._lift(new)
         else:
-            self._adopt(self._group_make(store, sorted(new)))
+            self._made = _Calls(self._group_make(store, sorted(new)), self._local)
             meeting.running_tell(store, self._secret)
             for rank in () if activate else new - {self.rank}:
                 self.core.mask(rank)
@@ -153,8 +185,8 @@ class Buffer(LowLatency):
 
     @uncompiled
     def destroy(self) -> None:
-        if self.runtime:
-            super().destroy()
+        if self._made:
+            self._made.destroy()
 
     def barrier(self) -> None:
         self.core.barrier()
@@ -163,17 +195,7 @@ class Buffer(LowLatency):
         self, dtype: torch.dtype, size: Any = None, offset: int = 0, use_rdma_buffer: bool = False
     ) -> Tensor:
         """Callers zero it after a fault. ferry's window needs none of that, so this is not it."""
-        return torch.empty(size or 0, dtype=dtype, device=self._device)
-
-    def _local_experts(self, name: str, experts: Any) -> int:
-        """Fewer experts than all places hold give shorter sections."""
-        if _checks.whole(name, experts, 1, self._local * self.group_size) % self._local:
-            raise ValueError(f"{name} is {experts}: expected a multiple of {self._local} a rank")
-        return self._local
-
-    dispatch, combine = LowLatency.low_latency_dispatch, LowLatency.low_latency_combine
-    get_next_combine_buffer = LowLatency.get_next_low_latency_combine_buffer
-    query_mask_buffer = LowLatency.low_latency_query_mask_buffer
+        return torch.empty(size or 0, dtype=dtype, device=self.core.device)
 
     def clean_buffer(
         self, num_max_dispatch_tokens_per_rank: int, hidden: int, num_experts: int

@@ -50,36 +50,31 @@ class Runtime:
         return self._core.node_of[self._core.rank]
 
 
+def core_of(
+    group: Any, asked_bytes: int, expected: Expected, timeout_ms: int = 0, masks: bool = False
+) -> ferry.Group:
+    """Collective. Variables win over arguments, which callers seldom mean for ferry.
+
+    The window follows the shape that is expected. Without one, a caller that asks for more than the
+    default window gets it, as far as ferry can use it.
+    DeepEP's callers never ask whether a call has failed, so without masks a failure traps.
+    """
+    with refusal_shared(group):
+        default = ferry.window_bytes(2048)
+    larger = asked_bytes > default and not os.environ.get("FERRY_WINDOW_BYTES", "").strip()
+    return ferry.Group(
+        group,
+        window_bytes=asked_bytes if larger and not all(expected) else 0,
+        max_tokens=expected.max_tokens,
+        hidden=expected.hidden,
+        timeout_ms=timeout_of(timeout_ms),
+        masks=masks,
+        traps=not masks,
+    )
+
+
 class Base:
-    def __init__(
-        self,
-        group: Any,
-        asked_bytes: int,
-        expected: Expected,
-        timeout_ms: int = 0,
-        masks: bool = False,
-    ) -> None:
-        """Variables win over arguments, which callers seldom mean for ferry.
-
-        The window follows the shape that is expected. Without one, a caller that asks for more than
-        the default window gets it, as far as ferry can use it.
-        DeepEP's callers never ask whether a call has failed, so without masks a failure traps.
-        """
-        with refusal_shared(group):
-            default = ferry.window_bytes(2048)
-        larger = asked_bytes > default and not os.environ.get("FERRY_WINDOW_BYTES", "").strip()
-        core = ferry.Group(
-            group,
-            window_bytes=asked_bytes if larger and not all(expected) else 0,
-            max_tokens=expected.max_tokens,
-            hidden=expected.hidden,
-            timeout_ms=timeout_of(timeout_ms),
-            masks=masks,
-            traps=not masks,
-        )
-        self._adopt(core)
-
-    def _adopt(self, core: ferry.Group) -> None:
+    def __init__(self, core: ferry.Group) -> None:
         #: The ferry group, whose check() and stats() may be of use.
         self.core = core
         self.runtime: Runtime | None = Runtime(self.core)

@@ -11,6 +11,7 @@ from ferry._bootstrap import refusal_shared
 from ..config import Config
 from ..utils.compiler import uncompiled
 from ..utils.event import EventHandle, EventOverlap
+from .base import core_of
 from .hints import hinted, size_hint
 from .low_latency import LowLatency
 from .normal import Normal
@@ -48,7 +49,8 @@ class Buffer(Normal, LowLatency):
         self.low_latency_mode = low_latency_mode
         self.explicitly_destroy = explicitly_destroy
         asked = self.num_nvl_bytes + self.num_rdma_bytes
-        super().__init__(self.group, asked, hinted(self.num_rdma_bytes), enable_shrink)
+        core = core_of(self.group, asked, hinted(self.num_rdma_bytes), masks=enable_shrink)
+        super().__init__(core, enable_shrink)
         self.rank, self.group_size = self.core.rank, self.core.ranks
         self._scratch: dict[bool, Tensor] = {}
 

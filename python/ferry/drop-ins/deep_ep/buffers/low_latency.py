@@ -20,7 +20,6 @@ from .base import Base, Rows, handle_of, rows_of
 from .combining import Weighing
 from .dispatching import Arriving, Dispatching
 from .handles import LowLatencyHandle
-from .hints import Expected
 from .overlap import Arguments, Result, placed
 from .plan import Front
 from .signals import OPEN, gate_of
@@ -63,14 +62,9 @@ def masks_lift(core: ferry.Group, ranks: Collection[int]) -> None:
 
 
 class LowLatency(Base):
-    def __init__(
-        self, group: Any, asked_bytes: int, expected: Expected, enable_shrink: bool
-    ) -> None:
-        super().__init__(group, asked_bytes, expected, masks=enable_shrink)
+    def __init__(self, core: ferry.Group, enable_shrink: bool) -> None:
+        super().__init__(core)
         self.enable_shrink = enable_shrink
-
-    def _adopt(self, core: ferry.Group) -> None:
-        super()._adopt(core)
         self._areas = Areas(self.core)
         #: What the next combine with `zero_copy` reads.
         self._area: Area | None = None

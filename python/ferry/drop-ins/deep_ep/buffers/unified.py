@@ -14,7 +14,7 @@ from ferry._transfer import Sending
 
 from ..utils.compiler import uncompiled
 from ..utils.event import EventHandle, EventOverlap
-from .base import Base, Rows, When, handle_of, pair_of, rows_of
+from .base import Base, Rows, When, core_of, handle_of, pair_of, rows_of
 from .dispatching import Arriving, Dispatching, Redispatching, Waiting, dispatching_of
 from .handles import EPHandle, Settings
 from .hints import Expected, hinted, size_hint
@@ -113,7 +113,7 @@ class Unified(Base):
         self.prefer_overlap_with_compute = prefer_overlap_with_compute
         self.explicitly_destroy = explicitly_destroy
         self.num_allocated_qps = num_allocated_qps or 1
-        super().__init__(group, self.num_bytes, expected, timeout_ms)
+        super().__init__(core_of(group, self.num_bytes, expected, timeout_ms))
         self.rank_idx, self.num_ranks = self.core.rank, self.core.ranks
         self.num_rdma_ranks, self.num_nvlink_ranks = self.get_physical_domain_size()
         self.num_scaleout_ranks, self.num_scaleup_ranks = self.get_logical_domain_size()
