@@ -91,7 +91,7 @@ static void link_vacate(struct endpoint *ep, uint32_t link)
 	}
 	if (address_must_go(ep, link)) {
 		ops_reclaim(ep, link);
-		if (ep->o.provider->rules->queue_bytes && !ep->o.provider->rules->direct_fabric)
+		if (ep->o.provider->rules->forgets)
 			ops_drop(ep, link);
 		fi_av_remove(ep->av, &l->address, 1, 0);
 	}

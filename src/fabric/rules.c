@@ -16,9 +16,10 @@ const struct rules rules_table[] = {
 	 .domain_cure = "the job probably has no VNI: start it with srun, with "
 			"--network=single_node_vni on one node, and pass the SLINGSHOT_ variables "
 			"into any container"},
-	{"efa-direct", "efa", "efa", .queue_bytes = 18, .direct_fabric = true, .gpudirect = true, .dmabuf = true,
-	 .doorbells = true},
-	{"efa-rdm", "efa", "efa", .queue_bytes = 18, .gpudirect = true, .dmabuf = true, .copies = true},
+	{"efa-direct", "efa", "efa", .queue_bytes = 18, .direct_fabric = true, .gpudirect = true,
+	 .dmabuf = true, .doorbells = true},
+	{"efa-rdm", "efa", "efa", .queue_bytes = 18, .gpudirect = true, .dmabuf = true,
+	 .copies = true, .forgets = true},
 	{"verbs", "verbs", "verbs;ofi_rxm", .gpudirect = true, .dmabuf = true, .rxm = true,
 	 .claims_hmem = true, .quiet_ms = 100,
 	 .hmem_cure = "up to libfabric 2.6, the device's name must also have mlx or bnxt_re in it",

@@ -20,8 +20,9 @@ struct rules {
 	bool doorbells;	      /* it batches by FI_MORE, and refuses posts only for a moment */
 	bool claims_hmem;     /* it offers FI_HMEM whether or not libfabric has CUDA */
 	uint32_t quiet_ms;    /* closing right after traffic can crash it */
-	uint32_t queue_bytes; /* so much of an address is a queue pair, which a later process may
-				 get */
+	bool forgets;	      /* it ends a removed address's operations, and reports none */
+	/* So much of an address is a queue pair, which a later process may get. */
+	uint32_t queue_bytes;
 	/* What to try if that step fails. */
 	const char *list_cure, *hmem_cure, *domain_cure, *enable_cure;
 };
