@@ -27,7 +27,7 @@ UTIL_FILES = src/util/arith.h src/util/clock.h src/util/cpus.c src/util/cpus.h \
 	src/util/interrupt.c src/util/interrupt.h src/util/json.c src/util/json.h src/util/log.c \
 	src/util/log.h src/util/names.c src/util/names.h src/util/seal.c src/util/seal.h src/util/share.c src/util/share.h \
 	src/util/thread.c src/util/thread.h src/util/version.c
-CONFIG_FILES = src/config/config.h src/config/settings.c src/config/settings.h
+CONFIG_FILES = src/config/config.h src/config/options.c src/config/settings.c src/config/settings.h
 PROTO_FILES = src/proto/base.h src/proto/block.h src/proto/box.h src/proto/builds.h \
 	src/proto/chunks.h src/proto/counters.h src/proto/dev_comm.h src/proto/device.h \
 	src/proto/device_window.h src/proto/divisor.h src/proto/fault.h src/proto/format.h \
@@ -80,7 +80,8 @@ SETUP_FILES = src/setup/bootstrap.c src/setup/bootstrap.h src/setup/comm.c src/s
 	src/setup/peer_info.c src/setup/peer_info.h src/setup/rails.c src/setup/rails.h \
 	src/setup/echo.c src/setup/echo.h src/setup/reach.c src/setup/reach.h src/setup/windows.c \
 	src/setup/windows.h src/setup/heap.c src/setup/heap.h src/setup/host_arrays.c \
-	src/setup/charter.c src/setup/charter.h src/setup/records.c src/setup/records.h
+	src/setup/charter.c src/setup/charter.h src/setup/records.c src/setup/records.h \
+	src/setup/founding.c src/setup/joining.c src/setup/steps.h
 HEALTH_FILES = src/health/blame.c src/health/blame.h src/health/describe.c \
 	src/health/describe.h src/health/first_error.c src/health/health.h src/health/masking.c \
 	src/health/observe.c src/health/presence.c src/health/presence.h \

@@ -11,4 +11,12 @@ struct config {
 	struct log log;
 };
 
+/* Checks all of the options that need no other rank. */
+int opts_check(const struct ferry_opts *o);
+
+static inline bool config_wants_profile(const struct config *config)
+{
+	return *config->settings.text[SET_PROFILE] || config->opts.profile;
+}
+
 #endif

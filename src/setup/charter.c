@@ -1,10 +1,6 @@
 /* SPDX-License-Identifier: MIT */
 #include "setup/comm.h"
-#include "setup/mirror.h"
 #include "util/error.h"
-#include <inttypes.h>
-#include <stdio.h>
-#include <stdlib.h>
 #include <string.h>
 
 void charter_write(struct charter *charter, const struct comm *c, const struct claim *claims)
@@ -63,71 +59,5 @@ int charter_configure(const struct charter *charter, struct ferry_opts *opts,
 	opts->context = (void *)charter;
 	for (enum setting_id id = 0; !err && id < COMMON_SETTINGS; id++)
 		err = settings_put(settings, id, charter->settings[id]);
-	return err;
-}
-
-int charter_map(struct comm *c)
-{
-	const struct charter *charter = c->charter;
-	uint16_t node_of[FERRY_MAX_RANKS];
-
-	if (charter->is_gpu != device_is_gpu(c->device))
-		return error_set(EINVAL, "the group's ranks are on %s, and this one is not",
-				 charter->is_gpu ? "GPUs" : "CPUs");
-	for (uint32_t rank = 0; rank < charter->ranks; rank++)
-		node_of[rank] = (uint16_t)charter->places[rank].node;
-	rank_map_make(&c->map, c->config.opts.rank, charter->ranks, node_of, true);
-	c->placement = (struct placement){
-		.machine = charter->places[c->map.rank].claim.machine,
-		.machines = charter->machines,
-		.gpu_ranks = charter->gpu_ranks,
-		.node_has_other_gpus = charter->is_gpu && charter->gpu_ranks < c->map.local_ranks,
-		.route_key = route_key_of(&c->map),
-	};
-	return 0;
-}
-
-int charter_claims(struct comm *c, struct claim **claims)
-{
-	*claims = calloc(c->map.ranks, sizeof(**claims));
-	if (!*claims)
-		return error_memory();
-	for (uint32_t rank = 0; rank < c->map.ranks; rank++)
-		(*claims)[rank] = c->charter->places[rank].claim;
-	(*claims)[c->map.rank] = c->rails.claim;
-	c->rails.direct &= c->charter->direct;
-	return 0;
-}
-
-int charter_check(const struct comm *c)
-{
-	const struct charter *charter = c->charter;
-	const struct window_plan *plan = &c->windows.plan;
-
-	if (strncmp(charter->provider, c->rails.provider.name, WORD_BYTES) != 0)
-		return error_set(EINVAL,
-				 "this rank chose provider %s, but the group has %.32s: ferry_info "
-				 "says why",
-				 c->rails.provider.name, charter->provider);
-	if (charter->device_bytes != plan->device.bytes || charter->host_bytes != plan->host.bytes)
-		return error_set(EINVAL,
-				 "this rank would have %" PRIu64 " bytes on its device, but the "
-				 "group's have %" PRIu64
-				 ": it needs their kind of GPU, and GPUDirect "
-				 "if they have it",
-				 plan->device.bytes, charter->device_bytes);
-	return 0;
-}
-
-int claims_extend(const struct rank_map *map, uint32_t founders, struct claim **claims)
-{
-	int err = mirror_gathered(map, founders, sizeof(**claims), (void **)claims);
-
-	for (uint32_t rank = founders; !err && rank < map->ranks; rank++) {
-		const uint32_t node = map->places[rank].node;
-		const uint32_t first = map->members[map->node_infos[node].first];
-
-		(*claims)[rank].machine = first < founders ? (*claims)[first].machine : first;
-	}
 	return err;
 }

@@ -29,14 +29,8 @@ struct comm;
 /* By a founder, at the end of create. `claims` is NULL if it has no rails. */
 void charter_write(struct charter *charter, const struct comm *comm, const struct claim *claims);
 
-/* By a rank that joins. The first comes before its comm is opened, and the rest are stages. */
+/* By a rank that joins, before its comm is opened. */
 int charter_configure(const struct charter *charter, struct ferry_opts *opts,
 		      struct settings *settings);
-int charter_map(struct comm *comm);
-int charter_claims(struct comm *comm, struct claim **claims);
-int charter_check(const struct comm *comm);
-
-/* Gives each free place the claim of a founder, as if it were on a machine like that one's. */
-int claims_extend(const struct rank_map *map, uint32_t founders, struct claim **claims);
 
 #endif

@@ -43,18 +43,10 @@ int comm_open(const struct ferry_opts *opts, const struct settings *settings, in
 int comm_join(const struct ferry_opts *opts, const struct settings *settings,
 	      const struct charter *charter, struct comm **out);
 
-/* Checks all of the options that need no other rank. */
-int opts_check(const struct ferry_opts *o);
-
 /* Turns those three into the errors that users get, and passes any other on. */
 int comm_error_for_user(int err);
 
 /* Accepts NULL. */
 void comm_close(struct comm *comm);
-
-static inline bool config_wants_profile(const struct config *config)
-{
-	return *config->settings.text[SET_PROFILE] || config->opts.profile;
-}
 
 #endif

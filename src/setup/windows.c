@@ -44,7 +44,7 @@ static int windows_attach(struct windows *w, struct device *device, uint32_t loc
 }
 
 /* A GPU's host window is pinned whole, so without a place it would lie near the first to pin it. */
-static int own_attach(struct windows *w, struct device *device, const int fds[SHARE_FILES])
+int windows_attach_own(struct windows *w, struct device *device, const int fds[SHARE_FILES])
 {
 	int err = windows_attach(w, device, w->own, fds);
 
@@ -80,7 +80,7 @@ int windows_share(struct windows *w, const struct rank_map *map, struct device *
 		  const struct window_files *files, const struct peer_info *all,
 		  struct reach *reach, uint32_t timeout_ms)
 {
-	int map_err = own_attach(w, device, files->own);
+	int map_err = windows_attach_own(w, device, files->own);
 
 	for (uint32_t i = 1; i < w->present; i++) {
 		const struct peer_info *to = &all[local_members_of(map)[(w->own + i) % w->present]];

@@ -46,6 +46,10 @@ int windows_create(struct windows *w, const struct rank_map *map, struct device 
 int windows_share(struct windows *w, const struct rank_map *map, struct device *device,
 		  const struct window_files *files, const struct peer_info *all,
 		  struct reach *reach, uint32_t timeout_ms);
+
+/* In its place, for a rank that has no peer yet. */
+int windows_attach_own(struct windows *w, struct device *device, const int fds[SHARE_FILES]);
+
 /* Pins the host windows, uploads the tables for the `live` ranks, and fills in all that the kernels
  * learn from the map and the windows. */
 int windows_publish(struct windows *w, const struct rank_map *map, const struct rank_set *live,
