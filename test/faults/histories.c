@@ -415,7 +415,6 @@ Test(histories, ranks_come_and_go_and_every_element_is_right)
 	if (!getenv("FERRY_DEBUG"))
 		log_capture();
 	fakes_start(NULL, "");
-	team_run((struct team){0}, round_trip_default);
 	each_seed (seed, 0, 4)
 		history_run(seed, on_tcp && (!mixes || seed / 4 % 2 == seed % 2) ? "tcp" : NULL);
 }

@@ -5,18 +5,19 @@
 #include "test/support/survivors.h"
 #include <errno.h>
 #include <signal.h>
+#include <stdlib.h>
 #include <sys/wait.h>
+#include <unistd.h>
 
 TestSuite(joins, .timeout = 300);
 
 enum {
-	ROUNDS = 12,
-	GROWTH_BYTES = 256 << 10,
+	GROWTH_BYTES = 256 << 10
 };
 
 /* How far the story has come, for those that wait for their cue. */
 struct cues {
-	uint32_t reached, given;
+	uint32_t began, reached, given, stopped;
 	bool replaces;
 };
 
@@ -39,6 +40,24 @@ static void ranks_await(struct rank *keeper)
 {
 	for (uint32_t rank = 0; rank < crowd_of(keeper)->capacity; rank++)
 		crowd_end(keeper, crowd_of(keeper)->pids[rank], 0);
+}
+
+static void stop_await(struct rank *keeper, uint32_t rank)
+{
+	while (!waitpid(crowd_of(keeper)->pids[rank], NULL, WUNTRACED | WNOHANG))
+		rank_pause(keeper);
+}
+
+/* A founder may then stop: no other needs its proxy any more. */
+static void life_begin(struct rank *r)
+{
+	if (!r->group) {
+		OK(r, crowd_join(r));
+		return;
+	}
+	round_trip_default(r);
+	cue(&cues_of(r)->began);
+	rank_await(r, &cues_of(r)->began, crowd_of(r)->founders);
 }
 
 static void newcomers_take(struct rank *r, uint32_t rank_bits)
@@ -142,10 +161,7 @@ static void lives_meet(struct rank *r)
 	struct round_trip t;
 	uint32_t call;
 
-	if (!r->group)
-		OK(r, crowd_join(r));
-	else
-		round_trip_default(r);
+	life_begin(r);
 	round_trip_plan_real(r, &t, DECODE, (struct shape){.tokens = 64});
 	t.job.seed += is_earlier;
 	round_trip_open(r, &t);
@@ -172,8 +188,7 @@ static void lives_keep(struct rank *r)
 
 	crowd_found(r, lives_meet);
 	earlier = crowd_of(r)->pids[2];
-	while (!waitpid(earlier, NULL, WUNTRACED | WNOHANG))
-		rank_pause(r);
+	stop_await(r, 2);
 	crowd_start(r, 2, lives_meet);
 	rank_await(r, &cues_of(r)->reached, 3);
 	rank_sleep_ms(100);
@@ -225,10 +240,7 @@ static void sleeper_pass(struct rank *r)
 	const uint32_t hidden = cues_of(r)->replaces ? 128 : 8192;
 	struct round_trip t, other;
 
-	if (is_founder)
-		round_trip_default(r);
-	else
-		OK(r, crowd_join(r));
+	life_begin(r);
 	round_trip_plan_real(r, &t, DECODE, (struct shape){.hidden = hidden});
 	round_trip_plan(r, &other, DECODE, (struct shape){.tokens = 1, .hidden = hidden});
 	round_trip_open(r, &t);
@@ -258,8 +270,7 @@ static void sleeper_keep(struct rank *r)
 
 	crowd_found(r, sleeper_pass);
 	sleeper = crowd_of(r)->pids[2];
-	while (!waitpid(sleeper, NULL, WUNTRACED | WNOHANG))
-		rank_pause(r);
+	stop_await(r, 2);
 	cue(&cues_of(r)->given);
 	if (replaces)
 		crowd_start(r, 2, sleeper_pass);
@@ -294,19 +305,44 @@ Test(joins, nor_does_it_get_what_was_meant_for_its_successor)
 
 /* ---- Many lives ---- */
 
-/* Rank 0 sees rank 1 replaced on its own node, and rank 2 on another. */
+static uint32_t lives_count(void)
+{
+	return getenv("TEST_LONG") ? 200 : 12;
+}
+
+static void loss_meet(struct rank *r, uint32_t nth)
+{
+	struct round_trip t;
+
+	round_trip_plan_real(r, &t, DECODE, (struct shape){.hidden = 8192});
+	round_trip_open(r, &t);
+	cue(&cues_of(r)->reached);
+	rank_await(r, &cues_of(r)->stopped, nth);
+	DISPATCH(r, &t, NULL);
+	round_trip_close(r, &t);
+}
+
+/*
+ * Rank 0 sees rank 1 replaced on its own node, and rank 2 on another. Every second life is killed,
+ * and rank 2's has writes under way to it then, which a provider may never end.
+ */
 static void lives_pass(struct rank *r)
 {
+	const bool is_killed = r->id % 3 && cues_of(r)->given % 2;
 	size_t used = 0;
 	int files = 0;
 
 	if (!r->group)
 		OK(r, crowd_join(r));
 	round_trip_default(r);
-	for (uint32_t round = 1; r->id % 3 == 0 && round <= ROUNDS; round++) {
+	if (is_killed)
+		pause();
+	for (uint32_t round = 1; r->id % 3 == 0 && round <= lives_count(); round++) {
+		if (round % 2 == 0)
+			loss_meet(r, round / 2);
 		newcomers_take(r, 0x06);
 		round_trip_default(r);
-		if (round == ROUNDS / 3) {
+		if (round == lives_count() / 3) {
 			used = rank_memory_used(r);
 			files = folder_entries("/proc/self/fd");
 		}
@@ -320,21 +356,43 @@ static void lives_pass(struct rank *r)
 static void many_lives_keep(struct rank *r)
 {
 	crowd_found(r, lives_pass);
-	for (uint32_t round = 1; round <= ROUNDS; round++) {
+	for (uint32_t round = 1; round <= lives_count(); round++) {
+		const int signal = round % 2 ? 0 : SIGKILL;
+
+		if (signal) {
+			rank_await(r, &cues_of(r)->reached, round);
+			kill(crowd_of(r)->pids[2], SIGSTOP);
+			cue(&cues_of(r)->stopped);
+			rank_sleep_ms(50);
+		}
 		for (uint32_t rank = 1; rank <= 2; rank++)
-			crowd_end(r, crowd_of(r)->pids[rank], 0);
+			crowd_end(r, crowd_of(r)->pids[rank], signal);
+		cue(&cues_of(r)->given);
 		for (uint32_t rank = 1; rank <= 2; rank++)
 			crowd_start(r, rank, lives_pass);
 	}
 	ranks_await(r);
 }
 
-Test(joins, replacements_take_no_more_memory_or_files)
+static void many_lives_run(void)
 {
 	if (team_on_gpu())
 		cr_skip_test("a GPU's free memory follows all of its processes");
-	team_run((struct team){0}, round_trip_default);
+	log_capture();
 	story_run((struct team){.ranks = 4}, 4, many_lives_keep);
+}
+
+Test(joins, replacements_take_no_more_memory_or_files)
+{
+	many_lives_run();
+}
+
+/* An older efa keeps a file mapped for each peer that it has had on its own machine. */
+Test(joins, nor_do_they_on_efa)
+{
+	fakes_start(NULL, "");
+	libfabric_needed(119);
+	many_lives_run();
 }
 
 /* ---- Refusals ---- */

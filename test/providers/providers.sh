@@ -17,10 +17,13 @@ if ((release >= 118)); then
 fi
 if ((release >= 201)); then
 	[[ -z ${TEST_LONG:-} ]] || on_fake efa-unsolicited faults
+	on_fake efa-unsolicited joins
 	TEST_PROVIDER=efa-rdm on_fake 'efa-write seed=4' protocol immediate
+	[[ -z ${TEST_LONG:-} ]] || TEST_PROVIDER=efa-rdm on_fake efa-write joins
 fi
 if [[ -n ${TEST_LONG:-} ]]; then
 	on_fake efa-read faults
+	on_fake efa-read joins
 	on_fake efa-unsolicited slow_calls
 	TEST_PROVIDER=shm protocol immediate message
 fi

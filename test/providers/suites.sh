@@ -35,6 +35,10 @@ faults() {
 	suites 'faults and masks' '@(@(aborts|failures|faults|masks|put_faults)/*|soak/@(a_fault|with_masks)*)'
 }
 
+joins() {
+	suites joins "@(joins${TEST_LONG:+|histories})/*"
+}
+
 # The argument is the provider's own suite.
 hostile() {
 	suites 'hostile NICs' "@(@($1|providers|hostile)/*|puts/@(a_free*|a_rank*|numbers*)|life/@(an_exit|ranks_may)*|soak/a_long*)"

@@ -74,6 +74,11 @@ struct ferry_store crowd_store(const struct rank *r)
 
 /* ---- Processes ---- */
 
+static void nothing_do(struct rank *r)
+{
+	(void)r;
+}
+
 void crowd_run(struct team team, struct crowd crowd, size_t arg_bytes,
 	       void (*keeper)(struct rank *r))
 {
@@ -86,6 +91,9 @@ void crowd_run(struct team team, struct crowd crowd, size_t arg_bytes,
 	strcpy(c->folder, "/tmp/ferry-store-XXXXXX"); /* NOLINT(*.strcpy) */
 	cr_assert(mkdtemp(c->folder));
 	setenv("FERRY_SOCKET_IFNAME", "lo", 1);
+	/* libfabric keeps some files from its first use on. CUDA would not survive the forks. */
+	if (!team_on_gpu())
+		team_run((struct team){.ranks = 2, .per_node = 1}, nothing_do);
 	team.ranks = 1;
 	team.masks = team.processes = team.no_group = team.no_stream = true;
 	team.arg = c;

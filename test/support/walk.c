@@ -4,6 +4,10 @@
 #include <stdio.h>
 #include <sys/param.h>
 
+enum {
+	MOST_MASKED_VALUES = 250000 /* in the answers to a rank's tokens */
+};
+
 static void ids_draw(uint64_t *state, struct job *job)
 {
 	uint32_t empty = one_in(state, 2) ? 1000 : 1 + random_below(state, 4);
@@ -79,7 +83,6 @@ static void formats_draw(uint64_t state, struct job *job)
 /* Every rank draws the same job. With the default window, most are such as may be stamped. */
 static void round_trip_draw(struct rank *r, uint64_t *state, struct round_trip *t, bool small)
 {
-	/* With masks a rank works each sum out twice, and must still keep the deadline. */
 	uint32_t large = r->team->masks ? 200 : 700;
 	const bool for_boxes = !r->team->window_bytes && !one_in(state, 4);
 	uint32_t each[MOST_WALKERS],
@@ -97,6 +100,9 @@ static void round_trip_draw(struct rank *r, uint64_t *state, struct round_trip *
 		shape.topk = 1 + (shape.topk - 1) % 8;
 		shape.hidden = 1 + (shape.hidden - 1) % 96;
 	}
+	/* With masks a rank works each sum out twice, and must still keep the deadline. */
+	if (r->team->masks)
+		most = MIN(most, MOST_MASKED_VALUES / (shape.topk * shape.hidden));
 	for (uint32_t i = 0; i < r->ranks; i++)
 		each[i] = one_in(state, 5) ? 0 : random_below(state, most + 1);
 	round_trip_plan(r, t, random_below(state, 2), shape);
