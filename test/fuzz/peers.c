@@ -1,19 +1,24 @@
 /* SPDX-License-Identifier: MIT */
 /*
  * Spoils what rank 1 has sent, before rank 0 reads it: a header and chunks, or a first error. A
- * changed row cannot be noticed, but no count or offset may lead outside the caller's arrays.
+ * changed row cannot be noticed, but no count or offset may lead outside the caller's arrays. Only
+ * between nodes is a combine's send half done without the other rank, so there those are tried.
  */
 #include "api/group.h"
 #include "check/exchange.h"
 #include "health/describe.h"
 #include "health/watchdog.h"
+#include "proxy/rail.h"
 #include "test/fuzz/fuzz.h"
 #include <errno.h>
+#include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 enum {
 	RANKS = 2,
 	MASKS = 64, /* in the first byte; job_make() has its other bits */
+	COMBINES = 128,
 };
 
 static pthread_barrier_t meeting;
@@ -42,23 +47,28 @@ static void *create(void *group)
 		.context = group,
 		.window_bytes = 1 << 20,
 		.masks = !!(choices & MASKS),
+		.provider = "tcp",
+		.ranks_per_node = choices & COMBINES ? 1 : RANKS,
 	};
-	struct watchdog *w;
 
 	HOLDS(!ferry_group_create(&opts, group));
-	/* One thread plays both ranks, so what has not come never will. */
-	w = (*(struct ferry_group **)group)->health.watchdog;
+	return NULL;
+}
+
+/* One thread plays both ranks, so what has not come never will. */
+static void deadline_shorten(struct watchdog *w)
+{
 	pthread_mutex_lock(&w->lock);
 	w->seen.timeout_ns = 1000000;
 	pthread_cond_broadcast(&w->changed);
 	pthread_mutex_unlock(&w->lock);
-	return NULL;
 }
 
 static void groups_create(void)
 {
 	pthread_t other;
 
+	setenv("FERRY_SOCKET_IFNAME", "lo", 1);
 	pthread_barrier_init(&meeting, NULL, RANKS);
 	HOLDS(!pthread_create(&other, NULL, create, &groups[1]));
 	create(&groups[0]);
@@ -78,10 +88,11 @@ static void job_make(struct job *job, uint8_t bits)
 	job->zero_pad = job->align;
 	job->format = bits & 32 ? FERRY_FP8 : FERRY_BF16;
 	job_alloc(job, tokens);
+	job->node_of[1] = !!(bits & COMBINES);
 	job_route_evenly(job, bits);
 }
 
-static void buffer_spoil(const uint8_t *data, size_t bytes)
+static void tokens_spoil(const uint8_t *data, size_t bytes)
 {
 	const struct windows *w = &groups[0]->comm->windows;
 	const struct chunk_layout *chunk = &groups[1]->open.args[0].chunk;
@@ -89,6 +100,23 @@ static void buffer_spoil(const uint8_t *data, size_t bytes)
 
 	spoil(window + w->plan.device.buffers_at + (size_t)CHANNELS * w->plan.device.ring_bytes,
 	      chunk->header_bytes + 2 * chunk->slot_bytes, data, bytes);
+}
+
+static void sums_spoil(struct exchange x[RANKS], uint32_t calls[RANKS], const uint8_t *data,
+		       size_t bytes)
+{
+	const uint32_t channel = 1;
+	const struct windows *w = &groups[0]->comm->windows;
+	const struct chunk_layout *chunk = &groups[1]->open.args[channel].chunk;
+	const uint64_t *header = signal_of(groups[0]->proxy, 0, 0, channel, SIGNAL_HEADER);
+
+	for (uint32_t rank = 0; rank < RANKS; rank++)
+		HOLDS(!ferry_complete(groups[rank], calls[rank], NULL) &&
+		      !exchange_combine(&x[rank], &calls[rank]));
+	while (!__atomic_load_n(header, __ATOMIC_ACQUIRE))
+		usleep(100);
+	spoil(own_net_buffers(w) + net_buffer_at(&w->plan.host, 0, channel, RECV_BUFFER),
+	      chunk->header_bytes + chunk->slot_bytes, data, bytes);
 }
 
 static void error_try(const uint8_t *data, size_t bytes)
@@ -118,10 +146,18 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t bytes)
 		HOLDS(!exchange_open(&x[rank], &job, rank, groups[rank], NULL));
 	for (uint32_t rank = 0; rank < RANKS; rank++)
 		HOLDS(!exchange_dispatch(&x[rank], ROUTE_FUSED, &calls[rank]));
-	buffer_spoil(data + 1, bytes - 1);
+	if (choices & COMBINES)
+		sums_spoil(x, calls, data + 1, bytes - 1);
+	else
+		tokens_spoil(data + 1, bytes - 1);
+	if (bytes > 3)
+		deadline_shorten(groups[0]->health.watchdog);
 	err = ferry_complete(groups[0], calls[0], NULL);
 	HOLDS(!err || err == -EINVAL || err == -EPROTO || err == -EOVERFLOW || err == -ETIMEDOUT);
 	HOLDS(bytes > 3 || (!err && !exchange_check_dispatch(&x[0])));
+	/* Else rank 0's destroy would wait for its credit. */
+	if (choices & COMBINES)
+		ferry_complete(groups[1], calls[1], NULL);
 	for (uint32_t rank = 0; rank < RANKS; rank++) {
 		exchange_close(&x[rank]);
 		ferry_group_destroy(groups[rank]);
