@@ -34,8 +34,9 @@ mutant() {
 export TEST_DEVICE=cpu FERRY_TIMEOUT_MS=5000
 mutant regions.c 's/fi_mr_enable(\*mr)/0/' 'paced/*between_processes' 'a region that was never enabled'
 mutant post.c 's/ | FI_DELIVERY_COMPLETE//' 'paced/*by_message*' 'a plain completion says nothing'
-mutant poll.c 's/msg->secret != ep->self.secret/false/' 'strangers/cannot*' 'no peer should send|aborted'
-mutant state.h 's/sockets ? receiver->secret : 0/sockets * 0/' 'strangers/cannot*' 'routes from different calls'
+mutant poll.c 's/msg->secret != seal_of(&ep->self, l)/false/' 'strangers/cannot*' 'no peer should send|aborted'
+mutant state.h 's/sockets ? seal_of(receiver, sender) : 0/sockets * 0/' 'strangers/cannot*' 'routes from different calls'
+mutant leases.c 's/return now_ns < l->lease.ends_ns/return true/' 'joins/*successor' 'routes from different calls'
 if [[ -n ${TEST_LIBFABRIC2:-} ]]; then
 	export LD_LIBRARY_PATH=$TEST_LIBFABRIC2${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}
 	mutant endpoint.c 's/result = events_open(ep)/result = 0/' 'efa/a_sender_that_dies*' 'status 0x6'
