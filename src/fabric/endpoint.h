@@ -108,10 +108,10 @@ void endpoint_greet(struct endpoint *ep, uint32_t link);
 bool endpoint_is_up(const struct endpoint *ep, uint32_t link);
 
 /*
- * Call it every few ms for each link. Where peers may be replaced, a write that arrives without a
- * lease waits for one, and so do all after it. If none is wanted, it is dropped.
+ * Where peers may be replaced, a write waits for a lease from its sender, and so do all that arrive
+ * after it. This says whether a link's are dropped instead.
  */
-void endpoint_lease_keep(struct endpoint *ep, uint32_t link, bool is_wanted);
+void endpoint_forgo(struct endpoint *ep, uint32_t link, bool forgoes);
 
 /* Polls and writes call these. The link after the last leads to this endpoint itself. */
 struct endpoint_listener {

@@ -4,6 +4,7 @@
  * to read them. If that peer woke, it would get rows that were meant for its successor. So where
  * peers may be replaced, an endpoint takes a link's writes only under a lease from their sender. It
  * runs from when it was asked for, and the sender fills no such buffer again until it has run out.
+ * Only writes prompt a request, so an idle link is silent, and its next write waits a round trip.
  */
 #include "fabric/state.h"
 #include "util/clock.h"
@@ -24,16 +25,21 @@ static void lease_send(struct endpoint *ep, uint32_t link, struct lease_msg msg)
 	endpoint_ctrl_send(ep, link, (struct ctrl_payload){CTRL_LEASE, &msg, .bytes = sizeof(msg)});
 }
 
-void endpoint_lease_keep(struct endpoint *ep, uint32_t link, bool is_wanted)
+void endpoint_forgo(struct endpoint *ep, uint32_t link, bool forgoes)
 {
-	struct lease *lease = &ep->links[link].lease;
-	const uint64_t now_ns = ep->o.life && is_wanted ? clock_ns() : 0;
+	ep->links[link].lease.is_forgone = forgoes;
+}
 
-	lease->is_forgone = !is_wanted;
-	if (now_ns <= lease->renews_ns)
-		return;
-	lease->renews_ns = now_ns + RETRY_MS * NS_PER_MS;
-	lease_send(ep, link, (struct lease_msg){.asked_ns = now_ns});
+bool lease_renew(struct endpoint *ep, uint32_t link)
+{
+	struct link *l = &ep->links[link];
+	const uint64_t now_ns = clock_ns();
+
+	if (now_ns >= l->lease.renews_ns && l->heard && !l->lease.is_forgone) {
+		l->lease.renews_ns = now_ns + RETRY_MS * NS_PER_MS;
+		lease_send(ep, link, (struct lease_msg){.asked_ns = now_ns});
+	}
+	return now_ns < l->lease.ends_ns;
 }
 
 void lease_hear(struct endpoint *ep, uint32_t link, const void *payload)

@@ -40,6 +40,9 @@ static int arrival_add(struct endpoint *ep, uint32_t imm_data)
 	if (link_of(imm_data) >= ep->peers.links || ep->arrived - ep->returned == MAX_UNREAD)
 		return garbled(ep);
 	ep->arrivals[ep->arrived++ % MAX_UNREAD] = imm_data;
+	/* Now, so that all links ask at once. */
+	if (ep->o.life)
+		lease_renew(ep, link_of(imm_data));
 	return 0;
 }
 
@@ -244,13 +247,12 @@ static void arrival_count(struct endpoint *ep, uint32_t imm_data)
 
 static uint32_t arrivals_take(struct endpoint *ep, uint32_t imm_data[ENDPOINT_BATCH])
 {
-	const uint64_t now_ns = ep->o.life && ep->returned != ep->flushed ? clock_ns() : 0;
 	uint32_t n = 0;
 
 	for (; n < ENDPOINT_BATCH && ep->returned != ep->flushed; ep->returned++) {
 		const uint32_t arrival = ep->arrivals[ep->returned % MAX_UNREAD];
 		const struct link *l = &ep->links[link_of(arrival)];
-		const bool is_leased = now_ns <= l->lease.ends_ns;
+		const bool is_leased = !ep->o.life || lease_renew(ep, link_of(arrival));
 
 		/* It is from the peer's last life. */
 		if (l->mr && !l->heard)

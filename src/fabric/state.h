@@ -243,6 +243,8 @@ int immediates_count(struct endpoint *ep, struct endpoint_address *address);
 
 /* ---- leases.c ---- */
 
+/* Asks for a new one if half has passed. Returns whether there is one now. */
+bool lease_renew(struct endpoint *ep, uint32_t link);
 void lease_hear(struct endpoint *ep, uint32_t link, const void *payload);
 
 /* ---- post.c ---- */

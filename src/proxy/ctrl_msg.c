@@ -103,7 +103,7 @@ static void link_dues_set(struct rail *r, uint32_t link, bool asks, bool has_new
 
 	if (masked && !link_stands(p, link, STANDING_MEMBER))
 		endpoint_drop(r->endpoint, link);
-	endpoint_lease_keep(r->endpoint, link, hears && !masked);
+	endpoint_forgo(r->endpoint, link, masked || peer->has_left);
 	if (!masked)
 		peer->knows_mask = false;
 	/* A late rank must learn of its mask, even if this one is gone by then. */

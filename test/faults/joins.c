@@ -277,9 +277,10 @@ static void sleeper_keep(struct rank *r)
 	rank_await(r, &cues_of(r)->reached, 2 + replaces);
 	kill(sleeper, SIGCONT);
 	rank_sleep_ms(300);
-	cue(&cues_of(r)->given);
+	/* The others would not take leave of it, and cxi aborts at a peer that is closing. */
 	if (replaces)
 		crowd_end(r, sleeper, 0);
+	cue(&cues_of(r)->given);
 	ranks_await(r);
 }
 

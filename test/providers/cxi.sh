@@ -25,5 +25,6 @@ if ((release >= 205)); then
 fi
 on_fake 'cxi nics=8' protocol "${ways[@]}"
 on_fake cxi faults
+on_fake cxi joins
 on_fake cxi hostile cxi
 [[ -z ${TEST_LONG:-} ]] || on_fake cxi slow_calls
