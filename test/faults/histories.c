@@ -24,6 +24,7 @@ enum {
 	BARRIERS = 3, /* by the last of which all have the same view */
 	DEADLINE_MS = 2000,
 	HANG_S = 120,
+	PLACE_BYTES = 1 << 20,
 };
 
 enum blow {
@@ -77,6 +78,8 @@ struct player {
 	struct walk walk;
 	uint32_t nth; /* of its scene */
 	const struct scene *scene;
+	size_t heap_bytes; /* after its first scene, as is the next */
+	int files;
 };
 
 static void *admission_run(void *arg)
@@ -127,6 +130,20 @@ static int masks_lift(struct player *p)
 	return ferry_mask_clear(r->group, r->stream);
 }
 
+/* A place's first link takes a file and the provider's buffers. joins.c has many lives in one. */
+static void growth_check(struct player *p)
+{
+	const int files = folder_entries("/proc/self/fd");
+
+	if (!p->files) {
+		p->heap_bytes = heap_used();
+		p->files = files;
+	}
+	CHECK(p->r, files <= p->files + (int)p->r->ranks, "files have piled up");
+	CHECK(p->r, heap_used() <= p->heap_bytes + (size_t)PLACE_BYTES * p->r->ranks,
+	      "memory grew");
+}
+
 /* False if it has left. The second walk comes after the blow. */
 static bool scene_play(struct player *p)
 {
@@ -155,6 +172,7 @@ static bool scene_play(struct player *p)
 	/* One that has been replaced has no part in the history any more. */
 	if (crowd_of(r)->pids[r->id] != getpid())
 		return false;
+	growth_check(p);
 	report->is_out = err;
 	report->masked = crowd_masked(r);
 	report->lost_calls = rank_stats(r).lost_calls - lost_before;

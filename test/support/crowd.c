@@ -1,5 +1,6 @@
 /* SPDX-License-Identifier: MIT */
 #include "test/support/crowd.h"
+#include "test/support/fakes.h"
 #include <dirent.h>
 #include <errno.h>
 #include <fcntl.h>
@@ -157,6 +158,14 @@ void crowd_start(struct rank *keeper, uint32_t rank, void (*body)(struct rank *r
 	process_start(r, body);
 }
 
+static bool is_replaced(const struct crowd *c, pid_t pid)
+{
+	for (uint32_t rank = 0; rank < c->capacity; rank++)
+		if (c->pids[rank] == pid)
+			return false;
+	return true;
+}
+
 void crowd_end(struct rank *keeper, pid_t pid, int signal)
 {
 	int status = -1;
@@ -165,6 +174,9 @@ void crowd_end(struct rank *keeper, pid_t pid, int signal)
 		kill(pid, signal);
 	while (!waitpid(pid, &status, WNOHANG))
 		rank_pause(keeper);
+	/* cxi aborts at a peer that is closing, and nobody takes leave of a rank's earlier life. */
+	if (fakes_are("cxi") && WTERMSIG(status) == SIGABRT && is_replaced(crowd_of(keeper), pid))
+		return;
 	CHECK(keeper, !status || status == signal, "a rank has crashed");
 }
 

@@ -183,18 +183,25 @@ struct ferry_stats rank_stats(struct rank *r)
 	return stats;
 }
 
+size_t heap_used(void)
+{
+#ifdef __SANITIZE_ADDRESS__ /* beside which this can crash */
+	return 0;
+#else
+	const struct mallinfo2 heap = mallinfo2();
+
+	return heap.uordblks + heap.hblkhd;
+#endif
+}
+
 size_t rank_memory_used(struct rank *r)
 {
 	FILE *f = fopen("/proc/self/statm", "re");
-	size_t heap = 0;
 	char line[256];
 
 	CHECK(r, f && fgets(line, sizeof(line), f), "no statm");
 	fclose(f);
-#ifndef __SANITIZE_ADDRESS__ /* beside which this can crash */
-	heap = mallinfo2().uordblks;
-#endif
-	return strtoull(line, NULL, 10) * (size_t)getpagesize() + heap +
+	return strtoull(line, NULL, 10) * (size_t)getpagesize() + heap_used() +
 	       stream_used_bytes(r->stream);
 }
 

@@ -67,6 +67,7 @@ void rank_sleep_ms(uint32_t ms);
 
 /* What is allocated, not what is resident: providers take long to touch all of their pools. */
 size_t rank_memory_used(struct rank *r);
+size_t heap_used(void);
 
 /* One turn of a wait for other ranks. It ends this one if any has failed. */
 void rank_pause(struct rank *r);
