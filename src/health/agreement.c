@@ -86,6 +86,9 @@ uint64_t members_await(struct watchdog *w, uint64_t longest_ns, uint64_t tick_ns
 		m->stuck_ns = longest_ns;
 	else if (votes || longest_ns)
 		m->stuck_ns += tick_ns;
+	/* A rank can end a call although a write of its own fails, and then no other can. */
+	if (is_stale && MIN(longest_ns, w->seen.now_ns - w->seen.changed_ns) >= discord_limit_ns(w))
+		view_halt_now(w);
 	for_each_peer (peer, &w->seen) {
 		peer->has_come = votes && is_candidate(w, peer) && has_come(w, peer);
 		if (!is_candidate(w, peer) || votes)
@@ -205,6 +208,9 @@ static bool pledge_make(struct watchdog *w)
 	uint16_t members = 1;
 	uint64_t doubts = m->yields ? HEARTBEAT_YIELDS : 0;
 
+	/* A dead NIC fails the writes both ways, and only its own rank can tell whose it is. */
+	if (blame_own_silence_ns(&w->seen) >= discord_limit_ns(w) / 2)
+		doubts = HEARTBEAT_SHUNNED | HEARTBEAT_YIELDS;
 	for_each_peer (peer, &w->seen) {
 		peer->has_come = is_candidate(w, peer) && has_come(w, peer);
 		doubts |= peer->excludes ? HEARTBEAT_SHUNNED : 0;

@@ -40,6 +40,11 @@ static bool rail_loops_back(const struct snapshot *s, uint32_t rail)
 	return s->self.rails[rail].heartbeat.beat != 0;
 }
 
+uint64_t blame_own_silence_ns(const struct snapshot *s)
+{
+	return rail_loops_back(s, s->self.worst_rail) ? peer_silence_ns(&s->self) : 0;
+}
+
 /*
  * Its own heartbeat no longer returns, or none comes from any of several nodes that must be there.
  */

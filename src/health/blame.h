@@ -69,6 +69,9 @@ uint32_t blame_peer_depth(const struct snapshot *s, const struct peer_health *pe
 /* The same for this rank, for its next heartbeat. */
 uint32_t blame_own_depth(const struct snapshot *s);
 
+/* For how long a NIC that used to return this rank's own heartbeats has not. */
+uint64_t blame_own_silence_ns(const struct snapshot *s);
+
 /* What to say of a peer that this rank gives up. */
 struct fault blame_peer(const struct snapshot *s, const struct peer_health *peer);
 

@@ -27,12 +27,26 @@ void peer_mask_quietly(struct watchdog *w, struct peer_health *peer)
 	mask_raise(w, peer, MASK_FOUND);
 }
 
-/* A caller that only watches the masks must learn of a lost call too. */
+/*
+ * A caller that only watches the masks must learn of a lost call too. If only this rank is accused,
+ * then by one that it does not hear.
+ */
 void accused_show(struct watchdog *w)
 {
-	for_each_peer (peer, &w->seen)
+	const struct peer_health *quietest = NULL;
+	bool shows = false;
+
+	for_each_peer (peer, &w->seen) {
+		if (!peer->is_member)
+			continue;
 		if (peer->is_accused)
 			mask_raise(w, peer, MASK_TOLD);
+		shows |= peer->is_accused || is_masked(w, peer);
+		if (!quietest || peer_silence_ns(peer) > peer_silence_ns(quietest))
+			quietest = peer;
+	}
+	if (!shows && quietest)
+		mask_raise(w, quietest, MASK_TOLD);
 }
 
 /* Newcomers that have given up on this rank do not outvote it. */

@@ -47,7 +47,8 @@ static void member_hear(struct watchdog *w, struct peer_health *peer)
 		accusation_hear(w, h);
 	}
 	/* It may have ended a call that this rank is still in, and that others need it for. */
-	if (h.beat & HEARTBEAT_MASKED && tells_halt && !(is_stale && halt > w->heartbeat.position))
+	if (h.beat & HEARTBEAT_MASKED && tells_halt &&
+	    !(is_stale && w->heartbeat.halt > w->heartbeat.position))
 		peer_mask(w, peer, NULL);
 }
 

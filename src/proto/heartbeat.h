@@ -34,8 +34,7 @@ enum {
 	HEARTBEAT_VOTES = 1 << 12, /* a launch of its own waits for the next view */
 	HEARTBEAT_PLEDGES = 1 << 13,
 	HEARTBEAT_MAY_REDO = 1 << 14,
-	/* If it and another cannot both stay, it goes sooner for either, and more so for the
-	 * second. */
+	/* If it and another cannot both stay, it goes sooner for either, more for the second. */
 	HEARTBEAT_SHUNNED = 1 << 15, /* a member has masked it first */
 	HEARTBEAT_YIELDS =
 		1 << 16, /* it is new or was excluded, or a write of its own has failed */

@@ -1,5 +1,6 @@
 /* SPDX-License-Identifier: MIT */
 /* Groups with masks. test/faults/soak.c loses ranks in the middle of calls. */
+#include "test/support/fakes.h"
 #include "test/support/survivors.h"
 #include <errno.h>
 #include <stdlib.h>
@@ -173,6 +174,40 @@ Test(masks, a_mask_by_hand_spares_the_call_before_it)
 {
 	log_capture();
 	team_run((struct team){.masks = true, .per_node = 4}, mask_follows_a_call);
+}
+
+/* Rank 0 has all that it needs, and so ends the call. No other rank can. */
+static void write_fails_late(struct rank *r)
+{
+	struct survivors m;
+	struct round_trip t;
+	int err;
+
+	round_trip_plan(r, &t, DECODE, (struct shape){0});
+	survivors_open(r, &m);
+	round_trip_open(r, &t);
+	rank_meet(r);
+	if (r->id == 0) {
+		rank_sleep_ms(100);
+		fakes_plan()->bad_entry = 1;
+	}
+	survivors_begin(r, &m, &t);
+	err = rank_outcome(r, exchange_dispatch(&t.x, ROUTE_FUSED, NULL));
+	if (!err)
+		survivors_dispatched(r, &m, &t);
+	for (int i = 0; !err && i < 2; i++)
+		err = rank_outcome(r, ferry_barrier(r->group, r->stream));
+	CHECK(r, !err || (err == -ENOTCONN && r->id == 0), ferry_last_error());
+	CHECK(r, err || survivors_masked(r, &m) == 1, "the wrong masks");
+	round_trip_close(r, &t);
+	survivors_close(r, &m);
+}
+
+Test(masks, a_write_that_fails_after_its_call_has_ended_costs_only_its_rank)
+{
+	log_capture();
+	fakes_start(NULL, "");
+	team_run((struct team){.masks = true, .processes = !team_on_gpu()}, write_fails_late);
 }
 
 static void job_lose_others(struct job *job)
