@@ -175,8 +175,9 @@ static void readmission_check(struct rank *r, struct walk *w, const struct injec
 static void walk_goes_on(struct rank *r)
 {
 	struct injection *i = (struct injection *)r->team->arg;
-	bool has_parted;
+	bool has_parted, stays_cut;
 	struct walk w;
+	int err;
 
 	walk_injured(r, &w, i);
 	has_parted = survival_check(r, &w, i);
@@ -185,10 +186,12 @@ static void walk_goes_on(struct rank *r)
 	inject_end(r, i);
 	if (i->failure != FAILURE_KILL)
 		rank_meet(r);
-	OK(r, ferry_mask_clear(r->group, r->stream));
-	walk_restart(&w, i->seed);
 	/* efa-rdm delivers messages in order, so it delivers none after one that a NIC has lost. */
-	if (i->failure == FAILURE_DEAD && !strcmp(rank_stats(r).provider, "efa-rdm"))
+	stays_cut = i->failure == FAILURE_DEAD && !strcmp(rank_stats(r).provider, "efa-rdm");
+	err = ferry_mask_clear(r->group, r->stream);
+	CHECK(r, !err || (err == -ENOTCONN && stays_cut), ferry_last_error());
+	walk_restart(&w, i->seed);
+	if (stays_cut)
 		survival_check(r, &w, i);
 	else
 		readmission_check(r, &w, i);
