@@ -349,9 +349,10 @@ static void lives_pass(struct rank *r)
 		}
 	}
 	CHECK(r, !files || folder_entries("/proc/self/fd") <= files + 2, "files have piled up");
-#ifndef __SANITIZE_ADDRESS__ /* which holds on to what is freed */
-	CHECK(r, !used || rank_memory_used(r) < used + GROWTH_BYTES, "memory grew");
+#ifdef __SANITIZE_ADDRESS__ /* which holds on to what is freed */
+	used = 0;
 #endif
+	CHECK(r, !used || rank_memory_used(r) < used + GROWTH_BYTES, "memory grew");
 }
 
 static void many_lives_keep(struct rank *r)

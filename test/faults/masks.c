@@ -162,7 +162,9 @@ static void mask_follows_a_call(struct rank *r)
 		OK(r, ferry_complete(r->group, call, r->stream));
 		if (r->id != LOST)
 			OK(r, ferry_mask_set(r->group, LOST, r->stream));
-		round_trip_check(r, &t);
+		/* By now it may be excluded, which does not take its result back. */
+		rank_outcome(r, 0);
+		COMBINED(r, &t);
 		rank_meet(r);
 		OK(r, ferry_mask_clear(r->group, r->stream));
 		round_trip_renew(&t);
