@@ -64,7 +64,8 @@ DEV_INLINE bool coop_load(struct coop *coop)
 	const struct transport *t = &args->transport;
 	const struct channel *channel = own_channel(t);
 	struct shmem *shmem = coop->shmem;
-	uint64_t seq = 0, reduce_steps = 0, swept = 0, failed = 0;
+	const bool checks_view = IN_MASKED(tid() == COOP_THREADS / 4);
+	uint64_t seq = 0, reduce_steps = 0, swept = 0, failed = 0, position = 0;
 
 	if (is_last_thread()) {
 		seq = channel->seq;
@@ -72,6 +73,8 @@ DEV_INLINE bool coop_load(struct coop *coop)
 		if (coop->stamps)
 			swept = load_relaxed_gpu(&channel->swept);
 		failed = load_relaxed_gpu(&own_control(&t->comm)->failed);
+		if (IN_MASKED(t->comm.view))
+			position = load_relaxed_gpu(&own_control(&t->comm)->position);
 	}
 	ticket_draw(coop, is_last_thread());
 	if (is_last_thread()) {
@@ -79,11 +82,13 @@ DEV_INLINE bool coop_load(struct coop *coop)
 		shmem->reduce_steps = reduce_steps;
 		shmem->swept = swept;
 		shmem->failed = failed != 0;
+		if (IN_MASKED(true))
+			shmem->position = position;
 	}
 	if (is_spare_thread())
 		route_take_up(args, shmem);
-	if (IN_MASKED(t->comm.view) && is_spare_thread() && !suits_view(args, halves_of(coop)))
-		shmem->unsound = true;
+	if (checks_view)
+		shmem->behind = t->comm.view && !suits_view(args, halves_of(coop));
 	if (!args->call.new_route)
 		plan_copy(coop);
 	return credits_have_come(t);
@@ -96,7 +101,7 @@ DEV_INLINE bool coop_begin(struct coop *coop, bool has_credits)
 
 	if (coop_all(has_credits))
 		coop->state |= CREDITED;
-	return !(shmem->failed | shmem->unsound);
+	return !(shmem->failed | shmem->unsound) && !IN_MASKED(shmem->behind);
 }
 
 /* What a caller gets only once its call has ended well. */
@@ -160,7 +165,7 @@ DEV_INLINE bool launch_end(const struct coop *coop, uint64_t reduce_steps, bool 
 	    !lenders_check(&args->transport))
 		return false;
 	if (IN_MASKED(comm_of(args)->view))
-		launch_note(args);
+		launch_note(args, coop->shmem);
 	if (IN_LONG(args->call.halves & HALF_PAUSE)) {
 		if (is_first_thread())
 			channel->counted = channel->planned = 0;
@@ -173,11 +178,13 @@ DEV_INLINE bool launch_end(const struct coop *coop, uint64_t reduce_steps, bool 
 }
 
 /* Whether the last coop needs more of the others than that they have read their rows. */
-DEV_INLINE bool exit_needs_fence(const struct kernel_args *args, bool in_rounds)
+DEV_INLINE bool exit_needs_fence(const struct coop *coop, bool in_rounds)
 {
-	/* Earlier reports of progress, totals to add, rows to vouch for or void, or votes. */
-	return in_rounds || adds_totals(args) || tells_readiness(args) ||
-	       IN_MASKED(comm_of(args)->view) || IN_FULL(args->call.out_vote);
+	const struct kernel_args *args = coop->args;
+
+	/* Earlier reports of progress, totals to add, rows to vouch for, or votes. */
+	return in_rounds || IN_MASKED(coop->state & REDOES) || adds_totals(args) ||
+	       tells_readiness(args) || IN_FULL(args->call.out_vote);
 }
 
 /* For the last coop, after all reads of the launch. */
@@ -196,7 +203,7 @@ DEV_INLINE bool coop_end(const struct coop *coop, uint32_t buffered_chunks, uint
 	const struct kernel_args *args = coop->args;
 	struct channel *channel = own_channel(&args->transport);
 	const bool in_rounds = has_long_chain(args) && buffered_chunks > args->chunk.buf_slots.n;
-	const bool reads_only = !exit_needs_fence(args, in_rounds);
+	const bool reads_only = !exit_needs_fence(coop, in_rounds);
 	const uint64_t ended = counters_clock(comm_of(args)), exited = coop_exit(coop, reads_only);
 
 	if (exited % EXITED_BORROWER != args->schedule.coops && !IN_MASKED(coop->state & REDOES))
@@ -208,7 +215,7 @@ DEV_INLINE bool coop_end(const struct coop *coop, uint32_t buffered_chunks, uint
 	if (IN_MASKED(comm_of(args)->view) && !(exited & EXITED_FAILED)) {
 		const bool has_halted = launch_has_halted(comm_of(args));
 
-		if (RARELY(has_halted || coop->shmem->unsound)) {
+		if (RARELY(has_halted || coop->shmem->unsound || coop->shmem->behind)) {
 			const bool redoes = launch_mend(args, coop->shmem, has_halted);
 
 			if (!redoes)

@@ -55,7 +55,7 @@ DEV_INLINE void route_prune(const struct kernel_args *args)
 }
 
 /* For a combine that has ended well. */
-DEV_INLINE void lost_slots_write(const struct kernel_args *args)
+DEV_NOINLINE void lost_slots_write(const struct kernel_args *args)
 {
 	const struct route *route = &args->route;
 

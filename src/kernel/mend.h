@@ -123,6 +123,10 @@ DEV_INLINE void view_adopt(const struct dev_comm *comm)
 /* For a launch's only coop. Returns an enum mend_answer. Without a new view it stays halted. */
 DEV_NOINLINE uint32_t view_mend(const struct dev_comm *comm, struct shmem *shmem, bool may_redo)
 {
+	/* A trip to the host outlasts the stores of coops that left with no fence. */
+	if (is_first_thread())
+		load_acquire_sys(&own_host_ctrl(comm)->answer);
+	coop_sync();
 	own_words_wipe(comm);
 	coop_sync();
 	if (is_first_thread()) {
@@ -137,16 +141,16 @@ DEV_NOINLINE uint32_t view_mend(const struct dev_comm *comm, struct shmem *shmem
 }
 
 /* One thread. `stamp` is what the launch leaves for another of its call. */
-DEV_INLINE void position_advance(const struct kernel_args *args, uint64_t stamp)
+DEV_INLINE void position_advance(const struct kernel_args *args, const struct shmem *shmem,
+				 uint64_t stamp)
 {
 	const struct dev_comm *comm = comm_of(args);
-	uint64_t *position = &own_control(comm)->position;
-	uint64_t after = load_relaxed_gpu(position);
+	uint64_t after = shmem->position;
 
 	if (!(args->call.halves & HALF_PAUSE))
 		after += bit_count(args->call.halves & HALF_BOTH);
 	own_channel(&args->transport)->sent_in = stamp;
-	store_after_reads_sys(position, after);
+	store_after_reads_sys(&own_control(comm)->position, after);
 	store_after_reads_sys(&own_host_ctrl(comm)->position, after);
 }
 
@@ -182,7 +186,8 @@ DEV_INLINE enum mend_way mend_way_of(const struct kernel_args *args, bool has_ha
 	return has_halted || goes_on || !may_redo(args) ? MEND_ASK : MEND_PRUNE;
 }
 
-DEV_NOINLINE void launch_lose(const struct kernel_args *args, bool is_agreed)
+DEV_NOINLINE void launch_lose(const struct kernel_args *args, const struct shmem *shmem,
+			      bool is_agreed)
 {
 	const uint32_t halves = args->call.halves;
 	struct host_ctrl *ctrl = own_host_ctrl(comm_of(args));
@@ -194,7 +199,7 @@ DEV_NOINLINE void launch_lose(const struct kernel_args *args, bool is_agreed)
 	if (halves & HALF_COMPLETE && !(halves & HALF_PAUSE))
 		store_release_sys(&ctrl->lost_calls, load_acquire_sys(&ctrl->lost_calls) + 1);
 	/* A send half that others have passed leaves the question to the complete half. */
-	position_advance(args, is_agreed || halves & HALF_PAUSE ? STAMP_LOST : 0);
+	position_advance(args, shmem, is_agreed || halves & HALF_PAUSE ? STAMP_LOST : 0);
 }
 
 /* For that coop. True if it is to run the launch again. */
@@ -212,7 +217,7 @@ DEV_NOINLINE bool launch_mend(const struct kernel_args *args, struct shmem *shme
 	if (answer & MEND_EXCLUDED)
 		outputs_spoil(args);
 	else if (!(answer & MEND_REDO))
-		launch_lose(args, answer & MEND_NEW_VIEW);
+		launch_lose(args, shmem, answer & MEND_NEW_VIEW);
 	else if (has_kept_route(args) && route_fault(args) == FAULT_NONE)
 		route_prune(args);
 	coop_sync();
@@ -220,19 +225,20 @@ DEV_NOINLINE bool launch_mend(const struct kernel_args *args, struct shmem *shme
 }
 
 /* For the last coop of a launch that has run to its end. */
-DEV_NOINLINE void launch_note(const struct kernel_args *args)
+DEV_INLINE void launch_note(const struct kernel_args *args, const struct shmem *shmem)
 {
 	const uint64_t stamp = view_stamp(comm_of(args));
 
 	if (is_last_thread())
-		position_advance(args, stamp);
+		position_advance(args, shmem, stamp);
 	if (!(args->call.halves & HALF_COMPLETE))
 		return;
 	if (args->call.new_route && is_first_thread())
 		*route_view(&args->route) = stamp;
-	if (kind_of(args) != CALL_COMBINE && has_kept_route(args) && args->row.payload_bytes)
+	if (RARELY(kind_of(args) != CALL_COMBINE && has_kept_route(args) &&
+		   args->row.payload_bytes))
 		masked_sources_void(args);
-	if (kind_of(args) == CALL_COMBINE && args->combine.out_lost)
+	if (RARELY(kind_of(args) == CALL_COMBINE && args->combine.out_lost))
 		lost_slots_write(args);
 }
 

@@ -108,6 +108,8 @@ struct shmem {
 	uint64_t exited, rows_needed;
 	uint64_t warp_sums[MAX_WARPS];
 	uint32_t failed, unsound; /* the group, and the kept route, as the call began */
+	uint64_t position;	  /* with masks: where the launch stands */
+	uint32_t behind;	  /* its route or its send half is of an older view */
 	uint32_t route_id, most_tokens, overflow;
 	bool planned, is_last_item[2];
 	uint8_t mend_answer;

@@ -134,7 +134,7 @@ DEV_INLINE void source_void(const struct kernel_args *args, uint32_t source)
  * For the coop that ends a dispatch on a kept route. A source that has been masked since still has
  * places there. Its rows are cleared, so that none passes for a token.
  */
-DEV_INLINE void masked_sources_void(const struct kernel_args *args)
+DEV_NOINLINE void masked_sources_void(const struct kernel_args *args)
 {
 	const struct dev_comm *comm = comm_of(args);
 	const struct route *route = &args->route;
