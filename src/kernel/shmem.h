@@ -104,12 +104,12 @@ struct box_arrivals {
 
 struct shmem {
 	uint64_t seq, reduce_steps, swept; /* the channel's, as the call began */
+	uint64_t position;		   /* with masks: where the launch stands */
 	uint64_t ticket[2]; /* in turn, since the next is drawn while this one is read */
 	uint64_t exited, rows_needed;
 	uint64_t warp_sums[MAX_WARPS];
-	uint32_t failed, unsound; /* the group, and the kept route, as the call began */
-	uint64_t position;	  /* with masks: where the launch stands */
-	uint32_t behind;	  /* its route or its send half is of an older view */
+	bool failed, unsound; /* the group, and the kept route, as the call began */
+	bool behind;	      /* with masks: its route or its send half is of an older view */
 	uint32_t route_id, most_tokens, overflow;
 	bool planned, is_last_item[2];
 	uint8_t mend_answer;
