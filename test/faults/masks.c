@@ -155,16 +155,23 @@ static void mask_follows_a_call(struct rank *r)
 	round_trip_open(r, &t);
 	for (int round = 0; round < 8; round++) {
 		uint32_t call;
+		int err;
 
 		DISPATCH(r, &t, NULL);
 		COMBINE(r, &t, &call);
 		rank_sleep_ms(r->id == LOST ? 60 : round);
-		OK(r, ferry_complete(r->group, call, r->stream));
+		OK(r, ferry_group_error(r->group));
+		/* It may be excluded once its launch has ended, before this returns. */
+		err = ferry_complete(r->group, call, r->stream);
+		if (r->id == LOST && err)
+			REFUSED(r, err, ENOTCONN, "has been masked");
+		else
+			OK(r, err);
 		if (r->id != LOST)
 			OK(r, ferry_mask_set(r->group, LOST, r->stream));
-		/* By now it may be excluded, which does not take its result back. */
 		rank_outcome(r, 0);
-		COMBINED(r, &t);
+		if (!err)
+			COMBINED(r, &t);
 		rank_meet(r);
 		OK(r, ferry_mask_clear(r->group, r->stream));
 		round_trip_renew(&t);
