@@ -101,7 +101,8 @@ int endpoint_awaited(const struct endpoint *ep);
 
 /*
  * Gives a link to another life of its peer, and takes the last one's key back. It may call CUDA.
- * Once the peer has done the same, greet it, and poll until the link is up.
+ * Once the peer has done the same, greet it, and poll until the link is up. It stays vacant if the
+ * address shows that life to have ended.
  */
 int endpoint_relink(struct endpoint *ep, uint32_t link, const struct endpoint_address *peer);
 void endpoint_greet(struct endpoint *ep, uint32_t link);

@@ -4,6 +4,7 @@
 #include "util/error.h"
 #include "util/hash.h"
 #include <stdlib.h>
+#include <string.h>
 
 /*
  * A new process may get the queue pair of another link's dead one. If that one's address were
@@ -20,6 +21,14 @@ static void queue_pair_note(struct endpoint *ep, struct link *l,
 	for (struct link *other = ep->links; bytes && other < ep->links + ep->peers.links; other++)
 		if (!other->is_vacant && other->queue_pair == l->queue_pair)
 			l->shares_queue_pair = other->is_displaced = true;
+}
+
+/* Whether it was on this endpoint's queue pair. With that address, efa would remove its own. */
+static bool is_forerunner(const struct endpoint *ep, const struct endpoint_address *peer)
+{
+	const uint32_t bytes = ep->o.provider->rules->queue_bytes;
+
+	return bytes && peer->life != ep->self.life && !memcmp(peer->name, ep->name, bytes);
 }
 
 /* With the library's lock, for a vacant link. */
@@ -101,12 +110,13 @@ static void link_vacate(struct endpoint *ep, uint32_t link)
 
 int endpoint_relink(struct endpoint *ep, uint32_t link, const struct endpoint_address *peer)
 {
-	int err;
+	int err = 0;
 
 	pthread_mutex_lock(&library_lock);
 	if (!ep->links[link].is_vacant)
 		link_vacate(ep, link);
-	err = link_fill(ep, link, peer);
+	if (!is_forerunner(ep, peer))
+		err = link_fill(ep, link, peer);
 	pthread_mutex_unlock(&library_lock);
 	return err;
 }

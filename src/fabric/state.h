@@ -119,6 +119,7 @@ struct endpoint {
 	struct fid_mr *mr[REGIONS];
 	struct exposed *exposed;
 	struct link self;
+	char name[sizeof(((struct endpoint_address *)0)->name)];
 	uint64_t flush_key, flush_address;
 
 	bool is_connected;

@@ -13,10 +13,13 @@ TestSuite(fabric, .timeout = 60);
 enum {
 	MOST_LINKS = 128,
 	WRITE_BYTES = 256,
+	EFA_QUEUE_PAIR_AT = 16, /* in an address */
+	EFA_QKEY_AT = 20,	/* what tells two users of a queue pair apart */
 };
 
 static struct settings settings;
 static struct provider provider;
+static struct endpoint_address own; /* of the latest endpoint */
 
 static void poll_until(struct endpoint *ep, uint32_t arrivals)
 {
@@ -28,7 +31,8 @@ static void poll_until(struct endpoint *ep, uint32_t arrivals)
 	}
 }
 
-static struct endpoint *loop_open(uint32_t links)
+/* Unless its rank is `present`, the links stay vacant. */
+static struct endpoint *loop_open(uint32_t links, bool present)
 {
 	static alignas(1 << 16) char pages[1 << 16];
 	static uint16_t ranks[MOST_LINKS], back_links[MOST_LINKS];
@@ -43,8 +47,8 @@ static struct endpoint *loop_open(uint32_t links)
 					   .dmabuf = -1,
 					   .immediates = true,
 					   .timeout_ms = 10000};
-	struct endpoint_address own;
-	struct endpoint_peers peers = {&own, 1, 0, links, ranks, back_links, .most_links = links};
+	struct endpoint_peers peers = {
+		&own, present, 0, links, ranks, back_links, .most_links = links};
 	struct endpoint *ep;
 
 	for (uint32_t link = 0; link < links; link++)
@@ -74,7 +78,7 @@ Test(fabric, a_batch_of_writes_and_messages_rings_one_doorbell)
 	struct endpoint *ep;
 
 	fakes_start(NULL, "");
-	ep = loop_open(8);
+	ep = loop_open(8, true);
 	if (!provider.rules->doorbells)
 		cr_skip_test("%s has no batches", provider.name);
 	plan = fakes_plan();
@@ -100,7 +104,7 @@ Test(fabric, each_of_many_links_can_have_several_writes_under_way)
 	struct endpoint *ep;
 
 	fakes_start(NULL, "depth=4096 receives=32768");
-	ep = loop_open(links);
+	ep = loop_open(links, true);
 	for (uint32_t i = 0; i < links * each; i++)
 		cr_assert_eq(link_write(ep, i % links), 0, "write %u was refused", i);
 	poll_until(ep, links * each);
@@ -132,7 +136,7 @@ Test(fabric, a_post_that_blocked_and_failed_is_not_tried_again_until_its_peer_is
 	struct endpoint *ep;
 
 	setenv("TEST_PROVIDER", "tcp", 1);
-	ep = loop_open(2);
+	ep = loop_open(2, true);
 	provider.rules = &(struct rules){.rxm = true, .sockets = true};
 	ep->peers.back_links = (uint16_t[]){1, 0};
 	endpoint_listen(ep, (struct endpoint_listener){heard, .context = &payloads});
@@ -147,6 +151,40 @@ Test(fabric, a_post_that_blocked_and_failed_is_not_tried_again_until_its_peer_is
 		cr_assert_eq(endpoint_ctrl_send(ep, link, payload), 0);
 		while (payloads < 2 - link)
 			endpoint_poll(ep, (uint32_t[ENDPOINT_BATCH]){0}, &(uint32_t){0});
+	}
+	endpoint_close(ep);
+}
+
+/* A newcomer may read a dead process's card, and have got that one's queue pair. */
+Test(fabric, an_endpoint_still_hears_itself_after_the_address_of_its_forerunner)
+{
+	const struct ctrl_payload payload = {1, "", 0, false};
+	struct endpoint_address dead, next;
+	uint32_t payloads = 0;
+	struct endpoint *ep;
+
+	fakes_start(NULL, "");
+	ep = loop_open(1, false);
+	if (!provider.rules->queue_bytes)
+		cr_skip_test("%s has no queue pairs in its addresses", provider.name);
+	dead = own;
+	dead.life++;
+	dead.name[EFA_QKEY_AT]++;
+	next = dead;
+	next.name[EFA_QUEUE_PAIR_AT]++;
+	endpoint_listen(ep, (struct endpoint_listener){heard, .context = &payloads});
+	for (uint32_t sent = 1; sent <= 4; sent++) {
+		const uint64_t deadline_ns = clock_ns() + 10000 * NS_PER_MS;
+
+		/* Until its handshake has come back, efa puts the address in each message. */
+		if (sent == 4)
+			cr_assert(!endpoint_relink(ep, 0, &dead) && !endpoint_relink(ep, 0, &next),
+				  "%s", ferry_last_error());
+		cr_assert_eq(endpoint_ctrl_send(ep, ep->peers.links, payload), 0);
+		for (uint64_t polls = 0; payloads < sent && clock_ns() < deadline_ns;
+		     clock_idle(++polls))
+			endpoint_poll(ep, (uint32_t[ENDPOINT_BATCH]){0}, &(uint32_t){0});
+		cr_assert_eq(payloads, sent, "message %u has not come", sent);
 	}
 	endpoint_close(ep);
 }
