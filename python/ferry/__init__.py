@@ -7,8 +7,9 @@ y = ferry.combine(run_experts(received.x, received.expert_rows), received, weigh
 
 from ._formats import dequantise
 from ._library import Error, lib
+from ._stats import Stats
 from .calls import Received, Route, combine, dispatch
-from .group import Group, Stats, window_bytes
+from .group import Group, window_bytes
 from .pending import Pending, combine_async, dispatch_async
 from .profile import Profile
 

@@ -20,9 +20,10 @@ from . import _library
 from ._blanks import Blank, blank
 from ._compiler import partitioner_extend
 from ._formats import QUANTISED, TILE_ROWS, dequantise
+from ._handle import destroyed
 from ._shape import Routing, Shape, local_experts, part_bytes
 from ._transfer import Counting, Sending, Summing
-from .group import Group, destroyed, groups
+from .group import Group, groups
 
 Dispatched = tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]
 

@@ -1,13 +1,9 @@
-"""A group's life, and the order of its calls."""
+"""A group, and all its calls but those that move tokens."""
 
-import contextlib
 import ctypes
 import itertools
-import os
-import threading
 import weakref
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
@@ -18,39 +14,16 @@ from ._blanks import Allocator, allocators
 from ._bootstrap import peers_of, refusal_shared
 from ._compiler import anchors_on
 from ._forms import Forms
+from ._handle import Handle
 from ._library import lib
-from ._order import Order
 from ._signals import poll_for
+from ._stats import Stats, stats_of
 from ._store import Store, store_of
 from .profile import Profile, read
 
 #: Operators can take numbers but no objects.
 groups: "weakref.WeakValueDictionary[int, Group]" = weakref.WeakValueDictionary()
 _numbers = itertools.count()
-
-
-@dataclass(frozen=True)
-class Stats:
-    """What a group chose, and what this rank has given to libfabric."""
-
-    provider: str
-    nics: list[str]
-    signal: str
-    gpudirect: bool
-    sms: int
-    window_bytes: int
-    wire_bytes: int
-    writes: int
-    #: The rank at fault, once the group has failed.
-    culprit: int | None
-    #: How often this rank has masked another unasked.
-    lapses: int
-    #: The calls that have had no results, for a loss.
-    lost_calls: int
-
-
-def destroyed() -> _library.Error:
-    return _library.Error("the group has been destroyed")
 
 
 def window_bytes(ranks: int) -> int:
@@ -61,28 +34,7 @@ def window_bytes(ranks: int) -> int:
     return found.value
 
 
-def _destroy(
-    handle: ctypes.c_void_p, locks: list[Any], lives: list[_arrays.Life], device: torch.device
-) -> None:
-    with locks[0], locks[1]:
-        handle.value = None
-    is_leased = weakref.ref(lives.pop())
-    # The library would have waited. A GPU that has failed has nothing left to wait for.
-    if is_leased() and device.type == "cuda":
-        with contextlib.suppress(RuntimeError):
-            torch.cuda.synchronize(device)
-
-
-def _locks_renew() -> None:
-    """In a forked child, which gets the library's error, and must not wait for a lock before."""
-    for group in groups.values():
-        group._locks[:] = threading.RLock(), threading.RLock()
-
-
-os.register_at_fork(after_in_child=_locks_renew)
-
-
-class Group:
+class Group(Handle):
     """Ranks that dispatch and combine together. Creating one is collective.
 
     `group` is a torch.distributed group (the world by default), a DeviceMesh of one dimension or an
@@ -113,8 +65,7 @@ class Group:
         capacity: int = 0,
         secret: str | None = None,
     ) -> None:
-        #: What a signal's handler, or the all-gather, has raised inside the library.
-        self._raised: list[BaseException] = []
+        self._raised = []
         poll = poll_for(self._raised)
         with refusal_shared(group):
             self.device = _creation.device_of(device)
@@ -167,30 +118,18 @@ class Group:
         return self
 
     def _adopt(self, handle: ctypes.c_void_p, opts: _library.Opts, poll: object) -> None:
-        self._handle = handle
+        self._hold(handle, poll)
         self.rank: int = opts.rank
         #: Free places count too.
         self.ranks: int = opts.capacity or opts.ranks
         #: The most tokens of a call that any rank expects, or 0.
         self.max_tokens: int = opts.max_tokens
-        # A call holds the first while it waits, so whatever must not wait takes the second.
-        self._locks: list[Any] = [threading.RLock(), threading.RLock()]
-        self._order = Order(self.device)
-        self._index: int | None = self.device.index
-        #: The current stream's address. torch's public way builds an object, which is slow.
-        self.stream: Callable[[], int | None] = lambda: None
         #: Of the calls that overlap the caller's work. CPU ranks have none.
         self.comm_stream: torch.cuda.Stream | None = None
         if self._index is not None:
-            self.stream = partial(torch._C._cuda_getCurrentRawStream, self._index)
             self.comm_stream = torch.cuda.Stream(self.device, priority=-1)
         self._allocators = allocators(self.device)
         self.forms = Forms()
-        #: A list, so that `_destroy` can drop it.
-        self._lives = [_arrays.Life(self._handle.value, poll)]
-        self._finalize = weakref.finalize(
-            self, _destroy, self._handle, self._locks, self._lives, self.device
-        )
         nodes = (ctypes.c_uint32 * self.ranks)()
         self.ask(lib.ferry_group_nodes, nodes)
         #: Each rank's node.
@@ -199,19 +138,6 @@ class Group:
         self._anchors = anchors_on(self.device)
         self.number = next(_numbers)
         groups[self.number] = self
-
-    def destroy(self) -> None:
-        """Waits for the GPU and frees the group, as garbage collection and exit also do.
-
-        If tensors from `empty` are left, the group's memory and threads go with the last of them.
-        """
-        # A signal's handler may have interrupted a call, which still needs the group.
-        if self._locks[0]._is_owned():
-            self.abort()
-            return
-        self._finalize()
-        if self._raised:
-            raise self._raised.pop()
 
     def __deepcopy__(self, _: object) -> "Group":
         """Only a collective call could make another, so copies of its holders share it."""
@@ -222,20 +148,6 @@ class Group:
 
     def __exit__(self, *_: object) -> None:
         self.destroy()
-
-    @property
-    def alive(self) -> bool:
-        return self._finalize.alive
-
-    def check(self) -> None:
-        """Raises the group's first failure. On a GPU, synchronise before you ask."""
-        self.ask(lib.ferry_group_error, at_once=True)
-
-    def abort(self) -> None:
-        """From any thread: ends this rank's waits. Its calls, and soon all ranks', raise."""
-        with self._locks[1]:
-            if self._handle:
-                self.ask(lib.ferry_group_abort, at_once=True)
 
     def barrier(self) -> None:
         """Ends on each rank's stream once every rank's stream has reached it."""
@@ -287,28 +199,6 @@ class Group:
         rank, signal = _checks.whole("rank", rank), _checks.whole("signal", signal)
         self._unlocked(lib.ferry_wait, rank, signal, _checks.whole("count", count), self.stream())
 
-    @property
-    def address(self) -> int:
-        """Of the `struct ferry_group`, for an extension that includes ferry_device.cuh."""
-        if not self._handle.value:
-            raise destroyed()
-        return self._handle.value
-
-    def _unlocked(self, function: Any, *args: Any) -> None:
-        """For a call that may block beside others. It holds only the group's life."""
-        with self._locks[1]:
-            address, _life = self.address, self._life()
-        result = function(address, *args)
-        if self._raised:
-            raise self._raised.pop()
-        if result:
-            raise _library.failure(result)
-
-    def _life(self) -> _arrays.Life:
-        if not self._handle:
-            raise destroyed()
-        return self._lives[0]
-
     def masked(self, out: torch.Tensor | None = None) -> torch.Tensor:
         """int32 [ranks], with 1 for each rank that this one has masked. In stream order."""
         if out is None:
@@ -344,73 +234,13 @@ class Group:
             raise (raised[0] if raised else failure) from None
 
     def stats(self) -> Stats:
-        s = self._stats()
-        nics = s.nics.decode(errors="replace")
-        return Stats(
-            s.provider.decode(),
-            nics.split(",") if nics else [],
-            s.signal.decode(),
-            bool(s.gpudirect),
-            *(s.sms, s.window_bytes, s.wire_bytes, s.writes),
-            None if s.culprit < 0 else s.culprit,
-            s.lapses,
-            s.lost_calls,
-        )
+        return stats_of(partial(self.ask, lib.ferry_group_stats, at_once=True))
 
     def profile(self) -> Profile:
         """The calls that have ended, with `profile=True` or FERRY_PROFILE. Synchronise first."""
         return read(partial(self.ask, lib.ferry_group_profile), self.ranks, self.stats().nics)
 
-    def _stats(self) -> _library.Stats:
-        stats = _library.Stats(ctypes.sizeof(_library.Stats))
-        self.ask(lib.ferry_group_stats, stats, at_once=True)
-        return stats
-
-    def ask(self, function: Any, *args: Any, at_once: bool = False) -> None:
-        """Makes a call of the library. One `at_once` never blocks, and does not wait its turn."""
-        with self._locks[at_once]:
-            if not self._handle:
-                raise destroyed()
-            result = function(self._handle, *args)
-            if self._raised and not at_once:
-                raise self._raised.pop()
-            if result:
-                raise _library.failure(result)
-
-    def exclusive(self) -> Any:
-        """For `with`: no other thread's call comes between those of the block."""
-        return self._locks[0]
-
     def allocator(self) -> Allocator:
         """The fastest that gives tensors on the group's device, on this thread and for now."""
         is_current = self._index is None or torch._C._cuda_getDevice() == self._index
         return self._allocators[not is_current]
-
-    def enqueue(self, function: Any, args: tuple[Any, ...], *more: Any) -> torch.cuda.Stream | None:
-        """Runs function(group, *args, stream, *more) after the last call, whatever its stream.
-
-        Returns the stream, which is the current one.
-        """
-        with self._locks[0]:
-            if not self._handle:
-                raise destroyed()
-            order = self._order
-            if self.stream() != order.address:
-                order.stream_change()
-            result = function(self._handle, *args, order.pointer, *more)
-            if order.stream is not None:
-                order.call_end(order.stream)
-            if self._raised:
-                raise self._raised.pop()
-            if result:
-                raise _library.failure(result)
-            return order.stream
-
-    def enqueue_on(
-        self, stream: torch.cuda.Stream | None, function: Any, args: tuple[Any, ...]
-    ) -> None:
-        if stream is None or stream.cuda_stream == self.stream():
-            self.enqueue(function, args)
-            return
-        with torch.cuda.stream(stream):
-            self.enqueue(function, args)
