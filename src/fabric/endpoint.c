@@ -164,7 +164,7 @@ static int address_make(struct endpoint *ep, struct endpoint_address *address)
 	if (rules_match_in_software(ep->o.provider->rules))
 		address->message_room = MAX_UNREAD;
 	result = fi_getname(&ep->fid->fid, address->name, &name_bytes);
-	memcpy(ep->name, address->name, sizeof(ep->name));
+	memcpy(ep->self.queue_pair, address->name, sizeof(ep->self.queue_pair));
 	if (!result && fi_av_insert(ep->av, address->name, 1, &ep->self.address, 0, NULL) != 1)
 		result = -FI_EADDRNOTAVAIL;
 	return endpoint_check(ep, result, "name the endpoint", NULL);

@@ -2,9 +2,15 @@
 /* Connects an endpoint with its peers, and with those that take their places. */
 #include "fabric/ops.h"
 #include "util/error.h"
-#include "util/hash.h"
 #include <stdlib.h>
 #include <string.h>
+
+static bool is_on_queue_pair(const struct endpoint *ep, const struct link *l,
+			     const struct endpoint_address *peer)
+{
+	return ep->o.provider->rules->reuses_queues && !l->is_vacant &&
+	       !memcmp(l->queue_pair, peer->name, sizeof(l->queue_pair));
+}
 
 /*
  * A new process may get the queue pair of another link's dead one. If that one's address were
@@ -13,22 +19,16 @@
 static void queue_pair_note(struct endpoint *ep, struct link *l,
 			    const struct endpoint_address *peer)
 {
-	const uint32_t bytes = ep->o.provider->rules->queue_bytes;
-
-	l->queue_pair = 0;
-	for (uint32_t i = 0; i < bytes; i++)
-		l->queue_pair = hash_add(l->queue_pair, (uint8_t)peer->name[i]);
-	for (struct link *other = ep->links; bytes && other < ep->links + ep->peers.links; other++)
-		if (!other->is_vacant && other->queue_pair == l->queue_pair)
+	memcpy(l->queue_pair, peer->name, sizeof(l->queue_pair));
+	for (struct link *other = ep->links; other < ep->links + ep->peers.links; other++)
+		if (is_on_queue_pair(ep, other, peer))
 			l->shares_queue_pair = other->is_displaced = true;
 }
 
 /* Whether it was on this endpoint's queue pair. With that address, efa would remove its own. */
 static bool is_forerunner(const struct endpoint *ep, const struct endpoint_address *peer)
 {
-	const uint32_t bytes = ep->o.provider->rules->queue_bytes;
-
-	return bytes && peer->life != ep->self.life && !memcmp(peer->name, ep->name, bytes);
+	return peer->life != ep->self.life && is_on_queue_pair(ep, &ep->self, peer);
 }
 
 /* With the library's lock, for a vacant link. */
@@ -64,7 +64,7 @@ static bool address_must_go(const struct endpoint *ep, uint32_t link)
 	const struct rules *rules = ep->o.provider->rules;
 	const struct link *l = &ep->links[link];
 
-	if (rules->queue_bytes)
+	if (rules->reuses_queues)
 		return !l->is_displaced && (l->heard || !l->shares_queue_pair);
 	return rules->sockets || !endpoint_is_busy(ep, link);
 }

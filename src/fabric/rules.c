@@ -16,9 +16,9 @@ const struct rules rules_table[] = {
 	 .domain_cure = "the job probably has no VNI: start it with srun, with "
 			"--network=single_node_vni on one node, and pass the SLINGSHOT_ variables "
 			"into any container"},
-	{"efa-direct", "efa", "efa", .queue_bytes = 18, .direct_fabric = true, .gpudirect = true,
+	{"efa-direct", "efa", "efa", .reuses_queues = true, .direct_fabric = true, .gpudirect = true,
 	 .dmabuf = true, .doorbells = true},
-	{"efa-rdm", "efa", "efa", .queue_bytes = 18, .gpudirect = true, .dmabuf = true,
+	{"efa-rdm", "efa", "efa", .reuses_queues = true, .gpudirect = true, .dmabuf = true,
 	 .copies = true, .forgets = true},
 	{"verbs", "verbs", "verbs;ofi_rxm", .gpudirect = true, .dmabuf = true, .rxm = true,
 	 .claims_hmem = true, .quiet_ms = 100,

@@ -5,6 +5,10 @@
 
 #include "config/settings.h"
 
+enum {
+	EFA_QUEUE_BYTES = 18 /* a GID and a queue pair's number */
+};
+
 struct rules {
 	const char *name;     /* as users give it, and as ferry reports it */
 	const char *family;   /* the name that selects this row and its siblings */
@@ -21,8 +25,7 @@ struct rules {
 	bool claims_hmem;     /* it offers FI_HMEM whether or not libfabric has CUDA */
 	uint32_t quiet_ms;    /* closing right after traffic can crash it */
 	bool forgets;	      /* it ends a removed address's operations, and reports none */
-	/* So much of an address is a queue pair, which a later process may get. */
-	uint32_t queue_bytes;
+	bool reuses_queues;   /* a later process may get the queue pair that begins an address */
 	/* What to try if that step fails. */
 	const char *list_cure, *hmem_cure, *domain_cure, *enable_cure;
 };

@@ -90,7 +90,7 @@ struct lease {
 struct link {
 	fi_addr_t address;
 	uint64_t key, base, secret;
-	uint32_t life, queue_pair;	/* the latter is a hash; see queue_pair_note() */
+	uint32_t life;
 	struct fid_mr *mr;		/* what the peer may write, if it has its own key */
 	uint32_t sent, acked;		/* accepted for the peer; those that it has taken */
 	uint32_t lost;			/* of those sent, the ones that it will never take */
@@ -105,6 +105,7 @@ struct link {
 	uint64_t free_from_ns; /* when no earlier life can take what its send buffers hold */
 	bool is_vacant, shares_queue_pair, is_displaced, handshake_sent, heard, refused;
 	bool is_parting, goodbye_sent, goodbye_heard;
+	char queue_pair[EFA_QUEUE_BYTES];
 };
 
 struct endpoint {
@@ -119,7 +120,6 @@ struct endpoint {
 	struct fid_mr *mr[REGIONS];
 	struct exposed *exposed;
 	struct link self;
-	char name[sizeof(((struct endpoint_address *)0)->name)];
 	uint64_t flush_key, flush_address;
 
 	bool is_connected;

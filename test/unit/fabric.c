@@ -155,37 +155,88 @@ Test(fabric, a_post_that_blocked_and_failed_is_not_tried_again_until_its_peer_is
 	endpoint_close(ep);
 }
 
+/* Has `to` hear one more message that `from` sends on that link. */
+static void message_pass(struct endpoint *from, uint32_t link, struct endpoint *to)
+{
+	const uint64_t deadline_ns = clock_ns() + 10000 * NS_PER_MS;
+	uint32_t payloads = 0;
+
+	endpoint_listen(to, (struct endpoint_listener){heard, .context = &payloads});
+	cr_assert_eq(endpoint_ctrl_send(from, link, (struct ctrl_payload){1, "", 0, false}), 0);
+	for (uint64_t polls = 0; !payloads && clock_ns() < deadline_ns; clock_idle(++polls)) {
+		endpoint_poll(from, (uint32_t[ENDPOINT_BATCH]){0}, &(uint32_t){0});
+		endpoint_poll(to, (uint32_t[ENDPOINT_BATCH]){0}, &(uint32_t){0});
+	}
+	endpoint_listen(to, (struct endpoint_listener){0});
+	cr_assert_eq(payloads, 1, "a message has not come");
+}
+
+/* Until its handshake has come back, efa puts the sender's address in each message. */
+static void efa_handshake_pass(struct endpoint *from, uint32_t link, struct endpoint *to)
+{
+	for (int i = 0; i < 3; i++)
+		message_pass(from, link, to);
+}
+
+static struct endpoint *vacant_efa_open(uint32_t links)
+{
+	struct endpoint *ep = loop_open(links, false);
+
+	if (!provider.rules->reuses_queues)
+		cr_skip_test("%s has no queue pairs in its addresses", provider.name);
+	return ep;
+}
+
+static struct endpoint_address forerunner_of(struct endpoint_address address)
+{
+	address.life++;
+	address.name[EFA_QKEY_AT]++;
+	return address;
+}
+
+static void relink(struct endpoint *ep, uint32_t link, struct endpoint_address address)
+{
+	cr_assert(!endpoint_relink(ep, link, &address), "%s", ferry_last_error());
+}
+
+static void relink_elsewhere(struct endpoint *ep, uint32_t link)
+{
+	struct endpoint_address address = forerunner_of(own);
+
+	address.name[EFA_QUEUE_PAIR_AT] += 100;
+	relink(ep, link, address);
+}
+
 /* A newcomer may read a dead process's card, and have got that one's queue pair. */
 Test(fabric, an_endpoint_still_hears_itself_after_the_address_of_its_forerunner)
 {
-	const struct ctrl_payload payload = {1, "", 0, false};
-	struct endpoint_address dead, next;
-	uint32_t payloads = 0;
 	struct endpoint *ep;
 
 	fakes_start(NULL, "");
-	ep = loop_open(1, false);
-	if (!provider.rules->queue_bytes)
-		cr_skip_test("%s has no queue pairs in its addresses", provider.name);
-	dead = own;
-	dead.life++;
-	dead.name[EFA_QKEY_AT]++;
-	next = dead;
-	next.name[EFA_QUEUE_PAIR_AT]++;
-	endpoint_listen(ep, (struct endpoint_listener){heard, .context = &payloads});
-	for (uint32_t sent = 1; sent <= 4; sent++) {
-		const uint64_t deadline_ns = clock_ns() + 10000 * NS_PER_MS;
+	ep = vacant_efa_open(1);
+	efa_handshake_pass(ep, ep->peers.links, ep);
+	relink(ep, 0, forerunner_of(own));
+	relink_elsewhere(ep, 0);
+	message_pass(ep, ep->peers.links, ep);
+	endpoint_close(ep);
+}
 
-		/* Until its handshake has come back, efa puts the address in each message. */
-		if (sent == 4)
-			cr_assert(!endpoint_relink(ep, 0, &dead) && !endpoint_relink(ep, 0, &next),
-				  "%s", ferry_last_error());
-		cr_assert_eq(endpoint_ctrl_send(ep, ep->peers.links, payload), 0);
-		for (uint64_t polls = 0; payloads < sent && clock_ns() < deadline_ns;
-		     clock_idle(++polls))
-			endpoint_poll(ep, (uint32_t[ENDPOINT_BATCH]){0}, &(uint32_t){0});
-		cr_assert_eq(payloads, sent, "message %u has not come", sent);
-	}
+Test(fabric, a_peer_is_still_heard_after_its_forerunner_has_lost_another_link)
+{
+	struct endpoint_address address;
+	struct endpoint *ep, *peer;
+
+	fakes_start(NULL, "");
+	ep = vacant_efa_open(2);
+	address = own;
+	peer = vacant_efa_open(2);
+	relink(ep, 0, forerunner_of(own));
+	relink(ep, 1, own);
+	relink(peer, 1, address);
+	efa_handshake_pass(peer, 1, ep);
+	relink_elsewhere(ep, 0);
+	message_pass(peer, 1, ep);
+	endpoint_close(peer);
 	endpoint_close(ep);
 }
 
