@@ -30,10 +30,9 @@ void endpoint_forgo(struct endpoint *ep, uint32_t link, bool forgoes)
 	ep->links[link].lease.is_forgone = forgoes;
 }
 
-bool lease_renew(struct endpoint *ep, uint32_t link)
+bool lease_renew(struct endpoint *ep, uint32_t link, uint64_t now_ns)
 {
 	struct link *l = &ep->links[link];
-	const uint64_t now_ns = clock_ns();
 
 	if (now_ns >= l->lease.renews_ns && l->heard && !l->lease.is_forgone) {
 		l->lease.renews_ns = now_ns + RETRY_MS * NS_PER_MS;

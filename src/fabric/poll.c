@@ -40,9 +40,6 @@ static int arrival_add(struct endpoint *ep, uint32_t imm_data)
 	if (link_of(imm_data) >= ep->peers.links || ep->arrived - ep->returned == MAX_UNREAD)
 		return garbled(ep);
 	ep->arrivals[ep->arrived++ % MAX_UNREAD] = imm_data;
-	/* Now, so that all links ask at once. */
-	if (ep->o.life)
-		lease_renew(ep, link_of(imm_data));
 	return 0;
 }
 
@@ -245,14 +242,20 @@ static void arrival_count(struct endpoint *ep, uint32_t imm_data)
 		message_make_due(ep, link_of(imm_data));
 }
 
-static uint32_t arrivals_take(struct endpoint *ep, uint32_t imm_data[ENDPOINT_BATCH])
+/* Those from `fresh` on have come in this poll. */
+static uint32_t arrivals_take(struct endpoint *ep, uint32_t fresh,
+			      uint32_t imm_data[ENDPOINT_BATCH])
 {
+	const uint64_t now_ns = ep->o.life && ep->returned != ep->arrived ? clock_ns() : 0;
 	uint32_t n = 0;
 
+	/* Before their turn, so that all links ask at once. */
+	for (; ep->o.life && fresh != ep->arrived; fresh++)
+		lease_renew(ep, link_of(ep->arrivals[fresh % MAX_UNREAD]), now_ns);
 	for (; n < ENDPOINT_BATCH && ep->returned != ep->flushed; ep->returned++) {
 		const uint32_t arrival = ep->arrivals[ep->returned % MAX_UNREAD];
 		const struct link *l = &ep->links[link_of(arrival)];
-		const bool is_leased = !ep->o.life || lease_renew(ep, link_of(arrival));
+		const bool is_leased = !ep->o.life || lease_renew(ep, link_of(arrival), now_ns);
 
 		/* It is from the peer's last life. */
 		if (l->mr && !l->heard)
@@ -268,6 +271,7 @@ static uint32_t arrivals_take(struct endpoint *ep, uint32_t imm_data[ENDPOINT_BA
 
 int endpoint_poll(struct endpoint *ep, uint32_t imm_data[ENDPOINT_BATCH], uint32_t *n)
 {
+	const uint32_t fresh = ep->arrived;
 	int err, sent, got;
 
 	*n = 0;
@@ -286,6 +290,6 @@ int endpoint_poll(struct endpoint *ep, uint32_t imm_data[ENDPOINT_BATCH], uint32
 	err = arrivals_flush(ep);
 	if (err)
 		return err;
-	*n = arrivals_take(ep, imm_data);
+	*n = arrivals_take(ep, fresh, imm_data);
 	return sent + got + (int)*n;
 }

@@ -94,7 +94,7 @@ static ssize_t provider_post(struct endpoint *ep, struct op *op, uint64_t more)
  * rxm connects anew at each post to a peer that it has lost. Before libfabric 1.21 that blocks for
  * seconds if the peer's machine is gone. So after a failure, posts fail without being tried.
  */
-static ssize_t connection_post(struct endpoint *ep, struct op *op)
+__attribute__((noinline)) static ssize_t connection_post(struct endpoint *ep, struct op *op)
 {
 	struct link *l = op_link(ep, op);
 	const uint64_t began_ns = clock_ns();
@@ -130,7 +130,8 @@ static int held_post(struct endpoint *ep, uint64_t more)
 	return op_failed(ep, op, (int)-result, NULL);
 }
 
-int op_submit(struct endpoint *ep, struct op *op)
+/* Every write passes here, and calls would be a good part of what a proxy spends on one. */
+__attribute__((flatten)) int op_submit(struct endpoint *ep, struct op *op)
 {
 	int err;
 

@@ -38,7 +38,12 @@ static int write_submit(struct endpoint *ep, uint32_t imm_data, const struct wri
 	if (!op)
 		return -EAGAIN;
 	op->bytes = bytes;
-	op->write = *write;
+	/* The caller has just stored these singly, and wider loads would stall on that. */
+	op->write.from = write->from;
+	op->write.source = write->source;
+	op->write.to.key = write->to.key;
+	op->write.to.address = write->to.address;
+	op->write.cookie = write->cookie;
 	err = op_submit(ep, op);
 	if (err)
 		return err;

@@ -245,13 +245,14 @@ int immediates_count(struct endpoint *ep, struct endpoint_address *address);
 /* ---- leases.c ---- */
 
 /* Asks for a new one if half has passed. Returns whether there is one now. */
-bool lease_renew(struct endpoint *ep, uint32_t link);
+bool lease_renew(struct endpoint *ep, uint32_t link, uint64_t now_ns);
 void lease_hear(struct endpoint *ep, uint32_t link, const void *payload);
 
 /* ---- post.c ---- */
 
 /* Returns 0 if the failure does not matter, or a listener has it. */
-int op_failed(const struct endpoint *ep, const struct op *op, int code, const char *detail);
+__attribute__((cold, noinline)) int op_failed(const struct endpoint *ep, const struct op *op,
+					      int code, const char *detail);
 
 /* Adds an operation to the batch. After an error, such as -EAGAIN, it is free again. */
 int op_submit(struct endpoint *ep, struct op *op);
