@@ -3,8 +3,10 @@
 #include "api/group.h"
 #include "perf/bench.h"
 #include <ferry_mpi.h>
+#include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <sys/random.h>
 #include <unistd.h>
 
 static int rank, ranks;
@@ -175,6 +177,19 @@ static const char *options_problem(const struct options *o, const struct trace *
 	return NULL;
 }
 
+/* Collective. A group that ranks may join pays for its leases, so that is the one to time. */
+static const char *secret_share(void)
+{
+	static char secret[33];
+	uint64_t bits[2];
+
+	if (getentropy(bits, sizeof(bits)))
+		bench_abort("the system has no random numbers for the group's secret");
+	MPI_Bcast(bits, sizeof(bits), MPI_BYTE, 0, MPI_COMM_WORLD);
+	snprintf(secret, sizeof(secret), "%016" PRIx64 "%016" PRIx64, bits[0], bits[1]);
+	return secret;
+}
+
 static int group_open(struct bench *b, struct ferry_opts opts)
 {
 	MPI_Comm world = MPI_COMM_WORLD;
@@ -199,6 +214,7 @@ static int set_up(const struct options *o, struct trace *t)
 	if (o->routes && !trace_share(t, o->routes))
 		return EXIT_USAGE;
 	opts.masks = o->masks;
+	opts.secret = o->masks ? secret_share() : NULL;
 	opts.max_tokens = o->most_tokens;
 	opts.experts = t->experts = t->experts ? t->experts : 256;
 	opts.topk = t->topk = t->topk ? t->topk : (t->experts < 8 ? t->experts : 8);

@@ -38,7 +38,7 @@ static const char help[] =
 	"                    quantised already, and each source rank has a fixed section, of 128\n"
 	"                    rows or --tokens if that is more. Ids and weights are delivered.\n"
 	"  --in-place        received rows, their scales and the answers lie in registered arrays\n"
-	"  --masks           the group can go on without a rank, though none is lost here\n"
+	"  --masks           the group can lose ranks and take in others, though none does here\n"
 	"  --late-weights    a decode learns its weights only at the combine\n"
 	"  --sms N           SMs of a GPU rank (half of its share), or threads of a CPU rank (1)\n"
 	"  --graph           replay CUDA graphs, of ten calls or round trips each\n"
