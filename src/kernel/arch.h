@@ -19,7 +19,7 @@
  *
  * Atomics on 64-bit words are named by operation, order and scope. `gpu` is between the coops of
  * one rank, and `sys` also reaches other ranks and the host:
- *   load_acquire_sys, store_release_sys, store_release_gpu, add_acq_rel_gpu
+ *   load_acquire_sys, store_release_sys, store_release_gpu, add_release_gpu, add_acq_rel_gpu
  *   load_relaxed_gpu, add_relaxed_gpu, max_relaxed_gpu, cas_relaxed_gpu
  *
  * Two more follow the coop's reads before its last barrier, but not its writes. They are relaxed on

@@ -187,6 +187,15 @@ DEV_INLINE bool exit_needs_fence(const struct coop *coop, bool in_rounds)
 	       tells_readiness(args) || IN_FULL(args->call.out_vote);
 }
 
+/* For a last coop that may redo the others' work. They are leaving, so it needs no deadline. */
+DEV_NOINLINE void fences_await(const struct channel *channel)
+{
+	/* Pairs with the release in coop_end(). */
+	for (uint32_t spins = 1; is_spare_thread() && load_acquire_sys(&channel->fenced); spins++)
+		spin_idle(spins);
+	coop_sync();
+}
+
 /* For the last coop, after all reads of the launch. */
 DEV_INLINE bool launch_has_halted(const struct dev_comm *comm)
 {
@@ -205,22 +214,30 @@ DEV_INLINE bool coop_end(const struct coop *coop, uint32_t buffered_chunks, uint
 	const bool in_rounds = has_long_chain(args) && buffered_chunks > args->chunk.buf_slots.n;
 	const bool reads_only = !exit_needs_fence(coop, in_rounds);
 	const uint64_t ended = counters_clock(comm_of(args)), exited = coop_exit(coop, reads_only);
+	const bool has_view = IN_MASKED(comm_of(args)->view);
+	const bool redoes = IN_MASKED(coop->state & REDOES);
 
-	if (exited % EXITED_BORROWER != args->schedule.coops && !IN_MASKED(coop->state & REDOES))
+	if (exited % EXITED_BORROWER != args->schedule.coops && !redoes) {
+		/* Only now, so that a launch which ends well waits for no fence. */
+		if (has_view && is_first_thread())
+			add_release_gpu(&channel->fenced, 1);
 		return false;
+	}
 	if (is_spare_thread()) {
 		channel->ticket = 0;
 		channel->exited = exited & EXITED_FAILED;
+		if (has_view && !redoes)
+			add_relaxed_gpu(&channel->fenced, 1 - (uint64_t)args->schedule.coops);
 	}
-	if (IN_MASKED(comm_of(args)->view) && !(exited & EXITED_FAILED)) {
+	if (has_view && !(exited & EXITED_FAILED)) {
 		const bool has_halted = launch_has_halted(comm_of(args));
 
 		if (RARELY(has_halted || coop->shmem->unsound || coop->shmem->behind)) {
-			const bool redoes = launch_mend(args, coop->shmem, has_halted);
-
-			if (!redoes)
-				counters_end(&args->transport, counters_clock(comm_of(args)));
-			return redoes;
+			fences_await(channel);
+			if (launch_mend(args, coop->shmem, has_halted))
+				return true;
+			counters_end(&args->transport, counters_clock(comm_of(args)));
+			return false;
 		}
 	}
 	if (RARELY(exited & EXITED_FAILED ||

@@ -123,10 +123,6 @@ DEV_INLINE void view_adopt(const struct dev_comm *comm)
 /* For a launch's only coop. Returns an enum mend_answer. Without a new view it stays halted. */
 DEV_NOINLINE uint32_t view_mend(const struct dev_comm *comm, struct shmem *shmem, bool may_redo)
 {
-	/* A trip to the host outlasts the stores of coops that left with no fence. */
-	if (is_first_thread())
-		load_acquire_sys(&own_host_ctrl(comm)->answer);
-	coop_sync();
 	own_words_wipe(comm);
 	coop_sync();
 	if (is_first_thread()) {

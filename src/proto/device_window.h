@@ -33,7 +33,8 @@ struct channel {
 	uint64_t reduce_steps;		  /* of all earlier calls */
 	uint64_t swept; /* 1 + the last call that has emptied this rank's boxes, or 0 */
 	alignas(LINE_BYTES) uint64_t ticket;
-	alignas(LINE_BYTES) uint64_t exited;  /* coops of this launch, and the two above */
+	alignas(LINE_BYTES) uint64_t exited; /* coops of this launch, and the two above */
+	uint64_t fenced; /* with masks: 0 once all coops that have left have fenced */
 	alignas(LINE_BYTES) uint64_t counted; /* tiles */
 	alignas(LINE_BYTES) uint64_t planned; /* seq + SEQ_PER_CALL + the most tokens of a rank */
 	alignas(LINE_BYTES) uint64_t consumed[ROUNDS]; /* work items that have read each round */

@@ -37,15 +37,22 @@ calls_released() (
 	done
 )
 
+# The arguments are a command. Each process reports to its own file, or their lines would mix.
+relaxed() {
+	rm -rf reports && mkdir reports && touch reports/none
+	TEST_RELAXED=1 TSAN_OPTIONS='exitcode=0 die_after_fork=0 log_path=reports/of' "$@"
+	# An addition is a read too: its thread has had the old value. The words that coop_end()
+	# resets get only additions, so there it does not matter if their stack is lost.
+	awk -v RS='==================\n' -v excused="${excused:-^$}" '
+		/WARNING: ThreadSanitizer/ && $0 !~ excused && !/Previous (atomic )?read/ &&
+		!/Previous atomic write[^#]*#0 add_after_reads/ &&
+		!(/Write of size[^#]*#0 coop_end / && /Previous atomic write/) { print; found = 1 }
+		END { exit found }' reports/* || exit 1
+}
+
 calls_relaxed() {
 	for call; do
-		TEST_RELAXED=1 TSAN_OPTIONS='exitcode=0 die_after_fork=0' calls_released "$call"
-		# An addition is a read too: its thread has had the old value. The words that coop_end()
-		# resets get only additions, so there it does not matter if their stack is lost.
-		awk -v RS='==================\n' '/WARNING: ThreadSanitizer/ && !/Previous (atomic )?read/ &&
-			!/Previous atomic write[^#]*#0 add_after_reads/ &&
-			!(/Write of size[^#]*#0 coop_end / && /Previous atomic write/) { print; found = 1 }
-			END { exit found }' log || exit 1
+		relaxed calls_released "$call"
 	done
 }
 
@@ -91,12 +98,16 @@ for test in a_free_waits_for_those_under_way a_full_ring_pushes_back_also_on_dis
 done
 [[ -z ${TEST_LONG:-} ]] || sanitized ./ferry_alone overlap_the_results_have_the_same_bits_on_every_path
 soak a_fault_is_blamed_on_its_rank_and_the_rest_make_a_new_group 2 4 ${TEST_LONG:+0 1 3 5 6 7}
-soak with_masks_the_rest_stay_exact_and_readmit_it 6 ${TEST_LONG:+0 1 2 3 4 5 7}
+for seed in 6 ${TEST_LONG:+0 1 2 3 4 5 7}; do
+	soak with_masks_the_rest_stay_exact_and_readmit_it "$seed"
+	# A lost node's late writes, and what it would be sent, share a buffer that nobody reads.
+	excused='memcpy.*#3 endpoint_poll ' relaxed soak with_masks_the_rest_stay_exact_and_readmit_it "$seed"
+done
 if [[ -n ${TEST_LONG:-} ]]; then
 	mutant calls_released combine/direct.h '/combine_headers_write(coop, span);/{n;d}'
 	mutant calls_relaxed dispatch/report.h 's/store_release_gpu/store_after_reads_sys/'
 	FERRY_WINDOW_BYTES=2M FAKE_NIC='efa-write nics=8' LD_PRELOAD=$fake sanitized ./ferry_info --selftest -p efa
 	FERRY_WINDOW_BYTES=2M sanitized ./ferry_info --selftest -p tcp
 fi
-rm -rf profile mutant
+rm -rf profile mutant reports
 echo "ThreadSanitizer found nothing${TEST_LONG:+, and caught both mutants}."

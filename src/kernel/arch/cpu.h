@@ -41,6 +41,11 @@ DEV_INLINE uint64_t add_acq_rel_gpu(uint64_t *at, uint64_t n)
 	return __atomic_fetch_add(at, n, __ATOMIC_ACQ_REL);
 }
 
+DEV_INLINE void add_release_gpu(uint64_t *at, uint64_t n)
+{
+	__atomic_fetch_add(at, n, __ATOMIC_RELEASE);
+}
+
 DEV_INLINE void add_relaxed_gpu(uint64_t *at, uint64_t n)
 {
 	__atomic_fetch_add(at, n, __ATOMIC_RELAXED);

@@ -149,6 +149,11 @@ DEV_INLINE uint64_t add_after_reads_gpu(uint64_t *at, uint64_t n)
 	return ferry_add_relaxed_gpu(at, n);
 }
 
+DEV_INLINE void add_release_gpu(uint64_t *at, uint64_t n)
+{
+	asm volatile("red.release.gpu.global.add.u64 [%0], %1;" ::"l"(at), "l"(n) : "memory");
+}
+
 DEV_INLINE void add_relaxed_gpu(uint64_t *at, uint64_t n)
 {
 	asm volatile("red.relaxed.gpu.global.add.u64 [%0], %1;" ::"l"(at), "l"(n));

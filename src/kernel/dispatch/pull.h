@@ -131,9 +131,11 @@ DEV_INLINE bool source_tokens_await(const struct coop *coop, struct sources from
 
 		if (!header_wait(coop, source))
 			return false;
-		coop->shmem->own.plan[source] = header_from(transport_of(coop), source)->tokens;
 		if (is_masked(comm_of(coop->args), source))
 			coop->shmem->own.plan[source] = 0;
+		else
+			coop->shmem->own.plan[source] =
+				header_from(transport_of(coop), source)->tokens;
 	}
 	return true;
 }
