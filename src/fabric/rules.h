@@ -23,9 +23,9 @@ struct rules {
 	bool rxm;	      /* verbs: keeps a connection and buffers for each peer */
 	bool doorbells;	      /* it batches by FI_MORE, and refuses posts only for a moment */
 	bool claims_hmem;     /* it offers FI_HMEM whether or not libfabric has CUDA */
-	uint32_t quiet_ms;    /* closing right after traffic can crash it */
 	bool forgets;	      /* it ends a removed address's operations, and reports none */
 	bool reuses_queues;   /* a later process may get the queue pair that begins an address */
+	uint32_t quiet_ms;    /* closing right after traffic can crash it */
 	/* What to try if that step fails. */
 	const char *list_cure, *hmem_cure, *domain_cure, *enable_cure;
 };
