@@ -333,8 +333,22 @@ static void masks_are(struct ep_round_trip *p, int *active, int second, int erro
 	EP(p->r, ncclEpMaskQuery(p->group, active, (void *)p->r->stream));
 	stream_copy(p->r->stream, got, active, sizeof(got));
 	EP(p->r, ncclEpGetAsyncError(p->group, &failed));
-	CHECK(p->r, !memcmp(got, (int[]){1, second, 1, 1}, sizeof(got)) && failed == error,
-	      "the masks");
+	CHECK(p->r, !memcmp(got, (int[]){1, second, 1, 1}, sizeof(got)), "the masks");
+	CHECK(p->r, failed == error, error ? "no error was reported" : "an error was reported");
+}
+
+/* Rank 1 gives up once two ranks have masked it. Rank 3 hears of that before it has asked. */
+static void mask_by_hand(struct ep_round_trip *p)
+{
+	struct rank *r = p->r;
+	const int active[] = {1, 0, 1, 1};
+
+	if (r->id == 0 || r->id == 2)
+		EP(r, ncclEpMaskUpdate(p->group, active, (void *)r->stream));
+	for (int error = 0; r->id == 3 && !error; usleep(1000))
+		EP(r, ncclEpGetAsyncError(p->group, &error));
+	if (r->id == 3)
+		EP(r, ncclEpMaskUpdate(p->group, active, (void *)r->stream));
 }
 
 /* Rank 1 is masked at the deadline, and then by hand. */
@@ -351,12 +365,15 @@ static void one_is_masked(struct rank *r)
 	ep_round_trip_open(&p, LL_EXPERTS);
 	EP(r, ep_update(&p.e));
 	for (int by_hand = 0; by_hand < 2; by_hand++) {
+		const bool is_unasked = !by_hand || r->id == 3;
+
 		masks_are(&p, active, 1, 0);
 		rank_meet(r);
 		if (r->id != 1) {
-			EP(r, by_hand && ncclEpMaskUpdate(p.group, (int[]){1, 0, 1, 1}, stream));
+			if (by_hand)
+				mask_by_hand(&p);
 			ep_round_trip_run(&p);
-			masks_are(&p, active, 0, !by_hand);
+			masks_are(&p, active, 0, is_unasked);
 			CHECK(r,
 			      ncclEpMaskUpdate(p.group, (int[]){1, 1, 1, 1}, stream) ==
 				      ncclInvalidUsage,
@@ -365,7 +382,7 @@ static void one_is_masked(struct rank *r)
 		rank_meet(r);
 		EP(r, ncclEpMaskClean(p.group, stream));
 		if (r->id != 1)
-			masks_are(&p, active, 1, !by_hand);
+			masks_are(&p, active, 1, is_unasked);
 		EP(r, ncclEpErrorClear(p.group));
 		rank_meet(r);
 	}
